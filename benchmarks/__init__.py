@@ -1,0 +1,1 @@
+"""Measures optimum-ext, its peers and the machine's limits in one run: `python -m benchmarks`."""

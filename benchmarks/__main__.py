@@ -1,0 +1,39 @@
+"""Installs the peers, then measures optimum-ext, them and this machine's limits, and prints a table."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.formats import BF16, FORMATS, LIMITS
+from benchmarks.report import as_json, as_markdown
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [LIMITS, *BF16.settings]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--format", choices=FORMATS, default=BF16.name, help="of the weights (default: %(default)s)")
+    parser.add_argument(
+        "--only", nargs="+", choices=names, default=names, metavar="NAME", help="measure only these of: %(choices)s"
+    )
+    parser.add_argument("--no-kl", action="store_true", help="measure speed alone, which is quicker")
+    parser.add_argument("--json", action="store_true", help="print one JSON value instead of the table")
+    parser.add_argument(
+        "--cache-dir",
+        type=Path,
+        default="~/.cache/optimum-ext-benchmarks",
+        help="where the peers and their models are kept (default: %(default)s)",
+    )
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    # Late, so that --help doesn't wait for torch.
+    from benchmarks.suite import run_suite
+
+    cache = arguments.cache_dir.expanduser().resolve()
+    results = run_suite(FORMATS[arguments.format], arguments.only, cache, with_kl=not arguments.no_kl)
+    print(as_json(results) if arguments.json else as_markdown(results))
+
+
+if __name__ == "__main__":
+    main()

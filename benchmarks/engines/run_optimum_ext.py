@@ -1,0 +1,19 @@
+"""optimum-ext, through its public API alone."""
+
+from importlib.metadata import version
+
+from benchmarks.engines.generate_api import measure_model
+from benchmarks.job import Job, Outcome, serve
+from benchmarks.method import BATCH_SIZE, SEQUENCE_LENGTH
+from optimum_ext import NeuronModelForCausalLM
+
+
+def measure(job: Job) -> Outcome:
+    model = NeuronModelForCausalLM.from_pretrained(
+        job.model, batch_size=BATCH_SIZE, sequence_length=SEQUENCE_LENGTH, **job.setting
+    )
+    return Outcome(measure_model(model, job), f"{version('optimum-ext')} on torch {version('torch')}")
+
+
+if __name__ == "__main__":
+    serve(measure)

@@ -1,0 +1,45 @@
+"""What passes between the benchmark and the process of one engine. Standard library only."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.method import Rows, Speeds
+from benchmarks.processes import run
+
+Setting = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    """With `pieces`, the engine also writes `logits_file`: raw float32, `[pieces, scored tokens, vocab]`."""
+
+    model: str
+    setting: Setting
+    cache: Path
+    threads: int
+    pieces: Rows | None
+    logits_file: Path
+
+
+@dataclass(frozen=True)
+class Outcome:
+    speeds: Speeds
+    version: str
+
+
+def submit(job: Job, python: Path, module: str) -> Outcome:
+    # A file, because engines print to stdout as they please.
+    mailbox = job.logits_file.with_name("job.pickle")
+    mailbox.write_bytes(pickle.dumps(job))
+    run(python, "-m", module, mailbox)
+    outcome: Outcome = pickle.loads(mailbox.read_bytes())
+    return outcome
+
+
+def serve(measure: Callable[[Job], Outcome]) -> None:
+    mailbox = Path(sys.argv[1])
+    mailbox.write_bytes(pickle.dumps(measure(pickle.loads(mailbox.read_bytes()))))

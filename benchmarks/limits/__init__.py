@@ -1,0 +1,46 @@
+"""The speeds that this machine's memory and arithmetic allow."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.formats import Format
+from benchmarks.method import BATCH_SIZE, DECODE_OPERATIONS, PREFILL_OPERATIONS, Speeds
+from benchmarks.processes import compile_native, progress, run
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_second: float
+    instruction: str
+    operations_per_second: float
+    speeds: Speeds
+
+
+def probe(name: str, *arguments: object) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder) / name
+        compile_native(Path(__file__).with_name(f"{name}.cpp"), program, "-fopenmp", "-ffp-contract=fast")
+        return run(program, *arguments)
+
+
+class LimitSampler:
+    """Keeps the best of several samples: on a shared host, the bandwidth can halve from one minute to the next."""
+
+    def __init__(self, weight_format: Format) -> None:
+        self.weight_format = weight_format
+        self.bandwidths: list[float] = []
+        self.dot_rates: list[tuple[float, str]] = []
+
+    def sample(self) -> None:
+        progress("sampling the machine's limits")
+        self.bandwidths.append(float(probe("bandwidth", self.weight_format.weight_bytes)))
+        rates = (line.split() for line in probe("dot_rate").splitlines())
+        self.dot_rates += [(float(rate), name) for name, rate in rates if name in self.weight_format.instructions]
+
+    def limits(self) -> Limits:
+        bandwidth = max(self.bandwidths)
+        rate, instruction = max(self.dot_rates)
+        decode = bandwidth / self.weight_format.weight_bytes
+        speeds = Speeds(rate / PREFILL_OPERATIONS, decode, min(BATCH_SIZE * decode, rate / DECODE_OPERATIONS))
+        return Limits(bandwidth, instruction, rate, speeds)

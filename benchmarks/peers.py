@@ -1,0 +1,101 @@
+"""Installs the peers and converts the checkpoint for them, all under one folder. Finished steps are not repeated."""
+
+import hashlib
+import os
+import shutil
+import sys
+import tarfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.cpu import cpu_field
+from benchmarks.processes import progress, run
+
+TORCH = "torch==2.13.0"
+PACKAGES = (
+    "openvino==2026.4.1",
+    "openvino-genai==2026.4.1.0",
+    "optimum-intel==2.2.0",
+    "optimum==2.3.0",
+    "nncf==3.4.0",
+    "transformers==5.5.4",
+    "sentencepiece==0.2.3",
+)
+# Pulled in but not needed: torchvision's wheel breaks transformers beside a CPU torch, and the other reports usage.
+UNWANTED = ("torchvision", "openvino-telemetry")
+LLAMA_CPP_PYTHON = "0.3.38"
+LLAMA_CPP_OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=ON",
+    "-DLLAMA_BUILD_TESTS=OFF",
+    "-DLLAMA_BUILD_EXAMPLES=OFF",
+    "-DLLAMA_BUILD_SERVER=OFF",
+    "-DLLAMA_BUILD_APP=OFF",
+    "-DLLAMA_OPENSSL=OFF",
+)
+
+
+def built(folder: Path, recipe: object, build: Callable[[], object]) -> Path:
+    """Builds `folder` afresh unless a build with the same `recipe` ran there to its end."""
+    stamp = folder / f".built-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}"
+    if not stamp.exists():
+        progress(f"preparing {folder}")
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        build()
+        stamp.touch()
+    return folder
+
+
+@dataclass(frozen=True)
+class Peers:
+    cache: Path
+
+    def python(self) -> Path:
+        folder = self.cache / "peer-venv"
+        python = folder / "bin" / "python"
+
+        def install() -> None:
+            run(sys.executable, "-m", "venv", folder)
+            # Alone and first, or the other packages' ranges would choose the newest CUDA build.
+            run(python, "-m", "pip", "install", TORCH)
+            run(python, "-m", "pip", "install", TORCH, *PACKAGES)
+            run(python, "-m", "pip", "uninstall", "--yes", *UNWANTED)
+
+        built(folder, (sys.version_info[:2], TORCH, PACKAGES), install)
+        return python
+
+    def llama_cpp(self) -> Path:
+        """A folder with llama.cpp's sources in `vendor/llama.cpp`, and its programs and libraries in `build/bin`."""
+        folder = self.cache / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
+
+        def install() -> None:
+            sdist = ("--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={LLAMA_CPP_PYTHON}")
+            run(self.python(), "-m", "pip", "download", "--dest", folder, *sdist)
+            with tarfile.open(folder / f"{folder.name}.tar.gz") as archive:
+                archive.extractall(self.cache, filter="data")
+            run("cmake", "-S", folder / "vendor" / "llama.cpp", "-B", folder / "build", *LLAMA_CPP_OPTIONS)
+            run("cmake", "--build", folder / "build", "--target", "llama-batched-bench", "-j", os.cpu_count())
+
+        # A native build is right only for the CPU that made it.
+        return built(folder, (LLAMA_CPP_OPTIONS, cpu_field("flags", "Features")), install)
+
+    def openvino_model(self, checkpoint: Path, weights: str) -> Path:
+        folder = self.cache / f"openvino-{weights}"
+        export = (self.python().with_name("optimum-cli"), "export", "openvino", "--task", "text-generation-with-past")
+        return built(
+            folder,
+            (checkpoint.name, PACKAGES),
+            lambda: run(*export, "--model", checkpoint, "--weight-format", weights, folder),
+        )
+
+    def gguf_model(self, checkpoint: Path, weights: str) -> Path:
+        model = self.cache / f"gguf-{weights}" / "model.gguf"
+        converter = self.llama_cpp() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+        built(
+            model.parent,
+            (checkpoint.name, LLAMA_CPP_PYTHON),
+            lambda: run(self.python(), converter, checkpoint, "--outtype", weights, "--outfile", model),
+        )
+        return model

@@ -1,0 +1,28 @@
+"""Runs other programs, keeping stdout for the results."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def progress(message: str) -> None:
+    print(f"[benchmarks] {message}", file=sys.stderr, flush=True)
+
+
+def run(*command: object) -> str:
+    """Returns the command's stdout. Its stderr is shown only if it fails."""
+    words = [str(word) for word in command]
+    try:
+        done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        raise SystemExit(f"The benchmark needs {words[0]}, which was not found. Install it and run again.") from None
+    if done.returncode:
+        raise SystemExit(f"{done.stdout}{done.stderr}\n`{' '.join(words)}` failed with status {done.returncode}.")
+    return done.stdout
+
+
+def compile_native(source: Path, program: Path, *flags: object) -> None:
+    run(os.environ.get("CXX", "g++"), "-std=c++17", "-O3", "-march=native", source, "-o", program, *flags)

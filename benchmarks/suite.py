@@ -1,0 +1,75 @@
+"""Gets every engine ready, then measures them one after another."""
+
+import sys
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+
+from benchmarks.cpu import cpu_model
+from benchmarks.formats import LIMITS, OURS, Format
+from benchmarks.job import Job, Setting, submit
+from benchmarks.limits import LimitSampler
+from benchmarks.method import MODEL_ID
+from benchmarks.peers import Peers
+from benchmarks.processes import progress
+from benchmarks.quality import Reference
+from benchmarks.results import Measurement, Results, label
+
+
+@dataclass(frozen=True)
+class Entry:
+    engine: str
+    setting: Setting
+    module: str
+    model: str
+    python: Path = Path(sys.executable)
+
+
+def prepare(engine: str, setting: Setting, checkpoint: Path, peers: Peers) -> Entry:
+    if engine == "openvino":
+        model = peers.openvino_model(checkpoint, setting["weights"])
+        return Entry(engine, setting, "run_openvino", str(model), peers.python())
+    if engine == "llama.cpp":
+        return Entry(engine, setting, "run_llama_cpp", str(peers.gguf_model(checkpoint, setting["weights"])))
+    return Entry(engine, setting, "run_optimum_ext" if engine == OURS else "run_transformers", MODEL_ID)
+
+
+def measure(entry: Entry, cache: Path, threads: int, reference: Reference | None) -> Measurement:
+    progress(f"measuring {label(entry.engine, entry.setting)}")
+    with tempfile.TemporaryDirectory() as folder:
+        pieces = reference.pieces if reference else None
+        job = Job(entry.model, entry.setting, cache, threads, pieces, Path(folder) / "logits.f32")
+        outcome = submit(job, entry.python, f"benchmarks.engines.{entry.module}")
+        kl = reference.divergence(job.logits_file) if reference and job.logits_file.exists() else None
+    speeds = " / ".join(f"{speed:,.1f}" for speed in outcome.speeds)
+    progress(f"{speeds} tokens/s" + ("" if kl is None else f", KL {kl:.5f}"))
+    return Measurement(entry.engine, entry.setting, outcome.version, outcome.speeds, kl)
+
+
+def run_suite(weight_format: Format, names: Collection[str], cache: Path, with_kl: bool) -> Results:
+    checkpoint = Path(snapshot_download(MODEL_ID, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
+    entries = [
+        prepare(engine, setting, checkpoint, Peers(cache))
+        for engine, settings in weight_format.settings.items()
+        if engine in names
+        for setting in settings
+    ]
+    reference = None
+    if with_kl and entries:
+        progress("computing the float32 reference")
+        reference = Reference(checkpoint)
+    # torch and OpenVINO take one thread for each physical core by themselves; llama.cpp is told the same number.
+    threads = torch.get_num_threads()
+    sampler = LimitSampler(weight_format) if LIMITS in names else None
+    measurements = []
+    for entry in entries:
+        if sampler:
+            sampler.sample()
+        measurements.append(measure(entry, cache, threads, reference))
+    if sampler:
+        sampler.sample()
+    return Results(weight_format, cpu_model(), threads, sampler.limits() if sampler else None, measurements)
