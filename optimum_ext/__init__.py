@@ -1,0 +1,51 @@
+"""Export Hugging Face language models to compiled graphs, and generate with them.
+
+The names below and `optimum_ext.errors` are the public interface. Each loads on first use, so importing the package
+loads neither torch nor transformers.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import errors
+from ._version import __version__
+
+if TYPE_CHECKING:
+    from .configs.neuron_config import NeuronConfig, register_neuron_config
+    from .configs.nxd import NxDNeuronConfig
+    from .engine.sampling_params import SamplingParams
+    from .errors import IncompatibleConfigError
+    from .runtime.model import NeuronModelForCausalLM
+    from .runtime.pipeline import pipeline
+
+__all__ = [
+    "IncompatibleConfigError",
+    "NeuronConfig",
+    "NeuronModelForCausalLM",
+    "NxDNeuronConfig",
+    "SamplingParams",
+    "__version__",
+    "errors",
+    "pipeline",
+    "register_neuron_config",
+]
+
+_HOMES = {
+    "IncompatibleConfigError": ".errors",
+    "NeuronConfig": ".configs.neuron_config",
+    "NeuronModelForCausalLM": ".runtime.model",
+    "NxDNeuronConfig": ".configs.nxd",
+    "SamplingParams": ".engine.sampling_params",
+    "pipeline": ".runtime.pipeline",
+    "register_neuron_config": ".configs.neuron_config",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

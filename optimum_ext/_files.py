@@ -1,0 +1,72 @@
+"""Reading text however it was saved, and writing so that a failure loses nothing."""
+
+import errno
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .errors import DestinationError, DiskFullError, OptimumExtError
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def decode(data: bytes) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, and drop a byte order mark."""
+    return data.decode(json.detect_encoding(data))
+
+
+def parse_json(data: bytes, name: str, error: type[OptimumExtError]) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except ValueError as cause:
+        raise error(f"{name} is not valid JSON: {cause}.") from cause
+    if not isinstance(value, dict):
+        raise error(f"{name} must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def dump_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def is_disk_full(cause: BaseException) -> bool:
+    """Whether the cause is a full disk, which other programs report only as text."""
+    return getattr(cause, "errno", None) in _FULL or any(os.strerror(code) in str(cause) for code in _FULL)
+
+
+@contextmanager
+def writing(destination: Path, advice: str = "choose another place") -> Iterator[None]:
+    """Turn the system's errors in writing to the destination into ours."""
+    try:
+        yield
+    except OptimumExtError:
+        raise
+    except OSError as cause:
+        reason = cause.strerror or cause
+        if is_disk_full(cause):
+            raise DiskFullError(
+                f"The disk of {destination} is full ({reason}). Free some space or {advice}."
+            ) from cause
+        raise DestinationError(f"Can't write to {destination} ({reason}). Fix that or {advice}.") from cause
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Leave at `path` the old file or the new one, whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        try:
+            write_synced(partial, data)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

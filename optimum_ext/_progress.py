@@ -1,0 +1,35 @@
+"""Progress on stderr: a bar in a terminal, and log lines wherever logging asks for them."""
+
+import logging
+import sys
+from collections.abc import Collection, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+logger = logging.getLogger("optimum_ext")
+
+Item = TypeVar("Item")
+
+
+def announce(message: str) -> None:
+    """Say that a slow step begins. A person at a terminal or a notebook is told even with logging off."""
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("%s", message)
+    elif _is_watched():
+        print(message, file=sys.stderr)
+
+
+def track(items: Collection[Item], action: str) -> Iterator[Item]:
+    """Yield the items, showing how many are done."""
+    if _is_watched():
+        yield from tqdm(items, desc=action, leave=False, delay=0.5)
+        return
+    for done, item in enumerate(items, 1):
+        yield item
+        if done * 4 // len(items) > (done - 1) * 4 // len(items):
+            logger.info("%s: %d%%", action, done * 100 // len(items))
+
+
+def _is_watched() -> bool:
+    return (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules

@@ -1,0 +1,117 @@
+"""Writing a folder so that its destination only ever holds the old one or the new one, whole."""
+
+import ctypes
+import errno
+import fcntl
+import glob
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextmanager
+def working_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """A new folder, removed on leaving. Those that killed processes left behind are removed on entering."""
+    for stale in parent.glob(f"{glob.escape(prefix)}*"):
+        with suppress(OSError), _held(stale):
+            shutil.rmtree(stale)
+    folder = parent / f"{prefix}{secrets.token_hex(6)}"
+    folder.mkdir()
+    try:
+        with _held(folder, required=False):
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def staging(destination: Path) -> Iterator[Path]:
+    """A working folder beside the destination. Parents made for it go again if it is never swapped in."""
+    made = [parent for parent in destination.parents if not parent.exists()]
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with working_folder(destination.parent, f".{destination.name}.partial-") as folder:
+            yield folder
+    finally:
+        for parent in made:
+            with suppress(OSError):
+                parent.rmdir()
+
+
+def swap_in(folder: Path, destination: Path) -> None:
+    """Move the folder, whose files are already synced, to the destination. What was there is dropped."""
+    for directory, _, _ in os.walk(folder):
+        _sync(Path(directory))
+    if not destination.exists():
+        folder.rename(destination)
+    else:
+        shutil.copymode(destination, folder)
+        if not _exchange(folder, destination):
+            _replace_in_two_steps(folder, destination)
+    _sync(destination.parent)
+
+
+def recover(destination: Path) -> None:
+    """Put the old folder back if a writer died between its two renames."""
+    with suppress(OSError):
+        destination = destination.resolve()
+        if destination.name and not destination.exists():
+            _previous(destination).rename(destination)
+
+
+def _replace_in_two_steps(folder: Path, destination: Path) -> None:
+    previous = _previous(destination)
+    shutil.rmtree(previous, ignore_errors=True)
+    try:
+        destination.rename(previous)
+        folder.rename(destination)
+    finally:
+        recover(destination)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def _previous(destination: Path) -> Path:
+    return destination.with_name(f".{destination.name}.previous")
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two paths in one step, if the system and the file system can."""
+    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if renameat2 is None:
+        return False
+    if renameat2(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code), str(b))
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _held(folder: Path, required: bool = True) -> Iterator[None]:
+    """Lock the folder. The system lets go when the process ends, however it ends."""
+    with _opened(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            if required:
+                raise
+        yield
+
+
+def _sync(folder: Path) -> None:
+    with _opened(folder) as descriptor:
+        os.fsync(descriptor)

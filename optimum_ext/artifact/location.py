@@ -1,0 +1,97 @@
+"""A model's folder, on disk or on the Hub."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from .._files import is_disk_full
+from ..configs.loading import LoadOptions
+from ..errors import CheckpointError, DiskFullError, InputError
+from .atomic import recover
+
+
+class Location:
+    """On the Hub, files are fetched as they are asked for, all from one commit."""
+
+    def __init__(self, name: str | os.PathLike[str], options: LoadOptions, first_files: Sequence[str]) -> None:
+        if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+            raise InputError(f"A model is named by a folder or a Hub id, not by {name!r}.")
+        self._options = options
+        self.commit: str | None = None
+        root = Path(name).expanduser()
+        recover(root / (options.subfolder or ""))
+        if os.path.isdir(root):
+            self.id = str(root.resolve())
+        elif os.path.isfile(root):
+            raise CheckpointError(f"{name} is a file. Name the folder that holds config.json and the weights.")
+        elif isinstance(name, os.PathLike) or name.startswith((".", "/", "~")) or name.endswith("/"):
+            raise CheckpointError(f"The folder {name} doesn't exist.")
+        else:
+            self.id = name
+            root = self._download(first_files, options.revision)
+            self.commit = root.name
+        self.folder = root.absolute() / (options.subfolder or "")
+        self.label = os.path.join(name, options.subfolder) if options.subfolder else os.fspath(name)
+
+    def fetch(self, name: str) -> Path | None:
+        """The file on this machine, or None if the model has no such file."""
+        path = self.folder / name
+        if self.commit and not path.is_file():
+            options = self._options
+            with self._reaching_hub():
+                try:
+                    huggingface_hub.hf_hub_download(
+                        self.id,
+                        name,
+                        subfolder=options.subfolder,
+                        revision=self.commit,
+                        token=options.token,
+                        cache_dir=options.cache_dir,
+                        local_files_only=options.local_files_only,
+                    )
+                except hub_errors.EntryNotFoundError:
+                    return None
+        return path if path.is_file() else None
+
+    def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
+        options = self._options
+        with self._reaching_hub():
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.id,
+                    revision=revision,
+                    allow_patterns=[os.path.join(options.subfolder or "", pattern) for pattern in patterns],
+                    token=options.token,
+                    cache_dir=options.cache_dir,
+                    local_files_only=options.local_files_only,
+                )
+            )
+
+    @contextmanager
+    def _reaching_hub(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as cause:  # the Hub's HTTP client, and so its errors, differ between versions
+            if is_disk_full(cause):
+                raise DiskFullError(
+                    f"The disk filled up while downloading {self.id}. Free some space or use another cache_dir."
+                ) from cause
+            raise CheckpointError(f"{self.id!r} is not a folder, and {self._why(cause)}.") from cause
+
+    def _why(self, cause: Exception) -> str:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, hub_errors.HFValidationError):
+            return "not a Hub id either, which has the form owner/name"
+        if isinstance(cause, hub_errors.RevisionNotFoundError):
+            return f"the Hub has no revision {self._options.revision!r} of it"
+        if isinstance(cause, hub_errors.GatedRepoError):
+            return "on the Hub it is gated. Accept its terms there, and log in or pass a token"
+        if status in (401, 403, 404):
+            return "the Hub has no such model that you can read. Check the name; for a private one, pass a token"
+        if self._options.local_files_only:
+            return "it isn't among the downloaded models, while local_files_only is set"
+        return f"it can't be fetched from the Hub: {str(cause).strip().partition(chr(10))[0].rstrip('.')}"

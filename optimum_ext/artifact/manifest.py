@@ -1,0 +1,76 @@
+"""manifest.json: the format's version, and each file's size and digest."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import xxhash
+from pydantic import BaseModel, ValidationError, field_validator
+
+from .._files import dump_json, parse_json
+from .._version import __version__
+from ..errors import ArtifactError
+
+MANIFEST_NAME = "manifest.json"
+FORMAT_NAME, FORMAT_VERSION = "optimum-ext", 1
+WEIGHTS_FOLDER, GRAPHS_FOLDER = "weights", "graphs"
+
+
+def digest(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def digest_file(path: Path) -> str:
+    state, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 19))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            state.update(buffer[:count])
+    return state.hexdigest()
+
+
+class Entry(BaseModel):
+    size: int
+    xxh3_128: str
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT_NAME
+    format_version: int = FORMAT_VERSION
+    written_by: str = __version__
+    toolchains: dict[str, dict[str, str]] = {}  # for each back end with graphs here, what they were built with
+    files: dict[str, Entry]
+
+    @field_validator("files")
+    @classmethod
+    def _stay_inside(cls, files: dict[str, Entry]) -> dict[str, Entry]:
+        for name in files:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+                raise ValueError(f"{name!r} lies outside the artifact")
+        return files
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        data: dict[str, Any] = parse_json(path.read_bytes(), str(path), ArtifactError)
+        version = data.get("format_version")
+        if data.get("format") != FORMAT_NAME or not isinstance(version, int) or version < 1:
+            raise ArtifactError(f"{path} is not the manifest of an {FORMAT_NAME} artifact.")
+        if version > FORMAT_VERSION:
+            raise ArtifactError(
+                f"{path.parent} has format {version}, but this version reads up to {FORMAT_VERSION}. "
+                "Upgrade optimum-ext."
+            )
+        try:
+            return cls.model_validate(data)
+        except ValidationError as cause:
+            problem = cause.errors()[0]
+            where = ".".join(map(str, problem["loc"]))
+            raise ArtifactError(f"{path} is damaged at {where}: {problem['msg']}. Export the model again.") from None
+
+    def to_bytes(self) -> bytes:
+        return dump_json(self.model_dump())
+
+    def under(self, folder: str) -> list[str]:
+        return [name for name in self.files if name.startswith(f"{folder}/")]
+
+    def matches(self, name: str, path: Path) -> bool:
+        entry = self.files[name]
+        return path.stat().st_size == entry.size and digest_file(path) == entry.xxh3_128

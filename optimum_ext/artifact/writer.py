@@ -1,0 +1,119 @@
+"""Writing an artifact."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from .._files import write_synced, writing
+from ..errors import ArtifactError, DestinationError, DiskFullError
+from .atomic import recover, staging, swap_in
+from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Entry, Manifest, digest
+
+_FILE_BYTES = 128 << 20  # tensors are held until they fill a file, so this bounds the memory of an export
+
+
+class ArtifactWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.manifest = Manifest(files={})
+
+    def add(self, name: str, data: bytes) -> None:
+        write_synced(self._folder / name, data)
+        self.manifest.files[name] = Entry(size=len(data), xxh3_128=digest(data))
+
+    def add_graphs(self, backend: str, toolchain: dict[str, str], files: dict[str, bytes]) -> None:
+        for name, data in files.items():
+            self.add(f"{GRAPHS_FOLDER}/{backend}/{name}", data)
+            self.manifest.toolchains[backend] = toolchain
+
+    def add_weights(self, stage: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for index, group in enumerate(_fill_files(tensors)):
+            self.add(f"{WEIGHTS_FOLDER}/{stage}.{index}.safetensors", safetensors.torch.save(group, {"format": "pt"}))
+
+
+def _fill_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    group: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        group[name] = tensor
+        if sum(held.nbytes for held in group.values()) >= _FILE_BYTES:
+            yield group
+            group = {}
+    if group:
+        yield group
+
+
+def check_destination(given: str | os.PathLike[str], overwrite: bool, needed_bytes: int = 0) -> Path:
+    """The folder that an artifact would be written to, or an error that says why it can't be."""
+    destination = Path(given).expanduser().resolve()
+    with writing(destination):
+        recover(destination)
+        if destination.exists():
+            _check_replaceable(destination, overwrite)
+        free = shutil.disk_usage(next(parent for parent in destination.parents if parent.exists())).free
+    if free < needed_bytes:
+        raise DiskFullError(
+            f"The artifact needs {needed_bytes / 1e6:,.1f} MB, but the disk of {destination} has {free / 1e6:,.1f} MB "
+            "free. Free some space or choose another place."
+        )
+    return destination
+
+
+def _check_replaceable(destination: Path, overwrite: bool) -> None:
+    if not destination.is_dir():
+        raise DestinationError(f"{destination} is a file, but an artifact is a folder. Choose another name.")
+    if any(destination.iterdir()):
+        if _old_manifest(destination) is None:
+            raise DestinationError(
+                f"{destination} holds files and is not an artifact, so it is never replaced. Choose a new folder."
+            )
+        if not overwrite:
+            raise DestinationError(
+                f"{destination} already holds an artifact. Replace it with --overwrite (in Python, overwrite=True)."
+            )
+    if os.path.ismount(destination) or destination == Path.cwd():
+        raise DestinationError(
+            f"An artifact is swapped in whole, which {destination} can't be: it is a mount point or the current "
+            "folder. Name a folder inside it."
+        )
+
+
+@contextmanager
+def new_artifact(destination: Path, overwrite: bool) -> Iterator[ArtifactWriter]:
+    """The artifact appears at its checked destination when the block ends, and not at all if the block fails."""
+    with writing(destination), staging(destination) as folder:
+        writer = ArtifactWriter(folder)
+        yield writer
+        write_synced(folder / MANIFEST_NAME, writer.manifest.to_bytes())
+        if destination.exists():
+            _check_replaceable(destination, overwrite)  # again: an export takes a while
+            _keep_users_files(destination, folder)
+        swap_in(folder, destination)
+
+
+def _old_manifest(folder: Path) -> Manifest | None:
+    try:
+        return Manifest.read(folder / MANIFEST_NAME)
+    except (ArtifactError, FileNotFoundError, IsADirectoryError):
+        return None
+
+
+def _keep_users_files(old: Path, new: Path) -> None:
+    """Carry over whatever someone put into the old artifact: notes, a model card, a git repository."""
+    manifest = _old_manifest(old)
+    ours = {old / name for name in manifest.files} if manifest else set()
+    ours |= {parent for path in ours for parent in path.parents}
+    for directory, folders, files in os.walk(old):
+        for path in (Path(directory, name) for name in (*folders, *files)):
+            target = new / path.relative_to(old)
+            if path in ours or os.path.lexists(target):
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir() and not path.is_symlink():
+                target.mkdir()
+            else:
+                shutil.copy2(path, target, follow_symlinks=False)

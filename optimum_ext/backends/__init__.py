@@ -1,0 +1,1 @@
+"""Back ends. Each lays out weights, and turns graphs into something callable."""

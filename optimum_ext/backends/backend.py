@@ -1,0 +1,30 @@
+"""What the runtime asks of a back end."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..ops.graph import Graph, Operand, Weights
+
+
+class Backend(Protocol):
+    name: str
+    device: torch.device
+    static_shapes: bool  # whether steps are padded to buckets, with their rows at a fixed stride
+    toolchain: dict[str, str]  # what the compiled files were built with
+    compiled_files: dict[str, bytes]  # for an artifact to carry
+    built: list[str]  # what had to be compiled, because no cache held it
+
+    def compile(self, graphs: Sequence[Graph]) -> None:
+        """Make the graphs ready, from a cache where possible."""
+
+    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Tensor]:
+        """A compiled graph with one stage's placed weights, as a function of the graph's inputs."""
+
+    def place(self, tensor: Tensor, operand: Operand) -> Tensor:
+        """A copy of a weight in the form that the graphs take."""
+
+    def restore(self, placed: Tensor, operand: Operand, rows: range) -> Tensor:
+        """Rows of a placed weight, on the host, as they were before."""

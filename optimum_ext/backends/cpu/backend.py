@@ -1,0 +1,145 @@
+"""Finding or building the kernels and graphs for this machine, and running them."""
+
+import errno
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ... import ops
+from ..._files import is_disk_full
+from ..._progress import announce, logger
+from ...artifact.cache import CompileCache, first_intact
+from ...errors import CompilationError, StepError
+from ...ops.graph import Graph, Operand, Weights
+from .arena import Arena
+from .kernels import SOURCES, Kernels, build_kernels
+from .toolchain import Compiler, describe_machine, find_compiler, runnable_instruction_sets, short_digest, source_digest
+
+_PACKAGE = Path(__file__).parents[2]
+_TRACED_FOLDERS = ("ops", "modeling", "backends/cpu")
+
+
+class NoCompilerError(CompilationError):
+    """Something must be compiled, and the machine has no C++ compiler."""
+
+
+class CpuBackend:
+    name = "cpu"
+    device = torch.device("cpu")
+    static_shapes = False
+
+    def __init__(self, trusted: Sequence[Path] = (), shipped_toolchain: Mapping[str, str] | None = None) -> None:
+        """`trusted` are an artifact's compiled files, if they may run, and `shipped_toolchain` what built them."""
+        self._trusted, self._shipped_toolchain = trusted, shipped_toolchain
+        self._cache, self._arena = CompileCache(self.name), Arena()
+        self._compiler = find_compiler()
+        self._graph_files: dict[str, Path] = {}
+        self._runners: dict[str, Any] = {}
+        self.compiled_files: dict[str, bytes] = {}
+        self.built: list[str] = []
+
+        instruction_set = runnable_instruction_sets()[0]
+        machine = describe_machine(instruction_set)
+        native = short_digest(source_digest(SOURCES, "*"), (SOURCES.parent / "kernels.py").read_bytes())
+        traced = [source_digest(_PACKAGE / folder, "*.py") for folder in _TRACED_FOLDERS]
+        self._base_key = short_digest(machine, native, traced)
+        self.toolchain = machine | {"optimum-ext source": short_digest(native, traced)}
+        self.toolchain["compiler"] = self._compiler.version if self._compiler else "none"
+
+        key = f"kernels-{short_digest(machine, native)}"
+        self.kernels = Kernels(
+            self._obtain(
+                key,
+                f"the {instruction_set} kernels",
+                lambda compiler, folder: build_kernels(compiler, instruction_set, f"lib{key}.so", folder),
+            )
+        )
+
+    def compile(self, graphs: Sequence[Graph]) -> None:
+        for graph in graphs:
+            key = f"{graph.name}-{short_digest(self._base_key, graph)}"
+            self._graph_files[repr(graph)] = self._obtain(key, f"the {graph.name} graph", partial(self._build, graph))
+
+    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Tensor]:
+        if (key := repr(graph)) not in self._runners:
+            # The loader under aoti_load_package, without that function's seconds of imports.
+            self._runners[key] = torch._C._aoti.AOTIModelContainerRunnerCpu(str(self._graph_files[key]), 1)
+        run, leaves, kernels = self._runners[key].run, tree_leaves(weights), self.kernels
+
+        def call(*inputs: Tensor) -> Tensor:
+            try:
+                return run([*leaves, *inputs])[0]
+            except RuntimeError as cause:
+                raise StepError(f"The {graph.name} graph failed: {kernels.take_error() or cause}.") from cause
+
+        return call
+
+    def place(self, tensor: Tensor, operand: Operand) -> Tensor:
+        if not operand.packed:
+            return self._arena.empty(tuple(tensor.shape), tensor.dtype).copy_(tensor)
+        packed = self._arena.empty(self.kernels.packed_shape(len(tensor), tensor.shape[1], tensor.dtype), tensor.dtype)
+        self.kernels.pack(tensor, packed)
+        return packed
+
+    def restore(self, placed: Tensor, operand: Operand, rows: range) -> Tensor:
+        if not operand.packed:
+            return placed[rows.start : rows.stop].clone()
+        pieces = torch.arange(rows.start, rows.stop, dtype=torch.int32).split(1024)
+        return torch.cat([self.kernels.call(ops.embed, p, placed, *operand.shape).to(placed.dtype) for p in pieces])
+
+    def _shape_of(self, operand: Operand) -> tuple[int | str, ...]:
+        if not operand.packed:
+            return operand.shape
+        return self.kernels.packed_shape(int(operand.shape[0]), int(operand.shape[1]), operand.dtype)
+
+    def _build(self, graph: Graph, compiler: Compiler, folder: Path) -> Path:
+        from .inductor import compile_graph
+
+        return compile_graph(graph, self._shape_of, compiler, self.kernels.path, folder)
+
+    def _obtain(self, key: str, what: str, build: Callable[[Compiler, Path], Path]) -> Path:
+        """Where there is no compiler to match, and in an artifact, any compiler's build will do."""
+        compiler = self._compiler
+        exact_key = f"{key}-{short_digest(compiler.version)[:8]}" if compiler else key
+        path = self._cache.find(exact_key) or first_intact(self._trusted, key)
+        if path is None:
+            if compiler is None:
+                raise NoCompilerError(
+                    f"Found no C++ compiler ({os.environ.get('CXX') or 'g++ or clang++'}) to build {what}. "
+                    "Install g++, as with `apt install g++`, or point CXX at one."
+                )
+            path = self._cache.build(exact_key, partial(self._run_build, what, partial(build, compiler)))
+        self.compiled_files[path.name] = path.read_bytes()
+        return path
+
+    def _run_build(self, what: str, build: Callable[[Path], Path], folder: Path) -> Path:
+        if self._shipped_toolchain is not None and not self.built:
+            logger.warning("Rebuilding the artifact's graphs: %s.", self._why_rebuild())
+        announce(f"Compiling {what}")
+        self.built.append(what)
+        try:
+            return build(folder)
+        except Exception as cause:
+            if is_disk_full(cause):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from cause
+            lines = str(cause).strip().splitlines() or [repr(cause)]
+            reason = next((line for line in lines if "error:" in line), lines[0])
+            raise CompilationError(
+                f"Compiling {what} failed: {reason.strip()}. It takes a C++17 compiler with OpenMP. "
+                "enforce_eager=True runs without one."
+            ) from cause
+
+    def _why_rebuild(self) -> str:
+        shipped = self._shipped_toolchain or {}
+        for name, value in self.toolchain.items():
+            if shipped.get(name) != value and not (name == "compiler" and self._trusted):
+                return f"they were built with {name} {shipped.get(name)!r}, and this is {value!r}"
+        if self._trusted:
+            return "it holds none intact for these settings"
+        return "this machine's cache has none for these settings, and its own run only with trust_remote_code"

@@ -1,0 +1,131 @@
+// Writing KV to its pages, and attention over them.
+#include "attend_many.h"
+#include "attend_one.h"
+#include "scratch.h"
+
+namespace oe {
+namespace {
+
+struct Rows {
+  const int32_t *offset, *length, *start, *page_table;
+  int64_t count, table_width;
+
+  // Returns the most keys that a row has.
+  int64_t check(int64_t tokens, int64_t pages, int64_t page_size) const {
+    int64_t longest = 0, taken = 0;
+    for (int64_t row = 0; row < count; ++row) {
+      require(offset[row] >= taken && length[row] >= 0, "rows", "must be in order and must not overlap");
+      taken = int64_t(offset[row]) + length[row];
+      require(taken <= tokens, "a row", "runs past the last token");
+      const int64_t end = int64_t(start[row]) + length[row];
+      require(start[row] >= 0 && end <= std::min<int64_t>(table_width * page_size, INT32_MAX / 2), "a row",
+              "runs past its page table");
+      for (const int32_t *page = page_table + row * table_width, *last = page + ceil_div(end, page_size); page < last;
+           ++page) {
+        require(*page >= 0 && *page < pages, "a page", "is out of range");
+      }
+      longest = std::max(longest, end);
+    }
+    return longest;
+  }
+};
+
+template <class F>
+void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, double scale, int64_t window,
+            AtenTensorHandle* result) {
+  const int64_t tokens = q.size(0), group = q.size(1) / pool.heads, stride = q.size(1) * pool.head_size;
+  require(q.size(1) % pool.heads == 0, "the query heads", "must be a multiple of the KV heads");
+  require(window >= 0 && window <= INT32_MAX, "the window", "is out of range");
+  const int64_t longest = rows.check(tokens, pool.pages, pool.page_size);
+  const float* queries = q.data<float>();
+  const Scratch scratch(
+      4 * std::max(floats_to_attend_one(group, pool.head_size, longest), floats_to_attend_many(pool.head_size)));
+
+  // A piece is one token, or one panel of queries; each is run for every KV head. A row's last pieces cost the most,
+  // so they go first.
+  struct Piece {
+    int64_t row, first;
+    bool panel;
+  };
+  std::vector<Piece> pieces;
+  for (int64_t row = 0; row < rows.count; ++row) {
+    const bool panel = rows.length[row] > 1 && rows.length[row] * group >= kLanes;
+    for (int64_t i = panel ? ceil_div(rows.length[row] * group, kQueries) : rows.length[row]; i-- > 0;) {
+      pieces.push_back({row, panel ? i * kQueries : i, panel});
+    }
+  }
+
+  float* out = Tensor::allocate(tokens, stride, result);
+  for (int64_t row = 0, done = 0; row <= rows.count; ++row) {  // tokens of no row are padding
+    std::fill(out + done * stride, out + (row < rows.count ? rows.offset[row] : tokens) * stride, 0.f);
+    if (row < rows.count) done = rows.offset[row] + rows.length[row];
+  }
+#pragma omp parallel for schedule(dynamic)
+  for (size_t index = 0; index < pieces.size() * pool.heads; ++index) {
+    const auto [row, first, panel] = pieces[index % pieces.size()];
+    const int64_t head = index / pieces.size(), token = panel ? 0 : first;
+    const int64_t at = (rows.offset[row] + token) * stride + head * group * pool.head_size;
+    const Attending<F> task{pool,
+                            rows.page_table + row * rows.table_width,
+                            head,
+                            group,
+                            rows.start[row] + token,
+                            panel ? rows.length[row] : 1,
+                            window,
+                            float(scale * kLog2E),
+                            queries + at,
+                            out + at};
+    panel ? QueryPanel<F>(task, first, scratch.mine()).run() : attend_one(task, scratch.mine());
+  }
+}
+
+template <class F>
+void write(const Pool<F>& pool, const Tensor& keys, const Tensor& values, const Tensor& slot_tensor) {
+  const int64_t tokens = slot_tensor.shaped({kAny}).size(0), size = pool.head_size;
+  const float* halves[] = {keys.shaped({tokens, pool.heads, size}).template data<float>(),
+                           values.shaped({tokens, pool.heads, size}).template data<float>()};
+  const int32_t* slots = slot_tensor.data<int32_t>();
+  for (int64_t i = 0; i < tokens; ++i) {
+    require(slots[i] >= 0 && slots[i] < pool.pages * pool.page_size, "a slot", "is out of range");
+  }
+#pragma omp parallel for if (tokens > 4)
+  for (int64_t i = 0; i < tokens; ++i) {
+    const int64_t page = slots[i] / pool.page_size, slot = slots[i] % pool.page_size;
+    for (int half : {kKey, kValue}) {
+      for (int64_t head = 0; head < pool.heads; ++head) {
+        std::copy_n(halves[half] + (i * pool.heads + head) * size, size, pool.at(page, half, head, slot));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+OE_EXPORT AOTITorchError aoti_torch_cpu_write_kv(AtenTensorHandle kv_handle, AtenTensorHandle keys,
+                                                 AtenTensorHandle values, AtenTensorHandle slots, AtenTensorHandle*) {
+  return guarded("write_kv", [&] {
+    const Tensor kv(kv_handle, "kv");
+    kv.with_format(
+        [&](auto format) { write(Pool<decltype(format)>(kv), {keys, "keys"}, {values, "values"}, {slots, "slots"}); });
+  });
+}
+
+OE_EXPORT AOTITorchError aoti_torch_cpu_paged_attention(AtenTensorHandle queries, AtenTensorHandle kv_handle,
+                                                        AtenTensorHandle offset, AtenTensorHandle length,
+                                                        AtenTensorHandle start, AtenTensorHandle page_table,
+                                                        double scale, int64_t window, AtenTensorHandle* result) {
+  return guarded("paged_attention", [&] {
+    const Tensor kv(kv_handle, "kv"), table = Tensor(page_table, "page_table").shaped({kAny, kAny});
+    const auto per_row = [&](AtenTensorHandle handle, const char* name) {
+      return Tensor(handle, name).shaped({table.size(0)}).data<int32_t>();
+    };
+    const Rows rows{per_row(offset, "offset"), per_row(length, "length"), per_row(start, "start"),
+                    table.data<int32_t>(),     table.size(0),             table.size(1)};
+    kv.with_format([&](auto format) {
+      const Pool<decltype(format)> pool(kv);
+      attend(Tensor(queries, "queries").shaped({kAny, kAny, pool.head_size}), pool, rows, scale, window, result);
+    });
+  });
+}
+
+}  // namespace oe

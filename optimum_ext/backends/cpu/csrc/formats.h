@@ -1,0 +1,79 @@
+// How each dtype is stored, widened to float32 and multiplied.
+//
+// A matrix is read as strips of kLanes columns. One step down a strip holds kPair consecutive values of each column.
+// The other operand is read as 32-bit words, each broadcast to all lanes; a step consumes kWordsPerStep of them.
+#pragma once
+
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
+#include "vec.h"
+
+namespace oe {
+
+// Arithmetic in float32: a word is one float.
+struct FloatWords {
+  static constexpr int kValuesPerWord = 1;
+  static OE_INLINE Vec words(const float* values, int64_t count) { return load_first(values, count); }
+  static OE_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
+};
+
+struct Float32 : FloatWords {
+  using Stored = float;
+  static constexpr int kPair = 1, kWordsPerStep = 1;
+  static OE_INLINE Vec widen(const Stored* from) { return load(from); }
+  static OE_INLINE Vec operand(const Stored* step, int) { return widen(step); }
+};
+
+struct Float16 : FloatWords {
+  using Stored = c10::Half;
+  static constexpr int kPair = 1, kWordsPerStep = 1;
+  static OE_INLINE Vec widen(const Stored* from) {
+#if defined(__AVX512F__)
+    return (Vec)_mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
+    return (Vec)_mm256_cvtph_ps(load<__m128i>(from));
+#else
+    const Bits half = zero_extend(load<Shorts>(from)), magnitude = (half & 0x7fff) << 13;
+    const Vec subnormal = __builtin_convertvector((Ints)(half & 0x3ff), Vec) * 0x1p-24f;
+    const Bits rebiased = magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : magnitude + (112 << 23);
+    return (Vec)((magnitude < 0x00800000 ? (Bits)subnormal : rebiased) | (half & 0x8000) << 16);
+#endif
+  }
+  static OE_INLINE Vec operand(const Stored* step, int) { return widen(step); }
+};
+
+// Stored in pairs, so that a shift and a mask widen a step.
+struct WidenedBFloat16 : FloatWords {
+  using Stored = c10::BFloat16;
+  static constexpr int kPair = 2, kWordsPerStep = 2;
+  static OE_INLINE Vec widen(const Stored* from) { return (Vec)(zero_extend(load<Shorts>(from)) << 16); }
+  static OE_INLINE Vec operand(const Stored* step, int word) {
+    return (Vec)(word == 0 ? load<Bits>(step) << 16 : load<Bits>(step) & 0xffff0000);
+  }
+};
+
+#if defined(__AVX512BF16__)
+// The CPU multiplies pairs itself: a word is two bfloat16 values.
+struct BFloat16 : WidenedBFloat16 {
+  static constexpr int kValuesPerWord = 2, kWordsPerStep = 1;
+  static OE_INLINE Vec words(const float* values, int64_t count) {
+    return (Vec)_mm512_cvtne2ps_pbh(load_first(values + kLanes, count - kLanes), load_first(values, count));
+  }
+  static OE_INLINE Vec operand(const Stored* step, int) { return load(step); }
+  static OE_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+};
+#else
+using BFloat16 = WidenedBFloat16;
+#endif
+
+// Widens at most `count` values, and gives zeros for the rest.
+template <class F>
+OE_INLINE Vec widen_first(const typename F::Stored* from, int64_t count) {
+  if (count >= kLanes) return F::widen(from);
+  typename F::Stored lanes[kLanes] = {};
+  for (int64_t i = 0; i < count; ++i) lanes[i] = from[i];
+  return F::widen(lanes);
+}
+
+}  // namespace oe

@@ -1,0 +1,67 @@
+// A layer's KV pool, [pages, 2, heads, page size, head size], and one head of one sequence in it.
+#pragma once
+
+#include "tensor.h"
+
+namespace oe {
+
+constexpr int kKey = 0, kValue = 1;
+constexpr int64_t kKeysPerBlock = 64;
+constexpr float kMasked = -3e38f;
+
+template <class F>
+struct Pool {
+  explicit Pool(const Tensor& kv)
+      : data(kv.shaped({kAny, 2, kAny, kAny, kAny}).data<typename F::Stored>()),
+        pages(kv.size(0)),
+        heads(kv.size(2)),
+        page_size(kv.size(3)),
+        head_size(kv.size(4)) {}
+
+  typename F::Stored* at(int64_t page, int half, int64_t head, int64_t slot) const {
+    return data + (((page * 2 + half) * heads + head) * page_size + slot) * head_size;
+  }
+
+  typename F::Stored* data;
+  int64_t pages, heads, page_size, head_size;
+};
+
+// Some consecutive tokens of one sequence attending through one KV head. The head's `group` queries of a token lie side
+// by side in `queries` and in `out`.
+template <class F>
+struct Attending {
+  const Pool<F>& pool;
+  const int32_t* page_table;
+  int64_t head, group;
+  int64_t position, tokens, window;
+  float scale;  // includes log2(e): the softmax works in powers of two
+  const float* queries;
+  float* out;
+
+  int64_t token_stride() const { return pool.heads * group * pool.head_size; }
+  int64_t first_key(int64_t at) const { return window ? std::max<int64_t>(0, at - window + 1) : 0; }
+  int64_t end() const { return position + tokens; }
+
+  // Calls visit(i, vector) with the key or value at position first + i, for each i below `count`. Nothing else in a
+  // page is ever read: the rest may be stale, and hold NaN.
+  template <class Visit>
+  OE_INLINE void each(int half, int64_t first, int64_t count, Visit visit) const {
+    int64_t page = first / pool.page_size, slot = first % pool.page_size;
+    for (int64_t i = 0; i < count; ++page, slot = 0) {
+      const auto* vector = pool.at(page_table[page], half, head, slot);
+      for (const int64_t stop = std::min(count, i + pool.page_size - slot); i < stop; vector += pool.head_size) {
+        visit(i++, vector);
+      }
+    }
+  }
+
+  // A block of keys or values as float32, [count, width], padded with zeros to the width.
+  void widen(int half, int64_t first, int64_t count, int64_t width, float* to) const {
+    const int64_t size = pool.head_size;
+    each(half, first, count, [&](int64_t i, const auto* vector) {
+      for (int64_t d = 0; d < width; d += kLanes) store(to + i * width + d, widen_first<F>(vector + d, size - d));
+    });
+  }
+};
+
+}  // namespace oe

@@ -1,0 +1,118 @@
+// The one vector type that every kernel is written in. The compiler maps it to AVX-512, AVX2, SSE or NEON.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define OE_INLINE inline __attribute__((always_inline))
+#define OE_UNROLL _Pragma("GCC unroll 16")
+
+namespace oe {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class V = Vec>
+OE_INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+OE_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Reads at most `count` floats, and gives zeros for the rest.
+OE_INLINE Vec load_first(const float* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes] = {};
+  if (count > 0) std::memcpy(lanes, from, count * sizeof(float));
+  return load(lanes);
+}
+
+OE_INLINE void store_first(float* to, Vec value, int64_t count) {
+  if (count >= kLanes) return store(to, value);
+  float lanes[kLanes];
+  store(lanes, value);
+  if (count > 0) std::memcpy(to, lanes, count * sizeof(float));
+}
+
+OE_INLINE Vec splat(float value) { return value - Vec{}; }
+OE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+OE_INLINE Bits zero_extend(Shorts value) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_cvtepu16_epi32((__m256i)value);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)value);
+#else
+  return __builtin_convertvector(value, Bits);
+#endif
+}
+
+// Lanes First, First + 2, ... of a followed by b.
+template <int First, int... Lane>
+OE_INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (2 * Lane + First)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(2 * Lane + First)...});
+#endif
+}
+
+// Lane i of the result is the sum of all lanes of values[i], for the first Count values.
+template <int Count = kLanes>
+OE_INLINE Vec sum_each(const Vec* values) {
+  if constexpr (Count == 1) {
+    return values[0];
+  } else {
+    const Vec a = sum_each<Count / 2>(values), b = sum_each<Count / 2>(values + Count / 2);
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+    return every_other<0>(a, b, lanes) + every_other<1>(a, b, lanes);
+  }
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x, to a few units in the last place. Exactly 0 below 2^-100, so that a masked score weighs nothing and no
+// product turns denormal; NaN stays NaN.
+OE_INLINE Vec exp2(Vec x) {
+  x = x > 127.f ? splat(127.f) : x;
+  const Vec shifted = x + 12582912.f;  // 1.5 * 2^23: the low bits now hold round(x)
+  const Vec f = x - (shifted - 12582912.f);
+  Vec sum = splat(1.5403530e-4f);  // the Taylor series of 2^f: ln(2)^n / n!
+  sum = sum * f + 1.3333558e-3f;
+  sum = sum * f + 9.6181291e-3f;
+  sum = sum * f + 5.5504109e-2f;
+  sum = sum * f + 2.4022651e-1f;
+  sum = sum * f + 6.9314718e-1f;
+  sum = sum * f + 1.f;
+  const Vec power = (Vec)(((Bits)shifted + 127) << 23);
+  return x < -100.f ? Vec{} : sum * power;
+}
+
+OE_INLINE Vec silu(Vec x) { return x / (1.f + exp2(x * -kLog2E)); }
+
+}  // namespace oe

@@ -1,0 +1,47 @@
+// Packing a weight, and reading rows back out of one, so that a tied embedding and head are one copy.
+#include "weight.h"
+
+using namespace oe;
+
+OE_EXPORT const char* oe_take_error() {
+  static thread_local std::string taken;
+  taken = std::exchange(last_error, {});
+  return taken.c_str();
+}
+
+OE_EXPORT void oe_packed_shape(int64_t columns, int64_t depth, bool bfloat16, int64_t shape[4]) {
+  const int64_t pair = bfloat16 ? BFloat16::kPair : 1;
+  shape[0] = ceil_div(columns, kLanes), shape[1] = round_up(depth, kDepthMultiple) / pair;
+  shape[2] = kLanes, shape[3] = pair;
+}
+
+OE_EXPORT AOTITorchError oe_pack(AtenTensorHandle plain_handle, AtenTensorHandle packed_handle) {
+  return guarded("pack", [&] {
+    const Tensor plain = Tensor(plain_handle, "weight").shaped({kAny, kAny}), packed(packed_handle, "packed");
+    plain.with_format([&](auto format) {
+      using F = decltype(format);
+      const Weight<F> weight(plain, plain.size(0), plain.size(1));
+      auto* out = packed.shaped({weight.strips(), weight.steps(), kLanes, F::kPair}).template data<typename F::Stored>();
+#pragma omp parallel for
+      for (int64_t strip = 0; strip < weight.strips(); ++strip) weight.strip(strip, out + strip * weight.strip_size());
+    });
+  });
+}
+
+OE_EXPORT AOTITorchError aoti_torch_cpu_embed(AtenTensorHandle tokens_handle, AtenTensorHandle table_handle,
+                                              int64_t vocabulary, int64_t width, AtenTensorHandle* result) {
+  return guarded("embed", [&] {
+    const Tensor tokens = Tensor(tokens_handle, "tokens").shaped({kAny}), table(table_handle, "table");
+    const int32_t* ids = tokens.data<int32_t>();
+    const int64_t count = tokens.size(0);
+    for (int64_t i = 0; i < count; ++i) require(ids[i] >= 0 && ids[i] < vocabulary, "a token", "is out of range");
+    table.with_format([&](auto format) {
+      const Weight<decltype(format)> weight(table, vocabulary, width);
+      float* out = Tensor::allocate(count, width, result);
+#pragma omp parallel for if (count > 1)
+      for (int64_t i = 0; i < count; ++i) {
+        for (int64_t k = 0; k < width; ++k) out[i * width + k] = weight.at(ids[i], k);
+      }
+    });
+  });
+}

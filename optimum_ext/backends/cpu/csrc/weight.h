@@ -1,0 +1,60 @@
+// A weight matrix [columns, depth], as stored in a checkpoint or packed into the order in which the tile reads it:
+// [strips, padded depth / kPair, kLanes, kPair].
+#pragma once
+
+#include "tensor.h"
+
+namespace oe {
+
+constexpr int64_t kDepthMultiple = 32;
+
+template <class F>
+class Weight {
+ public:
+  using Stored = typename F::Stored;
+
+  Weight(const Tensor& tensor, int64_t columns, int64_t depth)
+      : data_(tensor.data<Stored>()), columns_(columns), depth_(depth), packed_(tensor.rank() == 4) {
+    require(columns > 0 && depth > 0 && (columns | depth) < INT32_MAX, "the weight's size", "is out of range");
+    packed_ ? tensor.shaped({strips(), steps(), kLanes, F::kPair}) : tensor.shaped({columns, depth});
+  }
+
+  bool packed() const { return packed_; }
+  int64_t strips() const { return ceil_div(columns_, kLanes); }
+  int64_t steps() const { return round_up(depth_, kDepthMultiple) / F::kPair; }
+  int64_t strip_size() const { return steps() * kLanes * F::kPair; }
+
+  // Where a strip begins, or the rows that it is made from.
+  const Stored* address(int64_t strip) const { return data_ + strip * (packed_ ? strip_size() : kLanes * depth_); }
+
+  // A strip in packed order: in place, or written to `spare` if the weight was left unpacked.
+  const Stored* strip(int64_t index, Stored* spare) const {
+    if (packed_) return address(index);
+    const int64_t lanes = std::min<int64_t>(kLanes, columns_ - index * kLanes), whole = depth_ / F::kPair;
+    if (lanes * depth_ != strip_size()) std::fill_n(spare, strip_size(), Stored(0.f));
+    const Stored* rows = address(index);
+    for (int64_t step = 0; step < whole; ++step) {
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        std::memcpy(spare + offset(lane, step * F::kPair), rows + lane * depth_ + step * F::kPair,
+                    sizeof(Stored) * F::kPair);
+      }
+    }
+    if (depth_ % F::kPair) {
+      for (int64_t lane = 0; lane < lanes; ++lane) spare[offset(lane, depth_ - 1)] = rows[(lane + 1) * depth_ - 1];
+    }
+    return spare;
+  }
+
+  Stored at(int64_t column, int64_t k) const {
+    return packed_ ? address(column / kLanes)[offset(column % kLanes, k)] : data_[column * depth_ + k];
+  }
+
+ private:
+  static int64_t offset(uint64_t lane, uint64_t k) { return (k / F::kPair * kLanes + lane) * F::kPair + k % F::kPair; }
+
+  const Stored* data_;
+  int64_t columns_, depth_;
+  bool packed_;
+};
+
+}  // namespace oe

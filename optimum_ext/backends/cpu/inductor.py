@@ -1,0 +1,69 @@
+"""Compiling a graph with torch.export and AOTInductor. Importing this takes seconds, so only a cache miss does."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor
+from torch import Tensor
+from torch.export import Dim
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from ...ops.graph import Graph, Operand
+from ...ops.library import OPS
+from .kernels import c_declaration
+from .toolchain import Compiler
+
+_EXAMPLE_SIZE = 512  # inductor decides from the example's sizes which loops are worth threading
+
+
+class _Flat(torch.nn.Module):
+    """A graph as a function of plain tensors: its weights, then its inputs."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.function = graph.function
+        self.operands, self.structure = tree_flatten((graph.weights, *graph.inputs))
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.function(*tree_unflatten(tensors, self.structure))
+
+
+def compile_graph(
+    graph: Graph,
+    shape_of: Callable[[Operand], tuple[int | str, ...]],
+    compiler: Compiler,
+    library: Path,
+    folder: Path,
+) -> Path:
+    """Leave in the folder a shared library that takes any value of each named size."""
+    module = _Flat(graph)
+    shapes = [shape_of(operand) for operand in module.operands]
+    names = sorted({size for shape in shapes for size in shape if isinstance(size, str)}, reverse=True)
+    dims = {name: Dim(name, min=1) for name in names}
+    sizes = {name: _EXAMPLE_SIZE if name == "tokens" else 3 + index for index, name in enumerate(names)}
+    examples = tuple(
+        torch.empty([sizes[size] if isinstance(size, str) else size for size in shape], dtype=operand.dtype)
+        for shape, operand in zip(shapes, module.operands, strict=True)
+    )
+    dynamic = tuple({axis: dims[size] for axis, size in enumerate(shape) if isinstance(size, str)} for shape in shapes)
+    (folder / "libkernels.so").symlink_to(library)
+    options: dict[str, Any] = {
+        "aot_inductor.output_path": str(folder / "graph.so"),
+        "aot_inductor.custom_ops_to_c_shims": {op: [c_declaration(op)] for op in OPS},
+        "aot_inductor.custom_op_libs": ["kernels"],
+        "aot_inductor.precompile_headers": False,  # they pay off only in a cache that outlives this folder
+        "cpp.cxx": (None, compiler.command),
+        "cpp.dynamic_threads": True,
+        "cpp.vec_isa_ok": True,  # skips trial builds that take longer than the graph's own
+    }
+    search_path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LIBRARY_PATH"))))
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder), "LIBRARY_PATH": search_path}
+    with mock.patch.dict(os.environ, environment), warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # torch's notes to itself about deprecations
+        program = torch.export.export(module, examples, dynamic_shapes=(dynamic,))
+        return Path(str(torch._inductor.aot_compile(program.module(), examples, options=options)))

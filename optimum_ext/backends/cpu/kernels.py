@@ -1,0 +1,104 @@
+"""Building the C++ kernels, and calling them from Python."""
+
+import ctypes
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import StepError
+from .toolchain import Compiler, instruction_flags
+
+SOURCES = Path(__file__).parent / "csrc"
+
+_TORCH = Path(torch.__file__).parent
+_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden")
+
+_pointer_of_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_capsule_of_pointer = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
+def build_kernels(compiler: Compiler, instruction_set: str, soname: str, folder: Path, *extra_flags: str) -> Path:
+    """Graphs link to the library by its soname, so they find it wherever it was loaded from."""
+
+    def run(*arguments: str | Path) -> None:
+        command = [compiler.command, *_FLAGS, *instruction_flags(instruction_set), *extra_flags, *arguments]
+        environment = os.environ | {"TMPDIR": str(folder), "LC_ALL": "C"}
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
+        if done.returncode:
+            raise RuntimeError(done.stderr or f"{compiler.command} exited with {done.returncode}")
+
+    def compile_one(source: Path) -> Path:
+        run("-isystem", _TORCH / "include", "-c", source, "-o", folder / f"{source.stem}.o")
+        return folder / f"{source.stem}.o"
+
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.cpp"))))
+    run("-shared", *objects, f"-Wl,-soname,{soname}", "-L", _TORCH / "lib", "-ltorch_cpu", "-o", folder / soname)
+    return folder / soname
+
+
+def c_declaration(op: Any) -> str:
+    """The C function that AOTInductor calls for an op."""
+    types = {"Tensor": "AtenTensorHandle", "Optional[Tensor]": "AtenTensorHandle*", "int": "int64_t", "float": "double"}
+    parameters = [types[str(argument.type)] for argument in op._schema.arguments]
+    return f"AOTITorchError {_symbol(op)}({', '.join(parameters)}, AtenTensorHandle* result = nullptr)"
+
+
+def _symbol(op: Any) -> str:
+    return f"aoti_torch_cpu_{op._opname}"
+
+
+class Kernels:
+    """The loaded library. Compiled graphs call it directly; this is the way in from Python."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._library = ctypes.CDLL(str(path))
+        self._library.oe_take_error.restype = ctypes.c_char_p
+
+    def take_error(self) -> str:
+        """What this thread's last failed call objected to, once."""
+        return self._library.oe_take_error().decode()
+
+    def packed_shape(self, columns: int, depth: int, dtype: torch.dtype) -> tuple[int, ...]:
+        shape = (ctypes.c_int64 * 4)()
+        sizes = ctypes.c_int64(columns), ctypes.c_int64(depth)
+        self._library.oe_packed_shape(*sizes, ctypes.c_bool(dtype == torch.bfloat16), shape)
+        return tuple(shape)
+
+    def pack(self, plain: Tensor, packed: Tensor) -> None:
+        self._invoke("oe_pack", [("Tensor", plain), ("Tensor", packed)])
+
+    def call(self, op: Any, *arguments: Any) -> Any:
+        """The tuned form of an op."""
+        typed = [(str(formal.type), value) for formal, value in zip(op._schema.arguments, arguments, strict=True)]
+        result = ctypes.c_void_p()
+        self._invoke(_symbol(op), typed, ctypes.byref(result))
+        if not result:
+            return None
+        return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(_capsule_of_pointer(result, None, None))
+
+    def _invoke(self, symbol: str, typed: list[tuple[str, Any]], *results: Any) -> None:
+        capsules = []
+
+        def convert(kind: str, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return {"int": ctypes.c_int64, "float": ctypes.c_double}.get(kind, ctypes.c_void_p)(value)
+            capsules.append(torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(value))
+            handle = ctypes.c_void_p(_pointer_of_capsule(capsules[-1], None))
+            return handle if kind == "Tensor" else ctypes.byref(handle)
+
+        try:
+            if self._library[symbol](*(convert(kind, value) for kind, value in typed), *results):
+                raise StepError(self.take_error())
+        finally:
+            torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)  # frees the handles

@@ -1,0 +1,79 @@
+"""This machine's compiler and instruction set: what compiled code depends on besides its source."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from ...artifact.manifest import digest
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+# The features that each build of the kernels needs, as Linux names them. Best first.
+INSTRUCTION_SETS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "generic": ()}
+
+# Graphs are built for the machine's own CPU, so every feature that a compiler may use is part of their key.
+_CODE_FEATURES = ("sse", "ssse", "avx", "fma", "f16c", "bmi", "amx", "apx", "gfni", "vaes", "abm", "movbe", "popcnt")
+_CODE_FEATURES_ON_ARM = ("asimd", "sve", "sme", "bf16", "i8mm", "fphp", "atomics", "lrcpc", "ilrcpc", "sha3")
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: str
+    version: str
+
+
+def find_compiler() -> Compiler | None:
+    """$CXX, or else g++ or clang++."""
+    for name in [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]:
+        if (command := shutil.which(name)) and (version := _version(command)):
+            return Compiler(command, version)
+    return None
+
+
+@cache
+def _version(command: str) -> str:
+    try:
+        answer = subprocess.run([command, "--version"], capture_output=True, text=True, errors="replace", check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+    return answer.stdout.partition("\n")[0]
+
+
+@cache
+def cpu_features() -> frozenset[str]:
+    if sys.platform != "linux":
+        return frozenset()
+    with open("/proc/cpuinfo") as lines:
+        listed = next((line.partition(":")[2] for line in lines if line.startswith(("flags", "Features"))), "")
+    return frozenset(name for name in listed.split() if name.startswith(_CODE_FEATURES + _CODE_FEATURES_ON_ARM))
+
+
+def runnable_instruction_sets() -> list[str]:
+    return [name for name, needs in INSTRUCTION_SETS.items() if cpu_features().issuperset(needs)]
+
+
+def instruction_flags(name: str) -> list[str]:
+    return [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[name]]
+
+
+def short_digest(*parts: object) -> str:
+    return digest(repr(parts).encode())[:16]
+
+
+@cache
+def source_digest(folder: Path, pattern: str) -> str:
+    return short_digest([(path.name, path.read_bytes()) for path in sorted(folder.rglob(pattern))])
+
+
+def describe_machine(instruction_set: str) -> dict[str, str]:
+    features = short_digest(sorted(cpu_features()))
+    system = " ".join((sys.platform, *platform.libc_ver()))
+    return {"torch": torch.__version__, "CPU": f"{platform.machine()} {instruction_set} {features}", "system": system}

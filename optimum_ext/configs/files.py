@@ -1,0 +1,87 @@
+"""Finding a config file, and reading JSON or YAML however it was saved."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .._files import decode
+from ..errors import ConfigError
+
+CONFIG_NAME = "neuron_config.json"
+_OLDEST_NAME = "config.json"  # optimum-neuron 0.1 kept its settings there, under "neuron"
+
+
+def read_config_file(name_or_path: str | os.PathLike[str], subfolder: str | None = None, **hub: Any) -> dict[str, Any]:
+    path = Path(name_or_path).expanduser()
+    if path.is_dir():
+        folder = path / (subfolder or "")
+        path = folder / (CONFIG_NAME if (folder / CONFIG_NAME).exists() else _OLDEST_NAME)
+    elif not path.exists() and not path.is_absolute() and path.suffix.lower() not in (".json", ".yaml", ".yml"):
+        path = _download(str(name_or_path), subfolder, hub)
+    if path.name == _OLDEST_NAME and Path(name_or_path).name != _OLDEST_NAME:
+        data = read_settings(path) if path.exists() else {}
+        if "neuron" not in data:
+            raise ConfigError(f"{name_or_path} holds no {CONFIG_NAME}.")
+        return data
+    return read_settings(path)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return parse_settings(path.read_bytes(), path)
+    except OSError as cause:
+        raise ConfigError(f"Can't read the config {path}: {cause.strerror}.") from cause
+
+
+def parse_settings(data: bytes, path: Path) -> dict[str, Any]:
+    try:
+        text = decode(data)
+        if path.suffix.lower() == ".json" or (not path.suffix and text.lstrip().startswith("{")):
+            settings = json.loads(text, object_pairs_hook=_unique)
+        else:
+            settings = _plain(node) if (node := yaml.compose(text, yaml.SafeLoader)) else {}
+    except (ValueError, yaml.YAMLError, RecursionError) as cause:
+        raise ConfigError(f"Can't read the config {path}: {' '.join(str(cause).split())}.") from cause
+    if not isinstance(settings, dict):
+        raise ConfigError(f"The config {path} must map names to values, as in `batch_size: 4`.")
+    return settings
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"{name!r} is given twice")
+        found[name] = value
+    return found
+
+
+def _plain(node: yaml.Node) -> Any:
+    """YAML's values as text, for each field to read by its own type: YAML would take 010 for 8."""
+    if isinstance(node, yaml.MappingNode):
+        found = {}
+        for key, value in node.value:
+            if (name := str(key.value)) in found:
+                raise ValueError(f"{name!r} is given twice, again on line {key.start_mark.line + 1}")
+            found[name] = _plain(value)
+        return found
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item) for item in node.value]
+    return None if node.tag.endswith(":null") or node.value == "None" else node.value
+
+
+def _download(repository: str, subfolder: str | None, hub: dict[str, Any]) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    failures = []
+    for name in (CONFIG_NAME, _OLDEST_NAME):
+        try:
+            return Path(hf_hub_download(repository, name, subfolder=subfolder, **hub))
+        except Exception as cause:  # its HTTP client, and so its errors, differ between versions
+            failures.append(cause)
+    raise ConfigError(
+        f"{repository!r} is neither a file, a folder, nor a Hub repository with a {CONFIG_NAME} that can be read."
+    ) from failures[0]

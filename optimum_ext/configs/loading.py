@@ -1,0 +1,52 @@
+"""The options of loading, which say where a model comes from and are no part of its NeuronConfig."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import ConfigError, UnsupportedSettingError
+from .nxd import NxDNeuronConfig
+from .optimum_neuron import ALIASES
+from .precision import Folder
+from .validated import Validated
+
+NOT_BUILT = ("tokenizer", "weight_file", "config_overrides", "device_ids", "worker_timeout", "key_file", "decrypt")
+_ALIASES = ALIASES | {"dtype": "torch_dtype"}
+
+
+class LoadOptions(Validated):
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    token: str | bool | None = None
+    """A Hugging Face access token. By default the one that you logged in with."""
+    subfolder: str | None = None
+    """The model's folder within the repository or folder."""
+    cache_dir: Folder | None = None
+    """Where downloads from the Hub are kept."""
+    local_files_only: bool = False
+    """Use only what is already downloaded."""
+    trust_remote_code: bool = False
+    """Run code that comes with the model: an artifact's compiled graphs, a custom tokenizer."""
+    require_compiled: bool = False
+    """Fail rather than fall back to the eager back end."""
+
+
+KEYWORDS = frozenset((*NxDNeuronConfig.model_fields, *LoadOptions.model_fields, *NOT_BUILT, *_ALIASES))
+
+
+def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, Any]]:
+    """Part a call's keywords into the options of loading and the config's settings, under our names."""
+    options: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    for keyword, value in keywords.items():
+        name = _ALIASES.get(keyword, keyword)
+        if name in LoadOptions.model_fields:
+            options[name] = value
+        elif value is None and (name in NOT_BUILT or name != keyword):
+            continue
+        elif name in NOT_BUILT:
+            raise UnsupportedSettingError(f"The option {name} isn't supported by this version. Leave it out.")
+        elif settings.setdefault(name, value) != value:
+            raise ConfigError(f"{name} is given twice, as {settings[name]!r} and as {keyword}={value!r}. Give it once.")
+    if settings.get("torch_dtype") == "auto":  # transformers' word for the checkpoint's own
+        del settings["torch_dtype"]
+    return LoadOptions(**options), settings

@@ -1,0 +1,41 @@
+"""Reading the settings out of the configs that optimum-neuron saved, from 0.1 onwards."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from .precision import dtype_name
+
+# Its names for our settings. They are accepted as keywords and flags too.
+ALIASES = {
+    "tensor_parallel_size": "tp_degree",
+    "num_cores": "tp_degree",
+    "auto_cast_type": "torch_dtype",
+    "instance_type": "target",
+}
+_RENAMED = ALIASES | {"fuse_qkv": "fused_qkv", "all_reduce_dtype": "rpl_reduce_dtype"}
+_PROVENANCE = ("_serialized_key", "optimum_neuron_version", "neuronxcc_version", "compiler_type", "compiler_version")
+
+
+def is_from_optimum_neuron(data: Mapping[str, Any]) -> bool:
+    return "optimum_neuron_version" in data or isinstance(data.get("neuron"), dict)
+
+
+def read_optimum_neuron(data: Mapping[str, Any], cls: type[BaseModel]) -> dict[str, Any]:
+    """The values that its user must have set: those that differ from what we would derive."""
+    values = {
+        _RENAMED.get(name, name): value
+        for name, value in data.get("neuron", data).items()
+        if value is not None and name not in (*_PROVENANCE, "task")
+    }
+    if dropped := sorted(values.keys() - cls.model_fields.keys()):
+        warnings.warn(
+            f"Dropped optimum-neuron's settings that have no meaning here: {', '.join(dropped)}.", stacklevel=2
+        )
+    values = {name: dtype_name(value) if name.endswith("dtype") else value for name, value in values.items()}
+    given = {name: value for name, value in values.items() if name not in dropped}
+    derived = [name for name in given if cls.model_fields[name].default_factory is not None]
+    defaults = cls(**{name: value for name, value in given.items() if name not in derived}).model_dump(mode="json")
+    return {name: value for name, value in given.items() if name not in derived or value != defaults[name]}

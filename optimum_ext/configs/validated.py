@@ -1,0 +1,58 @@
+"""The base of every settings class: frozen, strict about names, and plain in its errors."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from ..errors import ConfigError, IncompatibleConfigError
+
+
+def _no_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number, not a switch")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_no_switch)]
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_no_switch)]
+Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_switch)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_switch)]
+
+
+def suggest(word: object, options: Iterable[str]) -> str:
+    """A sentence that offers the nearest option, or nothing if none is near."""
+    nearest = difflib.get_close_matches(str(word).lower(), list(options), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise IncompatibleConfigError(message)
+
+
+class Validated(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            problems = [problem for problem in error.errors() if problem["type"] != "default_factory_not_called"]
+            for problem in problems:
+                if isinstance(cause := problem.get("ctx", {}).get("error"), IncompatibleConfigError):
+                    raise cause from None  # pydantic wraps what a validator raises
+            raise ConfigError(" ".join(map(self._explain, problems))) from None
+
+    @classmethod
+    def _explain(cls, problem: ErrorDetails) -> str:
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+        if not problem["loc"]:
+            return f"{reason}."
+        name, value = problem["loc"][0], problem["input"]
+        if problem["type"] == "extra_forbidden":
+            return f"{cls.__name__} has no setting {name!r}.{suggest(name, cls.model_fields)}"
+        options = problem["ctx"]["expected"].split("'")[1::2] if problem["type"] == "literal_error" else []
+        return f"{name}={value!r} is not valid: {reason}.{suggest(value, options)}"

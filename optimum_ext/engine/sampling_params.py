@@ -1,0 +1,68 @@
+"""How one request's tokens are drawn, and when it stops."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, model_validator
+from typing_extensions import Self
+
+from ..configs.validated import Count, Integer, Number, Positive, Validated, require
+
+Share = Annotated[Number, Field(ge=0, le=1)]
+StopStrings = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or ()),
+]
+
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class SamplingParams(Validated):
+    """A value left as None comes from the checkpoint's generation_config.json."""
+
+    max_tokens: Positive | None = None
+    """The most new tokens. By default the rest of the context."""
+    min_tokens: Count = 0
+    """New tokens before the request may stop by itself."""
+    temperature: Annotated[Number, Field(ge=0)] | None = None
+    """Divides the logits. 0 is greedy."""
+    top_k: Annotated[Integer, Field(ge=-1)] | None = None
+    """Draw from this many of the best tokens. 0 or -1 is no limit."""
+    top_p: Share | None = None
+    """Draw from the fewest best tokens that hold this much probability. 0 is greedy."""
+    min_p: Share | None = None
+    """Leave out tokens less likely than this share of the best."""
+    seed: Integer | None = None
+    """Makes the draws repeat."""
+    stop: StopStrings = ()
+    """Strings that end the output, and are left out of it."""
+    ignore_eos: bool = False
+    """Go on past an end-of-sequence token."""
+    repetition_penalty: Annotated[Number, Field(gt=0)] | None = None
+    """Scales down the logits of tokens in the prompt or the output. 1 is none."""
+    repeat_last_n: Annotated[Integer, Field(ge=-1)] | None = None
+    """How far back the repetition penalty looks. By default, or at -1, all the way."""
+    presence_penalty: Number = 0.0
+    """Subtracted from the logit of each token in the output."""
+    frequency_penalty: Number = 0.0
+    """Subtracted once for each time that a token is in the output."""
+    logit_bias: dict[Count, Number] | None = None
+    """Added to the logits of these token ids."""
+    logprobs: Count | None = None
+    """Report each new token's log-probability, and those of this many of the best."""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        require(
+            self.max_tokens is None or self.min_tokens <= self.max_tokens,
+            f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}. Use min_tokens={self.max_tokens}.",
+        )
+        return self
+
+    def _completed(self, checkpoint: Mapping[str, Any]) -> "SamplingParams":
+        """With no value left to the checkpoint. A filter that the user gave means that they want sampling."""
+        given = self.model_dump(exclude_none=True)
+        defaults = _NEUTRAL | {name: checkpoint[name] for name in _NEUTRAL if checkpoint.get(name) is not None}
+        if not checkpoint.get("do_sample") and not given.keys() & {"top_k", "top_p", "min_p"}:
+            defaults["temperature"] = 0.0
+        return SamplingParams(**(defaults | given))

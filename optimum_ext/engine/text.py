@@ -1,0 +1,71 @@
+"""Between text and tokens."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, Protocol
+
+from ..errors import InputError, OptimumExtError
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+class Tokenizer(Protocol):
+    """The part of transformers' tokenizers that the engine uses."""
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+    def decode(self, token_ids: list[int], **options: Any) -> Any: ...
+    def apply_chat_template(self, conversation: Any, **options: Any) -> Any: ...
+
+
+def is_token_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and all(isinstance(token, Integral) for token in prompt)
+
+
+def tokenize(prompt: Any, tokenizer: Tokenizer, add_special_tokens: bool) -> list[int]:
+    """Text, or chat messages."""
+    if isinstance(prompt, list | tuple) and all(isinstance(message, Mapping) for message in prompt):
+        try:
+            prompt = tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, tokenize=False)
+        except OptimumExtError:
+            raise
+        except Exception as cause:  # a template may raise anything
+            raise InputError(f"The messages can't be put through the model's chat template: {cause}") from cause
+        add_special_tokens = False  # the template writes them
+    if not isinstance(prompt, str):
+        raise InputError(f"A prompt is text, a list of messages or a list of token ids, not {prompt!r:.80}.")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as cause:
+        raise InputError(f"The prompt is not valid Unicode at character {cause.start}. Give it as UTF-8.") from cause
+    return tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
+
+
+class Detokenizer:
+    """The text of a growing output. What it has shown is never taken back."""
+
+    _CONTEXT = 4  # tokens decoded before the new ones, since a token's text depends on what precedes it
+
+    def __init__(self, tokenizer: Tokenizer, prompt_length: int, stop: Sequence[str]) -> None:
+        self._tokenizer, self._stop = tokenizer, stop
+        self._context_from, self._read = max(0, prompt_length - self._CONTEXT), prompt_length
+        self._text = ""
+        self.stopped = False
+
+    def read(self, tokens: list[int], final: bool, may_stop: bool) -> None:
+        before, after = (self._decode(tokens[self._context_from : end]) for end in (self._read, len(tokens)))
+        if not final and (len(after) <= len(before) or after.endswith("\ufffd")):
+            return  # a character may still be split over tokens
+        known = len(self._text)
+        self._text += after[len(before) :]
+        self._context_from, self._read = self._read, len(tokens)
+        hits = [self._text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stop if may_stop]
+        if hits := [hit for hit in hits if hit >= 0]:
+            self._text, self.stopped = self._text[: min(hits)], True
+
+    def text(self, final: bool) -> str:
+        """Until the end, less any tail that may turn out to begin a stop string."""
+        tails = [n for stop in self._stop if not final for n in range(1, len(stop)) if self._text.endswith(stop[:n])]
+        return self._text[: len(self._text) - max(tails, default=0)]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -1,0 +1,82 @@
+"""The plan of a model: its architecture, its config and its graphs. Making one reads no weights."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from torch.utils._pytree import tree_map
+
+from ..artifact.source import MODEL_CONFIG_NAME, Source
+from ..configs.loading import split_keywords
+from ..configs.neuron_config import NeuronConfig
+from ..configs.validated import suggest
+from ..errors import IncompatibleConfigError
+from ..modeling.decoder import AnyStage, Decoder
+from ..modeling.registry import build_decoder
+from ..modeling.weights import Weight
+from ..ops.graph import Graph, Operand
+from .rules import check_against_model
+from .settings import settle_config
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Source
+    decoder: Decoder
+    config: NeuronConfig
+
+    @cached_property
+    def unpacked(self) -> frozenset[str]:
+        """The stored tensors that the config keeps in their own layout."""
+        names, found = [part.name for part in self.decoder.stored()], set()
+        for pattern in self.config.weights_to_skip_layout_optimization:
+            if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
+                raise IncompatibleConfigError(
+                    f"weights_to_skip_layout_optimization names {pattern!r}, but the model has no such weight."
+                    + suggest(pattern, names),
+                )
+            found.update(matches)
+        return frozenset(found)
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(part.shape) for part in self.decoder.stored())
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.parameters * self.config.torch_dtype.itemsize
+
+    def operand(self, weight: Weight) -> Operand:
+        packed = len(weight.shape) == 2 and not any(part.name in self.unpacked for part in weight.parts)
+        return Operand(weight.shape, self.config.torch_dtype, packed)
+
+    def graph(self, stage: AnyStage) -> Graph:
+        layer, weights = stage.layer, tree_map(self.operand, stage.weights)
+        return Graph(type(layer).__name__.lower(), layer, weights, layer.inputs(self.config.torch_dtype))
+
+    def graphs(self) -> list[Graph]:
+        """One for each kind of stage."""
+        return list({repr(graph): graph for graph in map(self.graph, self.decoder.stages)}.values())
+
+
+def make_plan(
+    model: str | os.PathLike[str],
+    keywords: Mapping[str, Any],
+    base: NeuronConfig | None = None,
+    config_class: type[NeuronConfig] = NeuronConfig,
+) -> Plan:
+    """`keywords` are options of loading and settings of the config, mixed."""
+    options, settings = split_keywords(keywords)
+    revision = settings.get("checkpoint_revision")
+    if isinstance(base, NeuronConfig) and (base.checkpoint_id in (None, model)):
+        revision = revision or base.checkpoint_revision
+    source = Source(model, options.model_copy(update={"revision": options.revision or revision}))
+    values = source.json(MODEL_CONFIG_NAME)
+    decoder = build_decoder(values)
+    config = settle_config(source, decoder, base, settings, config_class)
+    check_against_model(config, decoder, values["model_type"])
+    return Plan(source, decoder, config)

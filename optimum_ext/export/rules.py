@@ -1,0 +1,59 @@
+"""What a config must agree with beyond itself: the model, and what this version has built."""
+
+from ..configs.neuron_config import NeuronConfig
+from ..configs.validated import require
+from ..errors import UnsupportedSettingError
+from ..modeling.decoder import Decoder
+
+_NOT_BUILT = {
+    "the Neuron back end": ("neuron_route", "logical_nc_config", "cc_pipeline_tiling_factor"),
+    "split prefill and decode": ("role",),
+    "chunked prefill": ("prefill_chunk_size", "is_chunked_prefill"),
+    "prefix caching": ("is_prefix_caching",),
+    "on-device sampling": ("async_mode", "on_device_sampling", "max_topk", "output_logits"),
+    "speculation": ("speculation_length",),
+    "parallelism": ("tp_degree", "pp_degree", "vocab_parallel", "sequence_parallel_enabled", "flash_decoding_enabled"),
+    "quantization": ("quantization", "kv_cache_dtype"),
+    "a memory-mapped embedding": ("embedding_on_disk",),
+}
+
+
+def check_against_model(config: NeuronConfig, decoder: Decoder, model_type: str) -> None:
+    for name, works, lack in (
+        ("ep_degree", 1, "has no experts"),
+        ("capacity_factor", None, "has no experts"),
+        ("expert_quantization", config.quantization, "has no experts"),
+        ("glu_mlp", True, "has gated MLPs"),
+        ("qk_layernorm", False, "has no norm on queries and keys"),
+    ):
+        value = getattr(config, name)
+        require(
+            value == works,
+            f"{name}={value!r} doesn't suit this {model_type} model, which {lack}. Use {name}={works!r}.",
+        )
+    layers = len(decoder.blocks)
+    require(
+        config.pp_degree <= layers,
+        f"pp_degree={config.pp_degree} needs a layer a stage, but the model has {layers}. Use pp_degree={layers} or less.",
+    )
+
+
+def refuse_unbuilt(config: NeuronConfig) -> None:
+    values = config.model_dump()
+    unbuilt = [("the Neuron back end", "target", "cpu")] if config.target not in ("cpu", "cuda") else []
+    plain = type(config).model_construct().model_dump(include={name for names in _NOT_BUILT.values() for name in names})
+    changed = [(feature, name, plain[name]) for feature, names in _NOT_BUILT.items() for name in names if name in plain]
+    changed += [
+        ("sequences taking turns", "max_batch_size", config.batch_size),
+        ("parallelism", "rpl_reduce_dtype", values["torch_dtype"]),
+    ]
+    unbuilt += [(feature, name, works) for feature, name, works in changed if values[name] != works]
+    if config.n_active_tokens < config.max_context_length:
+        unbuilt.append(("chunked prefill", "n_active_tokens", config.max_context_length))
+    if asked := [item for item in unbuilt if item[1] in config.model_fields_set] or unbuilt:
+        raise UnsupportedSettingError(
+            " ".join(
+                f"{name}={values[name]!r} needs {feature}, which this version doesn't have. Use {name}={works!r}."
+                for feature, name, works in asked
+            )
+        )

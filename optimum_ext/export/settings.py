@@ -1,0 +1,77 @@
+"""Settling a model's NeuronConfig from what the user said, what an artifact saved and what the checkpoint is."""
+
+import glob
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..artifact.source import MODEL_CONFIG_NAME, Source
+from ..configs.automatic import choose
+from ..configs.neuron_config import NeuronConfig
+from ..configs.precision import DTYPE_NAMES, dtype_name
+from ..errors import ConfigError
+from ..modeling.decoder import Decoder
+
+_DTYPES_IN_FILES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+def settle_config(
+    source: Source,
+    decoder: Decoder,
+    base: NeuronConfig | None,
+    settings: Mapping[str, Any],
+    config_class: type[NeuronConfig] = NeuronConfig,
+) -> NeuronConfig:
+    """`settings` override `base`, which overrides an artifact's own. What none of them sets is chosen."""
+    if base is not None and not isinstance(base, NeuronConfig):
+        raise ConfigError(f"neuron_config must be a NeuronConfig, not a {type(base).__name__}.")
+    given: dict[str, Any] = {}
+    chosen: dict[str, Any] = {}
+    for layer in (source.saved_config, base):
+        if layer is not None:
+            given, chosen = given | layer._set_by_user(), chosen | layer._chosen
+            config_class = config_class if issubclass(config_class, type(layer)) else type(layer)
+    named = (base._set_by_user() if base else {}) | dict(settings)
+    given |= named
+
+    dtype = given.get("torch_dtype") or chosen.get("torch_dtype") or _checkpoint_dtype(source)
+    chosen = choose(dtype, decoder.longest_sequence) | chosen | {"target": _best_target()}
+    if given.get("target") not in (None, *_usable_targets()) and not named.get("target"):
+        warnings.warn(
+            f"{source.label} was made for {given.pop('target')}, which can't be used here. "
+            f"Running on {chosen['target']}.",
+            stacklevel=2,
+        )
+    if source.manifest is None:
+        chosen |= {"checkpoint_id": source.location.id, "checkpoint_revision": source.location.commit}
+        if source.location.commit:  # the record is of what was really read
+            given = {name: value for name, value in given.items() if not name.startswith("checkpoint_")}
+    config = config_class._widened_for(given)._assemble(given, chosen)
+
+    if "target" not in config.model_fields_set and glob.glob("/dev/neuron*"):
+        warnings.warn(f"This version has no Neuron back end. Running on {config.target}.", stacklevel=2)
+    if config.sequence_length > decoder.longest_sequence:
+        warnings.warn(
+            f"sequence_length={config.sequence_length} is beyond the {decoder.longest_sequence} positions that the "
+            "model was made for. Its output will degrade past them.",
+            stacklevel=2,
+        )
+    return config
+
+
+def _usable_targets() -> tuple[str, ...]:
+    return ("cuda", "cpu") if torch.cuda.is_available() else ("cpu",)
+
+
+def _best_target() -> str:
+    return _usable_targets()[0]
+
+
+def _checkpoint_dtype(source: Source) -> str:
+    config = source.json(MODEL_CONFIG_NAME)
+    if (name := dtype_name(config.get("dtype") or config.get("torch_dtype"))) in DTYPE_NAMES:
+        return name
+    matrices = [header.dtype for header in source.open_tensors().headers.values() if len(header.shape) == 2]
+    return _DTYPES_IN_FILES.get(matrices[0] if matrices else "", "float32")

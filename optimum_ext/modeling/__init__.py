@@ -1,0 +1,1 @@
+"""Architectures, each written once as a pure function over the ops."""

@@ -1,0 +1,21 @@
+"""Linear layers."""
+
+from torch import Tensor
+
+from ... import ops
+from ...ops.graph import Weights
+from ..weights import declare
+
+
+def declare_linear(name: str, bias: bool, **axes: int) -> Weights:
+    """The weights of one, with the output axis first: `declare_linear("up_proj", False, mlp=1536, hidden=576)`."""
+    weights = {"weight": declare(f"{name}.weight", **axes)}
+    if bias:
+        output = next(iter(axes))
+        weights["bias"] = declare(f"{name}.bias", **{output: axes[output]})
+    return weights
+
+
+def linear(weights: Weights, x: Tensor, columns: int) -> Tensor:
+    """[tokens, depth] -> [tokens, columns]"""
+    return ops.project(x, weights["weight"], weights.get("bias"), columns)

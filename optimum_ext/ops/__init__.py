@@ -1,0 +1,10 @@
+"""The ops that models are written in.
+
+Each is a `torch.library` op whose body is its portable form: plain torch on static shapes. Run eagerly, that body is
+what executes. Under `torch.export` the op stays one node, which a back end may bind to a tuned kernel.
+"""
+
+from .attention import Rows, paged_attention, write_kv
+from .linear import embed, project, swiglu
+
+__all__ = ["Rows", "embed", "paged_attention", "project", "swiglu", "write_kv"]

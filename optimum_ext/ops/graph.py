@@ -1,0 +1,28 @@
+"""What passes from a model to a back end: a pure function over the ops, and the shapes that it takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Weights = dict[str, Any]  # nested by layer, with tensors, or their descriptions, as leaves
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that a graph takes. A name in its shape is a size that changes from call to call."""
+
+    shape: tuple[int | str, ...]
+    dtype: torch.dtype
+    packed: bool = False  # a weight matrix that the back end lays out as it likes
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`function(weights, *inputs)` gives one tensor. Its repr holds everything that is traced, and nothing else."""
+
+    name: str
+    function: Callable[..., torch.Tensor]
+    weights: Weights
+    inputs: tuple[Operand, ...]

@@ -1,0 +1,64 @@
+"""The transformers objects that come with a model: its config, generation config and tokenizer."""
+
+import copy
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from .._files import dump_json, writing
+from ..artifact.source import GENERATION_CONFIG_NAME, MODEL_CONFIG_NAME, Source
+from ..configs.precision import dtype_name
+from .generation_options import set_values
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Companions:
+    """Built from bytes held in memory, so they don't depend on the source staying where it is."""
+
+    def __init__(self, source: Source, dtype: object) -> None:
+        self._source, self._dtype = source, dtype_name(dtype)
+        self.generation_config = self._read_generation_config()
+        self._generation_as_read = copy.deepcopy(set_values(self.generation_config))
+
+    @cached_property
+    def config(self) -> Any:
+        values = self._source.json(MODEL_CONFIG_NAME)
+        values.pop("torch_dtype", None)
+        return AutoConfig.for_model(**(values | {"dtype": self._dtype, "name_or_path": self._source.label}))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None if the source has none."""
+        source = self._source
+        if not any(name in source.small_files for name in _VOCABULARY_FILES):
+            return None
+        with writing(Path(tempfile.gettempdir()), "set TMPDIR"), tempfile.TemporaryDirectory() as folder:
+            for name, data in source.small_files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(data)
+            try:
+                return AutoTokenizer.from_pretrained(folder, trust_remote_code=source.options.trust_remote_code)
+            except Exception as cause:  # the tokenizers library raises the base class
+                raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
+
+    def small_files(self) -> dict[str, bytes]:
+        """For saving: as they were read, but for changes to the generation config."""
+        values = set_values(self.generation_config)
+        changed = {} if values == self._generation_as_read else {GENERATION_CONFIG_NAME: dump_json(values)}
+        return self._source.small_files | changed
+
+    def _read_generation_config(self) -> GenerationConfig:
+        source, config = self._source, GenerationConfig()
+        model = source.json(MODEL_CONFIG_NAME)
+        if GENERATION_CONFIG_NAME in source.small_files:
+            ids = {name: model.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+            values = ids | {name: v for name, v in source.json(GENERATION_CONFIG_NAME).items() if v is not None}
+        else:
+            values = {name: value for name, value in model.items() if name in vars(config)}
+        # Set one by one: the constructor warns of harmless combinations that many checkpoints have.
+        vars(config).update({name: value for name, value in values.items() if value is not None})
+        return config

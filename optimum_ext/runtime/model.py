@@ -1,0 +1,217 @@
+"""NeuronModelForCausalLM."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from typing_extensions import Self
+
+from ..artifact.source import MODEL_CONFIG_NAME
+from ..artifact.writer import check_destination
+from ..backends.backend import Backend
+from ..configs.neuron_config import NeuronConfig
+from ..engine.core import Core
+from ..engine.engine import Engine
+from ..engine.executor import Want
+from ..engine.sampling_params import SamplingParams
+from ..errors import InputError, UnsupportedSettingError
+from ..export.compilation import check_runnable, compile_plan
+from ..export.plan import Plan, make_plan
+from ..export.tensors import CheckedTensors
+from ..export.writing import write_artifact
+from .companions import Companions
+from .executor import LocalExecutor, limits_of
+from .generation import Hooks, generate, new_seed
+from .generation_options import merge_options, set_values
+from .inputs import PaddedBatch
+from .weights import PlacedWeights, check_fit
+
+ModelName = str | os.PathLike[str]
+
+
+class NeuronModelForCausalLM:
+    """A causal language model on compiled graphs. Get one from `from_pretrained` or `export`."""
+
+    def __init__(self, plan: Plan) -> None:
+        check_runnable(plan)
+        check_fit(plan)
+        self._plan = plan
+        self._companions = companions = Companions(plan.source, plan.config.torch_dtype)
+        tensors = CheckedTensors(plan)
+        backend = compile_plan(plan)
+        weights, limits = PlacedWeights(plan, backend, tensors), limits_of(plan)
+        self._loaded: tuple[Backend, PlacedWeights] | None = backend, weights
+        self._backend_name, self._device = backend.name, backend.device
+        self._core = Core(LocalExecutor(plan, backend, weights, limits), limits)
+        self.engine = Engine(
+            self._core, lambda: companions.tokenizer, lambda: set_values(companions.generation_config), new_seed
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model_id: ModelName,
+        *,
+        neuron_config: NeuronConfig | None = None,
+        export: bool | None = None,
+        config: Any = None,
+        **settings: Any,
+    ) -> Self:
+        """Load an artifact, or a checkpoint, which is exported on the way whatever `export` says.
+
+        `settings` are fields of NeuronConfig and options of loading. They override `neuron_config`, which overrides an
+        artifact's own; whatever is left unset is chosen to suit the checkpoint and the machine.
+        """
+        return cls(_plan(model_id, neuron_config, config, settings))
+
+    @classmethod
+    def export(
+        cls, model_id: ModelName, neuron_config: NeuronConfig | None = None, *, config: Any = None, **settings: Any
+    ) -> Self:
+        """Compile a checkpoint and load it. `save_pretrained` then writes the artifact."""
+        return cls(_plan(model_id, neuron_config, config, settings))
+
+    @classmethod
+    def get_neuron_config(cls, model_name_or_path: ModelName, *, config: Any = None, **settings: Any) -> NeuronConfig:
+        """The config that `from_pretrained` would use with these settings."""
+        return _plan(model_name_or_path, None, config, settings).config
+
+    @property
+    def neuron_config(self) -> NeuronConfig:
+        return self._plan.config
+
+    @property
+    def config(self) -> Any:
+        """The checkpoint's transformers config."""
+        return self._companions.config
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        return self._companions.generation_config
+
+    @generation_config.setter
+    def generation_config(self, config: GenerationConfig) -> None:
+        self._companions.generation_config = config
+
+    @property
+    def tokenizer(self) -> Any:
+        """The checkpoint's tokenizer, or None if it has none."""
+        return self._companions.tokenizer
+
+    @property
+    def backend(self) -> str:
+        """What runs the graphs: "cpu" or "eager"."""
+        return self._backend_name
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.neuron_config.torch_dtype
+
+    def can_generate(self) -> bool:
+        return True
+
+    def eval(self) -> Self:
+        """For code written for transformers: there is no other mode."""
+        return self
+
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        logits_processor: Any = None,
+        stopping_criteria: Any = None,
+        *,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        streamer: Any = None,
+        tokenizer: Any = None,
+        **options: Any,
+    ) -> Any:
+        """As transformers' `generate`: the input, padding and all, with the new tokens after it.
+
+        Any number of rows runs, padded on either side, each as if it were alone.
+        """
+        if inputs is not None and input_ids is not None:
+            raise InputError("The prompt is given twice, as inputs and as input_ids. Give it once.")
+        merged = merge_options(self.generation_config, generation_config, options)
+        padding = None if merged.pad_token_id in merged.eos_token_id else merged.pad_token_id
+        batch = PaddedBatch.read(input_ids if inputs is None else inputs, attention_mask, padding)
+        if tokenizer is None and merged.stop_strings:
+            tokenizer = self.tokenizer
+        hooks = Hooks.of(merged, logits_processor, stopping_criteria, streamer, tokenizer)
+        return generate(self._core, batch, merged, hooks)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        seq_ids: Tensor | None = None,
+        sampling_params: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        **others: Any,
+    ) -> CausalLMOutputWithPast:
+        """Logits for every token, [batch, length, vocabulary] in float32, with zeros at padding. Keeps no state."""
+        others.pop("token_type_ids", None)  # some tokenizers add them, and no architecture here reads them
+        idle = {"return_dict": True, "use_cache": False, "output_attentions": False, "output_hidden_states": False}
+        for name, value in {"seq_ids": seq_ids, "sampling_params": sampling_params, **others}.items():
+            if value is not None and value is not idle.get(name):
+                raise UnsupportedSettingError(f"forward doesn't support {name}. It takes input_ids and attention_mask.")
+        batch = PaddedBatch.read(input_ids, attention_mask)
+        if position_ids is not None:
+            batch.check_positions(position_ids)
+        with self._core.owned() as requests:
+            for prompt in batch.prompts():
+                requests.append(self._core.add(prompt, SamplingParams(), (), 0, Want.ALL_LOGITS))
+            logits: Any = torch.zeros(*batch.ids.shape, self._core.limits.vocabulary, dtype=torch.float32, device="cpu")
+            for row, request in enumerate(requests):
+                self._core.run([request])
+                logits[row, batch.mask[row]] = request.logits
+                self._core.remove(request)
+                request.logits = None
+        return CausalLMOutputWithPast(logits=logits.to(batch.device))
+
+    __call__ = forward
+
+    def save_pretrained(self, save_directory: ModelName, *, overwrite: bool = False) -> None:
+        """Write an artifact. A folder that holds anything is replaced only with `overwrite`, and only if it is one."""
+        if self._loaded is None:
+            raise InputError("This model is closed. Load it again.")
+        backend, weights = self._loaded
+        destination = check_destination(save_directory, overwrite, self._plan.weight_bytes)
+        write_artifact(self._plan, backend, weights.read, self._companions.small_files(), destination, overwrite)
+
+    def close(self) -> None:
+        """Give the weights' and the KV's memory back."""
+        self._core.close()
+        self._loaded = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._plan.source.label!r} on the {self.backend} back end>"
+
+
+def _plan(model: ModelName, base: NeuronConfig | None, config: Any, settings: dict[str, Any]) -> Plan:
+    plan = make_plan(model, settings, base)
+    if config is not None:  # optimum-neuron's callers pass the checkpoint's own
+        own = Companions(plan.source, plan.config.torch_dtype).config.to_dict()
+        incidental = ("dtype", "torch_dtype", "transformers_version")
+        for name, value in config.to_dict().items():
+            if name[0] != "_" and name not in incidental and own.get(name) != value:
+                raise UnsupportedSettingError(
+                    f"config has {name}={value!r}, but the checkpoint's {MODEL_CONFIG_NAME} has {own.get(name)!r}, "
+                    "and this version can't override it. Edit that file instead."
+                )
+    return plan
