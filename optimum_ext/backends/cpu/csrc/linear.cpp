@@ -7,8 +7,8 @@ namespace oe {
 namespace {
 
 #ifndef ROWS
-#define ROWS 6
-#define STRIPS 4
+#define ROWS 12
+#define STRIPS 2
 #endif
 #ifndef LOC
 #define LOC 2
