@@ -14,7 +14,7 @@ StopStrings = Annotated[
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or ()),
 ]
 
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class SamplingParams(Validated):

@@ -1,6 +1,7 @@
 """What a config must agree with beyond itself: the model, and what this version has built."""
 
 from ..configs.neuron_config import NeuronConfig
+from ..configs.nxd import NxDNeuronConfig
 from ..configs.validated import require
 from ..errors import UnsupportedSettingError
 from ..modeling.decoder import Decoder
@@ -34,26 +35,32 @@ def check_against_model(config: NeuronConfig, decoder: Decoder, model_type: str)
     layers = len(decoder.blocks)
     require(
         config.pp_degree <= layers,
-        f"pp_degree={config.pp_degree} needs a layer a stage, but the model has {layers}. Use pp_degree={layers} or less.",
+        f"pp_degree={config.pp_degree} needs a layer for each stage, but the model has {layers}. "
+        f"Use pp_degree={layers} or less.",
     )
 
 
 def refuse_unbuilt(config: NeuronConfig) -> None:
-    values = config.model_dump()
-    unbuilt = [("the Neuron back end", "target", "cpu")] if config.target not in ("cpu", "cuda") else []
-    plain = type(config).model_construct().model_dump(include={name for names in _NOT_BUILT.values() for name in names})
-    changed = [(feature, name, plain[name]) for feature, names in _NOT_BUILT.items() for name in names if name in plain]
-    changed += [
-        ("sequences taking turns", "max_batch_size", config.batch_size),
-        ("parallelism", "rpl_reduce_dtype", values["torch_dtype"]),
-    ]
-    unbuilt += [(feature, name, works) for feature, name, works in changed if values[name] != works]
+    values, plain = config.model_dump(), NxDNeuronConfig(target=config.target)
+    # Each setting, with the feature that it calls for at any value but one.
+    needs: dict[str, tuple[str, object]] = {
+        name: (feature, getattr(plain, name))
+        for feature, names in _NOT_BUILT.items()
+        for name in names
+        if name in values
+    }
+    needs["max_batch_size"] = "sequences taking turns", config.batch_size
+    needs["rpl_reduce_dtype"] = "parallelism", values["torch_dtype"]
+    if config.target not in ("cpu", "cuda"):
+        needs["target"] = "the Neuron back end", "cpu"
     if config.n_active_tokens < config.max_context_length:
-        unbuilt.append(("chunked prefill", "n_active_tokens", config.max_context_length))
-    if asked := [item for item in unbuilt if item[1] in config.model_fields_set] or unbuilt:
+        needs["n_active_tokens"] = "chunked prefill", config.max_context_length
+    refused = [name for name, (_, works) in needs.items() if values[name] != works]
+    if refused:
         raise UnsupportedSettingError(
             " ".join(
-                f"{name}={values[name]!r} needs {feature}, which this version doesn't have. Use {name}={works!r}."
-                for feature, name, works in asked
+                f"{name}={values[name]!r} needs {needs[name][0]}, which this version doesn't have. "
+                f"Use {name}={needs[name][1]!r}."
+                for name in [name for name in refused if name in config.model_fields_set] or refused
             )
         )

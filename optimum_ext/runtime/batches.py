@@ -1,10 +1,11 @@
 """From the engine's rows to the tensors of a call: packed for symbolic shapes, or padded to a bucket."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,37 +80,44 @@ class Batch(NamedTuple):
     regimes: Tensor  # [tokens] of RoPE
     rows: Rows
     logit_index: Tensor  # [wanted] the tokens whose logits are computed
+    every_token: Tensor  # [tokens] 0, 1, 2, ...
     logit_ranges: list[slice]  # each row's among them
 
 
 def build_batch(
     rows: Sequence[Row], shape: Shape | None, page_size: int, long_beyond: int | None, device: torch.device
 ) -> Batch:
-    if shape is None:
-        shape = Shape(len(rows), 0, max(row.start + len(row.tokens) for row in rows))
-    count = shape.rows * shape.stride or sum(len(row.tokens) for row in rows)
-    tokens, positions, regimes, slots = np.zeros((4, count), np.int32)
-    offset, length, start = np.zeros((3, shape.rows), np.int32)
-    table = np.zeros((shape.rows, -(-shape.positions // page_size)), np.int32)
-    offset[:] = np.arange(shape.rows) * shape.stride
-    wanted: list[int] = []
-    ranges, first = [], 0
-    for index, row in enumerate(rows):
-        size = len(row.tokens)
-        own, pages = slice(first, first + size), row.pages[: table.shape[1]]
-        offset[index], length[index], start[index], table[index, : len(pages)] = first, size, row.start, pages
-        tokens[own], positions[own] = row.tokens, range(row.start, row.start + size)
-        regimes[own] = long_beyond is not None and row.total > long_beyond
-        slots[own] = table[index, positions[own] // page_size] * page_size + positions[own] % page_size
+    # In lists, then one array: after a pass over the weights the caches are cold, and each call into a library is slow.
+    row_count, stride, reach = shape or (len(rows), 0, max(row.start + len(row.tokens) for row in rows))
+    width = -(-reach // page_size)
+    columns: list[list[int]] = [[] for _ in range(9)]
+    tokens, positions, regimes, slots, offset, length, start, table, wanted = columns
+    ranges = []
+    for row in rows:
+        first, size, pages = len(tokens), len(row.tokens), row.pages[:width]
+        span, padding = range(row.start, row.start + size), [0] * (stride - size)
+        tokens += [*row.tokens, *padding]
+        positions += [*span, *padding]
+        regimes += [int(long_beyond is not None and row.total > long_beyond)] * size + padding
+        slots += [pages[position // page_size] * page_size + position % page_size for position in span] + padding
+        offset.append(first)
+        length.append(size)
+        start.append(row.start)
+        table += [*pages, *[0] * (width - len(pages))]
         logits = 0 if row.want is Want.NOTHING else size if row.want is Want.ALL_LOGITS else 1
         ranges.append(slice(len(wanted), len(wanted) + logits))
-        wanted += range(own.stop - logits, own.stop)
-        first += shape.stride or size
-    if shape.stride:
-        wanted += [0] * ((shape.rows if len(wanted) <= shape.rows else count) - len(wanted))
+        wanted += range(first + size - logits, first + size)
+    for _ in range(row_count - len(rows)):
+        offset.append(len(tokens))
+        for column, size in zip(
+            (tokens, positions, regimes, slots, length, start, table), [stride] * 4 + [1, 1, width], strict=True
+        ):
+            column += [0] * size
+    least_wanted = 1 if shape is None else row_count if len(wanted) <= row_count else len(tokens)
+    wanted += [0] * (least_wanted - len(wanted))
+    columns.append(list(range(len(tokens))))
 
-    def tensor(values: "np.ndarray | list[int]") -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
-
-    layout = Rows(*map(tensor, (slots, offset, length, start, table)))
-    return Batch(tensor(tokens), tensor(positions), tensor(regimes), layout, tensor(wanted), ranges)
+    joined = torch.frombuffer(array("i", chain(*columns)), dtype=torch.int32).to(device)
+    parts = joined.split_with_sizes([len(column) for column in columns])
+    layout = Rows._make((*parts[3:7], parts[7].view(row_count, width)))
+    return Batch(parts[0], parts[1], parts[2], layout, parts[8], parts[9], ranges)

@@ -1,13 +1,13 @@
 """Running steps in this process: the embedding, a loop over the blocks, and the head."""
 
 import math
-import mmap
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..backends.backend import Backend
+from ..backends.memory import untouched
 from ..engine.executor import Limits, Outcome, Row, Want
 from ..errors import DeviceError, OptimumExtError, StepError
 from ..export.plan import Plan
@@ -44,7 +44,7 @@ class LocalExecutor:
             for stage in decoder.blocks
         ]
         try:
-            self.kv = [_untouched(shape, plan.config.torch_dtype, backend.device) for shape in shapes]
+            self.kv = [_empty_pool(shape, plan.config.torch_dtype, backend.device) for shape in shapes]
         except (OSError, OverflowError, RuntimeError) as cause:
             needed = sum(map(math.prod, shapes)) * plan.config.torch_dtype.itemsize
             raise DeviceError(
@@ -63,9 +63,10 @@ class LocalExecutor:
                 if isinstance(cause, OptimumExtError):
                     raise
                 raise StepError(f"A step failed: {cause or 'out of memory'}") from cause
+            scores = logits.numpy()
             for index, row, own in zip(members, called, batch.logit_ranges, strict=True):
                 if row.want is Want.TOKEN:
-                    outcomes[index] = sample(logits[own.start].numpy(), row.draw)
+                    outcomes[index] = sample(scores[own.start], row.draw)
                 elif row.want is not Want.NOTHING:
                     outcomes[index] = Outcome(logits=logits[own])
         return outcomes
@@ -75,15 +76,14 @@ class LocalExecutor:
         """The wanted logits, [wanted, vocabulary], on the host."""
         rotation = self._rope.rotation(batch.positions, batch.regimes)
         hidden = self._embedding(batch.tokens)
-        for block, kv in zip(self._blocks, self.kv, strict=True):
-            hidden = block(hidden, kv, rotation, *batch.rows)
-        hidden = hidden.index_select(0, batch.logit_index)
-        return (self._head(hidden) if len(hidden) else hidden).cpu()
+        keeps = [batch.every_token] * (len(self._blocks) - 1) + [batch.logit_index]
+        for block, kv, keep in zip(self._blocks, self.kv, keeps, strict=True):
+            hidden = block(hidden, kv, rotation, keep, *batch.rows)
+        return self._head(hidden).cpu()
 
 
-def _untouched(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _empty_pool(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """On the host a page takes memory only once it is written, so a pool costs what is in use."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+    return untouched(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)

@@ -101,7 +101,7 @@ def _run_in_step(
                 logits[row] = request.logits[-1]
                 scores.numpy()[row] = penalise(logits.numpy()[row], request.draw())
             if hooks.processors:
-                processed = hooks.processors(ids.to(batch.device), scores.to(batch.device))  # type: ignore[arg-type]
+                processed = hooks.processors(ids.to(batch.device), scores.to(batch.device))
                 scores = processed.detach().to("cpu", torch.float32, copy=True)
             for row, request in live.items():
                 scores.numpy()[row] = warp(scores.numpy()[row], request.params)

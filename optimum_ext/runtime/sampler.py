@@ -22,9 +22,9 @@ def sample(logits: Scores, draw: Draw) -> Outcome:
 
 def penalise(logits: Scores, draw: Draw) -> Scores:
     params, scores = draw.params, logits.copy()
-    if params.repetition_penalty not in (None, 1) and params.repeat_last_n != 0:
-        seen = np.asarray(draw.tokens[-params.repeat_last_n :] if (params.repeat_last_n or -1) > 0 else draw.tokens)
-        penalty = params.repetition_penalty
+    penalty, reach = params.repetition_penalty or 1, params.repeat_last_n
+    if penalty != 1 and reach != 0:
+        seen = np.array(draw.tokens if reach is None or reach < 0 else draw.tokens[-reach:], dtype=np.int64)
         scores[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
     if params.presence_penalty or params.frequency_penalty:
         seen, times = np.unique(np.asarray(draw.tokens[draw.prompt_length :], int), return_counts=True)

@@ -17,7 +17,7 @@ from ..._progress import announce, logger
 from ...artifact.cache import CompileCache, first_intact
 from ...errors import CompilationError, StepError
 from ...ops.graph import Graph, Operand, Weights
-from .arena import Arena
+from ..memory import Arena
 from .kernels import SOURCES, Kernels, build_kernels
 from .toolchain import Compiler, describe_machine, find_compiler, runnable_instruction_sets, short_digest, source_digest
 
@@ -27,6 +27,14 @@ _TRACED_FOLDERS = ("ops", "modeling", "backends/cpu")
 
 class NoCompilerError(CompilationError):
     """Something must be compiled, and the machine has no C++ compiler."""
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc keep a block's activations for the next one, rather than fault them in again: 4% of a prefill.
+
+    It keeps twice the largest allocation that it has seen freed, up to 32 MB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 class CpuBackend:
@@ -44,6 +52,7 @@ class CpuBackend:
         self.compiled_files: dict[str, bytes] = {}
         self.built: list[str] = []
 
+        _keep_freed_memory()
         instruction_set = runnable_instruction_sets()[0]
         machine = describe_machine(instruction_set)
         native = short_digest(source_digest(SOURCES, "*"), (SOURCES.parent / "kernels.py").read_bytes())

@@ -47,12 +47,19 @@ class Block:
     def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
         hidden = Operand(("tokens", self.norm.hidden), torch.float32)
         rotation = Operand(("tokens", 2, self.attention.rotary_size // 2), torch.float32)
-        return (hidden, Operand(self.attention.state, dtype), rotation, *_ROWS)
+        return (hidden, Operand(self.attention.state, dtype), rotation, Operand(("kept",), torch.int32), *_ROWS)
 
-    def __call__(self, weights: Weights, x: Tensor, kv: Tensor, rotation: Tensor, *rows: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, hidden]"""
+    def __call__(
+        self, weights: Weights, x: Tensor, kv: Tensor, rotation: Tensor, keep: Tensor, *rows: Tensor
+    ) -> Tensor:
+        """[tokens, hidden] -> [kept, hidden]
+
+        Every token's KV is written, but only the tokens in `keep` go on. In the last block those are the few whose
+        logits are wanted, which spares a prompt most of that block's work.
+        """
         normed = self.norm(weights["attention_norm"], x)
         x = x + self.attention(weights["attention"], normed, kv, rotation, ops.Rows(*rows))
+        x = x.index_select(0, keep.clamp(0, x.shape[0] - 1))
         return x + self.mlp(weights["mlp"], self.norm(weights["mlp_norm"], x))
 
 

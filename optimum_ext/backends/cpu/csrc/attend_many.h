@@ -46,33 +46,43 @@ class QueryPanel {
       score(key, count, key + round_up(count, kAttentionRows) - 1 > earliest || key < task_.first_key(latest));
       accumulate(count);
     }
-    for (int64_t d = 0; d < size_; ++d) {
-      for (int s = 0; s < kQueryStrips; ++s) store(sum(d, s), load(sum(d, s)) / total_[s]);
-    }
-    for (int64_t q = 0; q < count_; ++q) {
-      float* out = task_.out + place(q);
-      for (int64_t d = 0; d < size_; ++d) out[d] = sums_[d * kQueries + q];
+    for (int s = 0; s * kLanes < count_; ++s) {
+      const Vec share = 1.f / total_[s];
+      for (int64_t d = 0; d < size_; d += kLanes) {
+        Vec square[kLanes];
+        OE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(sum(d + i, s)) * share;
+        transpose(square);
+        for (int i = 0; i < std::min<int64_t>(kLanes, count_ - s * kLanes); ++i) {
+          store_first(task_.out + places_[s * kLanes + i] + d, square[i], size_ - d);
+        }
+      }
     }
   }
 
  private:
-  int64_t position(int64_t q) const { return task_.position + (first_ + q) / task_.group; }
-  int64_t place(int64_t q) const {
-    return (first_ + q) / task_.group * task_.token_stride() + (first_ + q) % task_.group * size_;
-  }
+  int64_t position(int64_t q) const { return positions_[q / kLanes][q % kLanes]; }
   float* sum(int64_t d, int strip) const { return sums_ + d * kQueries + strip * kLanes; }
   float* scores(int64_t key, int strip) const { return scores_ + (strip * kKeysPerBlock + key) * kLanes; }
 
   void stage_queries() {
     const int64_t words = width_ / kPer;
-    for (int64_t q = 0; q < kQueries; ++q) {
-      const int64_t source = std::min(q, count_ - 1);  // spare lanes repeat the last query
-      const float* query = task_.queries + place(source);
-      positions_[q / kLanes][q % kLanes] = position(source);
-      float* column = queries_ + q / kLanes * words * kLanes + q % kLanes;
+    for (int64_t q = 0, token = first_ / task_.group, head = first_ % task_.group; q < kQueries; ++q) {
+      positions_[q / kLanes][q % kLanes] = task_.position + token;
+      places_[q] = token * task_.token_stride() + head * size_;
+      for (int64_t d = 0; d < size_; d += 16) {
+        prefetch(task_.queries + places_[q] + d);
+        prefetch(task_.out + places_[q] + d);
+      }
+      if (q + 1 < count_ && ++head == task_.group) ++token, head = 0;  // spare lanes repeat the last query
+    }
+    for (int s = 0; s < kQueryStrips; ++s) {
       for (int64_t word = 0; word < words; word += kLanes) {
-        const Bits some = (Bits)M::words(query + word * kPer, size_ - word * kPer);
-        OE_UNROLL for (int i = 0; i < kLanes; ++i) store<uint32_t>(column + (word + i) * kLanes, some[i]);
+        Vec square[kLanes];
+        for (int i = 0; i < kLanes; ++i) {
+          square[i] = M::words(task_.queries + places_[s * kLanes + i] + word * kPer, size_ - word * kPer);
+        }
+        transpose(square);
+        OE_UNROLL for (int i = 0; i < kLanes; ++i) store(queries_ + (s * words + word + i) * kLanes, square[i]);
       }
     }
     std::fill_n(sums_, kQueries * width_, 0.f);
@@ -85,6 +95,7 @@ class QueryPanel {
       const int64_t size = size_, width = width_;
       auto* keys = reinterpret_cast<typename F::Stored*>(keys_);
       float* values = values_;
+      const typename F::Stored* vectors[kKeysPerBlock];
       task_.each(kKey, key, count, [&](int64_t i, const auto* vector) {
         for (int64_t d = 0; d < width; d += 2 * kLanes) {
           if (d + 2 * kLanes <= size) {
@@ -94,13 +105,15 @@ class QueryPanel {
           }
         }
       });
-      task_.each(kValue, key, count, [&](int64_t i, const auto* vector) {
-        for (int64_t d = 0; d < width; d += kLanes) {
-          float* pair = values + i / 2 * width + d;
-          const Bits high = (Bits)widen_first<F>(vector + d, size - d);
-          store(pair, i % 2 ? load<Bits>(pair) | high : high >> 16);
+      task_.each(kValue, key, count, [&](int64_t i, const auto* vector) { vectors[i] = vector; });
+      for (int64_t i = 0; i < count; i += 2) {
+        const bool alone = i + 1 == count;  // its partner has no weight, so it may be any finite vector
+        const auto *even = vectors[i], *odd = vectors[alone ? i : i + 1];
+        for (int64_t d = 0; d < size; d += kLanes) {
+          const Bits low = (Bits)widen_first<F>(even + d, size - d) >> 16;
+          store(values + i / 2 * width + d, low | (Bits)widen_first<F>(odd + d, size - d));
         }
-      });
+      }
     } else {
       task_.widen(kKey, key, count, width_, keys_);
       task_.widen(kValue, key, count, width_, values_);
@@ -125,7 +138,7 @@ class QueryPanel {
       OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) {
         float* to = scores(k, s);
         OE_UNROLL for (int r = 0; r < kAttentionRows; ++r) {
-          Vec value = tile[r][s] * scale;
+          Vec value = tile[r][s];
           if (masked) value = (Bits)(positions_[s] - int32_t(key + k + r)) < uint32_t(window) ? value : splat(kMasked);
           store(to + r * kLanes, value);
           peak[s] = max(peak[s], value);
@@ -134,19 +147,15 @@ class QueryPanel {
     }
     for (int s = 0; s < kQueryStrips; ++s) {
       const Vec top = peak[s];
-      fade_[s] = exp2(peak_[s] - top), peak_[s] = top;
+      fade_[s] = exp2((peak_[s] - top) * scale), peak_[s] = top;
       Vec total = total_[s] * fade_[s];
       float* strip = scores(0, s);
       for (int64_t k = 0; k < count; k += kPer) {
-        const Vec weight = exp2(load(strip + k * kLanes) - top);
-        if constexpr (kNative) {
-          const Bits low = (Bits)weight + 0x8000, high = (Bits)exp2(load(strip + (k + 1) * kLanes) - top) + 0x8000;
-          total += (Vec)(low & 0xffff0000) + (Vec)(high & 0xffff0000);
-          store(strip + k / 2 * kLanes, low >> 16 | (high & 0xffff0000));
-        } else {
-          total += weight;
-          store(strip + k * kLanes, weight);
-        }
+        Vec exponents[kPer];
+        for (int i = 0; i < kPer; ++i) exponents[i] = (load(strip + (k + i) * kLanes) - top) * scale;
+        const Vec weights = M::powers(exponents);
+        total += M::multiply_add(Vec{}, weights, M::ones());
+        store(strip + k / kPer * kLanes, weights);
       }
       total_[s] = total;
     }
@@ -163,8 +172,8 @@ class QueryPanel {
         tile[r][s] = load(sums + r * kQueries + s * kLanes) * fade_[s];
       }
       const float* values = values_ + d;
-      multiply_tile<M>(tile, [&](int r, int64_t word) { return values + word * width + r; }, strips, 0,
-                       ceil_div(count, kPer));
+      multiply_tile<M>(
+          tile, [&](int r, int64_t word) { return values + word * width + r; }, strips, 0, ceil_div(count, kPer));
       OE_UNROLL for (int r = 0; r < kAttentionRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) {
         store(sums + r * kQueries + s * kLanes, tile[r][s]);
       }
@@ -174,6 +183,7 @@ class QueryPanel {
   const Attending<F>& task_;
   const int64_t first_, count_, size_, width_;
   float *const queries_, *const sums_, *const keys_, *const values_, *const scores_;
+  int64_t places_[kQueries];  // of each query among the task's
   Ints positions_[kQueryStrips];
   Vec peak_[kQueryStrips], total_[kQueryStrips], fade_[kQueryStrips];
 };

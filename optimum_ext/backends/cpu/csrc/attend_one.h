@@ -11,22 +11,14 @@ inline int64_t floats_to_attend_one(int64_t group, int64_t head_size, int64_t ke
 }
 
 template <class F>
-void attend_one(const Attending<F>& task, float* scratch) {
+void attend_one(const Attending<F>& task, const Attending<F>& next, float* scratch) {
   const int64_t size = task.pool.head_size, width = round_up(size, kLanes), group = task.group;
   const int64_t first = task.first_key(task.position), keys = task.end() - first, padded = round_up(keys, kLanes);
   float *queries = scratch, *sums = queries + group * width, *block = sums + group * width;
   float *scores = block + kLanes * width, *totals = scores + group * padded;
 
-  // Pages are scattered, so the hardware can't guess what comes next: first the keys, then the values.
-  const auto fetch = [&](int64_t at) {
-    const int half = at >= padded;
-    at -= half * padded;
-    task.each(half, first + at, std::min<int64_t>(kLanes, keys - at), [&](int64_t, const auto* vector) {
-      for (int64_t d = 0; d < size; d += 64 / sizeof *vector) __builtin_prefetch(vector + d);
-    });
-  };
-  constexpr int64_t kAhead = 32;
-  for (int64_t at = 0; at < kAhead; at += kLanes) fetch(at);
+  // Fetch a phase ahead: the values while scoring the keys, and the next task's keys while summing the values.
+  const int64_t next_first = next.first_key(next.position), next_keys = next.end() - next_first;
 
   for (int64_t g = 0; g < group; ++g) {
     for (int64_t d = 0; d < width; d += kLanes) {
@@ -35,8 +27,8 @@ void attend_one(const Attending<F>& task, float* scratch) {
     }
   }
   for (int64_t at = 0; at < keys; at += kLanes) {
-    fetch(at + kAhead);
     const int64_t count = std::min<int64_t>(kLanes, keys - at);
+    task.prefetch(kValue, first + at, count);
     task.widen(kKey, first + at, count, width, block);
     std::fill(block + count * width, block + kLanes * width, 0.f);
     for (int64_t g = 0; g < group; ++g) {
@@ -64,7 +56,7 @@ void attend_one(const Attending<F>& task, float* scratch) {
     for (int i = 0; i < kLanes; ++i) totals[g] += total[i];
   }
   for (int64_t at = 0; at < keys; at += kLanes) {
-    fetch(padded + at + kAhead);
+    next.prefetch(kKey, next_first + at, std::min<int64_t>(kLanes, next_keys - at));
     const int64_t count = std::min<int64_t>(kLanes, keys - at);
     task.widen(kValue, first + at, count, width, block);
     std::fill(block + count * width, block + kLanes * width, 0.f);

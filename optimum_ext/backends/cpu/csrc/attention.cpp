@@ -1,7 +1,7 @@
 // Writing KV to its pages, and attention over them.
 #include "attend_many.h"
 #include "attend_one.h"
-#include "scratch.h"
+#include "threads.h"
 
 namespace oe {
 namespace {
@@ -41,17 +41,19 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, double scale
   const Scratch scratch(
       4 * std::max(floats_to_attend_one(group, pool.head_size, longest), floats_to_attend_many(pool.head_size)));
 
-  // A piece is one token, or one panel of queries; each is run for every KV head. A row's last pieces cost the most,
-  // so they go first.
+  // A piece is one token, or one panel of queries, through one KV head. A row's last panels cost the most, so they go
+  // first.
   struct Piece {
-    int64_t row, first;
+    int64_t row, head, first;
     bool panel;
   };
   std::vector<Piece> pieces;
   for (int64_t row = 0; row < rows.count; ++row) {
     const bool panel = rows.length[row] > 1 && rows.length[row] * group >= kLanes;
-    for (int64_t i = panel ? ceil_div(rows.length[row] * group, kQueries) : rows.length[row]; i-- > 0;) {
-      pieces.push_back({row, panel ? i * kQueries : i, panel});
+    for (int64_t head = 0; head < pool.heads; ++head) {
+      for (int64_t i = panel ? ceil_div(rows.length[row] * group, kQueries) : rows.length[row]; i-- > 0;) {
+        pieces.push_back({row, head, panel ? i * kQueries : i, panel});
+      }
     }
   }
 
@@ -60,23 +62,25 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, double scale
     std::fill(out + done * stride, out + (row < rows.count ? rows.offset[row] : tokens) * stride, 0.f);
     if (row < rows.count) done = rows.offset[row] + rows.length[row];
   }
-#pragma omp parallel for schedule(dynamic)
-  for (size_t index = 0; index < pieces.size() * pool.heads; ++index) {
-    const auto [row, first, panel] = pieces[index % pieces.size()];
-    const int64_t head = index / pieces.size(), token = panel ? 0 : first;
-    const int64_t at = (rows.offset[row] + token) * stride + head * group * pool.head_size;
-    const Attending<F> task{pool,
-                            rows.page_table + row * rows.table_width,
-                            head,
-                            group,
-                            rows.start[row] + token,
-                            panel ? rows.length[row] : 1,
-                            window,
-                            float(scale * kLog2E),
-                            queries + at,
-                            out + at};
-    panel ? QueryPanel<F>(task, first, scratch.mine()).run() : attend_one(task, scratch.mine());
-  }
+  const auto task_of = [&](const Piece& piece) {
+    const int64_t row = piece.row, token = piece.panel ? 0 : piece.first;
+    const int64_t at = (rows.offset[row] + token) * stride + piece.head * group * pool.head_size;
+    return Attending<F>{pool,
+                        rows.page_table + row * rows.table_width,
+                        piece.head,
+                        group,
+                        rows.start[row] + token,
+                        piece.panel ? rows.length[row] : 1,
+                        window,
+                        float(scale * kLog2E),
+                        queries + at,
+                        out + at};
+  };
+  for_each_item<int>(pieces.size(), [&](int64_t item, int64_t next, int) {
+    const Attending<F> task = task_of(pieces[item]);
+    if (pieces[item].panel) return QueryPanel<F>(task, pieces[item].first, scratch.mine()).run();
+    attend_one(task, next == kNoItem ? task : task_of(pieces[next]), scratch.mine());
+  });
 }
 
 template <class F>
@@ -119,8 +123,12 @@ OE_EXPORT AOTITorchError aoti_torch_cpu_paged_attention(AtenTensorHandle queries
     const auto per_row = [&](AtenTensorHandle handle, const char* name) {
       return Tensor(handle, name).shaped({table.size(0)}).data<int32_t>();
     };
-    const Rows rows{per_row(offset, "offset"), per_row(length, "length"), per_row(start, "start"),
-                    table.data<int32_t>(),     table.size(0),             table.size(1)};
+    const Rows rows{per_row(offset, "offset"),
+                    per_row(length, "length"),
+                    per_row(start, "start"),
+                    table.data<int32_t>(),
+                    table.size(0),
+                    table.size(1)};
     kv.with_format([&](auto format) {
       const Pool<decltype(format)> pool(kv);
       attend(Tensor(queries, "queries").shaped({kAny, kAny, pool.head_size}), pool, rows, scale, window, result);

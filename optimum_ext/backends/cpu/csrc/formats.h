@@ -16,6 +16,9 @@ struct FloatWords {
   static constexpr int kValuesPerWord = 1;
   static OE_INLINE Vec words(const float* values, int64_t count) { return load_first(values, count); }
   static OE_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
+  // In each lane, the word that holds 2 to the power of that lane of the next kValuesPerWord vectors.
+  static OE_INLINE Vec powers(const Vec* exponents) { return exp2(exponents[0]); }
+  static OE_INLINE Vec ones() { return splat(1.f); }
 };
 
 struct Float32 : FloatWords {
@@ -62,6 +65,14 @@ struct BFloat16 : WidenedBFloat16 {
   }
   static OE_INLINE Vec operand(const Stored* step, int) { return load(step); }
   static OE_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+  static OE_INLINE Vec powers(const Vec* exponents) {
+    const auto rounded = [](Vec x) {  // a cubic is within 1e-4 of 2^f on [0, 1), far finer than bfloat16
+      const Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
+      return (Bits)_mm512_scalef_ps(((0.0770670f * f + 0.2276450f) * f + 0.6951168f) * f + 1.f, x) + 0x8000;
+    };
+    return (Vec)(rounded(exponents[0]) >> 16 | (rounded(exponents[1]) & 0xffff0000));
+  }
+  static OE_INLINE Vec ones() { return (Vec)(Bits{} + 0x3f803f80); }
 };
 #else
 using BFloat16 = WidenedBFloat16;

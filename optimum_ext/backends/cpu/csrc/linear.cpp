@@ -1,34 +1,14 @@
 // Linear layers: x[rows, depth] times a weight, plain or as silu(gate) * up.
-#include "scratch.h"
+#include "threads.h"
 #include "tile.h"
 #include "weight.h"
 
 namespace oe {
 namespace {
 
-#ifndef ROWS
-#define ROWS 12
-#define STRIPS 2
-#endif
-#ifndef LOC
-#define LOC 2
-#endif
-#ifndef AHEAD
-#define AHEAD 0
-#endif
-#ifndef BURST
-#define BURST 4
-#endif
-constexpr int kRows = ROWS, kStrips = kRegisters == 32 ? STRIPS : 2;
+constexpr int kRows = kRegisters == 32 ? 12 : 6, kStrips = 2;
 constexpr int64_t kBlockBytes = 512 << 10;  // a thread's rows of x stay in its L2 cache while the weights pass by
 constexpr int64_t kLeastRowsToSplit = 48;   // fewer rows a thread would wait for memory if each read every weight
-
-// Part `index` of `count` things cut into `parts` runs whose lengths differ by one at most.
-struct Share {
-  Share(int64_t count, int64_t parts, int64_t index)
-      : begin(count * index / parts), end(count * (index + 1) / parts), size(end - begin) {}
-  int64_t begin, end, size;
-};
 
 template <class F, bool Gated>
 struct Product {
@@ -45,10 +25,17 @@ struct Product {
 
   int64_t words() const { return weight.steps() * F::kWordsPerStep; }
 
-  // Rows of x as words, laid out [words / kLanes, rows, kLanes], so that a tile reads them through one pointer.
-  void stage(int64_t first, int64_t count, float* to) const {
-    for (int64_t k = 0; k < words() * F::kValuesPerWord; k += kLanes * F::kValuesPerWord) {
-      for (int64_t r = 0; r < count; ++r, to += kLanes) store(to, F::words(x + (first + r) * depth + k, depth - k));
+  // Rows of x as words. Each tile's are laid out [words / kLanes, rows, kLanes], to be read through one pointer.
+  void stage(Share block, float* to) const {
+    for (int64_t t = 0, tiles = ceil_div(block.size, kRows); t < tiles; ++t) {
+      const Share part(block.size, tiles, t);
+      for (int64_t r = 0; r < part.size; ++r) {
+        const float* from = x + (block.begin + part.begin + r) * depth;
+        for (int64_t word = 0, count = words(), size = depth; word < count; word += kLanes) {
+          const int64_t k = word * F::kValuesPerWord;
+          store(to + part.begin * count + word * part.size + r * kLanes, F::words(from + k, size - k));
+        }
+      }
     }
   }
 
@@ -59,13 +46,11 @@ struct Product {
     Vec sums[Rows][kStrips] = {};
     const Stored* strips[kStrips];
     OE_UNROLL for (int s = 0; s < kStrips; ++s) strips[s] = from[s];
-    constexpr int kBurst = std::min(BURST, kStepsPerVector);
     for (int64_t step = 0, steps = weight.steps(); step < steps; step += kStepsPerVector, staged += Rows * kLanes) {
-      for (int i = 0; i < kStepsPerVector; i += kBurst) {
-        for (const int64_t until = fetched + stride * kBurst; fetched < until; fetched += 64) {
-          OE_UNROLL for (int s = 0; s < kStrips; ++s) __builtin_prefetch(next[s] + fetched, 0, LOC);
-        }
-        multiply_tile<F>(sums, [&](int r, int64_t word) { return staged + r * kLanes + word; }, strips, i, i + kBurst);
+      const auto word = [&](int r, int64_t index) { return staged + r * kLanes + index; };
+      _Pragma("GCC unroll 4") for (int i = 0; i < kStepsPerVector; ++i, fetched += stride) {
+        OE_UNROLL for (int s = 0; s < kStrips; ++s) prefetch(next[s] + fetched);
+        multiply_tile<F>(sums, word, strips, i, i + 1);
       }
       OE_UNROLL for (int s = 0; s < kStrips; ++s) strips[s] += kStepsPerVector * kLanes * F::kPair;
     }
@@ -86,52 +71,44 @@ struct Product {
     }
   }
 
-  // The result for some rows and some strips.
-  void block(Share row, Share strip, float* staged, Stored* spare) const {
-    const int64_t tiles = ceil_div(row.size, kRows);
-    for (int64_t t = 0; t < tiles; ++t) {
-      const Share part(row.size, tiles, t);
-      stage(row.begin + part.begin, part.size, staged + part.begin * words());
+  // The result for a block of rows, already staged, and the strips from `first` that one tile covers.
+  void column(Share block, int64_t first, int64_t next_first, const float* staged, Stored* spare) const {
+    const Stored* strips[kStrips];
+    const char* next[kStrips];
+    for (int s = 0; s < kStrips; ++s) {
+      const Weight<F>& source = s < kOutputs ? weight : up;
+      const int64_t last = weight.strips() - 1;  // stands in for any past the end, whose result is dropped
+      strips[s] = source.strip(std::min(first + s % kOutputs, last), spare + s * weight.strip_size());
+      next[s] = reinterpret_cast<const char*>(source.address(std::min(next_first + s % kOutputs, last)));
     }
-    for (int64_t first = strip.begin; first < strip.end; first += kOutputs) {
-      const Stored* strips[kStrips];
-      const char* next[kStrips];
-      for (int s = 0; s < kStrips; ++s) {
-        const Weight<F>& source = s < kOutputs ? weight : up;
-        const int64_t index = first + s % kOutputs;  // past the end, the last strip again: its result is dropped
-        strips[s] = source.strip(std::min(index, strip.end - 1), spare + s * weight.strip_size());
-        next[s] = reinterpret_cast<const char*>(source.address(std::min(index + kOutputs, strip.end - 1)));
-        if (AHEAD && tiles == 1) next[s] = (const char*)strips[s] + AHEAD;
-      }
-      const int64_t stride = ceil_div(kStepBytes, tiles), outputs = std::min<int64_t>(kOutputs, strip.end - first);
-      for (int64_t t = 0; t < tiles; ++t) {
-        const Share part(row.size, tiles, t);
-        with_constant<kRows>(part.size, [&](auto count) {
-          tile<count>(staged + part.begin * words(), strips, next, t * weight.steps() * kStepBytes / tiles, stride,
-                      row.begin + part.begin, first, outputs);
-        });
-      }
+    const int64_t tiles = ceil_div(block.size, kRows), outputs = std::min<int64_t>(kOutputs, weight.strips() - first);
+    for (int64_t t = 0; t < tiles; ++t) {
+      const Share part(block.size, tiles, t);
+      with_constant<kRows>(part.size, [&](auto count) {
+        tile<count>(staged + part.begin * words(), strips, next, t * weight.steps() * kStepBytes / tiles,
+                    ceil_div(kStepBytes, tiles), block.begin + part.begin, first, outputs);
+      });
     }
   }
 
+  // Threads split the rows as far as those allow, and the columns beyond that.
   void run() const {
-    const int64_t block_rows = std::min(rows, std::max<int64_t>(kLeastRowsToSplit, kBlockBytes / (words() * 4)));
+    const int64_t most_rows = std::max(kLeastRowsToSplit, kBlockBytes / (words() * 4));
+    const int64_t groups = std::clamp<int64_t>(rows / kLeastRowsToSplit, 1, omp_get_max_threads());
+    const int64_t blocks = round_up(ceil_div(rows, most_rows), groups), per_block = ceil_div(weight.strips(), kOutputs);
+    const int64_t staged_words = ceil_div(rows, blocks) * words();
     const int64_t spare = weight.packed() && up.packed() ? 0 : kStrips * weight.strip_size() * sizeof(Stored);
-    const Scratch scratch(block_rows * words() * 4 + spare);
-#pragma omp parallel
-    {
-      // Threads form a grid: they split the rows as far as those allow, and the columns beyond that.
-      const int64_t threads = omp_get_num_threads(), thread = omp_get_thread_num();
-      int64_t groups = std::clamp<int64_t>(rows / kLeastRowsToSplit, 1, threads);
-      while (threads % groups) --groups;
-      const Share mine(rows, groups, thread % groups), strips(weight.strips(), threads / groups, thread / groups);
+    const Scratch scratch(staged_words * 4 + spare);
+    struct Staged {
+      int64_t block = kNoItem;
+    };
+    for_each_item<Staged>(blocks * per_block, [&](int64_t item, int64_t next, Staged& held) {
+      const Share block(rows, blocks, item / per_block);
       float* staged = scratch.mine();
-      for (int64_t b = 0, blocks = ceil_div(mine.size, block_rows); b < blocks && strips.size; ++b) {
-        Share part(mine.size, blocks, b);
-        part.begin += mine.begin, part.end += mine.begin;
-        block(part, strips, staged, reinterpret_cast<Stored*>(staged + block_rows * words()));
-      }
-    }
+      if (std::exchange(held.block, item / per_block) != item / per_block) stage(block, staged);
+      column(block, item % per_block * kOutputs, (next == kNoItem ? item : next) % per_block * kOutputs, staged,
+             reinterpret_cast<Stored*>(staged + staged_words));
+    });
   }
 };
 

@@ -7,7 +7,7 @@ namespace oe {
 
 constexpr int kKey = 0, kValue = 1;
 constexpr int64_t kKeysPerBlock = 64;
-constexpr float kMasked = -3e38f;
+constexpr float kMasked = -1e30f;
 
 template <class F>
 struct Pool {
@@ -46,20 +46,31 @@ struct Attending {
   // page is ever read: the rest may be stale, and hold NaN.
   template <class Visit>
   OE_INLINE void each(int half, int64_t first, int64_t count, Visit visit) const {
+    const int64_t size = pool.head_size;
     int64_t page = first / pool.page_size, slot = first % pool.page_size;
     for (int64_t i = 0; i < count; ++page, slot = 0) {
       const auto* vector = pool.at(page_table[page], half, head, slot);
-      for (const int64_t stop = std::min(count, i + pool.page_size - slot); i < stop; vector += pool.head_size) {
+      for (const int64_t stop = std::min(count, i + pool.page_size - slot); i < stop; vector += size) {
         visit(i++, vector);
       }
     }
+  }
+
+  // Pages are scattered, so the hardware can't guess what is read next.
+  OE_INLINE void prefetch(int half, int64_t first, int64_t count) const {
+    const int64_t size = pool.head_size;
+    each(half, first, count, [&](int64_t, const auto* vector) {
+      for (int64_t d = 0; d < size; d += 64 / sizeof *vector) oe::prefetch(vector + d);
+    });
   }
 
   // A block of keys or values as float32, [count, width], padded with zeros to the width.
   void widen(int half, int64_t first, int64_t count, int64_t width, float* to) const {
     const int64_t size = pool.head_size;
     each(half, first, count, [&](int64_t i, const auto* vector) {
-      for (int64_t d = 0; d < width; d += kLanes) store(to + i * width + d, widen_first<F>(vector + d, size - d));
+      int64_t d = 0;
+      for (; d + kLanes <= size; d += kLanes) store(to + i * width + d, F::widen(vector + d));
+      for (; d < width; d += kLanes) store(to + i * width + d, widen_first<F>(vector + d, size - d));
     });
   }
 };

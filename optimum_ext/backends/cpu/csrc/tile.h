@@ -15,7 +15,7 @@ OE_INLINE void multiply_tile(Vec (&sums)[Rows][Strips], Word word, const typenam
       Vec right[Strips];
       OE_UNROLL for (int s = 0; s < Strips; ++s) right[s] = F::operand(strips[s] + step * kLanes * F::kPair, part);
       OE_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec left = (Vec)(load<uint32_t>(word(r, step * F::kWordsPerStep + part)) - Bits{} );
+        const Vec left = (Vec)(load<uint32_t>(word(r, step * F::kWordsPerStep + part)) - Bits{});
         OE_UNROLL for (int s = 0; s < Strips; ++s) sums[r][s] = F::multiply_add(sums[r][s], left, right[s]);
       }
     }

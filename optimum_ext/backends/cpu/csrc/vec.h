@@ -44,6 +44,12 @@ OE_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Without the empty asm, GCC drops a loop that does nothing else.
+OE_INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");
+}
+
 // Reads at most `count` floats, and gives zeros for the rest.
 OE_INLINE Vec load_first(const float* from, int64_t count) {
   if (count >= kLanes) return load(from);
@@ -91,6 +97,18 @@ OE_INLINE Vec sum_each(const Vec* values) {
     const Vec a = sum_each<Count / 2>(values), b = sum_each<Count / 2>(values + Count / 2);
     constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
     return every_other<0>(a, b, lanes) + every_other<1>(a, b, lanes);
+  }
+}
+
+OE_INLINE void transpose(Vec (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  OE_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Vec moved[kLanes];
+    OE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      moved[i] = every_other<0>(rows[2 * i], rows[2 * i + 1], lanes);
+      moved[kLanes / 2 + i] = every_other<1>(rows[2 * i], rows[2 * i + 1], lanes);
+    }
+    OE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = moved[i];
   }
 }
 

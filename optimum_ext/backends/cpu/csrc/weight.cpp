@@ -21,7 +21,8 @@ OE_EXPORT AOTITorchError oe_pack(AtenTensorHandle plain_handle, AtenTensorHandle
     plain.with_format([&](auto format) {
       using F = decltype(format);
       const Weight<F> weight(plain, plain.size(0), plain.size(1));
-      auto* out = packed.shaped({weight.strips(), weight.steps(), kLanes, F::kPair}).template data<typename F::Stored>();
+      auto* out =
+          packed.shaped({weight.strips(), weight.steps(), kLanes, F::kPair}).template data<typename F::Stored>();
 #pragma omp parallel for
       for (int64_t strip = 0; strip < weight.strips(); ++strip) weight.strip(strip, out + strip * weight.strip_size());
     });

@@ -1,0 +1,40 @@
+"""Adds `export neuron` and `neuron COMMAND` to optimum-cli, which imports every module in this folder."""
+
+import importlib.metadata
+import sys
+from argparse import ArgumentParser
+from types import ModuleType
+from typing import Any
+
+from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
+from optimum.commands.export.base import ExportCommand
+
+from optimum_ext.cli import main
+
+
+def _info(name: str, command: ModuleType) -> Any:
+    class Command(BaseOptimumCLICommand):  # type: ignore[misc]
+        @staticmethod
+        def parse_args(parser: ArgumentParser) -> None:
+            main.configure(parser, command)
+
+        def run(self) -> None:
+            sys.exit(main.run(command, self.args))
+
+    return CommandInfo(name=name, help=command.__doc__, subcommand_class=Command)
+
+
+class NeuronCommand(BaseOptimumCLICommand):  # type: ignore[misc]
+    COMMAND = CommandInfo(name="neuron", help="Run language models on compiled graphs.")
+    SUBCOMMANDS = tuple(_info(name, command) for name, command in main.COMMANDS.items())
+
+
+def _commands() -> list[Any]:
+    try:
+        importlib.metadata.distribution("optimum-neuron")
+    except importlib.metadata.PackageNotFoundError:
+        return [(_info("neuron", main.COMMANDS["export"]), ExportCommand), NeuronCommand]
+    return []  # its commands have the same names, and two of one name break the whole CLI
+
+
+REGISTER_COMMANDS = _commands()

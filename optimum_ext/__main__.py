@@ -1,0 +1,7 @@
+"""python -m optimum_ext"""
+
+import sys
+
+from .cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,68 @@
+"""Flags, generated from the settings classes. They pass on text, which those classes read and check."""
+
+import argparse
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..configs.files import read_config_file
+from ..configs.loading import NOT_BUILT, LoadOptions
+from ..configs.neuron_config import NeuronConfig
+from ..configs.nxd import NxDNeuronConfig
+from ..configs.optimum_neuron import ALIASES
+from ..errors import ConfigError
+
+
+def spellings(*names: str) -> list[str]:
+    return list(dict.fromkeys(f"--{spelt}" for name in names for spelt in (name, name.replace("_", "-"))))
+
+
+def add_flags(
+    parser: argparse.ArgumentParser,
+    title: str,
+    cls: type[BaseModel],
+    aliases: dict[str, str],
+    skip: Collection[str] = (),
+) -> None:
+    """A flag for each field. One that isn't given leaves no attribute, so the field counts as unset."""
+    group = parser.add_argument_group(title)
+    for name, field in cls.model_fields.items():
+        if name in skip:
+            continue
+        options: dict[str, Any] = {"metavar": "VALUE"}
+        if field.annotation is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        names = [name, *(alias for alias, meaning in aliases.items() if meaning == name)]
+        text = (field.description or "") + (" With commas between." if name.endswith("_buckets") else "")
+        shown, *others = spellings(*names)
+        group.add_argument(shown, dest=name, default=argparse.SUPPRESS, help=text, **options)
+        if others:
+            group.add_argument(*others, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
+
+
+def given(arguments: argparse.Namespace, cls: type[BaseModel]) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in cls.model_fields}
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", required=True, help="A checkpoint or an artifact: a folder or a Hub id.")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="A preset, in YAML or JSON. Flags override it.")
+    add_flags(parser, "settings (each flag is also spelt with - for _)", NxDNeuronConfig, ALIASES)
+    add_flags(parser, "loading", LoadOptions, {})
+    for name in NOT_BUILT:  # taken, so as to be refused by name
+        parser.add_argument(*spellings(name), help=argparse.SUPPRESS)
+
+
+def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """What `from_pretrained` takes. A preset is not checked alone: the model and the flags may complete it."""
+    preset: dict[str, Any] = {}
+    if arguments.config is not None:
+        if not arguments.config.expanduser().exists():
+            raise ConfigError(f"The preset {arguments.config} doesn't exist.")
+        preset = NeuronConfig._read(read_config_file(arguments.config))[1]
+    flags = given(arguments, NxDNeuronConfig)
+    flags = {name: None if str(value).lower() in ("none", "null") else value for name, value in flags.items()}
+    preset = {name: value for name, value in preset.items() if ALIASES.get(name, name) not in flags}
+    return preset | flags | given(arguments, LoadOptions) | {name: getattr(arguments, name) for name in NOT_BUILT}

@@ -1,0 +1,78 @@
+"""What all commands share: their parsers, and how they end."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+
+from .._progress import logger
+from .._version import __version__
+from ..errors import OptimumExtError
+from . import benchmark, export, generate
+
+COMMANDS = {"export": export, "generate": generate, "benchmark": benchmark}
+
+_SIGNALLED = 128  # a shell's exit code for a signal is this plus its number
+
+
+def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
+    parser.description, parser.allow_abbrev = command.__doc__, False
+    parser.usage = f"%(prog)s {command.USAGE}"
+    command.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="Print the result as one JSON value.")
+    parser.add_argument("--debug", action="store_true", help="On an error, show its traceback.")
+
+
+def run(command: ModuleType, arguments: argparse.Namespace) -> int:
+    """Returns the exit code."""
+    with _reporting():
+        try:
+            command.run(arguments)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            print("\nInterrupted.", file=sys.stderr)
+            return _SIGNALLED + signal.SIGINT
+        except BrokenPipeError:  # the reader has seen enough, as `head` does
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _SIGNALLED + signal.SIGPIPE
+        except Exception as error:
+            is_ours = isinstance(error, OptimumExtError)
+            message = str(error) if is_ours else f"{error!r}. This is unexpected; --debug shows where."
+            logger.error("error: %s", message, exc_info=arguments.debug)
+            return getattr(error, "exit_code", 1) if is_ours else 1
+    return 0
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    """Progress and warnings go to stderr as plain lines, and SIGTERM unwinds, so that nothing half-written stays."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    handler, level, propagates = logging.StreamHandler(), logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagates
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m optimum_ext", description="Export language models, and run them.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        configure(subparsers.add_parser(name, help=command.__doc__, prog=f"{parser.prog} {name}"), command)
+    arguments = parser.parse_args(argv)
+    return run(COMMANDS[arguments.command], arguments)

@@ -1,0 +1,44 @@
+"""The chart of `benchmark --plot`."""
+
+import importlib.util
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._files import replace_file
+from ..errors import DestinationError, InputError
+
+if TYPE_CHECKING:
+    from ..runtime.timing import Timing
+
+_FORMATS = (".png", ".svg", ".pdf")
+
+
+def check_plot_file(path: Path) -> None:
+    """Refuse before the measurements rather than after them."""
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"--plot writes {', '.join(_FORMATS)}, but the file is named {path.name!r}.")
+    if path.is_dir():
+        raise DestinationError(f"--plot writes a file, but {path} is a folder.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("--plot needs matplotlib. Install it with `pip install matplotlib`.")
+
+
+def plot(timings: Sequence["Timing"], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    panels = {
+        "Time to first token, ms": [timing.seconds_to_first_token * 1e3 for timing in timings],
+        "Time between tokens, ms": [timing.seconds_between_tokens * 1e3 for timing in timings],
+        "Decode, tokens/s": [timing.decode_tokens_per_second for timing in timings],
+    }
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    for index, (name, values) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), index, title=name, xlabel="batch")
+        axes.bar_label(axes.bar([str(timing.batch) for timing in timings], values), fmt="%.0f")
+        axes.margins(y=0.12)
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:].lower())
+    replace_file(path, image.getvalue())
