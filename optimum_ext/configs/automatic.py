@@ -33,6 +33,8 @@ def give_way(chosen: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     """The choices that still stand beside the user's own settings."""
     kept = {name: value for name, value in chosen.items() if name not in given}
     shapes = _GivenShapes(**{name: given[name] for name in _GivenShapes.model_fields if name in given})
+    if given.get("neuron_route") and kept.get("target") in ("cpu", "cuda"):
+        del kept["target"]
     if "continuous_batching" in kept:
         kept["continuous_batching"] = shapes.batch_size > 1
     if "sequence_length" in kept:

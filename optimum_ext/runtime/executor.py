@@ -71,7 +71,7 @@ class LocalExecutor:
                     outcomes[index] = Outcome(logits=logits[own])
         return outcomes
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _forward(self, batch: Batch) -> Tensor:
         """The wanted logits, [wanted, vocabulary], on the host."""
         rotation = self._rope.rotation(batch.positions, batch.regimes)

@@ -89,14 +89,16 @@ def _run_in_step(
     kept: dict[str, list[Tensor]] = {}
     if options.return_dict_in_generate:
         kept = {name: [] for name in ("scores", "logits") if getattr(options, f"output_{name}")}
-    ids, live = batch.ids, dict(enumerate(requests))
+    ids: Any = batch.ids
+    live = dict(enumerate(requests))
     if hooks.streamer is not None:
         hooks.streamer.put(ids)
     try:
         while live:
             core.run(live.values())
             logits = torch.zeros(len(requests), core.limits.vocabulary, dtype=torch.float32, device="cpu")
-            scores, tokens = logits.clone(), torch.full((len(requests),), padding, device="cpu")
+            scores: Any = logits.clone()
+            tokens = torch.full((len(requests),), padding, device="cpu")
             for row, request in live.items():
                 logits[row] = request.logits[-1]
                 scores.numpy()[row] = penalise(logits.numpy()[row], request.draw())
@@ -113,7 +115,7 @@ def _run_in_step(
             if hooks.streamer is not None:
                 hooks.streamer.put(tokens)
             seen_scores = tuple(kept["scores"]) if "scores" in kept else None
-            stopped = hooks.criteria(ids.to(batch.device), seen_scores).tolist()  # type: ignore[arg-type]
+            stopped = hooks.criteria(ids.to(batch.device), seen_scores).tolist()
             for row in [row for row, request in live.items() if request.finish_reason or stopped[row]]:
                 core.remove(live.pop(row))
     finally:

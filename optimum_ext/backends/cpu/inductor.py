@@ -1,6 +1,7 @@
 """Compiling a graph with torch.export and AOTInductor. Importing this takes seconds, so only a cache miss does."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from unittest import mock
 import torch
 import torch._inductor
 from torch import Tensor
+from torch._inductor.utils import fresh_cache
 from torch.export import Dim
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -19,6 +21,7 @@ from .kernels import c_declaration
 from .toolchain import Compiler
 
 _EXAMPLE_SIZE = 512  # inductor decides from the example's sizes which loops are worth threading
+_ONE_AT_A_TIME = threading.Lock()  # inductor's settings are the whole process's
 
 
 class _Flat(torch.nn.Module):
@@ -46,10 +49,11 @@ def compile_graph(
     names = sorted({size for shape in shapes for size in shape if isinstance(size, str)}, reverse=True)
     dims = {name: Dim(name, min=1) for name in names}
     sizes = {name: _EXAMPLE_SIZE if name == "tokens" else 3 + index for index, name in enumerate(names)}
-    examples = tuple(
-        torch.empty([sizes[size] if isinstance(size, str) else size for size in shape], dtype=operand.dtype)
-        for shape, operand in zip(shapes, module.operands, strict=True)
-    )
+
+    def example(shape: tuple[int | str, ...], operand: Operand) -> Tensor:
+        concrete = [sizes[size] if isinstance(size, str) else size for size in shape]
+        return torch.empty(concrete, dtype=operand.dtype, device="cpu")
+
     dynamic = tuple({axis: dims[size] for axis, size in enumerate(shape) if isinstance(size, str)} for shape in shapes)
     (folder / "libkernels.so").symlink_to(library)
     options: dict[str, Any] = {
@@ -62,8 +66,9 @@ def compile_graph(
         "cpp.vec_isa_ok": True,  # skips trial builds that take longer than the graph's own
     }
     search_path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LIBRARY_PATH"))))
-    environment = {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TMPDIR": str(folder), "LIBRARY_PATH": search_path}
-    with mock.patch.dict(os.environ, environment), warnings.catch_warnings(), torch.no_grad():
+    with _ONE_AT_A_TIME, mock.patch.dict(os.environ, LIBRARY_PATH=search_path), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's notes to itself about deprecations
-        program = torch.export.export(module, examples, dynamic_shapes=(dynamic,))
-        return Path(str(torch._inductor.aot_compile(program.module(), examples, options=options)))
+        with fresh_cache(dir=str(folder), delete=False), torch.inference_mode(False), torch.no_grad():
+            examples = tuple(map(example, shapes, module.operands))
+            program = torch.export.export(module, examples, dynamic_shapes=(dynamic,))
+            return Path(str(torch._inductor.aot_compile(program.module(), examples, options=options)))

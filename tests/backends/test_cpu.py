@@ -1,0 +1,143 @@
+"""The compile cache, and what happens when compiling can't be done."""
+
+import logging
+import shutil
+
+import pytest
+import torch
+
+from optimum_ext import NeuronConfig, NeuronModelForCausalLM, errors, register_neuron_config
+from optimum_ext.artifact.cache import CompileCache
+from optimum_ext.backends.cpu import inductor
+from optimum_ext.engine.executor import Row, Want
+from tests.checkpoints import assert_each_row_as_if_alone, build, prompt
+
+load = NeuronModelForCausalLM.from_pretrained
+
+
+@register_neuron_config
+class PartlyUnpacked(NeuronConfig):
+    unpacked: tuple[str, ...] = ()
+
+    @property
+    def weights_to_skip_layout_optimization(self):
+        return list(self.unpacked)
+
+
+@pytest.fixture
+def no_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "empty-cache"))
+
+
+@pytest.mark.usefixtures("model")
+def test_other_weights_depth_batch_and_lengths_compile_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(CompileCache, "build", lambda *_: pytest.fail("compiled"))
+    reference = build(tmp_path, seed=1, num_hidden_layers=3, rope_theta=77.0)
+    model = load(tmp_path, batch_size=3, sequence_length=77, pa_block_size=7, require_compiled=True)
+    assert_each_row_as_if_alone(model, reference, [prompt(9)])
+
+
+@pytest.mark.usefixtures("model")
+def test_a_traced_constant_is_part_of_a_graphs_key(tmp_path, monkeypatch):
+    def refuse(graph, *_):
+        raise RuntimeError(f"error: asked for {graph.function}")
+
+    monkeypatch.setattr(inductor, "compile_graph", refuse)
+    build(tmp_path, rms_norm_eps=0.25)
+    with pytest.raises(errors.CompilationError, match=r"Compiling the block graph failed.*epsilon=0.25"):
+        load(tmp_path)
+
+
+def test_a_damaged_cache_entry_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path))
+
+    def make(folder):
+        (folder / "made.so").write_bytes(b"whole")
+        return folder / "made.so"
+
+    cache = CompileCache("cpu")
+    cache.build("key", make).write_bytes(b"who")
+    assert cache.find("key") is None
+    assert cache.build("key", make).read_bytes() == b"whole"
+
+
+def test_a_step_writes_the_pool_in_place_and_only_its_own_pages(llama):
+    model = load(llama, pa_num_blocks=9, pa_block_size=4)
+    pool = model._core._executor.kv[0].fill_(torch.nan)
+    model.generate(prompt(6), max_new_tokens=3, eos_token_id=None)
+    assert pool.isnan().flatten(1).all(1).tolist() == [True, False, False, *[True] * 7]
+
+
+def test_a_bad_index_inside_a_compiled_graph_is_an_error(model):
+    with pytest.raises(errors.StepError, match=r"block graph failed.*a slot is out of range"):
+        model._core._executor.step([Row([5], 0, 1, [10**6], Want.NOTHING, None)])
+
+
+def test_named_weights_stay_unpacked(llama, reference, tmp_path):
+    config = PartlyUnpacked(unpacked=("*.k_proj.weight", "*.up_proj.weight"))
+    load(llama, neuron_config=config).save_pretrained(tmp_path / "saved")
+    model = load(tmp_path / "saved")
+    block = model._loaded[1].of(model._plan.decoder.blocks[0])
+    assert torch.equal(block["mlp"]["up"]["weight"], reference.model.layers[0].mlp.up_proj.weight)
+    assert block["attention"]["qkv"]["weight"].shape == (120, 72)
+    assert block["mlp"]["gate"]["weight"].dim() == 4
+    assert_each_row_as_if_alone(model, reference, [prompt(20)])
+
+
+def test_an_unknown_weight_to_leave_unpacked_is_refused(llama):
+    with pytest.raises(errors.IncompatibleConfigError, match=r"'lm_hed.weight'.*'lm_head.weight'"):
+        load(llama, neuron_config=PartlyUnpacked(unpacked=("lm_hed.weight",)))
+
+
+def test_a_tied_embedding_and_head_are_one_copy(tmp_path):
+    build(tmp_path, tie_word_embeddings=True)
+    model = load(tmp_path)
+    weights, decoder = model._loaded[1], model._plan.decoder
+    assert weights.of(decoder.embedding)["table"] is weights.of(decoder.head)["output"]["weight"]
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_without_a_compiler_it_runs_eagerly_with_one_warning(llama, reference):
+    with pytest.warns(UserWarning, match=r"Install g\+\+") as caught:
+        model = load(llama)
+    assert (len(caught), model.backend) == (1, "eager")
+    assert_each_row_as_if_alone(model, reference, [prompt(9)])
+    with pytest.raises(errors.CompilationError, match="no C"):
+        load(llama, require_compiled=True)
+
+
+def test_an_artifacts_code_runs_only_when_it_is_trusted(artifact, reference, request, python):
+    request.getfixturevalue("no_compiler")
+    with pytest.warns(UserWarning, match="trust_remote_code"):
+        assert load(artifact).backend == "eager"
+    code = f"""
+import torch
+from optimum_ext import NeuronModelForCausalLM
+model = NeuronModelForCausalLM.from_pretrained({str(artifact)!r}, trust_remote_code=True)
+print(model.backend, model.generate(torch.tensor({prompt(5).tolist()}), max_new_tokens=4).tolist())
+"""
+    assert python("-c", code).stdout == f"cpu {reference.generate(prompt(5), max_new_tokens=4).tolist()}\n"
+
+
+def test_a_missing_graph_is_rebuilt_with_a_line_that_says_why(artifact, compile_cache, tmp_path, monkeypatch, caplog):
+    shutil.copytree(compile_cache, tmp_path / "cache", ignore=shutil.ignore_patterns("embedding-*"))
+    monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "cache"))
+    manifest = artifact / "manifest.json"
+    manifest.write_text(manifest.read_text().replace(f'"{torch.__version__}"', '"2.9.0"'))
+    with caplog.at_level(logging.WARNING, "optimum_ext"):
+        assert load(artifact).backend == "cpu"
+    assert [message for message in caplog.messages if "Rebuilding" in message] == [
+        f"Rebuilding the artifact's graphs: they were built with torch '2.9.0', and this is '{torch.__version__}'."
+    ]
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_a_failing_compiler_is_quoted_and_leaves_nothing(llama, tmp_path, monkeypatch):
+    compiler = tmp_path / "c++"
+    compiler.write_text('#!/bin/sh\n[ "$1" = --version ] && echo old && exit\necho "fatal error: omp.h" >&2; exit 1\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    with pytest.raises(errors.CompilationError, match=r"kernels failed: fatal error: omp.h"):
+        load(llama)
+    assert [path.name for path in (tmp_path / "empty-cache/cpu").iterdir()] == ["locks"]

@@ -1,0 +1,163 @@
+"""Each tuned kernel against its portable form, on ragged sizes, for each instruction set that this CPU runs."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from optimum_ext import errors, ops
+from optimum_ext.artifact.cache import CompileCache
+from optimum_ext.backends.cpu.kernels import SOURCES, Kernels, build_kernels
+from optimum_ext.backends.cpu.toolchain import find_compiler, runnable_instruction_sets, source_digest
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(scope="module", params=runnable_instruction_sets())
+def kernels(request):
+    key = f"{request.param}-{source_digest(SOURCES, '*')}"
+    return Kernels(CompileCache("tests").build(key, lambda to: build_kernels(find_compiler(), request.param, key, to)))
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def random(*shape, dtype=torch.float32):
+    """Values that bfloat16 holds exactly, so that a kernel loses nothing by rounding them."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().to(dtype)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def packed(kernels, weight):
+    result = torch.full(kernels.packed_shape(*weight.shape, weight.dtype), torch.nan, dtype=weight.dtype)
+    kernels.pack(weight, result)
+    return result
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=40)
+@given(rows=st.integers(1, 130), columns=st.integers(1, 150), depth=st.integers(1, 130), pack=st.booleans())
+def test_linear_layers_equal_their_portable_forms(kernels, dtype, rows, columns, depth, pack):
+    x, bias = random(rows, depth), random(columns, dtype=dtype)
+    gate, up = random(2, columns, depth, dtype=dtype)
+    own_gate, own_up = packed(kernels, gate) if pack else gate, packed(kernels, up)
+    close = {"atol": 2e-4, "rtol": 2e-4}
+    for shift in (bias, None):
+        expected = ops.project(x, gate.float(), shift, columns)
+        torch.testing.assert_close(kernels.call(ops.project, x, own_gate, shift, columns), expected, **close)
+    expected = ops.swiglu(x, gate.float(), up.float(), columns)
+    torch.testing.assert_close(kernels.call(ops.swiglu, x, own_gate, own_up, columns), expected, **close)
+    tokens = ints([columns - 1, 0, columns // 2])
+    assert torch.equal(kernels.call(ops.embed, tokens, own_gate, columns, depth), gate[tokens].float())
+
+
+@pytest.mark.usefixtures("threads")
+def test_more_rows_than_fit_the_cache_are_cut_into_blocks(kernels):
+    x, weight = random(500, 1500), random(70, 1500, dtype=torch.bfloat16)
+    result = kernels.call(ops.project, x, packed(kernels, weight), None, 70)
+    torch.testing.assert_close(result, x @ weight.float().T, atol=1e-3, rtol=1e-4)
+
+
+def test_every_float16_value_widens_exactly(kernels):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)[:, None]
+    result = kernels.call(ops.project, torch.ones(1, 1), values, None, len(values))
+    torch.testing.assert_close(result[0], values[:, 0].float(), atol=0, rtol=0, equal_nan=True)
+
+
+def attention_by_definition(queries, keys, values, window):
+    """The last len(queries) tokens of a sequence."""
+    group, results = queries.shape[1] // keys.shape[1], []
+    for position, query in enumerate(queries.double(), len(keys) - len(queries)):
+        seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
+        k, v = (half[seen].double().repeat_interleave(group, 1) for half in (keys, values))
+        results.append(torch.einsum("kh,khd->hd", (torch.einsum("hd,khd->kh", query, k) * 0.3).softmax(0), v).flatten())
+    return torch.stack(results).float()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=40)
+@given(
+    rows=st.lists(st.tuples(st.integers(0, 150), st.sampled_from([1, 1, 2, 7, 33, 90])), min_size=1, max_size=3),
+    kv_heads=st.integers(1, 2),
+    group=st.integers(1, 7),
+    size=st.sampled_from([2, 12, 40, 64, 72]),
+    page_size=st.sampled_from([1, 5, 32]),
+    window=st.sampled_from([0, 0, 1, 9, 70]),
+)
+def test_attention_follows_its_definition_among_stale_nan(
+    kernels, dtype, rows, kv_heads, group, size, page_size, window
+):
+    stride, width = max(length for _, length in rows), max(-(-sum(row) // page_size) for row in rows)
+    order = torch.randperm(len(rows) * width, generator=torch.Generator().manual_seed(0))
+    table = (order.view(len(rows), width) + 1).int()
+    tuned, portable = torch.full((2, table.numel() + 1, 2, kv_heads, page_size, size), torch.nan, dtype=dtype)
+    queries = random(len(rows) * stride, kv_heads * group, size)
+    expected = torch.zeros(len(queries), kv_heads * group * size)
+    for row, (start, length) in enumerate(rows):
+        keys, values = random(2, start + length, kv_heads, size)
+        positions = torch.arange(start + length, dtype=torch.int32)
+        slots = table[row, positions // page_size] * page_size + positions % page_size
+        kernels.call(ops.write_kv, tuned, keys, values, slots)
+        ops.write_kv(portable, keys, values, slots)
+        own = slice(row * stride, row * stride + length)
+        expected[own] = attention_by_definition(queries[own], keys.to(dtype), values.to(dtype), window)
+    torch.testing.assert_close(tuned, portable, atol=0, rtol=0, equal_nan=True)
+
+    starts, lengths = zip(*rows, strict=True)
+    layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, 0.3, window)
+    torch.testing.assert_close(ops.paged_attention(queries, portable, *layout), expected, atol=2e-5, rtol=0)
+    rounding = 2**-8 * 4 if dtype == torch.bfloat16 else 2e-5  # of a softmax weight, times the largest value
+    torch.testing.assert_close(
+        kernels.call(ops.paged_attention, queries, tuned, *layout), expected, atol=rounding, rtol=0
+    )
+
+
+def attention(**changes):
+    arguments = {"queries": random(2, 2, 8), "kv": random(3, 2, 1, 4, 8), "offset": ints([0]), "length": ints([2])}
+    arguments |= {"start": ints([3]), "page_table": ints([[1, 2]]), "scale": 1.0, "window": 0}
+    return ops.paged_attention, *(arguments | changes).values()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ((ops.project, random(2, 5), random(3, 4), None, 3), "weight has the wrong shape"),
+        ((ops.project, random(2, 4), random(3, 4), None, 30), "weight has the wrong shape"),
+        ((ops.project, random(2, 4), random(1, 1, 1, 1), None, 3), "weight has the wrong shape"),
+        ((ops.project, random(2, 4), random(3, 4), None, -3), "out of range"),
+        ((ops.project, random(2, 4), random(3, 4), random(2), 3), "bias has the wrong shape"),
+        ((ops.project, random(4), random(3, 4), None, 3), "x has the wrong shape"),
+        ((ops.project, random(0, 4), random(3, 4), None, 3), "x is empty"),
+        ((ops.project, random(4, 2).T, random(3, 4), None, 3), "x must be contiguous"),
+        ((ops.project, random(2, 4).half(), random(3, 4), None, 3), "x has the wrong dtype"),
+        ((ops.project, random(2, 4), random(3, 4).double(), None, 3), "weight must be float32"),
+        ((ops.project, random(2, 4).to("meta"), random(3, 4), None, 3), "on the CPU"),
+        ((ops.swiglu, random(2, 4), random(3, 4), random(3, 4).half(), 3), "up has the wrong dtype"),
+        ((ops.embed, ints([3]), random(3, 4), 3, 4), "a token is out of range"),
+        ((ops.embed, ints([-1]), random(3, 4), 3, 4), "a token is out of range"),
+        ((ops.write_kv, random(3, 2, 1, 4, 8), random(1, 1, 8), random(1, 1, 8), ints([12])), "a slot is out of"),
+        ((ops.write_kv, random(3, 2, 1, 4, 8), random(1, 1, 8), random(1, 2, 8), ints([0])), "values has the wrong"),
+        (attention(page_table=ints([[1, 3]])), "a page is out of range"),
+        (attention(page_table=ints([[-1, 2]])), "a page is out of range"),
+        (attention(start=ints([7])), "runs past its page table"),
+        (attention(start=ints([-1])), "runs past its page table"),
+        (attention(length=ints([2**31 - 1])), "runs past the last token"),
+        (attention(offset=ints([-1])), "must be in order"),
+        (attention(offset=ints([0, 1])), "offset has the wrong shape"),
+        (attention(kv=random(3, 2, 3, 4, 8)), "multiple of the KV heads"),
+        (attention(queries=random(2, 2, 4)), "queries has the wrong shape"),
+        (attention(window=-1), "the window is out of range"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0].__name__,
+)
+def test_a_bad_shape_or_index_is_an_error_not_a_crash(kernels, call, message):
+    with pytest.raises(errors.StepError, match=message):
+        kernels.call(*call)

@@ -1,0 +1,100 @@
+"""Tiny random checkpoints, built by transformers, which is also the reference for what they compute."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOLERANCE = 2e-3
+VOCABULARY, BOS, EOS = 259, 0, 1
+
+# No size is a multiple of a vector's width. Keeping them the same everywhere lets tests share compiled graphs.
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}[assistant]"
+
+
+def build(folder, model_type="llama", seed=0, tokenizer=False, save=None, **options):
+    """Save a model with every norm and bias random, and weights large enough that attention isn't uniform."""
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(SIZES | options))).eval()
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.data.copy_(1 + 0.3 * noise if "norm" in name else 0.2 * noise)
+    model.save_pretrained(folder, **(save or {}))
+    if tokenizer:
+        byte_tokenizer().save_pretrained(folder)
+    return model.requires_grad_(False)
+
+
+def byte_tokenizer():
+    symbols = ["<s>", "</s>", "<pad>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    inner = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    specials = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATE, **specials)
+
+
+def edit_json(path, drop=(), **changes):
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({name: value for name, value in values.items() if name not in drop}))
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def prompt(length, seed=0):
+    """[1, length], with no special token."""
+    return torch.randint(3, VOCABULARY, (1, length), generator=torch.Generator().manual_seed(seed * 1000 + length))
+
+
+def pad(prompts, side):
+    """Keywords for `generate`, padded with EOS."""
+    width = max(ids.shape[1] for ids in prompts)
+
+    def padded(row, value):
+        gap = width - row.shape[1]
+        return torch.nn.functional.pad(row, (gap, 0) if side == "left" else (0, gap), value=value)
+
+    return {
+        "input_ids": torch.cat([padded(ids, EOS) for ids in prompts]),
+        "attention_mask": torch.cat([padded(torch.ones_like(ids), 0) for ids in prompts]),
+    }
+
+
+def reference_steps(reference, ids, count):
+    """Greedy tokens and each step's logits, each from an uncached forward of the whole sequence."""
+    logits = []
+    for _ in range(count):
+        logits.append(reference(ids, use_cache=False).logits[0, -1])
+        ids = torch.cat((ids, logits[-1].argmax().view(1, 1)), dim=1)
+    return ids[0, -count:].tolist(), torch.stack(logits)
+
+
+def assert_each_row_as_if_alone(model, reference, prompts, count=6, side="left"):
+    """Both ways that `generate` runs: freely, and in step for a caller who wants the logits."""
+    inputs = pad(prompts, side) | {"max_new_tokens": count, "eos_token_id": None, "pad_token_id": EOS}
+    free = model.generate(**inputs)
+    in_step = model.generate(**inputs, return_dict_in_generate=True, output_logits=True)
+    assert torch.equal(free, in_step.sequences)
+    assert torch.equal(free[:, :-count], inputs["input_ids"])
+    for row, ids in enumerate(prompts):
+        tokens, logits = reference_steps(reference, ids, count)
+        assert free[row, -count:].tolist() == tokens
+        torch.testing.assert_close(torch.stack(in_step.logits)[:, row], logits, atol=TOLERANCE, rtol=0)

@@ -1,0 +1,75 @@
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+from hypothesis import settings
+
+from optimum_ext import NeuronModelForCausalLM
+from tests import checkpoints
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """One for the whole run. It starts empty, unless OPTIMUM_EXT_TEST_CACHE names one to keep between runs."""
+    folder = os.environ.get("OPTIMUM_EXT_TEST_CACHE") or tmp_path_factory.mktemp("compile-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPTIMUM_EXT_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def _llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, checkpoints.build(folder, tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def llama(_llama):
+    """A tiny checkpoint's folder. Don't change it: that is what `checkpoint` is for."""
+    return _llama[0]
+
+
+@pytest.fixture(scope="session")
+def reference(_llama):
+    """The same model in transformers."""
+    return _llama[1]
+
+
+@pytest.fixture
+def checkpoint(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "checkpoint")
+
+
+@pytest.fixture(scope="session")
+def model(llama):
+    return NeuronModelForCausalLM.from_pretrained(llama, target="cpu", batch_size=4, sequence_length=128)
+
+
+@pytest.fixture
+def artifact(model, tmp_path):
+    model.save_pretrained(tmp_path / "artifact")
+    return tmp_path / "artifact"
+
+
+@pytest.fixture(params=["eager", "cpu"])
+def load(request):
+    """`from_pretrained` on each back end."""
+    how = {"enforce_eager": True} if request.param == "eager" else {"require_compiled": True}
+    return partial(NeuronModelForCausalLM.from_pretrained, target="cpu", **how)
+
+
+@pytest.fixture
+def python():
+    """Run a new interpreter, with changes to its environment."""
+
+    def run(*arguments, cwd=None, **environment):
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment)
+
+    return run
