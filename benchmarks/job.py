@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.method import Rows, Speeds
+from benchmarks.method import Rows, Seconds
 from benchmarks.processes import run
 
 Setting = dict[str, Any]
@@ -27,7 +27,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    speeds: Speeds
+    seconds: Seconds
     version: str
 
 

@@ -20,8 +20,9 @@ PROMPT_TOKENS = 32
 NEW_TOKENS = 64
 # The first new token comes out of the prompt's pass, whose time is taken off.
 DECODE_STEPS = NEW_TOKENS - 1
-WARM_UPS = 1
-RUNS = WARM_UPS + 3
+# Engines take turns, one timed run a round: a shared host's speed drifts by more than they differ.
+ROUNDS = 3
+WARM_UP_TOKENS = 8
 
 PIECES = 4
 PIECE_TOKENS = 512
@@ -39,15 +40,27 @@ class Speeds(NamedTuple):
     batch_16: float
 
 
-def best(seconds: Iterable[float]) -> float:
-    return min(list(seconds)[WARM_UPS:])
+class Seconds(NamedTuple):
+    """One run of each workload. A decode run has two: to its first token, and to its last."""
+
+    prefill: float
+    decode_first: float
+    decode_last: float
+    batch_16_first: float
+    batch_16_last: float
 
 
-def speeds_from_seconds(prefill: float, decode: float, batch_16: float) -> Speeds:
-    return Speeds(PREFILL_TOKENS / prefill, DECODE_STEPS / decode, BATCH_SIZE * DECODE_STEPS / batch_16)
+def best_speeds(rounds: Iterable[Seconds]) -> Speeds:
+    # The best of each term, not the best difference, which would reward a disturbed first token.
+    best = Seconds(*map(min, zip(*rounds, strict=True)))
+    return Speeds(
+        PREFILL_TOKENS / best.prefill,
+        DECODE_STEPS / (best.decode_last - best.decode_first),
+        BATCH_SIZE * DECODE_STEPS / (best.batch_16_last - best.batch_16_first),
+    )
 
 
-def measure_speeds(generate: Generate) -> Speeds:
+def time_workloads(generate: Generate) -> Seconds:
     """`generate(prompts, n)` must add exactly `n` greedy tokens to each of the prompts, `[batch, tokens]`."""
 
     def seconds(batch: int, prompt_tokens: int, new_tokens: int) -> float:
@@ -56,14 +69,12 @@ def measure_speeds(generate: Generate) -> Speeds:
         generate(prompts, new_tokens)
         return time.perf_counter() - start
 
-    def best_seconds(batch: int, prompt_tokens: int, new_tokens: int) -> float:
-        return best(seconds(batch, prompt_tokens, new_tokens) for _ in range(RUNS))
+    def decode(batch: int) -> tuple[float, float]:
+        seconds(batch, PROMPT_TOKENS, WARM_UP_TOKENS)
+        return seconds(batch, PROMPT_TOKENS, 1), seconds(batch, PROMPT_TOKENS, NEW_TOKENS)
 
-    def decode_seconds(batch: int) -> float:
-        # The best of each term, not the best difference, which would reward a disturbed first token.
-        return best_seconds(batch, PROMPT_TOKENS, NEW_TOKENS) - best_seconds(batch, PROMPT_TOKENS, 1)
-
-    return speeds_from_seconds(best_seconds(1, PREFILL_TOKENS, 1), decode_seconds(1), decode_seconds(BATCH_SIZE))
+    seconds(1, PREFILL_TOKENS, 1)  # warms up
+    return Seconds(seconds(1, PREFILL_TOKENS, 1), *decode(1), *decode(BATCH_SIZE))
 
 
 def check_new_tokens(produced: Iterable[int], wanted: int) -> None:

@@ -1,4 +1,4 @@
-"""Gets every engine ready, then measures them one after another."""
+"""Gets every engine ready, then measures them in turn, round after round."""
 
 import sys
 import tempfile
@@ -11,9 +11,9 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.cpu import cpu_model
 from benchmarks.formats import LIMITS, OURS, Format
-from benchmarks.job import Job, Setting, submit
+from benchmarks.job import Job, Outcome, Setting, submit
 from benchmarks.limits import LimitSampler
-from benchmarks.method import MODEL_ID
+from benchmarks.method import MODEL_ID, ROUNDS, best_speeds
 from benchmarks.peers import Peers
 from benchmarks.processes import progress
 from benchmarks.quality import Reference
@@ -38,16 +38,16 @@ def prepare(engine: str, setting: Setting, checkpoint: Path, peers: Peers) -> En
     return Entry(engine, setting, "run_optimum_ext" if engine == OURS else "run_transformers", MODEL_ID)
 
 
-def measure(entry: Entry, cache: Path, threads: int, reference: Reference | None) -> Measurement:
-    progress(f"measuring {label(entry.engine, entry.setting)}")
+def measure(entry: Entry, cache: Path, threads: int, reference: Reference | None) -> tuple[Outcome, float | None]:
+    """One round of one engine, and with a reference its KL divergence."""
     with tempfile.TemporaryDirectory() as folder:
         pieces = reference.pieces if reference else None
         job = Job(entry.model, entry.setting, cache, threads, pieces, Path(folder) / "logits.f32")
         outcome = submit(job, entry.python, f"benchmarks.engines.{entry.module}")
         kl = reference.divergence(job.logits_file) if reference and job.logits_file.exists() else None
-    speeds = " / ".join(f"{speed:,.1f}" for speed in outcome.speeds)
-    progress(f"{speeds} tokens/s" + ("" if kl is None else f", KL {kl:.5f}"))
-    return Measurement(entry.engine, entry.setting, outcome.version, outcome.speeds, kl)
+    speeds = " / ".join(f"{speed:,.1f}" for speed in best_speeds([outcome.seconds]))
+    progress(f"{label(entry.engine, entry.setting)}: {speeds} tokens/s" + ("" if kl is None else f", KL {kl:.5f}"))
+    return outcome, kl
 
 
 def run_suite(weight_format: Format, names: Collection[str], cache: Path, with_kl: bool) -> Results:
@@ -65,11 +65,15 @@ def run_suite(weight_format: Format, names: Collection[str], cache: Path, with_k
     # torch and OpenVINO take one thread for each physical core by themselves; llama.cpp is told the same number.
     threads = torch.get_num_threads()
     sampler = LimitSampler(weight_format) if LIMITS in names else None
-    measurements = []
-    for entry in entries:
+    visits: list[list[tuple[Outcome, float | None]]] = [[] for _ in entries]
+    for round_ in range(1, ROUNDS + 1):
+        progress(f"round {round_} of {ROUNDS}")
         if sampler:
             sampler.sample()
-        measurements.append(measure(entry, cache, threads, reference))
-    if sampler:
-        sampler.sample()
+        for entry, own in zip(entries, visits, strict=True):
+            own.append(measure(entry, cache, threads, reference if round_ == ROUNDS else None))
+    measurements = [
+        Measurement(entry.engine, entry.setting, own[-1][0].version, best_speeds(o.seconds for o, _ in own), own[-1][1])
+        for entry, own in zip(entries, visits, strict=True)
+    ]
     return Results(weight_format, cpu_model(), threads, sampler.limits() if sampler else None, measurements)

@@ -6,7 +6,7 @@ import torch
 from transformers import LogitsProcessorList
 
 from benchmarks.job import Job
-from benchmarks.method import SCORED_TOKENS, Rows, Speeds, check_new_tokens, measure_speeds
+from benchmarks.method import SCORED_TOKENS, Rows, Seconds, check_new_tokens, time_workloads
 
 
 def greedy(model: Any, prompts: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -33,12 +33,12 @@ def forced_logits(model: Any, pieces: torch.Tensor) -> torch.Tensor:
     return torch.stack(steps[-SCORED_TOKENS:], dim=1)
 
 
-def measure_model(model: Any, job: Job) -> Speeds:
+def measure_model(model: Any, job: Job) -> Seconds:
     def generate(prompts: Rows, new_tokens: int) -> None:
         output = greedy(model, torch.tensor(prompts), max_new_tokens=new_tokens, min_new_tokens=new_tokens)
         check_new_tokens([output.shape[1] - len(prompts[0])], new_tokens)
 
-    speeds = measure_speeds(generate)
+    seconds = time_workloads(generate)
     if job.pieces:
         forced_logits(model, torch.tensor(job.pieces)).numpy().tofile(job.logits_file)
-    return speeds
+    return seconds

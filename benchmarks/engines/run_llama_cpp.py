@@ -10,15 +10,15 @@ from benchmarks.processes import compile_native, run
 
 
 def batched_bench(folder: Path, job: Job, prompt_tokens: int, steps: int, batches: list[int]) -> list[dict[str, float]]:
-    """One record for each run of each batch size. The model is loaded once, for the largest."""
+    """A record for each batch size, from a run after one that warms up. The model is loaded once, for the largest."""
     output = run(
         folder / "build" / "bin" / "llama-batched-bench",
         *("--model", job.model, "--flash-attn", job.setting["flash"], "--threads", job.threads),
         *("--ctx-size", max(batches) * method.SEQUENCE_LENGTH, "--output-format", "jsonl"),
         *("-npp", prompt_tokens, "-ntg", steps),
-        *("-npl", ",".join(str(batch) for batch in batches for _ in range(method.RUNS))),
+        *("-npl", ",".join(str(batch) for batch in batches for _ in range(2))),
     )
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")][1::2]
 
 
 def write_forced_logits(folder: Path, job: Job, pieces: method.Rows) -> None:
@@ -38,16 +38,12 @@ def write_forced_logits(folder: Path, job: Job, pieces: method.Rows) -> None:
 def measure(job: Job) -> Outcome:
     folder = Peers(job.cache).llama_cpp()
     # The tool crosses every prompt length with every batch size, so the long prompt gets a run of its own.
-    prefill = batched_bench(folder, job, method.PREFILL_TOKENS, 1, [1])
-    decode = batched_bench(folder, job, method.PROMPT_TOKENS, method.DECODE_STEPS, [1, method.BATCH_SIZE])
-    speeds = method.speeds_from_seconds(
-        method.best(record["t_pp"] for record in prefill),
-        method.best(record["t_tg"] for record in decode if record["pl"] == 1),
-        method.best(record["t_tg"] for record in decode if record["pl"] == method.BATCH_SIZE),
-    )
+    (prefill,) = batched_bench(folder, job, method.PREFILL_TOKENS, 1, [1])
+    one, sixteen = batched_bench(folder, job, method.PROMPT_TOKENS, method.DECODE_STEPS, [1, method.BATCH_SIZE])
+    seconds = method.Seconds(prefill["t_pp"], 0, one["t_tg"], 0, sixteen["t_tg"])  # t_tg leaves the prompt out
     if job.pieces:
         write_forced_logits(folder, job, job.pieces)
-    return Outcome(speeds, f"from llama-cpp-python {LLAMA_CPP_PYTHON}")
+    return Outcome(seconds, f"from llama-cpp-python {LLAMA_CPP_PYTHON}")
 
 
 if __name__ == "__main__":

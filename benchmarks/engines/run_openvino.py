@@ -8,7 +8,7 @@ import openvino
 import openvino_genai
 
 from benchmarks.job import Job, Outcome, serve
-from benchmarks.method import BATCH_SIZE, PREFILL_TOKENS, SCORED_TOKENS, Rows, Speeds, check_new_tokens, measure_speeds
+from benchmarks.method import BATCH_SIZE, PREFILL_TOKENS, SCORED_TOKENS, Rows, Seconds, check_new_tokens, time_workloads
 
 
 def attention_properties(attention: str) -> dict[str, object]:
@@ -22,7 +22,7 @@ def attention_properties(attention: str) -> dict[str, object]:
     return {"scheduler_config": scheduler}
 
 
-def pipeline_speeds(job: Job) -> Speeds:
+def pipeline_seconds(job: Job) -> Seconds:
     pipeline = openvino_genai.LLMPipeline(job.model, "CPU", **attention_properties(job.setting["attention"]))
 
     def generate(prompts: Rows, new_tokens: int) -> None:
@@ -31,7 +31,7 @@ def pipeline_speeds(job: Job) -> Speeds:
         output = pipeline.generate(inputs, max_new_tokens=new_tokens, min_new_tokens=new_tokens, do_sample=False)
         check_new_tokens(map(len, output.tokens), new_tokens)
 
-    return measure_speeds(generate)
+    return time_workloads(generate)
 
 
 def forced_logits(model: Path, pieces: np.ndarray) -> np.ndarray:
@@ -51,11 +51,11 @@ def forced_logits(model: Path, pieces: np.ndarray) -> np.ndarray:
 
 
 def measure(job: Job) -> Outcome:
-    speeds = pipeline_speeds(job)
+    seconds = pipeline_seconds(job)
     # GenAI gives no logits. The plain runtime does, but it runs only the SDPA form of the model.
     if job.pieces and job.setting["attention"] == "sdpa":
         forced_logits(Path(job.model), np.array(job.pieces, dtype=np.int64)).tofile(job.logits_file)
-    return Outcome(speeds, f"GenAI {version('openvino-genai')}")
+    return Outcome(seconds, f"GenAI {version('openvino-genai')}")
 
 
 if __name__ == "__main__":
