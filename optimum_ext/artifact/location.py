@@ -42,7 +42,7 @@ class Location:
         path = self.folder / name
         if self.commit and not path.is_file():
             options = self._options
-            with self._reaching_hub():
+            with self._reaching_hub(f"{name} of {self.id} isn't downloaded"):
                 try:
                     huggingface_hub.hf_hub_download(
                         self.id,
@@ -53,13 +53,15 @@ class Location:
                         cache_dir=options.cache_dir,
                         local_files_only=options.local_files_only,
                     )
+                except hub_errors.LocalEntryNotFoundError:  # the Hub wasn't asked, or didn't answer
+                    raise
                 except hub_errors.EntryNotFoundError:
                     return None
         return path if path.is_file() else None
 
     def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
         options = self._options
-        with self._reaching_hub():
+        with self._reaching_hub(f"{self.id!r} is not a folder"):
             return Path(
                 huggingface_hub.snapshot_download(
                     self.id,
@@ -72,7 +74,7 @@ class Location:
             )
 
     @contextmanager
-    def _reaching_hub(self) -> Iterator[None]:
+    def _reaching_hub(self, lack: str) -> Iterator[None]:
         try:
             yield
         except Exception as cause:  # the Hub's HTTP client, and so its errors, differ between versions
@@ -80,7 +82,7 @@ class Location:
                 raise DiskFullError(
                     f"The disk filled up while downloading {self.id}. Free some space or use another cache_dir."
                 ) from cause
-            raise CheckpointError(f"{self.id!r} is not a folder, and {self._why(cause)}.") from cause
+            raise CheckpointError(f"{lack}, and {self._why(cause)}.") from cause
 
     def _why(self, cause: Exception) -> str:
         status = getattr(getattr(cause, "response", None), "status_code", None)
@@ -93,5 +95,5 @@ class Location:
         if status in (401, 403, 404):
             return "the Hub has no such model that you can read. Check the name; for a private one, pass a token"
         if self._options.local_files_only:
-            return "it isn't among the downloaded models, while local_files_only is set"
+            return "local_files_only keeps it from being fetched"
         return f"it can't be fetched from the Hub: {str(cause).strip().partition(chr(10))[0].rstrip('.')}"

@@ -63,7 +63,7 @@ class Manifest(BaseModel):
         except ValidationError as cause:
             problem = cause.errors()[0]
             where = ".".join(map(str, problem["loc"]))
-            raise ArtifactError(f"{path} is damaged at {where}: {problem['msg']}. Export the model again.") from None
+            raise ArtifactError(f"{path} is damaged at {where}: {problem['msg']}. Export to a new folder.") from None
 
     def to_bytes(self) -> bytes:
         return dump_json(self.model_dump())

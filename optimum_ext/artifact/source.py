@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +12,10 @@ from ..configs.neuron_config import NeuronConfig
 from ..errors import ArtifactError, CheckpointError, ConfigError
 from .location import Location
 from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Manifest
+from .names import MODEL_CONFIG_NAME, SMALL_FILES, is_small_file
 from .tensors import TensorFiles
 
-MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME = "config.json", "generation_config.json"
 _WEIGHTS_NAME, _INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenization_*.py",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-_SMALL_FILES = (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME, *_TOKENIZER_FILES)
 
 
 class Source:
@@ -38,16 +23,15 @@ class Source:
 
     def __init__(self, name: str | os.PathLike[str], options: LoadOptions) -> None:
         self.options = options
-        self.location = Location(name, options, (*_SMALL_FILES, _INDEX_NAME, MANIFEST_NAME, CONFIG_NAME))
+        self.location = Location(name, options, (*SMALL_FILES, _INDEX_NAME, MANIFEST_NAME, CONFIG_NAME))
         self.label, folder = self.location.label, self.location.folder
-        is_artifact = (folder / CONFIG_NAME).exists() or (folder / MANIFEST_NAME).exists()
-        is_artifact &= not any((folder / file).exists() for file in (_WEIGHTS_NAME, _INDEX_NAME))
-        is_artifact &= (folder / MANIFEST_NAME).exists() or (folder / WEIGHTS_FOLDER).exists()
-        self.error = ArtifactError if is_artifact else CheckpointError
+        self.error: type[ArtifactError | CheckpointError] = CheckpointError
         try:
+            if is_artifact := self._is_artifact():
+                self.error = ArtifactError
             self.manifest = Manifest.read(self._need(MANIFEST_NAME)) if is_artifact else None
             self._need(MODEL_CONFIG_NAME)
-            paths = [path for pattern in _SMALL_FILES for path in sorted(folder.glob(pattern))]
+            paths = [path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern))]
             self.small_files = {path.relative_to(folder).as_posix(): self._read_clean(path) for path in paths}
             self.saved_config = self._read_saved_config() if is_artifact else None
             self._compare_small_files()
@@ -74,6 +58,13 @@ class Source:
         if self.manifest is None or not self.options.trust_remote_code:
             return []
         return [path for name in self.manifest.under(GRAPHS_FOLDER) if (path := self.location.fetch(name))]
+
+    def _is_artifact(self) -> bool:
+        """A damaged one counts: any two of its config, its manifest and its weights will do."""
+        folder = self.location.folder
+        if (folder / _WEIGHTS_NAME).exists() or (folder / _INDEX_NAME).exists():
+            return False
+        return sum((folder / name).exists() for name in (CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FOLDER)) >= 2
 
     def _need(self, name: str) -> Path:
         if path := self.location.fetch(name):
@@ -106,12 +97,13 @@ class Source:
     def _compare_small_files(self) -> None:
         if self.manifest is None:
             return
-        for name in self.manifest.files:
-            listed = name == CONFIG_NAME or any(fnmatch(name, pattern) for pattern in _SMALL_FILES)
-            if listed and not self.manifest.matches(name, self._need(name)):
+        listed = [name for name in self.manifest.files if name == CONFIG_NAME or is_small_file(name)]
+        for name in dict.fromkeys((*listed, *self.small_files)):
+            if name not in listed or not self.manifest.matches(name, self._need(name)):
                 if name in self.small_files and name.endswith(".json"):
                     self.json(name)
-                warnings.warn(f"{name} of {self.label} was changed after export. Using it as it is.", stacklevel=2)
+                what = "changed" if name in listed else "added"
+                warnings.warn(f"{name} of {self.label} was {what} after export. Using it as it is.", stacklevel=2)
 
     def _checkpoint_files(self) -> list[str]:
         index = self.location.folder / _INDEX_NAME

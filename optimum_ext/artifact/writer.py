@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from .._files import write_synced, writing
 from ..errors import ArtifactError, DestinationError, DiskFullError
 from .atomic import recover, staging, swap_in
 from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Entry, Manifest, digest
+from .names import is_small_file
 
 _FILE_BYTES = 128 << 20  # tensors are held until they fill a file, so this bounds the memory of an export
 
@@ -69,7 +71,8 @@ def _check_replaceable(destination: Path, overwrite: bool) -> None:
     if any(destination.iterdir()):
         if _old_manifest(destination) is None:
             raise DestinationError(
-                f"{destination} holds files and is not an artifact, so it is never replaced. Choose a new folder."
+                f"{destination} holds files and is not an artifact whose manifest can be read, so it is never "
+                "replaced. Choose a new folder."
             )
         if not overwrite:
             raise DestinationError(
@@ -105,15 +108,21 @@ def _old_manifest(folder: Path) -> Manifest | None:
 def _keep_users_files(old: Path, new: Path) -> None:
     """Carry over whatever someone put into the old artifact: notes, a model card, a git repository."""
     manifest = _old_manifest(old)
-    ours = {old / name for name in manifest.files} if manifest else set()
+    ours = {old / name for name in (MANIFEST_NAME, *(manifest.files if manifest else ()))}
     ours |= {parent for path in ours for parent in path.parents}
     for directory, folders, files in os.walk(old):
-        for path in (Path(directory, name) for name in (*folders, *files)):
-            target = new / path.relative_to(old)
-            if path in ours or os.path.lexists(target):
-                continue
-            target.parent.mkdir(parents=True, exist_ok=True)
+        for path in sorted({Path(directory, name) for name in (*folders, *files)} - ours):
+            name = path.relative_to(old).as_posix()
+            target = new / name
             if path.is_dir() and not path.is_symlink():
-                target.mkdir()
-            else:
-                shutil.copy2(path, target, follow_symlinks=False)
+                target.mkdir(parents=True, exist_ok=True)
+                continue
+            if is_small_file(name) or os.path.lexists(target):  # it would be read as part of the new model
+                while target == new / name or os.path.lexists(target) or os.path.lexists(old / target.relative_to(new)):
+                    target = target.with_name(f"{target.name}.old")
+                warnings.warn(f"{path} belonged to the old model, and is kept as {target.name}.", stacklevel=2)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(path, target, follow_symlinks=False)
+            except OSError:  # a file system without hard links
+                write_synced(target, path.read_bytes())

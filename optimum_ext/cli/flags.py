@@ -8,10 +8,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from ..configs.files import read_config_file
-from ..configs.loading import NOT_BUILT, LoadOptions
+from ..configs.loading import ALIASES, NOT_BUILT, LoadOptions
 from ..configs.neuron_config import NeuronConfig
 from ..configs.nxd import NxDNeuronConfig
-from ..configs.optimum_neuron import ALIASES
 from ..errors import ConfigError
 
 
@@ -52,7 +51,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "settings (each flag is also spelt with - for _)", NxDNeuronConfig, ALIASES)
     add_flags(parser, "loading", LoadOptions, {})
     for name in NOT_BUILT:  # taken, so as to be refused by name
-        parser.add_argument(*spellings(name), help=argparse.SUPPRESS)
+        parser.add_argument(*spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -64,5 +63,7 @@ def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         preset = NeuronConfig._read(read_config_file(arguments.config))[1]
     flags = given(arguments, NxDNeuronConfig)
     flags = {name: None if str(value).lower() in ("none", "null") else value for name, value in flags.items()}
-    preset = {name: value for name, value in preset.items() if ALIASES.get(name, name) not in flags}
-    return preset | flags | given(arguments, LoadOptions) | {name: getattr(arguments, name) for name in NOT_BUILT}
+    flags |= given(arguments, LoadOptions) | {
+        name: value for name, value in vars(arguments).items() if name in NOT_BUILT
+    }
+    return {name: value for name, value in preset.items() if ALIASES.get(name, name) not in flags} | flags

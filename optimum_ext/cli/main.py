@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
+from .._files import is_disk_full
 from .._progress import logger
 from .._version import __version__
-from ..errors import OptimumExtError
+from ..errors import DiskFullError, OptimumExtError
 from . import benchmark, export, generate
 
 COMMANDS = {"export": export, "generate": generate, "benchmark": benchmark}
@@ -38,14 +39,27 @@ def run(command: ModuleType, arguments: argparse.Namespace) -> int:
             print("\nInterrupted.", file=sys.stderr)
             return _SIGNALLED + signal.SIGINT
         except BrokenPipeError:  # the reader has seen enough, as `head` does
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _drop_output()
             return _SIGNALLED + signal.SIGPIPE
         except Exception as error:
-            is_ours = isinstance(error, OptimumExtError)
-            message = str(error) if is_ours else f"{error!r}. This is unexpected; --debug shows where."
+            code, message = _explain(error)
             logger.error("error: %s", message, exc_info=arguments.debug)
-            return getattr(error, "exit_code", 1) if is_ours else 1
+            return code
     return 0
+
+
+def _explain(error: Exception) -> tuple[int, str]:
+    if isinstance(error, OptimumExtError):
+        return error.exit_code, str(error)
+    if is_disk_full(error):  # ours are named where they happen, so this is a redirected stdout
+        _drop_output()
+        return DiskFullError.exit_code, "The disk that the output goes to is full."
+    return 1, f"{error!r}. This is unexpected; --debug shows where."
+
+
+def _drop_output() -> None:
+    """Or Python would try to flush it again at exit, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

@@ -5,12 +5,12 @@ from typing import Any
 
 from ..errors import ConfigError, UnsupportedSettingError
 from .nxd import NxDNeuronConfig
-from .optimum_neuron import ALIASES
+from .optimum_neuron import OPTIMUM_NEURONS_NAMES
 from .precision import Folder
 from .validated import Validated
 
 NOT_BUILT = ("tokenizer", "weight_file", "config_overrides", "device_ids", "worker_timeout", "key_file", "decrypt")
-_ALIASES = ALIASES | {"dtype": "torch_dtype"}
+ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
 
 
 class LoadOptions(Validated):
@@ -30,7 +30,7 @@ class LoadOptions(Validated):
     """Fail rather than fall back to the eager back end."""
 
 
-KEYWORDS = frozenset((*NxDNeuronConfig.model_fields, *LoadOptions.model_fields, *NOT_BUILT, *_ALIASES))
+KEYWORDS = frozenset((*NxDNeuronConfig.model_fields, *LoadOptions.model_fields, *NOT_BUILT, *ALIASES))
 
 
 def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, Any]]:
@@ -38,7 +38,7 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, 
     options: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     for keyword, value in keywords.items():
-        name = _ALIASES.get(keyword, keyword)
+        name = ALIASES.get(keyword, keyword)
         if name in LoadOptions.model_fields:
             options[name] = value
         elif value is None and (name in NOT_BUILT or name != keyword):

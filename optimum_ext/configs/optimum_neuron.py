@@ -9,13 +9,13 @@ from pydantic import BaseModel
 from .precision import dtype_name
 
 # Its names for our settings. They are accepted as keywords and flags too.
-ALIASES = {
+OPTIMUM_NEURONS_NAMES = {
     "tensor_parallel_size": "tp_degree",
     "num_cores": "tp_degree",
     "auto_cast_type": "torch_dtype",
     "instance_type": "target",
 }
-_RENAMED = ALIASES | {"fuse_qkv": "fused_qkv", "all_reduce_dtype": "rpl_reduce_dtype"}
+_RENAMED = OPTIMUM_NEURONS_NAMES | {"fuse_qkv": "fused_qkv", "all_reduce_dtype": "rpl_reduce_dtype"}
 _PROVENANCE = ("_serialized_key", "optimum_neuron_version", "neuronxcc_version", "compiler_type", "compiler_version")
 
 

@@ -68,7 +68,7 @@ class Core:
     def run(self, requests: Iterable[Request]) -> None:
         """Step until each has finished, or waits for its owner."""
         for request in requests:
-            while not (request.finish_reason or request.is_waiting_for_owner):
+            while not self._has_come_to_rest(request):
                 self.step()
 
     @contextmanager
@@ -91,6 +91,10 @@ class Core:
                 raise InputError(
                     f"{name} has the token id {token}, but ids run from 0 to {self.limits.vocabulary - 1}."
                 )
+
+    def _has_come_to_rest(self, request: Request) -> bool:
+        with self.lock:  # another thread's step may be halfway through it
+            return bool(request.finish_reason) or request.is_waiting_for_owner
 
     def _open_executor(self) -> Executor:
         if self._executor is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from ..errors import InputError
@@ -21,7 +22,7 @@ class Stats:
 def token_list(ids: Any) -> list[int]:
     """No id, one or several, in any container, as a list."""
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    ids = [] if ids is None else [ids] if isinstance(ids, int) else ids
+    ids = [] if ids is None else [ids] if isinstance(ids, Integral) else ids
     if not is_token_ids(ids):
         raise InputError(f"Expected a token id or a list of them, not {ids!r:.80}.")
     return [int(token) for token in ids]
@@ -51,7 +52,8 @@ class Engine:
         add_special_tokens: bool = True,
     ) -> list[RequestOutput]:
         """Run the prompts to their ends. Each is text, chat messages or token ids; `params` is one, or one each."""
-        is_one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int | Mapping))
+        is_one = isinstance(prompts, str) or getattr(prompts, "ndim", None) == 1
+        is_one = is_one or (len(prompts) > 0 and isinstance(prompts[0], Integral | Mapping))
         batch: Sequence[Any] = [prompts] if is_one else prompts
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
@@ -105,5 +107,5 @@ class Engine:
         seed = params.seed if params.seed is not None else self._new_seed() if params.temperature else 0
         with self._core.lock:
             request = self._core.add(tokens, params, eos, seed)
-            request.detokenizer = Detokenizer(tokenizer, len(tokens), params.stop) if tokenizer is not None else None
+            request.detokenizer = Detokenizer(tokenizer, tokens, params.stop) if tokenizer is not None else None
         return request

@@ -1,6 +1,6 @@
 """A request's state, and what it reports."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -42,6 +42,7 @@ class Request:
     seed: int
     want: Want = Want.TOKEN
     detokenizer: Detokenizer | None = None
+    stops_at: Callable[[list[int]], bool] | None = None  # asked after each token, with all of them
 
     prompt_length: int = field(init=False)
     pages: list[int] = field(default_factory=list)
@@ -72,7 +73,8 @@ class Request:
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.logits = None
-        if ended := token in self.eos:
+        ended = token in self.eos
+        if ended or (self.stops_at and self.stops_at(self.tokens)):
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"

@@ -61,8 +61,10 @@ class SamplingParams(Validated):
 
     def _completed(self, checkpoint: Mapping[str, Any]) -> "SamplingParams":
         """With no value left to the checkpoint. A filter that the user gave means that they want sampling."""
-        given = self.model_dump(exclude_none=True)
+        given = self.model_dump(exclude_none=True, exclude_unset=True)
         defaults = _NEUTRAL | {name: checkpoint[name] for name in _NEUTRAL if checkpoint.get(name) is not None}
         if not checkpoint.get("do_sample") and not given.keys() & {"top_k", "top_p", "min_p"}:
             defaults["temperature"] = 0.0
+        least = checkpoint.get("min_new_tokens") or 0
+        defaults |= {"stop": checkpoint.get("stop_strings"), "min_tokens": min(least, self.max_tokens or least)}
         return SamplingParams(**(defaults | given))

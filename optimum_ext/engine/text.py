@@ -45,9 +45,12 @@ class Detokenizer:
 
     _CONTEXT = 4  # tokens decoded before the new ones, since a token's text depends on what precedes it
 
-    def __init__(self, tokenizer: Tokenizer, prompt_length: int, stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str]) -> None:
         self._tokenizer, self._stop = tokenizer, stop
-        self._context_from, self._read = max(0, prompt_length - self._CONTEXT), prompt_length
+        # Not from the middle of a character: some tokenizers would then give up on every byte that follows it.
+        starts = [max(0, len(prompt) - self._CONTEXT - back) for back in range(4)]
+        self._context_from = next((at for at in starts if self._decode(prompt[at:])[:1] != "\ufffd"), starts[0])
+        self._read = len(prompt)
         self._text = ""
         self.stopped = False
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch.utils._pytree import tree_map
 
-from ..artifact.source import MODEL_CONFIG_NAME, Source
+from ..artifact.names import MODEL_CONFIG_NAME
+from ..artifact.source import Source
 from ..configs.loading import split_keywords
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import suggest
@@ -32,9 +33,10 @@ class Plan:
     @cached_property
     def unpacked(self) -> frozenset[str]:
         """The stored tensors that the config keeps in their own layout."""
-        names, found = [part.name for part in self.decoder.stored()], set()
+        names = {name: part.name for part in self.decoder.stored() for name in (part.name, part.tied_name) if name}
+        found = set()
         for pattern in self.config.weights_to_skip_layout_optimization:
-            if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
+            if not (matches := [names[name] for name in names if fnmatchcase(name, pattern)]):
                 raise IncompatibleConfigError(
                     f"weights_to_skip_layout_optimization names {pattern!r}, but the model has no such weight."
                     + suggest(pattern, names),
@@ -63,12 +65,7 @@ class Plan:
         return list({repr(graph): graph for graph in map(self.graph, self.decoder.stages)}.values())
 
 
-def make_plan(
-    model: str | os.PathLike[str],
-    keywords: Mapping[str, Any],
-    base: NeuronConfig | None = None,
-    config_class: type[NeuronConfig] = NeuronConfig,
-) -> Plan:
+def make_plan(model: str | os.PathLike[str], keywords: Mapping[str, Any], base: NeuronConfig | None = None) -> Plan:
     """`keywords` are options of loading and settings of the config, mixed."""
     options, settings = split_keywords(keywords)
     revision = settings.get("checkpoint_revision")
@@ -77,6 +74,6 @@ def make_plan(
     source = Source(model, options.model_copy(update={"revision": options.revision or revision}))
     values = source.json(MODEL_CONFIG_NAME)
     decoder = build_decoder(values)
-    config = settle_config(source, decoder, base, settings, config_class)
+    config = settle_config(source, decoder, base, settings)
     check_against_model(config, decoder, values["model_type"])
     return Plan(source, decoder, config)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ..artifact.source import MODEL_CONFIG_NAME, Source
+from ..artifact.names import MODEL_CONFIG_NAME
+from ..artifact.source import Source
 from ..configs.automatic import choose
 from ..configs.neuron_config import NeuronConfig
 from ..configs.precision import DTYPE_NAMES, dtype_name
@@ -18,15 +19,12 @@ _DTYPES_IN_FILES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
 def settle_config(
-    source: Source,
-    decoder: Decoder,
-    base: NeuronConfig | None,
-    settings: Mapping[str, Any],
-    config_class: type[NeuronConfig] = NeuronConfig,
+    source: Source, decoder: Decoder, base: NeuronConfig | None, settings: Mapping[str, Any]
 ) -> NeuronConfig:
     """`settings` override `base`, which overrides an artifact's own. What none of them sets is chosen."""
     if base is not None and not isinstance(base, NeuronConfig):
         raise ConfigError(f"neuron_config must be a NeuronConfig, not a {type(base).__name__}.")
+    config_class = NeuronConfig
     given: dict[str, Any] = {}
     chosen: dict[str, Any] = {}
     for layer in (source.saved_config, base):

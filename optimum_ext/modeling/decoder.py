@@ -39,7 +39,8 @@ class Decoder:
     head: Stage[Head]
     rope: Rope
     longest_sequence: int
-    derived_buffers: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # which older transformers saved
+    # Older transformers saved these, though they follow from the config.
+    derived_buffers: tuple[str, ...] = ("*.rotary_emb.inv_freq", "*.rotary_emb.*_cached", "*.causal_mask")
 
     @property
     def stages(self) -> tuple[AnyStage, ...]:

@@ -9,7 +9,8 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from .._files import dump_json, writing
-from ..artifact.source import GENERATION_CONFIG_NAME, MODEL_CONFIG_NAME, Source
+from ..artifact.names import GENERATION_CONFIG_NAME, MODEL_CONFIG_NAME
+from ..artifact.source import Source
 from ..configs.precision import dtype_name
 from .generation_options import set_values
 

@@ -62,7 +62,7 @@ class LocalExecutor:
             except (RuntimeError, MemoryError) as cause:
                 if isinstance(cause, OptimumExtError):
                     raise
-                raise StepError(f"A step failed: {cause or 'out of memory'}") from cause
+                raise StepError(f"A step failed: {str(cause) or 'out of memory'}") from cause
             scores = logits.numpy()
             for index, row, own in zip(members, called, batch.logit_ranges, strict=True):
                 if row.want is Want.TOKEN:

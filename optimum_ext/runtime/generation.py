@@ -1,7 +1,9 @@
 """transformers' `generate`, on the engine."""
 
+import math
 import random
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,19 +34,18 @@ class Hooks:
     criteria: StoppingCriteriaList
     streamer: Any
 
-    @classmethod
-    def of(cls, options: GenerationOptions, processors: Any, criteria: Any, streamer: Any, tokenizer: Any) -> "Hooks":
-        criteria = StoppingCriteriaList(criteria or ())
-        if options.max_time is not None:
-            criteria.append(MaxTimeCriteria(options.max_time))
-        if options.stop_strings:
-            if tokenizer is None:
-                raise InputError("stop_strings needs a tokenizer, and this model has none. Pass tokenizer=.")
-            criteria.append(StopStringCriteria(tokenizer, list(options.stop_strings)))
-        return cls(LogitsProcessorList(processors or ()), criteria, streamer)
+
+def _row_criterion(options: GenerationOptions, tokenizer: Any) -> Callable[[list[int]], bool] | None:
+    """The options that stop a row whatever the others do."""
+    criteria: Any = StoppingCriteriaList([] if options.max_time is None else [MaxTimeCriteria(options.max_time)])
+    if options.stop_strings:
+        if tokenizer is None:
+            raise InputError("stop_strings needs a tokenizer, and this model has none. Pass tokenizer=.")
+        criteria.append(StopStringCriteria(tokenizer, list(options.stop_strings)))
+    return (lambda tokens: bool(criteria(torch.tensor([tokens], device="cpu"), None))) if criteria else None
 
 
-def generate(core: Core, batch: PaddedBatch, options: GenerationOptions, hooks: Hooks) -> Any:
+def generate(core: Core, batch: PaddedBatch, options: GenerationOptions, hooks: Hooks, tokenizer: Any) -> Any:
     """Rows run freely, joining and leaving the engine's batch, unless something must see them all at each step."""
     batch, width = batch.repeated(options.num_return_sequences), batch.ids.shape[1]
     params = options.sampling_params(width)
@@ -53,12 +54,15 @@ def generate(core: Core, batch: PaddedBatch, options: GenerationOptions, hooks: 
     seeds = random.Random(options.seed if options.seed is not None else new_seed() if options.do_sample else 0)
     padding = options.pad_token_id if options.pad_token_id is not None else (*options.eos_token_id, 0)[0]
 
+    stops_at = _row_criterion(options, tokenizer)
+
     steps: dict[str, Any] = {}
     with core.owned() as requests:
         with core.lock:
             for prompt in batch.prompts():
                 want = Want.LAST_LOGITS if in_step else Want.TOKEN
                 requests.append(core.add(prompt, params, options.eos_token_id, seeds.getrandbits(63), want))
+                requests[-1].stops_at = stops_at
         _warn_if_cut_short(requests, options.new_tokens(width), core.limits.sequence_length)
         if in_step:
             steps = _run_in_step(core, requests, batch, options, hooks, padding)
@@ -93,32 +97,36 @@ def _run_in_step(
     live = dict(enumerate(requests))
     if hooks.streamer is not None:
         hooks.streamer.put(ids)
-    try:
-        while live:
-            core.run(live.values())
-            logits = torch.zeros(len(requests), core.limits.vocabulary, dtype=torch.float32, device="cpu")
-            scores: Any = logits.clone()
-            tokens = torch.full((len(requests),), padding, device="cpu")
-            for row, request in live.items():
-                logits[row] = request.logits[-1]
-                scores.numpy()[row] = penalise(logits.numpy()[row], request.draw())
-            if hooks.processors:
-                processed = hooks.processors(ids.to(batch.device), scores.to(batch.device))
-                scores = processed.detach().to("cpu", torch.float32, copy=True)
-            for row, request in live.items():
-                scores.numpy()[row] = warp(scores.numpy()[row], request.params)
-                tokens[row] = token = pick(scores.numpy()[row], request.draw())
-                core.append(request, token)
-            ids = torch.cat((ids, tokens[:, None]), dim=1)
-            for name, rounds in kept.items():
-                rounds.append((scores if name == "scores" else logits).to(batch.device))
-            if hooks.streamer is not None:
-                hooks.streamer.put(tokens)
-            seen_scores = tuple(kept["scores"]) if "scores" in kept else None
-            stopped = hooks.criteria(ids.to(batch.device), seen_scores).tolist()
-            for row in [row for row, request in live.items() if request.finish_reason or stopped[row]]:
-                core.remove(live.pop(row))
-    finally:
+    preemptions: float = core.scheduler.preemptions
+    while live:
+        core.run(live.values())
+        if core.scheduler.preemptions > preemptions:
+            preemptions = math.inf
+            warnings.warn(
+                f"These {len(requests)} rows advance together, but the KV pool can't hold them all, so some are "
+                "encoded again at every step. Give fewer rows, or raise batch_size or pa_num_blocks.",
+                stacklevel=4,
+            )
+        logits = torch.zeros(len(requests), core.limits.vocabulary, dtype=torch.float32, device="cpu")
+        scores: Any = logits.clone()
+        tokens = torch.full((len(requests),), padding, device="cpu")
+        for row, request in live.items():
+            logits[row] = request.logits[-1]
+            scores.numpy()[row] = penalise(logits.numpy()[row], request.draw())
+        if hooks.processors:
+            processed = hooks.processors(ids.to(batch.device), scores.to(batch.device))
+            scores = processed.detach().to("cpu", torch.float32, copy=True)
+        for row, request in live.items():
+            scores.numpy()[row] = warp(scores.numpy()[row], request.params)
+            tokens[row] = token = pick(scores.numpy()[row], request.draw())
+            core.append(request, token)
+        ids = torch.cat((ids, tokens[:, None]), dim=1)
+        for name, rounds in kept.items():
+            rounds.append((scores if name == "scores" else logits).to(batch.device))
         if hooks.streamer is not None:
-            hooks.streamer.end()  # also on an error, or a thread that reads the stream would wait for ever
+            hooks.streamer.put(tokens)
+        seen_scores = tuple(kept["scores"]) if "scores" in kept else None
+        stopped = hooks.criteria(ids.to(batch.device), seen_scores).tolist()
+        for row in [row for row, request in live.items() if request.finish_reason or stopped[row]]:
+            core.remove(live.pop(row))
     return {name: tuple(rounds) for name, rounds in kept.items()}

@@ -102,6 +102,21 @@ def set_values(config: GenerationConfig) -> dict[str, Any]:
     return {name: value for name, value in vars(config).items() if name[0] != "_" and value != blank.get(name)}
 
 
+def _unsupported(values: Mapping[str, Any]) -> list[str]:
+    def is_idle(value: Any, idle: Any) -> bool:
+        return value is None or (isinstance(value, int | float | list) and value in (idle, []))
+
+    return [name for name, idle in _REFUSED.items() if not is_idle(values.get(name), idle)]
+
+
+def engine_defaults(checkpoint: GenerationConfig) -> dict[str, Any]:
+    """A request has no way to switch these options off, so they draw a warning and not a refusal."""
+    values = set_values(checkpoint)
+    if names := _unsupported(values):
+        warnings.warn(f"The engine doesn't apply {', '.join(names)} of the model's generation config.", stacklevel=2)
+    return values
+
+
 def merge_options(
     checkpoint: GenerationConfig, given: GenerationConfig | None, keywords: Mapping[str, Any]
 ) -> GenerationOptions:
@@ -115,12 +130,10 @@ def merge_options(
     values = set_values(checkpoint) | asked
     if asked.get("max_length") is not None and asked.get("max_new_tokens") is None:
         values.pop("max_new_tokens", None)
-    for name, idle in _REFUSED.items():
-        value = values.get(name)
-        if value is not None and not (isinstance(value, int | float | list) and value in (idle, [])):
-            origin = "" if name in asked else " from the checkpoint's generation_config.json"
-            shown = f"={value!r}" if isinstance(value, int | float) else ""
-            raise UnsupportedSettingError(f"generate doesn't support {name}{shown}{origin}. Use {name}={idle!r}.")
+    for name in _unsupported(values):
+        origin = "" if name in asked else " from the checkpoint's generation_config.json"
+        shown = f"={values[name]!r}" if isinstance(values[name], int | float) else ""
+        raise UnsupportedSettingError(f"generate doesn't support {name}{shown}{origin}. Use {name}={_REFUSED[name]!r}.")
     if "top_k" in values and values["top_k"] is None:
         values["top_k"] = 0  # an explicit None lifts transformers' default of 50
     own = {name: value for name, value in values.items() if name in GenerationOptions.model_fields}

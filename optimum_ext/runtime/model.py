@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from typing_extensions import Self
 
-from ..artifact.source import MODEL_CONFIG_NAME
+from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.writer import check_destination
 from ..backends.backend import Backend
 from ..configs.neuron_config import NeuronConfig
@@ -25,7 +25,7 @@ from ..export.writing import write_artifact
 from .companions import Companions
 from .executor import LocalExecutor, limits_of
 from .generation import Hooks, generate, new_seed
-from .generation_options import merge_options, set_values
+from .generation_options import engine_defaults, merge_options
 from .inputs import PaddedBatch
 from .weights import PlacedWeights, check_fit
 
@@ -34,6 +34,8 @@ ModelName = str | os.PathLike[str]
 
 class NeuronModelForCausalLM:
     """A causal language model on compiled graphs. Get one from `from_pretrained` or `export`."""
+
+    input_modalities = output_modalities = ("text",)  # transformers' pipeline reads these
 
     def __init__(self, plan: Plan) -> None:
         check_runnable(plan)
@@ -47,7 +49,7 @@ class NeuronModelForCausalLM:
         self._backend_name, self._device = backend.name, backend.device
         self._core = Core(LocalExecutor(plan, backend, weights, limits), limits)
         self.engine = Engine(
-            self._core, lambda: companions.tokenizer, lambda: set_values(companions.generation_config), new_seed
+            self._core, lambda: companions.tokenizer, lambda: engine_defaults(companions.generation_config), new_seed
         )
 
     @classmethod
@@ -138,15 +140,21 @@ class NeuronModelForCausalLM:
 
         Any number of rows runs, padded on either side, each as if it were alone.
         """
-        if inputs is not None and input_ids is not None:
-            raise InputError("The prompt is given twice, as inputs and as input_ids. Give it once.")
-        merged = merge_options(self.generation_config, generation_config, options)
-        padding = None if merged.pad_token_id in merged.eos_token_id else merged.pad_token_id
-        batch = PaddedBatch.read(input_ids if inputs is None else inputs, attention_mask, padding)
-        if tokenizer is None and merged.stop_strings:
-            tokenizer = self.tokenizer
-        hooks = Hooks.of(merged, logits_processor, stopping_criteria, streamer, tokenizer)
-        return generate(self._core, batch, merged, hooks)
+        try:
+            if inputs is not None and input_ids is not None:
+                raise InputError("The prompt is given twice, as inputs and as input_ids. Give it once.")
+            merged = merge_options(self.generation_config, generation_config, options)
+            padding = None if merged.pad_token_id in merged.eos_token_id else merged.pad_token_id
+            batch = PaddedBatch.read(input_ids if inputs is None else inputs, attention_mask, padding)
+            if tokenizer is None and merged.stop_strings:
+                tokenizer = self.tokenizer
+            hooks = Hooks(
+                LogitsProcessorList(logits_processor or ()), StoppingCriteriaList(stopping_criteria or ()), streamer
+            )
+            return generate(self._core, batch, merged, hooks, tokenizer)
+        finally:
+            if streamer is not None:
+                streamer.end()  # also on an error, or a thread that reads the stream would wait for ever
 
     def forward(
         self,

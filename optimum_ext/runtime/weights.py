@@ -1,6 +1,8 @@
 """A model's weights in memory, as its back end lays them out."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -18,16 +20,22 @@ from ..ops.graph import Weights
 
 def check_fit(plan: Plan) -> None:
     """Refuse weights that would only get the process killed."""
-    if plan.config.target == "cuda":
-        memory = torch.cuda.mem_get_info()[1]
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = torch.cuda.mem_get_info()[1] if plan.config.target == "cuda" else _host_memory()
     if plan.weight_bytes > memory:
         advice = "torch_dtype='bfloat16'" if plan.config.torch_dtype == torch.float32 else "a smaller model"
         raise DeviceError(
             f"The weights take {plan.weight_bytes / 1e9:,.1f} GB, but the {plan.config.target} has "
             f"{memory / 1e9:,.1f} GB of memory. Use {advice}."
         )
+
+
+def _host_memory() -> int:
+    """The machine's, or the container's if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
 
 
 class PlacedWeights:
@@ -41,7 +49,13 @@ class PlacedWeights:
         # A weight is held twice while it is placed, so the largest go first, when little else is in memory.
         for weight in track(sorted(weights, key=lambda weight: -torch.Size(weight.shape).numel()), "Loading weights"):
             parts = [tensors.read(part) for part in weight.parts]
-            self._placed[weight] = backend.place(torch.cat(parts) if parts[1:] else parts[0], plan.operand(weight))
+            try:
+                self._placed[weight] = backend.place(torch.cat(parts) if parts[1:] else parts[0], plan.operand(weight))
+            except (OSError, MemoryError, torch.OutOfMemoryError) as cause:
+                raise DeviceError(
+                    f"The {backend.device.type} ran out of memory for {plan.weight_bytes / 1e9:,.1f} GB of weights. "
+                    "Free some, or use a smaller model."
+                ) from cause
             first = 0
             for part in weight.parts:
                 self._homes[part] = weight, range(first, first + part.shape[0])

@@ -40,6 +40,15 @@ def test_an_artifact_is_replaced_only_when_asked_and_the_users_files_stay(artifa
     assert list(artifact.parent.iterdir()) == [artifact]
 
 
+def test_a_template_added_to_the_old_artifact_is_kept_but_not_used(artifact, other):
+    (artifact / "chat_template.json").write_text('{"chat_template": "old"}')
+    with pytest.warns(UserWarning, match=r"chat_template.json.*added after export"):
+        from_pretrained(artifact)
+    with pytest.warns(UserWarning, match=r"kept as chat_template.json.old"):
+        other.save_pretrained(artifact, overwrite=True)
+    assert [path.name for path in artifact.glob("chat_template.json*")] == ["chat_template.json.old"]
+
+
 def test_what_is_not_an_artifact_is_never_replaced(checkpoint, other):
     (checkpoint / "manifest.json").write_text('{"name": "a web app"}')
     before = contents(checkpoint)

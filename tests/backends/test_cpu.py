@@ -1,7 +1,9 @@
 """The compile cache, and what happens when compiling can't be done."""
 
 import logging
+import resource
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,10 @@ class PartlyUnpacked(NeuronConfig):
     @property
     def weights_to_skip_layout_optimization(self):
         return list(self.unpacked)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 @pytest.fixture
@@ -62,11 +68,14 @@ def test_a_damaged_cache_entry_is_built_again(tmp_path, monkeypatch):
     assert cache.build("key", make).read_bytes() == b"whole"
 
 
-def test_a_step_writes_the_pool_in_place_and_only_its_own_pages(llama):
-    model = load(llama, pa_num_blocks=9, pa_block_size=4)
-    pool = model._core._executor.kv[0].fill_(torch.nan)
-    model.generate(prompt(6), max_new_tokens=3, eos_token_id=None)
-    assert pool.isnan().flatten(1).all(1).tolist() == [True, False, False, *[True] * 7]
+def test_a_step_neither_copies_the_pool_nor_touches_pages_that_are_not_in_use(llama):
+    model = load(llama, pa_num_blocks=100_000)
+    pool_bytes = model._core._executor.kv[0].nbytes
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, resident_bytes()
+    model.generate(prompt(6), max_new_tokens=3)
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before[0]
+    assert resident_bytes() - before[1] < pool_bytes / 10
+    assert faults * resource.getpagesize() < pool_bytes / 10
 
 
 def test_a_bad_index_inside_a_compiled_graph_is_an_error(model):
@@ -95,6 +104,8 @@ def test_a_tied_embedding_and_head_are_one_copy(tmp_path):
     model = load(tmp_path)
     weights, decoder = model._loaded[1], model._plan.decoder
     assert weights.of(decoder.embedding)["table"] is weights.of(decoder.head)["output"]["weight"]
+    unpacked = load(tmp_path, neuron_config=PartlyUnpacked(unpacked=("lm_head.weight",)), enforce_eager=True)
+    assert unpacked._plan.unpacked == {"model.embed_tokens.weight"}
 
 
 @pytest.mark.usefixtures("no_compiler")
@@ -121,8 +132,8 @@ print(model.backend, model.generate(torch.tensor({prompt(5).tolist()}), max_new_
 
 
 def test_a_missing_graph_is_rebuilt_with_a_line_that_says_why(artifact, compile_cache, tmp_path, monkeypatch, caplog):
-    shutil.copytree(compile_cache, tmp_path / "cache", ignore=shutil.ignore_patterns("embedding-*"))
-    monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "cache"))
+    shutil.copytree(compile_cache, tmp_path / "Ada's cache", ignore=shutil.ignore_patterns("embedding-*"))
+    monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "Ada's cache"))
     manifest = artifact / "manifest.json"
     manifest.write_text(manifest.read_text().replace(f'"{torch.__version__}"', '"2.9.0"'))
     with caplog.at_level(logging.WARNING, "optimum_ext"):

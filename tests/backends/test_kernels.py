@@ -19,7 +19,7 @@ def kernels(request):
     return Kernels(CompileCache("tests").build(key, lambda to: build_kernels(find_compiler(), request.param, key, to)))
 
 
-@pytest.fixture(params=[1, 3])
+@pytest.fixture(scope="module", params=[1, 3])
 def threads(request):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
@@ -42,6 +42,7 @@ def packed(kernels, weight):
     return result
 
 
+@pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=40)
 @given(rows=st.integers(1, 130), columns=st.integers(1, 150), depth=st.integers(1, 130), pack=st.booleans())
@@ -82,6 +83,7 @@ def attention_by_definition(queries, keys, values, window):
     return torch.stack(results).float()
 
 
+@pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=40)
 @given(

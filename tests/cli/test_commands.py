@@ -3,12 +3,15 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
 from optimum_ext import NeuronConfig, NxDNeuronConfig
 from optimum_ext.cli.main import main
+from optimum_ext.engine.core import Core
+from optimum_ext.runtime import timing
 from tests.checkpoints import edit_json, edit_tensors
 
 OPTIMUM_CLI = Path(sys.executable).with_name("optimum-cli")
@@ -76,6 +79,12 @@ def test_flags_override_a_preset(cli, llama, tmp_path):
     assert json.loads(out)["neuron_config"] == config.model_dump(mode="json")
 
 
+def test_an_option_that_is_not_built_is_refused_in_a_preset_too(cli, llama, tmp_path):
+    (tmp_path / "preset.yaml").write_text("key_file: secret\n")
+    code, _, err = cli("export", "-m", llama, "--config", tmp_path / "preset.yaml", tmp_path / "out")
+    assert (code, "key_file" in err) == (2, True)
+
+
 def test_an_artifact_is_exported_over_itself_only_with_overwrite(cli, artifact):
     assert cli("export", "-m", artifact, "--sequence_length", 200, artifact)[0] == 2
     assert cli("export", "-m", artifact, "--sequence_length", 200, "--overwrite", artifact)[0] == 0
@@ -98,12 +107,15 @@ def test_sampling_flags_reach_the_sampler(cli, llama, model):
     assert text("--logit_bias", f"{model.tokenizer.convert_tokens_to_ids('a')}=100") == "aaaaaaaa\n"
 
 
-def test_benchmark_reports_and_plots_each_batch(cli, llama, tmp_path):
+def test_benchmark_reports_and_plots_each_batch(cli, llama, tmp_path, monkeypatch):
+    steps, step = [], Core.step  # on this clock, each step takes one second
+    monkeypatch.setattr(Core, "step", lambda core: steps.append(step(core)))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(steps)))
     flags = ["--batch_size", 3, "--prompt_length", 10, "--max_new_tokens", 4, "--runs", 1]
     code, out, _ = cli("benchmark", "-m", llama, *flags, "--json", "--plot", tmp_path / "chart.svg")
     results = json.loads(out)["results"]
     assert (code, [result["batch"] for result in results]) == (0, [1, 2, 3])
-    assert results[2]["decode_tokens_per_second"] == pytest.approx(3 / results[2]["seconds_between_tokens"])
+    assert list(results[2].values()) == [3, 1, 1, 30, 3]
     assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
     assert "Peak memory" in cli("benchmark", "-m", llama, *flags)[1]
 

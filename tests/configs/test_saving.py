@@ -66,7 +66,8 @@ def test_a_value_edited_by_hand_counts_as_set(tmp_path):
         ("a.yaml", PRESET.replace("512\n", "0512\n")),
         (
             "a.json",
-            '{\n\t"batch_size": "4", "sequence_length": 512.0, "context_encoding_buckets": [128, 512],\r\n"torch_dtype": "float16"}',
+            '{\n\t"batch_size": "4", "sequence_length": 512.0, "context_encoding_buckets": [128, 512],'
+            '\r\n"torch_dtype": "float16"}',
         ),
     ],
 )

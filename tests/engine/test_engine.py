@@ -1,5 +1,7 @@
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.engine.text import Detokenizer
@@ -59,7 +61,7 @@ def test_a_stop_string_ends_a_request_and_is_left_out(model):
 def test_streamed_text_only_grows_and_splits_no_character(stop, expected):
     tokenizer = byte_tokenizer()
     tokens = tokenizer.encode("a: é中😀 END!")
-    detokenizer = Detokenizer(tokenizer, 4, stop)
+    detokenizer = Detokenizer(tokenizer, tokens[:4], stop)
     for end in range(5, len(tokens) + 1):
         detokenizer.read(tokens[:end], end == len(tokens), True)
         text = detokenizer.text(end == len(tokens) or detokenizer.stopped)
@@ -67,6 +69,29 @@ def test_streamed_text_only_grows_and_splits_no_character(stop, expected):
         if detokenizer.stopped:
             break
     assert text == expected
+
+
+def test_a_prompt_that_ends_in_fallback_bytes_does_not_spoil_those_that_follow():
+    inner = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    inner.decoder = decoders.ByteFallback()
+    given, new = list("a😀\n".encode()), list("\n😀".encode())
+    detokenizer = Detokenizer(PreTrainedTokenizerFast(tokenizer_object=inner), given, ())
+    for end in range(1, len(new) + 1):
+        detokenizer.read(given + new[:end], end == len(new), True)
+    assert detokenizer.text(True) == "\n😀"
+
+
+def test_one_prompt_may_be_a_tensor(model):
+    (output,) = model.engine.generate(torch.tensor([5, 6, 7]), SamplingParams(max_tokens=1))
+    assert output.prompt_token_ids == [5, 6, 7]
+
+
+def test_the_checkpoints_stop_strings_apply_and_what_cannot_is_warned_of(checkpoint, model):
+    edit_json(checkpoint / "generation_config.json", stop_strings=["aa"], no_repeat_ngram_size=3)
+    params = SamplingParams(logit_bias={model.tokenizer.convert_tokens_to_ids("a"): 100})
+    with pytest.warns(UserWarning, match="no_repeat_ngram_size"):
+        (output,) = NeuronModelForCausalLM.from_pretrained(checkpoint).engine.generate("x", params)
+    assert (len(output.token_ids), output.finish_reason) == (2, "stop")
 
 
 @pytest.mark.parametrize(

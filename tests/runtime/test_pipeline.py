@@ -33,6 +33,7 @@ def test_it_behaves_as_transformers_does(inputs, options, side, llama, theirs):
 def test_it_takes_a_loaded_model_and_defaults_for_generate(model, theirs):
     ours = pipeline("text-generation", model, max_new_tokens=3, do_sample=False)
     assert ours("Once") == theirs("Once", max_new_tokens=3, do_sample=False)
+    assert "NeuronModelForCausalLM" in repr(ours)
     assert len(ours("Once", do_sample=True, num_return_sequences=3)) == 3
 
 

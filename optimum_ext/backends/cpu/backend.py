@@ -19,7 +19,7 @@ from ...errors import CompilationError, StepError
 from ...ops.graph import Graph, Operand, Weights
 from ..memory import Arena
 from .kernels import SOURCES, Kernels, build_kernels
-from .toolchain import Compiler, describe_machine, find_compiler, runnable_instruction_sets, short_digest, source_digest
+from .toolchain import Compiler, best_instruction_set, describe_machine, find_compiler, short_digest, source_digest
 
 _PACKAGE = Path(__file__).parents[2]
 _TRACED_FOLDERS = ("ops", "modeling", "backends/cpu")
@@ -53,7 +53,7 @@ class CpuBackend:
         self.built: list[str] = []
 
         _keep_freed_memory()
-        instruction_set = runnable_instruction_sets()[0]
+        instruction_set = best_instruction_set(self._compiler)
         machine = describe_machine(instruction_set)
         native = short_digest(source_digest(SOURCES, "*"), (SOURCES.parent / "kernels.py").read_bytes())
         traced = [source_digest(_PACKAGE / folder, "*.py") for folder in _TRACED_FOLDERS]

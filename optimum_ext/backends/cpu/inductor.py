@@ -1,6 +1,9 @@
 """Compiling a graph with torch.export and AOTInductor. Importing this takes seconds, so only a cache miss does."""
 
 import os
+import shlex
+import shutil
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable
@@ -20,6 +23,8 @@ from ...ops.library import OPS
 from .kernels import c_declaration
 from .toolchain import Compiler
 
+ShapeOf = Callable[[Operand], tuple[int | str, ...]]
+
 _EXAMPLE_SIZE = 512  # inductor decides from the example's sizes which loops are worth threading
 _ONE_AT_A_TIME = threading.Lock()  # inductor's settings are the whole process's
 
@@ -36,14 +41,15 @@ class _Flat(torch.nn.Module):
         return self.function(*tree_unflatten(tensors, self.structure))
 
 
-def compile_graph(
-    graph: Graph,
-    shape_of: Callable[[Operand], tuple[int | str, ...]],
-    compiler: Compiler,
-    library: Path,
-    folder: Path,
-) -> Path:
+def compile_graph(graph: Graph, shape_of: ShapeOf, compiler: Compiler, library: Path, folder: Path) -> Path:
     """Leave in the folder a shared library that takes any value of each named size."""
+    # inductor doesn't quote the paths in its commands, so it can't work in a folder whose name has a space.
+    parent = None if shlex.quote(tempfile.gettempdir()) == tempfile.gettempdir() else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="optimum-ext-", dir=parent) as scratch:
+        return Path(shutil.copy(_compile(graph, shape_of, compiler, library, Path(scratch)), folder))
+
+
+def _compile(graph: Graph, shape_of: ShapeOf, compiler: Compiler, library: Path, folder: Path) -> Path:
     module = _Flat(graph)
     shapes = [shape_of(operand) for operand in module.operands]
     names = sorted({size for shape in shapes for size in shape if isinstance(size, str)}, reverse=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import StepError
+from ...errors import CompilationError, StepError
 from .toolchain import Compiler, instruction_flags
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -26,11 +26,11 @@ _capsule_of_pointer = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctype
 )
 
 
-def build_kernels(compiler: Compiler, instruction_set: str, soname: str, folder: Path, *extra_flags: str) -> Path:
+def build_kernels(compiler: Compiler, instruction_set: str, soname: str, folder: Path) -> Path:
     """Graphs link to the library by its soname, so they find it wherever it was loaded from."""
 
     def run(*arguments: str | Path) -> None:
-        command = [compiler.command, *_FLAGS, *instruction_flags(instruction_set), *extra_flags, *arguments]
+        command = [compiler.command, *_FLAGS, *instruction_flags(instruction_set), *arguments]
         environment = os.environ | {"TMPDIR": str(folder), "LC_ALL": "C"}
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
         if done.returncode:
@@ -62,7 +62,12 @@ class Kernels:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._library = ctypes.CDLL(str(path))
+        try:
+            self._library = ctypes.CDLL(str(path))
+        except OSError as cause:
+            raise CompilationError(
+                f"The compiled kernels can't be loaded: {cause}. Set OPTIMUM_EXT_CACHE to a folder that may hold code."
+            ) from cause
         self._library.oe_take_error.restype = ctypes.c_char_p
 
     def take_error(self) -> str:

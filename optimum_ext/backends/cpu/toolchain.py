@@ -60,6 +60,16 @@ def runnable_instruction_sets() -> list[str]:
     return [name for name, needs in INSTRUCTION_SETS.items() if cpu_features().issuperset(needs)]
 
 
+@cache
+def best_instruction_set(compiler: Compiler | None) -> str:
+    """The best that the CPU runs and the compiler knows."""
+    for name in runnable_instruction_sets():
+        command = [compiler.command, *instruction_flags(name), "-E", "-x", "c++", os.devnull] if compiler else None
+        if command is None or subprocess.run(command, capture_output=True).returncode == 0:
+            return name
+    return "generic"
+
+
 def instruction_flags(name: str) -> list[str]:
     return [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[name]]
 
