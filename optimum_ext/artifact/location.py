@@ -7,11 +7,25 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import utils as hub_settings
 
 from .._files import is_disk_full
 from ..configs.loading import LoadOptions
 from ..errors import CheckpointError, DiskFullError, InputError
 from .atomic import recover
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """For the small files. The Hub's client would draw bars even when all of them are already here."""
+    was_on = not hub_settings.are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
+    if was_on:
+        hub_settings.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if was_on:
+            hub_settings.enable_progress_bars()
 
 
 class Location:
@@ -61,12 +75,12 @@ class Location:
 
     def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
         options = self._options
-        with self._reaching_hub(f"{self.id!r} is not a folder"):
+        with self._reaching_hub(f"{self.id!r} is not a folder"), _without_progress_bars():
             return Path(
                 huggingface_hub.snapshot_download(
                     self.id,
                     revision=revision,
-                    allow_patterns=[os.path.join(options.subfolder or "", pattern) for pattern in patterns],
+                    allow_patterns=["config.json", *(os.path.join(options.subfolder or "", name) for name in patterns)],
                     token=options.token,
                     cache_dir=options.cache_dir,
                     local_files_only=options.local_files_only,

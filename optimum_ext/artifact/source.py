@@ -41,6 +41,12 @@ class Source:
     def json(self, name: str) -> dict[str, Any]:
         return parse_json(self.small_files[name], f"{name} of {self.label}", self.error)
 
+    def check_json(self) -> None:
+        """Parse the tokenizer's files too, which opening leaves out for speed."""
+        for name in self.small_files:
+            if name.endswith(".json"):
+                self.json(name)
+
     def open_tensors(self) -> TensorFiles:
         if self.manifest is None:
             return TensorFiles([self._need(name) for name in self._checkpoint_files()], self.label, self.error)
@@ -67,7 +73,8 @@ class Source:
         return sum((folder / name).exists() for name in (CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FOLDER)) >= 2
 
     def _need(self, name: str) -> Path:
-        if path := self.location.fetch(name):
+        path = self.location.folder / name  # a small file came with the first download if there is one
+        if path.is_file() or (name.endswith(".safetensors") and self.location.fetch(name)):
             return path
         if self.error is ArtifactError:
             raise ArtifactError(f"The artifact {self.label} has no {name}. Copy or export it again.")
@@ -82,7 +89,7 @@ class Source:
             data = decode(data).encode()
         except UnicodeError as cause:
             raise self.error(f"{path.name} of {self.label} is not text: {cause}.") from cause
-        if path.suffix == ".json" and path.name not in ("tokenizer.json", "vocab.json"):  # too large to parse twice
+        if path.suffix == ".json" and path.name not in ("tokenizer.json", "vocab.json"):
             parse_json(data, f"{path.name} of {self.label}", self.error)
         return data
 
@@ -100,8 +107,7 @@ class Source:
         listed = [name for name in self.manifest.files if name == CONFIG_NAME or is_small_file(name)]
         for name in dict.fromkeys((*listed, *self.small_files)):
             if name not in listed or not self.manifest.matches(name, self._need(name)):
-                if name in self.small_files and name.endswith(".json"):
-                    self.json(name)
+                self.check_json()
                 what = "changed" if name in listed else "added"
                 warnings.warn(f"{name} of {self.label} was {what} after export. Using it as it is.", stacklevel=2)
 

@@ -1,6 +1,7 @@
 """Flags, generated from the settings classes. They pass on text, which those classes read and check."""
 
 import argparse
+import itertools
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from ..configs.files import read_config_file
 from ..configs.loading import ALIASES, NOT_BUILT, LoadOptions
 from ..configs.neuron_config import NeuronConfig
 from ..configs.nxd import NxDNeuronConfig
+from ..configs.validated import suggest
 from ..errors import ConfigError
 
 
@@ -39,6 +41,19 @@ def add_flags(
         group.add_argument(shown, dest=name, default=argparse.SUPPRESS, help=text, **options)
         if others:
             group.add_argument(*others, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
+
+
+def refuse_unknown_flags(parser: argparse.ArgumentParser) -> None:
+    """By name, with the nearest right one. argparse would only list them, under the root command's usage."""
+    parse, known = parser.parse_known_args, parser._option_string_actions
+
+    def checked(arguments: Any = None, namespace: Any = None) -> Any:
+        for word in itertools.takewhile("--".__ne__, arguments or ()):
+            if (flag := word.partition("=")[0]).startswith("--") and " " not in flag and flag not in known:
+                parser.error(f"this version has no flag {flag}.{suggest(flag, known)}")
+        return parse(arguments, namespace)
+
+    parser.parse_known_args = checked  # type: ignore[assignment,method-assign]
 
 
 def given(arguments: argparse.Namespace, cls: type[BaseModel]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from .._progress import logger
 from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
 from . import benchmark, export, generate
+from .flags import refuse_unknown_flags
 
 COMMANDS = {"export": export, "generate": generate, "benchmark": benchmark}
 
@@ -27,6 +28,7 @@ def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
     command.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON value.")
     parser.add_argument("--debug", action="store_true", help="On an error, show its traceback.")
+    refuse_unknown_flags(parser)
 
 
 def run(command: ModuleType, arguments: argparse.Namespace) -> int:
@@ -65,7 +67,8 @@ def _drop_output() -> None:
 @contextmanager
 def _reporting() -> Iterator[None]:
     """Progress and warnings go to stderr as plain lines, and SIGTERM unwinds, so that nothing half-written stays."""
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler, level, propagates = logging.StreamHandler(), logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

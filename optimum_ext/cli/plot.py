@@ -37,7 +37,10 @@ def plot(timings: Sequence["Timing"], title: str, path: Path) -> None:
     figure.suptitle(title, parse_math=False)
     for index, (name, values) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), index, title=name, xlabel="batch")
-        axes.bar_label(axes.bar([str(timing.batch) for timing in timings], values), fmt="%.0f")
+        axes.bar_label(
+            axes.bar([str(timing.batch) for timing in timings], values),
+            fmt=lambda value: f"{value:,.{0 if value >= 100 else 1}f}",
+        )
         axes.margins(y=0.12)
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower())

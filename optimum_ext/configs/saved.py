@@ -19,6 +19,11 @@ def to_saved(
     return head | values | {_SET_KEY: sorted(set_by_user), _WORKED_OUT_KEY: worked_out}
 
 
+def _same(a: object, b: object) -> bool:
+    """An editor may have put a number in quotes."""
+    return a == b or str(a).lower() == str(b).lower()
+
+
 def read_saved(data: Mapping[str, Any], cls: type[BaseModel]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values that the user set, and those that had been worked out.
 
@@ -27,8 +32,8 @@ def read_saved(data: Mapping[str, Any], cls: type[BaseModel]) -> tuple[dict[str,
     """
     values = dict(data)
     values.pop(CLASS_KEY, None)
-    version = str(values.pop(_VERSION_KEY, FORMAT_VERSION))
-    if version != str(FORMAT_VERSION):
+    version = values.pop(_VERSION_KEY, FORMAT_VERSION)
+    if not _same(version, FORMAT_VERSION):
         raise ArtifactError(
             f"This config has format {version}, but this version reads format {FORMAT_VERSION}. Upgrade optimum-ext."
         )
@@ -39,6 +44,6 @@ def read_saved(data: Mapping[str, Any], cls: type[BaseModel]) -> tuple[dict[str,
         raise ConfigError(f"A setting's name must be text, but {unnamed[0]!r} isn't.")
 
     def is_untouched(name: str) -> bool:
-        return name in cls.model_fields and values[name] == worked_out.get(name, cls.model_fields[name].default)
+        return name in cls.model_fields and _same(values[name], worked_out.get(name, cls.model_fields[name].default))
 
     return {name: values[name] for name in values if name in set_by_user or not is_untouched(name)}, worked_out

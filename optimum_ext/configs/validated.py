@@ -22,9 +22,13 @@ Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_switch)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_switch)]
 
 
+_MEANT = {"gpu": "cuda", "device": "target", "device_map": "target"}
+
+
 def suggest(word: object, options: Iterable[str]) -> str:
     """A sentence that offers the nearest option, or nothing if none is near."""
-    nearest = difflib.get_close_matches(str(word).lower(), list(options), n=1, cutoff=0.5)
+    word, options = str(word).lower(), list(options)
+    nearest = [_MEANT[word]] if _MEANT.get(word) in options else difflib.get_close_matches(word, options, 1, 0.65)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
@@ -53,6 +57,8 @@ class Validated(BaseModel):
             return f"{reason}."
         name, value = problem["loc"][0], problem["input"]
         if problem["type"] == "extra_forbidden":
-            return f"{cls.__name__} has no setting {name!r}.{suggest(name, cls.model_fields)}"
+            owners = [other.__name__ for other in cls.__subclasses__() if name in other.model_fields]
+            advice = f" {owners[0]} has." if owners else suggest(name, cls.model_fields)
+            return f"{cls.__name__} has no setting {name!r}.{advice}"
         options = problem["ctx"]["expected"].split("'")[1::2] if problem["type"] == "literal_error" else []
         return f"{name}={value!r} is not valid: {reason}.{suggest(value, options)}"

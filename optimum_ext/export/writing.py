@@ -22,6 +22,7 @@ def export_artifact(plan: Plan, folder: str | os.PathLike[str], overwrite: bool)
     """Compile and write without ever holding the model. Whatever is quick to refuse is refused first."""
     check_runnable(plan)
     destination = check_destination(folder, overwrite, plan.weight_bytes)
+    plan.source.check_json()
     tensors = CheckedTensors(plan)
     backend = compile_plan(plan)
     return (

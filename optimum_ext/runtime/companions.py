@@ -44,6 +44,7 @@ class Companions:
             try:
                 return AutoTokenizer.from_pretrained(folder, trust_remote_code=source.options.trust_remote_code)
             except Exception as cause:  # the tokenizers library raises the base class
+                source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
 
     def small_files(self) -> dict[str, bytes]:

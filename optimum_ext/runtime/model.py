@@ -123,6 +123,16 @@ class NeuronModelForCausalLM:
         """For code written for transformers: there is no other mode."""
         return self
 
+    def to(self, device: str | torch.device) -> Self:
+        """For code written for transformers: a model stays where it was loaded."""
+        wanted = torch.device(device) if isinstance(device, str | torch.device) else None
+        if wanted is None or wanted.type != self.device.type or wanted.index not in (None, 0):
+            raise UnsupportedSettingError(
+                f"This model is on the {self.device.type} and can't be moved to {device}. "
+                "Load it again with another target or torch_dtype."
+            )
+        return self
+
     def generate(
         self,
         inputs: Tensor | None = None,

@@ -4,6 +4,8 @@ import copy
 import os
 from typing import Any
 
+import torch
+import transformers
 from transformers import AutoTokenizer, TextGenerationPipeline
 
 from ..configs.loading import KEYWORDS
@@ -35,14 +37,19 @@ def pipeline(
         raise UnsupportedSettingError(f"The task {task!r} isn't supported. Use {_TASK!r}.")
     if model is None:
         raise InputError("pipeline needs a model: a checkpoint, an artifact or a loaded NeuronModelForCausalLM.")
-    for name in options.keys() & {"device", "device_map"}:
-        raise UnsupportedSettingError(f"pipeline doesn't support {name}. Use target='cpu' or target='cuda'.")
+    device = options.pop("device", None) if "device" in options else options.pop("device_map", "auto")
     loading = {name: options.pop(name) for name in options.keys() & {*KEYWORDS, "neuron_config", "export", "config"}}
+    if device not in (None, "auto"):
+        device = torch.device("cpu" if device == -1 else f"cuda:{device}" if isinstance(device, int) else device)
     if isinstance(model, NeuronModelForCausalLM):
         if late := sorted((loading.keys() - {"batch_size"}) | (model_kwargs or {}).keys()):
             raise InputError(f"{late[0]} is an option of loading, but the model is already loaded.")
     else:
+        if isinstance(device, torch.device):
+            loading.setdefault("target", device.type)
         model = NeuronModelForCausalLM.from_pretrained(model, **(model_kwargs or {}), **loading)
+    if isinstance(device, torch.device):
+        model.to(device)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = AutoTokenizer.from_pretrained(tokenizer)
     tokenizer = copy.deepcopy(model.tokenizer if tokenizer is None else tokenizer)  # its padding is changed below
@@ -51,6 +58,8 @@ def pipeline(
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     options["batch_size"] = loading.get("batch_size") or (model.neuron_config.batch_size if tokenizer.pad_token else 1)
+    if transformers.__version__.startswith("4."):  # it would look for a torch base class to tell
+        options["framework"] = "pt"
     built = _Pipeline(model=model, tokenizer=tokenizer, task=task, device=model.device, **options)
     tokenizer.padding_side = model.neuron_config.padding_side
     return built

@@ -134,6 +134,7 @@ def test_benchmark_reports_and_plots_each_batch(cli, llama, tmp_path, monkeypatc
         (["generate", "--prompt", "x", "--temperature", "-1"], None, 2, "temperature"),
         (["benchmark", "--plot", "chart.txt"], None, 2, ".png"),
         (["benchmark", "--prompt_length", 600], None, 2, "sequence_length=512"),
+        (["export", "out"], lambda folder: (folder / "tokenizer.json").write_text("{"), 3, "tokenizer.json"),
         (["export", "out"], lambda folder: (folder / "config.json").unlink(), 3, "no config.json"),
         (["export", "out"], lambda folder: edit_tensors(folder, lambda all_: all_.pop("lm_head.weight")), 3, "lm_head"),
         (["export", "out"], lambda folder: edit_json(folder / "config.json", model_type="t5"), 3, "llama, qwen2"),
@@ -148,6 +149,12 @@ def test_an_error_is_one_message_with_its_exit_code(arguments, spoil, code, mess
     (line,) = [line for line in err.splitlines() if not line.startswith(("Loading", "Compiling"))]
     assert (exit_code, out, line.startswith("error: "), message in line) == (code, "", True, True)
     assert list(checkpoint.parent.iterdir()) == [checkpoint]
+
+
+def test_an_unknown_flag_is_named_with_the_nearest_right_one(cli, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli("export", "-m", "model", "--batchsize=2", "out")
+    assert "no flag --batchsize. Did you mean '--batch" in capsys.readouterr().err
 
 
 def test_debug_adds_the_traceback_and_keeps_the_exit_code(cli, artifact):

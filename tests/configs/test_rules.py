@@ -61,6 +61,8 @@ def test_a_config_is_frozen_and_hashable():
     ("given", "message"),
     [
         ({"batchsize": 2}, "'batchsize'.*'batch_size'"),
+        ({"target": "gpu"}, "Did you mean 'cuda'"),
+        ({"qkv_kernel_enabled": True}, "NxDNeuronConfig has"),
         ({"target": "trn"}, "target='trn'.*Did you mean 'trn"),
         ({"torch_dtype": "bfloat"}, "torch_dtype.*Did you mean 'bfloat16'"),
         ({"torch_dtype": torch.int8}, "torch_dtype"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from tests.checkpoints import EOS, assert_each_row_as_if_alone, build, edit_json, edit_tensors, prompt
+from tests.checkpoints import EOS, SMOL, assert_each_row_as_if_alone, build, edit_json, edit_tensors, prompt
 
 load = NeuronModelForCausalLM.from_pretrained
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
@@ -122,6 +122,11 @@ def test_a_missing_checkpoint_is_named(tmp_path):
         load(tmp_path / "absent")
     with pytest.raises(errors.CheckpointError, match=r"'nobody/nothing'.*local_files_only"):
         load("nobody/nothing", local_files_only=True)
+
+
+def test_a_missing_subfolder_on_the_hub_is_named():
+    with pytest.raises(errors.CheckpointError, match=f"{SMOL}/absent has no config.json"):
+        load(SMOL, subfolder="absent")
 
 
 def test_a_subfolder_is_read(checkpoint, reference):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -138,9 +139,9 @@ class CpuBackend:
             if is_disk_full(cause):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from cause
             lines = str(cause).strip().splitlines() or [repr(cause)]
-            reason = next((line for line in lines if "error:" in line), lines[0])
+            reason = next((line for line in lines if re.search(r"error:|ld: ", line)), lines[0])
             raise CompilationError(
-                f"Compiling {what} failed: {reason.strip()}. It takes a C++17 compiler with OpenMP. "
+                f"Compiling {what} failed: {reason.strip()}. It takes a C++20 compiler with OpenMP; "
                 "enforce_eager=True runs without one."
             ) from cause
 

@@ -6,7 +6,8 @@ import shutil
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,6 +17,7 @@ import torch._inductor
 from torch import Tensor
 from torch._inductor.utils import fresh_cache
 from torch.export import Dim
+from torch.utils import cpp_extension
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...ops.graph import Graph, Operand
@@ -43,7 +45,7 @@ class _Flat(torch.nn.Module):
 
 def compile_graph(graph: Graph, shape_of: ShapeOf, compiler: Compiler, library: Path, folder: Path) -> Path:
     """Leave in the folder a shared library that takes any value of each named size."""
-    # inductor doesn't quote the paths in its commands, so it can't work in a folder whose name has a space.
+    # inductor doesn't quote the paths in its commands, so all of them must lead through a folder with a plain name.
     parent = None if shlex.quote(tempfile.gettempdir()) == tempfile.gettempdir() else "/tmp"
     with tempfile.TemporaryDirectory(prefix="optimum-ext-", dir=parent) as scratch:
         return Path(shutil.copy(_compile(graph, shape_of, compiler, library, Path(scratch)), folder))
@@ -71,10 +73,24 @@ def _compile(graph: Graph, shape_of: ShapeOf, compiler: Compiler, library: Path,
         "cpp.dynamic_threads": True,
         "cpp.vec_isa_ok": True,  # skips trial builds that take longer than the graph's own
     }
+    with _ONE_AT_A_TIME, _working_in(folder), torch.inference_mode(False), torch.no_grad():
+        examples = tuple(map(example, shapes, module.operands))
+        program = torch.export.export(module, examples, dynamic_shapes=(dynamic,))
+        return Path(str(torch._inductor.aot_compile(program.module(), examples, options=options)))
+
+
+@contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    """Have inductor keep its files in the folder, and find its libraries through it."""
+    (folder / "torch").symlink_to(cpp_extension.TORCH_LIB_PATH)
     search_path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LIBRARY_PATH"))))
-    with _ONE_AT_A_TIME, mock.patch.dict(os.environ, LIBRARY_PATH=search_path), warnings.catch_warnings():
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, LIBRARY_PATH=search_path))
+        stack.enter_context(mock.patch.object(cpp_extension, "TORCH_LIB_PATH", str(folder / "torch")))
+        stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # torch's notes to itself about deprecations
-        with fresh_cache(dir=str(folder), delete=False), torch.inference_mode(False), torch.no_grad():
-            examples = tuple(map(example, shapes, module.operands))
-            program = torch.export.export(module, examples, dynamic_shapes=(dynamic,))
-            return Path(str(torch._inductor.aot_compile(program.module(), examples, options=options)))
+        stack.enter_context(fresh_cache(dir=str(folder), delete=False))
+        try:
+            yield
+        finally:
+            stack.close()  # as if all went well: fresh_cache would log that it keeps a folder which is about to go
