@@ -111,8 +111,8 @@ def _run_in_step(
         scores: Any = logits.clone()
         tokens = torch.full((len(requests),), padding, device="cpu")
         for row, request in live.items():
-            logits[row] = request.logits[-1]
-            scores.numpy()[row] = penalise(logits.numpy()[row], request.draw())
+            logits[row] = scores[row] = request.logits[-1]
+            penalise(scores.numpy()[row], request.draw())
         if hooks.processors:
             processed = hooks.processors(ids.to(batch.device), scores.to(batch.device))
             scores = processed.detach().to("cpu", torch.float32, copy=True)

@@ -15,17 +15,19 @@ _COLDEST = 1e-5  # a lower temperature is greedy
 
 
 def sample(logits: Scores, draw: Draw) -> Outcome:
-    token = pick(warp(penalise(logits, draw), draw.params), draw)
+    """Uses the logits up."""
     count = draw.params.logprobs
+    token = pick(warp(penalise(logits if count is None else logits.copy(), draw), draw.params), draw)
     return Outcome(token, None if count is None else _logprobs(logits, token, count))
 
 
-def penalise(logits: Scores, draw: Draw) -> Scores:
-    params, scores = draw.params, logits.copy()
+def penalise(scores: Scores, draw: Draw) -> Scores:
+    """In place."""
+    params = draw.params
     penalty, reach = params.repetition_penalty or 1, params.repeat_last_n
     if penalty != 1 and reach != 0:
         seen = np.array(draw.tokens if reach is None or reach < 0 else draw.tokens[-reach:], dtype=np.int64)
-        scores[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
     if params.presence_penalty or params.frequency_penalty:
         seen, times = np.unique(np.asarray(draw.tokens[draw.prompt_length :], int), return_counts=True)
         scores[seen] -= params.presence_penalty + params.frequency_penalty * times

@@ -78,9 +78,11 @@ def test_a_step_neither_copies_the_pool_nor_touches_pages_that_are_not_in_use(ll
     assert faults * resource.getpagesize() < pool_bytes / 10
 
 
-def test_a_bad_index_inside_a_compiled_graph_is_an_error(model):
+def test_a_bad_index_inside_a_compiled_graph_is_an_error_and_leaves_the_threads_as_they_were(model):
+    threads = torch.get_num_threads()
     with pytest.raises(errors.StepError, match=r"block graph failed.*a slot is out of range"):
         model._core._executor.step([Row([5], 0, 1, [10**6], Want.NOTHING, None)])
+    assert torch.get_num_threads() == threads
 
 
 def test_named_weights_stay_unpacked(llama, reference, tmp_path):

@@ -26,7 +26,7 @@ CHI_SQUARE_AT_ONE_IN_1000 = {1: 10.83, 2: 13.82, 3: 16.27, 4: 18.47}  # by degre
 def test_draws_follow_the_distribution(options, weights, varying):
     params, draws = SamplingParams(**({"temperature": 1} | options)), 3000
     each = [Draw(params, [0], 1, n, ()) if varying == "seed" else Draw(params, [0] * n, 0, 0, ()) for n in range(draws)]
-    counts = Counter(sample(LOGITS, draw).token for draw in each)
+    counts = Counter(sample(LOGITS.copy(), draw).token for draw in each)
     expected = {token: draws * weight / weights.sum() for token, weight in enumerate(weights) if weight}
     assert counts.keys() == expected.keys()
     statistic = sum((counts[token] - count) ** 2 / count for token, count in expected.items())
@@ -35,7 +35,7 @@ def test_draws_follow_the_distribution(options, weights, varying):
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1e-6}, {"temperature": 1, "top_p": 0}])
 def test_a_cold_draw_is_greedy(options):
-    assert {sample(LOGITS, Draw(SamplingParams(**options), [0], 1, seed, ())).token for seed in range(20)} == {1}
+    assert {sample(LOGITS.copy(), Draw(SamplingParams(**options), [0], 1, seed, ())).token for seed in range(20)} == {1}
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from .kernels import SOURCES, Kernels, build_kernels
 from .toolchain import Compiler, best_instruction_set, describe_machine, find_compiler, short_digest, source_digest
 
 _PACKAGE = Path(__file__).parents[2]
+_SMALL_STEP_TOKENS = 16
 _TRACED_FOLDERS = ("ops", "modeling", "backends/cpu")
 
 
@@ -84,9 +85,13 @@ class CpuBackend:
 
         def call(*inputs: Tensor) -> Tensor:
             try:
+                if inputs[0].shape[0] <= _SMALL_STEP_TOKENS:
+                    kernels.begin_small_step()
                 return run([*leaves, *inputs])[0]
             except RuntimeError as cause:
                 raise StepError(f"The {graph.name} graph failed: {kernels.take_error() or cause}.") from cause
+            finally:
+                kernels.end_small_step()
 
         return call
 

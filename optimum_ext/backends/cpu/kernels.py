@@ -69,6 +69,9 @@ class Kernels:
                 f"The compiled kernels can't be loaded: {cause}. Set OPTIMUM_EXT_CACHE to a folder that may hold code."
             ) from cause
         self._library.oe_take_error.restype = ctypes.c_char_p
+        # Between these two, only the kernels use more than one thread.
+        self.begin_small_step = self._library.oe_begin_small_step
+        self.end_small_step = self._library.oe_end_small_step
 
     def take_error(self) -> str:
         """What this thread's last failed call objected to, once."""

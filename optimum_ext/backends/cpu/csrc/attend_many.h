@@ -42,8 +42,11 @@ class QueryPanel {
     const int64_t earliest = position(0), latest = position(count_ - 1);
     for (int64_t key = task_.first_key(earliest); key <= latest; key += kKeysPerBlock) {
       const int64_t count = std::min(kKeysPerBlock, latest + 1 - key);
-      stage_block(key, count);
+      stage_keys(key, count);
+      task_.prefetch(kValue, key, count);
       score(key, count, key + round_up(count, kAttentionRows) - 1 > earliest || key < task_.first_key(latest));
+      stage_values(key, count);
+      task_.prefetch(kKey, key + count, std::min(kKeysPerBlock, latest + 1 - key - count));
       accumulate(count);
     }
     for (int s = 0; s * kLanes < count_; ++s) {
@@ -89,22 +92,29 @@ class QueryPanel {
     for (int s = 0; s < kQueryStrips; ++s) peak_[s] = splat(kMasked / 2), total_[s] = Vec{};
   }
 
-  // keys_ as [key, word of the head]; values_ as [word of keys, head].
-  void stage_block(int64_t key, int64_t count) {
+  // As [key, word of the head], padded with zeros to whole tiles.
+  void stage_keys(int64_t key, int64_t count) {
+    const int64_t size = size_, width = width_;
+    if constexpr (kNative) {
+      auto* keys = reinterpret_cast<typename F::Stored*>(keys_);
+      task_.each(kKey, key, count, [&](int64_t i, const auto* vector) {
+        int64_t d = 0;
+        for (; d + 2 * kLanes <= size; d += 2 * kLanes) store(keys + i * width + d, load(vector + d));
+        if (d < width)
+          std::fill(std::copy(vector + d, vector + size, keys + i * width + d), keys + (i + 1) * width, 0.f);
+      });
+    } else {
+      task_.widen(kKey, key, count, width, keys_);
+    }
+    std::fill(keys_ + count * width / kPer, keys_ + round_up(count, kAttentionRows) * width / kPer, 0.f);
+  }
+
+  // As [word of keys, head].
+  void stage_values(int64_t key, int64_t count) {
     if constexpr (kNative) {
       const int64_t size = size_, width = width_;
-      auto* keys = reinterpret_cast<typename F::Stored*>(keys_);
       float* values = values_;
       const typename F::Stored* vectors[kKeysPerBlock];
-      task_.each(kKey, key, count, [&](int64_t i, const auto* vector) {
-        for (int64_t d = 0; d < width; d += 2 * kLanes) {
-          if (d + 2 * kLanes <= size) {
-            store(keys + i * width + d, load(vector + d));
-          } else {
-            std::fill(std::copy(vector + d, vector + size, keys + i * width + d), keys + (i + 1) * width, 0.f);
-          }
-        }
-      });
       task_.each(kValue, key, count, [&](int64_t i, const auto* vector) { vectors[i] = vector; });
       for (int64_t i = 0; i < count; i += 2) {
         const bool alone = i + 1 == count;  // its partner has no weight, so it may be any finite vector
@@ -115,10 +125,8 @@ class QueryPanel {
         }
       }
     } else {
-      task_.widen(kKey, key, count, width_, keys_);
       task_.widen(kValue, key, count, width_, values_);
     }
-    std::fill(keys_ + count * width_ / kPer, keys_ + round_up(count, kAttentionRows) * width_ / kPer, 0.f);
   }
 
   // Leaves the block's softmax weights in scores_, as words, and in fade_ what earlier blocks' sums shrink by.

@@ -41,8 +41,8 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, double scale
   const Scratch scratch(
       4 * std::max(floats_to_attend_one(group, pool.head_size, longest), floats_to_attend_many(pool.head_size)));
 
-  // A piece is one token, or one panel of queries, through one KV head. A row's last panels cost the most, so they go
-  // first.
+  // A piece is one token, or one panel of queries, through one KV head. In the order of the tokens, so that a thread
+  // mostly gets those that are already in its cache.
   struct Piece {
     int64_t row, head, first;
     bool panel;
@@ -50,10 +50,8 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, double scale
   std::vector<Piece> pieces;
   for (int64_t row = 0; row < rows.count; ++row) {
     const bool panel = rows.length[row] > 1 && rows.length[row] * group >= kLanes;
-    for (int64_t head = 0; head < pool.heads; ++head) {
-      for (int64_t i = panel ? ceil_div(rows.length[row] * group, kQueries) : rows.length[row]; i-- > 0;) {
-        pieces.push_back({row, head, panel ? i * kQueries : i, panel});
-      }
+    for (int64_t first = 0; first < rows.length[row] * (panel ? group : 1); first += panel ? kQueries : 1) {
+      for (int64_t head = 0; head < pool.heads; ++head) pieces.push_back({row, head, first, panel});
     }
   }
 
@@ -92,7 +90,7 @@ void write(const Pool<F>& pool, const Tensor& keys, const Tensor& values, const 
   for (int64_t i = 0; i < tokens; ++i) {
     require(slots[i] >= 0 && slots[i] < pool.pages * pool.page_size, "a slot", "is out of range");
   }
-#pragma omp parallel for if (tokens > 4)
+#pragma omp parallel for
   for (int64_t i = 0; i < tokens; ++i) {
     const int64_t page = slots[i] / pool.page_size, slot = slots[i] % pool.page_size;
     for (int half : {kKey, kValue}) {

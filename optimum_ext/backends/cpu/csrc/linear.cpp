@@ -94,7 +94,7 @@ struct Product {
   // Threads split the rows as far as those allow, and the columns beyond that.
   void run() const {
     const int64_t most_rows = std::max(kLeastRowsToSplit, kBlockBytes / (words() * 4));
-    const int64_t groups = std::clamp<int64_t>(rows / kLeastRowsToSplit, 1, omp_get_max_threads());
+    const int64_t groups = std::clamp<int64_t>(rows / kLeastRowsToSplit, 1, thread_count());
     const int64_t blocks = round_up(ceil_div(rows, most_rows), groups), per_block = ceil_div(weight.strips(), kOutputs);
     const int64_t staged_words = ceil_div(rows, blocks) * words();
     const int64_t spare = weight.packed() && up.packed() ? 0 : kStrips * weight.strip_size() * sizeof(Stored);

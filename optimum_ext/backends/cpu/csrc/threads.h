@@ -11,6 +11,12 @@
 
 namespace oe {
 
+// While a small step runs, OpenMP's own thread count is 1, so that a graph's loops over a few vectors don't wake the
+// other threads. The kernels, which are worth threading at any size, then take their count from here.
+inline thread_local int threads_set_aside = 0;
+
+inline int thread_count() { return threads_set_aside ? threads_set_aside : omp_get_max_threads(); }
+
 // Part `index` of `count` things cut into `parts` runs whose lengths differ by one at most.
 struct Share {
   Share(int64_t count, int64_t parts, int64_t index)
@@ -28,9 +34,9 @@ void for_each_item(int64_t count, Work work) {
   struct alignas(128) Cursor {
     std::atomic<int64_t> taken{0};
   };
-  const int64_t shares = std::min<int64_t>(omp_get_max_threads(), count);
+  const int64_t shares = std::min<int64_t>(thread_count(), count);
   std::vector<Cursor> cursors(shares);
-#pragma omp parallel if (shares > 1)
+#pragma omp parallel num_threads(thread_count()) if (shares > 1)
   {
     int64_t visited = omp_get_thread_num() < shares ? 0 : shares;
     const auto claim = [&] {
@@ -57,7 +63,7 @@ class Scratch {
  public:
   explicit Scratch(int64_t bytes_per_thread) : lines_(ceil_div(bytes_per_thread, sizeof(Line))) {
     static thread_local std::vector<Line> memory;
-    const size_t needed = lines_ * omp_get_max_threads();
+    const size_t needed = lines_ * thread_count();
     if (memory.size() < needed) memory.resize(needed);
     base_ = memory.data();
   }

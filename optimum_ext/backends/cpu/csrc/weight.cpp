@@ -3,12 +3,6 @@
 
 using namespace oe;
 
-OE_EXPORT const char* oe_take_error() {
-  static thread_local std::string taken;
-  taken = std::exchange(last_error, {});
-  return taken.c_str();
-}
-
 OE_EXPORT void oe_packed_shape(int64_t columns, int64_t depth, bool bfloat16, int64_t shape[4]) {
   const int64_t pair = bfloat16 ? BFloat16::kPair : 1;
   shape[0] = ceil_div(columns, kLanes), shape[1] = round_up(depth, kDepthMultiple) / pair;
@@ -39,7 +33,7 @@ OE_EXPORT AOTITorchError aoti_torch_cpu_embed(AtenTensorHandle tokens_handle, At
     table.with_format([&](auto format) {
       const Weight<decltype(format)> weight(table, vocabulary, width);
       float* out = Tensor::allocate(count, width, result);
-#pragma omp parallel for if (count > 1)
+#pragma omp parallel for
       for (int64_t i = 0; i < count; ++i) {
         for (int64_t k = 0; k < width; ++k) out[i * width + k] = weight.at(ids[i], k);
       }
