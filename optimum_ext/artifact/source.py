@@ -105,11 +105,12 @@ class Source:
         if self.manifest is None:
             return
         listed = [name for name in self.manifest.files if name == CONFIG_NAME or is_small_file(name)]
-        for name in dict.fromkeys((*listed, *self.small_files)):
-            if name not in listed or not self.manifest.matches(name, self._need(name)):
-                self.check_json()
-                what = "changed" if name in listed else "added"
-                warnings.warn(f"{name} of {self.label} was {what} after export. Using it as it is.", stacklevel=2)
+        edits = {name: "changed" for name in listed if not self.manifest.matches(name, self._need(name))}
+        edits |= {name: "added" for name in self.small_files if name not in listed}
+        if edits:
+            self.check_json()
+        for name, what in edits.items():
+            warnings.warn(f"{name} of {self.label} was {what} after export. Using it as it is.", stacklevel=2)
 
     def _checkpoint_files(self) -> list[str]:
         index = self.location.folder / _INDEX_NAME

@@ -28,7 +28,7 @@ class Core:
         """Queue a request, unless it could never run. With ALL_LOGITS it only reads its prompt."""
         limits, generates = self.limits, want is not Want.ALL_LOGITS
         self._check_prompt(prompt, generates)
-        self.check_tokens(params.logit_bias or (), "logit_bias")
+        self._check_tokens(params.logit_bias or (), "logit_bias")
         max_length = min(limits.sequence_length, len(prompt) + (params.max_tokens or limits.sequence_length))
         capacity = limits.pages * limits.page_size
         if params.max_tokens is None:
@@ -85,7 +85,7 @@ class Core:
         with self.lock:
             self._executor = None
 
-    def check_tokens(self, tokens: Iterable[int], name: str) -> None:
+    def _check_tokens(self, tokens: Iterable[int], name: str) -> None:
         for token in tokens:
             if not 0 <= token < self.limits.vocabulary:
                 raise InputError(
@@ -116,4 +116,4 @@ class Core:
                 f"The prompt has {length} tokens, but max_context_length={longest}. "
                 f"Shorten it, or load the model with max_context_length={length}."
             )
-        self.check_tokens(prompt, "The prompt")
+        self._check_tokens(prompt, "The prompt")

@@ -17,7 +17,7 @@ from .rules import refuse_unbuilt
 def check_runnable(plan: Plan) -> None:
     """Everything that can be refused before a weight is fetched or a graph compiled."""
     refuse_unbuilt(plan.config)
-    plan.graphs()
+    _ = plan.unpacked  # refuses a name that the model lacks
     require(
         not (plan.config.enforce_eager and plan.source.options.require_compiled),
         "require_compiled=True asks for compiled graphs, but enforce_eager=True. Use enforce_eager=False.",

@@ -35,8 +35,9 @@ def settle_config(
     given |= named
 
     dtype = given.get("torch_dtype") or chosen.get("torch_dtype") or _checkpoint_dtype(source)
-    chosen = choose(dtype, decoder.longest_sequence) | chosen | {"target": _best_target()}
-    if given.get("target") not in (None, *_usable_targets()) and not named.get("target"):
+    usable = _usable_targets()
+    chosen = choose(dtype, decoder.longest_sequence) | chosen | {"target": usable[0]}
+    if given.get("target") not in (None, *usable) and not named.get("target"):
         warnings.warn(
             f"{source.label} was made for {given.pop('target')}, which can't be used here. "
             f"Running on {chosen['target']}.",
@@ -60,11 +61,8 @@ def settle_config(
 
 
 def _usable_targets() -> tuple[str, ...]:
+    """Best first."""
     return ("cuda", "cpu") if torch.cuda.is_available() else ("cpu",)
-
-
-def _best_target() -> str:
-    return _usable_targets()[0]
 
 
 def _checkpoint_dtype(source: Source) -> str:
