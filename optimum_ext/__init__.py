@@ -1,7 +1,7 @@
 """Export Hugging Face language models to compiled graphs, and generate with them.
 
-The names below and `optimum_ext.errors` are the public interface. Each loads on first use, so importing the package
-loads neither torch nor transformers.
+The names below, `optimum_ext.errors` and `optimum_ext.modeling` are the public interface. Each loads on first use, so
+importing the package loads neither torch nor transformers.
 """
 
 import importlib
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .configs.nxd import NxDNeuronConfig
     from .engine.sampling_params import SamplingParams
     from .errors import IncompatibleConfigError
+    from .modeling.registry import register_architecture
     from .runtime.model import NeuronModelForCausalLM
     from .runtime.pipeline import pipeline
 
@@ -27,6 +28,7 @@ __all__ = [
     "__version__",
     "errors",
     "pipeline",
+    "register_architecture",
     "register_neuron_config",
 ]
 
@@ -37,6 +39,7 @@ _HOMES = {
     "NxDNeuronConfig": ".configs.nxd",
     "SamplingParams": ".engine.sampling_params",
     "pipeline": ".runtime.pipeline",
+    "register_architecture": ".modeling.registry",
     "register_neuron_config": ".configs.neuron_config",
 }
 

@@ -1,5 +1,7 @@
 """Every error that the package raises on purpose. The command line exits with the class's `exit_code`."""
 
+from typing import Any
+
 
 class OptimumExtError(Exception):
     exit_code = 1
@@ -67,3 +69,13 @@ class StepError(OptimumExtError, RuntimeError):
     """A step of the model failed."""
 
     exit_code = 7
+
+
+class ValidationError(OptimumExtError, RuntimeError):
+    """The model's logits differ from the reference's by more than its dtype explains."""
+
+    exit_code = 8
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report

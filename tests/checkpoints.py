@@ -1,6 +1,7 @@
 """Tiny random checkpoints, built by transformers, which is also the reference for what they compute."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -32,7 +33,7 @@ def build(folder, model_type="llama", seed=0, tokenizer=False, save=None, **opti
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        parameter.data.copy_(1 + 0.3 * noise if "norm" in name else 0.2 * noise)
+        parameter.data.copy_(1 + 0.3 * noise if re.search("norm|ln_", name) else 0.2 * noise)
     model.save_pretrained(folder, **(save or {}))
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)

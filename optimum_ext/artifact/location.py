@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import huggingface_hub
@@ -50,6 +51,27 @@ class Location:
             self.commit = root.name
         self.folder = root.absolute() / (options.subfolder or "")
         self.label = os.path.join(name, options.subfolder) if options.subfolder else os.fspath(name)
+
+    def has_any(self, names: Sequence[str]) -> bool:
+        """Without fetching one. Where the Hub can't be asked, only what is already here counts."""
+        with suppress(CheckpointError):
+            return any((self.folder / name).is_file() for name in names) or any(map(self._is_listed, names))
+        return False
+
+    def fetch_first(self, names: Sequence[str]) -> Path | None:
+        """Of files that stand for each other: one that is already here, or else the first that there is."""
+        here = (self.folder / name for name in names if (self.folder / name).is_file())
+        return next(here, None) or next((self.fetch(name) for name in names if self._is_listed(name)), None)
+
+    def _is_listed(self, name: str) -> bool:
+        return bool(self.commit) and os.path.join(self._options.subfolder or "", name) in self._listed
+
+    @cached_property
+    def _listed(self) -> list[str]:
+        with self._reaching_hub(f"The weights of {self.id} aren't downloaded"):
+            if self._options.local_files_only:
+                raise FileNotFoundError(self.id)
+            return huggingface_hub.list_repo_files(self.id, revision=self.commit, token=self._options.token)
 
     def fetch(self, name: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""

@@ -13,6 +13,7 @@ from ..errors import ArtifactError
 MANIFEST_NAME = "manifest.json"
 FORMAT_NAME, FORMAT_VERSION = "optimum-ext", 1
 WEIGHTS_FOLDER, GRAPHS_FOLDER = "weights", "graphs"
+REFERENCE_NAME = "reference/logits.safetensors"
 
 
 def digest(data: bytes) -> str:
@@ -32,11 +33,21 @@ class Entry(BaseModel):
     xxh3_128: str
 
 
+class Provenance(BaseModel):
+    """The options of loading that, with the config's checkpoint_id and checkpoint_revision, give the source again."""
+
+    subfolder: str | None = None
+    weight_file: str | None = None
+    base_model: str | None = None
+    config_overrides: list[dict[str, Any]] = []  # in the order in which they were applied
+
+
 class Manifest(BaseModel):
     format: str = FORMAT_NAME
     format_version: int = FORMAT_VERSION
     written_by: str = __version__
     toolchains: dict[str, dict[str, str]] = {}  # for each back end with graphs here, what they were built with
+    provenance: Provenance = Provenance()
     files: dict[str, Entry]
 
     @field_validator("files")

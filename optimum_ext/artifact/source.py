@@ -5,38 +5,74 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .._files import decode, parse_json
+from .._files import decode, dump_json, parse_json
 from ..configs.files import CONFIG_NAME, parse_settings
 from ..configs.loading import LoadOptions
 from ..configs.neuron_config import NeuronConfig
-from ..errors import ArtifactError, CheckpointError, ConfigError
+from ..configs.overrides import apply_overrides
+from ..errors import ArtifactError, CheckpointError, ConfigError, IncompatibleConfigError
+from .adapter import Adapter, MergedTensors
+from .checkpoint import find_tokenizer, find_weights
 from .location import Location
-from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Manifest
-from .names import MODEL_CONFIG_NAME, SMALL_FILES, is_small_file
-from .tensors import TensorFiles
+from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Manifest, Provenance
+from .names import (
+    ADAPTER_CONFIG_NAME,
+    MODEL_CONFIG_NAME,
+    SMALL_FILES,
+    VOCABULARY_FILES,
+    WEIGHT_FILES,
+    is_small_file,
+    is_tokenizer_file,
+)
+from .tensors import TensorFiles, Tensors
 
-_WEIGHTS_NAME, _INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
+_FIRST_FILES = (*SMALL_FILES, "model.safetensors.index.json", ADAPTER_CONFIG_NAME, MANIFEST_NAME, CONFIG_NAME)
 
 
 class Source:
-    """Opening one reads its small files alone. The weights are fetched and checked by `open_tensors`."""
+    """Opening one reads its small files, and an adapter. The weights are fetched and checked by `open_tensors`."""
 
     def __init__(self, name: str | os.PathLike[str], options: LoadOptions) -> None:
         self.options = options
-        self.location = Location(name, options, (*SMALL_FILES, _INDEX_NAME, MANIFEST_NAME, CONFIG_NAME))
+        self.location = Location(name, options, _FIRST_FILES)
         self.label, folder = self.location.label, self.location.folder
         self.error: type[ArtifactError | CheckpointError] = CheckpointError
+        self._adapted: tuple[Source, Adapter] | None = None
         try:
             if is_artifact := self._is_artifact():
                 self.error = ArtifactError
             self.manifest = Manifest.read(self._need(MANIFEST_NAME)) if is_artifact else None
-            self._need(MODEL_CONFIG_NAME)
             paths = [path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern))]
             self.small_files = {path.relative_to(folder).as_posix(): self._read_clean(path) for path in paths}
+            if not is_artifact and not options.weight_file and (folder / ADAPTER_CONFIG_NAME).exists():
+                self._adapt()
+            else:
+                self._need(MODEL_CONFIG_NAME)
             self.saved_config = self._read_saved_config() if is_artifact else None
             self._compare_small_files()
+            is_listed = self.manifest is not None and REFERENCE_NAME in self.manifest.files
+            self._kept = self._need_intact(REFERENCE_NAME).read_bytes() if is_listed else None
+            self._apply_options()
         except PermissionError as cause:
             raise self.error(f"Can't read {cause.filename}: {cause.strerror}.") from cause
+
+    @property
+    def provenance(self) -> Provenance:
+        options, overrides = self.options, [self.options.config_overrides] if self.options.config_overrides else []
+        if self.manifest:
+            earlier = self.manifest.provenance
+            return earlier.model_copy(update={"config_overrides": earlier.config_overrides + overrides})
+        path = Path(options.weight_file or "").expanduser()
+        return Provenance(
+            subfolder=options.subfolder,
+            weight_file=str(path.absolute()) if path.is_file() else options.weight_file,
+            base_model=self._adapted[0].location.id if self._adapted else None,
+            config_overrides=overrides,
+        )
+
+    def change_config(self, overrides: dict[str, Any]) -> None:
+        if overrides:
+            self.small_files[MODEL_CONFIG_NAME] = dump_json(apply_overrides(self.json(MODEL_CONFIG_NAME), overrides))
 
     def json(self, name: str) -> dict[str, Any]:
         return parse_json(self.small_files[name], f"{name} of {self.label}", self.error)
@@ -47,17 +83,20 @@ class Source:
             if name.endswith(".json"):
                 self.json(name)
 
-    def open_tensors(self) -> TensorFiles:
+    def open_tensors(self) -> Tensors:
+        if self._adapted:
+            return MergedTensors(self._adapted[0].open_tensors(), self._adapted[1])
         if self.manifest is None:
-            return TensorFiles([self._need(name) for name in self._checkpoint_files()], self.label, self.error)
-        paths = {name: self._need(name) for name in self.manifest.under(WEIGHTS_FOLDER)}
-        tensors = TensorFiles(list(paths.values()), self.label, self.error)
-        for name, path in paths.items():
-            if not self.manifest.matches(name, path):
-                raise ArtifactError(
-                    f"{name} of {self.label} doesn't match the manifest's digest. Copy or export the artifact again."
-                )
+            return TensorFiles(find_weights(self.location, self.options.weight_file), self.label, self.error)
+        names = self.manifest.under(WEIGHTS_FOLDER)
+        tensors = TensorFiles([self._need(name) for name in names], self.label, self.error)
+        for name in names:
+            self._need_intact(name)
         return tensors
+
+    def kept_reference(self) -> bytes | None:
+        """The reference logits of an artifact that has some, unless overrides have made it another model."""
+        return None if self.options.config_overrides else self._kept
 
     def trusted_graphs(self) -> list[Path]:
         """An artifact's compiled files are code, which runs only for a user who trusts it."""
@@ -65,10 +104,56 @@ class Source:
             return []
         return [path for name in self.manifest.under(GRAPHS_FOLDER) if (path := self.location.fetch(name))]
 
+    def _adapt(self) -> None:
+        """Put an adapter's own small files over those of its base."""
+        adapter, options, folder = Adapter(self.location), self.options, self.location.folder
+        if not options.base_model and self.location.has_any(WEIGHT_FILES):
+            raise CheckpointError(
+                f"{self.label} holds an adapter and whole weights, which may or may not have it merged in. Name the "
+                "adapter's base with base_model, or use the weights as they are by naming them with weight_file."
+            )
+        name = options.base_model or adapter.options.get("base_model_name_or_path")
+        if not name or not isinstance(name, str):
+            raise CheckpointError(f"The adapter {self.label} doesn't say what its base is. Name it with base_model.")
+        revision = None if options.base_model else adapter.options.get("revision")
+        try:
+            location = Location(name, options.elsewhere(revision), _FIRST_FILES)
+            if location.folder != folder and (location.folder / ADAPTER_CONFIG_NAME).exists():
+                raise CheckpointError(f"{name} is an adapter too.")
+            own = location.fetch_first(WEIGHT_FILES) if location.folder == folder else None
+            base = Source(name, options.elsewhere(revision, weight_file=own and str(own)))
+            if base.manifest:
+                raise CheckpointError(f"{name} is an artifact, not a checkpoint.")
+        except CheckpointError as cause:
+            raise CheckpointError(
+                f"The base of the adapter {self.label} can't be read: {cause} Name another with base_model."
+            ) from cause
+        self._adapted, own_files, self.small_files = (base, adapter), self.small_files, dict(base.small_files)
+        self._overlay(own_files)
+        self.change_config(adapter.config_changes())
+
+    def _apply_options(self) -> None:
+        options = self.options
+        for name, is_unused, reason in (
+            ("weight_file", self.manifest is not None, "is an artifact, which has its own weights"),
+            ("base_model", self._adapted is None, "is not being read as an adapter"),
+        ):
+            if is_unused and (value := getattr(options, name)) is not None:
+                raise IncompatibleConfigError(f"{name}={value!r} is given, but {self.label} {reason}. Leave it out.")
+        if options.tokenizer is not None:
+            self._overlay(find_tokenizer(options.tokenizer, options, self._read_clean))
+        self.change_config(options.config_overrides or {})
+
+    def _overlay(self, files: dict[str, bytes]) -> None:
+        """Two tokenizers' files are never mixed."""
+        if any(name in files for name in VOCABULARY_FILES):
+            self.small_files = {name: data for name, data in self.small_files.items() if not is_tokenizer_file(name)}
+        self.small_files |= files
+
     def _is_artifact(self) -> bool:
         """A damaged one counts: any two of its config, its manifest and its weights will do."""
         folder = self.location.folder
-        if (folder / _WEIGHTS_NAME).exists() or (folder / _INDEX_NAME).exists():
+        if any((folder / name).exists() for name in WEIGHT_FILES):
             return False
         return sum((folder / name).exists() for name in (CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FOLDER)) >= 2
 
@@ -79,6 +164,14 @@ class Source:
         if self.error is ArtifactError:
             raise ArtifactError(f"The artifact {self.label} has no {name}. Copy or export it again.")
         raise CheckpointError(f"The checkpoint {self.label} has no {name}.")
+
+    def _need_intact(self, name: str) -> Path:
+        path = self._need(name)
+        if self.manifest and not self.manifest.matches(name, path):
+            raise ArtifactError(
+                f"{name} of {self.label} doesn't match the manifest's digest. Copy or export the artifact again."
+            )
+        return path
 
     def _read_clean(self, path: Path) -> bytes:
         """Text as UTF-8 with no byte order mark, which is all that transformers reads."""
@@ -111,17 +204,3 @@ class Source:
             self.check_json()
         for name, what in edits.items():
             warnings.warn(f"{name} of {self.label} was {what} after export. Using it as it is.", stacklevel=2)
-
-    def _checkpoint_files(self) -> list[str]:
-        index = self.location.folder / _INDEX_NAME
-        if (self.location.folder / _WEIGHTS_NAME).is_file() or not index.is_file():
-            if not self.location.fetch(_WEIGHTS_NAME):
-                raise CheckpointError(
-                    f"The checkpoint {self.label} has no {_WEIGHTS_NAME} and no {_INDEX_NAME}. "
-                    "Only safetensors weights are read."
-                )
-            return [_WEIGHTS_NAME]
-        files = parse_json(index.read_bytes(), str(index), CheckpointError).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-            raise CheckpointError(f"{index} has no weight_map from tensors to files.")
-        return sorted(set(files.values()))

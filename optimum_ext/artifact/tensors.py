@@ -1,40 +1,73 @@
-"""Reading safetensors files a tensor at a time."""
+"""Reading weight files a tensor at a time."""
 
+import pickle
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import OptimumExtError
 
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
+_BYTES_A_MAPPING = 256 << 20
+
 
 @dataclass(frozen=True)
 class Header:
-    path: Path
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it: BF16
 
 
+class Tensors(Protocol):
+    label: str
+    error: type[OptimumExtError]
+    headers: dict[str, Header]
+
+    def read(self, name: str) -> Tensor:
+        """Often a view of a file. Dropping it gives the memory back."""
+
+
 class TensorFiles:
+    """Safetensors, or torch's pickles, of which nothing but tensors is ever built."""
+
     def __init__(self, paths: Sequence[Path], label: str, error: type[OptimumExtError]) -> None:
         self.label, self.error = label, error
         self.headers: dict[str, Header] = {}
+        self._paths: dict[str, Path] = {}
+        self._unpickled: dict[Path, dict[str, Tensor]] = {}  # the last file alone
+        self._bytes_read = 0
         for path in paths:
-            with self._open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (not a dict)
-                    if name in self.headers:
-                        raise error(f"{label} holds {name} twice, in {self.headers[name].path.name} and {path.name}.")
-                    part = file.get_slice(name)
-                    self.headers[name] = Header(path, tuple(part.get_shape()), part.get_dtype())
+            for name, header in self._headers(path).items():
+                if (first := self._paths.setdefault(name, path)) != path:
+                    raise error(f"{label} holds {name} twice, in {first.name} and {path.name}.")
+                self.headers[name] = header
 
     def read(self, name: str) -> Tensor:
-        """A view of the file. Each has a mapping of its own, so dropping it gives the memory back."""
-        with self._open(self.headers[name].path) as file:
-            return file.get_tensor(name)
+        path = self._paths[name]
+        if path.suffix not in _PICKLE_SUFFIXES:
+            with self._open(path) as file:
+                return file.get_tensor(name)
+        tensor = self._unpickle(path)[name].detach()
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _BYTES_A_MAPPING and zipfile.is_zipfile(path):  # what was read stays in memory till then
+            self._unpickled, self._bytes_read = {}, 0
+        return tensor
+
+    def _headers(self, path: Path) -> dict[str, Header]:
+        if path.suffix in _PICKLE_SUFFIXES:
+            names = {dtype: name for name, dtype in FLOATS.items()}
+            tensors = self._unpickle(path).items()
+            return {name: Header(tuple(t.shape), names.get(t.dtype, str(t.dtype))) for name, t in tensors}
+        with self._open(path) as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+            return {name: Header(tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[Any]:
@@ -42,6 +75,28 @@ class TensorFiles:
             with safe_open(path, framework="pt") as file:
                 yield file
         except (SafetensorError, OSError) as cause:
-            raise self.error(
-                f"{path.name} of {self.label} is damaged or unreadable ({cause}). Copy or download it again."
-            ) from cause
+            raise self._damaged(path, cause) from cause
+
+    def _unpickle(self, path: Path) -> dict[str, Tensor]:
+        """Mapped, but for files from before torch 1.6, which can only be read whole."""
+        if path not in self._unpickled:
+            self._unpickled = {}
+            try:
+                held = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            except pickle.UnpicklingError as cause:
+                raise self.error(
+                    f"{path.name} of {self.label} is damaged, or holds more than tensors, which would mean running "
+                    "its code. Download it again, or save its state_dict as safetensors."
+                ) from cause
+            except Exception as cause:  # a damaged pickle may raise anything
+                raise self._damaged(path, cause) from cause
+            if not isinstance(held, dict) or not all(isinstance(value, Tensor) for value in held.values()):
+                raise self.error(f"{path.name} of {self.label} is not a state_dict: it must map names to tensors.")
+            self._unpickled = {path: held}
+        return self._unpickled[path]
+
+    def _damaged(self, path: Path, cause: Exception) -> OptimumExtError:
+        reason = str(cause).partition(". ")[0] or type(cause).__name__
+        return self.error(
+            f"{path.name} of {self.label} is damaged or unreadable ({reason}). Copy or download it again."
+        )

@@ -1,6 +1,6 @@
 """What the runtime asks of a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -23,8 +23,8 @@ class Backend(Protocol):
     def bind(self, graph: Graph, weights: Weights) -> Callable[..., Tensor]:
         """A compiled graph with one stage's placed weights, as a function of the graph's inputs."""
 
-    def place(self, tensor: Tensor, operand: Operand) -> Tensor:
-        """A copy of a weight in the form that the graphs take."""
+    def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
+        """A copy of a weight in the form that the graphs take. A stack comes a matrix at a time, the rest whole."""
 
     def restore(self, placed: Tensor, operand: Operand, rows: range) -> Tensor:
-        """Rows of a placed weight, on the host, as they were before."""
+        """Rows of a placed weight, or of one matrix of a placed stack, on the host, as they were before."""

@@ -1,6 +1,6 @@
 """No compiler: the portable ops, on the padded static shapes that a Neuron target gets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -25,8 +25,11 @@ class EagerBackend:
     def bind(self, graph: Graph, weights: Weights) -> Callable[..., Tensor]:
         return partial(graph.function, weights)
 
-    def place(self, tensor: Tensor, operand: Operand) -> Tensor:
-        return tensor.to(self.device, copy=True)
+    def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
+        placed = torch.empty([int(size) for size in operand.shape], dtype=operand.dtype, device=self.device)
+        for home, piece in zip(placed if operand.is_stack else [placed], pieces, strict=True):
+            home.copy_(piece)
+        return placed
 
     def restore(self, placed: Tensor, operand: Operand, rows: range) -> Tensor:
         return placed[rows.start : rows.stop].to("cpu", copy=True)

@@ -2,13 +2,38 @@
 
 import math
 import mmap
+import os
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 _CHUNK_BYTES = 1 << 30
 _ALIGNMENT = 64
+
+
+def host_memory() -> int:
+    """The machine's, or the container's if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+def available_memory() -> int:
+    """What this process can still take."""
+    total = host_memory()
+    try:
+        held = _kilobytes("/proc/self/status", "RssAnon:")
+        return min(_kilobytes("/proc/meminfo", "MemAvailable:") * 1024, total - held * 1024)
+    except (OSError, IndexError):  # not Linux
+        return total // 2
+
+
+def _kilobytes(path: str, label: str) -> int:
+    return int(Path(path).read_text().partition(label)[2].split()[0])
 
 
 def untouched(size: int) -> Tensor:

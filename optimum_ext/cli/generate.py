@@ -70,10 +70,13 @@ def run(arguments: argparse.Namespace) -> None:
                     shown = len(output.text or "")
 
     prompt_tokens, new_tokens = len(output.prompt_token_ids), len(output.token_ids)
+    stats = model.engine.stats
+    dropped = stats.dropped_share if stats.expert_assignments else None
     speed = (new_tokens - 1) / (times[-1] - times[1]) if new_tokens > 1 else None
     if arguments.json:
         report = {"prompt": arguments.prompt, "text": output.text, "finish_reason": output.finish_reason}
         counts = {"prompt_tokens": prompt_tokens, "token_ids": output.token_ids, "logprobs": output.logprobs}
+        counts["dropped_share"] = dropped
         print(json.dumps(report | counts | {"seconds_to_first_token": times[1] - times[0], "tokens_per_second": speed}))
     else:
         _write("\n")
@@ -82,6 +85,8 @@ def run(arguments: argparse.Namespace) -> None:
             "warning: the output stopped at %d tokens in all, which is as many as the model holds.",
             prompt_tokens + new_tokens,
         )
+    if dropped is not None:
+        logger.info("The capacity factor dropped %.1f%% of the prompt's assignments to experts.", 100 * dropped)
     rate = f", then {speed:,.1f} tokens/s" if speed else ""
     logger.info("%d tokens in, %d out. First token in %.2f s%s.", prompt_tokens, new_tokens, times[1] - times[0], rate)
 

@@ -16,6 +16,8 @@ AUTOMATIC = (
     "enable_bucketing",
     "continuous_batching",
     "torch_dtype",
+    "glu_mlp",
+    "qk_layernorm",
 )
 
 

@@ -12,6 +12,7 @@ from ..errors import ConfigError
 
 CONFIG_NAME = "neuron_config.json"
 _OLDEST_NAME = "config.json"  # optimum-neuron 0.1 kept its settings there, under "neuron"
+_UNTYPED = ("config_overrides",)  # no field says what their values are, so YAML does
 
 
 def read_config_file(name_or_path: str | os.PathLike[str], subfolder: str | None = None, **hub: Any) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def _plain(node: yaml.Node) -> Any:
         for key, value in node.value:
             if (name := str(key.value)) in found:
                 raise ValueError(f"{name!r} is given twice, again on line {key.start_mark.line + 1}")
-            found[name] = _plain(value)
+            found[name] = yaml.safe_load(yaml.serialize(value)) if name in _UNTYPED else _plain(value)
         return found
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item) for item in node.value]

@@ -1,15 +1,18 @@
 """The options of loading, which say where a model comes from and are no part of its NeuronConfig."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from ..errors import ConfigError, UnsupportedSettingError
 from .nxd import NxDNeuronConfig
 from .optimum_neuron import OPTIMUM_NEURONS_NAMES
+from .overrides import read_overrides
 from .precision import Folder
 from .validated import Validated
 
-NOT_BUILT = ("tokenizer", "weight_file", "config_overrides", "device_ids", "worker_timeout", "key_file", "decrypt")
+NOT_BUILT = ("device_ids", "worker_timeout", "key_file", "decrypt")
 ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
 
 
@@ -28,6 +31,19 @@ class LoadOptions(Validated):
     """Run code that comes with the model: an artifact's compiled graphs, a custom tokenizer."""
     require_compiled: bool = False
     """Fail rather than fall back to the eager back end."""
+    tokenizer: Folder | None = None
+    """A tokenizer in place of the model's own: a folder, a Hub id or a tokenizer.json."""
+    weight_file: Folder | None = None
+    """The weights, or the index of their shards, if the checkpoint's folder doesn't have them under a usual name."""
+    config_overrides: Annotated[dict[str, Any] | None, BeforeValidator(read_overrides)] = None
+    """Changes to config.json, as a JSON object or a file that holds one."""
+    base_model: Folder | None = None
+    """The checkpoint that a LoRA adapter is merged into, in place of the one that it names."""
+
+    def elsewhere(self, revision: str | None = None, **options: Any) -> "LoadOptions":
+        """For another folder or repository: how to reach the Hub, and nothing about this model."""
+        shared = self.model_dump(include={"token", "cache_dir", "local_files_only", "trust_remote_code"})
+        return LoadOptions(**shared, revision=revision, **options)
 
 
 KEYWORDS = frozenset((*NxDNeuronConfig.model_fields, *LoadOptions.model_fields, *NOT_BUILT, *ALIASES))

@@ -20,6 +20,7 @@ class Core:
         self.scheduler = Scheduler(limits)
         self.lock = threading.RLock()
         self._executor: Executor | None = executor
+        self.assignments = self.dropped = 0
         self._ids = itertools.count()
 
     def add(
@@ -50,6 +51,8 @@ class Core:
             outcomes = executor.step(list(rows.values())) if rows else []
             for (request, row), outcome in zip(rows.items(), outcomes, strict=True):
                 request.computed, request.logits = row.start + len(row.tokens), outcome.logits
+                self.assignments += outcome.assignments
+                self.dropped += outcome.dropped
                 if outcome.logprobs is not None:
                     request.logprobs.append(outcome.logprobs)
                 if outcome.token is not None:

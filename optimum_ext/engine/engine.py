@@ -17,6 +17,13 @@ class Stats:
     free_pages: int
     total_pages: int
     preemptions: int
+    expert_assignments: int
+    """Of prompt tokens to experts, in all layers. They are counted only under a capacity factor."""
+    dropped_assignments: int
+
+    @property
+    def dropped_share(self) -> float:
+        return self.dropped_assignments / max(self.expert_assignments, 1)
 
 
 def token_list(ids: Any) -> list[int]:
@@ -41,8 +48,8 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        scheduler = self._core.scheduler
-        return Stats(scheduler.pool.free, scheduler.pool.total, scheduler.preemptions)
+        core, scheduler = self._core, self._core.scheduler
+        return Stats(scheduler.pool.free, scheduler.pool.total, scheduler.preemptions, core.assignments, core.dropped)
 
     def generate(
         self,

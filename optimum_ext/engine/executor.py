@@ -18,6 +18,7 @@ class Limits:
     page_size: int
     vocabulary: int
     reencode_beyond: int | None = None  # KV made while a sequence was at most this long doesn't hold once it is longer
+    prompts_apart: bool = False  # no row may hold both prompt tokens and generated ones
 
 
 class Want(Enum):
@@ -47,11 +48,17 @@ class Row(NamedTuple):
     want: Want
     draw: Draw
 
+    @property
+    def is_prompt(self) -> bool:
+        return self.start < self.draw.prompt_length
+
 
 class Outcome(NamedTuple):
     token: int | None = None
     logprobs: dict[int, float] | None = None
     logits: Any = None  # [positions, vocabulary], passed on unread
+    assignments: int = 0  # of prompt tokens to experts, under a capacity factor
+    dropped: int = 0  # of those
 
 
 class Executor(Protocol):

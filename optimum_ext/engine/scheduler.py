@@ -45,6 +45,8 @@ class Scheduler:
         if threshold is not None and total > threshold and not request.is_long:
             request.computed, request.is_long = 0, True
         end = min(total, request.computed + self._limits.max_context_length)  # less than all only when computed again
+        if self._limits.prompts_apart and request.computed < request.prompt_length:
+            end = min(end, request.prompt_length)
         want = request.want if end == total else Want.NOTHING
         return Row(request.tokens[request.computed : end], request.computed, total, request.pages, want, request.draw())
 

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch.utils._pytree import tree_map
 
 from ..artifact.names import MODEL_CONFIG_NAME
@@ -17,10 +18,13 @@ from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import suggest
 from ..errors import IncompatibleConfigError
 from ..modeling.decoder import AnyStage, Decoder
+from ..modeling.hyperparameters import Hyperparameters
+from ..modeling.layout import Layout
 from ..modeling.registry import build_decoder
-from ..modeling.weights import Weight
+from ..modeling.weights import Stored, Weight
 from ..ops.graph import Graph, Operand
-from .rules import check_against_model
+from .foreign_code import foreign_code
+from .rules import check_against_model, check_overrides
 from .settings import settle_config
 
 
@@ -33,10 +37,14 @@ class Plan:
     @cached_property
     def unpacked(self) -> frozenset[str]:
         """The stored tensors that the config keeps in their own layout."""
-        names = {name: part.name for part in self.decoder.stored() for name in (part.name, part.tied_name) if name}
-        found = set()
-        for pattern in self.config.weights_to_skip_layout_optimization:
-            if not (matches := [names[name] for name in names if fnmatchcase(name, pattern)]):
+        patterns, found = self.config.weights_to_skip_layout_optimization, set()
+        names: dict[str, set[str]] = {}  # the checkpoint's, and ours
+        for layout in (Layout(), *self.decoder.layouts) if patterns else ():
+            for part, origin in layout.locate(self.decoder.stored()).items():
+                for name in origin.names:
+                    names.setdefault(name, set()).add(part.name)
+        for pattern in patterns:
+            if not (matches := [own for name in names if fnmatchcase(name, pattern) for own in names[name]]):
                 raise IncompatibleConfigError(
                     f"weights_to_skip_layout_optimization names {pattern!r}, but the model has no such weight."
                     + suggest(pattern, names),
@@ -46,23 +54,29 @@ class Plan:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(part.shape) for part in self.decoder.stored())
+        return sum(math.prod(part.shape) for part in self.decoder.stored() if not part.optional)
 
     @property
     def weight_bytes(self) -> int:
-        return self.parameters * self.config.torch_dtype.itemsize
+        return sum(math.prod(part.shape) * self.dtype_of(part).itemsize for part in self.decoder.stored())
+
+    def dtype_of(self, part: Stored) -> torch.dtype:
+        return torch.float32 if part.float32 else self.config.torch_dtype
 
     def operand(self, weight: Weight) -> Operand:
-        packed = len(weight.shape) == 2 and not any(part.name in self.unpacked for part in weight.parts)
-        return Operand(weight.shape, self.config.torch_dtype, packed)
+        packed = weight.is_matrix and not any(part.name in self.unpacked for part in weight.parts)
+        return Operand(weight.shape, self.dtype_of(weight.parts[0]), packed)
 
     def graph(self, stage: AnyStage) -> Graph:
         layer, weights = stage.layer, tree_map(self.operand, stage.weights)
-        return Graph(type(layer).__name__.lower(), layer, weights, layer.inputs(self.config.torch_dtype))
+        return Graph(
+            type(layer).__name__.lower(), layer, weights, layer.inputs(self.config.torch_dtype), foreign_code(layer)
+        )
 
     def graphs(self) -> list[Graph]:
         """One for each kind of stage."""
-        return list({repr(graph): graph for graph in map(self.graph, self.decoder.stages)}.values())
+        stages = (*self.decoder.stages, *self.decoder.capped_blocks(self.config.capacity_factor).values())
+        return list({repr(graph): graph for graph in map(self.graph, stages)}.values())
 
 
 def make_plan(model: str | os.PathLike[str], keywords: Mapping[str, Any], base: NeuronConfig | None = None) -> Plan:
@@ -73,7 +87,8 @@ def make_plan(model: str | os.PathLike[str], keywords: Mapping[str, Any], base: 
         revision = revision or base.checkpoint_revision
     source = Source(model, options.model_copy(update={"revision": options.revision or revision}))
     values = source.json(MODEL_CONFIG_NAME)
-    decoder = build_decoder(values)
+    decoder = build_decoder(hyperparameters := Hyperparameters(values))
+    check_overrides(source, hyperparameters)
     config = settle_config(source, decoder, base, settings)
     check_against_model(config, decoder, values["model_type"])
     return Plan(source, decoder, config)

@@ -1,10 +1,15 @@
 """What a config must agree with beyond itself: the model, and what this version has built."""
 
+from ..artifact.source import Source
 from ..configs.neuron_config import NeuronConfig
 from ..configs.nxd import NxDNeuronConfig
-from ..configs.validated import require
-from ..errors import UnsupportedSettingError
+from ..configs.validated import require, suggest
+from ..errors import ConfigError, UnsupportedSettingError
 from ..modeling.decoder import Decoder
+from ..modeling.hyperparameters import Hyperparameters
+from ..modeling.layers.experts import Mixture
+from ..modeling.layers.mlp import GatedMLP
+from ..modeling.layers.norm import LayerNorm, PlainRMSNorm
 
 _NOT_BUILT = {
     "the Neuron back end": ("neuron_route", "logical_nc_config", "cc_pipeline_tiling_factor"),
@@ -13,25 +18,65 @@ _NOT_BUILT = {
     "prefix caching": ("is_prefix_caching",),
     "on-device sampling": ("async_mode", "on_device_sampling", "max_topk", "output_logits"),
     "speculation": ("speculation_length",),
-    "parallelism": ("tp_degree", "pp_degree", "vocab_parallel", "sequence_parallel_enabled", "flash_decoding_enabled"),
-    "quantization": ("quantization", "kv_cache_dtype"),
+    "parallelism": (
+        "tp_degree",
+        "pp_degree",
+        "ep_degree",
+        "vocab_parallel",
+        "sequence_parallel_enabled",
+        "flash_decoding_enabled",
+    ),
+    "quantization": ("quantization", "expert_quantization", "kv_cache_dtype"),
     "a memory-mapped embedding": ("embedding_on_disk",),
 }
+_READ_OUTSIDE_THE_MODEL = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
+
+
+def model_facts(decoder: Decoder) -> dict[str, bool]:
+    """The settings that the checkpoint decides."""
+    blocks = [stage.layer for stage in decoder.blocks]
+    return {
+        "glu_mlp": all(isinstance(block.mlp, GatedMLP | Mixture) for block in blocks),
+        "qk_layernorm": any(isinstance(block.attention.key_norm, PlainRMSNorm | LayerNorm) for block in blocks),
+    }
+
+
+def check_overrides(source: Source, config: Hyperparameters) -> None:
+    """An override that nothing reads would be ignored in silence."""
+    known = {*config.keys_read, *_READ_OUTSIDE_THE_MODEL}
+    for key in source.options.config_overrides or ():
+        if key not in known:
+            raise ConfigError(
+                f"config_overrides has {key!r}, which this {config.get('model_type')} model makes no use of."
+                + suggest(key, known)
+            )
 
 
 def check_against_model(config: NeuronConfig, decoder: Decoder, model_type: str) -> None:
-    for name, works, lack in (
-        ("ep_degree", 1, "has no experts"),
-        ("capacity_factor", None, "has no experts"),
-        ("expert_quantization", config.quantization, "has no experts"),
-        ("glu_mlp", True, "has gated MLPs"),
-        ("qk_layernorm", False, "has no norm on queries and keys"),
-    ):
+    facts = model_facts(decoder)
+    fixed: list[tuple[str, object, str]] = [
+        ("glu_mlp", facts["glu_mlp"], f"has {'' if facts['glu_mlp'] else 'no '}gated MLPs"),
+        (
+            "qk_layernorm",
+            facts["qk_layernorm"],
+            f"has {'a' if facts['qk_layernorm'] else 'no'} norm on queries and keys",
+        ),
+    ]
+    if not decoder.routers:
+        unused = {"ep_degree": 1, "capacity_factor": None, "expert_quantization": config.quantization}
+        fixed += [(name, works, "has no experts") for name, works in unused.items()]
+    for name, works, reason in fixed:
         value = getattr(config, name)
         require(
             value == works,
-            f"{name}={value!r} doesn't suit this {model_type} model, which {lack}. Use {name}={works!r}.",
+            f"{name}={value!r} doesn't suit this {model_type} model, which {reason}. Use {name}={works!r}.",
         )
+    positions = decoder.embedding.layer.learned_positions
+    require(
+        not positions or config.sequence_length <= positions,
+        f"sequence_length={config.sequence_length} is beyond the {positions} positions that this {model_type} model "
+        f"has learned. Use sequence_length={positions} or less.",
+    )
     layers = len(decoder.blocks)
     require(
         config.pp_degree <= layers,

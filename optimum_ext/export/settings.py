@@ -14,6 +14,7 @@ from ..configs.neuron_config import NeuronConfig
 from ..configs.precision import DTYPE_NAMES, dtype_name
 from ..errors import ConfigError
 from ..modeling.decoder import Decoder
+from .rules import model_facts
 
 _DTYPES_IN_FILES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
@@ -36,7 +37,7 @@ def settle_config(
 
     dtype = given.get("torch_dtype") or chosen.get("torch_dtype") or _checkpoint_dtype(source)
     usable = _usable_targets()
-    chosen = choose(dtype, decoder.longest_sequence) | chosen | {"target": usable[0]}
+    chosen = choose(dtype, decoder.longest_sequence) | chosen | model_facts(decoder) | {"target": usable[0]}
     if given.get("target") not in (None, *usable) and not named.get("target"):
         warnings.warn(
             f"{source.label} was made for {given.pop('target')}, which can't be used here. "
@@ -51,7 +52,7 @@ def settle_config(
 
     if "target" not in config.model_fields_set and glob.glob("/dev/neuron*"):
         warnings.warn(f"This version has no Neuron back end. Running on {config.target}.", stacklevel=2)
-    if config.sequence_length > decoder.longest_sequence:
+    if config.sequence_length > decoder.longest_sequence and not decoder.embedding.layer.learned_positions:
         warnings.warn(
             f"sequence_length={config.sequence_length} is beyond the {decoder.longest_sequence} positions that the "
             "model was made for. Its output will degrade past them.",

@@ -2,23 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Generic, TypeVar
 
 from torch.utils._pytree import tree_leaves
 
 from ..ops.graph import Weights
+from .counterpart import Counterpart
 from .hyperparameters import Hyperparameters
-from .layers.block import Block, Embedding, Head
-from .layers.norm import RMSNorm
-from .layers.rope import Rope
-from .weights import Stored, Weight, declare
+from .layers.block import Block, CappedBlock
+from .layers.ends import Embedding, Head
+from .layers.experts import Mixture, Router
+from .layers.norm import Norm
+from .layout import STACKED_EXPERTS, Layout
+from .weights import Stored, Weight
 
-Layer = TypeVar("Layer", Embedding, Block, Head)
+Layer = TypeVar("Layer", Embedding, Block, CappedBlock, Head)
+
+# Older transformers saved these, though they follow from the config.
+_DERIVED_BUFFERS = ("*.rotary_emb.inv_freq", "*.rotary_emb.*_cached", "*.causal_mask")
 
 
 @dataclass(frozen=True)
 class Stage(Generic[Layer]):
-    """One call of a graph. Stages with equal layers share the graph."""
+    """One call of a graph. Stages whose layers have the same repr share the graph."""
 
     name: str
     layer: Layer
@@ -29,7 +36,7 @@ class Stage(Generic[Layer]):
         return tree_leaves(self.weights)
 
 
-AnyStage = Stage[Embedding] | Stage[Block] | Stage[Head]
+AnyStage = Stage[Embedding] | Stage[Block] | Stage[CappedBlock] | Stage[Head]
 
 
 @dataclass(frozen=True)
@@ -37,14 +44,36 @@ class Decoder:
     embedding: Stage[Embedding]
     blocks: tuple[Stage[Block], ...]
     head: Stage[Head]
-    rope: Rope
     longest_sequence: int
-    # Older transformers saved these, though they follow from the config.
-    derived_buffers: tuple[str, ...] = ("*.rotary_emb.inv_freq", "*.rotary_emb.*_cached", "*.causal_mask")
+    layouts: tuple[Layout, ...]  # that a checkpoint may have
+    unused: tuple[str, ...]  # globs for a checkpoint's tensors that are passed over
+    counterpart: Counterpart
 
     @property
     def stages(self) -> tuple[AnyStage, ...]:
         return (self.embedding, *self.blocks, self.head)
+
+    @property
+    def long_beyond(self) -> int | None:
+        """The length past which a sequence's positions are encoded differently, all of them."""
+        return next(filter(None, (stage.layer.attention.positions.long_beyond for stage in self.blocks)), None)
+
+    @property
+    def routers(self) -> dict[int, Router]:
+        """By the index of their block."""
+        return {i: s.layer.mlp.router for i, s in enumerate(self.blocks) if isinstance(s.layer.mlp, Mixture)}
+
+    def expert_share(self, capacity_factor: float) -> Fraction:
+        """Of a prompt's tokens. Exact, since it is rounded up: as floats, 10 * 1.1 is more than 11."""
+        router = next(iter(self.routers.values()))
+        return Fraction(repr(capacity_factor)) * router.top_k / router.experts
+
+    def capped_blocks(self, capacity_factor: float | None) -> dict[int, Stage[CappedBlock]]:
+        """What runs in place of the blocks with experts, by their index, in a call that encodes a prompt."""
+        if capacity_factor is None:
+            return {}
+        share, stages = float(self.expert_share(capacity_factor)), {i: self.blocks[i] for i in self.routers}
+        return {i: Stage(s.name, CappedBlock(s.layer, share), s.weights) for i, s in stages.items()}
 
     def stored_by_stage(self) -> dict[str, list[Stored]]:
         """Each stored tensor once, under the first stage that takes it."""
@@ -62,16 +91,35 @@ class Decoder:
         return [part for parts in self.stored_by_stage().values() for part in parts]
 
 
-def stack(config: Hyperparameters, blocks: Sequence[Block], norm: RMSNorm, rope: Rope, longest: int) -> Decoder:
-    """Put the blocks between an embedding and a head, under the names that most checkpoints use."""
-    axes = {"vocab": config.integer("vocab_size"), "hidden": norm.hidden}
-    tied = config.switch("tie_word_embeddings")
-    table = declare("model.embed_tokens.weight", "lm_head.weight" if tied else None, **axes)
-    output = table if tied else declare("lm_head.weight", **axes)
+def stack(
+    config: Hyperparameters,
+    blocks: Sequence[Block],
+    *,
+    final_norm: Norm | None = None,
+    embedding_scale: float = 1.0,
+    learned_positions: bool = False,
+    head_bias: bool = False,
+    logit_scale: float = 1.0,
+    logit_softcap: float | None = None,
+    layouts: Sequence[Layout] = (Layout(), STACKED_EXPERTS),
+    unused: Sequence[str] = (),
+    counterpart: Counterpart | None = None,
+) -> Decoder:
+    """Put the blocks between an embedding and a head. The final norm is by default of the kind that the blocks have."""
+    vocabulary, hidden = config.integer("vocab_size"), blocks[0].attention.hidden
+    positions = config.integer("max_position_embeddings", 2048)
+    embedding = Embedding(vocabulary, hidden, embedding_scale, positions if learned_positions else 0)
+    head = Head(vocabulary, hidden, final_norm or blocks[0].norm, head_bias, logit_scale, logit_softcap)
+    tied, output = config.switch("tie_word_embeddings"), head.declare()
+    tables = embedding.declare("lm_head.weight" if tied else None)
+    if tied:
+        output["output"]["weight"] = tables["table"]
     return Decoder(
-        Stage("embedding", Embedding(axes["vocab"], norm.hidden), {"table": table}),
+        Stage("embedding", embedding, tables),
         tuple(Stage(f"block-{i}", block, block.declare(f"model.layers.{i}")) for i, block in enumerate(blocks)),
-        Stage("head", Head(norm, axes["vocab"]), {"norm": norm.declare("model.norm"), "output": {"weight": output}}),
-        rope,
-        longest,
+        Stage("head", head, output),
+        max(positions, *(block.attention.positions.longest for block in blocks)),
+        tuple(layouts),
+        (*_DERIVED_BUFFERS, *unused),
+        counterpart or Counterpart(),
     )

@@ -1,5 +1,6 @@
 """Typed reading of a checkpoint's config.json. A bad value is an error that names its key."""
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
@@ -7,60 +8,102 @@ from ..errors import CheckpointError, UnsupportedArchitectureError
 
 
 class Hyperparameters:
-    """A key that is absent or null takes the default; with no default it is required."""
+    """A key that is absent or null takes the default of the call; with no default it is required."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = {key: value for key, value in values.items() if value is not None}
-        self.nulls = values.keys() - self.values.keys()
+        self._values = dict(values)
+        self._spellings: dict[str, str] = {}  # the file's own name for a key, for errors
+        self._asked: set[str] = set()  # shared with every copy
+
+    def with_defaults(self, **defaults: Any) -> "Hyperparameters":
+        """With a family's values for the keys that are absent. A null stays: it often means "none"."""
+        return self.with_values(**(defaults | self._values))
+
+    def with_values(self, /, **values: Any) -> "Hyperparameters":
+        other = copy.copy(self)
+        other._values = self._values | values
+        return other
+
+    def with_aliases(self, **spellings: str) -> "Hyperparameters":
+        """For a family with names of its own, as in `hidden_size="n_embd"`."""
+        used = {key: own for key, own in spellings.items() if own in self or key not in self}
+        other = self.with_values(**{key: self._values.get(own) for key, own in used.items()})
+        other._spellings = self._spellings | used
+        return other
+
+    @property
+    def keys_read(self) -> frozenset[str]:
+        return frozenset(self._asked)
 
     def __contains__(self, key: str) -> bool:
-        return key in self.values
+        return self.get(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Unchecked."""
+        self._asked.add(self._spellings.get(key, key))
+        return default if (value := self._values.get(key)) is None else value
 
     def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
-        value = self._get(key, default)
+        value = self._need(key, default)
         if not _is_number(value) or not least <= value < 2**31 or value != int(value):
             self.reject(key, f"a whole number from {least} up")
         return int(value)
 
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default)
-        if not _is_number(value) or not 0 < value < float("inf"):
-            self.reject(key, "a positive number")
+    def integers(self, key: str, default: list[int]) -> list[int]:
+        values = self._need(key, default)
+        if not isinstance(values, list) or not all(type(value) is int for value in values):
+            self.reject(key, "a list of whole numbers")
+        return values
+
+    def number(self, key: str, default: float | None = None, or_zero: bool = False) -> float:
+        value = self._need(key, default)
+        if not _is_number(value) or not (0 < value < float("inf") or (or_zero and value == 0)):
+            self.reject(key, "a number from 0 up" if or_zero else "a positive number")
         return float(value)
 
     def numbers(self, key: str, count: int) -> list[float]:
-        values = self._get(key, None)
+        values = self._need(key, None)
         if not isinstance(values, list) or len(values) != count or not all(_is_number(v) and v > 0 for v in values):
             self.reject(key, f"a list of {count} positive numbers")
         return values
 
     def switch(self, key: str, default: bool = False) -> bool:
-        value = self._get(key, default)
+        value = self._need(key, default)
         if value not in (False, True):
             self.reject(key, "true or false")
         return bool(value)
 
-    def section(self, key: str) -> Mapping[str, Any]:
-        value = self._get(key, {})
+    def section(self, key: str) -> dict[str, Any]:
+        """Without its nulls."""
+        value = self._need(key, {})
         if not isinstance(value, dict):
             self.reject(key, "an object")
-        return value
+        return {name: inner for name, inner in value.items() if inner is not None}
 
     def choice(self, key: str, supported: Collection[str], default: str | None = None) -> str:
-        value = self._get(key, default)
+        value = self._need(key, default)
         if not isinstance(value, str) or value not in supported:
-            raise UnsupportedArchitectureError(
-                f"config.json has {key}={value!r}, which isn't supported. Supported: {', '.join(supported)}."
-            )
+            self._refuse(key, f"Supported: {', '.join(supported)}.")
         return value
 
-    def reject(self, key: str, expected: str) -> NoReturn:
-        raise CheckpointError(f"config.json has {key}={self.values.get(key)!r}, but it must be {expected}.")
+    def only(self, **supported: Any) -> None:
+        """Refuse each of these options unless it is absent or has the one value that is implemented."""
+        for key, value in supported.items():
+            if self.get(key, value) != value:
+                self._refuse(key, "It can only be left out." if value is None else f"Only {value!r} is.")
 
-    def _get(self, key: str, default: Any) -> Any:
-        value = self.values.get(key, default)
-        if value is None:
-            raise CheckpointError(f"config.json has no {key}, which this architecture needs.")
+    def reject(self, key: str, expected: str) -> NoReturn:
+        raise CheckpointError(f"config.json has {self._show(key)}, but it must be {expected}.")
+
+    def _refuse(self, key: str, advice: str) -> NoReturn:
+        raise UnsupportedArchitectureError(f"config.json has {self._show(key)}, which isn't supported. {advice}")
+
+    def _show(self, key: str) -> str:
+        return f"{self._spellings.get(key, key)}={self._values.get(key)!r:.200}"
+
+    def _need(self, key: str, default: Any) -> Any:
+        if (value := self.get(key, default)) is None:
+            raise CheckpointError(f"config.json has no {self._spellings.get(key, key)}, which this architecture needs.")
         return value
 
 

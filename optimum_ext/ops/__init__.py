@@ -5,6 +5,7 @@ what executes. Under `torch.export` the op stays one node, which a back end may 
 """
 
 from .attention import Rows, paged_attention, write_kv
+from .experts import admit, routed_experts
 from .linear import embed, project, swiglu
 
-__all__ = ["Rows", "embed", "paged_attention", "project", "swiglu", "write_kv"]
+__all__ = ["Rows", "admit", "embed", "paged_attention", "project", "routed_experts", "swiglu", "write_kv"]

@@ -36,31 +36,58 @@ def paged_attention(
     length: Tensor,
     start: Tensor,
     page_table: Tensor,
+    slopes: Tensor | None,
     scale: float,
     window: int,
+    chunk: int,
 ) -> Tensor:
-    """Causal attention over the last `window` positions, or all if that is 0. Padding gives zeros.
+    """Causal attention. Padding gives zeros.
 
     queries[tokens, heads, head size] -> [tokens, heads * head size]
+
+    A token sees the last `window` positions, within its own `chunk` of them; 0 is no limit. Pages before that are not
+    read. With `slopes`, [heads], a score falls by its head's slope for each position that the key lies behind.
 
     This portable form needs the rows at a fixed stride; a tuned one also takes them packed.
     """
     rows, (_, _, kv_heads, _, size) = offset.shape[0], kv.shape
-    stride = queries.shape[0] // rows
-    pages = kv[page_table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4).float()  # [2, rows, KV heads, keys, size]
-    key_position = torch.arange(pages.shape[3], dtype=torch.int32, device=kv.device)
-    # Select, don't multiply: what lies past a sequence's end is stale, and may be NaN.
-    keys, values = torch.where((key_position < (start + length)[:, None])[:, None, :, None], pages, 0.0)
-
+    stride, reach = queries.shape[0] // rows, min(window or chunk, chunk or window)
     index = torch.arange(stride, dtype=torch.int32, device=kv.device)
+    positions, end = start[:, None] + index, start + length
+    earliest = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
+    if chunk:
+        earliest = earliest.maximum(positions - positions % chunk)
     grouped = queries.view(rows, stride, kv_heads, -1, size).permute(0, 2, 3, 1, 4) * scale
     pieces = []
     for first in range(0, stride, _QUERIES_AT_ONCE):
-        piece = grouped[:, :, :, first : first + _QUERIES_AT_ONCE]
-        behind = (start[:, None] + index[first : first + _QUERIES_AT_ONCE])[:, None, None, :, None] - key_position
-        visible = (behind >= 0) & (behind < window) if window else behind >= 0
+        own = slice(first, first + _QUERIES_AT_ONCE)
+        piece = grouped[:, :, :, own]
+        if reach or not first:
+            span = reach + piece.shape[3] - 1 if reach else None
+            keys, values, key_position = _gather(kv, page_table, earliest[:, first], end, span)
+        behind = (positions[:, own, None] - key_position[:, None])[:, None, None]
+        visible = (behind >= 0) & (key_position[:, None] >= earliest[:, own, None])[:, None, None]
         scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
+        if slopes is not None:
+            scores = scores - slopes.view(kv_heads, -1, 1, 1) * behind
         weights = torch.where(visible, scores, _MASKED).softmax(-1)
         pieces.append((weights.flatten(2, 3) @ values).view(piece.shape))
     attended = torch.cat(pieces, dim=3).permute(0, 3, 1, 2, 4).flatten(2)
     return torch.where((index < length[:, None])[:, :, None], attended, 0.0).flatten(0, 1)
+
+
+def _gather(kv: Tensor, page_table: Tensor, first: Tensor, end: Tensor, span: int | None) -> tuple[Tensor, ...]:
+    """The pages that hold `span` positions from each row's `first`, or all of them.
+
+    -> keys and values [rows, KV heads, keys, head size], and their positions [rows, keys]
+    """
+    width, page_size = page_table.shape[1], kv.shape[3]
+    count = width if span is None else min(width, -(-(span - 1) // page_size) + 1)
+    steps = torch.arange(count * page_size, dtype=torch.int32, device=kv.device)
+    first_page = first[:, None] // page_size
+    table = page_table.gather(1, (first_page + steps[:count]).clamp(max=width - 1).long())
+    pages = kv[table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4).float()
+    position = first_page * page_size + steps
+    # Select, don't multiply: what lies outside a sequence is stale, and may be NaN.
+    held = (position >= first[:, None]) & (position < end[:, None])
+    return (*torch.where(held[:, None, :, None], pages, 0.0), position)

@@ -15,7 +15,11 @@ class Operand:
 
     shape: tuple[int | str, ...]
     dtype: torch.dtype
-    packed: bool = False  # a weight matrix that the back end lays out as it likes
+    packed: bool = False  # a weight matrix, or a stack of them, that the back end lays out as it likes
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.shape) == 3
 
 
 @dataclass(frozen=True)
@@ -26,3 +30,4 @@ class Graph:
     function: Callable[..., torch.Tensor]
     weights: Weights
     inputs: tuple[Operand, ...]
+    foreign_code: str = ""  # a digest of what is traced from other packages

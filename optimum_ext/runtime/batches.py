@@ -46,6 +46,7 @@ class Buckets:
     context_encoding: tuple[int, ...]
     generation_rows: int
     token_generation: tuple[int, ...]
+    prompts_apart: bool  # a capped graph has no room for tokens that may not be dropped
 
     @classmethod
     def of(cls, config: NeuronConfig) -> "Buckets":
@@ -54,14 +55,15 @@ class Buckets:
 
         context = reaching(config.context_encoding_buckets, config.max_context_length)
         generation = reaching(config.token_generation_buckets, config.sequence_length)
-        return cls(config.ctx_batch_size, context, config.tkg_batch_size, generation)
+        return cls(config.ctx_batch_size, context, config.tkg_batch_size, generation, bool(config.capacity_factor))
 
     def calls(self, rows: Sequence[Row]) -> Iterator[Call]:
         """Context encoding, then token generation, each in the smallest bucket that fits."""
         generating = [index for index, row in enumerate(rows) if len(row.tokens) == 1 and row.start > 0]
         encoding = [index for index in range(len(rows)) if index not in generating]
-        for first in range(0, len(encoding), self.context_rows):
-            members = encoding[first : first + self.context_rows]
+        apart = [index for index in encoding if self.prompts_apart and not rows[index].is_prompt]
+        groups, size = ([index for index in encoding if index not in apart], apart), self.context_rows
+        for members in [group[first : first + size] for group in groups for first in range(0, len(group), size)]:
             stride = _smallest(self.context_encoding, max(len(rows[index].tokens) for index in members))
             from_start = all(rows[index].start == 0 for index in members)
             yield members, Shape(self.context_rows, stride, stride if from_start else self.token_generation[-1])

@@ -6,15 +6,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedTokenizerFast
 
 from .._files import dump_json, writing
-from ..artifact.names import GENERATION_CONFIG_NAME, MODEL_CONFIG_NAME
+from ..artifact.names import (
+    BARE_TOKENIZER_CONFIG,
+    GENERATION_CONFIG_NAME,
+    MODEL_CONFIG_NAME,
+    TOKENIZER_CONFIG_NAME,
+    VOCABULARY_FILES,
+)
 from ..artifact.source import Source
 from ..configs.precision import dtype_name
 from .generation_options import set_values
-
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class Companions:
@@ -29,20 +33,29 @@ class Companions:
     def config(self) -> Any:
         values = self._source.json(MODEL_CONFIG_NAME)
         values.pop("torch_dtype", None)
-        return AutoConfig.for_model(**(values | {"dtype": self._dtype, "name_or_path": self._source.label}))
+        values |= {"dtype": self._dtype, "name_or_path": self._source.label}
+        try:
+            return AutoConfig.for_model(**copy.deepcopy(values))
+        except Exception:  # transformers lacks the family, or rejects an option that we have, with any kind of error
+            config = PretrainedConfig()
+            vars(config).update(values, _name_or_path=self._source.label)
+            return config
 
     @cached_property
     def tokenizer(self) -> Any:
         """None if the source has none."""
         source = self._source
-        if not any(name in source.small_files for name in _VOCABULARY_FILES):
+        if not any(name in source.small_files for name in VOCABULARY_FILES):
             return None
         with writing(Path(tempfile.gettempdir()), "set TMPDIR"), tempfile.TemporaryDirectory() as folder:
             for name, data in source.small_files.items():
                 Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_bytes(data)
             try:
-                return AutoTokenizer.from_pretrained(folder, trust_remote_code=source.options.trust_remote_code)
+                if source.small_files.get(TOKENIZER_CONFIG_NAME) == BARE_TOKENIZER_CONFIG:
+                    return PreTrainedTokenizerFast.from_pretrained(folder)  # not the class of the model's family
+                trust = source.options.trust_remote_code
+                return AutoTokenizer.from_pretrained(folder, config=self.config, trust_remote_code=trust)
             except Exception as cause:  # the tokenizers library raises the base class
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause

@@ -1,7 +1,7 @@
 """Running steps in this process: the embedding, a loop over the blocks, and the head."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ..backends.memory import untouched
 from ..engine.executor import Limits, Outcome, Row, Want
 from ..errors import DeviceError, OptimumExtError, StepError
 from ..export.plan import Plan
+from ..modeling.decoder import AnyStage
 from .batches import Batch, Buckets, build_batch, packed_calls
 from .sampler import sample
 from .weights import PlacedWeights
@@ -26,18 +27,32 @@ def limits_of(plan: Plan) -> Limits:
         config.pa_num_blocks or config.max_batch_size * -(-config.sequence_length // config.pa_block_size),
         config.pa_block_size,
         plan.decoder.embedding.layer.vocabulary,
-        plan.decoder.rope.long_beyond,
+        plan.decoder.long_beyond,
+        config.capacity_factor is not None,
     )
 
 
+# Sees each stage's output, [tokens, hidden], with the call's rows and their offsets, and may change it in place.
+# The embedding is stage 0. The last block gives only the tokens in the batch's `logit_index`.
+Tap = Callable[[int, Tensor, Sequence[Row], Batch], None]
+
+
 class LocalExecutor:
-    def __init__(self, plan: Plan, backend: Backend, weights: PlacedWeights, limits: Limits) -> None:
-        decoder = plan.decoder
-        self._device, self._rope, self._page_size = backend.device, decoder.rope, limits.page_size
+    def __init__(
+        self, plan: Plan, backend: Backend, weights: PlacedWeights, limits: Limits, tap: Tap | None = None
+    ) -> None:
+        decoder, factor = plan.decoder, plan.config.capacity_factor
+        self._device, self._limits, self._tap = backend.device, limits, tap
         self._calls = Buckets.of(plan.config).calls if backend.static_shapes else packed_calls
-        self._embedding, *self._blocks, self._head = (
-            backend.bind(plan.graph(stage), weights.of(stage)) for stage in decoder.stages
-        )
+
+        def bind(stage: AnyStage) -> Callable[..., Tensor]:
+            return backend.bind(plan.graph(stage), weights.of(stage))
+
+        self._embedding, *self._blocks, self._head = map(bind, decoder.stages)
+        self._capped = {index: bind(stage) for index, stage in decoder.capped_blocks(factor).items()}
+        self._share = decoder.expert_share(factor) if factor else None
+        self._assignments_a_token = sum(router.top_k for router in decoder.routers.values())
+        self._schemes = [stage.layer.attention.positions for stage in decoder.blocks]
         sizes = {"pages": limits.pages + 1, "page_size": limits.page_size}
         shapes = [
             [sizes[size] if isinstance(size, str) else size for size in stage.layer.attention.state]
@@ -57,8 +72,9 @@ class LocalExecutor:
         for members, shape in self._calls(rows):
             called = [rows[index] for index in members]
             try:
-                batch = build_batch(called, shape, self._page_size, self._rope.long_beyond, self._device)
-                logits = self._forward(batch)
+                batch = build_batch(called, shape, self._limits.page_size, self._limits.reencode_beyond, self._device)
+                caps = self._caps(called, batch)
+                logits = self._forward(called, batch, caps)
             except (RuntimeError, MemoryError) as cause:
                 if isinstance(cause, OptimumExtError):
                     raise
@@ -69,16 +85,37 @@ class LocalExecutor:
                     outcomes[index] = sample(scores[own.start], row.draw)
                 elif row.want is not Want.NOTHING:
                     outcomes[index] = Outcome(logits=logits[own])
+            for index, row, dropped in zip(members, called, caps[1].tolist(), strict=False) if caps else ():
+                assignments = len(row.tokens) * self._assignments_a_token * row.is_prompt
+                outcomes[index] = outcomes[index]._replace(assignments=assignments, dropped=dropped)
         return outcomes
 
+    def _caps(self, rows: Sequence[Row], batch: Batch) -> tuple[Tensor, ...]:
+        """For a call with a prompt under a capacity factor: each row's capacity, and its count of what is dropped."""
+        share = self._share
+        if share is None or not any(row.is_prompt for row in rows):
+            return ()
+        capacities = [math.ceil(len(row.tokens) * (share if row.is_prompt and share < 1 else 1)) for row in rows]
+        capacities += [0] * (len(batch.rows.length) - len(rows))
+        return batch.rows.length.new_tensor(capacities), torch.zeros_like(batch.rows.length)
+
     @torch.inference_mode()
-    def _forward(self, batch: Batch) -> Tensor:
+    def _forward(self, rows: Sequence[Row], batch: Batch, caps: tuple[Tensor, ...]) -> Tensor:
         """The wanted logits, [wanted, vocabulary], on the host."""
-        rotation = self._rope.rotation(batch.positions, batch.regimes)
-        hidden = self._embedding(batch.tokens)
+        tables = {scheme: scheme.table(batch.positions, batch.regimes) for scheme in set(self._schemes)}
         keeps = [batch.every_token] * (len(self._blocks) - 1) + [batch.logit_index]
-        for block, kv, keep in zip(self._blocks, self.kv, keeps, strict=True):
-            hidden = block(hidden, kv, rotation, keep, *batch.rows)
+        hidden = self._embedding(batch.tokens, batch.positions)
+        if self._tap:
+            self._tap(0, hidden, rows, batch)
+        for index, (block, kv, scheme, keep) in enumerate(
+            zip(self._blocks, self.kv, self._schemes, keeps, strict=True)
+        ):
+            if caps and index in self._capped:
+                hidden = self._capped[index](hidden, kv, tables[scheme], keep, *batch.rows, *caps)
+            else:
+                hidden = block(hidden, kv, tables[scheme], keep, *batch.rows)
+            if self._tap:
+                self._tap(index + 1, hidden, rows, batch)
         return self._head(hidden).cpu()
 
 

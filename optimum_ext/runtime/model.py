@@ -11,7 +11,6 @@ from typing_extensions import Self
 
 from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.writer import check_destination
-from ..backends.backend import Backend
 from ..configs.neuron_config import NeuronConfig
 from ..engine.core import Core
 from ..engine.engine import Engine
@@ -22,11 +21,13 @@ from ..export.compilation import check_runnable, compile_plan
 from ..export.plan import Plan, make_plan
 from ..export.tensors import CheckedTensors
 from ..export.writing import write_artifact
+from ..validation.comparison import Report
 from .companions import Companions
 from .executor import LocalExecutor, limits_of
 from .generation import Hooks, generate, new_seed
 from .generation_options import engine_defaults, merge_options
 from .inputs import PaddedBatch
+from .verification import Verifier
 from .weights import PlacedWeights, check_fit
 
 ModelName = str | os.PathLike[str]
@@ -45,7 +46,8 @@ class NeuronModelForCausalLM:
         tensors = CheckedTensors(plan)
         backend = compile_plan(plan)
         weights, limits = PlacedWeights(plan, backend, tensors), limits_of(plan)
-        self._loaded: tuple[Backend, PlacedWeights] | None = backend, weights
+        self._loaded: Verifier | None = Verifier(plan, backend, weights, companions)
+        self._validated: tuple[Report | None, bytes | None] | None = None
         self._backend_name, self._device = backend.name, backend.device
         self._core = Core(LocalExecutor(plan, backend, weights, limits), limits)
         self.engine = Engine(
@@ -60,21 +62,32 @@ class NeuronModelForCausalLM:
         neuron_config: NeuronConfig | None = None,
         export: bool | None = None,
         config: Any = None,
+        disable_validation: bool = False,
         **settings: Any,
     ) -> Self:
-        """Load an artifact, or a checkpoint, which is exported on the way whatever `export` says.
+        """Load an artifact, or a checkpoint, which is compiled on the way. `export=True` validates it too.
 
         `settings` are fields of NeuronConfig and options of loading. They override `neuron_config`, which overrides an
         artifact's own; whatever is left unset is chosen to suit the checkpoint and the machine.
         """
-        return cls(_plan(model_id, neuron_config, config, settings))
+        skip = disable_validation or not export
+        return cls.export(model_id, neuron_config, config=config, disable_validation=skip, **settings)
 
     @classmethod
     def export(
-        cls, model_id: ModelName, neuron_config: NeuronConfig | None = None, *, config: Any = None, **settings: Any
+        cls,
+        model_id: ModelName,
+        neuron_config: NeuronConfig | None = None,
+        *,
+        config: Any = None,
+        disable_validation: bool = False,
+        **settings: Any,
     ) -> Self:
-        """Compile a checkpoint and load it. `save_pretrained` then writes the artifact."""
-        return cls(_plan(model_id, neuron_config, config, settings))
+        """Compile a checkpoint, load it and check its logits. `save_pretrained` then writes the artifact."""
+        model = cls(_plan(model_id, neuron_config, config, settings))
+        if not disable_validation:
+            model._validate()
+        return model
 
     @classmethod
     def get_neuron_config(cls, model_name_or_path: ModelName, *, config: Any = None, **settings: Any) -> NeuronConfig:
@@ -198,13 +211,35 @@ class NeuronModelForCausalLM:
 
     __call__ = forward
 
-    def save_pretrained(self, save_directory: ModelName, *, overwrite: bool = False) -> None:
-        """Write an artifact. A folder that holds anything is replaced only with `overwrite`, and only if it is one."""
+    def verify(self, checkpoint: ModelName | None = None, *, max_length: int = 8192) -> Report:
+        """Compare the graphs' logits, around every bucket's edge, with the checkpoint's in transformers.
+
+        Raises ValidationError, which names the first layer that differs and holds the report, if they don't match.
+        """
+        return self._open().verify(checkpoint, max_length)
+
+    def save_pretrained(
+        self, save_directory: ModelName, *, overwrite: bool = False, disable_validation: bool = False
+    ) -> None:
+        """Write an artifact, after the check that `export` runs if that hasn't run yet.
+
+        A folder that holds anything is replaced only with `overwrite`, and only if it is an artifact.
+        """
+        loaded, plan = self._open(), self._plan
+        destination = check_destination(save_directory, overwrite, plan.weight_bytes)
+        if not disable_validation:
+            self._validate()
+        kept = self._validated[1] if self._validated else plan.source.kept_reference()
+        files = self._companions.small_files()
+        write_artifact(plan, loaded.backend, loaded.weights.read, files, kept, destination, overwrite)
+
+    def _validate(self) -> None:
+        self._validated = self._validated or self._open().validate()
+
+    def _open(self) -> Verifier:
         if self._loaded is None:
             raise InputError("This model is closed. Load it again.")
-        backend, weights = self._loaded
-        destination = check_destination(save_directory, overwrite, self._plan.weight_bytes)
-        write_artifact(self._plan, backend, weights.read, self._companions.small_files(), destination, overwrite)
+        return self._loaded
 
     def close(self) -> None:
         """Give the weights' and the KV's memory back."""
@@ -230,6 +265,6 @@ def _plan(model: ModelName, base: NeuronConfig | None, config: Any, settings: di
             if name[0] != "_" and name not in incidental and own.get(name) != value:
                 raise UnsupportedSettingError(
                     f"config has {name}={value!r}, but the checkpoint's {MODEL_CONFIG_NAME} has {own.get(name)!r}, "
-                    "and this version can't override it. Edit that file instead."
+                    f"and config changes nothing. Use config_overrides={{{name!r}: {value!r}}}."
                 )
     return plan

@@ -38,7 +38,10 @@ def pipeline(
     if model is None:
         raise InputError("pipeline needs a model: a checkpoint, an artifact or a loaded NeuronModelForCausalLM.")
     device = options.pop("device", None) if "device" in options else options.pop("device_map", "auto")
-    loading = {name: options.pop(name) for name in options.keys() & {*KEYWORDS, "neuron_config", "export", "config"}}
+    loading = {
+        name: options.pop(name)
+        for name in options.keys() & {*KEYWORDS, "neuron_config", "export", "config", "disable_validation"}
+    }
     if device not in (None, "auto"):
         device = torch.device("cpu" if device == -1 else f"cuda:{device}" if isinstance(device, int) else device)
     if isinstance(model, NeuronModelForCausalLM):
@@ -47,6 +50,8 @@ def pipeline(
     else:
         if isinstance(device, torch.device):
             loading.setdefault("target", device.type)
+        if isinstance(tokenizer, str | os.PathLike):
+            loading["tokenizer"], tokenizer = tokenizer, None
         model = NeuronModelForCausalLM.from_pretrained(model, **(model_kwargs or {}), **loading)
     if isinstance(device, torch.device):
         model.to(device)

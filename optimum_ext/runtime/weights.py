@@ -1,8 +1,6 @@
 """A model's weights in memory, as its back end lays them out."""
 
-import os
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +8,8 @@ from torch.utils._pytree import tree_map
 
 from .._progress import track
 from ..backends.backend import Backend
-from ..errors import DeviceError
+from ..backends.memory import host_memory
+from ..errors import DeviceError, OptimumExtError
 from ..export.plan import Plan
 from ..export.tensors import CheckedTensors
 from ..modeling.decoder import AnyStage
@@ -20,7 +19,7 @@ from ..ops.graph import Weights
 
 def check_fit(plan: Plan) -> None:
     """Refuse weights that would only get the process killed."""
-    memory = torch.cuda.mem_get_info()[1] if plan.config.target == "cuda" else _host_memory()
+    memory = torch.cuda.mem_get_info()[1] if plan.config.target == "cuda" else host_memory()
     if plan.weight_bytes > memory:
         advice = "torch_dtype='bfloat16'" if plan.config.torch_dtype == torch.float32 else "a smaller model"
         raise DeviceError(
@@ -29,42 +28,41 @@ def check_fit(plan: Plan) -> None:
         )
 
 
-def _host_memory() -> int:
-    """The machine's, or the container's if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
-
-
 class PlacedWeights:
     """A weight that two stages declare, such as a tied embedding and head, is held once."""
 
     def __init__(self, plan: Plan, backend: Backend, tensors: CheckedTensors) -> None:
         self._plan, self._backend = plan, backend
         self._placed: dict[Weight, Tensor] = {}
-        self._homes: dict[Stored, tuple[Weight, range]] = {}
+        self._homes: dict[Stored, tuple[Weight, int, range]] = {}
         weights = dict.fromkeys(weight for stage in plan.decoder.stages for weight in stage.declared)
         # A weight is held twice while it is placed, so the largest go first, when little else is in memory.
         for weight in track(sorted(weights, key=lambda weight: -torch.Size(weight.shape).numel()), "Loading weights"):
-            parts = [tensors.read(part) for part in weight.parts]
             try:
-                self._placed[weight] = backend.place(torch.cat(parts) if parts[1:] else parts[0], plan.operand(weight))
+                self._placed[weight] = backend.place(_pieces(weight, tensors), plan.operand(weight))
+            except OptimumExtError:
+                raise
             except (OSError, MemoryError, torch.OutOfMemoryError) as cause:
                 raise DeviceError(
                     f"The {backend.device.type} ran out of memory for {plan.weight_bytes / 1e9:,.1f} GB of weights. "
                     "Free some, or use a smaller model."
                 ) from cause
             first = 0
-            for part in weight.parts:
-                self._homes[part] = weight, range(first, first + part.shape[0])
-                first += part.shape[0]
+            for index, part in enumerate(weight.parts):
+                self._homes[part] = weight, index, range(first, first + part.shape[0])
+                first += 0 if weight.stacked else part.shape[0]
 
     def of(self, stage: AnyStage) -> Weights:
         return tree_map(self._placed.__getitem__, stage.weights)
 
     def read(self, part: Stored) -> Tensor:
         """A stored tensor again, so that saving doesn't depend on the files that the model came from."""
-        weight, rows = self._homes[part]
-        return self._backend.restore(self._placed[weight], self._plan.operand(weight), rows)
+        weight, index, rows = self._homes[part]
+        placed = self._placed[weight][index] if weight.stacked else self._placed[weight]
+        return self._backend.restore(placed, self._plan.operand(weight), rows)
+
+
+def _pieces(weight: Weight, tensors: CheckedTensors) -> Iterator[Tensor]:
+    if weight.stacked or len(weight.parts) == 1:
+        return map(tensors.read, weight.parts)
+    return iter([torch.cat([tensors.read(part) for part in weight.parts])])

@@ -89,7 +89,7 @@ def test_named_weights_stay_unpacked(llama, reference, tmp_path):
     config = PartlyUnpacked(unpacked=("*.k_proj.weight", "*.up_proj.weight"))
     load(llama, neuron_config=config).save_pretrained(tmp_path / "saved")
     model = load(tmp_path / "saved")
-    block = model._loaded[1].of(model._plan.decoder.blocks[0])
+    block = model._loaded.weights.of(model._plan.decoder.blocks[0])
     assert torch.equal(block["mlp"]["up"]["weight"], reference.model.layers[0].mlp.up_proj.weight)
     assert block["attention"]["qkv"]["weight"].shape == (120, 72)
     assert block["mlp"]["gate"]["weight"].dim() == 4
@@ -104,7 +104,7 @@ def test_an_unknown_weight_to_leave_unpacked_is_refused(llama):
 def test_a_tied_embedding_and_head_are_one_copy(tmp_path):
     build(tmp_path, tie_word_embeddings=True)
     model = load(tmp_path)
-    weights, decoder = model._loaded[1], model._plan.decoder
+    weights, decoder = model._loaded.weights, model._plan.decoder
     assert weights.of(decoder.embedding)["table"] is weights.of(decoder.head)["output"]["weight"]
     unpacked = load(tmp_path, neuron_config=PartlyUnpacked(unpacked=("lm_head.weight",)), enforce_eager=True)
     assert unpacked._plan.unpacked == {"model.embed_tokens.weight"}

@@ -1,9 +1,12 @@
 """Each tuned kernel against its portable form, on ragged sizes, for each instruction set that this CPU runs."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import silu
 
 from optimum_ext import errors, ops
 from optimum_ext.artifact.cache import CompileCache
@@ -73,13 +76,20 @@ def test_every_float16_value_widens_exactly(kernels):
     torch.testing.assert_close(result[0], values[:, 0].float(), atol=0, rtol=0, equal_nan=True)
 
 
-def attention_by_definition(queries, keys, values, window):
+def first_seen(position, window, chunk):
+    return max(0, position + 1 - window if window else 0, position // chunk * chunk if chunk else 0)
+
+
+def attention_by_definition(queries, keys, values, slopes, window, chunk):
     """The last len(queries) tokens of a sequence."""
     group, results = queries.shape[1] // keys.shape[1], []
     for position, query in enumerate(queries.double(), len(keys) - len(queries)):
-        seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
+        seen = torch.arange(first_seen(position, window, chunk), position + 1)
         k, v = (half[seen].double().repeat_interleave(group, 1) for half in (keys, values))
-        results.append(torch.einsum("kh,khd->hd", (torch.einsum("hd,khd->kh", query, k) * 0.3).softmax(0), v).flatten())
+        scores = torch.einsum("hd,khd->kh", query, k) * 0.3
+        if slopes is not None:
+            scores -= (position - seen)[:, None] * slopes
+        results.append(torch.einsum("kh,khd->hd", scores.softmax(0), v).flatten())
     return torch.stack(results).float()
 
 
@@ -93,15 +103,18 @@ def attention_by_definition(queries, keys, values, window):
     size=st.sampled_from([2, 12, 40, 64, 72]),
     page_size=st.sampled_from([1, 5, 32]),
     window=st.sampled_from([0, 0, 1, 9, 70]),
+    chunk=st.sampled_from([0, 0, 11, 64]),
+    alibi=st.booleans(),
 )
-def test_attention_follows_its_definition_among_stale_nan(
-    kernels, dtype, rows, kv_heads, group, size, page_size, window
+def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of_reach(
+    kernels, dtype, rows, kv_heads, group, size, page_size, window, chunk, alibi
 ):
     stride, width = max(length for _, length in rows), max(-(-sum(row) // page_size) for row in rows)
     order = torch.randperm(len(rows) * width, generator=torch.Generator().manual_seed(0))
     table = (order.view(len(rows), width) + 1).int()
     tuned, portable = torch.full((2, table.numel() + 1, 2, kv_heads, page_size, size), torch.nan, dtype=dtype)
     queries = random(len(rows) * stride, kv_heads * group, size)
+    slopes = 0.5 ** torch.arange(1.0, kv_heads * group + 1) if alibi else None
     expected = torch.zeros(len(queries), kv_heads * group * size)
     for row, (start, length) in enumerate(rows):
         keys, values = random(2, start + length, kv_heads, size)
@@ -110,11 +123,12 @@ def test_attention_follows_its_definition_among_stale_nan(
         kernels.call(ops.write_kv, tuned, keys, values, slots)
         ops.write_kv(portable, keys, values, slots)
         own = slice(row * stride, row * stride + length)
-        expected[own] = attention_by_definition(queries[own], keys.to(dtype), values.to(dtype), window)
+        expected[own] = attention_by_definition(queries[own], keys.to(dtype), values.to(dtype), slopes, window, chunk)
+        table[row, : first_seen(start, window, chunk) // page_size] = 2**30  # reading one of these is an error
     torch.testing.assert_close(tuned, portable, atol=0, rtol=0, equal_nan=True)
 
     starts, lengths = zip(*rows, strict=True)
-    layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, 0.3, window)
+    layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, slopes, 0.3, window, chunk)
     torch.testing.assert_close(ops.paged_attention(queries, portable, *layout), expected, atol=2e-5, rtol=0)
     rounding = 2**-8 * 4 if dtype == torch.bfloat16 else 2e-5  # of a softmax weight, times the largest value
     torch.testing.assert_close(
@@ -122,9 +136,82 @@ def test_attention_follows_its_definition_among_stale_nan(
     )
 
 
+def experts_by_definition(x, gates, gate, up, down, scales_input):
+    result = torch.zeros_like(x)
+    for token, expert in gates.nonzero().tolist():
+        inside, outside = (gates[token, expert], 1) if scales_input else (1, gates[token, expert])
+        inner = silu(gate[expert] @ x[token] * inside) * (up[expert] @ x[token] * inside)
+        result[token] += outside * down[expert] @ inner
+    return result
+
+
+def assert_experts_follow_their_definition(kernels, dtype, gates, hidden, width, pack, scales_input):
+    count, top_k = gates.shape[1], max(1, int((gates != 0).sum(1).max()))
+    x, down = random(len(gates), hidden), random(count, hidden, width) / 8
+    gate, up = random(2, count, width, hidden) / 8
+    expected = experts_by_definition(x, gates, gate, up, down, scales_input)
+    for weight in (gate, up, down):
+        weight[gates.sum(0) == 0] = torch.nan  # an expert that nobody chose is not read, or not used
+    rest = (width, top_k, scales_input, None, 1.0)
+    largest = expected.abs().max().item()
+    portable = ops.routed_experts(x, gates, gate, up, down, *rest)
+    torch.testing.assert_close(portable, expected, atol=1e-5 * largest, rtol=0)
+    stacks = [weight.to(dtype) for weight in (gate, up, down)]
+    stacks = [torch.stack([packed(kernels, each) for each in stack]) if pack else stack for stack in stacks]
+    rounding = 2**-7 if dtype == torch.bfloat16 else 1e-4  # of the inner activations, where the CPU multiplies those
+    tuned = kernels.call(ops.routed_experts, x, gates, *stacks, *rest)
+    torch.testing.assert_close(tuned, expected, atol=rounding * largest, rtol=0)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=30)
+@given(
+    tokens=st.sampled_from([1, 1, 2, 13, 70]),
+    count=st.integers(1, 9),
+    hidden=st.integers(8, 130),
+    width=st.integers(8, 100),
+    pack=st.booleans(),
+    scales_input=st.integers(0, 1),
+)
+def test_experts_follow_their_definition(kernels, dtype, tokens, count, hidden, width, pack, scales_input):
+    gates = (random(tokens, count) - 0.2).clamp(min=0)
+    assert_experts_follow_their_definition(kernels, dtype, gates, hidden, width, pack, scales_input)
+
+
+@pytest.mark.usefixtures("threads")
+def test_an_expert_with_more_tokens_than_fit_the_cache_takes_them_in_groups(kernels):
+    gates = torch.tensor([[0.5, 0.0, 0.25]] * 300)
+    assert_experts_follow_their_definition(kernels, torch.bfloat16, gates, 1500, 40, pack=True, scales_input=0)
+
+
+@settings(max_examples=30)
+@given(rows=st.lists(st.tuples(st.integers(0, 300), st.integers(0, 200)), min_size=1, max_size=3))
+def test_an_expert_admits_each_rows_first_tokens(kernels, rows):
+    stride = 1 + max(length for length, _ in rows)
+    chosen = (random(len(rows) * stride, 5) > 0).float()
+    expected, dropped = torch.zeros_like(chosen), []
+    for row, (length, capacity) in enumerate(rows):
+        own = slice(row * stride, row * stride + length)
+        expected[own] = chosen[own] * (chosen[own].cumsum(0) <= capacity)
+        dropped.append(7 + int((chosen - expected)[own].sum()))
+    layout = (ints(range(0, len(chosen), stride)), *map(ints, zip(*rows, strict=True)))
+    for admit in (ops.admit, partial(kernels.call, ops.admit)):
+        counts = ints([7] * len(rows))
+        assert torch.equal(admit(chosen, *layout, counts), expected)
+        assert counts.tolist() == dropped
+
+
+def experts(**changes):
+    arguments = {"x": random(2, 4), "gates": torch.ones(2, 3), "gate": random(3, 5, 4), "up": random(3, 5, 4)}
+    arguments |= {"down": random(3, 4, 5), "width": 5, "top_k": 3, "scales_input": 0, "capacity": None, "share": 1.0}
+    return ops.routed_experts, *(arguments | changes).values()
+
+
 def attention(**changes):
     arguments = {"queries": random(2, 2, 8), "kv": random(3, 2, 1, 4, 8), "offset": ints([0]), "length": ints([2])}
-    arguments |= {"start": ints([3]), "page_table": ints([[1, 2]]), "scale": 1.0, "window": 0}
+    arguments |= {"start": ints([3]), "page_table": ints([[1, 2]]), "slopes": None}
+    arguments |= {"scale": 1.0, "window": 0, "chunk": 0}
     return ops.paged_attention, *(arguments | changes).values()
 
 
@@ -156,7 +243,13 @@ def attention(**changes):
         (attention(offset=ints([0, 1])), "offset has the wrong shape"),
         (attention(kv=random(3, 2, 3, 4, 8)), "multiple of the KV heads"),
         (attention(queries=random(2, 2, 4)), "queries has the wrong shape"),
-        (attention(window=-1), "the window is out of range"),
+        (attention(slopes=random(3)), "slopes has the wrong shape"),
+        (experts(gates=torch.ones(2, 4)), "gate has the wrong shape"),
+        (experts(gates=torch.ones(3, 3)), "gates has the wrong shape"),
+        (experts(down=random(3, 5, 4)), "down has the wrong shape"),
+        (experts(up=random(3, 5, 4).half()), "up has the wrong dtype"),
+        ((ops.admit, torch.ones(2, 3), ints([1]), ints([2]), ints([1]), ints([0])), "lies outside the tokens"),
+        (attention(window=-1), "the window or the chunk is negative"),
     ],
     ids=lambda value: value if isinstance(value, str) else value[0].__name__,
 )

@@ -49,7 +49,7 @@ def test_beside_optimum_neuron_nothing_is_registered(tmp_path, python):
     assert (done.returncode, "neuron" in done.stdout) == (0, False)
 
 
-@pytest.mark.parametrize("command", ["export", "generate", "benchmark"])
+@pytest.mark.parametrize("command", ["export", "generate", "verify", "benchmark"])
 def test_help_lists_every_setting_and_loads_no_torch(command, python):
     for program in (("-m", "optimum_ext"), (OPTIMUM_CLI, "neuron")):
         done = python("-X", "importtime", *program, command, "--help")
@@ -137,7 +137,7 @@ def test_benchmark_reports_and_plots_each_batch(cli, llama, tmp_path, monkeypatc
         (["export", "out"], lambda folder: (folder / "tokenizer.json").write_text("{"), 3, "tokenizer.json"),
         (["export", "out"], lambda folder: (folder / "config.json").unlink(), 3, "no config.json"),
         (["export", "out"], lambda folder: edit_tensors(folder, lambda all_: all_.pop("lm_head.weight")), 3, "lm_head"),
-        (["export", "out"], lambda folder: edit_json(folder / "config.json", model_type="t5"), 3, "llama, qwen2"),
+        (["export", "out"], lambda folder: edit_json(folder / "config.json", model_type="t5"), 3, "qwen2, qwen3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -167,7 +167,8 @@ def test_debug_adds_the_traceback_and_keeps_the_exit_code(cli, artifact):
 def test_a_full_disk_exits_5_and_leaves_nothing(llama, tmp_path, python):
     limit = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))"
     done = python("-c", f"{limit}; runpy.run_module('optimum_ext')", "export", "-m", llama, tmp_path / "out")
-    assert (done.returncode, done.stderr.count("\n"), "is full" in done.stderr) == (5, 1, True)
+    (line,) = [line for line in done.stderr.splitlines() if not line.startswith(("Loading", "Running", "Checking"))]
+    assert (done.returncode, "is full" in line) == (5, True)
     assert list(tmp_path.iterdir()) == []
 
 

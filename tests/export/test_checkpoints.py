@@ -90,7 +90,7 @@ def test_a_wrong_tensor_is_named(edit, message, checkpoint):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "model_type='bert'.*llama, qwen2"),
+        ({"model_type": "bert"}, "model_type='bert'.*qwen2, qwen3"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "no factor"),
@@ -113,7 +113,7 @@ def test_a_cut_or_missing_file_is_named(name, checkpoint):
     with pytest.raises(errors.CheckpointError, match=name):
         load(checkpoint)
     (checkpoint / name).unlink()
-    with pytest.raises(errors.CheckpointError, match=f"has no {name}"):
+    with pytest.raises(errors.CheckpointError, match=f"has no .*{name}"):
         load(checkpoint)
 
 

@@ -74,8 +74,6 @@ def test_optimum_neurons_keywords_are_understood(llama):
         {"embedding_on_disk": True},
         {"logical_nc_config": 2},
         {"cc_pipeline_tiling_factor": 4},
-        {"weight_file": "weights"},
-        {"config_overrides": {"vocab_size": 2}},
         {"key_file": "key"},
     ],
     ids=lambda setting: next(iter(setting)),

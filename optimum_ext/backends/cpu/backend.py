@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -95,23 +95,26 @@ class CpuBackend:
 
         return call
 
-    def place(self, tensor: Tensor, operand: Operand) -> Tensor:
-        if not operand.packed:
-            return self._arena.empty(tuple(tensor.shape), tensor.dtype).copy_(tensor)
-        packed = self._arena.empty(self.kernels.packed_shape(len(tensor), tensor.shape[1], tensor.dtype), tensor.dtype)
-        self.kernels.pack(tensor, packed)
-        return packed
+    def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
+        placed = self._arena.empty(tuple(map(int, self._shape_of(operand))), operand.dtype)
+        for home, piece in zip(placed if operand.is_stack else [placed], pieces, strict=True):
+            if operand.packed:
+                self.kernels.pack(piece, home)
+            else:
+                home.copy_(piece)
+        return placed
 
     def restore(self, placed: Tensor, operand: Operand, rows: range) -> Tensor:
         if not operand.packed:
             return placed[rows.start : rows.stop].clone()
-        pieces = torch.arange(rows.start, rows.stop, dtype=torch.int32).split(1024)
-        return torch.cat([self.kernels.call(ops.embed, p, placed, *operand.shape).to(placed.dtype) for p in pieces])
+        pieces, size = torch.arange(rows.start, rows.stop, dtype=torch.int32).split(1024), operand.shape[-2:]
+        return torch.cat([self.kernels.call(ops.embed, piece, placed, *size).to(placed.dtype) for piece in pieces])
 
     def _shape_of(self, operand: Operand) -> tuple[int | str, ...]:
         if not operand.packed:
             return operand.shape
-        return self.kernels.packed_shape(int(operand.shape[0]), int(operand.shape[1]), operand.dtype)
+        *stack, columns, depth = map(int, operand.shape)
+        return (*stack, *self.kernels.packed_shape(columns, depth, operand.dtype))
 
     def _build(self, graph: Graph, compiler: Compiler, folder: Path) -> Path:
         from .inductor import compile_graph

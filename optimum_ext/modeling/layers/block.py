@@ -1,6 +1,8 @@
-"""The three kinds of graph: the embedding, a decoder block and the head."""
+"""A decoder block: the graph that most of a model's stages run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,69 +10,75 @@ from torch import Tensor
 from ... import ops
 from ...ops.graph import Operand, Weights
 from .attention import Attention
-from .linear import linear
-from .mlp import GatedMLP
-from .norm import RMSNorm
+from .experts import Cap, Mixture
+from .mlp import MLP
+from .norm import Norm
 
-_TOKENS = Operand(("tokens",), torch.int32)
+TOKENS = Operand(("tokens",), torch.int32)
 _PER_ROW = Operand(("rows",), torch.int32)
-_ROWS = (_TOKENS, _PER_ROW, _PER_ROW, _PER_ROW, Operand(("rows", "table_width"), torch.int32))
-
-
-@dataclass(frozen=True)
-class Embedding:
-    vocabulary: int
-    hidden: int
-
-    def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        return (_TOKENS,)
-
-    def __call__(self, weights: Weights, tokens: Tensor) -> Tensor:
-        """[tokens] -> [tokens, hidden]"""
-        return ops.embed(tokens, weights["table"], self.vocabulary, self.hidden)
+_ROWS = (TOKENS, _PER_ROW, _PER_ROW, _PER_ROW, Operand(("rows", "table_width"), torch.int32))
 
 
 @dataclass(frozen=True)
 class Block:
-    norm: RMSNorm
+    """Twice x + residual_scale * output_norm(layer(norm(x))), for attention and then the MLP."""
+
+    norm: Norm
     attention: Attention
-    mlp: GatedMLP
+    mlp: MLP | Mixture
+    output_norm: Norm = Norm()  # noqa: RUF009  (frozen)
+    residual_scale: float = 1.0
 
     def declare(self, name: str) -> Weights:
+        def around(kind: str, layer: Attention | MLP | Mixture, norm_name: str) -> Weights:
+            return {
+                "norm": self.norm.declare(f"{name}.{norm_name}"),
+                "layer": layer.declare(f"{name}.{kind}"),
+                "output_norm": self.output_norm.declare(f"{name}.{kind}_output_norm"),
+            }
+
         return {
-            "attention_norm": self.norm.declare(f"{name}.input_layernorm"),
-            "attention": self.attention.declare(f"{name}.self_attn"),
-            "mlp_norm": self.norm.declare(f"{name}.post_attention_layernorm"),
-            "mlp": self.mlp.declare(f"{name}.mlp"),
+            "attention": around("self_attn", self.attention, "input_layernorm"),
+            "mlp": around("mlp", self.mlp, "post_attention_layernorm"),
         }
 
     def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        hidden = Operand(("tokens", self.norm.hidden), torch.float32)
-        rotation = Operand(("tokens", 2, self.attention.rotary_size // 2), torch.float32)
-        return (hidden, Operand(self.attention.state, dtype), rotation, Operand(("kept",), torch.int32), *_ROWS)
+        hidden = Operand(("tokens", self.attention.hidden), torch.float32)
+        table = Operand(self.attention.positions.table_shape, torch.float32)
+        return (hidden, Operand(self.attention.state, dtype), table, Operand(("kept",), torch.int32), *_ROWS)
 
-    def __call__(
-        self, weights: Weights, x: Tensor, kv: Tensor, rotation: Tensor, keep: Tensor, *rows: Tensor
-    ) -> Tensor:
+    def __call__(self, weights: Weights, x: Tensor, kv: Tensor, table: Tensor, keep: Tensor, *rows: Tensor) -> Tensor:
         """[tokens, hidden] -> [kept, hidden]
 
         Every token's KV is written, but only the tokens in `keep` go on. In the last block those are the few whose
         logits are wanted, which spares a prompt most of that block's work.
         """
-        normed = self.norm(weights["attention_norm"], x)
-        x = x + self.attention(weights["attention"], normed, kv, rotation, ops.Rows(*rows))
-        x = x.index_select(0, keep.clamp(0, x.shape[0] - 1))
-        return x + self.mlp(weights["mlp"], self.norm(weights["mlp_norm"], x))
+        x = self.add(weights["attention"], x, partial(self.attention, kv=kv, table=table, rows=ops.Rows(*rows)))
+        return self.add(weights["mlp"], _select(x, keep), self.mlp)
+
+    def add(self, weights: Weights, x: Tensor, layer: Callable[[Weights, Tensor], Tensor]) -> Tensor:
+        output = layer(weights["layer"], self.norm(weights["norm"], x))
+        return x + self.residual_scale * self.output_norm(weights["output_norm"], output)
 
 
 @dataclass(frozen=True)
-class Head:
-    norm: RMSNorm
-    vocabulary: int
+class CappedBlock:
+    """A block with experts, as it encodes prompts under a capacity factor. It takes the block's weights."""
+
+    block: Block
+    share: float  # of a row's tokens that an expert takes
 
     def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        return (Operand(("tokens", self.norm.hidden), torch.float32),)
+        return (*self.block.inputs(dtype), _PER_ROW, _PER_ROW)
 
-    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, vocabulary]"""
-        return linear(weights["output"], self.norm(weights["norm"], x), self.vocabulary)
+    def __call__(self, weights: Weights, x: Tensor, kv: Tensor, table: Tensor, keep: Tensor, *rest: Tensor) -> Tensor:
+        """After the rows come their capacities, and their counts of what is dropped. Every token is routed."""
+        block, rows = self.block, ops.Rows(*rest[:-2])
+        assert isinstance(block.mlp, Mixture)
+        x = block.add(weights["attention"], x, partial(block.attention, kv=kv, table=table, rows=rows))
+        x = block.add(weights["mlp"], x, partial(block.mlp, cap=Cap(rows, rest[-2], rest[-1], self.share)))
+        return _select(x, keep)
+
+
+def _select(x: Tensor, keep: Tensor) -> Tensor:
+    return x.index_select(0, keep.clamp(0, x.shape[0] - 1))

@@ -9,10 +9,10 @@ from ..weights import declare
 
 def declare_linear(name: str, bias: bool, **axes: int) -> Weights:
     """The weights of one, with the output axis first: `declare_linear("up_proj", False, mlp=1536, hidden=576)`."""
-    weights = {"weight": declare(f"{name}.weight", **axes)}
+    weights = {"weight": declare(f"{name}.weight", None, False, False, **axes)}
     if bias:
         output = next(iter(axes))
-        weights["bias"] = declare(f"{name}.bias", **{output: axes[output]})
+        weights["bias"] = declare(f"{name}.bias", None, False, False, **{output: axes[output]})
     return weights
 
 

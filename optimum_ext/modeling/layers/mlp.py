@@ -1,4 +1,4 @@
-"""The feed-forward layer."""
+"""Feed-forward layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True)
-class GatedMLP:
+class MLP:
     hidden: int
     width: int
     activation: str
@@ -31,16 +31,26 @@ class GatedMLP:
 
     def declare(self, name: str) -> Weights:
         return {
-            "gate": declare_linear(f"{name}.gate_proj", self.bias, mlp=self.width, hidden=self.hidden),
             "up": declare_linear(f"{name}.up_proj", self.bias, mlp=self.width, hidden=self.hidden),
             "down": declare_linear(f"{name}.down_proj", self.bias, hidden=self.hidden, mlp=self.width),
         }
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]"""
+        return linear(weights["down"], self._widen(weights, x), self.hidden)
+
+    def _widen(self, weights: Weights, x: Tensor) -> Tensor:
+        return ACTIVATIONS[self.activation](linear(weights["up"], x, self.width))
+
+
+@dataclass(frozen=True)
+class GatedMLP(MLP):
+    def declare(self, name: str) -> Weights:
+        gate = declare_linear(f"{name}.gate_proj", self.bias, mlp=self.width, hidden=self.hidden)
+        return {"gate": gate} | super().declare(name)
+
+    def _widen(self, weights: Weights, x: Tensor) -> Tensor:
         gate, up, activate = weights["gate"], weights["up"], ACTIVATIONS[self.activation]
         if activate is functional.silu and not self.bias:
-            inner = ops.swiglu(x, gate["weight"], up["weight"], self.width)
-        else:
-            inner = activate(linear(gate, x, self.width)) * linear(up, x, self.width)
-        return linear(weights["down"], inner, self.hidden)
+            return ops.swiglu(x, gate["weight"], up["weight"], self.width)
+        return activate(linear(gate, x, self.width)) * linear(up, x, self.width)

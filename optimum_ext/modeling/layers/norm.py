@@ -3,19 +3,62 @@
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn import functional
 
 from ...ops.graph import Weights
 from ..weights import declare
 
 
 @dataclass(frozen=True)
-class RMSNorm:
-    hidden: int
-    epsilon: float
+class Norm:
+    """[tokens, width] -> [tokens, width]. This one, which stands where a model has none, changes nothing."""
 
     def declare(self, name: str) -> Weights:
-        return {"weight": declare(f"{name}.weight", hidden=self.hidden)}
+        return {}
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, hidden]"""
-        return x * (x.square().mean(-1, keepdim=True) + self.epsilon).rsqrt() * weights["weight"]
+        return x
+
+
+@dataclass(frozen=True)
+class PlainRMSNorm(Norm):
+    """Over each `size` consecutive values, so over each head if that is a head's size. It has no weight."""
+
+    size: int
+    epsilon: float
+
+    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
+        groups = x.unflatten(1, (-1, self.size))
+        return (groups * (groups.square().mean(-1, keepdim=True) + self.epsilon).rsqrt() * self._gain(weights)).flatten(
+            1
+        )
+
+    def _gain(self, weights: Weights) -> Tensor | float:
+        return 1.0
+
+
+@dataclass(frozen=True)
+class RMSNorm(PlainRMSNorm):
+    offset: float = 0.0  # added to the weight
+
+    def declare(self, name: str) -> Weights:
+        return {"weight": declare(f"{name}.weight", norm=self.size)}
+
+    def _gain(self, weights: Weights) -> Tensor:
+        return weights["weight"].float() + self.offset
+
+
+@dataclass(frozen=True)
+class LayerNorm(Norm):
+    size: int
+    epsilon: float
+    optional_bias: bool = False
+
+    def declare(self, name: str) -> Weights:
+        return {
+            "weight": declare(f"{name}.weight", norm=self.size),
+            "bias": declare(f"{name}.bias", optional=self.optional_bias, norm=self.size),
+        }
+
+    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, (self.size,), weights["weight"].float(), weights["bias"].float(), self.epsilon)

@@ -44,7 +44,8 @@ class QueryPanel {
       const int64_t count = std::min(kKeysPerBlock, latest + 1 - key);
       stage_keys(key, count);
       task_.prefetch(kValue, key, count);
-      score(key, count, key + round_up(count, kAttentionRows) - 1 > earliest || key < task_.first_key(latest));
+      const bool all_seen = key + round_up(count, kAttentionRows) - 1 <= earliest && key >= task_.first_key(latest);
+      score(key, count, task_.slopes || !all_seen);
       stage_values(key, count);
       task_.prefetch(kKey, key + count, std::min(kKeysPerBlock, latest + 1 - key - count));
       accumulate(count);
@@ -71,6 +72,8 @@ class QueryPanel {
     const int64_t words = width_ / kPer;
     for (int64_t q = 0, token = first_ / task_.group, head = first_ % task_.group; q < kQueries; ++q) {
       positions_[q / kLanes][q % kLanes] = task_.position + token;
+      seen_[q / kLanes][q % kLanes] = position(q) + 1 - task_.first_key(position(q));
+      slopes_[q / kLanes][q % kLanes] = task_.slopes ? task_.slopes[head] * kLog2E / task_.scale : 0.f;
       places_[q] = token * task_.token_stride() + head * size_;
       for (int64_t d = 0; d < size_; d += 16) {
         prefetch(task_.queries + places_[q] + d);
@@ -130,14 +133,13 @@ class QueryPanel {
   }
 
   // Leaves the block's softmax weights in scores_, as words, and in fade_ what earlier blocks' sums shrink by.
-  void score(int64_t key, int64_t count, bool masked) {
+  void score(int64_t key, int64_t count, bool by_position) {
     const int64_t words = width_ / kPer;
     const typename M::Stored* strips[kQueryStrips];
     Vec peak[kQueryStrips];
     OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) {
       strips[s] = reinterpret_cast<const typename M::Stored*>(queries_ + s * words * kLanes), peak[s] = peak_[s];
     }
-    const int32_t window = task_.window ? task_.window : INT32_MAX;
     const float scale = task_.scale;
     for (int64_t k = 0; k < count; k += kAttentionRows) {
       Tile tile = {};
@@ -147,7 +149,11 @@ class QueryPanel {
         float* to = scores(k, s);
         OE_UNROLL for (int r = 0; r < kAttentionRows; ++r) {
           Vec value = tile[r][s];
-          if (masked) value = (Bits)(positions_[s] - int32_t(key + k + r)) < uint32_t(window) ? value : splat(kMasked);
+          if (by_position) {
+            const Ints behind = positions_[s] - int32_t(key + k + r);
+            value =
+                (Bits)behind < seen_[s] ? value - slopes_[s] * __builtin_convertvector(behind, Vec) : splat(kMasked);
+          }
           store(to + r * kLanes, value);
           peak[s] = max(peak[s], value);
         }
@@ -193,7 +199,8 @@ class QueryPanel {
   float *const queries_, *const sums_, *const keys_, *const values_, *const scores_;
   int64_t places_[kQueries];  // of each query among the task's
   Ints positions_[kQueryStrips];
-  Vec peak_[kQueryStrips], total_[kQueryStrips], fade_[kQueryStrips];
+  Bits seen_[kQueryStrips];  // how many keys each query sees
+  Vec slopes_[kQueryStrips], peak_[kQueryStrips], total_[kQueryStrips], fade_[kQueryStrips];
 };
 
 }  // namespace oe

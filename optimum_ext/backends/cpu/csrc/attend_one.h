@@ -42,6 +42,10 @@ void attend_one(const Attending<F>& task, const Attending<F>& next, float* scrat
   }
   for (int64_t g = 0; g < group; ++g) {
     float* row = scores + g * padded;
+    if (task.slopes) {
+      const float slope = task.slopes[g] * kLog2E;
+      for (int32_t at = 0, last = keys - 1; at <= last; ++at) row[at] -= slope * (last - at);
+    }
     std::fill(row + keys, row + padded, kMasked);
     Vec peaks = splat(kMasked), total = {};
     for (int64_t at = 0; at < padded; at += kLanes) peaks = max(peaks, load(row + at));

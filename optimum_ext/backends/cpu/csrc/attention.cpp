@@ -10,8 +10,8 @@ struct Rows {
   const int32_t *offset, *length, *start, *page_table;
   int64_t count, table_width;
 
-  // Returns the most keys that a row has.
-  int64_t check(int64_t tokens, int64_t pages, int64_t page_size) const {
+  // Returns the most keys that a row reads.
+  int64_t check(int64_t tokens, int64_t pages, int64_t page_size, Reach reach) const {
     int64_t longest = 0, taken = 0;
     for (int64_t row = 0; row < count; ++row) {
       require(offset[row] >= taken && length[row] >= 0, "rows", "must be in order and must not overlap");
@@ -20,23 +20,26 @@ struct Rows {
       const int64_t end = int64_t(start[row]) + length[row];
       require(start[row] >= 0 && end <= std::min<int64_t>(table_width * page_size, INT32_MAX / 2), "a row",
               "runs past its page table");
-      for (const int32_t *page = page_table + row * table_width, *last = page + ceil_div(end, page_size); page < last;
-           ++page) {
-        require(*page >= 0 && *page < pages, "a page", "is out of range");
+      const int64_t first = reach.first_key(start[row]);
+      for (int64_t index = first / page_size; index < ceil_div(end, page_size); ++index) {
+        const int32_t page = page_table[row * table_width + index];
+        require(page >= 0 && page < pages, "a page", "is out of range");
       }
-      longest = std::max(longest, end);
+      longest = std::max(longest, end - first);
     }
     return longest;
   }
 };
 
 template <class F>
-void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, double scale, int64_t window,
+void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTensorHandle* alibi, double scale, Reach reach,
             AtenTensorHandle* result) {
   const int64_t tokens = q.size(0), group = q.size(1) / pool.heads, stride = q.size(1) * pool.head_size;
   require(q.size(1) % pool.heads == 0, "the query heads", "must be a multiple of the KV heads");
-  require(window >= 0 && window <= INT32_MAX, "the window", "is out of range");
-  const int64_t longest = rows.check(tokens, pool.pages, pool.page_size);
+  require(reach.window >= 0 && reach.chunk >= 0, "the window or the chunk", "is negative");
+  require(scale > 0, "the scale", "must be positive");
+  const float* slopes = alibi ? Tensor(*alibi, "slopes").shaped({q.size(1)}).data<float>() : nullptr;
+  const int64_t longest = rows.check(tokens, pool.pages, pool.page_size, reach);
   const float* queries = q.data<float>();
   const Scratch scratch(
       4 * std::max(floats_to_attend_one(group, pool.head_size, longest), floats_to_attend_many(pool.head_size)));
@@ -69,8 +72,9 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, double scale
                         group,
                         rows.start[row] + token,
                         piece.panel ? rows.length[row] : 1,
-                        window,
+                        reach,
                         float(scale * kLog2E),
+                        slopes ? slopes + piece.head * group : nullptr,
                         queries + at,
                         out + at};
   };
@@ -115,7 +119,8 @@ OE_EXPORT AOTITorchError aoti_torch_cpu_write_kv(AtenTensorHandle kv_handle, Ate
 OE_EXPORT AOTITorchError aoti_torch_cpu_paged_attention(AtenTensorHandle queries, AtenTensorHandle kv_handle,
                                                         AtenTensorHandle offset, AtenTensorHandle length,
                                                         AtenTensorHandle start, AtenTensorHandle page_table,
-                                                        double scale, int64_t window, AtenTensorHandle* result) {
+                                                        AtenTensorHandle* slopes, double scale, int64_t window,
+                                                        int64_t chunk, AtenTensorHandle* result) {
   return guarded("paged_attention", [&] {
     const Tensor kv(kv_handle, "kv"), table = Tensor(page_table, "page_table").shaped({kAny, kAny});
     const auto per_row = [&](AtenTensorHandle handle, const char* name) {
@@ -129,7 +134,8 @@ OE_EXPORT AOTITorchError aoti_torch_cpu_paged_attention(AtenTensorHandle queries
                     table.size(1)};
     kv.with_format([&](auto format) {
       const Pool<decltype(format)> pool(kv);
-      attend(Tensor(queries, "queries").shaped({kAny, kAny, pool.head_size}), pool, rows, scale, window, result);
+      attend(Tensor(queries, "queries").shaped({kAny, kAny, pool.head_size}), pool, rows, slopes, scale,
+             {window, chunk}, result);
     });
   });
 }

@@ -15,6 +15,8 @@ namespace oe {
 struct FloatWords {
   static constexpr int kValuesPerWord = 1;
   static OE_INLINE Vec words(const float* values, int64_t count) { return load_first(values, count); }
+  // Stores kLanes values as words, in kLanes / kValuesPerWord floats.
+  static OE_INLINE void put(float* to, Vec values) { store(to, values); }
   static OE_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
   // In each lane, the word that holds 2 to the power of that lane of the next kValuesPerWord vectors.
   static OE_INLINE Vec powers(const Vec* exponents) { return exp2(exponents[0]); }
@@ -63,6 +65,7 @@ struct BFloat16 : WidenedBFloat16 {
   static OE_INLINE Vec words(const float* values, int64_t count) {
     return (Vec)_mm512_cvtne2ps_pbh(load_first(values + kLanes, count - kLanes), load_first(values, count));
   }
+  static OE_INLINE void put(float* to, Vec values) { store(to, _mm512_cvtneps_pbh(values)); }
   static OE_INLINE Vec operand(const Stored* step, int) { return load(step); }
   static OE_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
   static OE_INLINE Vec powers(const Vec* exponents) {

@@ -26,6 +26,13 @@ struct Pool {
   int64_t pages, heads, page_size, head_size;
 };
 
+// Which keys a query sees: the last `window`, and those of its own `chunk` of positions. 0 is no limit.
+struct Reach {
+  int64_t window, chunk;
+
+  int64_t first_key(int64_t at) const { return std::max(window ? at - window + 1 : 0, chunk ? at - at % chunk : 0); }
+};
+
 // Some consecutive tokens of one sequence attending through one KV head. The head's `group` queries of a token lie side
 // by side in `queries` and in `out`.
 template <class F>
@@ -33,13 +40,15 @@ struct Attending {
   const Pool<F>& pool;
   const int32_t* page_table;
   int64_t head, group;
-  int64_t position, tokens, window;
-  float scale;  // includes log2(e): the softmax works in powers of two
+  int64_t position, tokens;
+  Reach reach;
+  float scale;          // includes log2(e): the softmax works in powers of two
+  const float* slopes;  // ALiBi's, for the group's queries, or null
   const float* queries;
   float* out;
 
   int64_t token_stride() const { return pool.heads * group * pool.head_size; }
-  int64_t first_key(int64_t at) const { return window ? std::max<int64_t>(0, at - window + 1) : 0; }
+  int64_t first_key(int64_t at) const { return reach.first_key(at); }
   int64_t end() const { return position + tokens; }
 
   // Calls visit(i, vector) with the key or value at position first + i, for each i below `count`. Nothing else in a

@@ -1,5 +1,5 @@
 // A weight matrix [columns, depth], as stored in a checkpoint or packed into the order in which the tile reads it:
-// [strips, padded depth / kPair, kLanes, kPair].
+// [strips, padded depth / kPair, kLanes, kPair]. Experts' matrices are stacked along one more axis in front.
 #pragma once
 
 #include "tensor.h"
@@ -15,13 +15,27 @@ class Weight {
 
   Weight(const Tensor& tensor, int64_t columns, int64_t depth)
       : data_(tensor.data<Stored>()), columns_(columns), depth_(depth), packed_(tensor.rank() == 4) {
-    require(columns > 0 && depth > 0 && (columns | depth) < INT32_MAX, "the weight's size", "is out of range");
+    check_size();
     packed_ ? tensor.shaped({strips(), steps(), kLanes, F::kPair}) : tensor.shaped({columns, depth});
+  }
+
+  // The first of a stack.
+  Weight(const Tensor& tensor, int64_t count, int64_t columns, int64_t depth)
+      : data_(tensor.data<Stored>()), columns_(columns), depth_(depth), packed_(tensor.rank() == 5) {
+    check_size();
+    packed_ ? tensor.shaped({count, strips(), steps(), kLanes, F::kPair}) : tensor.shaped({count, columns, depth});
+  }
+
+  Weight of_expert(int64_t index) const {
+    Weight other = *this;
+    other.data_ += index * (packed_ ? strips() * strip_size() : columns_ * depth_);
+    return other;
   }
 
   bool packed() const { return packed_; }
   int64_t strips() const { return ceil_div(columns_, kLanes); }
   int64_t steps() const { return round_up(depth_, kDepthMultiple) / F::kPair; }
+  int64_t words() const { return steps() * F::kWordsPerStep; }
   int64_t strip_size() const { return steps() * kLanes * F::kPair; }
 
   // Where a strip begins, or the rows that it is made from.
@@ -50,6 +64,10 @@ class Weight {
   }
 
  private:
+  void check_size() const {
+    require(columns_ > 0 && depth_ > 0 && (columns_ | depth_) < INT32_MAX, "the weight's size", "is out of range");
+  }
+
   static int64_t offset(uint64_t lane, uint64_t k) { return (k / F::kPair * kLanes + lane) * F::kPair + k % F::kPair; }
 
   const Stored* data_;

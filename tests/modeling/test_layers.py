@@ -1,11 +1,10 @@
-"""Every step's logits against transformers, on both back ends."""
+"""The options and dtypes that the families share, against transformers, on both back ends."""
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import (
-    SMOL,
     TOLERANCE,
     assert_each_row_as_if_alone,
     build,
@@ -13,8 +12,8 @@ from tests.checkpoints import (
     edit_tensors,
     prompt,
 )
+from tests.families import LONGROPE, ORIGINAL
 
-ORIGINAL = "original_max_position_embeddings"
 ROPES = {
     "base": None,
     "linear": {"rope_type": "linear", "factor": 4.0},
@@ -32,25 +31,17 @@ ROPES = {
     },
     "yarn-amplitude": {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 128, "attention_factor": 0.8},
 }
-LONGROPE = {
-    "rope_type": "longrope",
-    ORIGINAL: 32,
-    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
-    "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
-}
 PROMPTS = [prompt(3), prompt(41), prompt(1)]
 
 
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        ("llama", {}),
         ("llama", {"tie_word_embeddings": True}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "head_dim": 40}),
-        ("qwen2", {}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     ],
-    ids=["llama", "tied", "biases-gelu-head_dim", "qwen2", "sliding"],
+    ids=["tied", "biases-gelu-head_dim", "sliding"],
 )
 def test_logits_match_transformers(model_type, options, load, tmp_path):
     reference = build(tmp_path, model_type, **options)
@@ -130,21 +121,3 @@ def test_key_biases_that_overflow_float16_scores_do_no_harm(load, tmp_path):
     logits = load(tmp_path, torch_dtype="float16")(ids).logits
     assert logits.isfinite().all()
     assert torch.cosine_similarity(logits, reference(ids).logits, dim=-1).median() > 0.95
-
-
-@pytest.fixture(scope="module")
-def smol_answers():
-    tokenizer = AutoTokenizer.from_pretrained(SMOL, padding_side="left")
-    chats = [[{"role": "user", "content": text}] for text in ("Why is the sky blue?", "Write a haiku about compilers.")]
-    inputs = tokenizer.apply_chat_template(
-        chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
-    )
-    return inputs, AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).generate(**inputs, max_new_tokens=48)
-
-
-def test_a_real_checkpoints_greedy_tokens_equal_transformers(load, smol_answers):
-    inputs, expected = smol_answers
-    with load(SMOL, batch_size=2, torch_dtype="float32") as model:
-        assert torch.equal(model.generate(**inputs, max_new_tokens=48), expected)
-        assert model.neuron_config.checkpoint_id == SMOL
-        assert len(model.neuron_config.checkpoint_revision) == 40

@@ -1,0 +1,47 @@
+"""Compare a model's logits with those of its checkpoint in transformers."""
+
+import argparse
+import dataclasses
+import json
+import math
+from typing import Any
+
+from ..configs.precision import Folder
+from ..configs.validated import Positive, Validated
+from ..errors import ValidationError
+from .flags import add_flags, add_model_flags, given, model_keywords
+
+USAGE = "-m MODEL [flags]"
+
+
+class Check(Validated):
+    checkpoint: Folder | None = None
+    """The checkpoint to compare with. By default the one that the artifact was made from."""
+    max_length: Positive | None = None
+    """The longest sequence to try, if sequence_length is more. By default 8192."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, "the check", Check, {})
+    add_model_flags(parser)
+
+
+def as_json(report: Any) -> dict[str, Any]:
+    """JSON has no NaN."""
+    values = dataclasses.asdict(report).items()
+    return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values}
+
+
+def run(arguments: argparse.Namespace) -> None:
+    check, keywords = Check(**given(arguments, Check)), model_keywords(arguments)
+
+    from ..runtime.model import NeuronModelForCausalLM
+
+    with NeuronModelForCausalLM.from_pretrained(arguments.model, **keywords) as model:
+        try:
+            report = model.verify(**check.model_dump(exclude_none=True))
+        except ValidationError as error:
+            if arguments.json and error.report is not None:
+                print(json.dumps(as_json(error.report), indent=2))
+            raise
+    print(json.dumps(as_json(report), indent=2) if arguments.json else report)

@@ -1,0 +1,60 @@
+"""`config_overrides`: changes to a checkpoint's config.json."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .._files import dump_json, parse_json
+from ..errors import ConfigError
+
+_BESIDE_THE_SCALING = ("rope_theta", "partial_rotary_factor")
+ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_local_base_freq", *_BESIDE_THE_SCALING)
+
+
+def read_overrides(given: Any) -> Any:
+    """A mapping, or JSON: as text, or in a file."""
+    if isinstance(given, Mapping):
+        try:
+            return parse_json(dump_json(dict(given)), "it", ConfigError)
+        except TypeError as cause:
+            raise ValueError(f"it must hold only what JSON can: {cause}") from cause
+    if not isinstance(given, str | os.PathLike):
+        return given
+    if str(given).lstrip().startswith("{"):
+        return parse_json(str(given).encode(), "it", ConfigError)
+    try:
+        return parse_json(Path(given).expanduser().read_bytes(), "that file", ConfigError)
+    except OSError as cause:
+        raise ValueError(f"it is neither a JSON object nor a file that can be read ({cause.strerror})") from cause
+
+
+def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A section is merged into the old one, but a RoPE scaling replaces the old scaling, and leaves the base."""
+    if overrides.keys() & set(ROPE_KEYS):
+        values, overrides = _older_rope_spelling(values), _older_rope_spelling(overrides)
+    changed = dict(values)
+    for key, value in overrides.items():
+        merges = key not in ROPE_KEYS and isinstance(value, dict) and isinstance(values.get(key), dict)
+        changed[key] = values[key] | value if merges else value
+    return changed
+
+
+def _older_rope_spelling(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With each RoPE option in one place, so that no override is shadowed by another spelling of it."""
+    older = dict(values)
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(section := values.get(key), dict):
+            continue
+        if "full_attention" in section or "sliding_attention" in section:  # Gemma's two
+            local = section.get("sliding_attention") or {}
+            if local.get("rope_type", "default") != "default":
+                return dict(values)
+            older |= {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
+            section = section.get("full_attention") or {}
+        scaling = {name: value for name, value in section.items() if name not in _BESIDE_THE_SCALING}
+        older |= {name: section[name] for name in _BESIDE_THE_SCALING if name in section}
+        older.pop(key, None)
+        if scaling:
+            older["rope_scaling"] = None if scaling == {"rope_type": "default"} else scaling
+    return older

@@ -1,0 +1,65 @@
+"""Gemma 3: sliding and full layers with a RoPE each, norms before and after every layer, and weights stored less 1."""
+
+from dataclasses import replace
+
+from ..decoder import Decoder, stack
+from ..hyperparameters import Hyperparameters
+from ..layers.attention import Attention
+from ..layout import Layout
+from ..rope_scaling import with_rope_section
+from ..standard import (
+    FULL,
+    SLIDING,
+    by_layer_type,
+    read_attention,
+    read_blocks,
+    read_head_size,
+    read_layers,
+    read_mlp,
+    read_norm,
+)
+
+_DEFAULTS = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+_LAYOUT = Layout(
+    {
+        "post_attention_layernorm": "pre_feedforward_layernorm",
+        "self_attn_output_norm": "post_attention_layernorm",
+        "mlp_output_norm": "post_feedforward_layernorm",
+    }
+)
+
+
+def build(config: Hyperparameters) -> Decoder:
+    config = config.with_defaults(**_DEFAULTS).with_aliases(hidden_act="hidden_activation")
+    config.only(use_bidirectional_attention=False, attn_logit_softcapping=None)
+    ropes = Hyperparameters(sections := config.section("rope_parameters"))
+    ropes.only(**dict.fromkeys(sorted(sections.keys() - {FULL, SLIDING})))
+    full = with_rope_section(config, ropes.section(FULL) | config.section("rope_scaling"))
+    local = with_rope_section(config, ropes.section(SLIDING))
+    local = local.with_values(rope_theta=config.number("rope_local_base_freq", 1e4))
+    kinds = {FULL: _attention(full, 0), SLIDING: _attention(local, config.integer("sliding_window", 4096))}
+    period = config.integer("sliding_window_pattern", 6)
+    attention = by_layer_type(config, kinds, [SLIDING if (i + 1) % period else FULL for i in read_layers(config)])
+    norm = replace(read_norm(config), offset=1.0)
+    return stack(
+        config,
+        read_blocks(config, attention, read_mlp(config), norm=norm, output_norm=norm),
+        embedding_scale=norm.size**0.5,
+        logit_softcap=config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None,
+        layouts=[_LAYOUT],
+    )
+
+
+def _attention(config: Hyperparameters, window: int) -> Attention:
+    norm = replace(read_norm(config, read_head_size(config)), offset=1.0)
+    bias, scale = config.switch("attention_bias"), config.number("query_pre_attn_scalar", 256) ** -0.5
+    return read_attention(config, bias, scale=scale, window=window, query_norm=norm, key_norm=norm)

@@ -1,0 +1,24 @@
+"""Granite: Llama with multipliers on the embedding, the scores, each block's outputs and the logits."""
+
+from typing import Any
+
+from ..decoder import Decoder, stack
+from ..hyperparameters import Hyperparameters
+from ..layers.experts import Mixture
+from ..layers.mlp import MLP
+from ..standard import read_attention, read_blocks, read_mlp
+
+
+def build(config: Hyperparameters) -> Decoder:
+    return build_around(config, read_mlp(config, config.switch("mlp_bias")))
+
+
+def build_around(config: Hyperparameters, mlp: MLP | Mixture, **options: Any) -> Decoder:
+    attention = read_attention(config, config.switch("attention_bias"), scale=config.number("attention_multiplier", 1))
+    return stack(
+        config,
+        read_blocks(config, attention, mlp, residual_scale=config.number("residual_multiplier", 1)),
+        embedding_scale=config.number("embedding_multiplier", 1),
+        logit_scale=1 / config.number("logits_scaling", 1),
+        **options,
+    )

@@ -1,0 +1,26 @@
+"""Granite MoE: Granite with experts, which the checkpoint stacks."""
+
+from ..decoder import Decoder
+from ..hyperparameters import Hyperparameters
+from ..layers.experts import RENORMALISED, Router
+from ..layout import STACKED_EXPERTS, Layout
+from ..standard import read_mixture, read_routing
+from .granite import build_around
+
+_MOE = {r"\.mlp\.": ".block_sparse_moe."}
+_LAYOUTS = (
+    Layout(
+        {
+            r"experts\.\d+\.(gate|up)_proj": "input_linear",
+            r"experts\.\d+\.down_proj": "output_linear",
+            r"\.gate\.": ".router.layer.",
+            **_MOE,
+        }
+    ),
+    STACKED_EXPERTS.then({r"\.gate\.": ".router.", **_MOE}),
+)
+
+
+def build(config: Hyperparameters) -> Decoder:
+    router = Router(*read_routing(config.with_defaults(num_experts_per_tok=2)), RENORMALISED)
+    return build_around(config, read_mixture(config, router), layouts=_LAYOUTS)

@@ -1,0 +1,72 @@
+"""Phi-3.5-MoE: Mixtral with LayerNorm and biases, the sparsemixer router, and LongRoPE with amplitudes of its own."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.graph import Weights
+from ..counterpart import Counterpart
+from ..decoder import Decoder, stack
+from ..hyperparameters import Hyperparameters
+from ..layers.experts import Choice, Router
+from ..layers.norm import LayerNorm
+from ..layers.positions import Rope
+from ..layout import STACKED_EXPERTS
+from ..rope_scaling import read_rope, rope_section, with_rope_section
+from ..standard import read_attention, read_blocks, read_head_size, read_mixture, read_routing
+from .mixtral import DEFAULTS, LAYOUT
+
+_LEFT_OUT = -1e30
+_AMPLITUDES = ("short_mscale", "long_mscale")
+
+
+@dataclass(frozen=True)
+class SparseMixer(Router):
+    """The best expert, weighted by a softmax over those that come close to it; then the same without it."""
+
+    jitter: float = 0.0
+
+    def choose(self, weights: Weights, logits: Tensor) -> Choice:
+        chosen = gates = torch.zeros_like(logits)
+        for _ in range(self.top_k):
+            left = torch.where(chosen > 0, _LEFT_OUT, logits)
+            best, top = self.best(left, 1), left.amax(-1, keepdim=True)
+            is_far = (top - logits) / logits.abs().maximum(top) > 2 * self.jitter
+            chosen, gates = chosen + best, gates + best * torch.where(is_far, _LEFT_OUT, left).softmax(-1)
+        return Choice(chosen, gates)
+
+
+def build(config: Hyperparameters) -> Decoder:
+    config = config.with_defaults(**DEFAULTS)
+    config.only(num_experts_per_tok=2)
+    rope, window = _read_rope(config), config.integer("sliding_window", 0, least=0)
+    attention = read_attention(config, config.switch("attention_bias"), positions=rope, window=window)
+    router = SparseMixer(*read_routing(config), jitter=config.number("router_jitter_noise", 0.01, or_zero=True))
+    norm = LayerNorm(attention.hidden, config.number("rms_norm_eps"))
+    return stack(
+        config,
+        read_blocks(config, attention, read_mixture(config, router), norm=norm),
+        head_bias=config.switch("lm_head_bias"),
+        layouts=[LAYOUT, STACKED_EXPERTS.then({r"mlp\.gate\.": "mlp.router."})],
+        counterpart=Counterpart(config=partial(_for_transformers, rope.long_beyond)),
+    )
+
+
+def _read_rope(config: Hyperparameters) -> Rope:
+    section = rope_section(config)
+    options = Hyperparameters(section)
+    kind = options.choice("rope_type" if "rope_type" in options else "type", ("default", "longrope"), "default")
+    plain = with_rope_section(config, {key: value for key, value in section.items() if key not in _AMPLITUDES})
+    rope = read_rope(plain, read_head_size(config))
+    return rope if kind == "default" else replace(rope, amplitudes=torch.tensor(list(map(options.number, _AMPLITUDES))))
+
+
+def _for_transformers(long_beyond: int | None, values: dict[str, Any], length: int) -> dict[str, Any]:
+    """Its Phimoe keeps the short factors at any length."""
+    if long_beyond is None or length <= long_beyond:
+        return values
+    key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"
+    return values | {key: values[key] | {"short_factor": values[key]["long_factor"]}}

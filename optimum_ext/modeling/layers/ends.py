@@ -1,0 +1,61 @@
+"""The graphs at a model's two ends: the embedding and the head."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...ops.graph import Operand, Weights
+from ..weights import declare
+from .block import TOKENS
+from .linear import declare_linear, linear
+from .norm import Norm
+
+
+@dataclass(frozen=True)
+class Embedding:
+    vocabulary: int
+    hidden: int
+    scale: float = 1.0
+    learned_positions: int = 0  # rows of a second table, which is added; 0 is none
+
+    def declare(self, tied_name: str | None) -> Weights:
+        weights = {"table": declare("model.embed_tokens.weight", tied_name, vocab=self.vocabulary, hidden=self.hidden)}
+        if self.learned_positions:
+            name = "model.embed_positions.weight"
+            weights["positions"] = declare(name, positions=self.learned_positions, hidden=self.hidden)
+        return weights
+
+    def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
+        return (TOKENS, TOKENS)
+
+    def __call__(self, weights: Weights, tokens: Tensor, positions: Tensor) -> Tensor:
+        """tokens[tokens], positions[tokens] -> [tokens, hidden]"""
+        x = ops.embed(tokens, weights["table"], self.vocabulary, self.hidden) * self.scale
+        if self.learned_positions:
+            x = x + ops.embed(positions, weights["positions"], self.learned_positions, self.hidden)
+        return x
+
+
+@dataclass(frozen=True)
+class Head:
+    vocabulary: int
+    hidden: int
+    norm: Norm
+    bias: bool = False
+    scale: float = 1.0
+    softcap: float | None = None  # logits are squeezed by a tanh to within this
+
+    def declare(self) -> Weights:
+        output = declare_linear("lm_head", self.bias, vocab=self.vocabulary, hidden=self.hidden)
+        return {"norm": self.norm.declare("model.norm"), "output": output}
+
+    def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
+        return (Operand(("tokens", self.hidden), torch.float32),)
+
+    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens, vocabulary]"""
+        logits = linear(weights["output"], self.norm(weights["norm"], x), self.vocabulary)
+        logits = logits if self.scale == 1 else logits * self.scale  # eagerly, that would be a copy of them all
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap

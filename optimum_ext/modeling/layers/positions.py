@@ -1,0 +1,108 @@
+"""How attention learns where tokens are.
+
+A scheme works out a table once a step, outside the graphs, and every block that uses it takes the table as an input.
+So what is left out of a scheme's repr, such as RoPE's frequencies, is no part of a graph.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Encoded(NamedTuple):
+    queries: Tensor  # [tokens, heads, head size]
+    keys: Tensor
+    slopes: Tensor | None = None  # [heads]
+
+
+@dataclass(frozen=True, eq=False)
+class Positions:
+    """This one says nothing: the layer has only the causal mask, or the embedding holds the positions."""
+
+    # The longest sequence that a scaling is meant for, and the length past which it changes, at every position.
+    longest: int = field(default=0, repr=False, kw_only=True)
+    long_beyond: int | None = field(default=None, repr=False, kw_only=True)
+
+    @property
+    def table_shape(self) -> tuple[int | str, ...]:
+        return (1,)
+
+    def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
+        """positions[tokens], and regimes[tokens], which are 1 in a sequence longer than `long_beyond`"""
+        return positions.new_zeros(1, dtype=torch.float32)
+
+    def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
+        return Encoded(queries, keys)
+
+
+NO_POSITIONS = Positions()
+
+
+@dataclass(frozen=True, eq=False)
+class Rope(Positions):
+    """Turns the first `size` values of each head, pairing the two halves of them, or else neighbours."""
+
+    size: int
+    frequencies: Tensor = field(repr=False)  # [regimes, size / 2]
+    amplitudes: Tensor = field(repr=False)  # [regimes]
+    interleaved: bool = False
+
+    @property
+    def table_shape(self) -> tuple[int | str, ...]:
+        return ("tokens", 2, self.size // 2)
+
+    def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
+        angles = positions[:, None] * self.frequencies.to(positions.device).index_select(0, regimes)
+        amplitudes = self.amplitudes.to(positions.device).index_select(0, regimes)
+        return torch.stack((angles.cos(), angles.sin()), dim=1) * amplitudes[:, None, None]
+
+    def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
+        return Encoded(self._turn(queries, table), self._turn(keys, table))
+
+    def _turn(self, x: Tensor, table: Tensor) -> Tensor:
+        """Neighbours come out as halves, which does no harm: queries and keys are reordered alike."""
+        cos, sin, size = table[:, None, 0], table[:, None, 1], self.size
+        first, second = (x[..., 0:size:2], x[..., 1:size:2]) if self.interleaved else x[..., :size].chunk(2, dim=-1)
+        return torch.cat((first * cos - second * sin, second * cos + first * sin, x[..., size:]), dim=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Alibi(Positions):
+    heads: int
+    bias_max: float = field(repr=False)
+
+    @property
+    def table_shape(self) -> tuple[int | str, ...]:
+        return (self.heads,)
+
+    def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
+        """Other head counts than a power of two take every second slope of the next power's, and then the rest."""
+        count = 2 ** math.ceil(math.log2(self.heads))
+        slopes = [2 ** (-self.bias_max * (index + 1) / count) for index in range(count)]
+        ordered = slopes if count == self.heads else (slopes[1::2] + slopes[::2])[: self.heads]
+        return torch.tensor(ordered, dtype=torch.float32, device=positions.device)
+
+    def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
+        return Encoded(queries, keys, table)
+
+
+@dataclass(frozen=True, eq=False)
+class QueryGain(Positions):
+    """Scales the queries by `gain` * (1 + `growth` * ln(1 + the whole periods up to and including the token))."""
+
+    gain: float = field(default=1.0, repr=False)
+    growth: float = field(default=0.0, repr=False)
+    period: int = field(default=1, repr=False)
+
+    @property
+    def table_shape(self) -> tuple[int | str, ...]:
+        return ("tokens",)
+
+    def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
+        return self.gain * (1 + self.growth * ((positions + 1) // self.period).float().log1p())
+
+    def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
+        return Encoded(queries * table[:, None, None], keys)

@@ -1,0 +1,97 @@
+"""Layers from the keys of config.json that most families share with Llama."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from .hyperparameters import Hyperparameters
+from .layers.attention import Attention
+from .layers.block import Block
+from .layers.experts import Mixture, Router
+from .layers.mlp import ACTIVATIONS, GatedMLP
+from .layers.norm import RMSNorm
+from .rope_scaling import read_rope
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+Value = TypeVar("Value")
+
+
+def read_layers(config: Hyperparameters) -> range:
+    return range(config.integer("num_hidden_layers"))
+
+
+def read_head_size(config: Hyperparameters) -> int:
+    return config.integer("head_dim", config.integer("hidden_size") // config.integer("num_attention_heads"))
+
+
+def read_norm(config: Hyperparameters, size: int | None = None) -> RMSNorm:
+    return RMSNorm(size or config.integer("hidden_size"), config.number("rms_norm_eps", 1e-6))
+
+
+def read_attention(config: Hyperparameters, bias: bool = False, **fields: Any) -> Attention:
+    """With RoPE, unless `fields` gives other positions."""
+    heads, head_size = config.integer("num_attention_heads"), read_head_size(config)
+    kv_heads = config.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        config.reject("num_key_value_heads", f"a divisor of the {heads} heads")
+    positions = fields.pop("positions", None) or read_rope(config, head_size)
+    return replace(
+        Attention(config.integer("hidden_size"), heads, kv_heads, head_size, positions, bias, bias), **fields
+    )
+
+
+def read_mlp(config: Hyperparameters, bias: bool = False, width: int | None = None) -> GatedMLP:
+    width = width or config.integer("intermediate_size")
+    return GatedMLP(config.integer("hidden_size"), width, config.choice("hidden_act", ACTIVATIONS, "silu"), bias)
+
+
+def read_routing(config: Hyperparameters) -> tuple[int, int]:
+    """How many experts there are, and how many a token has."""
+    experts = config.with_aliases(num_local_experts="num_experts").integer("num_local_experts")
+    if (top_k := config.integer("num_experts_per_tok")) > experts:
+        config.reject("num_experts_per_tok", f"at most the {experts} experts")
+    return experts, top_k
+
+
+def read_mixture(config: Hyperparameters, router: Router, width: int | None = None, **fields: Any) -> Mixture:
+    config.choice("hidden_act", ("silu", "swish"), "silu")
+    return Mixture(config.integer("hidden_size"), width or config.integer("intermediate_size"), router, **fields)
+
+
+def read_blocks(config: Hyperparameters, attention: Any = None, mlp: Any = None, **fields: Any) -> list[Block]:
+    """`attention` and `mlp` are each a layer, a list with one for every block, or None for Llama's."""
+    layers, norm = read_layers(config), fields.pop("norm", None) or read_norm(config)
+    attention, mlp = attention or read_attention(config), mlp or read_mlp(config)
+    attentions, mlps = (each if isinstance(each, list) else [each] * len(layers) for each in (attention, mlp))
+    return [Block(norm, attentions[layer], mlps[layer], **fields) for layer in layers]
+
+
+def by_layer_type(config: Hyperparameters, options: Mapping[str, Value], default: Sequence[str]) -> list[Value]:
+    """For each layer, the option that `layer_types` names."""
+    kinds = config.get("layer_types", list(default))
+    if not isinstance(kinds, list) or len(kinds) != len(default) or any(kind not in list(options) for kind in kinds):
+        config.reject("layer_types", f"a list of {len(default)} from {', '.join(options)}, given its other options")
+    return [options[kind] for kind in kinds]
+
+
+def read_window(config: Hyperparameters) -> int:
+    """0 for none."""
+    return config.integer("sliding_window", 0, least=0) if config.switch("use_sliding_window", True) else 0
+
+
+def sliding_where(
+    config: Hyperparameters, attention: Attention, window: int, slides: Sequence[bool]
+) -> list[Attention]:
+    """For each layer, the attention with the window or without. `layer_types`, if given, overrules `slides`."""
+    options = {FULL: attention} | ({SLIDING: replace(attention, window=window)} if window else {})
+    return by_layer_type(config, options, [SLIDING if window and flag else FULL for flag in slides])
+
+
+def read_rope_layers(config: Hyperparameters) -> list[bool]:
+    """Whether each layer has RoPE. In spite of its name, `no_rope_layers` has a 1 for those that do."""
+    layers, interval = read_layers(config), config.integer("no_rope_layer_interval", 4)
+    flags = config.get("no_rope_layers") or [(layer + 1) % interval != 0 for layer in layers]
+    if not isinstance(flags, list) or len(flags) < len(layers) or any(flag not in (0, 1) for flag in flags):
+        config.reject("no_rope_layers", f"a list of {len(layers)} zeros and ones")
+    return [bool(flags[layer]) for layer in layers]

@@ -1,0 +1,94 @@
+"""Ops of a mixture of experts. Routing is a matrix, [tokens, experts], that is 0 where a token doesn't go."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .library import op
+
+_COUNTED_AT_ONCE = 256  # bounds the triangle, which would otherwise grow with the square of the prompt
+
+
+@op(lambda chosen, *_: torch.empty_like(chosen), mutates=("dropped",))
+def admit(chosen: Tensor, offset: Tensor, length: Tensor, capacity: Tensor, dropped: Tensor) -> Tensor:
+    """Keep each expert's first `capacity` tokens of each row, and add the number of the others to `dropped`.
+
+    chosen[tokens, experts] of 0 and 1, the rest [rows] -> [tokens, experts], with 0 at padding
+
+    This portable form needs the rows at a fixed stride; a tuned one also takes them packed.
+    """
+    by_row = chosen.unflatten(0, (offset.shape[0], -1))
+    index = torch.arange(by_row.shape[1], dtype=torch.int32, device=chosen.device)
+    by_row = torch.where((index < length[:, None])[:, :, None], by_row, 0.0)
+    kept = by_row * (_count_before(by_row) < capacity[:, None, None])
+    dropped.add_((by_row - kept).sum((1, 2)).int())
+    return kept.flatten(0, 1)
+
+
+@op(lambda x, *_: torch.empty_like(x))
+def routed_experts(
+    x: Tensor,
+    gates: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    width: int,
+    top_k: int,
+    scales_input: int,
+    capacity: Tensor | None,
+    share: float,
+) -> Tensor:
+    """Each token's sum over its experts' SwiGLU MLPs. A gate scales the expert's output, or else its input.
+
+    x[tokens, hidden], gates[tokens, experts] >= 0, gate and up [experts, width, hidden], down[experts, hidden, width]
+    -> [tokens, hidden]
+
+    The last arguments only size this portable form's buffers. A token has at most `top_k` experts. With `capacity`,
+    [rows], the gates have been through `admit`, and an expert has at most `share` of a row, rounded up.
+    """
+    tokens, experts = gates.shape
+
+    def run(rows: Tensor, weights: Tensor, *matrices: Tensor) -> Tensor:
+        """rows[n, hidden], weights[n, 1] -> [n, hidden]"""
+        narrow = (rows * weights if scales_input else rows).to(gate.dtype)
+        inner = functional.silu(functional.linear(narrow, matrices[0]).float()) * functional.linear(narrow, matrices[1])
+        result = functional.linear(inner.to(down.dtype), matrices[2]).float()
+        return torch.where(weights != 0, result if scales_input else result * weights, 0.0)
+
+    if tokens * top_k < experts:  # few assignments: fetch the weights of each
+        best, which = gates.topk(top_k)
+        results = []
+        for token in range(tokens):
+            picked = ([w.index_select(0, which[token, k, None])[0] for w in (gate, up, down)] for k in range(top_k))
+            results.append(sum(run(x[token, None], best[token, k, None, None], *m) for k, m in enumerate(picked)))
+        return torch.cat(results)  # type: ignore[arg-type]
+
+    slots = tokens
+    if capacity is not None:
+        slots = capacity.shape[0] * math.ceil(tokens // capacity.shape[0] * share * (1 + 1e-9))
+    total = torch.zeros_like(x)
+    if slots >= tokens:  # every expert takes every token
+        for expert in range(experts):
+            total = total + run(x, gates[:, expert, None], gate[expert], up[expert], down[expert])
+        return total
+
+    # Each expert takes a buffer of its own tokens. One more slot catches those that aren't its own.
+    own = gates != 0
+    slot = torch.where(own, _count_before(own.float()[None])[0].int(), slots)
+    index = torch.arange(tokens, dtype=torch.int32, device=x.device)
+    for expert in range(experts):
+        members = index.new_zeros(slots + 1).index_put((slot[:, expert],), index)[:slots]
+        result = run(x[members], gates[members, expert, None], gate[expert], up[expert], down[expert])
+        total = total + functional.pad(result, (0, 0, 0, 1))[slot[:, expert]]
+    return total
+
+
+def _count_before(marks: Tensor) -> Tensor:
+    """[rows, tokens, experts] -> the sums over earlier tokens, by products: a Neuron graph can't take a cumsum."""
+    pieces, carried = [], torch.zeros_like(marks[:, :1])
+    for piece in marks.split(_COUNTED_AT_ONCE, dim=1):
+        pieces.append(carried + marks.new_ones(piece.shape[1], piece.shape[1]).tril(-1) @ piece)
+        carried = carried + piece.sum(1, keepdim=True)
+    return torch.cat(pieces, dim=1)

@@ -1,0 +1,48 @@
+"""A whole export: compile, validate, write."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..artifact.manifest import Manifest
+from ..artifact.writer import check_destination
+from ..backends.backend import Backend
+from ..backends.memory import available_memory
+from ..export.compilation import check_runnable, compile_plan
+from ..export.plan import Plan
+from ..export.tensors import CheckedTensors
+from ..export.writing import write_artifact
+from ..validation.comparison import Report
+from .companions import Companions
+from .verification import Verifier
+from .weights import PlacedWeights
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    manifest: Manifest
+    backend: Backend
+    report: Report | None
+
+
+def export_artifact(plan: Plan, folder: str | os.PathLike[str], overwrite: bool, validate: bool) -> Exported:
+    """Only validation holds the model. Whatever is quick to refuse is refused first."""
+    check_runnable(plan)
+    destination, source = check_destination(folder, overwrite, plan.weight_bytes), plan.source
+    source.check_json()
+    tensors = CheckedTensors(plan)
+    backend = compile_plan(plan)
+    report, kept = None, source.kept_reference()
+    if validate and plan.weight_bytes > (memory := available_memory()):
+        warnings.warn(
+            f"The export is not validated: its weights take {plan.weight_bytes / 1e9:,.1f} GB, and "
+            f"{memory / 1e9:,.1f} GB of memory is free. Run verify where it fits.",
+            stacklevel=2,
+        )
+    elif validate:
+        companions = Companions(source, plan.config.torch_dtype)
+        report, kept = Verifier(plan, backend, PlacedWeights(plan, backend, tensors), companions).validate()
+    manifest = write_artifact(plan, backend, tensors.read, source.small_files, kept, destination, overwrite)
+    return Exported(destination, manifest, backend, report)

@@ -1,0 +1,161 @@
+"""Checking a model: its real graphs, teacher-forced through the scheduler, against a reference."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._progress import track
+from ..backends.backend import Backend
+from ..engine.core import Core
+from ..engine.executor import Row, Want
+from ..engine.request import Request
+from ..engine.sampling_params import SamplingParams
+from ..errors import CheckpointError, InputError, OptimumExtError, ValidationError
+from ..export.plan import Plan
+from ..validation.comparison import Comparison, Report
+from ..validation.kept import fit_kept, keep, read_kept
+from ..validation.origin import source_checkpoint
+from ..validation.probe import Case, make_probe
+from ..validation.recording import record_reference
+from ..validation.reference import Reference, coarsest
+from ..validation.transformers_model import NoReferenceError
+from .batches import Batch
+from .companions import Companions
+from .executor import LocalExecutor, limits_of
+from .weights import PlacedWeights
+
+_WEAK_TOLERANCE = 0.5
+
+
+@dataclass(frozen=True)
+class Verifier:
+    plan: Plan
+    backend: Backend
+    weights: PlacedWeights
+    companions: Companions
+
+    def verify(self, checkpoint: str | os.PathLike[str] | None, max_length: int) -> Report:
+        """The whole check. It is an error to have no reference."""
+        if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 1:
+            raise InputError(f"max_length={max_length!r} is not valid: it should be a whole number from 1 up.")
+        try:
+            return self._check(self._reference(checkpoint, max_length))
+        except NoReferenceError as cause:
+            raise CheckpointError(f"{self.plan.source.label} can't be verified: {cause}.") from cause
+
+    def validate(self) -> tuple[Report | None, bytes | None]:
+        """The short check of an export, and the reference logits for its artifact to keep."""
+        try:
+            reference = self._reference(None, None)
+        except NoReferenceError as cause:
+            warnings.warn(f"The export is not validated, since it has no reference: {cause}.", stacklevel=3)
+            return None, self.plan.source.kept_reference()
+        report = self._check(reference, " Nothing was written; disable_validation skips this check.")
+        return report, keep(reference) if reference.columns is None else self.plan.source.kept_reference()
+
+    def _reference(self, checkpoint: str | os.PathLike[str] | None, max_length: int | None) -> Reference:
+        plan, data = self.plan, self.plan.source.kept_reference()
+        kept = None if data is None else read_kept(plan, data)
+        # An artifact's weights stay as coarse as they have ever been.
+        configs = [config for config in (plan.config, plan.source.saved_config) if config]
+        dtype = coarsest(*(config.torch_dtype for config in configs), kept.dtype if kept else torch.float32)
+        try:
+            return record_reference(
+                source_checkpoint(plan, checkpoint), make_probe(plan, self._tokenizer(), max_length), dtype
+            )
+        except (CheckpointError, NoReferenceError) as cause:
+            is_absent = isinstance(cause, CheckpointError)
+            if is_absent and checkpoint is not None:
+                raise
+            reason = f"its checkpoint can't be had ({str(cause).rstrip('.')})" if is_absent else str(cause)
+            kept = kept and fit_kept(plan, kept, max_length or plan.config.sequence_length)
+            if not kept or not kept.probe.cases:
+                lack = ", and it keeps no reference logits for these settings" if plan.source.manifest else ""
+                raise NoReferenceError(reason + lack) from cause
+            warnings.warn(f"Using the logits that {plan.source.label} keeps, since {reason}.", stacklevel=4)
+            return kept
+
+    def _tokenizer(self) -> Any:
+        with suppress(OptimumExtError):  # a model with a tokenizer that can't be loaded still takes ids
+            return self.companions.tokenizer
+
+    def _check(self, reference: Reference, advice: str = "") -> Report:
+        plan, comparison, size = self.plan, Comparison(reference, self.plan.decoder), self.plan.config.batch_size
+        dropless = replace(plan, config=plan.config.model_copy(update={"capacity_factor": None}))
+        cases, dropped_share = [case for case in reference.probe.cases if not case.undropped], None
+        for first in track(range(0, len(cases), size), "Checking logits"):
+            _Run(self, dropless, reference, comparison).force(cases[first : first + size])
+        for case in reference.probe.cases[len(cases) :]:
+            dropped_share = _Run(self, plan, reference, comparison).encode_capped(case)
+        report = comparison.report(dropped_share)
+        if not report.passed:
+            raise ValidationError(f"{report}{advice}", report)
+        if report.tolerance > _WEAK_TOLERANCE:
+            warnings.warn(
+                f"Rounding to {reference.dtype} changes this model's logits so much, in transformers too, that the "
+                "check says little. Use torch_dtype='float32' for a sharp one.",
+                stacklevel=4,
+            )
+        return report
+
+
+class _Run:
+    """Some cases in one batch, on the model's graphs and weights but in a new KV pool, which holds nothing to find."""
+
+    def __init__(self, verifier: Verifier, plan: Plan, reference: Reference, comparison: Comparison) -> None:
+        self._sequences, self._comparison = reference.probe.sequences, comparison
+        self._last_stage = len(plan.decoder.blocks)
+        limits = limits_of(plan)
+        longest = max(map(len, self._sequences))
+        # One more position, so that the last one is run: a sequence's final token is never fed back.
+        limits = replace(limits, pages=limits.batch_size * -(-longest // limits.page_size), sequence_length=longest + 1)
+        self._core = Core(LocalExecutor(plan, verifier.backend, verifier.weights, limits, self._tap), limits)
+        self._cases: dict[Request, Case] = {}
+
+    def force(self, cases: Sequence[Case]) -> None:
+        for case in cases:
+            self._add(case, Want.LAST_LOGITS)
+        while self._cases:
+            self._core.run(self._cases)
+            for request, case in list(self._cases.items()):
+                self._comparison.see_logits(case, request.logits)
+                if len(request.tokens) < case.prompt + case.steps:
+                    self._core.append(request, self._sequences[case.sequence][len(request.tokens)])
+                else:
+                    self._core.remove(request)
+                    del self._cases[request]
+        self._core.close()
+
+    def encode_capped(self, case: Case) -> float:
+        """Returns the share of assignments that were dropped."""
+        request = self._add(case, Want.ALL_LOGITS)
+        self._core.run([request])
+        self._comparison.see_logits(case, request.logits[: case.undropped])
+        self._core.close()
+        return self._core.dropped / self._core.assignments
+
+    def _add(self, case: Case, want: Want) -> Request:
+        prompt = self._sequences[case.sequence][: case.prompt]
+        request = self._core.add(prompt, SamplingParams(max_tokens=case.steps + 1), (), 0, want)
+        self._cases[request] = case
+        return request
+
+    def _tap(self, stage: int, hidden: Tensor, rows: Sequence[Row], batch: Batch) -> None:
+        cases = {id(request.tokens): case for request, case in self._cases.items()}
+        for row, offset, wanted in zip(rows, batch.rows.offset.tolist(), batch.logit_ranges, strict=False):
+            case, end = cases[id(row.draw.tokens)], row.start + len(row.tokens)
+            own = (
+                range(offset, offset + len(row.tokens))
+                if stage < self._last_stage
+                else range(wanted.start, wanted.stop)
+            )
+            positions = torch.arange(end - len(own), end)[: case.undropped or None]
+            if len(positions):
+                part = hidden[own.start : own.start + len(positions)]
+                part.copy_(self._comparison.see_hidden(case, row.total, stage, positions, part.cpu()))

@@ -1,0 +1,149 @@
+"""Holding what a model computed against the reference."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..modeling.decoder import Decoder
+from .probe import Case
+from .reference import Reference
+from .tolerance import HIDDEN_FLOOR, LOGIT_FLOOR, Tolerance, hidden_errors, logit_errors
+
+_PHASES = ("context encoding", "token generation")
+
+
+@dataclass(frozen=True)
+class Report:
+    passed: bool
+    reference: str
+    """What the logits were compared with."""
+    prompts: int
+    positions: int
+    """Whose logits were compared."""
+    longest: int
+    """The most tokens that a sequence had."""
+    worst_error: float
+    """The largest difference in a logit."""
+    relative_error: float
+    """A prompt's median error, relative to the spread of its logits, for the prompt nearest to its tolerance."""
+    tolerance: float
+    """On that figure."""
+    mean_kl: float
+    top1_agreement: float
+    routing_ties: int
+    """Times that a token's experts were too close to call, and the reference's choice was followed."""
+    dropped_share: float | None
+    """Of a prompt's assignments to experts, under the capacity factor."""
+    first_difference: str | None
+    """On failure, if the checkpoint was there to tell: "embedding", "layer 3" or "head"."""
+    failure: str | None
+
+    def __str__(self) -> str:
+        ties = f", {self.routing_ties} routing ties" if self.routing_ties else ""
+        dropped = (
+            ""
+            if self.dropped_share is None
+            else f" The capacity factor dropped {self.dropped_share:.1%} of a prompt's assignments to experts."
+        )
+        return (
+            f"{self.failure or f'The logits match {self.reference}.'} Over {self.positions} positions of "
+            f"{self.prompts} sequences of up to {self.longest:,} tokens: worst error {self.worst_error:.2g}, mean KL "
+            f"{self.mean_kl:.2g}, top-1 agreement {self.top1_agreement:.1%}, relative error "
+            f"{self.relative_error:.2g} where {self.tolerance:.2g} is allowed{ties}.{dropped}"
+        )
+
+
+class Comparison:
+    def __init__(self, reference: Reference, decoder: Decoder) -> None:
+        self._reference, self._has_loose_ties = reference, reference.has_loose_ties(decoder)
+        self._stages = ["embedding", *(f"layer {index}" for index in range(len(decoder.blocks)))]
+        self._logits: dict[Case, list[Tensor]] = {case: [] for case in reference.probe.cases}
+        # For each case, stage and phase: each call's errors and noise, [2, tokens].
+        self._hidden: dict[Case, dict[tuple[int, int], list[Tensor]]] = {case: {} for case in self._logits}
+        self._was_right: dict[Case, Tensor] = {}  # by position: whether a token was within tolerance a stage before
+        self._ties = 0
+
+    def see_logits(self, case: Case, logits: Tensor) -> None:
+        """[positions, vocabulary], in the order of the case's positions."""
+        columns = self._reference.columns
+        self._logits[case].append(logits.clone() if columns is None else logits[:, columns])
+
+    def see_hidden(self, case: Case, length: int, stage: int, positions: Tensor, hidden: Tensor) -> Tensor:
+        """A stage's output for some tokens of a sequence of this length. Returns it as the next stage should have it.
+
+        Rounding may tip a tie between experts the other way, and neither way is wrong. So a token that was right so
+        far, and differs after a layer in which the reference's router was at a tie, goes on as the reference has it.
+        """
+        track = self._reference.track(case.sequence, length)
+        if not track.hidden:
+            return hidden
+        expected, all_noise = track.hidden[stage][positions], track.hidden_noise[stage]
+        errors, noise = hidden_errors(hidden, expected), all_noise[positions]
+        was_right = self._was_right.setdefault(case, torch.ones(case.prompt + case.steps, dtype=torch.bool))
+        allowed = Tolerance.of(all_noise, all_noise, HIDDEN_FLOOR)
+        if stage - 1 in track.ties:
+            followed = track.ties[stage - 1][positions] & was_right[positions]
+            followed &= (errors > allowed.typical) & errors.isfinite()
+            hidden, errors = torch.where(followed[:, None], expected, hidden), errors.masked_fill(followed, 0)
+            self._ties += int(followed.sum())
+        was_right[positions] = errors <= allowed.worst
+        phase = int(length > case.prompt)
+        self._hidden[case].setdefault((stage, phase), []).append(torch.stack((errors, noise)))
+        return hidden
+
+    def report(self, dropped_share: float | None) -> Report:
+        reference = self._reference
+        actual = {case: torch.cat(logits) for case, logits in self._logits.items()}
+        expected = {case: reference.expected(case) for case in actual}
+        all_noise = torch.cat([noise for _, noise in expected.values()])
+        errors = {case: logit_errors(actual[case], expected[case][0]) for case in actual}
+        allowed = {case: Tolerance.of(expected[case][1], all_noise, LOGIT_FLOOR) for case in actual}
+        excess = {case: errors[case].median().item() / allowed[case].typical for case in actual}
+        judged = list(actual)
+        if self._has_loose_ties:  # one tipped tie moves the rest of its sequence, but a fault moves every sequence
+            allowed = {case: tolerance.with_tipped_ties() for case, tolerance in allowed.items()}
+            worst_by_sequence = {case.sequence: case for case in sorted(actual, key=excess.__getitem__)}
+            best = min(worst_by_sequence.values(), key=excess.__getitem__).sequence
+            judged = [case for case in actual if case.sequence == best or errors[case].isinf().any()]
+        failed = [case for case in judged if allowed[case].is_exceeded_by(errors[case])]
+        nearest = max(failed or judged, key=excess.__getitem__)
+        stage, failure = self._explain(failed, errors[failed[0]], allowed[failed[0]]) if failed else (None, None)
+
+        ours, theirs = torch.cat(list(actual.values())), torch.cat([logits for logits, _ in expected.values()])
+        log_ours, log_theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
+        return Report(
+            passed=not failed,
+            reference=reference.description,
+            prompts=len(actual),
+            positions=len(ours),
+            longest=max(case.prompt + case.steps for case in actual),
+            worst_error=(ours - theirs).abs().max().item(),
+            relative_error=errors[nearest].median().item(),
+            tolerance=allowed[nearest].typical,
+            mean_kl=(log_theirs.exp() * (log_theirs - log_ours)).sum(-1).mean().clamp(min=0).item(),
+            top1_agreement=(ours.argmax(-1) == theirs.argmax(-1)).float().mean().item(),
+            routing_ties=self._ties,
+            dropped_share=dropped_share,
+            first_difference=stage,
+            failure=failure,
+        )
+
+    def _explain(self, failed: list[Case], errors: Tensor, allowed: Tolerance) -> tuple[str | None, str]:
+        """The first stage that differs in any failed case, and a sentence. The figures are the first such case's."""
+        opening = f"The logits differ from {self._reference.description}"
+        differing = [(*key, case) for case in failed for key in self._hidden[case] if self._differs(case, *key)]
+        if differing:
+            stage, phase, case = min(differing, key=lambda found: found[:2])
+            name = self._stages[stage]
+            where = f"in {_PHASES[phase]} with a prompt of {case.prompt:,} tokens"
+            return name, f"{opening}. The first to differ is {'' if stage else 'the '}{name}, {where}."
+        if self._hidden[failed[0]]:
+            return "head", f"{opening}. The first to differ is the head: every layer before it agrees."
+        at = failed[0].positions[int((errors > allowed.typical).int().argmax())]
+        return None, f"{opening}, first at position {at:,}. Finding the layer takes the checkpoint."
+
+    def _differs(self, case: Case, stage: int, phase: int) -> bool:
+        errors, noise = torch.cat(self._hidden[case][stage, phase], dim=1)
+        all_noise = torch.cat([track.hidden_noise[stage] for track in self._reference.tracks.values()])
+        return Tolerance.of(noise, all_noise, HIDDEN_FLOOR).is_exceeded_by(errors)

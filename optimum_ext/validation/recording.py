@@ -1,0 +1,150 @@
+"""Making a reference by running the source checkpoint in transformers."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from .._progress import announce
+from ..artifact.names import MODEL_CONFIG_NAME
+from ..errors import ValidationError
+from ..export.plan import Plan
+from ..export.tensors import CheckedTensors
+from ..modeling.decoder import Decoder
+from ..modeling.layers.positions import Rope
+from .probe import Probe
+from .reference import Reference, Track, TrackKey, track_key
+from .tolerance import hidden_errors, logit_errors, routing_ties
+from .transformers_model import NoReferenceError, TransformersModel
+
+
+def record_reference(checkpoint: Plan, probe: Probe, dtype: torch.dtype) -> Reference:
+    decoder, label = checkpoint.decoder, checkpoint.source.label
+    if decoder.counterpart.ignores:
+        raise NoReferenceError(f"transformers ignores this model's {' and '.join(decoder.counterpart.ignores)}")
+    checked, tensors = CheckedTensors(checkpoint), checkpoint.source.open_tensors()
+    routers = {
+        index: tree_map(
+            lambda weight: checked.read(weight.parts[0]), decoder.blocks[index].weights["mlp"]["layer"]["router"]
+        )
+        for index in decoder.routers
+    }
+    wanted: dict[TrackKey, dict[int, int]] = {}  # each position, with the length that the pass needs for it
+    for case in probe.cases:
+        for position in case.positions:
+            length = case.length_at(position)
+            own = wanted.setdefault(track_key(case.sequence, length, decoder.long_beyond), {})
+            own[position] = max(length, own.get(position, 0))
+
+    tracks: dict[TrackKey, Track] = {}
+    for is_long in sorted({key[1] for key in wanted}):
+        inputs = {
+            key: (probe.sequences[key[0]][: max(own.values())], sorted(own))
+            for key, own in wanted.items()
+            if key[1] == is_long
+        }
+        longest = max(len(tokens) for tokens, _ in inputs.values())
+        values = decoder.counterpart.config(checkpoint.source.json(MODEL_CONFIG_NAME), longest)
+        recorder = _Recorder(TransformersModel(values, tensors, decoder), decoder, routers)
+        how = "" if recorder.model.is_whole else ", a layer at a time"
+        announce(f"Running the reference on {longest:,} tokens{how}")
+        tracks |= recorder.record(inputs, dtype)
+        del recorder
+    return Reference(f"transformers {transformers.__version__} on {label}", probe, decoder.long_beyond, dtype, tracks)
+
+
+class _Recorder:
+    def __init__(self, model: TransformersModel, decoder: Decoder, router_weights: dict[int, Any]) -> None:
+        self.model, self._decoder, self._router_weights = model, decoder, router_weights
+        _check_rotation(model, decoder)
+
+    def record(self, inputs: dict[TrackKey, tuple[list[int], list[int]]], dtype: torch.dtype) -> dict[TrackKey, Track]:
+        """Every exact pass comes first, because rounding changes the model for good."""
+        decoder = self._decoder
+        routed: dict[int, Tensor] = {}  # the last pass's router logits, by block
+        self.model.prepare(partial(_watch_router, decoder, routed))
+        tracks, exact_routed = {}, {}
+        for key, (tokens, positions) in inputs.items():
+            hidden: list[Tensor] = []
+            logits = self._run(tokens, positions, hidden.append)
+            quiet = [torch.zeros(len(tokens))] * len(hidden)
+            tracks[key] = Track(positions, logits, torch.zeros(len(positions)), hidden, quiet, noisy_logits=logits)
+            exact_routed[key] = dict(routed)
+        if dtype != torch.float32:
+            self.model.prepare(partial(_round, decoder, dtype))
+        for key, track in tracks.items():
+            if dtype != torch.float32:
+                track.hidden_noise = []
+                track.noisy_logits = self._run(*inputs[key], partial(_add_hidden_noise, track))
+                track.noise = logit_errors(track.noisy_logits, track.logits)
+            for index, logits in exact_routed[key].items():
+                noisy = logits if dtype == torch.float32 else routed[index]
+                track.ties[index] = routing_ties(decoder.routers[index], self._router_weights[index], logits, noisy)
+        return tracks
+
+    def _run(self, tokens: list[int], positions: list[int], see: Callable[[Tensor], None]) -> Tensor:
+        """`see` is shown what goes into the first block, and what comes out of each."""
+
+        def before(block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            see((arguments[0] if arguments else options["hidden_states"])[0].clone())
+
+        def after(block: nn.Module, arguments: Any, output: Any) -> None:
+            see((output[0] if isinstance(output, tuple) else output)[0].clone())
+
+        with ExitStack() as hooks:
+            hooks.enter_context(self.model.blocks[0].register_forward_pre_hook(before, with_kwargs=True))
+            for block in self.model.blocks:
+                hooks.enter_context(block.register_forward_hook(after))
+            logits = self.model.logits(tokens, positions)
+        if not logits.isfinite().all():
+            raise ValidationError(
+                "The checkpoint gives logits that aren't finite in transformers too. Check its weights."
+            )
+        return logits
+
+
+def _add_hidden_noise(track: Track, hidden: Tensor) -> None:
+    track.hidden_noise.append(hidden_errors(hidden, track.hidden[len(track.hidden_noise)]))
+
+
+def _is_router(decoder: Decoder, module: nn.Module, block: int | None) -> bool:
+    """By its shape. If a projection has the same, the router still runs after it."""
+    if block is None or (router := decoder.routers.get(block)) is None:
+        return False
+    weight = getattr(module, "weight", None)
+    return isinstance(weight, Tensor) and weight.shape == (router.experts, decoder.embedding.layer.hidden)
+
+
+def _watch_router(decoder: Decoder, routed: dict[int, Tensor], module: nn.Module, block: int | None) -> None:
+    if block is not None and _is_router(decoder, module, block):
+        module.register_forward_pre_hook(lambda own, x: routed.update({block: x[0].flatten(0, -2) @ own.weight.T}))
+
+
+def _round(decoder: Decoder, dtype: torch.dtype, module: nn.Module, block: int | None) -> None:
+    """Round a module's weights and its output, but for a router's, which are float32 in every dtype."""
+
+    def rounded(x: Any) -> Any:
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            return x
+        narrow = x.to(dtype).float()
+        return narrow if dtype == torch.bfloat16 else torch.where(narrow.isinf(), x, narrow)
+
+    own = [weight for name, weight in module.named_parameters(recurse=False) if "correction" not in name]
+    if own and not _is_router(decoder, module, block):
+        for weight in own:
+            weight.data = rounded(weight.data)
+        module.register_forward_hook(lambda _, __, output: rounded(output))
+
+
+def _check_rotation(model: TransformersModel, decoder: Decoder) -> None:
+    """Most of transformers' families rotate whole heads, whatever config.json says."""
+    turned = [2 * len(buffer) for name, buffer in model.model.named_buffers() if name.endswith("inv_freq")]
+    for attention in (stage.layer.attention for stage in decoder.blocks):
+        rope = attention.positions
+        if isinstance(rope, Rope) and rope.size < attention.head_size and attention.head_size in turned:
+            raise NoReferenceError("transformers ignores this model's partial_rotary_factor")

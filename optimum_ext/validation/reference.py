@@ -1,0 +1,55 @@
+"""What a probe should give."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..modeling.decoder import Decoder
+from .probe import Case, Probe
+
+TrackKey = tuple[int, bool]  # the sequence, and whether it is longer than the model's `long_beyond`
+
+
+@dataclass
+class Track:
+    """One pass over a sequence. The lists have the embedding first and then each block; a kept reference has none."""
+
+    positions: list[int]
+    logits: Tensor  # [positions, vocabulary or columns]
+    noise: Tensor  # [positions]
+    hidden: list[Tensor] = field(default_factory=list)  # [tokens, hidden]
+    hidden_noise: list[Tensor] = field(default_factory=list)  # [tokens]
+    ties: dict[int, Tensor] = field(default_factory=dict)  # [tokens], by the index of a block with experts
+    noisy_logits: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Reference:
+    description: str
+    probe: Probe
+    long_beyond: int | None
+    dtype: torch.dtype  # that the noise is for
+    tracks: dict[TrackKey, Track]
+    columns: Tensor | None = None  # the token ids whose logits a kept reference has
+
+    def has_loose_ties(self, decoder: Decoder) -> bool:
+        """Whether rounding may send tokens to other experts, with no hidden states to bring them back."""
+        return bool(decoder.routers) and self.columns is not None and self.dtype != torch.float32
+
+    def track(self, sequence: int, length: int) -> Track:
+        return self.tracks[track_key(sequence, length, self.long_beyond)]
+
+    def expected(self, case: Case) -> tuple[Tensor, Tensor]:
+        """The logits and the noise at the case's positions."""
+        tracks = [self.track(case.sequence, case.length_at(position)) for position in case.positions]
+        found = [(track, track.positions.index(at)) for track, at in zip(tracks, case.positions, strict=True)]
+        return torch.stack([track.logits[i] for track, i in found]), torch.stack([track.noise[i] for track, i in found])
+
+
+def track_key(sequence: int, length: int, long_beyond: int | None) -> TrackKey:
+    return sequence, long_beyond is not None and length > long_beyond
+
+
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)

@@ -1,0 +1,131 @@
+"""A checkpoint in transformers, in float32: whole, or with each block loaded as it is reached.
+
+transformers is given the checkpoint's tensors under their own names, so it shares none of our reading of them.
+"""
+
+import copy
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import partial
+from logging import CRITICAL
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.utils import logging
+
+from ..artifact.tensors import Tensors
+from ..backends.memory import available_memory
+from ..errors import OptimumExtError
+from ..modeling.decoder import Decoder
+
+_BLOCK = re.compile(r"\.(\d+)\.")  # the first number in a tensor's name
+_HEADROOM = 1.5  # for the tensors that are being converted, and the activations
+_MOST_MAPPINGS = 4000  # each tensor that is held maps its whole file
+
+
+class NoReferenceError(Exception):
+    """With the reason, as a clause."""
+
+
+class TransformersModel:
+    def __init__(self, values: dict[str, Any], tensors: Tensors, decoder: Decoder) -> None:
+        if values["model_type"] not in transformers.CONFIG_MAPPING:
+            raise NoReferenceError(f"transformers {transformers.__version__} has no {values['model_type']} model")
+        self._tensors, self._decoder = tensors, decoder
+        self._names: dict[int | None, list[str]] = {}
+        for name in tensors.headers:
+            if not any(fnmatchcase(name, glob) for glob in decoder.unused):
+                self._names.setdefault(int(found[1]) if (found := _BLOCK.search(name)) else None, []).append(name)
+        size = 4 * sum(torch.Size(header.shape).numel() for header in tensors.headers.values())
+        self.is_whole = size * _HEADROOM < available_memory() and len(tensors.headers) < _MOST_MAPPINGS
+        self._preparations: list[Callable[[nn.Module, int | None], None]] = []
+        with _running_transformers():
+            values = {key: value for key, value in values.items() if key not in ("dtype", "torch_dtype")}
+            self._config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
+            self.model = self._load(self._config, set(self._names) if self.is_whole else {None})
+            self.blocks = self._find_blocks(self.model)
+        for index, block in enumerate(() if self.is_whole else self.blocks):
+            block.forward = partial(self._run_block, index)
+
+    def prepare(self, change: Callable[[nn.Module, int | None], None]) -> None:
+        """Have `change` see each module that holds weights, with its block's index, before that runs."""
+        self._preparations.append(change)
+        inside = set(self.blocks.modules())
+        for module in self.model.modules():
+            if module not in inside:
+                change(module, None)
+        for index, block in enumerate(self.blocks if self.is_whole else ()):
+            for module in block.modules():
+                change(module, index)
+
+    def logits(self, tokens: list[int], positions: list[int]) -> torch.Tensor:
+        """[positions, vocabulary]"""
+        head = self.model.get_output_embeddings()
+        with _running_transformers(), head.register_forward_pre_hook(lambda _, x: x[0][:, positions]):
+            return self.model(torch.tensor([tokens]), use_cache=False).logits[0].float()
+
+    def _run_block(self, index: int, *arguments: Any, **options: Any) -> Any:
+        config = copy.deepcopy(self._config)
+        config.vocab_size, config.pad_token_id = 1, None  # the embedding and the head that come with it are unused
+        block = self._find_blocks(self._load(config, {index}))[index]
+        for change in self._preparations:
+            for module in block.modules():
+                change(module, index)
+        return block(*arguments, **options)
+
+    def _load(self, config: Any, parts: set[int | None]) -> Any:
+        """With these blocks, and for None what lies outside the blocks. The other blocks have no weights."""
+        whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        find_blocks = self._find_blocks
+        set_aside: dict[int, nn.Module] = {}
+
+        def initialise(model: nn.Module, *arguments: Any, **options: Any) -> None:
+            whole.__init__(model, *arguments, **options)
+            blocks = find_blocks(model)
+            for index in set(range(len(blocks))) - parts:
+                set_aside[index], blocks[index] = blocks[index], nn.Identity()
+
+        # Under the same name and module, by which transformers finds how to convert a checkpoint's tensors.
+        some: Any = type(whole.__name__, (whole,), {"__init__": initialise, "__module__": whole.__module__})
+        adapt, read = self._decoder.counterpart.tensor, self._tensors.read
+        state = {name: adapt(name, read(name)) for part in parts for name in self._names.get(part, ())}
+        model, info = some.from_pretrained(
+            None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
+        )
+        missing = [name for name in info["missing_keys"] if None in parts or _BLOCK.search(name)]
+        for names, problem in ((missing, "needs"), (info["unexpected_keys"], "has no place for")):
+            if names:
+                raise NoReferenceError(f"transformers' {whole.__name__} {problem} {min(names)}")
+        for index, block in set_aside.items():
+            find_blocks(model)[index] = block
+        return model.eval()
+
+    def _find_blocks(self, model: nn.Module) -> nn.ModuleList:
+        count = len(self._decoder.blocks)
+        return next(module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == count)
+
+
+@contextmanager
+def _running_transformers() -> Iterator[None]:
+    """Quietly, on the host, leaving the caller's random numbers alone."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=()), torch.no_grad():
+            warnings.simplefilter("ignore")
+            yield
+    except (NoReferenceError, OptimumExtError):
+        raise
+    except Exception as cause:  # it rejects a config or a tensor with any kind of error
+        reason = " ".join(str(cause).split()).rstrip(".")
+        raise NoReferenceError(f"transformers can't run it ({type(cause).__name__}: {reason:.300})") from cause
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,114 @@
+"""Weights as pickles, and a model put together from files in several places."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from optimum_ext import NeuronModelForCausalLM, errors
+from tests.checkpoints import SMOL, assert_each_row_as_if_alone, build, byte_tokenizer, prompt
+from tests.families import build_family
+
+load = NeuronModelForCausalLM.from_pretrained
+
+
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before-torch-1.6"])
+def test_pytorch_model_bin_is_read(is_zip, tmp_path):
+    reference = build(tmp_path, tie_word_embeddings=True)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    model = load(tmp_path)
+    assert_each_row_as_if_alone(model, reference, [prompt(5)])
+    assert model.verify().passed
+
+
+def test_sharded_pickles_are_read(checkpoint, reference):
+    (checkpoint / "model.safetensors").unlink()
+    tensors = reference.state_dict()
+    files = {name: f"pytorch_model-{index % 2}.bin" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        torch.save({name: tensors[name] for name in tensors if files[name] == file}, checkpoint / file)
+    (checkpoint / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_each_row_as_if_alone(load(checkpoint), reference, [prompt(5)])
+
+
+def test_a_pickle_that_holds_code_is_refused_and_not_run(checkpoint, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (checkpoint / "model.safetensors").unlink()
+    torch.save({"weight": MakesAFolder()}, checkpoint / "pytorch_model.bin")
+    with pytest.raises(errors.CheckpointError, match=r"pytorch_model\.bin.*more than tensors"):
+        load(checkpoint)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cut_pickle_is_named(checkpoint, reference):
+    (checkpoint / "model.safetensors").unlink()
+    torch.save(reference.state_dict(), path := checkpoint / "pytorch_model.bin")
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(errors.CheckpointError, match=r"pytorch_model\.bin.*damaged"):
+        load(checkpoint)
+
+
+def test_a_bare_weight_file_and_tokenizer_make_a_whole_artifact(tmp_path):
+    reference = build_family(tmp_path / "config", "mpt")
+    weights = (tmp_path / "config/model.safetensors").rename(tmp_path / "model.safetensors")
+    byte_tokenizer().backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(errors.CheckpointError, match="weight_file"):
+        load(tmp_path / "config")
+    model = load(tmp_path / "config", weight_file=weights, tokenizer=tmp_path / "tokenizer.json", enforce_eager=True)
+    model.save_pretrained(tmp_path / "artifact")
+    model = load(tmp_path / "artifact")
+    assert_each_row_as_if_alone(model, reference, [prompt(5)])
+    assert model.tokenizer("héllo").input_ids == byte_tokenizer()("héllo").input_ids
+    assert "transformers" in model.verify().reference
+
+
+def test_another_tokenizer_replaces_the_whole_of_the_checkpoints(llama):
+    ours, theirs = load(llama, tokenizer=SMOL).tokenizer, AutoTokenizer.from_pretrained(SMOL)
+    assert (ours("héllo").input_ids, ours.chat_template) == (theirs("héllo").input_ids, theirs.chat_template)
+
+
+@pytest.mark.parametrize("form", ["mapping", "text", "file"])
+def test_config_overrides_change_the_model_and_its_artifact(form, checkpoint, tmp_path):
+    overrides = {"rope_theta": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    reference = build(tmp_path / "other", rope_theta=50.0, rope_scaling={"rope_type": "linear", "factor": 4.0})
+    (tmp_path / "overrides.json").write_text(json.dumps(overrides), "utf-8-sig")
+    given = {"mapping": overrides, "text": json.dumps(overrides), "file": tmp_path / "overrides.json"}[form]
+    load(checkpoint, config_overrides=given).save_pretrained(tmp_path / "artifact")
+    model = load(tmp_path / "artifact")
+    assert_each_row_as_if_alone(model, reference, [prompt(30)], count=2)
+    assert "transformers" in model.verify().reference
+
+
+def test_an_artifact_that_overrides_change_no_longer_trusts_its_kept_logits(checkpoint, tmp_path):
+    load(checkpoint).save_pretrained(tmp_path / "artifact")
+    shutil.rmtree(checkpoint)
+    with pytest.raises(errors.CheckpointError, match="keeps no reference logits for these settings"):
+        load(tmp_path / "artifact", config_overrides={"rope_theta": 50.0}).verify()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"config_overrides": {"rope_thetta": 5}}, errors.ConfigError, "rope_thetta.*rope_theta"),
+        ({"config_overrides": "{broken"}, errors.ConfigError, "config_overrides"),
+        ({"config_overrides": {"hidden_size": 36}}, errors.CheckpointError, "36"),
+        ({"weight_file": "absent.safetensors"}, errors.CheckpointError, "weight_file='absent.safetensors'"),
+        ({"tokenizer": "absent.json"}, errors.CheckpointError, "tokenizer='absent.json'"),
+        ({"base_model": "gpt2"}, errors.IncompatibleConfigError, "base_model='gpt2'.*adapter"),
+    ],
+)
+def test_a_wrong_option_is_named(options, error, message, llama):
+    with pytest.raises(error, match=message):
+        load(llama, **options)
+
+
+def test_an_artifact_refuses_other_weights(artifact, llama):
+    with pytest.raises(errors.IncompatibleConfigError, match=r"weight_file=.*is an artifact"):
+        load(artifact, weight_file=llama / "model.safetensors")

@@ -1,0 +1,48 @@
+"""Published checkpoints, which are downloaded."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from optimum_ext import NeuronModelForCausalLM
+from tests.checkpoints import SMOL, assert_each_row_as_if_alone
+
+GPT2 = "distilbert/distilgpt2"
+GRANITE = pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.full)
+TEXTS = ["The sky is blue because", "def fibonacci(n):\n    # the n-th number of the sequence, counted from zero\n"]
+
+
+@pytest.fixture(scope="module")
+def smol_answers():
+    tokenizer = AutoTokenizer.from_pretrained(SMOL, padding_side="left")
+    chats = [[{"role": "user", "content": text}] for text in ("Why is the sky blue?", "Write a haiku about compilers.")]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
+    )
+    return inputs, AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).generate(**inputs, max_new_tokens=48)
+
+
+def test_greedy_tokens_equal_transformers(load, smol_answers):
+    inputs, expected = smol_answers
+    with load(SMOL, batch_size=2, torch_dtype="float32") as model:
+        assert torch.equal(model.generate(**inputs, max_new_tokens=48), expected)
+        assert model.neuron_config.checkpoint_id == SMOL
+        assert len(model.neuron_config.checkpoint_revision) == 40
+
+
+@pytest.mark.parametrize("name", [GPT2, GRANITE])
+def test_float32_logits_match_transformers(name, load):
+    reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    with load(name, batch_size=2, context_encoding_buckets=[32], sequence_length=64, torch_dtype="float32") as model:
+        prompts = [model.tokenizer(text, return_tensors="pt").input_ids for text in TEXTS]
+        assert_each_row_as_if_alone(model, reference, prompts)
+
+
+@pytest.mark.parametrize("name", [GPT2, GRANITE])
+def test_bfloat16_passes_a_sharp_verify(name):
+    settings = {"batch_size": 2, "sequence_length": 256, "torch_dtype": "bfloat16", "require_compiled": True}
+    with NeuronModelForCausalLM.from_pretrained(name, target="cpu", **settings) as model:
+        report = model.verify()
+    assert (report.passed, report.longest) == (True, 256)
+    assert report.tolerance < 0.15
+    assert report.mean_kl < 0.002
