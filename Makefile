@@ -39,3 +39,5 @@ format: $(READY)
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks --model granite-moe
+	$(BIN)/python -m benchmarks.footprint --model granite-moe

@@ -3,17 +3,17 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.formats import BF16, FORMATS, LIMITS
+from benchmarks.formats import BF16, FORMATS, LIMITS, OURS
+from benchmarks.models import MODELS, add_model_option
 from benchmarks.report import as_json, as_markdown
 
 
 def parse_arguments() -> argparse.Namespace:
     names = [LIMITS, *BF16.settings]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add_model_option(parser)
     parser.add_argument("--format", choices=FORMATS, default=BF16.name, help="of the weights (default: %(default)s)")
-    parser.add_argument(
-        "--only", nargs="+", choices=names, default=names, metavar="NAME", help="measure only these of: %(choices)s"
-    )
+    parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help="measure only these of: %(choices)s")
     parser.add_argument("--no-kl", action="store_true", help="measure speed alone, which is quicker")
     parser.add_argument("--json", action="store_true", help="print one JSON value instead of the table")
     parser.add_argument(
@@ -22,7 +22,12 @@ def parse_arguments() -> argparse.Namespace:
         default="~/.cache/optimum-ext-benchmarks",
         help="where the peers and their models are kept (default: %(default)s)",
     )
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    offered = [LIMITS, OURS, *MODELS[arguments.model].peers]
+    arguments.only = arguments.only or offered
+    if others := [name for name in arguments.only if name not in offered]:
+        parser.error(f"{arguments.model} is not measured with {', '.join(others)}. Choose from {', '.join(offered)}.")
+    return arguments
 
 
 def main() -> None:
@@ -31,7 +36,8 @@ def main() -> None:
     from benchmarks.suite import run_suite
 
     cache = arguments.cache_dir.expanduser().resolve()
-    results = run_suite(FORMATS[arguments.format], arguments.only, cache, with_kl=not arguments.no_kl)
+    model, weight_format = MODELS[arguments.model], FORMATS[arguments.format]
+    results = run_suite(model, weight_format, arguments.only, cache, with_kl=not arguments.no_kl)
     print(as_json(results) if arguments.json else as_markdown(results))
 
 

@@ -18,6 +18,7 @@ class Job:
     """With `pieces`, the engine also writes `logits_file`: raw float32, `[pieces, scored tokens, vocab]`."""
 
     model: str
+    ordinary_tokens: range
     setting: Setting
     cache: Path
     threads: int

@@ -1,17 +1,9 @@
-"""The workloads and how they are timed. Runs in the peers' environment too, so it needs only the standard library."""
+"""The workloads and how they are timed. Runs in OpenVINO's environment too, so it needs only the standard library."""
 
 import random
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
-
-MODEL_ID = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PARAMETERS = 361_821_120
-VOCAB_SIZE = 49_152
-SPECIAL_TOKENS = 17
-# Two operations a weight. Prefill applies the head to its last token only, decode to every token.
-PREFILL_OPERATIONS = 0.63e9
-DECODE_OPERATIONS = 0.72e9
 
 BATCH_SIZE = 16
 SEQUENCE_LENGTH = 2048
@@ -60,11 +52,11 @@ def best_speeds(rounds: Iterable[Seconds]) -> Speeds:
     )
 
 
-def time_workloads(generate: Generate) -> Seconds:
-    """`generate(prompts, n)` must add exactly `n` greedy tokens to each of the prompts, `[batch, tokens]`."""
+def time_workloads(generate: Generate, tokens: range) -> Seconds:
+    """`generate(prompts, n)` must add exactly `n` greedy tokens to each prompt. Prompts are drawn from `tokens`."""
 
     def seconds(batch: int, prompt_tokens: int, new_tokens: int) -> float:
-        prompts = [random.choices(range(SPECIAL_TOKENS, VOCAB_SIZE), k=prompt_tokens) for _ in range(batch)]
+        prompts = [random.choices(tokens, k=prompt_tokens) for _ in range(batch)]
         start = time.perf_counter()
         generate(prompts, new_tokens)
         return time.perf_counter() - start

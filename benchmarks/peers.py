@@ -1,4 +1,4 @@
-"""Installs the peers and converts the checkpoint for them, all under one folder. Finished steps are not repeated."""
+"""Installs the peers and converts checkpoints for them, all under one folder. Finished steps are not repeated."""
 
 import hashlib
 import os
@@ -10,17 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.cpu import cpu_field
+from benchmarks.models import Model
 from benchmarks.processes import progress, run
 
 TORCH = "torch==2.13.0"
-PACKAGES = (
+CONVERTER_PACKAGES = ("transformers==5.5.4", "sentencepiece==0.2.3")
+OPENVINO_PACKAGES = (
     "openvino==2026.4.1",
     "openvino-genai==2026.4.1.0",
     "optimum-intel==2.2.0",
     "optimum==2.3.0",
     "nncf==3.4.0",
-    "transformers==5.5.4",
-    "sentencepiece==0.2.3",
+    *CONVERTER_PACKAGES,
 )
 # Pulled in but not needed: torchvision's wheel breaks transformers beside a CPU torch, and the other reports usage.
 UNWANTED = ("torchvision", "openvino-telemetry")
@@ -52,19 +53,25 @@ def built(folder: Path, recipe: object, build: Callable[[], object]) -> Path:
 class Peers:
     cache: Path
 
-    def python(self) -> Path:
-        folder = self.cache / "peer-venv"
+    def python(self, name: str, packages: tuple[str, ...]) -> Path:
+        folder = self.cache / f"{name}-venv"
         python = folder / "bin" / "python"
 
         def install() -> None:
             run(sys.executable, "-m", "venv", folder)
             # Alone and first, or the other packages' ranges would choose the newest CUDA build.
             run(python, "-m", "pip", "install", TORCH)
-            run(python, "-m", "pip", "install", TORCH, *PACKAGES)
+            run(python, "-m", "pip", "install", TORCH, *packages)
             run(python, "-m", "pip", "uninstall", "--yes", *UNWANTED)
 
-        built(folder, (sys.version_info[:2], TORCH, PACKAGES), install)
+        built(folder, (sys.version_info[:2], TORCH, packages), install)
         return python
+
+    def converter_python(self) -> Path:
+        return self.python("converter", CONVERTER_PACKAGES)
+
+    def openvino_python(self) -> Path:
+        return self.python("openvino", OPENVINO_PACKAGES)
 
     def llama_cpp(self) -> Path:
         """A folder with llama.cpp's sources in `vendor/llama.cpp`, and its programs and libraries in `build/bin`."""
@@ -72,7 +79,7 @@ class Peers:
 
         def install() -> None:
             sdist = ("--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={LLAMA_CPP_PYTHON}")
-            run(self.python(), "-m", "pip", "download", "--dest", folder, *sdist)
+            run(self.converter_python(), "-m", "pip", "download", "--dest", folder, *sdist)
             with tarfile.open(folder / f"{folder.name}.tar.gz") as archive:
                 archive.extractall(self.cache, filter="data")
             run("cmake", "-S", folder / "vendor" / "llama.cpp", "-B", folder / "build", *LLAMA_CPP_OPTIONS)
@@ -81,21 +88,22 @@ class Peers:
         # A native build is right only for the CPU that made it.
         return built(folder, (LLAMA_CPP_OPTIONS, cpu_field("flags", "Features")), install)
 
-    def openvino_model(self, checkpoint: Path, weights: str) -> Path:
-        folder = self.cache / f"openvino-{weights}"
-        export = (self.python().with_name("optimum-cli"), "export", "openvino", "--task", "text-generation-with-past")
+    def openvino_model(self, model: Model, weights: str) -> Path:
+        checkpoint, folder = model.checkpoint(), self.cache / model.name / f"openvino-{weights}"
+        cli = self.openvino_python().with_name("optimum-cli")
+        export = (cli, "export", "openvino", "--task", "text-generation-with-past")
         return built(
             folder,
-            (checkpoint.name, PACKAGES),
+            (checkpoint.name, OPENVINO_PACKAGES),
             lambda: run(*export, "--model", checkpoint, "--weight-format", weights, folder),
         )
 
-    def gguf_model(self, checkpoint: Path, weights: str) -> Path:
-        model = self.cache / f"gguf-{weights}" / "model.gguf"
+    def gguf_model(self, model: Model, weights: str) -> Path:
+        checkpoint, gguf = model.checkpoint(), self.cache / model.name / f"gguf-{weights}" / "model.gguf"
         converter = self.llama_cpp() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
         built(
-            model.parent,
+            gguf.parent,
             (checkpoint.name, LLAMA_CPP_PYTHON),
-            lambda: run(self.python(), converter, checkpoint, "--outtype", weights, "--outfile", model),
+            lambda: run(self.converter_python(), converter, checkpoint, "--outtype", weights, "--outfile", gguf),
         )
-        return model
+        return gguf

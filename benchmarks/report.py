@@ -5,8 +5,9 @@ from dataclasses import is_dataclass
 from typing import Any
 
 from benchmarks.formats import OURS
-from benchmarks.method import MODEL_ID, Speeds
-from benchmarks.results import MAX_SHARE_OF_LIMIT, Results, label
+from benchmarks.method import Speeds
+from benchmarks.models import Targets
+from benchmarks.results import Results, label
 
 
 def row(*cells: str) -> str:
@@ -17,8 +18,15 @@ def speeds_row(name: str, speeds: Speeds, kl: str = "") -> str:
     return row(name, *(f"{speed:,.1f}" for speed in speeds), kl)
 
 
+def target_row(targets: Targets, speeds: dict[str, float]) -> str:
+    name = f"target: {' / '.join(map(str, targets.ratios.values()))} times the fastest peer"
+    if targets.max_share_of_limit is not None:
+        name += f", at most {targets.max_share_of_limit:.0%} of the limit"
+    cells = (f"{speeds[workload]:,.1f}" if workload in speeds else "" for workload in Speeds._fields)
+    return row(name, *cells, "" if targets.max_kl is None else f"{targets.max_kl}")
+
+
 def table(results: Results) -> list[str]:
-    weight_format = results.weight_format
     lines = [row("tokens/s", "prefill", "decode", "batch 16", "KL"), "|---|--:|--:|--:|--:|"]
     for each in results.measurements:
         kl = "" if each.kl is None else f"{max(each.kl, 0.0):.5f}"
@@ -28,9 +36,7 @@ def table(results: Results) -> list[str]:
     if results.limits:
         lines.append(speeds_row("limit of this machine", results.limits.speeds))
     if results.target:
-        ratios = " / ".join(f"{ratio}" for ratio in weight_format.target_ratios)
-        name = f"target: {ratios} times the fastest peer, at most {MAX_SHARE_OF_LIMIT:.0%} of the limit"
-        lines.append(speeds_row(name, results.target, f"{weight_format.max_kl}"))
+        lines.append(target_row(results.targets, results.target))
     if results.ratio:
         lines.append(row(f"{OURS} / fastest peer", *(f"{ratio:.2f}" for ratio in results.ratio), ""))
     if results.met:
@@ -40,7 +46,7 @@ def table(results: Results) -> list[str]:
 
 
 def as_markdown(results: Results) -> str:
-    notes = [f"- {MODEL_ID} in {results.weight_format.name}, on {results.threads} cores of {results.cpu}."]
+    notes = [f"- {results.model.id} in {results.weight_format.name}, on {results.threads} cores of {results.cpu}."]
     if limits := results.limits:
         notes.append(
             f"- Memory reads at {limits.bytes_per_second / 1e9:.1f} GB/s. The best dot product, {limits.instruction}, "
@@ -62,5 +68,5 @@ def plain(value: Any) -> Any:
 
 
 def as_json(results: Results) -> str:
-    derived = {name: plain(getattr(results, name)) for name in ("fastest_peer", "target", "ratio", "met")}
-    return json.dumps({"model": MODEL_ID, **plain(results), **derived}, indent=2)
+    derived = {name: plain(getattr(results, name)) for name in ("fastest_peer", "targets", "target", "ratio", "met")}
+    return json.dumps({**plain(results), "model": results.model.id, **derived}, indent=2)

@@ -6,8 +6,7 @@ from benchmarks.formats import OURS, Format
 from benchmarks.job import Setting
 from benchmarks.limits import Limits
 from benchmarks.method import Speeds
-
-MAX_SHARE_OF_LIMIT = 0.85
+from benchmarks.models import Model, Targets
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,16 @@ def label(engine: str, setting: Setting) -> str:
 class Results:
     """A derived figure is None when the run left out something that it needs."""
 
+    model: Model
     weight_format: Format
     cpu: str
     threads: int
     limits: Limits | None
     measurements: list[Measurement]
+
+    @property
+    def targets(self) -> Targets:
+        return self.model.targets[self.weight_format.name]
 
     @property
     def ours(self) -> Measurement | None:
@@ -43,11 +47,16 @@ class Results:
         return Speeds(*map(max, zip(*peers, strict=True))) if peers else None
 
     @property
-    def target(self) -> Speeds | None:
-        if not (self.fastest_peer and self.limits):
+    def target(self) -> dict[str, float] | None:
+        """Tokens a second, for each workload that has a target."""
+        if not self.fastest_peer:
             return None
-        columns = zip(self.weight_format.target_ratios, self.fastest_peer, self.limits.speeds, strict=True)
-        return Speeds(*(min(ratio * peer, MAX_SHARE_OF_LIMIT * limit) for ratio, peer, limit in columns))
+        wanted = {name: ratio * getattr(self.fastest_peer, name) for name, ratio in self.targets.ratios.items()}
+        if (share := self.targets.max_share_of_limit) is None:
+            return wanted
+        if not self.limits:
+            return None
+        return {name: min(speed, share * getattr(self.limits.speeds, name)) for name, speed in wanted.items()}
 
     @property
     def ratio(self) -> Speeds | None:
@@ -59,8 +68,7 @@ class Results:
     def met(self) -> dict[str, bool]:
         verdicts = {}
         if self.ours and self.target:
-            columns = zip(Speeds._fields, self.ours.speeds, self.target, strict=True)
-            verdicts = {workload: ours >= target for workload, ours, target in columns}
-        if self.ours and self.ours.kl is not None:
-            verdicts["kl"] = self.ours.kl <= self.weight_format.max_kl
+            verdicts = {name: getattr(self.ours.speeds, name) >= speed for name, speed in self.target.items()}
+        if self.ours and self.ours.kl is not None and self.targets.max_kl is not None:
+            verdicts["kl"] = self.ours.kl <= self.targets.max_kl
         return verdicts

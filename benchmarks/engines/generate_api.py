@@ -38,7 +38,7 @@ def measure_model(model: Any, job: Job) -> Seconds:
         output = greedy(model, torch.tensor(prompts), max_new_tokens=new_tokens, min_new_tokens=new_tokens)
         check_new_tokens([output.shape[1] - len(prompts[0])], new_tokens)
 
-    seconds = time_workloads(generate)
+    seconds = time_workloads(generate, job.ordinary_tokens)
     if job.pieces:
         forced_logits(model, torch.tensor(job.pieces)).numpy().tofile(job.logits_file)
     return seconds

@@ -1,4 +1,4 @@
-"""OpenVINO GenAI. Runs in the peers' environment."""
+"""OpenVINO GenAI. Runs in an environment of its own."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -31,7 +31,7 @@ def pipeline_seconds(job: Job) -> Seconds:
         output = pipeline.generate(inputs, max_new_tokens=new_tokens, min_new_tokens=new_tokens, do_sample=False)
         check_new_tokens(map(len, output.tokens), new_tokens)
 
-    return time_workloads(generate)
+    return time_workloads(generate, job.ordinary_tokens)
 
 
 def forced_logits(model: Path, pieces: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Measures export time, start-up time and memory beside their bounds, and prints a table."""
 
+import argparse
 import json
 import os
 import shutil
@@ -9,22 +10,22 @@ import time
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from benchmarks.cpu import cpu_model
-from benchmarks.method import MODEL_ID, NEW_TOKENS, PARAMETERS, PROMPT_TOKENS, SEQUENCE_LENGTH
+from benchmarks.formats import BF16
+from benchmarks.method import NEW_TOKENS, PROMPT_TOKENS, SEQUENCE_LENGTH
+from benchmarks.models import MODELS, SMOLLM2, Model, add_model_option
 from benchmarks.processes import progress, run
 from benchmarks.report import row
 
 BATCH_SIZE, PAGE_SIZE = 4, 32
-KV_BYTES_A_TOKEN = 32 * 2 * 5 * 64 * 2  # layers, keys and values, heads, head size, bf16
 PROMPT_LENGTHS = (1024, 2048, 4096)
 
 
-def probe(*arguments: object) -> Any:
-    progress(f"probing {arguments[0]}")
-    return json.loads(run(sys.executable, "-m", "benchmarks.footprint.probes", *arguments))
+def probe(name: str, model: Model, *arguments: object) -> Any:
+    progress(f"probing {name}")
+    return json.loads(run(sys.executable, "-m", "benchmarks.footprint.probes", name, model.name, *arguments))
 
 
 def export(checkpoint: Path, artifact: Path) -> tuple[float, int]:
@@ -43,41 +44,55 @@ def fine_tune(checkpoint: Path, folder: Path) -> Path:
     return folder
 
 
-def measure(checkpoint: Path, folder: Path) -> list[tuple[str, ...]]:
+def memory_bound(model: Model) -> float:
+    kv_values = BATCH_SIZE * (PROMPT_TOKENS + NEW_TOKENS) * model.kv_values_a_token
+    return (1.2 * model.parameters + kv_values) * BF16.bytes_a_weight + 700e6
+
+
+def measure(model: Model, folder: Path) -> list[tuple[str, ...]]:
     os.environ["OPTIMUM_EXT_CACHE"] = str(folder / "cache")
-    artifact = folder / "first"
+    checkpoint, artifact = model.checkpoint(), folder / "first"
     first_seconds, first_built = export(checkpoint, artifact)
-    other_seconds, other_built = export(fine_tune(checkpoint, folder / "fine-tune"), folder / "second")
-    ours, peer = (
-        probe("start", "optimum-ext", artifact, BATCH_SIZE),
-        probe("start", "transformers", checkpoint, BATCH_SIZE),
-    )
-    bound = 1.2 * 2 * PARAMETERS + BATCH_SIZE * (PROMPT_TOKENS + NEW_TOKENS) * KV_BYTES_A_TOKEN + 700e6
-    pool = probe("pool", artifact, BATCH_SIZE * SEQUENCE_LENGTH // PAGE_SIZE)
+    ours = probe("start", model, "optimum-ext", artifact, BATCH_SIZE)
+    peer = probe("start", model, "transformers", checkpoint, BATCH_SIZE)
 
     def beside_peer(key: str, unit: str, scale: float, digits: int) -> str:
         return f"{ours[key] / scale:,.{digits}f} {unit}, {ours[key] / peer[key]:.2f} times transformers'"
 
+    first = ("first export, with an empty cache", f"{first_seconds:.0f} s, {first_built} builds")
+    start = ("from the artifact to the first token, after the imports", beside_peer("seconds", "s", 1, 2))
+    peak = ("peak memory of loading and generating", beside_peer("peak", "MB", 1e6, 0))
+    bound = f"{memory_bound(model) / 1e6:,.0f} MB"
+    # Only the memory bound scales with the model. The others are set for SmolLM2.
+    if model is not SMOLLM2:
+        return [(*first, ""), (*start, ""), (*peak, bound)]
+
+    other_seconds, other_built = export(fine_tune(checkpoint, folder / "fine-tune"), folder / "second")
+    pool = probe("pool", model, artifact, BATCH_SIZE * SEQUENCE_LENGTH // PAGE_SIZE)
     rows: list[tuple[str, ...]] = [
-        ("first export, with an empty cache", f"{first_seconds:.0f} s, {first_built} builds", "120 s"),
+        (*first, "120 s"),
         ("another checkpoint with the same config", f"{other_seconds:.0f} s, {other_built} builds", "0 builds"),
-        ("from the artifact to the first token, after the imports", beside_peer("seconds", "s", 1, 2), "3 s"),
-        ("peak memory of loading and generating", beside_peer("peak", "MB", 1e6, 0), f"{bound / 1e6:,.0f} MB"),
+        (*start, "3 s"),
+        (*peak, bound),
         ("a decode step with ten times the KV pool", f"{pool:.2f} times as long", "the same"),
     ]
     lengths = " / ".join(f"{length:,}" for length in PROMPT_LENGTHS)
     for backend in ("cpu", "eager"):
-        added = " / ".join(f"{probe('prompt', artifact, backend, length) / 1e6:,.0f}" for length in PROMPT_LENGTHS)
+        added = " / ".join(
+            f"{probe('prompt', model, artifact, backend, length) / 1e6:,.0f}" for length in PROMPT_LENGTHS
+        )
         rows.append((f"memory that a prompt of {lengths} tokens adds, {backend}", f"{added} MB", "linear"))
     return rows
 
 
 def main() -> None:
-    checkpoint = Path(snapshot_download(MODEL_ID, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.footprint", description=__doc__)
+    add_model_option(parser)
+    model = MODELS[parser.parse_args().model]
     with tempfile.TemporaryDirectory() as folder:
-        rows = measure(checkpoint, Path(folder))
+        rows = measure(model, Path(folder))
     print(row("", "measured", "bound"), "|---|---|---|", *(row(*cells) for cells in rows), sep="\n")
-    print(f"\n- {MODEL_ID} in bf16, on {os.cpu_count()} cores of {cpu_model()}.")
+    print(f"\n- {model.id} in bf16, on {os.cpu_count()} cores of {cpu_model()}.")
 
 
 if __name__ == "__main__":

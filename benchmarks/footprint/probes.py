@@ -1,4 +1,4 @@
-"""Measurements that each need a process of their own. Usage: probes NAME ARGUMENTS... Prints one JSON value."""
+"""Measurements that each need a process of their own. Usage: probes NAME MODEL ARGUMENTS... Prints one JSON value."""
 
 import json
 import sys
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.method import NEW_TOKENS, PROMPT_TOKENS, SPECIAL_TOKENS, VOCAB_SIZE
+from benchmarks.method import NEW_TOKENS, PROMPT_TOKENS
+from benchmarks.models import MODELS, Model
 
 POOL_ROUNDS, POOL_STEPS = 20, 8
 
@@ -19,34 +20,37 @@ def peak_bytes() -> int:
     return int(line.split()[1]) * 1024
 
 
-def generate(model: Any, rows: int, length: int, new_tokens: int) -> None:
-    ids = torch.randint(SPECIAL_TOKENS, VOCAB_SIZE, (rows, length))
+def generate(model: Any, tokens: range, rows: int, length: int, new_tokens: int) -> None:
+    ids = torch.randint(tokens.start, tokens.stop, (rows, length))
     model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, min_new_tokens=new_tokens)
 
 
-def start(engine: str, folder: str, rows: str) -> dict[str, float]:
+def start(facts: Model, engine: str, folder: str, rows: str) -> dict[str, float]:
     """Seconds from the end of the imports to the first token, and the peak memory of going on to generate."""
     loader: Any
     if engine == "transformers":
-        from transformers import LlamaForCausalLM as loader
+        import transformers
+
+        # By name: the Auto class would import the architecture on the clock.
+        loader = getattr(transformers, facts.architecture)
     else:
         from optimum_ext import NeuronModelForCausalLM as loader
 
     started = time.perf_counter()
     model = loader.from_pretrained(folder, dtype=torch.bfloat16)
-    generate(model, 1, PROMPT_TOKENS, 1)
+    generate(model, facts.ordinary_tokens, 1, PROMPT_TOKENS, 1)
     seconds = time.perf_counter() - started
-    generate(model, int(rows), PROMPT_TOKENS, NEW_TOKENS)
+    generate(model, facts.ordinary_tokens, int(rows), PROMPT_TOKENS, NEW_TOKENS)
     return {"seconds": seconds, "peak": peak_bytes()}
 
 
-def pool(folder: str, pages: str) -> float:
+def pool(facts: Model, folder: str, pages: str) -> float:
     """A decode step's time with ten times the pages, over its time with that many. The two take turns."""
     from optimum_ext import NeuronModelForCausalLM, SamplingParams
 
     models = [NeuronModelForCausalLM.from_pretrained(folder, pa_num_blocks=int(pages) * times) for times in (1, 10)]
     for model in models:
-        model.engine.add_request([SPECIAL_TOKENS] * PROMPT_TOKENS, SamplingParams(ignore_eos=True))
+        model.engine.add_request([facts.ordinary_tokens.start] * PROMPT_TOKENS, SamplingParams(ignore_eos=True))
         model.engine.step()
 
     def seconds(model: NeuronModelForCausalLM) -> float:
@@ -58,18 +62,18 @@ def pool(folder: str, pages: str) -> float:
     return median(seconds(models[1]) / seconds(models[0]) for _ in range(POOL_ROUNDS))
 
 
-def prompt(folder: str, backend: str, length: str) -> int:
+def prompt(facts: Model, folder: str, backend: str, length: str) -> int:
     """What a prompt adds to the peak memory of a model that has already run."""
     from optimum_ext import NeuronModelForCausalLM
 
     settings = {"batch_size": 1, "sequence_length": int(length) + 1, "enforce_eager": backend == "eager"}
     model = NeuronModelForCausalLM.from_pretrained(folder, **settings)  # type: ignore[arg-type]
-    generate(model, 1, 1, 1)
+    generate(model, facts.ordinary_tokens, 1, 1, 1)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading
     before = peak_bytes()
-    generate(model, 1, int(length), 1)
+    generate(model, facts.ordinary_tokens, 1, int(length), 1)
     return peak_bytes() - before
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    print(json.dumps(globals()[sys.argv[1]](MODELS[sys.argv[2]], *sys.argv[3:])))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.formats import Format
-from benchmarks.method import BATCH_SIZE, DECODE_OPERATIONS, PREFILL_OPERATIONS, Speeds
+from benchmarks.method import BATCH_SIZE, Speeds
+from benchmarks.models import Model
 from benchmarks.processes import compile_native, progress, run
 
 
@@ -27,20 +28,25 @@ def probe(name: str, *arguments: object) -> str:
 class LimitSampler:
     """Keeps the best of several samples: on a shared host, the bandwidth can halve from one minute to the next."""
 
-    def __init__(self, weight_format: Format) -> None:
+    def __init__(self, model: Model, weight_format: Format) -> None:
+        self.model = model
         self.weight_format = weight_format
         self.bandwidths: list[float] = []
         self.dot_rates: list[tuple[float, str]] = []
 
     def sample(self) -> None:
         progress("sampling the machine's limits")
-        self.bandwidths.append(float(probe("bandwidth", self.weight_format.weight_bytes)))
+        self.bandwidths.append(float(probe("bandwidth", self.model.parameters * self.weight_format.bytes_a_weight)))
         rates = (line.split() for line in probe("dot_rate").splitlines())
         self.dot_rates += [(float(rate), name) for name, rate in rates if name in self.weight_format.instructions]
 
     def limits(self) -> Limits:
         bandwidth = max(self.bandwidths)
         rate, instruction = max(self.dot_rates)
-        decode = bandwidth / self.weight_format.weight_bytes
-        speeds = Speeds(rate / PREFILL_OPERATIONS, decode, min(BATCH_SIZE * decode, rate / DECODE_OPERATIONS))
+
+        def decode(rows: int) -> float:
+            step_bytes = self.model.parameters_read(rows) * self.weight_format.bytes_a_weight
+            return min(rows * bandwidth / step_bytes, rate / self.model.decode_operations)
+
+        speeds = Speeds(rate / self.model.prefill_operations, decode(1), decode(BATCH_SIZE))
         return Limits(bandwidth, instruction, rate, speeds)

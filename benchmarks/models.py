@@ -1,0 +1,73 @@
+"""For each model: what a token costs, whom we are compared with, and our targets."""
+
+from argparse import ArgumentParser
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+
+@dataclass(frozen=True)
+class Targets:
+    ratios: dict[str, float]  # to the fastest peer, for each workload that has a target
+    max_share_of_limit: float | None = None
+    max_kl: float | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    id: str
+    architecture: str
+    ordinary_tokens: range  # the vocabulary without its special tokens
+    parameters: int
+    # Two operations a weight used. Prefill applies the head to its last token only, decode to every token.
+    prefill_operations: float
+    decode_operations: float
+    kv_values_a_token: int
+    peers: tuple[str, ...]
+    targets: dict[str, Targets]  # by weight format
+    expert_parameters: int = 0
+    share_of_experts_a_token: float = 1.0
+
+    def parameters_read(self, rows: int) -> float:
+        """By one decode step, on average, if each row picks its experts evenly and independently of the others."""
+        return self.parameters - self.expert_parameters * (1 - self.share_of_experts_a_token) ** rows
+
+    def checkpoint(self) -> Path:
+        return Path(snapshot_download(self.id, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
+
+
+SMOLLM2 = Model(
+    name="smollm2",
+    id="HuggingFaceTB/SmolLM2-360M-Instruct",
+    architecture="LlamaForCausalLM",
+    ordinary_tokens=range(17, 49_152),
+    parameters=361_821_120,
+    prefill_operations=0.63e9,
+    decode_operations=0.72e9,
+    kv_values_a_token=32 * 2 * 5 * 64,  # layers, keys and values, heads, head size
+    peers=("openvino", "llama.cpp", "transformers"),
+    targets={"bf16": Targets({"prefill": 1.2, "decode": 1.3, "batch_16": 1.5}, max_share_of_limit=0.85, max_kl=0.002)},
+)
+
+GRANITE_MOE = Model(
+    name="granite-moe",
+    id="ibm-granite/granite-3.1-1b-a400m-instruct",
+    architecture="GraniteMoeForCausalLM",
+    ordinary_tokens=range(19, 49_152),
+    parameters=1_334_628_352,
+    prefill_operations=0.757e9,
+    decode_operations=0.857e9,
+    kv_values_a_token=24 * 2 * 8 * 64,
+    peers=("llama.cpp", "transformers"),
+    targets={"bf16": Targets({"prefill": 1.5, "decode": 1.3})},
+    expert_parameters=24 * 32 * 3 * 1024 * 512,  # layers, experts, matrices, hidden size, an expert's width
+    share_of_experts_a_token=8 / 32,
+)
+
+MODELS = {model.name: model for model in (SMOLLM2, GRANITE_MOE)}
+
+
+def add_model_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", choices=MODELS, default=SMOLLM2.name, help="(default: %(default)s)")
