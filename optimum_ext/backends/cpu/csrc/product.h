@@ -8,6 +8,7 @@
 namespace oe {
 
 constexpr int kRows = kRegisters == 32 ? 12 : 6, kStrips = 2;
+constexpr int kFewRows = 2, kAheadBytes = kLanes == 16 ? 4096 : 1024;  // the best distances on Zen 5 and Zen 3
 constexpr int64_t kBlockBytes = 512 << 10;  // a thread's rows stay in its L2 cache while the weights pass by
 
 // A block of rows as words. Each tile's are laid out [words / kLanes, rows, kLanes], to be read through one pointer.
@@ -53,7 +54,8 @@ struct Pair {
   static Pair gated(const Weight<F>& gate, const Weight<F>& up, int64_t strip) { return {{gate, up}, {strip, strip}}; }
 };
 
-// One tile of the result. Meanwhile it fetches its share of the next strips, `stride` bytes a step.
+// One tile of the result. Meanwhile it fetches its share of the next strips, `stride` bytes a step. A tile of very few
+// rows is the only one and waits for memory alone, so it fetches a short way ahead, on into the next strips.
 template <class F, int Rows>
 __attribute__((noinline)) void multiply_rows(const float* staged, const typename F::Stored* const (&from)[kStrips],
                                              int64_t steps, const char* const (&next)[kStrips], int64_t fetched,
@@ -64,8 +66,15 @@ __attribute__((noinline)) void multiply_rows(const float* staged, const typename
   OE_UNROLL for (int s = 0; s < kStrips; ++s) strips[s] = from[s];
   for (int64_t step = 0; step < steps; step += kStepsPerVector, staged += Rows * kLanes) {
     const auto word = [&](int r, int64_t index) { return staged + r * kLanes + index; };
+    const char* ahead[kStrips];
+    OE_UNROLL for (int s = 0; s < kStrips; ++s) {
+      const int64_t beyond = fetched + kAheadBytes - steps * stride;
+      ahead[s] = Rows > kFewRows ? next[s]
+                 : beyond < 0    ? reinterpret_cast<const char*>(from[s]) + kAheadBytes
+                                 : next[s] + kAheadBytes - steps * stride;
+    }
     _Pragma("GCC unroll 4") for (int i = 0; i < kStepsPerVector; ++i, fetched += stride) {
-      OE_UNROLL for (int s = 0; s < kStrips; ++s) prefetch(next[s] + fetched);
+      OE_UNROLL for (int s = 0; s < kStrips; ++s) prefetch(ahead[s] + fetched);
       multiply_tile<F>(sums, word, strips, i, i + 1);
     }
     OE_UNROLL for (int s = 0; s < kStrips; ++s) strips[s] += kStepsPerVector * kLanes * F::kPair;
