@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-CPP := $(shell find optimum_ext benchmarks -name '*.cpp' -o -name '*.h')
+CPP := $(shell find optimum_ext benchmarks tests -name '*.cpp' -o -name '*.h')
+# Most of the tests' time is the compiler's, on one core. Threads that spin would starve the other worker's.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: setup demo test test-full lint format benchmark
 
@@ -26,10 +28,10 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: lint
-	$(BIN)/pytest -m ''
+	$(PYTEST) -m ''
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
@@ -39,5 +41,5 @@ format: $(READY)
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.footprint
-	$(BIN)/python -m benchmarks --model granite-moe
+	$(BIN)/python -m benchmarks --model granite-moe --no-kl
 	$(BIN)/python -m benchmarks.footprint --model granite-moe

@@ -17,7 +17,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     """One for the whole run. It starts empty, unless OPTIMUM_EXT_TEST_CACHE names one to keep between runs."""
-    folder = os.environ.get("OPTIMUM_EXT_TEST_CACHE") or tmp_path_factory.mktemp("compile-cache")
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    folder = os.environ.get("OPTIMUM_EXT_TEST_CACHE") or shared / "compile-cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPTIMUM_EXT_CACHE", str(folder))
         yield folder

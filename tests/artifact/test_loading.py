@@ -32,7 +32,8 @@ def test_the_manifest_lists_every_file_with_its_size_and_digest(artifact):
 def test_saved_weights_are_the_checkpoints_even_once_it_is_gone(dtype, load, checkpoint, reference, tmp_path):
     model = load(checkpoint, torch_dtype=dtype)
     shutil.rmtree(checkpoint)
-    model.save_pretrained(tmp_path / "saved")
+    with pytest.warns(UserWarning, match="not validated.*checkpoint can't be had"):
+        model.save_pretrained(tmp_path / "saved")
     saved = {name: t for path in (tmp_path / "saved/weights").iterdir() for name, t in load_file(path).items()}
     torch.testing.assert_close(saved, {name: t.to(dtype) for name, t in reference.state_dict().items()}, atol=0, rtol=0)
 

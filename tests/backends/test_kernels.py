@@ -1,6 +1,8 @@
 """Each tuned kernel against its portable form, on ragged sizes, for each instruction set that this CPU runs."""
 
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,12 +16,20 @@ from optimum_ext.backends.cpu.kernels import SOURCES, Kernels, build_kernels
 from optimum_ext.backends.cpu.toolchain import find_compiler, runnable_instruction_sets, source_digest
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+INSTRUCTION_SETS, EMULATED = runnable_instruction_sets(), "emulated_avx512"
+EMULATING = ["-O1", "-D__AVX2__", "-D__AVX512F__", "-D__AVX512BF16__", f"-I{Path(__file__).with_name(EMULATED)}"]
 
 
-@pytest.fixture(scope="module", params=runnable_instruction_sets())
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS + ([] if "avx512_bf16" in INSTRUCTION_SETS else [EMULATED]))
 def kernels(request):
+    def build(folder):
+        if request.param != EMULATED:
+            return build_kernels(find_compiler(), request.param, key, folder)
+        with mock.patch("optimum_ext.backends.cpu.kernels.instruction_flags", return_value=EMULATING):
+            return build_kernels(find_compiler(), EMULATED, key, folder)
+
     key = f"{request.param}-{source_digest(SOURCES, '*')}"
-    return Kernels(CompileCache("tests").build(key, lambda to: build_kernels(find_compiler(), request.param, key, to)))
+    return Kernels(CompileCache("tests").build(key, build))
 
 
 @pytest.fixture(scope="module", params=[1, 3])
