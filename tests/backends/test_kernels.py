@@ -58,7 +58,12 @@ def packed(kernels, weight):
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=40)
-@given(rows=st.integers(1, 130), columns=st.integers(1, 150), depth=st.integers(1, 130), pack=st.booleans())
+@given(
+    rows=st.integers(1, 7) | st.integers(1, 130),
+    columns=st.integers(1, 150),
+    depth=st.integers(1, 130),
+    pack=st.booleans(),
+)
 def test_linear_layers_equal_their_portable_forms(kernels, dtype, rows, columns, depth, pack):
     x, bias = random(rows, depth), random(columns, dtype=dtype)
     gate, up = random(2, columns, depth, dtype=dtype)

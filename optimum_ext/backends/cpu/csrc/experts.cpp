@@ -41,8 +41,10 @@ struct Routing {
   }
 };
 
-template <class F>
+template <class F, int Strips>
 struct Experts {
+  using Sums = const Vec (*)[Strips];
+
   const Routing& routing;
   int64_t hidden;
   Weight<F> gate, up, down;
@@ -50,31 +52,32 @@ struct Experts {
 
   // Each group's silu(gate) * up, already weighted, and staged as the second product reads it.
   void widen(const float* x, float* inner) const {
-    const int64_t strips = gate.strips(), staged_words = routing.largest * gate.words();
+    const Deal<F, Strips, true> deal(gate, up, routing.largest);
+    const int64_t sheaves = deal.count, staged_words = routing.largest * gate.words();
     const Scratch scratch(staged_words * 4 + std::max(spare_bytes(gate), spare_bytes(up)));
-    const auto pair = [&](int64_t item) {
-      const int64_t expert = routing.groups[item / strips].expert;
-      return Pair<F>::gated(gate.of_expert(expert), up.of_expert(expert), item % strips);
-    };
-    for_each_item<Held>(routing.groups.size() * strips, [&](int64_t item, int64_t next, Held& held) {
-      const Routing::Group group = routing.groups[item / strips];
+    const auto sheaf = [&](int64_t item) { return deal.sheaf(item % sheaves, routing.groups[item / sheaves].expert); };
+    for_each_item<Held>(routing.groups.size() * sheaves, [&](int64_t item, int64_t next, Held& held) {
+      const Routing::Group group = routing.groups[item / sheaves];
       const Routing::Assignment* own = &routing.assignments[group.first];
       const Staged<F> staged{scratch.mine(), group.size, gate.words()};
-      if (held.changes_to(item / strips)) staged.fill(hidden, [&](int64_t r) { return x + own[r].token * hidden; });
-      multiply_pair(staged, pair(item), pair(next == kNoItem ? item : next), staged.data + staged_words,
-                    [&](Share tile, const Vec(*sums)[kStrips]) {
-                      keep(sums, own + tile.begin, tile.size, item % strips,
-                           inner + (group.first + tile.begin) * down.words());
-                    });
+      if (held.changes_to(item / sheaves)) staged.fill(hidden, [&](int64_t r) { return x + own[r].token * hidden; });
+      const auto finish = [&](Share tile, Sums sums) {
+        float* to = inner + (group.first + tile.begin) * down.words();
+        for (int o = 0; o < deal.kOutputs; ++o) {
+          keep(sums, o, own + tile.begin, tile.size, deal.strip(item % sheaves, o), to);
+        }
+      };
+      multiply_sheaf(staged, sheaf(item), sheaf(next == kNoItem ? item : next), staged.data + staged_words, finish);
     });
   }
 
-  void keep(const Vec (*sums)[kStrips], const Routing::Assignment* own, int64_t rows, int64_t strip, float* to) const {
+  void keep(Sums sums, int output, const Routing::Assignment* own, int64_t rows, int64_t strip, float* to) const {
     constexpr int kWords = kLanes / F::kValuesPerWord;  // that one strip of a row takes
+    if (strip >= gate.strips()) return;
     const auto place = [&](int64_t word) { return to + word / kLanes * rows * kLanes + word % kLanes; };
     for (int64_t r = 0; r < rows; ++r) {
-      const Vec inside = scales_input ? sums[r][0] * own[r].gate : sums[r][0];
-      F::put(place(strip * kWords) + r * kLanes, silu(inside) * sums[r][1] * own[r].gate);
+      const Vec inside = scales_input ? sums[r][2 * output] * own[r].gate : sums[r][2 * output];
+      F::put(place(strip * kWords) + r * kLanes, silu(inside) * sums[r][2 * output + 1] * own[r].gate);
     }
     if (strip + 1 < gate.strips()) return;
     for (int64_t word = gate.strips() * kWords; word < down.words(); word += kWords) {  // the depth's padding
@@ -85,41 +88,46 @@ struct Experts {
   // An item is a band of the result's columns, through every expert in turn. So no two threads add to one value, and
   // the order of the sum is the same in every run.
   void narrow(float* inner, int64_t tokens, float* out) const {
-    const int64_t pairs = ceil_div(down.strips(), kStrips), groups = routing.groups.size();
-    const int64_t bands = routing.largest <= kRows ? pairs : std::min<int64_t>(pairs, 4 * thread_count());
+    const Deal<F, Strips, false> deal(down, down, routing.largest);
+    const int64_t groups = routing.groups.size(), bands = std::min<int64_t>(deal.count, 4 * thread_count());
     const Scratch scratch(spare_bytes(down));
-    const auto pair = [&](int64_t group, int64_t index) {
-      return Pair<F>::neighbours(down.of_expert(routing.groups[group].expert), index * kStrips);
+    const auto sheaf = [&](int64_t group, int64_t index) { return deal.sheaf(index, routing.groups[group].expert); };
+    const auto each_strip = [&](int64_t index, auto visit) {
+      for (int s = 0; s < Strips; ++s) {
+        if (const int64_t column = deal.strip(index, s) * kLanes; column < hidden) visit(s, column, hidden - column);
+      }
     };
     for_each_item<int>(bands, [&](int64_t item, int64_t next, int) {
-      const Share band(pairs, bands, item);
-      const int64_t end = band.begin + band.size, after = Share(pairs, bands, next == kNoItem ? item : next).begin;
-      for (int64_t t = 0; t < tokens; ++t) {
-        float* row = out + t * hidden;
-        std::fill(row + band.begin * kStrips * kLanes, row + std::min(hidden, end * kStrips * kLanes), 0.f);
+      const Share band(deal.count, bands, item), after(deal.count, bands, next == kNoItem ? item : next);
+      const int64_t end = band.begin + band.size;
+      for (float* row = out; row < out + tokens * hidden; row += hidden) {
+        for (int64_t i = band.begin; i < end; ++i) {
+          each_strip(i, [&](int, int64_t column, int64_t left) { store_first(row + column, Vec{}, left); });
+        }
       }
       for (int64_t g = 0; g < groups; ++g) {
         const Routing::Group group = routing.groups[g];
+        const Routing::Assignment* own = &routing.assignments[group.first];
         const Staged<F> staged{inner + group.first * down.words(), group.size, down.words()};
-        for (int64_t p = band.begin; p < end; ++p) {
-          const Pair<F> following = p + 1 < end      ? pair(g, p + 1)
-                                    : g + 1 < groups ? pair(g + 1, band.begin)
-                                                     : pair(0, after);
-          multiply_pair(staged, pair(g, p), following, scratch.mine(), [&](Share tile, const Vec(*sums)[kStrips]) {
-            add(sums, &routing.assignments[group.first + tile.begin], tile.size, p * kStrips * kLanes, out);
+        for (int64_t i = band.begin; i < end; ++i) {
+          const auto following = i + 1 < end      ? sheaf(g, i + 1)
+                                 : g + 1 < groups ? sheaf(g + 1, band.begin)
+                                                  : sheaf(0, after.begin);
+          multiply_sheaf(staged, sheaf(g, i), following, scratch.mine(), [&](Share tile, Sums sums) {
+            each_strip(i, [&](int s, int64_t column, int64_t left) {
+              for (int64_t r = 0; r < tile.size; ++r) {
+                float* to = out + own[tile.begin + r].token * hidden + column;
+                store_first(to, load_first(to, left) + sums[r][s], left);
+              }
+            });
+            // The tokens' rows are scattered, so the next tile's are fetched while it is multiplied.
+            for (int64_t r = tile.begin + tile.size; r < std::min(group.size, tile.begin + tile.size + kRows); ++r) {
+              prefetch(out + own[r].token * hidden + deal.strip(i, 0) * kLanes);
+            }
           });
         }
       }
     });
-  }
-
-  void add(const Vec (*sums)[kStrips], const Routing::Assignment* own, int64_t rows, int64_t column, float* out) const {
-    for (int s = 0; s < kStrips && column < hidden; ++s, column += kLanes) {
-      for (int64_t r = 0; r < rows; ++r) {
-        float* to = out + own[r].token * hidden + column;
-        store_first(to, load_first(to, hidden - column) + sums[r][s], hidden - column);
-      }
-    }
   }
 };
 
@@ -140,13 +148,15 @@ OE_EXPORT AOTITorchError aoti_torch_cpu_routed_experts(AtenTensorHandle x_handle
       const Weight<F> down_weight({down, "down"}, count, hidden, width);
       const int64_t most_rows = std::max<int64_t>(4 * kRows, kBlockBytes / (gate_weight.words() * 4));
       const Routing routing(gates.data<float>(), tokens, count, most_rows);
-      const Experts<F> experts{routing, hidden, gate_weight, up_weight, down_weight, scales_input != 0};
       AtenTensorHandle handle;
       float* inner = Tensor::allocate(routing.assignments.size() + 1, down_weight.words(), &handle);
       const std::unique_ptr<AtenTensorOpaque, decltype(&aoti_torch_delete_tensor_object)> owner(
           handle, aoti_torch_delete_tensor_object);
-      experts.widen(x.data<float>(), inner);
-      experts.narrow(inner, tokens, Tensor::allocate(tokens, hidden, result));
+      with_strips(routing.largest, [&](auto strips) {
+        const Experts<F, strips> experts{routing, hidden, gate_weight, up_weight, down_weight, scales_input != 0};
+        experts.widen(x.data<float>(), inner);
+        experts.narrow(inner, tokens, Tensor::allocate(tokens, hidden, result));
+      });
     });
   });
 }

@@ -8,44 +8,41 @@ constexpr int64_t kLeastRowsToSplit = 48;  // fewer rows a thread would wait for
 
 template <class F, bool Gated>
 struct Linear {
-  static constexpr int kOutputs = Gated ? 1 : kStrips;  // strips of the result that one pair gives
-
   const float* x;
   int64_t rows, depth, columns;
   Weight<F> weight, up;
   const typename F::Stored* bias;
   float* out;
 
-  Pair<F> pair(int64_t index) const {
-    return Gated ? Pair<F>::gated(weight, up, index) : Pair<F>::neighbours(weight, index * kStrips);
-  }
-
-  void finish(const Vec (*sums)[kStrips], int64_t count, int64_t row, int64_t strip) const {
-    for (int64_t s = 0; s < std::min<int64_t>(kOutputs, weight.strips() - strip); ++s) {
-      const int64_t column = (strip + s) * kLanes;
-      const Vec shift = bias ? widen_first<F>(bias + column, columns - column) : Vec{};
-      for (int64_t r = 0; r < count; ++r) {
-        const Vec value = Gated ? silu(sums[r][0]) * sums[r][1] : sums[r][s] + shift;
-        store_first(out + (row + r) * columns + column, value, columns - column);
-      }
+  template <int Strips>
+  void finish(const Vec (*sums)[Strips], int64_t count, int64_t row, int output, int64_t column) const {
+    if (column >= columns) return;
+    const Vec shift = bias ? widen_first<F>(bias + column, columns - column) : Vec{};
+    for (int64_t r = 0; r < count; ++r) {
+      const Vec value = Gated ? silu(sums[r][2 * output]) * sums[r][2 * output + 1] : sums[r][output] + shift;
+      store_first(out + (row + r) * columns + column, value, columns - column);
     }
   }
 
   // Threads split the rows as far as those allow, and the columns beyond that.
+  template <int Strips>
   void run() const {
+    const Deal<F, Strips, Gated> deal(weight, up, rows);
     const int64_t words = weight.words(), most_rows = std::max(kLeastRowsToSplit, kBlockBytes / (words * 4));
     const int64_t groups = std::clamp<int64_t>(rows / kLeastRowsToSplit, 1, thread_count());
-    const int64_t blocks = round_up(ceil_div(rows, most_rows), groups), pairs = ceil_div(weight.strips(), kOutputs);
+    const int64_t blocks = round_up(ceil_div(rows, most_rows), groups), sheaves = deal.count;
     const int64_t staged_words = ceil_div(rows, blocks) * words;
     const Scratch scratch(staged_words * 4 + std::max(spare_bytes(weight), spare_bytes(up)));
-    for_each_item<Held>(blocks * pairs, [&](int64_t item, int64_t next, Held& held) {
-      const Share block(rows, blocks, item / pairs);
+    for_each_item<Held>(blocks * sheaves, [&](int64_t item, int64_t next, Held& held) {
+      const Share block(rows, blocks, item / sheaves);
       const Staged<F> staged{scratch.mine(), block.size, words};
-      if (held.changes_to(item / pairs)) staged.fill(depth, [&](int64_t r) { return x + (block.begin + r) * depth; });
-      multiply_pair(staged, pair(item % pairs), pair((next == kNoItem ? item : next) % pairs),
-                    staged.data + staged_words, [&](Share tile, const Vec(*sums)[kStrips]) {
-                      finish(sums, tile.size, block.begin + tile.begin, item % pairs * kOutputs);
-                    });
+      if (held.changes_to(item / sheaves)) staged.fill(depth, [&](int64_t r) { return x + (block.begin + r) * depth; });
+      multiply_sheaf(staged, deal.sheaf(item % sheaves), deal.sheaf((next == kNoItem ? item : next) % sheaves),
+                     staged.data + staged_words, [&](Share tile, const Vec(*sums)[Strips]) {
+                       for (int o = 0; o < deal.kOutputs; ++o) {
+                         finish(sums, tile.size, block.begin + tile.begin, o, deal.strip(item % sheaves, o) * kLanes);
+                       }
+                     });
     });
   }
 };
@@ -57,15 +54,15 @@ void multiply(const Tensor& x, const Tensor& weight, const Tensor& up, AtenTenso
   weight.with_format([&](auto format) {
     using F = decltype(format);
     const int64_t rows = x.size(0), depth = x.size(1);
-    Linear<F, Gated>{x.data<float>(),
-                     rows,
-                     depth,
-                     columns,
-                     {weight, columns, depth},
-                     {up, columns, depth},
-                     bias ? Tensor(*bias, "bias").shaped({columns}).data<typename F::Stored>() : nullptr,
-                     Tensor::allocate(rows, columns, result)}
-        .run();
+    const Linear<F, Gated> linear{x.data<float>(),
+                                  rows,
+                                  depth,
+                                  columns,
+                                  {weight, columns, depth},
+                                  {up, columns, depth},
+                                  bias ? Tensor(*bias, "bias").shaped({columns}).data<typename F::Stored>() : nullptr,
+                                  Tensor::allocate(rows, columns, result)};
+    with_strips(rows, [&](auto strips) { linear.template run<strips>(); });
   });
 }
 

@@ -8,7 +8,10 @@
 namespace oe {
 
 constexpr int kRows = kRegisters == 32 ? 12 : 6, kStrips = 2;
-constexpr int kFewRows = 2, kAheadBytes = kLanes == 16 ? 4096 : 1024;  // the best distances on Zen 5 and Zen 3
+// A product of very few rows waits for memory alone. It reads kStreams strips at once, and fetches a short way ahead in
+// each: what did best on Zen 5 and on Zen 3.
+constexpr int kFewRows = 2, kStreams = kLanes == 16 ? 2 : 4;
+constexpr int bytes_ahead(int strips) { return kLanes == 16 ? 4096 : strips == kStreams ? 256 : 1024; }
 constexpr int64_t kBlockBytes = 512 << 10;  // a thread's rows stay in its L2 cache while the weights pass by
 
 // A block of rows as words. Each tile's are laid out [words / kLanes, rows, kLanes], to be read through one pointer.
@@ -42,63 +45,96 @@ struct Staged {
   }
 };
 
-// The strips that one pass over the rows covers: two neighbours in one weight, or the same one of a gate and an up.
-template <class F>
-struct Pair {
-  Weight<F> weights[kStrips];
-  int64_t strips[kStrips];
-
-  static Pair neighbours(const Weight<F>& weight, int64_t strip) {
-    return {{weight, weight}, {strip, std::min(strip + 1, weight.strips() - 1)}};  // past the end, a result is dropped
-  }
-  static Pair gated(const Weight<F>& gate, const Weight<F>& up, int64_t strip) { return {{gate, up}, {strip, strip}}; }
+// The strips that one pass over the rows covers.
+template <class F, int Strips>
+struct Sheaf {
+  const Weight<F>* weights[Strips];
+  int64_t expert, strips[Strips];
 };
 
-// One tile of the result. Meanwhile it fetches its share of the next strips, `stride` bytes a step. A tile of very few
-// rows is the only one and waits for memory alone, so it fetches a short way ahead, on into the next strips.
-template <class F, int Rows>
-__attribute__((noinline)) void multiply_rows(const float* staged, const typename F::Stored* const (&from)[kStrips],
-                                             int64_t steps, const char* const (&next)[kStrips], int64_t fetched,
-                                             int64_t stride, Vec (*results)[kStrips]) {
-  constexpr int kStepsPerVector = kLanes / F::kWordsPerStep;
-  Vec sums[Rows][kStrips] = {};
-  const typename F::Stored* strips[kStrips];
-  OE_UNROLL for (int s = 0; s < kStrips; ++s) strips[s] = from[s];
-  for (int64_t step = 0; step < steps; step += kStepsPerVector, staged += Rows * kLanes) {
-    const auto word = [&](int r, int64_t index) { return staged + r * kLanes + index; };
-    const char* ahead[kStrips];
-    OE_UNROLL for (int s = 0; s < kStrips; ++s) {
-      const int64_t beyond = fetched + kAheadBytes - steps * stride;
-      ahead[s] = Rows > kFewRows ? next[s]
-                 : beyond < 0    ? reinterpret_cast<const char*>(from[s]) + kAheadBytes
-                                 : next[s] + kAheadBytes - steps * stride;
-    }
-    _Pragma("GCC unroll 4") for (int i = 0; i < kStepsPerVector; ++i, fetched += stride) {
-      OE_UNROLL for (int s = 0; s < kStrips; ++s) prefetch(ahead[s] + fetched);
-      multiply_tile<F>(sums, word, strips, i, i + 1);
-    }
-    OE_UNROLL for (int s = 0; s < kStrips; ++s) strips[s] += kStepsPerVector * kLanes * F::kPair;
+// How a product's strips are dealt into sheaves. If it is gated, a sheaf has each strip of the gate and then of the up.
+template <class F, int Strips, bool Gated>
+struct Deal {
+  static constexpr int kOutputs = Gated ? Strips / 2 : Strips;  // strips of the result that a sheaf gives
+
+  // Where memory is the limit, a sheaf's strips lie far apart, so that each runs on into that of the next sheaf.
+  Deal(const Weight<F>& weight, const Weight<F>& up, int64_t rows)
+      : weight(weight), up(up), count(ceil_div(weight.strips(), kOutputs)), is_spread(rows <= kRows) {}
+
+  // It may lie past the end, and then the result is dropped.
+  int64_t strip(int64_t index, int output) const {
+    return is_spread ? index + output * count : index * kOutputs + output;
   }
-  OE_UNROLL for (int r = 0; r < Rows; ++r) OE_UNROLL for (int s = 0; s < kStrips; ++s) results[r][s] = sums[r][s];
+
+  Sheaf<F, Strips> sheaf(int64_t index, int64_t expert = 0) const {
+    Sheaf<F, Strips> sheaf{{}, expert, {}};
+    for (int s = 0; s < Strips; ++s) {
+      sheaf.weights[s] = Gated && s % 2 ? &up : &weight;
+      sheaf.strips[s] = std::min(strip(index, Gated ? s / 2 : s), weight.strips() - 1);
+    }
+    return sheaf;
+  }
+
+  const Weight<F>&weight, &up;
+  int64_t count;
+  bool is_spread;
+};
+
+// Calls `body` with the number of strips in a sheaf for this many rows, as a compile-time constant.
+template <class Body>
+void with_strips(int64_t rows, Body body) {
+  rows <= kFewRows ? body(std::integral_constant<int, kStreams>{}) : body(std::integral_constant<int, kStrips>{});
 }
 
-// Calls finish(rows, sums) for each tile of x times the pair. `spare` is where unpacked weights' strips are made.
-template <class F, class Finish>
-OE_INLINE void multiply_pair(const Staged<F>& x, const Pair<F>& pair, const Pair<F>& following, float* spare,
-                             Finish finish) {
+// One tile of the result. Meanwhile it fetches its share of the next strips, `stride` bytes a step. A tile of very few
+// rows is the only one, and fetches a short way ahead, on into the next strips.
+template <class F, int Rows, int Strips>
+__attribute__((noinline)) void multiply_rows(const float* staged, const typename F::Stored* const (&from)[Strips],
+                                             int64_t steps, const char* const (&next)[Strips], int64_t fetched,
+                                             int64_t stride, Vec (*results)[Strips]) {
+  constexpr int kStepsPerVector = kLanes / F::kWordsPerStep, kStepValues = kLanes * F::kPair;
+  constexpr int kStepsPerLine = std::max<int>(1, 64 / (kStepValues * sizeof(typename F::Stored)));
+  Vec sums[Rows][Strips] = {};
+  const typename F::Stored* strips[Strips];
+  OE_UNROLL for (int s = 0; s < Strips; ++s) strips[s] = from[s];
+  for (int64_t step = 0; step < steps; step += kStepsPerVector, staged += Rows * kLanes) {
+    const auto word = [&](int r, int64_t index) { return staged + r * kLanes + index; };
+    const char* ahead[Strips];
+    OE_UNROLL for (int s = 0; s < Strips; ++s) {
+      const int64_t turn = steps * stride - bytes_ahead(Strips);
+      const char* own = reinterpret_cast<const char*>(from[s]);
+      ahead[s] = Rows > kFewRows ? next[s] : fetched < turn ? own + bytes_ahead(Strips) : next[s] - turn;
+    }
+    _Pragma("GCC unroll 4") for (int i = 0; i < kStepsPerVector; ++i, fetched += stride) {
+      OE_UNROLL for (int s = 0; s < Strips; ++s) {
+        if (i % kStepsPerLine == 0) prefetch(ahead[s] + fetched);
+      }
+      multiply_tile<F>(sums, word, strips, i, i + 1);
+    }
+    OE_UNROLL for (int s = 0; s < Strips; ++s) strips[s] += kStepsPerVector * kStepValues;
+  }
+  OE_UNROLL for (int r = 0; r < Rows; ++r) OE_UNROLL for (int s = 0; s < Strips; ++s) results[r][s] = sums[r][s];
+}
+
+// Calls finish(rows, sums) for each tile of x times the sheaf. `spare` is where unpacked weights' strips are made.
+template <class F, int Strips, class Finish>
+OE_INLINE void multiply_sheaf(const Staged<F>& x, const Sheaf<F, Strips>& sheaf, const Sheaf<F, Strips>& following,
+                              float* spare, Finish finish) {
   using Stored = typename F::Stored;
-  constexpr int kStepBytes = kLanes * F::kPair * sizeof(Stored);
-  const int64_t steps = pair.weights[0].steps(), size = pair.weights[0].strip_size(), tiles = x.tiles();
-  const Stored* strips[kStrips];
-  const char* next[kStrips];
-  for (int s = 0; s < kStrips; ++s) {
-    strips[s] = pair.weights[s].strip(pair.strips[s], reinterpret_cast<Stored*>(spare) + s * size);
-    next[s] = reinterpret_cast<const char*>(following.weights[s].address(following.strips[s]));
+  constexpr int kStepBytes = kLanes * F::kPair * sizeof(Stored), kMostRows = Strips == kStrips ? kRows : kFewRows;
+  const int64_t steps = sheaf.weights[0]->steps(), size = sheaf.weights[0]->strip_size(), tiles = x.tiles();
+  const Stored* strips[Strips];
+  const char* next[Strips];
+  for (int s = 0; s < Strips; ++s) {
+    Stored* own = reinterpret_cast<Stored*>(spare) + s * size;
+    strips[s] = sheaf.weights[s]->of_expert(sheaf.expert).strip(sheaf.strips[s], own);
+    next[s] =
+        reinterpret_cast<const char*>(following.weights[s]->of_expert(following.expert).address(following.strips[s]));
   }
   for (int64_t t = 0; t < tiles; ++t) {
     const Share part(x.rows, tiles, t);
-    Vec sums[kRows][kStrips];
-    with_constant<kRows>(part.size, [&](auto count) {
+    Vec sums[kMostRows][Strips];
+    with_constant<kMostRows>(part.size, [&](auto count) {
       multiply_rows<F, count>(x.data + part.begin * x.words, strips, steps, next, t * steps * kStepBytes / tiles,
                               ceil_div(kStepBytes, tiles), sums);
     });
@@ -108,7 +144,7 @@ OE_INLINE void multiply_pair(const Staged<F>& x, const Pair<F>& pair, const Pair
 
 template <class F>
 int64_t spare_bytes(const Weight<F>& weight) {
-  return weight.packed() ? 0 : kStrips * weight.strip_size() * sizeof(typename F::Stored);
+  return weight.packed() ? 0 : std::max(kStrips, kStreams) * weight.strip_size() * sizeof(typename F::Stored);
 }
 
 // Which block of rows a thread has staged.
