@@ -39,6 +39,7 @@ class Provenance(BaseModel):
     subfolder: str | None = None
     weight_file: str | None = None
     base_model: str | None = None
+    base_revision: str | None = None
     config_overrides: list[dict[str, Any]] = []  # in the order in which they were applied
 
 

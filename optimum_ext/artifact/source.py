@@ -32,7 +32,7 @@ _FIRST_FILES = (*SMALL_FILES, "model.safetensors.index.json", ADAPTER_CONFIG_NAM
 class Source:
     """Opening one reads its small files, and an adapter. The weights are fetched and checked by `open_tensors`."""
 
-    def __init__(self, name: str | os.PathLike[str], options: LoadOptions) -> None:
+    def __init__(self, name: str | os.PathLike[str], options: LoadOptions, base_revision: str | None = None) -> None:
         self.options = options
         self.location = Location(name, options, _FIRST_FILES)
         self.label, folder = self.location.label, self.location.folder
@@ -44,8 +44,8 @@ class Source:
             self.manifest = Manifest.read(self._need(MANIFEST_NAME)) if is_artifact else None
             paths = [path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern))]
             self.small_files = {path.relative_to(folder).as_posix(): self._read_clean(path) for path in paths}
-            if not is_artifact and not options.weight_file and (folder / ADAPTER_CONFIG_NAME).exists():
-                self._adapt()
+            if not is_artifact and (folder / ADAPTER_CONFIG_NAME).exists() and not self._names_own_weights():
+                self._adapt(base_revision)
             else:
                 self._need(MODEL_CONFIG_NAME)
             self.saved_config = self._read_saved_config() if is_artifact else None
@@ -67,6 +67,7 @@ class Source:
             subfolder=options.subfolder,
             weight_file=str(path.absolute()) if path.is_file() else options.weight_file,
             base_model=self._adapted[0].location.id if self._adapted else None,
+            base_revision=self._adapted[0].location.commit if self._adapted else None,
             config_overrides=overrides,
         )
 
@@ -104,7 +105,18 @@ class Source:
             return []
         return [path for name in self.manifest.under(GRAPHS_FOLDER) if (path := self.location.fetch(name))]
 
-    def _adapt(self) -> None:
+    def _names_own_weights(self) -> bool:
+        """Beside an adapter, whole weights may have it merged in already. Weights from elsewhere don't."""
+        if (name := self.options.weight_file) is None:
+            return False
+        if (path := Path(name).expanduser()).is_file() and not path.parent.samefile(self.location.folder):
+            raise IncompatibleConfigError(
+                f"weight_file={name!r} would leave out the adapter in {self.label}. Put that file in a folder with "
+                "its config.json, and name the folder with base_model."
+            )
+        return True
+
+    def _adapt(self, revision: str | None) -> None:
         """Put an adapter's own small files over those of its base."""
         adapter, options, folder = Adapter(self.location), self.options, self.location.folder
         if not options.base_model and self.location.has_any(WEIGHT_FILES):
@@ -115,7 +127,7 @@ class Source:
         name = options.base_model or adapter.options.get("base_model_name_or_path")
         if not name or not isinstance(name, str):
             raise CheckpointError(f"The adapter {self.label} doesn't say what its base is. Name it with base_model.")
-        revision = None if options.base_model else adapter.options.get("revision")
+        revision = revision if options.base_model else adapter.options.get("revision")
         try:
             location = Location(name, options.elsewhere(revision), _FIRST_FILES)
             if location.folder != folder and (location.folder / ADAPTER_CONFIG_NAME).exists():

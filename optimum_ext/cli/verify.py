@@ -18,7 +18,7 @@ class Check(Validated):
     checkpoint: Folder | None = None
     """The checkpoint to compare with. By default the one that the artifact was made from."""
     max_length: Positive | None = None
-    """The longest sequence to try, if sequence_length is more. By default 8192."""
+    """The longest sequence to try, if sequence_length is more. By default 8200."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -44,8 +44,11 @@ def model_facts(decoder: Decoder) -> dict[str, bool]:
 def check_overrides(source: Source, config: Hyperparameters) -> None:
     """An override that nothing reads would be ignored in silence."""
     known = {*config.keys_read, *_READ_OUTSIDE_THE_MODEL}
-    for key in source.options.config_overrides or ():
-        if key not in known:
+    overrides = source.options.config_overrides or {}
+    sections = {key.partition(".")[0] for key in known if "." in key}
+    inner = [f"{name}.{key}" for name in sections & overrides.keys() for key in overrides[name] or ()]
+    for key in (*overrides, *inner):
+        if key not in known or (key in overrides and "." in key):
             raise ConfigError(
                 f"config_overrides has {key!r}, which this {config.get('model_type')} model makes no use of."
                 + suggest(key, known)

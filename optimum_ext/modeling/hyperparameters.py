@@ -14,25 +14,34 @@ class Hyperparameters:
         self._values = dict(values)
         self._spellings: dict[str, str] = {}  # the file's own name for a key, for errors
         self._asked: set[str] = set()  # shared with every copy
+        self._fixed: frozenset[str] = frozenset()  # keys whose value in the file counts for nothing
+        self._prefix = ""
 
     def with_defaults(self, **defaults: Any) -> "Hyperparameters":
         """With a family's values for the keys that are absent. A null stays: it often means "none"."""
-        return self.with_values(**(defaults | self._values))
+        return self._with(defaults | self._values)
 
     def with_values(self, /, **values: Any) -> "Hyperparameters":
-        other = copy.copy(self)
-        other._values = self._values | values
+        other = self._with(values)
+        other._fixed = self._fixed.union(values)
         return other
+
+    def within(self, key: str) -> "Hyperparameters":
+        """The options of a section."""
+        inner = Hyperparameters(self.section(key))
+        inner._asked, inner._prefix = self._asked, f"{self._prefix}{key}."
+        return inner
 
     def with_aliases(self, **spellings: str) -> "Hyperparameters":
         """For a family with names of its own, as in `hidden_size="n_embd"`."""
         used = {key: own for key, own in spellings.items() if own in self or key not in self}
-        other = self.with_values(**{key: self._values.get(own) for key, own in used.items()})
+        other = self._with({key: self._values.get(own) for key, own in used.items()})
         other._spellings = self._spellings | used
         return other
 
     @property
     def keys_read(self) -> frozenset[str]:
+        """Those of a section as `section.key`, if it was read through `within`."""
         return frozenset(self._asked)
 
     def __contains__(self, key: str) -> bool:
@@ -40,7 +49,8 @@ class Hyperparameters:
 
     def get(self, key: str, default: Any = None) -> Any:
         """Unchecked."""
-        self._asked.add(self._spellings.get(key, key))
+        if (name := self._spellings.get(key, key)) not in self._fixed:
+            self._asked.add(self._prefix + name)
         return default if (value := self._values.get(key)) is None else value
 
     def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
@@ -94,6 +104,11 @@ class Hyperparameters:
 
     def reject(self, key: str, expected: str) -> NoReturn:
         raise CheckpointError(f"config.json has {self._show(key)}, but it must be {expected}.")
+
+    def _with(self, values: Mapping[str, Any]) -> "Hyperparameters":
+        other = copy.copy(self)
+        other._values = {**self._values, **values}
+        return other
 
     def _refuse(self, key: str, advice: str) -> NoReturn:
         raise UnsupportedArchitectureError(f"config.json has {self._show(key)}, which isn't supported. {advice}")

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ..artifact.names import (
 )
 from ..artifact.source import Source
 from ..configs.precision import dtype_name
+from ..errors import OptimumExtError
 from .generation_options import set_values
 
 
@@ -59,6 +61,11 @@ class Companions:
             except Exception as cause:  # the tokenizers library raises the base class
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
+
+    def working_tokenizer(self) -> Any:
+        """None for one that can't be loaded: the model still takes ids."""
+        with suppress(OptimumExtError):
+            return self.tokenizer
 
     def small_files(self) -> dict[str, bytes]:
         """For saving: as they were read, but for changes to the generation config."""

@@ -14,6 +14,7 @@ from ..export.plan import Plan
 from ..export.tensors import CheckedTensors
 from ..export.writing import write_artifact
 from ..validation.comparison import Report
+from ..validation.finding import reference_for_export
 from .companions import Companions
 from .verification import Verifier
 from .weights import PlacedWeights
@@ -28,21 +29,22 @@ class Exported:
 
 
 def export_artifact(plan: Plan, folder: str | os.PathLike[str], overwrite: bool, validate: bool) -> Exported:
-    """Only validation holds the model. Whatever is quick to refuse is refused first."""
+    """Only validation holds the model, once the reference has gone. Whatever is quick to refuse is refused first."""
     check_runnable(plan)
     destination, source = check_destination(folder, overwrite, plan.weight_bytes), plan.source
     source.check_json()
     tensors = CheckedTensors(plan)
     backend = compile_plan(plan)
-    report, kept = None, source.kept_reference()
-    if validate and plan.weight_bytes > (memory := available_memory()):
+    report, reference, kept = None, None, source.kept_reference()
+    if validate:
+        reference, kept = reference_for_export(plan, Companions(source, plan.config.torch_dtype).working_tokenizer())
+    if reference and plan.weight_bytes > (memory := available_memory()):
         warnings.warn(
             f"The export is not validated: its weights take {plan.weight_bytes / 1e9:,.1f} GB, and "
             f"{memory / 1e9:,.1f} GB of memory is free. Run verify where it fits.",
             stacklevel=2,
         )
-    elif validate:
-        companions = Companions(source, plan.config.torch_dtype)
-        report, kept = Verifier(plan, backend, PlacedWeights(plan, backend, tensors), companions).validate()
+    elif reference:
+        report = Verifier(plan, backend, PlacedWeights(plan, backend, tensors)).validate(reference)
     manifest = write_artifact(plan, backend, tensors.read, source.small_files, kept, destination, overwrite)
     return Exported(destination, manifest, backend, report)

@@ -22,6 +22,7 @@ from ..export.plan import Plan, make_plan
 from ..export.tensors import CheckedTensors
 from ..export.writing import write_artifact
 from ..validation.comparison import Report
+from ..validation.finding import reference_for_export
 from .companions import Companions
 from .executor import LocalExecutor, limits_of
 from .generation import Hooks, generate, new_seed
@@ -46,8 +47,8 @@ class NeuronModelForCausalLM:
         tensors = CheckedTensors(plan)
         backend = compile_plan(plan)
         weights, limits = PlacedWeights(plan, backend, tensors), limits_of(plan)
-        self._loaded: Verifier | None = Verifier(plan, backend, weights, companions)
-        self._validated: tuple[Report | None, bytes | None] | None = None
+        self._loaded: Verifier | None = Verifier(plan, backend, weights)
+        self._is_validated, self._kept_logits = False, plan.source.kept_reference()
         self._backend_name, self._device = backend.name, backend.device
         self._core = Core(LocalExecutor(plan, backend, weights, limits), limits)
         self.engine = Engine(
@@ -211,12 +212,12 @@ class NeuronModelForCausalLM:
 
     __call__ = forward
 
-    def verify(self, checkpoint: ModelName | None = None, *, max_length: int = 8192) -> Report:
+    def verify(self, checkpoint: ModelName | None = None, *, max_length: int = 8200) -> Report:
         """Compare the graphs' logits, around every bucket's edge, with the checkpoint's in transformers.
 
         Raises ValidationError, which names the first layer that differs and holds the report, if they don't match.
         """
-        return self._open().verify(checkpoint, max_length)
+        return self._open().verify(self._companions.working_tokenizer(), checkpoint, max_length)
 
     def save_pretrained(
         self, save_directory: ModelName, *, overwrite: bool = False, disable_validation: bool = False
@@ -229,12 +230,15 @@ class NeuronModelForCausalLM:
         destination = check_destination(save_directory, overwrite, plan.weight_bytes)
         if not disable_validation:
             self._validate()
-        kept = self._validated[1] if self._validated else plan.source.kept_reference()
         files = self._companions.small_files()
-        write_artifact(plan, loaded.backend, loaded.weights.read, files, kept, destination, overwrite)
+        write_artifact(plan, loaded.backend, loaded.weights.read, files, self._kept_logits, destination, overwrite)
 
     def _validate(self) -> None:
-        self._validated = self._validated or self._open().validate()
+        if not self._is_validated:
+            reference, kept = reference_for_export(self._plan, self._companions.working_tokenizer())
+            if reference:
+                self._open().validate(reference)
+            self._is_validated, self._kept_logits = True, kept
 
     def _open(self) -> Verifier:
         if self._loaded is None:

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,17 +15,14 @@ from ..engine.core import Core
 from ..engine.executor import Row, Want
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
-from ..errors import CheckpointError, InputError, OptimumExtError, ValidationError
+from ..errors import CheckpointError, InputError, ValidationError
 from ..export.plan import Plan
 from ..validation.comparison import Comparison, Report
-from ..validation.kept import fit_kept, keep, read_kept
-from ..validation.origin import source_checkpoint
-from ..validation.probe import Case, make_probe
-from ..validation.recording import record_reference
-from ..validation.reference import Reference, coarsest
+from ..validation.finding import find_reference
+from ..validation.probe import Case
+from ..validation.reference import Reference
 from ..validation.transformers_model import NoReferenceError
 from .batches import Batch
-from .companions import Companions
 from .executor import LocalExecutor, limits_of
 from .weights import PlacedWeights
 
@@ -38,52 +34,19 @@ class Verifier:
     plan: Plan
     backend: Backend
     weights: PlacedWeights
-    companions: Companions
 
-    def verify(self, checkpoint: str | os.PathLike[str] | None, max_length: int) -> Report:
+    def verify(self, tokenizer: Any, checkpoint: str | os.PathLike[str] | None, max_length: int) -> Report:
         """The whole check. It is an error to have no reference."""
         if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 1:
             raise InputError(f"max_length={max_length!r} is not valid: it should be a whole number from 1 up.")
         try:
-            return self._check(self._reference(checkpoint, max_length))
+            return self._check(find_reference(self.plan, tokenizer, checkpoint, max_length))
         except NoReferenceError as cause:
             raise CheckpointError(f"{self.plan.source.label} can't be verified: {cause}.") from cause
 
-    def validate(self) -> tuple[Report | None, bytes | None]:
-        """The short check of an export, and the reference logits for its artifact to keep."""
-        try:
-            reference = self._reference(None, None)
-        except NoReferenceError as cause:
-            warnings.warn(f"The export is not validated, since it has no reference: {cause}.", stacklevel=3)
-            return None, self.plan.source.kept_reference()
-        report = self._check(reference, " Nothing was written; disable_validation skips this check.")
-        return report, keep(reference) if reference.columns is None else self.plan.source.kept_reference()
-
-    def _reference(self, checkpoint: str | os.PathLike[str] | None, max_length: int | None) -> Reference:
-        plan, data = self.plan, self.plan.source.kept_reference()
-        kept = None if data is None else read_kept(plan, data)
-        # An artifact's weights stay as coarse as they have ever been.
-        configs = [config for config in (plan.config, plan.source.saved_config) if config]
-        dtype = coarsest(*(config.torch_dtype for config in configs), kept.dtype if kept else torch.float32)
-        try:
-            return record_reference(
-                source_checkpoint(plan, checkpoint), make_probe(plan, self._tokenizer(), max_length), dtype
-            )
-        except (CheckpointError, NoReferenceError) as cause:
-            is_absent = isinstance(cause, CheckpointError)
-            if is_absent and checkpoint is not None:
-                raise
-            reason = f"its checkpoint can't be had ({str(cause).rstrip('.')})" if is_absent else str(cause)
-            kept = kept and fit_kept(plan, kept, max_length or plan.config.sequence_length)
-            if not kept or not kept.probe.cases:
-                lack = ", and it keeps no reference logits for these settings" if plan.source.manifest else ""
-                raise NoReferenceError(reason + lack) from cause
-            warnings.warn(f"Using the logits that {plan.source.label} keeps, since {reason}.", stacklevel=4)
-            return kept
-
-    def _tokenizer(self) -> Any:
-        with suppress(OptimumExtError):  # a model with a tokenizer that can't be loaded still takes ids
-            return self.companions.tokenizer
+    def validate(self, reference: Reference) -> Report:
+        """The short check of an export."""
+        return self._check(reference, " Nothing was written; disable_validation skips this check.")
 
     def _check(self, reference: Reference, advice: str = "") -> Report:
         plan, comparison, size = self.plan, Comparison(reference, self.plan.decoder), self.plan.config.batch_size
@@ -142,7 +105,12 @@ class _Run:
 
     def _add(self, case: Case, want: Want) -> Request:
         prompt = self._sequences[case.sequence][: case.prompt]
-        request = self._core.add(prompt, SamplingParams(max_tokens=case.steps + 1), (), 0, want)
+        # What a prompt has no room for is added as if it had been generated, and is encoded in chunks.
+        first = min(len(prompt), self._core.limits.max_context_length)
+        params = SamplingParams(max_tokens=len(prompt) - first + case.steps + 1)
+        request = self._core.add(prompt[:first], params, (), 0, want)
+        for token in prompt[first:]:
+            self._core.append(request, token)
         self._cases[request] = case
         return request
 

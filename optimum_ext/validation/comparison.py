@@ -8,7 +8,7 @@ from torch import Tensor
 from ..modeling.decoder import Decoder
 from .probe import Case
 from .reference import Reference
-from .tolerance import HIDDEN_FLOOR, LOGIT_FLOOR, Tolerance, hidden_errors, logit_errors
+from .tolerance import HIDDEN_FLOOR, LOGIT_FLOOR, STRAY_FLOOR, STRAY_SHARE, Tolerance, hidden_errors, logit_errors
 
 _PHASES = ("context encoding", "token generation")
 
@@ -99,21 +99,21 @@ class Comparison:
         all_noise = torch.cat([noise for _, noise in expected.values()])
         errors = {case: logit_errors(actual[case], expected[case][0]) for case in actual}
         allowed = {case: Tolerance.of(expected[case][1], all_noise, LOGIT_FLOOR) for case in actual}
-        excess = {case: errors[case].median().item() / allowed[case].typical for case in actual}
-        judged = list(actual)
-        if self._has_loose_ties:  # one tipped tie moves the rest of its sequence, but a fault moves every sequence
-            allowed = {case: tolerance.with_tipped_ties() for case, tolerance in allowed.items()}
-            worst_by_sequence = {case.sequence: case for case in sorted(actual, key=excess.__getitem__)}
-            best = min(worst_by_sequence.values(), key=excess.__getitem__).sequence
-            judged = [case for case in actual if case.sequence == best or errors[case].isinf().any()]
-        failed = [case for case in judged if allowed[case].is_exceeded_by(errors[case])]
-        nearest = max(failed or judged, key=excess.__getitem__)
-        stage, failure = self._explain(failed, errors[failed[0]], allowed[failed[0]]) if failed else (None, None)
+
+        def excess(case: Case) -> float:
+            return errors[case].median().item() / allowed[case].typical
+
+        if self._has_loose_ties:  # a tipped tie moves the rest of its sequence, so one of them has to be close
+            best = min({case.sequence: case for case in sorted(actual, key=excess)}.values(), key=excess).sequence
+            allowed = {case: own.with_tipped_ties(case.sequence != best) for case, own in allowed.items()}
+        failed = [case for case in actual if allowed[case].is_exceeded_by(errors[case])]
+        nearest = max(failed or actual, key=excess)
+        stage, failure = self._explain(failed, errors[failed[0]], allowed[failed[0]]) if failed else self._strays()
 
         ours, theirs = torch.cat(list(actual.values())), torch.cat([logits for logits, _ in expected.values()])
         log_ours, log_theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
         return Report(
-            passed=not failed,
+            passed=failure is None,
             reference=reference.description,
             prompts=len(actual),
             positions=len(ours),
@@ -145,5 +145,21 @@ class Comparison:
 
     def _differs(self, case: Case, stage: int, phase: int) -> bool:
         errors, noise = torch.cat(self._hidden[case][stage, phase], dim=1)
-        all_noise = torch.cat([track.hidden_noise[stage] for track in self._reference.tracks.values()])
-        return Tolerance.of(noise, all_noise, HIDDEN_FLOOR).is_exceeded_by(errors)
+        return Tolerance.of(noise, self._noise_of(stage), HIDDEN_FLOOR).is_exceeded_by(errors)
+
+    def _strays(self) -> tuple[str | None, str | None]:
+        """The first stage that many tokens come out of wrong, and a sentence."""
+        for stage, name in enumerate(self._stages):
+            calls = [call for own in self._hidden.values() for phase in (0, 1) for call in own.get((stage, phase), ())]
+            if calls:
+                errors, noise = torch.cat(calls, dim=1)
+                strays = int((errors > Tolerance.of(noise, self._noise_of(stage), STRAY_FLOOR).worst).sum())
+                if strays > STRAY_SHARE * len(errors):
+                    return name, (
+                        f"The hidden states differ from {self._reference.description}. The first to differ is "
+                        f"{'' if stage else 'the '}{name}, for {strays:,} of {len(errors):,} tokens."
+                    )
+        return None, None
+
+    def _noise_of(self, stage: int) -> Tensor:
+        return torch.cat([track.hidden_noise[stage] for track in self._reference.tracks.values()])

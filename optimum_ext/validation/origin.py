@@ -21,8 +21,9 @@ def source_checkpoint(plan: Plan, named: str | os.PathLike[str] | None) -> Plan:
     elif config.checkpoint_id is None:
         raise CheckpointError(f"{own.label} doesn't record its checkpoint.")
     else:
-        options = provenance.model_dump(exclude={"config_overrides"})
-        source = Source(config.checkpoint_id, own.options.elsewhere(config.checkpoint_revision, **options))
+        recorded = provenance.model_dump(exclude={"config_overrides", "base_revision"})
+        options = own.options.elsewhere(config.checkpoint_revision, **recorded)
+        source = Source(config.checkpoint_id, options, provenance.base_revision)
     if source.manifest is not None:
         raise CheckpointError(f"{source.label} is an artifact, not a checkpoint.")
     for overrides in provenance.config_overrides:

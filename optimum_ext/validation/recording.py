@@ -1,5 +1,6 @@
 """Making a reference by running the source checkpoint in transformers."""
 
+import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from .._progress import announce
+from ..artifact.adapter import MergedTensors
 from ..artifact.names import MODEL_CONFIG_NAME
 from ..errors import ValidationError
 from ..export.plan import Plan
@@ -50,12 +52,17 @@ def record_reference(checkpoint: Plan, probe: Probe, dtype: torch.dtype) -> Refe
         }
         longest = max(len(tokens) for tokens, _ in inputs.values())
         values = decoder.counterpart.config(checkpoint.source.json(MODEL_CONFIG_NAME), longest)
-        recorder = _Recorder(TransformersModel(values, tensors, decoder), decoder, routers)
+        states = 4 * longest * decoder.embedding.layer.hidden * len(decoder.stages)
+        recorder = _Recorder(TransformersModel(values, tensors, decoder, states), decoder, routers)
         how = "" if recorder.model.is_whole else ", a layer at a time"
         announce(f"Running the reference on {longest:,} tokens{how}")
         tracks |= recorder.record(inputs, dtype)
         del recorder
-    return Reference(f"transformers {transformers.__version__} on {label}", probe, decoder.long_beyond, dtype, tracks)
+        gc.collect()  # its hooks hold the model in cycles
+    merged = ", as merged here" if isinstance(tensors, MergedTensors) else ""
+    return Reference(
+        f"transformers {transformers.__version__} on {label}{merged}", probe, decoder.long_beyond, dtype, tracks
+    )
 
 
 class _Recorder:

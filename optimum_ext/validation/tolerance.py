@@ -13,10 +13,13 @@ from ..modeling.layers.experts import Router
 from ..ops.graph import Weights
 
 LOGIT_FLOOR, HIDDEN_FLOOR = 1e-3, 3e-4  # all that float32 is allowed
+# A fault may touch only tokens whose logits aren't compared, as one expert's does. So it fails a stage if more than
+# this share of all tokens comes out of it beyond this floor.
+STRAY_SHARE, STRAY_FLOOR = 0.005, 0.01
 _TYPICAL_FACTOR, _WORST_FACTOR, _TIE_FACTOR = 3, 5, 6
 _TIE_FLOOR = 1e-4
 _GATE_JUMP = 0.1
-_TIPPED_TIE = 1.0  # the error of a token that went to other experts: as large as the logits themselves
+_TIPPED_TIE, _AFTER_A_TIPPED_TIE = 1.0, 0.3  # errors of a token that went to other experts, and of later ones
 
 
 def hidden_errors(actual: Tensor, expected: Tensor) -> Tensor:
@@ -40,9 +43,9 @@ class Tolerance(NamedTuple):
         typical = max(own_noise.median().item(), all_noise.median().item())
         return cls(floor + _TYPICAL_FACTOR * typical, floor + _WORST_FACTOR * all_noise.max().item())
 
-    def with_tipped_ties(self) -> "Tolerance":
-        """For a reference whose routing can't be followed, so that any one token may be far off."""
-        return self._replace(worst=max(self.worst, _TIPPED_TIE))
+    def with_tipped_ties(self, all_through: bool) -> "Tolerance":
+        """For routing that can't be followed: any one token may be far off, and all that come after it somewhat."""
+        return Tolerance(max(self.typical, _AFTER_A_TIPPED_TIE * all_through), max(self.worst, _TIPPED_TIE))
 
     def is_exceeded_by(self, errors: Tensor) -> bool:
         return errors.median().item() > self.typical or errors.max().item() > self.worst

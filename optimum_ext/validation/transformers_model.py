@@ -4,6 +4,7 @@ transformers is given the checkpoint's tensors under their own names, so it shar
 """
 
 import copy
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -33,7 +34,8 @@ class NoReferenceError(Exception):
 
 
 class TransformersModel:
-    def __init__(self, values: dict[str, Any], tensors: Tensors, decoder: Decoder) -> None:
+    def __init__(self, values: dict[str, Any], tensors: Tensors, decoder: Decoder, reserved: int) -> None:
+        """`reserved` bytes of memory are left for the caller."""
         if values["model_type"] not in transformers.CONFIG_MAPPING:
             raise NoReferenceError(f"transformers {transformers.__version__} has no {values['model_type']} model")
         self._tensors, self._decoder = tensors, decoder
@@ -41,8 +43,7 @@ class TransformersModel:
         for name in tensors.headers:
             if not any(fnmatchcase(name, glob) for glob in decoder.unused):
                 self._names.setdefault(int(found[1]) if (found := _BLOCK.search(name)) else None, []).append(name)
-        size = 4 * sum(torch.Size(header.shape).numel() for header in tensors.headers.values())
-        self.is_whole = size * _HEADROOM < available_memory() and len(tensors.headers) < _MOST_MAPPINGS
+        self.is_whole = self._fits_whole(reserved)
         self._preparations: list[Callable[[nn.Module, int | None], None]] = []
         with _running_transformers():
             values = {key: value for key, value in values.items() if key not in ("dtype", "torch_dtype")}
@@ -68,6 +69,20 @@ class TransformersModel:
         head = self.model.get_output_embeddings()
         with _running_transformers(), head.register_forward_pre_hook(lambda _, x: x[0][:, positions]):
             return self.model(torch.tensor([tokens]), use_cache=False).logits[0].float()
+
+    def _fits_whole(self, reserved: int) -> bool:
+        headers, free = self._tensors.headers, available_memory()
+        sizes = {
+            part: 4 * _HEADROOM * sum(math.prod(headers[name].shape) for name in names)
+            for part, names in self._names.items()
+        }
+        outside = reserved + sizes.pop(None, 0)
+        if (least := outside + max(sizes.values(), default=0)) > free:
+            raise NoReferenceError(
+                f"even a layer at a time the reference needs {least / 1e9:,.1f} GB, of which {reserved / 1e9:,.1f} GB "
+                f"would shrink with max_length, and {free / 1e9:,.1f} GB of memory is free"
+            )
+        return outside + sum(sizes.values()) < free and len(headers) < _MOST_MAPPINGS
 
     def _run_block(self, index: int, *arguments: Any, **options: Any) -> Any:
         config = copy.deepcopy(self._config)

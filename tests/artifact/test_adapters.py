@@ -1,5 +1,7 @@
 """LoRA adapters that PEFT saved, against PEFT's own forward pass."""
 
+import shutil
+
 import peft
 import pytest
 import torch
@@ -41,6 +43,8 @@ def tuned(tmp_path):
         ("llama", {}, {"save": {"safe_serialization": False}}),
         ("llama", {"tie_word_embeddings": True}, {"target_modules": ["lm_head"]}),
         ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"]}),
+        ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ("qwen2", {}, {"bias": "all"}),
         ("qwen2", {}, {"lora_bias": True}),
         ("phi3", {"pad_token_id": None}, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
@@ -79,6 +83,29 @@ def test_a_base_that_has_moved_is_named_with_base_model(tuned, tmp_path):
     with pytest.raises(errors.CheckpointError, match=r"base of the adapter.*base_model"):
         eager(tmp_path / "adapter")
     assert_each_row_as_if_alone(eager(tmp_path / "adapter", base_model=moved), tuned, [prompt(9)], count=2)
+
+
+@pytest.mark.usefixtures("tuned")
+def test_weights_from_elsewhere_do_not_leave_the_adapter_out(tmp_path):
+    shutil.copy(tmp_path / "base/config.json", tmp_path / "adapter")
+    with pytest.raises(errors.IncompatibleConfigError, match="would leave out the adapter"):
+        eager(tmp_path / "adapter", weight_file=tmp_path / "base/model.safetensors")
+
+
+def test_verify_compares_with_the_commit_of_the_base_that_was_merged(tuned, tmp_path):
+    repository, options = (
+        tmp_path / "hub/models--someone--base",
+        {"cache_dir": tmp_path / "hub", "local_files_only": True},
+    )
+    shutil.copytree(tmp_path / "base", repository / "snapshots" / ("a" * 40))
+    build(repository / "snapshots" / ("b" * 40), seed=1)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("b" * 40)
+    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path="someone/base", revision="a" * 40)
+    eager(tmp_path / "adapter", **options).save_pretrained(tmp_path / "artifact")
+    model = eager(tmp_path / "artifact", **options)
+    assert_each_row_as_if_alone(model, tuned, [prompt(9)], count=2)
+    assert "transformers" in model.verify().reference
 
 
 @pytest.mark.usefixtures("tuned")

@@ -109,6 +109,20 @@ def test_a_wrong_option_is_named(options, error, message, llama):
         load(llama, **options)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "name"),
+    [
+        ("mpt", {"attn_config": {"clip_kqv": 3}}, "attn_config.clip_kqv"),
+        ("mpt", {"kv_n_heads": 1}, "kv_n_heads"),
+        ("gpt2", {"head_dim": 8}, "head_dim"),
+    ],
+)
+def test_an_override_that_would_change_nothing_is_refused(model_type, overrides, name, tmp_path):
+    build_family(tmp_path, model_type)
+    with pytest.raises(errors.ConfigError, match=f"'{name}', which this {model_type} model makes no use of"):
+        load(tmp_path, config_overrides=overrides)
+
+
 def test_an_artifact_refuses_other_weights(artifact, llama):
     with pytest.raises(errors.IncompatibleConfigError, match=r"weight_file=.*is an artifact"):
         load(artifact, weight_file=llama / "model.safetensors")

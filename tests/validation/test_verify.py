@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 import warnings
+from itertools import product
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.cli.main import main
 from optimum_ext.modeling.layers.positions import Rope
-from optimum_ext.runtime import executor, weights
+from optimum_ext.runtime import executor, exporting, weights
 from optimum_ext.validation import transformers_model
 from tests.checkpoints import build, edit_json, edit_tensors, prompt
 from tests.families import FAMILIES, build_family
@@ -80,12 +81,19 @@ def test_every_family_passes(model_type, dtype, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_no_seed_raises_a_false_alarm(model_type, dtype, load, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "dtype", "is_eager"),
+    [
+        *product(FAMILIES, ["float32", "bfloat16", "float16"], [True]),
+        *product(FAMILIES, ["float32"], [False]),
+        *product(["mixtral", "granitemoe", "phimoe"], ["bfloat16"], [False]),
+    ],
+)
+def test_no_seed_raises_a_false_alarm(model_type, dtype, is_eager, tmp_path):
+    settings = {"torch_dtype": dtype, "enforce_eager": is_eager, "batch_size": 4, "sequence_length": 160}
     for seed in range(1, 5):
         build_family(tmp_path / str(seed), model_type, seed=seed)
-        assert load(tmp_path / str(seed), torch_dtype=dtype, batch_size=4, sequence_length=160).verify().passed
+        assert NeuronModelForCausalLM.from_pretrained(tmp_path / str(seed), target="cpu", **settings).verify().passed
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -109,6 +117,23 @@ def test_a_fault_just_past_a_buckets_edge_is_found(llama, monkeypatch):
     with pytest.raises(errors.ValidationError, match="token generation"):
         eager(llama).verify()
     assert eager(llama).verify(max_length=48).passed
+
+
+def test_edges_beyond_the_longest_prompt_are_reached(load, tmp_path, monkeypatch):
+    build_family(tmp_path, "phi3")
+    model = load(tmp_path, max_context_length=16, token_generation_buckets=[64], sequence_length=100)
+    assert model.verify().longest == 100
+    plant_in_positions(monkeypatch, lambda row: row.start == 64 and len(row.tokens) == 1)
+    with pytest.raises(errors.ValidationError, match="layer 0"):
+        model.verify()
+
+
+@pytest.mark.parametrize("expert", range(0, 64, 8))
+def test_one_wrong_expert_among_many_fails_an_export_whichever_tokens_it_gets(expert, tmp_path, monkeypatch):
+    build_family(tmp_path, "qwen3_moe", num_experts=64, mlp_only_layers=[1])
+    plant_in_weight(monkeypatch, f"model.layers.0.mlp.experts.{expert}.down_proj.weight", lambda weight: -weight)
+    with pytest.raises(errors.ValidationError, match="layer 0"):
+        NeuronModelForCausalLM.export(tmp_path, enforce_eager=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -142,10 +167,32 @@ def test_a_reference_that_does_not_fit_runs_a_layer_at_a_time(model_type, tmp_pa
     build_family(tmp_path, model_type)
     model = eager(tmp_path, torch_dtype="bfloat16")
     whole = model.verify()
-    monkeypatch.setattr(transformers_model, "available_memory", lambda: 0)
+    size = (tmp_path / "model.safetensors").stat().st_size
+    monkeypatch.setattr(transformers_model, "available_memory", lambda: 1.5 * size)
     with caplog.at_level("INFO", "optimum_ext"):
         assert model.verify() == whole
     assert "a layer at a time" in caplog.text
+
+
+def test_a_reference_that_cannot_fit_says_so(model, monkeypatch):
+    monkeypatch.setattr(transformers_model, "available_memory", lambda: 1000)
+    with pytest.raises(errors.CheckpointError, match=r"even a layer at a time.*max_length"):
+        model.verify()
+
+
+@pytest.mark.filterwarnings("ignore:Using the logits")
+def test_a_model_too_large_to_check_is_exported_with_logits_for_later(checkpoint, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(exporting, "available_memory", lambda: 1000)
+    assert main(["export", "-m", str(checkpoint), str(tmp_path / "out")]) == 0
+    assert "not validated" in capsys.readouterr().err
+    shutil.rmtree(checkpoint)
+    assert NeuronModelForCausalLM.from_pretrained(tmp_path / "out").verify().passed
+
+
+def test_llama4s_first_spelling_of_its_tuning_has_a_reference(tmp_path):
+    build_family(tmp_path, "llama4_text")
+    edit_json(tmp_path / "config.json", attn_temperature_tuning=4)
+    assert eager(tmp_path).verify().passed
 
 
 def test_verifying_leaves_a_running_request_alone(model, reference):
@@ -223,6 +270,20 @@ def test_the_kept_logits_catch_a_fault(plant, dtype, orphan, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(errors.ValidationError, match="first at position"):
         eager(orphan, torch_dtype=dtype).verify()
+
+
+@pytest.mark.filterwarnings("ignore:Using the logits")
+def test_the_kept_logits_catch_a_fault_that_spares_the_short_text(orphan, monkeypatch):
+    table = Rope.table
+    monkeypatch.setattr(Rope, "table", lambda rope, positions, regimes: table(rope, positions % 16, regimes))
+    with pytest.raises(errors.ValidationError, match="first at position"):
+        eager(orphan, torch_dtype="bfloat16").verify()
+
+
+def test_the_kept_logits_never_stand_in_for_a_checkpoint_that_was_named(artifact, checkpoint):
+    edit_json(checkpoint / "config.json", partial_rotary_factor=0.5)
+    with pytest.raises(errors.CheckpointError, match=r"can't be verified.*partial_rotary_factor"):
+        NeuronModelForCausalLM.from_pretrained(artifact).verify(checkpoint)
 
 
 @pytest.mark.filterwarnings("ignore:Using the logits")

@@ -1,11 +1,13 @@
 """Llama 4's text model: chunked attention with RoPE, full attention without, and a shared expert beside the routed."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...ops.graph import Weights
+from ..counterpart import Counterpart
 from ..decoder import Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
@@ -54,7 +56,16 @@ def build(config: Hyperparameters) -> Decoder:
     mixture = read_mixture(config, SigmoidRouter(*read_routing(config)), shared=read_mlp(config), scales_input=True)
     dense = read_mlp(config, width=config.integer("intermediate_size_mlp", 16384))
     mlps = [mixture if layer in sparse else dense for layer in layers]
-    return stack(config, read_blocks(config, _attention(config), mlps), layouts=[_LAYOUT])
+    blocks = read_blocks(config, _attention(config), mlps)
+    return stack(config, blocks, layouts=[_LAYOUT], counterpart=Counterpart(config=_for_transformers))
+
+
+def _for_transformers(values: dict[str, Any], length: int) -> dict[str, Any]:
+    return values | {"attn_temperature_tuning": _is_tuned(Hyperparameters(values))}
+
+
+def _is_tuned(config: Hyperparameters) -> bool:
+    return bool(config.get("attn_temperature_tuning", True))  # the first releases have a 4 here
 
 
 def _attention(config: Hyperparameters) -> list[Attention]:
@@ -65,8 +76,7 @@ def _attention(config: Hyperparameters) -> list[Attention]:
         norm = PlainRMSNorm(rotating.head_size, config.number("rms_norm_eps"))
         unit = replace(rope, amplitudes=torch.ones_like(rope.amplitudes))
         rotating = replace(rotating, positions=unit, query_norm=norm, key_norm=norm)
-    is_tuned = config.get("attn_temperature_tuning", True)  # the first releases have a 4 here
-    growth = config.number("attn_scale", 0.1, or_zero=True) if is_tuned else 0.0
+    growth = config.number("attn_scale", 0.1, or_zero=True) if _is_tuned(config) else 0.0
     still = read_attention(config, bias, positions=QueryGain(growth=growth, period=config.integer("floor_scale", 8192)))
 
     rotates, size = read_rope_layers(config), config.integer("attention_chunk_size", 0, least=0)

@@ -50,7 +50,7 @@ def build(config: Hyperparameters) -> Decoder:
     config = config.with_aliases(**_KEYS).with_defaults(tie_word_embeddings=True)
     config.choice("norm_type", ("layernorm", "low_precision_layernorm"), "layernorm")
     config.only(block_overrides=None, final_logit_softcapping=None)
-    ffn, options = Hyperparameters(config.section("ffn_config")), Hyperparameters(config.section("attn_config"))
+    ffn, options = config.within("ffn_config"), config.within("attn_config")
     ffn.only(ffn_type="mptmlp", ffn_act_fn={"name": "gelu", "approximate": "none"}, ffn_hidden_size=None)
     hidden, bias = config.integer("hidden_size"), not config.switch("no_bias", True)
     attention = _attention(config, options, bias)
