@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._files import parse_json
 from ..errors import CheckpointError, OptimumExtError, UnsupportedArchitectureError
+from .adapter_targets import by_pattern, find_disagreement, find_untouched
 from .location import Location
 from .names import ADAPTER_CONFIG_NAME, ADAPTER_FILES
 from .tensors import TensorFiles, Tensors
@@ -46,6 +47,7 @@ class Adapter:
             piece = _PIECE.fullmatch(plain)
             target, kind = (piece[1] + (piece[3] or ".weight"), piece[2]) if piece else (plain, "whole")
             self.changes.setdefault(target, {})[kind] = name
+        self._check_against_config()
 
     def config_changes(self) -> dict[str, Any]:
         """An adapter trains a tied embedding and head apart, and may have added tokens to them."""
@@ -56,11 +58,22 @@ class Adapter:
     def scale(self, target: str, rank: int) -> float:
         alpha, module = self.options.get("lora_alpha", 8), target.rpartition(".")[0]
         try:
-            patterns = (self.options.get("alpha_pattern") or {}).items()
-            alpha = next((own for key, own in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), alpha)
+            alpha = by_pattern(self.options, "alpha_pattern", module, alpha)
             return float(alpha) / (math.sqrt(rank) if self.options.get("use_rslora") else rank)
         except (AttributeError, TypeError, ValueError, re.error) as cause:
             raise CheckpointError(f"{self._subject} has a bad lora_alpha or alpha_pattern: {cause}.") from cause
+
+    def _check_against_config(self) -> None:
+        shapes = {
+            target: {kind: self.files.headers[name].shape for kind, name in pieces.items()}
+            for target, pieces in self.changes.items()
+        }
+        try:
+            problem = find_disagreement(self.options, shapes)
+        except (AttributeError, TypeError, re.error) as cause:
+            raise CheckpointError(f"{self._subject} has a bad list or pattern of modules: {cause}.") from cause
+        if problem:
+            raise CheckpointError(f"The adapter {self.label} doesn't agree with its {ADAPTER_CONFIG_NAME}: {problem}.")
 
     def _refuse_unsupported(self) -> None:
         options = self.options
@@ -99,6 +112,12 @@ class MergedTensors:
             self._targets[name] = target
             if "whole" in pieces:
                 self.headers[name] = replace(self.headers[name], shape=adapter.files.headers[pieces["whole"]].shape)
+        low_rank = [name for name, target in self._targets.items() if "lora_A" in adapter.changes[target]]
+        if module := find_untouched(adapter.options, low_rank, sorted(self.headers.keys() - self._targets.keys())):
+            raise CheckpointError(
+                f"The adapter {adapter.label} holds nothing for {module}, which its target_modules name. "
+                "It is incomplete, or was trained on another base."
+            )
 
     def read(self, name: str) -> Tensor:
         if (target := self._targets.get(name)) is None:

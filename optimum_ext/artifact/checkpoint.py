@@ -15,6 +15,11 @@ def find_weights(location: Location, weight_file: str | None) -> list[Path]:
     if weight_file is not None:
         path = Path(weight_file).expanduser()
         if path.is_file():
+            own = location.folder / weight_file
+            if own.is_file() and not own.samefile(path):
+                raise CheckpointError(
+                    f"weight_file={weight_file!r} is a file both here and in {location.label}. Give a full path."
+                )
             return _shards(path, lambda name: path.with_name(name) if path.with_name(name).is_file() else None)
         if path.is_absolute() or path.exists() or not (found := location.fetch(weight_file)):
             raise CheckpointError(f"weight_file={weight_file!r} is no file, here or in {location.label}.")

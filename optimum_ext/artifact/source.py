@@ -9,7 +9,7 @@ from .._files import decode, dump_json, parse_json
 from ..configs.files import CONFIG_NAME, parse_settings
 from ..configs.loading import LoadOptions
 from ..configs.neuron_config import NeuronConfig
-from ..configs.overrides import apply_overrides
+from ..configs.overrides import TOKEN_KEYS, apply_overrides
 from ..errors import ArtifactError, CheckpointError, ConfigError, IncompatibleConfigError
 from .adapter import Adapter, MergedTensors
 from .checkpoint import find_tokenizer, find_weights
@@ -17,6 +17,7 @@ from .location import Location
 from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Manifest, Provenance
 from .names import (
     ADAPTER_CONFIG_NAME,
+    GENERATION_CONFIG_NAME,
     MODEL_CONFIG_NAME,
     SMALL_FILES,
     VOCABULARY_FILES,
@@ -29,6 +30,17 @@ from .tensors import TensorFiles, Tensors
 _FIRST_FILES = (*SMALL_FILES, "model.safetensors.index.json", ADAPTER_CONFIG_NAME, MANIFEST_NAME, CONFIG_NAME)
 
 
+def names_artifact(name: str | os.PathLike[str], options: LoadOptions) -> bool:
+    return _holds_artifact(Location(name, options, _FIRST_FILES).folder)
+
+
+def _holds_artifact(folder: Path) -> bool:
+    """A damaged one counts: any two of its config, its manifest and its weights will do."""
+    if any((folder / name).exists() for name in WEIGHT_FILES):
+        return False
+    return sum((folder / name).exists() for name in (CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FOLDER)) >= 2
+
+
 class Source:
     """Opening one reads its small files, and an adapter. The weights are fetched and checked by `open_tensors`."""
 
@@ -39,7 +51,7 @@ class Source:
         self.error: type[ArtifactError | CheckpointError] = CheckpointError
         self._adapted: tuple[Source, Adapter] | None = None
         try:
-            if is_artifact := self._is_artifact():
+            if is_artifact := _holds_artifact(folder):
                 self.error = ArtifactError
             self.manifest = Manifest.read(self._need(MANIFEST_NAME)) if is_artifact else None
             paths = [path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern))]
@@ -74,6 +86,9 @@ class Source:
     def change_config(self, overrides: dict[str, Any]) -> None:
         if overrides:
             self.small_files[MODEL_CONFIG_NAME] = dump_json(apply_overrides(self.json(MODEL_CONFIG_NAME), overrides))
+        tokens = {key: overrides[key] for key in TOKEN_KEYS if key in overrides}
+        if tokens and GENERATION_CONFIG_NAME in self.small_files:  # which would overrule them
+            self.small_files[GENERATION_CONFIG_NAME] = dump_json(self.json(GENERATION_CONFIG_NAME) | tokens)
 
     def json(self, name: str) -> dict[str, Any]:
         return parse_json(self.small_files[name], f"{name} of {self.label}", self.error)
@@ -88,7 +103,9 @@ class Source:
         if self._adapted:
             return MergedTensors(self._adapted[0].open_tensors(), self._adapted[1])
         if self.manifest is None:
-            return TensorFiles(find_weights(self.location, self.options.weight_file), self.label, self.error)
+            named = self.options.weight_file
+            label = f"{self.label} with {named}" if named else self.label
+            return TensorFiles(find_weights(self.location, named), label, self.error)
         names = self.manifest.under(WEIGHTS_FOLDER)
         tensors = TensorFiles([self._need(name) for name in names], self.label, self.error)
         for name in names:
@@ -130,9 +147,9 @@ class Source:
         revision = revision if options.base_model else adapter.options.get("revision")
         try:
             location = Location(name, options.elsewhere(revision), _FIRST_FILES)
-            if location.folder != folder and (location.folder / ADAPTER_CONFIG_NAME).exists():
+            own = location.fetch_first(WEIGHT_FILES) if location.folder.resolve() == folder.resolve() else None
+            if not own and (location.folder / ADAPTER_CONFIG_NAME).exists():
                 raise CheckpointError(f"{name} is an adapter too.")
-            own = location.fetch_first(WEIGHT_FILES) if location.folder == folder else None
             base = Source(name, options.elsewhere(revision, weight_file=own and str(own)))
             if base.manifest:
                 raise CheckpointError(f"{name} is an artifact, not a checkpoint.")
@@ -161,13 +178,6 @@ class Source:
         if any(name in files for name in VOCABULARY_FILES):
             self.small_files = {name: data for name, data in self.small_files.items() if not is_tokenizer_file(name)}
         self.small_files |= files
-
-    def _is_artifact(self) -> bool:
-        """A damaged one counts: any two of its config, its manifest and its weights will do."""
-        folder = self.location.folder
-        if any((folder / name).exists() for name in WEIGHT_FILES):
-            return False
-        return sum((folder / name).exists() for name in (CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FOLDER)) >= 2
 
     def _need(self, name: str) -> Path:
         path = self.location.folder / name  # a small file came with the first download if there is one

@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from ..errors import OptimumExtError
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
+_LFS_POINTER = b"version https://git-lfs"
 _BYTES_A_MAPPING = 256 << 20
 
 
@@ -32,6 +33,12 @@ class Tensors(Protocol):
 
     def read(self, name: str) -> Tensor:
         """Often a view of a file. Dropping it gives the memory back."""
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    return False
 
 
 class TensorFiles:
@@ -61,6 +68,8 @@ class TensorFiles:
         return tensor
 
     def _headers(self, path: Path) -> dict[str, Header]:
+        if _is_lfs_pointer(path):
+            raise self.error(f"{path.name} of {self.label} is only a Git LFS pointer. Run `git lfs pull` there.")
         if path.suffix in _PICKLE_SUFFIXES:
             names = {dtype: name for name, dtype in FLOATS.items()}
             tensors = self._unpickle(path).items()

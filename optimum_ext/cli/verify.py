@@ -6,6 +6,7 @@ import json
 import math
 from typing import Any
 
+from ..configs.loading import split_keywords
 from ..configs.precision import Folder
 from ..configs.validated import Positive, Validated
 from ..errors import ValidationError
@@ -35,11 +36,16 @@ def as_json(report: Any) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     check, keywords = Check(**given(arguments, Check)), model_keywords(arguments)
 
+    from ..artifact.source import names_artifact
     from ..runtime.model import NeuronModelForCausalLM
+
+    options = check.model_dump(exclude_none=True)
+    if names_artifact(arguments.model, split_keywords(keywords)[0]):  # then these say where its source is
+        options |= {name: keywords.pop(name) for name in ("weight_file", "base_model") if name in keywords}
 
     with NeuronModelForCausalLM.from_pretrained(arguments.model, **keywords) as model:
         try:
-            report = model.verify(**check.model_dump(exclude_none=True))
+            report = model.verify(**options)
         except ValidationError as error:
             if arguments.json and error.report is not None:
                 print(json.dumps(as_json(error.report), indent=2))

@@ -9,6 +9,7 @@ from .._files import dump_json, parse_json
 from ..errors import ConfigError
 
 _BESIDE_THE_SCALING = ("rope_theta", "partial_rotary_factor")
+TOKEN_KEYS, DTYPE_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id"), ("dtype", "torch_dtype")
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_local_base_freq", *_BESIDE_THE_SCALING)
 
 
@@ -33,7 +34,7 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     """A section is merged into the old one, but a RoPE scaling replaces the old scaling, and leaves the base."""
     if overrides.keys() & set(ROPE_KEYS):
         values, overrides = _older_rope_spelling(values), _older_rope_spelling(overrides)
-    changed = dict(values)
+    changed = {key: value for key, value in values.items() if not (key in DTYPE_KEYS and overrides.keys() & DTYPE_KEYS)}
     for key, value in overrides.items():
         merges = key not in ROPE_KEYS and isinstance(value, dict) and isinstance(values.get(key), dict)
         changed[key] = values[key] | value if merges else value

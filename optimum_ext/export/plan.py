@@ -16,7 +16,7 @@ from ..artifact.source import Source
 from ..configs.loading import split_keywords
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import suggest
-from ..errors import IncompatibleConfigError
+from ..errors import CheckpointError, IncompatibleConfigError
 from ..modeling.decoder import AnyStage, Decoder
 from ..modeling.hyperparameters import Hyperparameters
 from ..modeling.layout import Layout
@@ -24,7 +24,7 @@ from ..modeling.registry import build_decoder
 from ..modeling.weights import Stored, Weight
 from ..ops.graph import Graph, Operand
 from .foreign_code import foreign_code
-from .rules import check_against_model, check_overrides
+from .rules import check_against_model, check_overrides, check_tokenizer
 from .settings import settle_config
 
 
@@ -87,7 +87,13 @@ def make_plan(model: str | os.PathLike[str], keywords: Mapping[str, Any], base: 
         revision = revision or base.checkpoint_revision
     source = Source(model, options.model_copy(update={"revision": options.revision or revision}))
     values = source.json(MODEL_CONFIG_NAME)
-    decoder = build_decoder(hyperparameters := Hyperparameters(values))
+    try:
+        decoder = build_decoder(hyperparameters := Hyperparameters(values))
+    except CheckpointError as cause:
+        if not options.config_overrides:
+            raise
+        raise type(cause)(f"After config_overrides, {cause}") from cause
+    check_tokenizer(source, decoder)
     check_overrides(source, hyperparameters)
     config = settle_config(source, decoder, base, settings)
     check_against_model(config, decoder, values["model_type"])

@@ -1,8 +1,12 @@
 """What a config must agree with beyond itself: the model, and what this version has built."""
 
+import warnings
+
+from ..artifact.names import GENERATION_CONFIG_NAME, MODEL_CONFIG_NAME
 from ..artifact.source import Source
 from ..configs.neuron_config import NeuronConfig
 from ..configs.nxd import NxDNeuronConfig
+from ..configs.overrides import DTYPE_KEYS, TOKEN_KEYS
 from ..configs.validated import require, suggest
 from ..errors import ConfigError, UnsupportedSettingError
 from ..modeling.decoder import Decoder
@@ -29,7 +33,6 @@ _NOT_BUILT = {
     "quantization": ("quantization", "expert_quantization", "kv_cache_dtype"),
     "a memory-mapped embedding": ("embedding_on_disk",),
 }
-_READ_OUTSIDE_THE_MODEL = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 
 
 def model_facts(decoder: Decoder) -> dict[str, bool]:
@@ -43,7 +46,7 @@ def model_facts(decoder: Decoder) -> dict[str, bool]:
 
 def check_overrides(source: Source, config: Hyperparameters) -> None:
     """An override that nothing reads would be ignored in silence."""
-    known = {*config.keys_read, *_READ_OUTSIDE_THE_MODEL}
+    known = {*config.keys_read, *TOKEN_KEYS, *DTYPE_KEYS}
     overrides = source.options.config_overrides or {}
     sections = {key.partition(".")[0] for key in known if "." in key}
     inner = [f"{name}.{key}" for name in sections & overrides.keys() for key in overrides[name] or ()]
@@ -53,6 +56,26 @@ def check_overrides(source: Source, config: Hyperparameters) -> None:
                 f"config_overrides has {key!r}, which this {config.get('model_type')} model makes no use of."
                 + suggest(key, known)
             )
+
+
+def check_tokenizer(source: Source, decoder: Decoder) -> None:
+    """One that was named apart from the model."""
+    if (name := source.options.tokenizer) is None:
+        return
+    files, vocabulary = source.small_files, decoder.embedding.layer.vocabulary
+    inner = source.json("tokenizer.json").get("model") if "tokenizer.json" in files else None
+    if isinstance(inner, dict) and (size := len(inner.get("vocab") or ())) > vocabulary:
+        warnings.warn(
+            f"tokenizer={name!r} has {size:,} tokens, but the model has {vocabulary:,}. It may be another model's.",
+            stacklevel=2,
+        )
+    configs = [source.json(own) for own in (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME) if own in files]
+    if all(config.get("eos_token_id") is None for config in configs):
+        warnings.warn(
+            f"{source.label} names no EOS token, so only a length will end an answer. "
+            'Give its id as in config_overrides={"eos_token_id": 1}.',
+            stacklevel=2,
+        )
 
 
 def check_against_model(config: NeuronConfig, decoder: Decoder, model_type: str) -> None:

@@ -19,14 +19,14 @@ class CheckedTensors:
         candidates = [layout.locate(plan.decoder.stored()) for layout in layouts]
         self._origins = max(candidates, key=lambda origins: sum(bool(self._names(own)) for own in origins.values()))
         needed = [origin for part, origin in self._origins.items() if not part.optional]
-        self._report(
-            "lacks", [origin.names[0] for origin in needed if not self._names(origin)], "config.json calls for"
-        )
+        others = self._files.headers.keys() - {name for origin in self._origins.values() for name in origin.names}
+        extra = sorted(name for name in others if not any(fnmatchcase(name, glob) for glob in plan.decoder.unused))
+        instead = f". It holds others, such as {extra[0]}" if extra else ""
+        missing = [origin.names[0] for origin in needed if not self._names(origin)]
+        self._report("lacks", missing, f"config.json calls for{instead}")
         for origin in {origin.names: origin for origin in self._origins.values()}.values():
             self._check(origin)
-        others = self._files.headers.keys() - {name for origin in self._origins.values() for name in origin.names}
-        extra = [name for name in others if not any(fnmatchcase(name, glob) for glob in plan.decoder.unused)]
-        self._report("holds", sorted(extra), "config.json has no place for")
+        self._report("holds", extra, "config.json has no place for")
 
     def read(self, part: Stored) -> Tensor:
         origin, dtype = self._origins[part], self._plan.dtype_of(part)

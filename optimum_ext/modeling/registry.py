@@ -51,7 +51,10 @@ def _find(config: Hyperparameters) -> Build:
     """An entry point is named for its model_type, so a package is imported only for its own checkpoints."""
     built_in = [module.name for module in pkgutil.iter_modules(architectures.__path__)]
     offered = {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
-    model_type = config.choice("model_type", sorted({*built_in, *offered, *_REGISTERED}))
+    try:
+        model_type = config.choice("model_type", sorted({*built_in, *offered, *_REGISTERED}))
+    except UnsupportedArchitectureError as cause:
+        raise UnsupportedArchitectureError(f"{cause} If another package adds it, install that here.") from None
     if model_type in _REGISTERED:
         return _REGISTERED[model_type]
     if model_type not in offered:

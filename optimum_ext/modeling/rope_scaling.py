@@ -38,6 +38,8 @@ def read_rope(config: Hyperparameters, head_size: int, interleaved: bool = False
     values |= {_ORIGINAL: config.get(_ORIGINAL, values[_ORIGINAL]), "max_position_embeddings": longest}
     options = Hyperparameters(values)
     kind = options.choice("rope_type" if "rope_type" in options else "type", _SCALINGS, "default")
+    if "factor" in options and "rope_type" not in options and "type" not in options:
+        options.reject("factor", "given with a rope_type")
     options.only(**dict.fromkeys(sorted(section.keys() - _KNOWN)))
 
     size = int(head_size * options.number("partial_rotary_factor", 1.0))

@@ -23,6 +23,7 @@ from ..export.tensors import CheckedTensors
 from ..export.writing import write_artifact
 from ..validation.comparison import Report
 from ..validation.finding import reference_for_export
+from ..validation.origin import Whereabouts
 from .companions import Companions
 from .executor import LocalExecutor, limits_of
 from .generation import Hooks, generate, new_seed
@@ -212,12 +213,20 @@ class NeuronModelForCausalLM:
 
     __call__ = forward
 
-    def verify(self, checkpoint: ModelName | None = None, *, max_length: int = 8200) -> Report:
+    def verify(
+        self,
+        checkpoint: ModelName | None = None,
+        *,
+        max_length: int = 8200,
+        weight_file: ModelName | None = None,
+        base_model: ModelName | None = None,
+    ) -> Report:
         """Compare the graphs' logits, around every bucket's edge, with the checkpoint's in transformers.
 
         Raises ValidationError, which names the first layer that differs and holds the report, if they don't match.
         """
-        return self._open().verify(self._companions.working_tokenizer(), checkpoint, max_length)
+        given = Whereabouts(checkpoint, weight_file, base_model)
+        return self._open().verify(self._companions.working_tokenizer(), given, max_length)
 
     def save_pretrained(
         self, save_directory: ModelName, *, overwrite: bool = False, disable_validation: bool = False

@@ -1,6 +1,5 @@
 """Checking a model: its real graphs, teacher-forced through the scheduler, against a reference."""
 
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from ..errors import CheckpointError, InputError, ValidationError
 from ..export.plan import Plan
 from ..validation.comparison import Comparison, Report
 from ..validation.finding import find_reference
+from ..validation.origin import Whereabouts
 from ..validation.probe import Case
 from ..validation.reference import Reference
 from ..validation.transformers_model import NoReferenceError
@@ -35,12 +35,12 @@ class Verifier:
     backend: Backend
     weights: PlacedWeights
 
-    def verify(self, tokenizer: Any, checkpoint: str | os.PathLike[str] | None, max_length: int) -> Report:
+    def verify(self, tokenizer: Any, given: Whereabouts, max_length: int) -> Report:
         """The whole check. It is an error to have no reference."""
         if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 1:
             raise InputError(f"max_length={max_length!r} is not valid: it should be a whole number from 1 up.")
         try:
-            return self._check(find_reference(self.plan, tokenizer, checkpoint, max_length))
+            return self._check(find_reference(self.plan, tokenizer, given, max_length))
         except NoReferenceError as cause:
             raise CheckpointError(f"{self.plan.source.label} can't be verified: {cause}.") from cause
 

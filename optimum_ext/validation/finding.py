@@ -1,6 +1,5 @@
 """Which reference a check gets: transformers on the source checkpoint, or else the logits that an artifact keeps."""
 
-import os
 import warnings
 from typing import Any
 
@@ -9,16 +8,14 @@ import torch
 from ..errors import CheckpointError
 from ..export.plan import Plan
 from .kept import fit_kept, keep, read_kept
-from .origin import source_checkpoint
+from .origin import Whereabouts, source_checkpoint
 from .probe import make_probe
 from .recording import record_reference
 from .reference import Reference, coarsest
 from .transformers_model import NoReferenceError
 
 
-def find_reference(
-    plan: Plan, tokenizer: Any, checkpoint: str | os.PathLike[str] | None, max_length: int | None
-) -> Reference:
+def find_reference(plan: Plan, tokenizer: Any, given: Whereabouts, max_length: int | None) -> Reference:
     """With no `max_length`, for the short check. Nothing stands in for a checkpoint that was named."""
     data = plan.source.kept_reference()
     kept = None if data is None else read_kept(plan, data)
@@ -26,15 +23,15 @@ def find_reference(
     configs = [config for config in (plan.config, plan.source.saved_config) if config]
     dtype = coarsest(*(config.torch_dtype for config in configs), kept.dtype if kept else torch.float32)
     try:
-        return record_reference(source_checkpoint(plan, checkpoint), make_probe(plan, tokenizer, max_length), dtype)
+        return record_reference(source_checkpoint(plan, given), make_probe(plan, tokenizer, max_length), dtype)
     except (CheckpointError, NoReferenceError) as cause:
-        if checkpoint is not None:
+        if given != Whereabouts():
             raise
         is_absent = isinstance(cause, CheckpointError)
         reason = f"its checkpoint can't be had ({str(cause).rstrip('.')})" if is_absent else str(cause)
         kept = kept and fit_kept(plan, kept, max_length or plan.config.sequence_length)
         if not kept or not kept.probe.cases:
-            lack = ", and it keeps no reference logits for these settings" if plan.source.manifest else ""
+            lack = ", and it keeps no reference logits for these settings and lengths" if plan.source.manifest else ""
             raise NoReferenceError(reason + lack) from cause
         warnings.warn(f"Using the logits that {plan.source.label} keeps, since {reason}.", stacklevel=4)
         return kept
@@ -43,7 +40,7 @@ def find_reference(
 def reference_for_export(plan: Plan, tokenizer: Any) -> tuple[Reference | None, bytes | None]:
     """For the short check, if there is one, and the logits for the artifact to keep."""
     try:
-        reference = find_reference(plan, tokenizer, None, None)
+        reference = find_reference(plan, tokenizer, Whereabouts(), None)
     except NoReferenceError as cause:
         warnings.warn(f"The export is not validated, since it has no reference: {cause}.", stacklevel=4)
         return None, plan.source.kept_reference()

@@ -5,8 +5,10 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from optimum_ext import NeuronModelForCausalLM, errors
+from optimum_ext.cli.main import main
 from tests.checkpoints import VOCABULARY, assert_each_row_as_if_alone, build, edit_json, prompt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -45,6 +47,7 @@ def tuned(tmp_path):
         ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"]}),
         ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("llama", {"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {}, {"target_modules": r".*\.0\..*_proj", "exclude_modules": ["k_proj"]}),
         ("qwen2", {}, {"bias": "all"}),
         ("qwen2", {}, {"lora_bias": True}),
         ("phi3", {"pad_token_id": None}, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
@@ -90,6 +93,41 @@ def test_weights_from_elsewhere_do_not_leave_the_adapter_out(tmp_path):
     shutil.copy(tmp_path / "base/config.json", tmp_path / "adapter")
     with pytest.raises(errors.IncompatibleConfigError, match="would leave out the adapter"):
         eager(tmp_path / "adapter", weight_file=tmp_path / "base/model.safetensors")
+
+
+@pytest.mark.usefixtures("tuned")
+def test_an_adapter_is_not_its_own_base(tmp_path):
+    with pytest.raises(errors.CheckpointError, match="is an adapter too"):
+        eager(tmp_path / "adapter", base_model=tmp_path / "adapter")
+
+
+@pytest.mark.usefixtures("tuned")
+@pytest.mark.parametrize(
+    ("options", "left_out", "message"),
+    [
+        ({}, "lora", "holds no tensors"),
+        ({}, "layers.1", "holds nothing for model.layers.1"),
+        ({"modules_to_save": ["lm_head"]}, "none", "modules_to_save has 'lm_head'"),
+        ({"target_modules": ["q_proj"]}, "none", "down_proj, which target_modules"),
+        ({"target_modules": "("}, "none", "bad list or pattern"),
+        ({"r": 8}, "none", "rank 4, not r=8"),
+        ({"use_dora": True}, "none", "magnitude vector"),
+    ],
+)
+def test_tensors_that_disagree_with_the_adapters_config_are_refused(options, left_out, message, tmp_path):
+    edit_json(tmp_path / "adapter/adapter_config.json", **options)
+    path = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items() if left_out not in name}, path)
+    with pytest.raises(errors.CheckpointError, match=message):
+        eager(tmp_path / "adapter")
+
+
+@pytest.mark.usefixtures("tuned")
+def test_verify_is_told_where_an_artifacts_base_has_moved(tmp_path, capsys):
+    eager(tmp_path / "adapter").save_pretrained(tmp_path / "artifact")
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    assert main(["verify", "-m", str(tmp_path / "artifact"), "--base_model", str(moved)]) == 0
+    assert "match transformers" in capsys.readouterr().out
 
 
 def test_verify_compares_with_the_commit_of_the_base_that_was_merged(tuned, tmp_path):

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from tests.checkpoints import SMOL, assert_each_row_as_if_alone, build, byte_tokenizer, prompt
+from tests.checkpoints import SMOL, assert_each_row_as_if_alone, build, byte_tokenizer, edit_json, prompt
 from tests.families import build_family
 
 load = NeuronModelForCausalLM.from_pretrained
@@ -61,7 +61,12 @@ def test_a_bare_weight_file_and_tokenizer_make_a_whole_artifact(tmp_path):
     byte_tokenizer().backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
     with pytest.raises(errors.CheckpointError, match="weight_file"):
         load(tmp_path / "config")
-    model = load(tmp_path / "config", weight_file=weights, tokenizer=tmp_path / "tokenizer.json", enforce_eager=True)
+    edit_json(tmp_path / "config/config.json", drop=["eos_token_id"])
+    (tmp_path / "config/generation_config.json").unlink()
+    with pytest.warns(UserWarning, match="names no EOS"):
+        model = load(
+            tmp_path / "config", weight_file=weights, tokenizer=tmp_path / "tokenizer.json", enforce_eager=True
+        )
     model.save_pretrained(tmp_path / "artifact")
     model = load(tmp_path / "artifact")
     assert_each_row_as_if_alone(model, reference, [prompt(5)])
@@ -70,7 +75,8 @@ def test_a_bare_weight_file_and_tokenizer_make_a_whole_artifact(tmp_path):
 
 
 def test_another_tokenizer_replaces_the_whole_of_the_checkpoints(llama):
-    ours, theirs = load(llama, tokenizer=SMOL).tokenizer, AutoTokenizer.from_pretrained(SMOL)
+    with pytest.warns(UserWarning, match="has 49,152 tokens, but the model has 259"):
+        ours, theirs = load(llama, tokenizer=SMOL).tokenizer, AutoTokenizer.from_pretrained(SMOL)
     assert (ours("héllo").input_ids, ours.chat_template) == (theirs("héllo").input_ids, theirs.chat_template)
 
 
@@ -99,6 +105,7 @@ def test_an_artifact_that_overrides_change_no_longer_trusts_its_kept_logits(chec
         ({"config_overrides": {"rope_thetta": 5}}, errors.ConfigError, "rope_thetta.*rope_theta"),
         ({"config_overrides": "{broken"}, errors.ConfigError, "config_overrides"),
         ({"config_overrides": {"hidden_size": 36}}, errors.CheckpointError, "36"),
+        ({"config_overrides": {"rope_scaling": {"factor": 4}}}, errors.CheckpointError, "config_overrides.*rope_type"),
         ({"weight_file": "absent.safetensors"}, errors.CheckpointError, "weight_file='absent.safetensors'"),
         ({"tokenizer": "absent.json"}, errors.CheckpointError, "tokenizer='absent.json'"),
         ({"base_model": "gpt2"}, errors.IncompatibleConfigError, "base_model='gpt2'.*adapter"),
@@ -121,6 +128,26 @@ def test_an_override_that_would_change_nothing_is_refused(model_type, overrides,
     build_family(tmp_path, model_type)
     with pytest.raises(errors.ConfigError, match=f"'{name}', which this {model_type} model makes no use of"):
         load(tmp_path, config_overrides=overrides)
+
+
+def test_overrides_of_eos_and_dtype_are_not_shadowed(llama, reference):
+    ending = reference.generate(prompt(5), max_new_tokens=1)[0, -1].item()
+    model = load(llama, config_overrides={"eos_token_id": ending})
+    assert model.generate(prompt(5), max_new_tokens=9)[0, 5:].tolist() == [ending]
+    config = NeuronModelForCausalLM.get_neuron_config(llama, config_overrides={"torch_dtype": "bfloat16"})
+    assert config.torch_dtype == torch.bfloat16
+
+
+def test_a_weight_file_that_could_be_either_of_two_is_refused(llama, checkpoint, monkeypatch):
+    monkeypatch.chdir(checkpoint)
+    with pytest.raises(errors.CheckpointError, match="both here and in"):
+        load(llama, weight_file="model.safetensors")
+
+
+def test_a_git_lfs_pointer_is_named(checkpoint):
+    (checkpoint / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\nsize 5\n")
+    with pytest.raises(errors.CheckpointError, match="Git LFS pointer"):
+        load(checkpoint)
 
 
 def test_an_artifact_refuses_other_weights(artifact, llama):
