@@ -19,7 +19,8 @@ STRAY_SHARE, STRAY_FLOOR = 0.005, 0.01
 _TYPICAL_FACTOR, _WORST_FACTOR, _TIE_FACTOR = 3, 5, 6
 _TIE_FLOOR = 1e-4
 _GATE_JUMP = 0.1
-_TIPPED_TIE, _AFTER_A_TIPPED_TIE = 1.0, 0.3  # errors of a token that went to other experts, and of later ones
+# A token that went to other experts may have any logits of the same size, and later tokens attend to it.
+_TIPPED_TIE, _AFTER_A_TIPPED_TIE = 2.0, 0.3
 
 
 def hidden_errors(actual: Tensor, expected: Tensor) -> Tensor:
