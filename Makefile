@@ -31,7 +31,7 @@ test: lint
 	$(PYTEST)
 
 test-full: lint
-	$(PYTEST) -m ''
+	$(PYTEST) -m 'not cuda'
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .

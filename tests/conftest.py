@@ -59,11 +59,11 @@ def artifact(model, tmp_path):
     return tmp_path / "artifact"
 
 
-@pytest.fixture(params=["eager", "cpu"])
+@pytest.fixture(params=["eager", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def load(request):
     """`from_pretrained` on each back end."""
-    how = {"enforce_eager": True} if request.param == "eager" else {"require_compiled": True}
-    return partial(NeuronModelForCausalLM.from_pretrained, target="cpu", **how)
+    how = {"require_compiled": True} if request.param == "cpu" else {"enforce_eager": True}
+    return partial(NeuronModelForCausalLM.from_pretrained, target="cuda" if request.param == "cuda" else "cpu", **how)
 
 
 @pytest.fixture
