@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import DestinationError, DiskFullError, OptimumExtError
+from .errors import DestinationError, DiskFullError, InputError, OptimumExtError
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -16,6 +16,16 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def decode(data: bytes) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, and drop a byte order mark."""
     return data.decode(json.detect_encoding(data))
+
+
+def read_text(path: Path, what: str) -> str:
+    """A user's file, with every line ending as a line feed."""
+    try:
+        return decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as cause:
+        raise InputError(f"{what} {path} can't be read: {cause.strerror}.") from cause
+    except UnicodeError as cause:
+        raise InputError(f"{what} {path} is not text in UTF-8 or UTF-16: {cause}. Save it as UTF-8.") from cause
 
 
 def parse_json(data: bytes, name: str, error: type[OptimumExtError]) -> dict[str, Any]:
@@ -51,6 +61,16 @@ def writing(destination: Path, advice: str = "choose another place") -> Iterator
                 f"The disk of {destination} is full ({reason}). Free some space or {advice}."
             ) from cause
         raise DestinationError(f"Can't write to {destination} ({reason}). Fix that or {advice}.") from cause
+
+
+def check_writable(path: Path) -> None:
+    """Before the work that is to end in this file."""
+    with writing(path):
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if path.exists() and not path.is_file():
+            raise DestinationError(f"{path} is a folder or a device, not a plain file. Choose another name.")
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise DestinationError(f"Can't write to {path}: {folder} is no writable folder. Choose another place.")
 
 
 def write_synced(path: Path, data: bytes) -> None:

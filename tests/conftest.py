@@ -43,6 +43,14 @@ def reference(_llama):
     return _llama[1]
 
 
+@pytest.fixture(scope="session")
+def draft(llama, tmp_path_factory):
+    """A checkpoint that often agrees with `llama`, and often doesn't."""
+    folder = shutil.copytree(llama, tmp_path_factory.mktemp("draft") / "checkpoint")
+    checkpoints.edit_tensors(folder, lambda all_: all_["model.layers.1.mlp.up_proj.weight"].mul_(0.6))
+    return folder
+
+
 @pytest.fixture
 def checkpoint(llama, tmp_path):
     return shutil.copytree(llama, tmp_path / "checkpoint")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -33,6 +34,11 @@ class Tensors(Protocol):
 
     def read(self, name: str) -> Tensor:
         """Often a view of a file. Dropping it gives the memory back."""
+
+
+def digest_tensor(tensor: Tensor) -> str:
+    """Of the bytes of its values, in row-major order."""
+    return xxhash.xxh3_128_hexdigest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _is_lfs_pointer(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """What the runtime asks of a back end."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class Backend(Protocol):
     def compile(self, graphs: Sequence[Graph]) -> None:
         """Make the graphs ready, from a cache where possible."""
 
-    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Tensor]:
+    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
         """A compiled graph with one stage's placed weights, as a function of the graph's inputs."""
 
     def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class EagerBackend:
     def compile(self, graphs: Sequence[Graph]) -> None:
         """A graph's function runs as it is."""
 
-    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Tensor]:
+    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
         return partial(graph.function, weights)
 
     def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:

@@ -14,10 +14,10 @@ from .._files import is_disk_full
 from .._progress import logger
 from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
-from . import benchmark, export, generate, verify
+from . import benchmark, chat, export, generate, verify
 from .flags import refuse_unknown_flags
 
-COMMANDS = {"export": export, "generate": generate, "verify": verify, "benchmark": benchmark}
+COMMANDS = {"export": export, "generate": generate, "chat": chat, "verify": verify, "benchmark": benchmark}
 
 _SIGNALLED = 128  # a shell's exit code for a signal is this plus its number
 

@@ -29,6 +29,11 @@ class BatchingSection(ShapesSection):
     def ctx_batch_size(self) -> int:
         return 1 if self.continuous_batching else self.batch_size
 
+    @property
+    def _chunk(self) -> int:
+        """The most tokens that one row encodes in one call."""
+        return min(self.max_context_length, self.n_active_tokens, self.prefill_chunk_size or self.max_context_length)
+
     @model_validator(mode="after")
     def _settle_chunks(self) -> Self:
         require(

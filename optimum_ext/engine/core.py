@@ -1,122 +1,219 @@
-"""The step loop, on token ids. `generate`, `forward` and the public Engine all run on it."""
+"""Requests on token ids. `generate`, `forward` and the public Engine all run on this."""
 
 import itertools
+import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ..errors import InputError
+from .admission import check_params, check_prompt, check_room, check_tokens
 from .executor import Executor, Limits, Want
+from .pages import extend_keys
 from .request import Request
 from .sampling_params import SamplingParams
-from .scheduler import Scheduler
+from .stepper import Stepper
+from .timeline import Timeline
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Stats:
+    free_pages: int
+    """Cached pages that nobody uses count, and pinned ones don't."""
+    total_pages: int
+    pinned_pages: int
+    preemptions: int
+    evictions: int
+    """Cached pages that were given to other tokens."""
+    draft_tokens: int
+    accepted_tokens: int
+    expert_assignments: int
+    """Of prompt tokens to experts, in all layers. They are counted only under a capacity factor."""
+    dropped_assignments: int
+
+    @property
+    def dropped_share(self) -> float:
+        return self.dropped_assignments / max(self.expert_assignments, 1)
 
 
 class Core:
     """Several callers may have requests here at once, from any thread. A step moves everyone's."""
 
-    def __init__(self, executor: Executor, limits: Limits) -> None:
-        self.limits = limits
-        self.scheduler = Scheduler(limits)
+    def __init__(self, executor: Executor, limits: Limits, timeline: Timeline | None = None) -> None:
+        self.limits, self.timeline = limits, timeline or Timeline()
         self.lock = threading.RLock()
-        self._executor: Executor | None = executor
-        self.assignments = self.dropped = 0
+        self._stepper = Stepper(executor, limits, self.timeline)
+        self._allocator, self._scheduler = self._stepper.allocator, self._stepper.scheduler
         self._ids = itertools.count()
 
-    def add(
-        self, prompt: Sequence[int], params: SamplingParams, eos: Sequence[int], seed: int, want: Want = Want.TOKEN
-    ) -> Request:
-        """Queue a request, unless it could never run. With ALL_LOGITS it only reads its prompt."""
-        limits, generates = self.limits, want is not Want.ALL_LOGITS
-        self._check_prompt(prompt, generates)
-        self._check_tokens(params.logit_bias or (), "logit_bias")
-        max_length = min(limits.sequence_length, len(prompt) + (params.max_tokens or limits.sequence_length))
-        capacity = limits.pages * limits.page_size
-        if params.max_tokens is None:
-            max_length = max(min(max_length, capacity + 1), len(prompt) + 1)
-        if (kept := max_length - 1 if generates else len(prompt)) > capacity:  # the last token is never fed back
-            raise InputError(
-                f"This request needs KV for {kept} tokens, but pa_num_blocks={limits.pages} holds {capacity}. "
-                f"Ask for fewer, or use pa_num_blocks={-(-kept // limits.page_size)}."
-            )
+    @property
+    def executor(self) -> Executor:
+        """Raises once the core is closed."""
+        return self._stepper.executor
+
+    @property
+    def stats(self) -> Stats:
+        stepper, pool = self._stepper, self._allocator.pool
         with self.lock:
-            self._open_executor()
-            request = Request(next(self._ids), list(prompt), params, max_length, eos, seed, want)
-            self.scheduler.add(request)
-        return request
+            self._mend()
+            pages = pool.free, pool.total, len(pool.pinned), self._scheduler.preemptions, pool.evictions
+            return Stats(*pages, stepper.draft_tokens, stepper.accepted_tokens, stepper.assignments, stepper.dropped)
+
+    def create(self, prompt: Sequence[int], params: SamplingParams, **fields: Any) -> Request:
+        """A request to `add`. `fields` are its own. With ALL_LOGITS it only reads its prompt."""
+        limits, generates = self.limits, fields.get("want") is not Want.ALL_LOGITS
+        check_prompt(prompt, generates, limits)
+        max_length = min(limits.sequence_length, len(prompt) + (params.max_tokens or limits.sequence_length))
+        return Request(-1, list(prompt), check_params(params, limits), max_length, **fields)
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Queue them all, or none if the pool could never hold one. One with no max_tokens ends where the pool does."""
+        with self.lock:
+            _ = self.executor
+            for request in requests:
+                reach = self._allocator.reach(request.tokens, shares=request.want is not Want.ALL_LOGITS)
+                if request.params.max_tokens is None and request.max_length < math.inf:
+                    request.max_length = min(request.max_length, reach + 1)
+                check_room(_most_held(request), reach, self._allocator)
+            for request in requests:
+                request.id = next(self._ids)
+                self._scheduler.add(request)
 
     def step(self) -> None:
-        with self.lock:
-            executor, rows = self._open_executor(), self.scheduler.schedule()
-            outcomes = executor.step(list(rows.values())) if rows else []
-            for (request, row), outcome in zip(rows.items(), outcomes, strict=True):
-                request.computed, request.logits = row.start + len(row.tokens), outcome.logits
-                self.assignments += outcome.assignments
-                self.dropped += outcome.dropped
-                if outcome.logprobs is not None:
-                    request.logprobs.append(outcome.logprobs)
-                if outcome.token is not None:
-                    self.append(request, outcome.token)
+        with self.timeline.span("step"):
+            self._change(self._stepper.step)
+
+    def run(self, requests: Iterable[Request], length: float = math.inf, raises: bool = True) -> None:
+        """Step until each has ended, waits for its owner, or has so many new tokens."""
+        for request in requests:
+            while not self._has_come_to_rest(request, length):
+                self.step()
+            if request.error and raises:
+                raise request.error
 
     def append(self, request: Request, token: int) -> None:
+        self._change(lambda: self._stepper.append(request, token))
+
+    def resume(self, request: Request, kept: int, tokens: Sequence[int], count: int) -> None:
+        """Put these tokens after a paused request's first `kept`, and have it pause again after `count` more."""
+
+        def change() -> None:
+            request.tokens[kept:] = tokens
+            self._allocator.rewind(request, min(kept, len(request.tokens) - 1))
+            request.logits, request.pause_at = None, len(request.tokens) + count
+
         with self.lock:
-            request.append(token)
-            if request.finish_reason:
-                self.scheduler.remove(request)
+            self._change(self._stepper.drain)
+            self.check_resumable([*request.tokens[:kept], *tokens], len(tokens), count)
+            self._change(change)
+
+    def check_resumable(self, tokens: Sequence[int], new: int, count: int) -> None:
+        """Whether a sequence whose last tokens are `new` can run on for `count` more."""
+        check_tokens(tokens[len(tokens) - new :], "The input", self.limits)
+        if (held := len(tokens) + count - 1) > self.limits.sequence_length:
+            raise InputError(
+                f"The sequence has {held} tokens, but sequence_length={self.limits.sequence_length}. "
+                f"Load the model with a sequence_length of {held} or more."
+            )
+        check_room(held, self._allocator.reach(tokens), self._allocator)
 
     def remove(self, request: Request) -> None:
-        with self.lock:
-            self.scheduler.remove(request)
-
-    def run(self, requests: Iterable[Request]) -> None:
-        """Step until each has finished, or waits for its owner."""
-        for request in requests:
-            while not self._has_come_to_rest(request):
-                self.step()
+        self._change(lambda: self._stepper.remove(request))
 
     @contextmanager
-    def owned(self) -> Iterator[list[Request]]:
-        """A list for a call's requests. However the call ends, none of them stays behind."""
-        requests: list[Request] = []
+    def owning(self, requests: Sequence[Request]) -> Iterator[None]:
+        """Add a call's requests. However the call ends, none of them stays behind."""
         try:
-            yield requests
+            self.add(requests)
+            yield
         finally:
             for request in requests:
                 self.remove(request)
 
+    def compute_kv(self, tokens: Sequence[int]) -> dict[bool, Any]:
+        """A prefix's KV, by whether it is for a sequence past Limits.reencode_beyond."""
+        threshold, kv = self.limits.reencode_beyond, {}
+        for total in {len(tokens), max(len(tokens), 0 if threshold is None else threshold + 1)}:
+            request = self.create(tokens, SamplingParams(), pause_at=len(tokens) + 1, least_total=total)
+            request.max_length = math.inf
+            with self.lock, self.owning([request]):
+                self.run([request])
+                kv[request.is_long] = self.executor.read_kv(request.pages, len(tokens))
+        return kv
+
+    def pin(self, tokens: Sequence[int], kv: Mapping[bool, Any]) -> int:
+        """Keep a prefix's whole pages for good, as far as a prompt could share them. Returns their tokens' count."""
+        limits, pool, threshold = self.limits, self._allocator.pool, self.limits.reencode_beyond
+        count = min(len(tokens), limits.max_context_length - 1) // limits.page_size
+        regimes = [is_long for is_long in kv if not is_long or limits.sequence_length > (threshold or 0)]
+        pages = [
+            (key, kv[is_long], index)
+            for is_long in regimes
+            for index, key in enumerate(extend_keys([], tokens, count, limits.page_size, is_long))
+        ]
+
+        def change() -> None:
+            for key, _, _ in pages:  # first those that are there, so that the others don't evict them
+                if pool.find([key]):
+                    pool.pin(key)
+            for key, own, index in pages:
+                if key not in pool.pinned:
+                    executor.write_kv(own, index, page := pool.take())
+                    pool.cache(page, key)
+                    pool.pin(key)
+                    pool.give_back([page])
+
+        with self.lock:
+            executor = self.executor
+            self._mend()
+            self._check_room_to_pin(sum(key not in pool.pinned for key, _, _ in pages))
+            self._change(change)
+        return count * limits.page_size if regimes else 0
+
     def close(self) -> None:
         with self.lock:
-            self._executor = None
+            self._stepper.close()
 
-    def _check_tokens(self, tokens: Iterable[int], name: str) -> None:
-        for token in tokens:
-            if not 0 <= token < self.limits.vocabulary:
-                raise InputError(
-                    f"{name} has the token id {token}, but ids run from 0 to {self.limits.vocabulary - 1}."
-                )
+    def _check_room_to_pin(self, count: int) -> None:
+        pool = self._allocator.pool
+        if (least := len(pool.pinned) + count + 1) > pool.total:
+            raise InputError(
+                f"The prefix needs {count} pages, and a request one more, but pa_num_blocks={pool.total} has "
+                f"{pool.total - len(pool.pinned)} that aren't pinned. Use pa_num_blocks={least} or more."
+            )
+        longest = self._allocator.pages_for(max(map(_most_held, self._scheduler.requests), default=0))
+        if count and count > min(pool.free, pool.total - len(pool.pinned) - longest):
+            raise InputError(
+                f"The prefix needs {count} pages, which requests that haven't ended need too. "
+                f"Load it before adding them, or use a pa_num_blocks above {pool.total}."
+            )
 
-    def _has_come_to_rest(self, request: Request) -> bool:
+    def _change(self, change: Callable[[], Result]) -> Result:
+        """If this is cut short, as by Ctrl-C, whoever comes next mends the accounts first."""
+        with self.lock:
+            self._mend()
+            self._stepper.is_torn = True
+            result = change()
+            self._stepper.is_torn = False
+            return result
+
+    def _mend(self) -> None:
+        if self._stepper.is_torn:
+            self._stepper.mend()
+            self._stepper.is_torn = False
+
+    def _has_come_to_rest(self, request: Request, length: float) -> bool:
         with self.lock:  # another thread's step may be halfway through it
-            return bool(request.finish_reason) or request.is_waiting_for_owner
+            self._mend()
+            is_long_enough = len(request.tokens) - request.prompt_length >= length
+            return request not in self._scheduler or request.is_waiting_for_owner or is_long_enough
 
-    def _open_executor(self) -> Executor:
-        if self._executor is None:
-            raise InputError("This model is closed. Load it again.")
-        return self._executor
 
-    def _check_prompt(self, prompt: Sequence[int], generates: bool) -> None:
-        limits, length = self.limits, len(prompt)
-        longest = min(limits.max_context_length, limits.sequence_length - generates)
-        if not prompt:
-            raise InputError(f"The prompt is empty: it has 0 tokens, but needs from 1 to {longest}.")
-        if length + generates > limits.sequence_length:
-            raise InputError(
-                f"The prompt has {length} tokens, but sequence_length={limits.sequence_length} leaves room for "
-                f"{longest}. Shorten it, or load the model with a sequence_length of {length + generates} or more."
-            )
-        if length > longest:
-            raise InputError(
-                f"The prompt has {length} tokens, but max_context_length={longest}. "
-                f"Shorten it, or load the model with max_context_length={length}."
-            )
-        self._check_tokens(prompt, "The prompt")
+def _most_held(request: Request) -> int:
+    """The last token is never fed back. One with no end is checked each time that it is resumed."""
+    end = request.pause_at if request.max_length == math.inf else request.max_length
+    return len(request.tokens) if request.want is Want.ALL_LOGITS else max(request.prompt_length, int(end) - 1)

@@ -1,29 +1,31 @@
 """`model.engine`: generation a request at a time."""
 
+import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from ..errors import InputError
-from .core import Core
-from .request import Request, RequestOutput
+from ..errors import IncompatibleConfigError, InputError
+from .admission import check_tokens
+from .core import Core, Stats
+from .request import Drafter, Request, RequestOutput
 from .sampling_params import SamplingParams
-from .text import Detokenizer, Prompt, Tokenizer, is_token_ids, tokenize
+from .text import Detokenizer, Prompt, Tokenizer, is_messages, is_token_ids, tokenize, tokenize_prefix
+
+FileName = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class Stats:
-    free_pages: int
-    total_pages: int
-    preemptions: int
-    expert_assignments: int
-    """Of prompt tokens to experts, in all layers. They are counted only under a capacity factor."""
-    dropped_assignments: int
+class Prefix(NamedTuple):
+    tokens: list[int]
+    kv: Mapping[bool, Any]  # as Core.compute_kv gives it
+    messages: list[Any] | None  # that it was made from
 
-    @property
-    def dropped_share(self) -> float:
-        return self.dropped_assignments / max(self.expert_assignments, 1)
+
+class PrefixFiles(Protocol):
+    def check_destination(self, path: FileName) -> None: ...
+    def write(self, prefix: Prefix, path: FileName) -> None: ...
+    def read(self, path: FileName) -> Prefix: ...
 
 
 def token_list(ids: Any) -> list[int]:
@@ -42,14 +44,17 @@ class Engine:
         tokenizer: Callable[[], Tokenizer | None],
         generation_defaults: Callable[[], Mapping[str, Any]],
         new_seed: Callable[[], int],
+        prefix_files: PrefixFiles,
+        drafter: Drafter | None,
     ) -> None:
         self._core, self._tokenizer, self._defaults, self._new_seed = core, tokenizer, generation_defaults, new_seed
-        self._reported: dict[Request, int] = {}  # added requests, with the length that `step` last reported
+        self._prefix_files, self._drafter = prefix_files, drafter
+        self._added: dict[int, Request] = {}  # until `step` has reported their end
+        self._moved: dict[int, Request] = {}
 
     @property
     def stats(self) -> Stats:
-        core, scheduler = self._core, self._core.scheduler
-        return Stats(scheduler.pool.free, scheduler.pool.total, scheduler.preemptions, core.assignments, core.dropped)
+        return self._core.stats
 
     def generate(
         self,
@@ -58,61 +63,111 @@ class Engine:
         *,
         add_special_tokens: bool = True,
     ) -> list[RequestOutput]:
-        """Run the prompts to their ends. Each is text, chat messages or token ids; `params` is one, or one each."""
+        """Run the prompts to their ends. Each is text, chat messages or token ids; `params` is one, or one each.
+
+        A prompt that could never run is an error before any has started. One that fails later ends with the
+        finish_reason "error", and a warning.
+        """
         is_one = isinstance(prompts, str) or getattr(prompts, "ndim", None) == 1
         is_one = is_one or (len(prompts) > 0 and isinstance(prompts[0], Integral | Mapping))
         batch: Sequence[Any] = [prompts] if is_one else prompts
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise InputError(f"There are {len(batch)} prompts and {len(each)} SamplingParams. Give one, or one each.")
-        with self._core.owned() as requests:
-            for prompt, its_params in zip(batch, each, strict=True):
-                requests.append(self._add(prompt, its_params, add_special_tokens))
-            self._core.run(requests)
-            return [request.output() for request in requests]
+        requests = [self._create(*pair, add_special_tokens) for pair in zip(batch, each, strict=True)]
+        with self._core.owning(requests):
+            self._core.run(requests, raises=False)
+        for index, request in enumerate(requests):
+            if request.error:
+                warnings.warn(f"Prompt {index} failed. {request.error}", stacklevel=2)
+        return [request.output() for request in requests]
 
     def add_request(
         self, prompt: Prompt, params: SamplingParams | None = None, *, add_special_tokens: bool = True
     ) -> int:
         """Queue a request for `step`, and return its id."""
+        request = self._create(prompt, params, add_special_tokens)
+        request.on_change = self._note_moved
         with self._core.lock:
-            request = self._add(prompt, params, add_special_tokens)
-            self._reported[request] = request.prompt_length
+            try:
+                self._core.add([request])
+                self._added[request.id] = request
+            except BaseException:
+                self._core.remove(request)
+                raise
         return request.id
 
     def step(self) -> list[RequestOutput]:
         """Run one step. Returns an output, with all of its tokens so far, for each added request that moved."""
         with self._core.lock:
             self._core.step()
-            moved = [request for request, length in self._reported.items() if len(request.tokens) > length]
-            for request in moved:
-                self._reported[request] = len(request.tokens)
-                if request.finish_reason:
-                    del self._reported[request]
-            return [request.output() for request in moved]
+            with self._core.timeline.span("report"):
+                outputs = [self._moved[request_id].output() for request_id in sorted(self._moved)]
+            for output in outputs:
+                if output.finish_reason:
+                    self._added.pop(output.request_id, None)
+            self._moved = {}
+            return outputs
 
     def abort(self, request_id: int) -> None:
         """Drop a request and free its pages. One that has already ended is left alone."""
         with self._core.lock:
-            for request in [request for request in self._reported if request.id == request_id]:
-                self._core.remove(request)
-                del self._reported[request]
+            if request_id in self._added:
+                self._core.remove(self._added[request_id])
+                self._moved.pop(request_id, None)
+                del self._added[request_id]
 
     def has_unfinished(self) -> bool:
-        return bool(self._reported)
+        return bool(self._added or self._moved)
 
-    def _add(self, prompt: Any, given: SamplingParams | None, add_special_tokens: bool) -> Request:
+    def save_prefix(self, prompt: Prompt, path: FileName, *, add_special_tokens: bool = True) -> None:
+        """Compute the KV of what prompts will begin with, and write it to a file for `load_prefix`."""
+        self._prefix_files.check_destination(path)
+        self._prefix_files.write(self._compute_prefix(prompt, add_special_tokens), path)
+
+    def load_prefix(self, path: FileName) -> int:
+        """Pin a saved prefix, so that prompts which begin with it skip it. Returns how many tokens they can skip."""
+        return self._pin(self._prefix_files.read(path))
+
+    def _compute_prefix(self, prompt: Any, add_special_tokens: bool = True) -> Prefix:
+        self._check_shares_prefixes()
+        tokens = self._tokenize(prompt, add_special_tokens, tokenize_prefix)
+        return Prefix(tokens, self._core.compute_kv(tokens), list(prompt) if is_messages(prompt) else None)
+
+    def _pin(self, prefix: Prefix) -> int:
+        self._check_shares_prefixes()
+        check_tokens(prefix.tokens, "The prefix", self._core.limits)
+        return self._core.pin(prefix.tokens, prefix.kv)
+
+    def _check_shares_prefixes(self) -> None:
+        if self._core.limits.prompts_apart:
+            raise IncompatibleConfigError(
+                "capacity_factor makes a token's result depend on how its prompt was cut, which a saved prefix "
+                "changes. Use capacity_factor=None."
+            )
+
+    def _note_moved(self, request: Request) -> None:
+        self._moved[request.id] = request
+
+    def _tokenize(
+        self, prompt: Any, add_special_tokens: bool, how: Callable[[Any, Tokenizer, bool], list[int]] = tokenize
+    ) -> list[int]:
+        if hasattr(prompt, "tolist") or is_token_ids(prompt):
+            return token_list(prompt)
+        if (tokenizer := self._tokenizer()) is None:
+            raise InputError("This model has no tokenizer, so it takes token ids, and no text.")
+        return how(prompt, tokenizer, add_special_tokens)
+
+    def _create(self, prompt: Any, given: SamplingParams | None, add_special_tokens: bool) -> Request:
         if not isinstance(given, SamplingParams | None):
             raise InputError(f"params must be SamplingParams, not a {type(given).__name__}.")
         defaults, tokenizer = self._defaults(), self._tokenizer()
-        params = (given or SamplingParams())._completed(defaults)
-        is_ids = hasattr(prompt, "tolist") or is_token_ids(prompt)
-        if tokenizer is None and (params.stop or not is_ids):
-            raise InputError("This model has no tokenizer, so it takes token ids, and neither text nor stop strings.")
-        tokens = token_list(prompt) if is_ids or tokenizer is None else tokenize(prompt, tokenizer, add_special_tokens)
+        params = (given or SamplingParams())._completed(defaults, self._core.limits.max_topk)
+        if tokenizer is None and params.stop:
+            raise InputError("This model has no tokenizer, so it takes no stop strings.")
+        tokens = self._tokenize(prompt, add_special_tokens)
         eos = [] if params.ignore_eos else token_list(defaults.get("eos_token_id"))
         seed = params.seed if params.seed is not None else self._new_seed() if params.temperature else 0
-        with self._core.lock:
-            request = self._core.add(tokens, params, eos, seed)
-            request.detokenizer = Detokenizer(tokenizer, tokens, params.stop) if tokenizer is not None else None
+        request = self._core.create(tokens, params, eos=eos, seed=seed, drafter=self._drafter)
+        request.detokenizer = Detokenizer(tokenizer, tokens, params.stop) if tokenizer is not None else None
         return request

@@ -8,15 +8,21 @@ from typing import Any, NamedTuple, Protocol
 from .sampling_params import SamplingParams
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
-    batch_size: int
+    batch_size: int  # rows that generate in one step
+    max_batch_size: int  # sequences in flight
     continuous_batching: bool
     sequence_length: int
     max_context_length: int
+    chunk: int  # most tokens that one row encodes
+    budget: int  # most tokens that one step encodes, at least a chunk
     pages: int  # numbered from 1: page 0 is the executor's scratch
     page_size: int
     vocabulary: int
+    prefix_caching: bool = False
+    max_topk: int | None = None  # if tokens are drawn on the device
+    overlap: bool = False  # a step is launched before the one before it is read
     reencode_beyond: int | None = None  # KV made while a sequence was at most this long doesn't hold once it is longer
     prompts_apart: bool = False  # no row may hold both prompt tokens and generated ones
 
@@ -24,6 +30,7 @@ class Limits:
 class Want(Enum):
     NOTHING = auto()
     TOKEN = auto()
+    TOKEN_AND_LOGITS = auto()
     LAST_LOGITS = auto()
     ALL_LOGITS = auto()
 
@@ -35,7 +42,16 @@ class Draw(NamedTuple):
     tokens: Sequence[int]
     prompt_length: int
     seed: int
-    banned: Sequence[int]
+    eos: Sequence[int] = ()
+    unread: int = 0  # 1 if a token follows `tokens` that only the device knows
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) + self.unread - self.prompt_length
+
+    @property
+    def banned(self) -> Sequence[int]:
+        return self.eos if self.generated < self.params.min_tokens else ()
 
 
 class Row(NamedTuple):
@@ -47,20 +63,40 @@ class Row(NamedTuple):
     pages: Sequence[int]
     want: Want
     draw: Draw
+    drafts: int = 0  # the last tokens are guesses, and what is wanted is wanted after each of them too
+    follows: int | None = None  # the one token is a blank for what this row of the step before drew
 
     @property
     def is_prompt(self) -> bool:
         return self.start < self.draw.prompt_length
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
 
 class Outcome(NamedTuple):
-    token: int | None = None
-    logprobs: dict[int, float] | None = None
+    tokens: Sequence[int] = ()  # the drafts that were right, and one more
+    logprobs: Sequence[dict[int, float]] = ()
     logits: Any = None  # [positions, vocabulary], passed on unread
+    error: Exception | None = None  # of this row alone
     assignments: int = 0  # of prompt tokens to experts, under a capacity factor
     dropped: int = 0  # of those
 
 
+class Launched(Protocol):
+    def read(self) -> list[Outcome]:
+        """Wait for the step, and give what each row wants. Reading again gives the same."""
+
+
 class Executor(Protocol):
-    def step(self, rows: Sequence[Row]) -> list[Outcome]:
-        """Write the rows' KV, and give what each wants. Running the same rows again does no harm."""
+    """Whatever it is asked takes effect in that order, so a page may be given out again while a step still uses it."""
+
+    def launch(self, rows: Sequence[Row], after: Any) -> Launched:
+        """Start writing the rows' KV. `after` is the step that they follow. Running rows again does no harm."""
+
+    def read_kv(self, pages: Sequence[int], length: int) -> Any:
+        """A copy of a sequence's first tokens' KV, in a form that doesn't depend on the page size."""
+
+    def write_kv(self, kv: Any, index: int, page: int) -> None:
+        """Fill a page with what is page `index` of a sequence's KV."""

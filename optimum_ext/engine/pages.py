@@ -1,25 +1,96 @@
-"""The accounts of the KV pool."""
+"""The accounts of the KV pool, and the cache of prefixes that lives in it."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+
+Key = bytes  # of a full page: a digest of its tokens and of all before them
+
+
+def extend_keys(keys: list[Key], tokens: Sequence[int], count: int, page_size: int, is_long: bool) -> list[Key]:
+    """Add to a sequence's keys until it has `count`. The digest is one that no prompt can be made to collide in."""
+    for index in range(len(keys), count):
+        own = array("i", tokens[index * page_size : (index + 1) * page_size]).tobytes()
+        keys.append(blake2b((keys[-1] if keys else bytes([is_long])) + own, digest_size=20).digest())
+    return keys
 
 
 class PagePool:
-    """Hands out the page freed last first, so that memory which was never needed is never touched."""
+    """A page is held by some requests or by a pin, or is idle with a key to find it by, or is blank.
+
+    Blank pages are handed out first, the one freed last first, so that memory which was never needed is never touched.
+    After them comes the page that has been idle for longest.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self._returned: list[int] = []
+        self.evictions = 0
+        self.pinned: set[Key] = set()
+        self._pages: dict[Key, int] = {}
         self._ever_taken = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget who holds what, whatever state the accounts are in. Cached pages stay, and so do pins."""
+        self._keys = {page: key for key, page in self._pages.items()}
+        self._holders = {self._pages[key]: 1 for key in self.pinned}
+        self._idle = OrderedDict.fromkeys(page for page in reversed(self._keys) if page not in self._holders)
+        self._blank = [page for page in range(self._ever_taken, 0, -1) if page not in self._keys]
 
     @property
     def free(self) -> int:
-        return self.total - self._ever_taken + len(self._returned)
+        return self.total - len(self._holders)
 
     def take(self) -> int:
-        if self._returned:
-            return self._returned.pop()
-        if self._ever_taken == self.total:
-            raise IndexError("the pool has no free page")
-        self._ever_taken += 1
-        return self._ever_taken
+        if self._blank:
+            page = self._blank.pop()
+        elif self._ever_taken < self.total:
+            page = self._ever_taken = self._ever_taken + 1
+        else:
+            page = self._idle.popitem(last=False)[0]
+            del self._pages[self._keys.pop(page)]
+            self.evictions += 1
+        self._holders[page] = 1
+        return page
 
-    def give_back(self, pages: list[int]) -> None:
-        self._returned += reversed(pages)
+    def find(self, keys: Iterable[Key]) -> list[int]:
+        """The cached pages of as many leading keys as have one."""
+        found = []
+        for key in keys:
+            if key not in self._pages:
+                break
+            found.append(self._pages[key])
+        return found
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+
+    def give_back(self, pages: Sequence[int]) -> None:
+        """Last to first, so that a prefix loses its end before its beginning."""
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                if page in self._keys:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
+
+    def cache(self, page: int, key: Key) -> None:
+        """Offer a held page, which is full and is never written again. An earlier one with its key stays."""
+        if self._pages.setdefault(key, page) == page:
+            self._keys[page] = key
+
+    def uncache(self, pages: Iterable[int]) -> None:
+        """Of held pages, so that no one else comes to share them."""
+        for page in pages:
+            if page in self._keys and self._keys[page] not in self.pinned:
+                del self._pages[self._keys.pop(page)]
+
+    def pin(self, key: Key) -> None:
+        if key not in self.pinned:
+            self.share([self._pages[key]])
+            self.pinned.add(key)

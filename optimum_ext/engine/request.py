@@ -1,14 +1,16 @@
 """A request's state, and what it reports."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from .executor import Draw, Want
+from .pages import Key
 from .sampling_params import SamplingParams
 from .text import Detokenizer
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 @dataclass(frozen=True)
@@ -24,33 +26,62 @@ class RequestOutput:
     """For each new token: it and the best ones, by id."""
     cached_tokens: int = 0
     """Prompt tokens that a cached prefix spared."""
+    error: Exception | None = None
+    """What ended it, if `finish_reason` is "error"."""
+
+
+class Drafter(Protocol):
+    """Guesses at requests' next tokens. A wrong guess costs time and changes nothing."""
+
+    length: int
+
+    def propose(self, rooms: Mapping["Request", int]) -> Mapping["Request", list[int]]:
+        """For each request at most so many tokens."""
+
+    def forget(self, request: "Request") -> None: ...
 
 
 @dataclass(eq=False)
 class Request:
     """A sequence in flight.
 
-    One that wants logits rather than tokens is steered: each time that it has them it waits, holding its pages but no
-    place in the batch, until its owner appends a token.
+    Its owner may steer it. It then waits, holding its pages but no place in the batch, each time that it has logits
+    for the owner to answer, or has grown to `pause_at`.
     """
 
     id: int
     tokens: list[int]
     params: SamplingParams
-    max_length: int
-    eos: Sequence[int]
-    seed: int
+    max_length: float
+    eos: Sequence[int] = ()
+    ends_at_eos: bool = True
+    seed: int = 0
     want: Want = Want.TOKEN
+    pause_at: float = math.inf
+    least_total: int = 0  # it is encoded as the beginning of a sequence at least this long
+    drafter: Drafter | None = None
     detokenizer: Detokenizer | None = None
     stops_at: Callable[[list[int]], bool] | None = None  # asked after each token, with all of them
+    on_change: Callable[["Request"], None] | None = None  # told before it gains a token or fails
 
     prompt_length: int = field(init=False)
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # another list whenever it loses some
     computed: int = 0  # leading tokens whose KV is in the pages
-    is_long: bool = False  # whether that KV was made past Limits.reencode_beyond
-    logits: Any = None  # not yet answered by its owner
+    launched: int = 0  # or will be, once the steps in flight have run
+    unread: int = 0  # answers that those steps hold for it
+    is_long: bool = False  # whether that KV is made as past Limits.reencode_beyond
+    keys: list[Key] = field(default_factory=list)
+    offered: int = 0  # leading pages that may be in the cache
+    cached_tokens: int | None = None
+    has_borrowed: bool = False  # pages that another request filled, and that aren't pinned
+    is_wary: bool = False  # it takes no such pages
+    turn: int = 0  # the step in which it last generated
+    drafts: list[int] = field(default_factory=list)  # being checked, with their KV after `computed`
+    logits: Any = None  # for its next token and then after each draft; with ALL_LOGITS a list, of each chunk's
+    chunk_logits: dict[int, Any] = field(default_factory=dict)
     logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    error: Exception | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -60,35 +91,59 @@ class Request:
         return self.tokens[self.prompt_length :]
 
     @property
-    def is_waiting_for_owner(self) -> bool:
-        return self.logits is not None
+    def length(self) -> int:
+        return len(self.tokens) + self.unread
 
     @property
-    def _may_stop(self) -> bool:
-        return len(self.tokens) - self.prompt_length >= self.params.min_tokens
+    def is_waiting_for_owner(self) -> bool:
+        return self.logits is not None or len(self.tokens) >= self.pause_at
+
+    @property
+    def can_run(self) -> bool:
+        if not self.unread:
+            return not self.is_waiting_for_owner
+        return self.want is Want.TOKEN and bool(self.pages) and self.length < min(self.max_length, self.pause_at)
+
+    @property
+    def is_generating(self) -> bool:
+        return self.prompt_length <= self.launched == self.length - 1
 
     def draw(self) -> Draw:
-        return Draw(self.params, self.tokens, self.prompt_length, self.seed, () if self._may_stop else self.eos)
+        return Draw(self.params, self.tokens, self.prompt_length, self.seed, self.eos, self.unread)
 
-    def append(self, token: int) -> None:
+    def append(self, token: int) -> bool:
+        """Returns whether it was the next draft, whose KV and logits are then there already."""
+        was_drafted = self.drafts[:1] == [token]
         self.tokens.append(token)
-        self.logits = None
-        ended = token in self.eos
+        if was_drafted:
+            self.computed = self.launched = self.computed + 1
+        self.drafts = self.drafts[1:] if was_drafted else []
+        self.logits = self.logits[1:] if was_drafted and self.logits is not None else None
+        return was_drafted
+
+    def judge_last_token(self) -> None:
+        """Read its text, and see whether it ends the request. Doing so twice does no harm."""
+        ended = self.ends_at_eos and self.tokens[-1] in self.eos
+        reason: FinishReason | None = None
         if ended or (self.stops_at and self.stops_at(self.tokens)):
-            self.finish_reason = "stop"
+            reason = "stop"
         elif len(self.tokens) >= self.max_length:
-            self.finish_reason = "length"
+            reason = "length"
         if self.detokenizer:
-            self.detokenizer.read(self.tokens[:-1] if ended else self.tokens, bool(self.finish_reason), self._may_stop)
-            if self.detokenizer.stopped:
-                self.finish_reason = "stop"
+            may_stop = len(self.tokens) - self.prompt_length >= self.params.min_tokens
+            self.detokenizer.read(self.tokens[:-1] if ended else self.tokens, bool(reason), may_stop)
+            reason = "stop" if self.detokenizer.stopped else reason
+        self.finish_reason = reason
 
     def output(self) -> RequestOutput:
+        new_tokens = self.new_tokens
         return RequestOutput(
             self.id,
             self.tokens[: self.prompt_length],
-            self.new_tokens,
+            new_tokens,
             self.detokenizer.text(bool(self.finish_reason)) if self.detokenizer else None,
             self.finish_reason,
-            None if self.params.logprobs is None else list(self.logprobs),
+            None if self.params.logprobs is None else self.logprobs[: len(new_tokens)],
+            self.cached_tokens or 0,
+            self.error,
         )

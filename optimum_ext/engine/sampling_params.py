@@ -59,10 +59,11 @@ class SamplingParams(Validated):
         )
         return self
 
-    def _completed(self, checkpoint: Mapping[str, Any]) -> "SamplingParams":
+    def _completed(self, checkpoint: Mapping[str, Any], max_topk: int | None) -> "SamplingParams":
         """With no value left to the checkpoint. A filter that the user gave means that they want sampling."""
         given = self.model_dump(exclude_none=True, exclude_unset=True)
         defaults = _NEUTRAL | {name: checkpoint[name] for name in _NEUTRAL if checkpoint.get(name) is not None}
+        defaults["top_k"] = min(defaults["top_k"], max_topk or defaults["top_k"])
         if not checkpoint.get("do_sample") and not given.keys() & {"top_k", "top_p", "min_p"}:
             defaults["temperature"] = 0.0
         least = checkpoint.get("min_new_tokens") or 0

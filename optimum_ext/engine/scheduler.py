@@ -1,68 +1,124 @@
-"""Which tokens run next. There are no phases: a request has tokens, and some of them are computed."""
+"""Which requests run next."""
 
+from collections import OrderedDict
+
+from .allocator import Allocator
 from .executor import Limits, Row, Want
-from .pages import PagePool
 from .request import Request
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the latest request gives up its own and is computed again."""
+    """First come, first served. When pages run out, the latest request gives up its own and is computed again.
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._queued: dict[int, Request] = {}
-        self._admitted: dict[int, Request] = {}
-        self.pool = PagePool(limits.pages)
+    A step holds a token for each request that generates, and then as many chunks of the others as its budget allows.
+    A chunk is never cut to fill the budget, so where a prompt is cut doesn't depend on what shares its steps.
+    """
+
+    def __init__(self, limits: Limits, allocator: Allocator) -> None:
+        self._limits, self._allocator = limits, allocator
+        self._queued: OrderedDict[int, Request] = OrderedDict()
+        self._admitted: dict[int, Request] = {}  # in the order of their ids
+        self._steps = 0
         self.preemptions = 0
+
+    def __contains__(self, request: Request) -> bool:
+        return request.id in self._admitted or request.id in self._queued
+
+    @property
+    def requests(self) -> list[Request]:
+        return list((self._admitted | self._queued).values())
 
     def add(self, request: Request) -> None:
         self._queued[request.id] = request
 
     def remove(self, request: Request) -> None:
-        self._queued.pop(request.id, None)
-        self._admitted.pop(request.id, None)
-        self._release(request)
+        if request in self:
+            self._queued.pop(request.id, None)
+            self._admitted.pop(request.id, None)
+            self._allocator.release(request)
 
-    def schedule(self) -> dict[Request, Row]:
-        rows: dict[Request, Row] = {}
-        ready = [request for request in self._admitted.values() if not request.is_waiting_for_owner]
-        for request in ready[: self._limits.batch_size]:
-            if not self._reserve(request, may_preempt=True):
-                return rows
-            rows[request] = self._row(request)
-        if ready and not self._limits.continuous_batching:
-            return rows
-        while self._queued and len(rows) < self._limits.batch_size:
-            request = next(iter(self._queued.values()))
-            if not self._reserve(request, may_preempt=not rows):
+    def schedule(self) -> list[Request]:
+        """The next step's requests, which now have the pages that they need."""
+        limits, allocator, preemptions = self._limits, self._allocator, self.preemptions
+        self._steps += 1
+        active = self._admit()
+        chosen: list[Request] = []
+        is_stalled = False  # someone lacks pages, so no one after them gets a first one
+
+        generating = [request for request in active if request.can_run and request.is_generating]
+        encoding = [request for request in active if not request.is_generating]
+        for request in sorted(generating, key=lambda request: request.turn):
+            if request.pages and len(chosen) < limits.batch_size:
+                if self._reserve(request, chosen):
+                    chosen.append(request)
+                    request.turn = self._steps
+                else:
+                    is_stalled = True
+
+        budget = limits.budget
+        unready = [request for request in active if request.pages and request.computed < request.prompt_length]
+        coming = set(map(allocator.first_missing, unready))
+        for request in encoding:
+            if not request.can_run:
+                continue
+            if not request.pages:
+                if is_stalled or self.preemptions > preemptions:
+                    continue
+                if (key := allocator.first_missing(request)) is not None and key in coming:
+                    continue  # another request is computing its next page
+                coming.add(key)
+            if not self._reserve(request, chosen):
+                is_stalled = True
+            elif (budget := budget - (self._end(request) - request.launched)) >= 0:
+                chosen.append(request)
+            else:
                 break
-            self._admitted[request.id] = self._queued.pop(request.id)
-            rows[request] = self._row(request)
-        return rows
+        return chosen
 
-    def _row(self, request: Request) -> Row:
-        total, threshold = len(request.tokens), self._limits.reencode_beyond
-        if threshold is not None and total > threshold and not request.is_long:
-            request.computed, request.is_long = 0, True
-        end = min(total, request.computed + self._limits.max_context_length)  # less than all only when computed again
-        if self._limits.prompts_apart and request.computed < request.prompt_length:
-            end = min(end, request.prompt_length)
-        want = request.want if end == total else Want.NOTHING
-        return Row(request.tokens[request.computed : end], request.computed, total, request.pages, want, request.draw())
+    def row(self, request: Request, follows: int | None = None) -> Row:
+        start, end = request.launched, self._end(request)
+        tokens = [0] if request.unread else request.tokens[start:end] + request.drafts
+        want = request.want if end == request.length or request.want is Want.ALL_LOGITS else Want.NOTHING
+        total, follows = max(request.length, request.least_total), follows if request.unread else None
+        return Row(tokens, start, total, request.pages, want, request.draw(), len(request.drafts), follows)
 
-    def _reserve(self, request: Request, may_preempt: bool) -> bool:
-        """Give the request pages for all of its tokens."""
-        needed = -(-len(request.tokens) // self._limits.page_size) - len(request.pages)
-        if needed > self.pool.free and may_preempt:
-            for other in reversed(self._admitted.values()):
-                if needed > self.pool.free and other.pages and (other.id > request.id or other.is_waiting_for_owner):
-                    self._release(other)
-                    self.preemptions += 1
-        if needed > self.pool.free:
-            return False
-        request.pages += [self.pool.take() for _ in range(needed)]
-        return True
+    def _admit(self) -> list[Request]:
+        """Returns those in flight."""
+        limits, threshold = self._limits, self._limits.reencode_beyond
+        active = [request for request in self._admitted.values() if not request.is_waiting_for_owner]
+        if limits.continuous_batching or not active:
+            while self._queued and len(active) < limits.max_batch_size:
+                request = next(iter(self._queued.values()))
+                if request.id not in self._admitted:
+                    self._admitted[request.id] = request
+                    active.append(request)
+                del self._queued[request.id]
+        for request in active:
+            is_long = threshold is not None and max(request.length, request.least_total) > threshold
+            if is_long != request.is_long and request.can_run:
+                self._allocator.release(request)
+                request.keys, request.is_long = [], is_long
+        return active
 
-    def _release(self, request: Request) -> None:
-        self.pool.give_back(request.pages)
-        request.pages, request.computed = [], 0
+    def _end(self, request: Request) -> int:
+        end = min(request.length, request.launched + self._limits.chunk)
+        is_apart = self._limits.prompts_apart and request.launched < request.prompt_length
+        return min(end, request.prompt_length) if is_apart else end
+
+    def _reserve(self, request: Request, chosen: list[Request]) -> bool:
+        """Pages for all of its tokens: from later requests if need be, and as a last resort from those who wait."""
+        if self._allocator.grow(request, request.length):
+            return True
+        holders = [other for other in reversed(self._admitted.values()) if other.pages and other is not request]
+        victims = [other for other in holders if other.id > request.id and not other.is_waiting_for_owner]
+        if all(other.is_waiting_for_owner for other in holders if other not in victims):
+            # Its own last: they may be copies of pinned ones, which it shares when it starts again.
+            victims = [other for other in holders if other not in victims] + victims + [request] * bool(request.pages)
+        for victim in victims:
+            self._allocator.release(victim)
+            self.preemptions += 1
+            if victim in chosen:
+                chosen.remove(victim)
+            if victim is not request and self._allocator.grow(request, request.length):
+                return True
+        return False

@@ -21,9 +21,13 @@ def is_token_ids(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and all(isinstance(token, Integral) for token in prompt)
 
 
+def is_messages(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and all(isinstance(message, Mapping) for message in prompt)
+
+
 def tokenize(prompt: Any, tokenizer: Tokenizer, add_special_tokens: bool) -> list[int]:
     """Text, or chat messages."""
-    if isinstance(prompt, list | tuple) and all(isinstance(message, Mapping) for message in prompt):
+    if is_messages(prompt):
         try:
             prompt = tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, tokenize=False)
         except OptimumExtError:
@@ -38,6 +42,14 @@ def tokenize(prompt: Any, tokenizer: Tokenizer, add_special_tokens: bool) -> lis
     except UnicodeEncodeError as cause:
         raise InputError(f"The prompt is not valid Unicode at character {cause.start}. Give it as UTF-8.") from cause
     return tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
+
+
+def tokenize_prefix(prompt: Any, tokenizer: Tokenizer, add_special_tokens: bool) -> list[int]:
+    """For messages that a user's turn follows, what the chat template writes before that turn's text."""
+    if not is_messages(prompt) or prompt[-1].get("role") == "user":
+        return tokenize(prompt, tokenizer, add_special_tokens)
+    one, other = (tokenize([*prompt, {"role": "user", "content": text}], tokenizer, False) for text in ("A", "0"))
+    return one[: next((at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), None)]
 
 
 class Detokenizer:
@@ -55,15 +67,16 @@ class Detokenizer:
         self.stopped = False
 
     def read(self, tokens: list[int], final: bool, may_stop: bool) -> None:
+        if self.stopped or self._read == len(tokens):
+            return
         before, after = (self._decode(tokens[self._context_from : end]) for end in (self._read, len(tokens)))
         if not final and (len(after) <= len(before) or after.endswith("\ufffd")):
             return  # a character may still be split over tokens
-        known = len(self._text)
-        self._text += after[len(before) :]
-        self._context_from, self._read = self._read, len(tokens)
-        hits = [self._text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stop if may_stop]
-        if hits := [hit for hit in hits if hit >= 0]:
-            self._text, self.stopped = self._text[: min(hits)], True
+        text, known = self._text + after[len(before) :], len(self._text)
+        hits = [text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stop if may_stop]
+        end = min((hit for hit in hits if hit >= 0), default=None)
+        # In one statement, which Ctrl-C can't split.
+        self._context_from, self._read, self._text, self.stopped = self._read, len(tokens), text[:end], end is not None
 
     def text(self, final: bool) -> str:
         """Until the end, less any tail that may turn out to begin a stop string."""

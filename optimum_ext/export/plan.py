@@ -17,8 +17,9 @@ from ..configs.loading import split_keywords
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import suggest
 from ..errors import CheckpointError, IncompatibleConfigError
-from ..modeling.decoder import AnyStage, Decoder
+from ..modeling.decoder import AnyStage, Decoder, Stage
 from ..modeling.hyperparameters import Hyperparameters
+from ..modeling.layers.ends import SamplingHead
 from ..modeling.layout import Layout
 from ..modeling.registry import build_decoder
 from ..modeling.weights import Stored, Weight
@@ -60,6 +61,13 @@ class Plan:
     def weight_bytes(self) -> int:
         return sum(math.prod(part.shape) * self.dtype_of(part).itemsize for part in self.decoder.stored())
 
+    @property
+    def sampling_head(self) -> Stage[SamplingHead] | None:
+        """With on-device sampling, what runs in place of the head for rows that want a token."""
+        config, head = self.config, self.decoder.head
+        layer = SamplingHead(head.layer, min(config.max_topk, head.layer.vocabulary), config.output_logits)
+        return Stage(head.name, layer, head.weights) if config.on_device_sampling else None
+
     def dtype_of(self, part: Stored) -> torch.dtype:
         return torch.float32 if part.float32 else self.config.torch_dtype
 
@@ -75,7 +83,8 @@ class Plan:
 
     def graphs(self) -> list[Graph]:
         """One for each kind of stage."""
-        stages = (*self.decoder.stages, *self.decoder.capped_blocks(self.config.capacity_factor).values())
+        capped = self.decoder.capped_blocks(self.config.capacity_factor).values()
+        stages = (*self.decoder.stages, *capped, *filter(None, [self.sampling_head]))
         return list({repr(graph): graph for graph in map(self.graph, stages)}.values())
 
 

@@ -18,10 +18,6 @@ from ..modeling.layers.norm import LayerNorm, PlainRMSNorm
 _NOT_BUILT = {
     "the Neuron back end": ("neuron_route", "logical_nc_config", "cc_pipeline_tiling_factor"),
     "split prefill and decode": ("role",),
-    "chunked prefill": ("prefill_chunk_size", "is_chunked_prefill"),
-    "prefix caching": ("is_prefix_caching",),
-    "on-device sampling": ("async_mode", "on_device_sampling", "max_topk", "output_logits"),
-    "speculation": ("speculation_length",),
     "parallelism": (
         "tp_degree",
         "pp_degree",
@@ -120,12 +116,9 @@ def refuse_unbuilt(config: NeuronConfig) -> None:
         for name in names
         if name in values
     }
-    needs["max_batch_size"] = "sequences taking turns", config.batch_size
     needs["rpl_reduce_dtype"] = "parallelism", values["torch_dtype"]
     if config.target not in ("cpu", "cuda"):
         needs["target"] = "the Neuron back end", "cpu"
-    if config.n_active_tokens < config.max_context_length:
-        needs["n_active_tokens"] = "chunked prefill", config.max_context_length
     refused = [name for name, (_, works) in needs.items() if values[name] != works]
     if refused:
         raise UnsupportedSettingError(

@@ -52,6 +52,8 @@ def settle_config(
 
     if "target" not in config.model_fields_set and glob.glob("/dev/neuron*"):
         warnings.warn(f"This version has no Neuron back end. Running on {config.target}.", stacklevel=2)
+    if not config.on_device_sampling and "max_topk" in named and config.max_topk != NeuronConfig().max_topk:
+        warnings.warn(f"max_topk={config.max_topk} has no effect without on_device_sampling=True.", stacklevel=2)
     if config.sequence_length > decoder.longest_sequence and not decoder.embedding.layer.learned_positions:
         warnings.warn(
             f"sequence_length={config.sequence_length} is beyond the {decoder.longest_sequence} positions that the "

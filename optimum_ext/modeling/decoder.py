@@ -1,6 +1,7 @@
 """A whole model as data: its stages in order, each with the weights that it takes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Generic, TypeVar
@@ -11,13 +12,13 @@ from ..ops.graph import Weights
 from .counterpart import Counterpart
 from .hyperparameters import Hyperparameters
 from .layers.block import Block, CappedBlock
-from .layers.ends import Embedding, Head
+from .layers.ends import Embedding, Head, SamplingHead
 from .layers.experts import Mixture, Router
 from .layers.norm import Norm
 from .layout import STACKED_EXPERTS, Layout
 from .weights import Stored, Weight
 
-Layer = TypeVar("Layer", Embedding, Block, CappedBlock, Head)
+Layer = TypeVar("Layer", Embedding, Block, CappedBlock, Head, SamplingHead)
 
 # Older transformers saved these, though they follow from the config.
 _DERIVED_BUFFERS = ("*.rotary_emb.inv_freq", "*.rotary_emb.*_cached", "*.causal_mask")
@@ -36,7 +37,7 @@ class Stage(Generic[Layer]):
         return tree_leaves(self.weights)
 
 
-AnyStage = Stage[Embedding] | Stage[Block] | Stage[CappedBlock] | Stage[Head]
+AnyStage = Stage[Embedding] | Stage[Block] | Stage[CappedBlock] | Stage[Head] | Stage[SamplingHead]
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class Decoder:
         """Of a prompt's tokens. Exact, since it is rounded up: as floats, 10 * 1.1 is more than 11."""
         router = next(iter(self.routers.values()))
         return Fraction(repr(capacity_factor)) * router.top_k / router.experts
+
+    def expert_capacity(self, capacity_factor: float) -> Callable[[int], int]:
+        """How many tokens an expert takes of a row of so many."""
+        share = min(self.expert_share(capacity_factor), Fraction(1))
+        return lambda tokens: math.ceil(tokens * share)
 
     def capped_blocks(self, capacity_factor: float | None) -> dict[int, Stage[CappedBlock]]:
         """What runs in place of the blocks with experts, by their index, in a call that encodes a prompt."""

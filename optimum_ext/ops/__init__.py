@@ -7,5 +7,16 @@ what executes. Under `torch.export` the op stays one node, which a back end may 
 from .attention import Rows, paged_attention, write_kv
 from .experts import admit, routed_experts
 from .linear import embed, project, swiglu
+from .sampling import draw_tokens
 
-__all__ = ["Rows", "admit", "embed", "paged_attention", "project", "routed_experts", "swiglu", "write_kv"]
+__all__ = [
+    "Rows",
+    "admit",
+    "draw_tokens",
+    "embed",
+    "paged_attention",
+    "project",
+    "routed_experts",
+    "swiglu",
+    "write_kv",
+]

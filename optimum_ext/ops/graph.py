@@ -24,10 +24,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class Graph:
-    """`function(weights, *inputs)` gives one tensor. Its repr holds everything that is traced, and nothing else."""
+    """`function(weights, *inputs)` gives a tensor, or several. Its repr holds all that is traced, and nothing else."""
 
     name: str
-    function: Callable[..., torch.Tensor]
+    function: Callable[..., Any]
     weights: Weights
     inputs: tuple[Operand, ...]
     foreign_code: str = ""  # a digest of what is traced from other packages

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..configs.neuron_config import NeuronConfig
 from ..engine.executor import Row, Want
 from ..ops import Rows
+from .transfer import to_device
 
 _PACKED_TOKENS = 1024  # enough rows for the kernels' full speed; more would only take memory
 
@@ -46,30 +47,42 @@ class Buckets:
     context_encoding: tuple[int, ...]
     generation_rows: int
     token_generation: tuple[int, ...]
+    drafts: int
     prompts_apart: bool  # a capped graph has no room for tokens that may not be dropped
 
     @classmethod
     def of(cls, config: NeuronConfig) -> "Buckets":
         def reaching(buckets: tuple[int, ...] | None, longest: int) -> tuple[int, ...]:
-            return buckets if buckets and buckets[-1] >= longest else (*(buckets or ()), longest)
+            return (*(bucket for bucket in buckets or () if bucket < longest), longest)
 
-        context = reaching(config.context_encoding_buckets, config.max_context_length)
+        context = reaching(config.context_encoding_buckets, config._chunk)
         generation = reaching(config.token_generation_buckets, config.sequence_length)
-        return cls(config.ctx_batch_size, context, config.tkg_batch_size, generation, bool(config.capacity_factor))
+        apart = config.capacity_factor is not None
+        return cls(config.ctx_batch_size, context, config.tkg_batch_size, generation, config.speculation_length, apart)
 
     def calls(self, rows: Sequence[Row]) -> Iterator[Call]:
-        """Context encoding, then token generation, each in the smallest bucket that fits."""
-        generating = [index for index, row in enumerate(rows) if len(row.tokens) == 1 and row.start > 0]
-        encoding = [index for index in range(len(rows)) if index not in generating]
-        apart = [index for index in encoding if self.prompts_apart and not rows[index].is_prompt]
-        groups, size = ([index for index in encoding if index not in apart], apart), self.context_rows
-        for members in [group[first : first + size] for group in groups for first in range(0, len(group), size)]:
+        """Context encoding, then token generation or speculation, each in the smallest bucket that fits."""
+        encoding: dict[bool, list[int]] = {False: [], True: []}
+        generating: list[int] = []
+        for index, row in enumerate(rows):
+            is_capped = self.prompts_apart and row.is_prompt
+            is_one_token = len(row.tokens) == 1 + row.drafts and row.start > 0
+            (generating if is_one_token and not is_capped else encoding[is_capped]).append(index)
+        for members in (*_cut(encoding[True], self.context_rows), *_cut(encoding[False], self.context_rows)):
             stride = _smallest(self.context_encoding, max(len(rows[index].tokens) for index in members))
             from_start = all(rows[index].start == 0 for index in members)
-            yield members, Shape(self.context_rows, stride, stride if from_start else self.token_generation[-1])
-        if generating:
-            positions = _smallest(self.token_generation, max(rows[index].start + 1 for index in generating))
-            yield generating, Shape(self.generation_rows, 1, positions)
+            yield members, Shape(self.context_rows, stride, stride if from_start else self._reach(rows, members))
+        for members in _cut(generating, self.generation_rows):
+            drafts = max(rows[index].drafts for index in members)
+            stride = 1 + (drafts and max(drafts, self.drafts))
+            yield members, Shape(self.generation_rows, stride, self._reach(rows, members))
+
+    def _reach(self, rows: Sequence[Row], members: list[int]) -> int:
+        return _smallest(self.token_generation, max(rows[index].end for index in members))
+
+
+def _cut(members: list[int], size: int) -> list[list[int]]:
+    return [members[first : first + size] for first in range(0, len(members), size)]
 
 
 def _smallest(buckets: Sequence[int], length: int) -> int:
@@ -84,13 +97,14 @@ class Batch(NamedTuple):
     logit_index: Tensor  # [wanted] the tokens whose logits are computed
     every_token: Tensor  # [tokens] 0, 1, 2, ...
     logit_ranges: list[slice]  # each row's among them
+    offsets: list[int]  # each row's first token among the call's
 
 
 def build_batch(
     rows: Sequence[Row], shape: Shape | None, page_size: int, long_beyond: int | None, device: torch.device
 ) -> Batch:
     # In lists, then one array: after a pass over the weights the caches are cold, and each call into a library is slow.
-    row_count, stride, reach = shape or (len(rows), 0, max(row.start + len(row.tokens) for row in rows))
+    row_count, stride, reach = shape or (len(rows), 0, max(row.end for row in rows))
     width = -(-reach // page_size)
     columns: list[list[int]] = [[] for _ in range(9)]
     tokens, positions, regimes, slots, offset, length, start, table, wanted = columns
@@ -106,7 +120,7 @@ def build_batch(
         length.append(size)
         start.append(row.start)
         table += [*pages, *[0] * (width - len(pages))]
-        logits = 0 if row.want is Want.NOTHING else size if row.want is Want.ALL_LOGITS else 1
+        logits = 0 if row.want is Want.NOTHING else size if row.want is Want.ALL_LOGITS else 1 + row.drafts
         ranges.append(slice(len(wanted), len(wanted) + logits))
         wanted += range(first + size - logits, first + size)
     for _ in range(row_count - len(rows)):
@@ -115,11 +129,12 @@ def build_batch(
             (tokens, positions, regimes, slots, length, start, table), [stride] * 4 + [1, 1, width], strict=True
         ):
             column += [0] * size
-    least_wanted = 1 if shape is None else row_count if len(wanted) <= row_count else len(tokens)
+    wants_many = any(row.drafts or row.want is Want.ALL_LOGITS for row in rows)
+    least_wanted = 1 if shape is None else len(tokens) if wants_many else row_count
     wanted += [0] * (least_wanted - len(wanted))
     columns.append(list(range(len(tokens))))
 
-    joined = torch.frombuffer(array("i", chain(*columns)), dtype=torch.int32).to(device)
+    joined = to_device(torch.frombuffer(array("i", chain(*columns)), dtype=torch.int32), device)
     parts = joined.split_with_sizes([len(column) for column in columns])
     layout = Rows._make((*parts[3:7], parts[7].view(row_count, width)))
-    return Batch(parts[0], parts[1], parts[2], layout, parts[8], parts[9], ranges)
+    return Batch(parts[0], parts[1], parts[2], layout, parts[8], parts[9], ranges, offset[: len(rows)])

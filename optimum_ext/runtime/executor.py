@@ -1,34 +1,42 @@
 """Running steps in this process: the embedding, a loop over the blocks, and the head."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backends.backend import Backend
-from ..backends.memory import untouched
-from ..engine.executor import Limits, Outcome, Row, Want
-from ..errors import DeviceError, OptimumExtError, StepError
+from ..engine.executor import Limits, Row, Want
+from ..engine.timeline import Timeline
 from ..export.plan import Plan
 from ..modeling.decoder import AnyStage
-from .batches import Batch, Buckets, build_batch, packed_calls
-from .sampler import sample
+from .batches import Batch, Buckets, Call, Shape, build_batch, packed_calls
+from .draws import build_draws
+from .kv import allocate_pools, read_sequence, write_page
+from .launched import Called, LaunchedStep
+from .transfer import HostCopy, to_device
 from .weights import PlacedWeights
 
 
 def limits_of(plan: Plan) -> Limits:
     config = plan.config
     return Limits(
-        config.batch_size,
-        config.continuous_batching,
-        config.sequence_length,
-        config.max_context_length,
-        config.pa_num_blocks or config.max_batch_size * -(-config.sequence_length // config.pa_block_size),
-        config.pa_block_size,
-        plan.decoder.embedding.layer.vocabulary,
-        plan.decoder.long_beyond,
-        config.capacity_factor is not None,
+        batch_size=config.batch_size,
+        max_batch_size=config.max_batch_size,
+        continuous_batching=config.continuous_batching,
+        sequence_length=config.sequence_length,
+        max_context_length=config.max_context_length,
+        chunk=config._chunk,
+        budget=config._chunk * config.ctx_batch_size,
+        pages=config.pa_num_blocks or config.max_batch_size * -(-config.sequence_length // config.pa_block_size),
+        page_size=config.pa_block_size,
+        vocabulary=plan.decoder.embedding.layer.vocabulary,
+        prefix_caching=config.is_prefix_caching,
+        max_topk=config.max_topk if config.on_device_sampling else None,
+        overlap=config.async_mode,
+        reencode_beyond=plan.decoder.long_beyond,
+        prompts_apart=config.capacity_factor is not None,
     )
 
 
@@ -38,71 +46,92 @@ Tap = Callable[[int, Tensor, Sequence[Row], Batch], None]
 
 
 class LocalExecutor:
-    def __init__(
-        self, plan: Plan, backend: Backend, weights: PlacedWeights, limits: Limits, tap: Tap | None = None
-    ) -> None:
-        decoder, factor = plan.decoder, plan.config.capacity_factor
-        self._device, self._limits, self._tap = backend.device, limits, tap
-        self._calls = Buckets.of(plan.config).calls if backend.static_shapes else packed_calls
+    """Launching never waits for the device."""
 
-        def bind(stage: AnyStage) -> Callable[..., Tensor]:
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        weights: PlacedWeights,
+        limits: Limits,
+        timeline: Timeline,
+        tap: Tap | None = None,
+    ) -> None:
+        decoder, config = plan.decoder, plan.config
+        self._device, self._limits, self._timeline, self._tap = backend.device, limits, timeline, tap
+        self._calls = Buckets.of(config).calls if backend.static_shapes else packed_calls
+
+        def bind(stage: AnyStage) -> Callable[..., Any]:
             return backend.bind(plan.graph(stage), weights.of(stage))
 
         self._embedding, *self._blocks, self._head = map(bind, decoder.stages)
-        self._capped = {index: bind(stage) for index, stage in decoder.capped_blocks(factor).items()}
-        self._share = decoder.expert_share(factor) if factor else None
+        self._sampling_head = bind(plan.sampling_head) if plan.sampling_head else None
+        # What the sampling head gives. The rest takes the plain one.
+        self._sampled = {Want.NOTHING, Want.TOKEN, Want.TOKEN_AND_LOGITS, *[Want.LAST_LOGITS] * config.output_logits}
+        self._capped = {index: bind(stage) for index, stage in decoder.capped_blocks(config.capacity_factor).items()}
+        self._capacity = decoder.expert_capacity(config.capacity_factor) if config.capacity_factor else None
         self._assignments_a_token = sum(router.top_k for router in decoder.routers.values())
         self._schemes = [stage.layer.attention.positions for stage in decoder.blocks]
-        sizes = {"pages": limits.pages + 1, "page_size": limits.page_size}
-        shapes = [
-            [sizes[size] if isinstance(size, str) else size for size in stage.layer.attention.state]
-            for stage in decoder.blocks
-        ]
-        try:
-            self.kv = [_empty_pool(shape, plan.config.torch_dtype, backend.device) for shape in shapes]
-        except (OSError, OverflowError, RuntimeError) as cause:
-            needed = sum(map(math.prod, shapes)) * plan.config.torch_dtype.itemsize
-            raise DeviceError(
-                f"A KV pool of {limits.pages:,} pages takes {needed / 1e9:,.1f} GB, which the {backend.device.type} "
-                "doesn't have. Use a smaller batch_size, sequence_length or pa_num_blocks."
-            ) from cause
+        self._distinct_schemes = set(self._schemes)
+        self.kv = allocate_pools(plan, limits, backend.device)
 
-    def step(self, rows: Sequence[Row]) -> list[Outcome]:
-        outcomes = [Outcome()] * len(rows)
-        for members, shape in self._calls(rows):
-            called = [rows[index] for index in members]
-            try:
-                batch = build_batch(called, shape, self._limits.page_size, self._limits.reencode_beyond, self._device)
-                caps = self._caps(called, batch)
-                logits = self._forward(called, batch, caps)
-            except (RuntimeError, MemoryError) as cause:
-                if isinstance(cause, OptimumExtError):
-                    raise
-                raise StepError(f"A step failed: {str(cause) or 'out of memory'}") from cause
-            scores = logits.numpy()
-            for index, row, own in zip(members, called, batch.logit_ranges, strict=True):
-                if row.want is Want.TOKEN:
-                    outcomes[index] = sample(scores[own.start], row.draw)
-                elif row.want is not Want.NOTHING:
-                    outcomes[index] = Outcome(logits=logits[own])
-            for index, row, dropped in zip(members, called, caps[1].tolist(), strict=False) if caps else ():
-                assignments = len(row.tokens) * self._assignments_a_token * row.is_prompt
-                outcomes[index] = outcomes[index]._replace(assignments=assignments, dropped=dropped)
-        return outcomes
+    @torch.inference_mode()
+    def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
+        limits, span = self._limits, self._timeline.span
+        step = LaunchedStep(rows, limits.vocabulary, self._assignments_a_token, self._timeline)
+        for members, shape, samples in self._split(rows):
+            own = [rows[index] for index in members]
+            with span("inputs"):
+                batch = build_batch(own, shape, limits.page_size, limits.reencode_beyond, self._device)
+                if after is not None:
+                    self._fill_blanks(own, batch, after)
+                caps = self._caps(own, batch)
+            with span("blocks", rows=len(own), tokens=len(batch.tokens)):
+                hidden = self._forward(own, batch, caps)
+            step.calls.append(call := Called(members, batch.logit_ranges))
+            call.dropped = HostCopy(caps[1]) if caps else None
+            if any(row.want is not Want.NOTHING for row in own):
+                logits = self._sample(own, shape, batch, hidden, call) if samples else self._score(hidden)
+                if logits is not None and (not samples or any(row.want is not Want.TOKEN for row in own)):
+                    call.logits = HostCopy(logits)
+        return step
+
+    def read_kv(self, pages: Sequence[int], length: int) -> list[Tensor]:
+        return [read_sequence(pool, pages, length) for pool in self.kv]
+
+    @torch.inference_mode()
+    def write_kv(self, kv: Sequence[Tensor], index: int, page: int) -> None:
+        for pool, sequence in zip(self.kv, kv, strict=True):
+            write_page(pool, sequence, index, page)
+
+    def _split(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Shape | None, bool]]:
+        """The calls, and whether each ends in the sampling head."""
+        groups: dict[bool, list[int]] = {}
+        for index, row in enumerate(rows):
+            groups.setdefault(self._sampling_head is not None and row.want in self._sampled, []).append(index)
+        for samples, group in groups.items():
+            calls: Iterator[Call] = self._calls([rows[index] for index in group])
+            for members, shape in calls:
+                yield [group[member] for member in members], shape, samples
+
+    def _fill_blanks(self, rows: Sequence[Row], batch: Batch, after: LaunchedStep) -> None:
+        blanks = {at: row.follows for at, row in zip(batch.offsets, rows, strict=True) if row.follows is not None}
+        if blanks:
+            places = to_device(torch.tensor(list(blanks), device="cpu"), self._device)
+            batch.tokens.index_copy_(0, places, after.tokens_of(list(blanks.values())))
 
     def _caps(self, rows: Sequence[Row], batch: Batch) -> tuple[Tensor, ...]:
         """For a call with a prompt under a capacity factor: each row's capacity, and its count of what is dropped."""
-        share = self._share
-        if share is None or not any(row.is_prompt for row in rows):
+        if self._capacity is None or not any(row.is_prompt for row in rows):
             return ()
-        capacities = [math.ceil(len(row.tokens) * (share if row.is_prompt and share < 1 else 1)) for row in rows]
+        capacities = [self._capacity(len(row.tokens)) if row.is_prompt else len(row.tokens) for row in rows]
         capacities += [0] * (len(batch.rows.length) - len(rows))
-        return batch.rows.length.new_tensor(capacities), torch.zeros_like(batch.rows.length)
+        on_host = torch.tensor(capacities, dtype=torch.int32, device="cpu")
+        return to_device(on_host, self._device), torch.zeros_like(batch.rows.length)
 
-    @torch.inference_mode()
     def _forward(self, rows: Sequence[Row], batch: Batch, caps: tuple[Tensor, ...]) -> Tensor:
-        """The wanted logits, [wanted, vocabulary], on the host."""
-        tables = {scheme: scheme.table(batch.positions, batch.regimes) for scheme in set(self._schemes)}
+        """-> [wanted, hidden]"""
+        tables = {scheme: scheme.table(batch.positions, batch.regimes) for scheme in self._distinct_schemes}
         keeps = [batch.every_token] * (len(self._blocks) - 1) + [batch.logit_index]
         hidden = self._embedding(batch.tokens, batch.positions)
         if self._tap:
@@ -116,11 +145,21 @@ class LocalExecutor:
                 hidden = block(hidden, kv, tables[scheme], keep, *batch.rows)
             if self._tap:
                 self._tap(index + 1, hidden, rows, batch)
-        return self._head(hidden).cpu()
+        return hidden
 
+    def _score(self, hidden: Tensor) -> Tensor:
+        with self._timeline.span("head"):
+            return self._head(hidden)
 
-def _empty_pool(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On the host a page takes memory only once it is written, so a pool costs what is in use."""
-    if device.type != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
-    return untouched(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+    def _sample(self, rows: Sequence[Row], shape: Shape | None, batch: Batch, hidden: Tensor, call: Called) -> Any:
+        """Returns the logits too, if the head gives them."""
+        assert self._sampling_head is not None
+        with self._timeline.span("inputs"):
+            wanting = [row.draw for row in rows if row.want is not Want.NOTHING]
+            draws = build_draws(wanting, shape, self._limits.vocabulary, self._device)
+            draws.history[:, 0] = batch.tokens.index_select(0, batch.logit_index)
+        with self._timeline.span("head"):
+            result = self._sampling_head(hidden, *draws)
+        drawn, logits = (result, None) if isinstance(result, Tensor) else result
+        call.drawn, call.draws = drawn, HostCopy(drawn)
+        return logits

@@ -16,6 +16,7 @@ from ..export.writing import write_artifact
 from ..validation.comparison import Report
 from ..validation.finding import reference_for_export
 from .companions import Companions
+from .loaded import Loaded
 from .verification import Verifier
 from .weights import PlacedWeights
 
@@ -45,6 +46,6 @@ def export_artifact(plan: Plan, folder: str | os.PathLike[str], overwrite: bool,
             stacklevel=2,
         )
     elif reference:
-        report = Verifier(plan, backend, PlacedWeights(plan, backend, tensors)).validate(reference)
+        report = Verifier(Loaded(plan, backend, PlacedWeights(plan, backend, tensors))).validate(reference)
     manifest = write_artifact(plan, backend, tensors.read, source.small_files, kept, destination, overwrite)
     return Exported(destination, manifest, backend, report)

@@ -3,7 +3,7 @@
 import math
 import random
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,8 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..engine.core import Core
 from ..engine.executor import Want
-from ..engine.request import Request
-from ..errors import InputError
+from ..engine.request import Drafter, Request
+from ..errors import IncompatibleConfigError, InputError
 from .generation_options import GenerationOptions
 from .inputs import PaddedBatch
 from .sampler import penalise, pick, warp
@@ -45,35 +45,56 @@ def _row_criterion(options: GenerationOptions, tokenizer: Any) -> Callable[[list
     return (lambda tokens: bool(criteria(torch.tensor([tokens], device="cpu"), None))) if criteria else None
 
 
-def generate(core: Core, batch: PaddedBatch, options: GenerationOptions, hooks: Hooks, tokenizer: Any) -> Any:
+def generate(
+    core: Core,
+    batch: PaddedBatch,
+    options: GenerationOptions,
+    hooks: Hooks,
+    tokenizer: Any,
+    drafter: Drafter | None,
+    has_logits: bool,
+) -> Any:
     """Rows run freely, joining and leaving the engine's batch, unless something must see them all at each step."""
     batch, width = batch.repeated(options.num_return_sequences), batch.ids.shape[1]
-    params = options.sampling_params(width)
-    keeps_steps = options.return_dict_in_generate and (options.output_scores or options.output_logits)
-    in_step = bool(hooks.processors or hooks.criteria or hooks.streamer is not None or keeps_steps)
+    kept = [
+        name for name in ("scores", "logits") if getattr(options, f"output_{name}")
+    ] * options.return_dict_in_generate
+    if (hooks.processors or kept) and not has_logits:
+        raise IncompatibleConfigError(
+            f"{f'output_{kept[0]}' if kept else 'logits_processor'} needs the logits, which on_device_sampling=True "
+            "leaves on the device. Load the model with output_logits=True."
+        )
+    want = Want.LAST_LOGITS if hooks.processors or kept else Want.TOKEN
+    in_step = bool(want is Want.LAST_LOGITS or hooks.criteria or hooks.streamer is not None)
     seeds = random.Random(options.seed if options.seed is not None else new_seed() if options.do_sample else 0)
     padding = options.pad_token_id if options.pad_token_id is not None else (*options.eos_token_id, 0)[0]
+    params, stops_at = options.sampling_params(width), _row_criterion(options, tokenizer)
+    shared = {"eos": options.eos_token_id, "want": want, "stops_at": stops_at, "drafter": drafter}
+    requests = [core.create(prompt, params, seed=seeds.getrandbits(63), **shared) for prompt in batch.prompts()]
 
-    stops_at = _row_criterion(options, tokenizer)
-
-    steps: dict[str, Any] = {}
-    with core.owned() as requests:
-        with core.lock:
-            for prompt in batch.prompts():
-                want = Want.LAST_LOGITS if in_step else Want.TOKEN
-                requests.append(core.add(prompt, params, options.eos_token_id, seeds.getrandbits(63), want))
-                requests[-1].stops_at = stops_at
+    steps: dict[str, list[Tensor]] = {name: [] for name in kept}
+    if in_step:
+        _let_run(core, requests, 1)
+    with core.owning(requests):
         _warn_if_cut_short(requests, options.new_tokens(width), core.limits.sequence_length)
-        if in_step:
-            steps = _run_in_step(core, requests, batch, options, hooks, padding)
-        else:
-            core.run(requests)
+        ids = (
+            _run_in_step(core, requests, batch, hooks, padding, steps)
+            if in_step
+            else _run(core, requests, batch, padding)
+        )
+    sequences: Any = ids.to(batch.device)
+    if not options.return_dict_in_generate:
+        return sequences
+    rounds: dict[str, Any] = {name: tuple(tensors) for name, tensors in steps.items()}
+    return GenerateDecoderOnlyOutput(sequences, **rounds)
 
+
+def _run(core: Core, requests: list[Request], batch: PaddedBatch, padding: int) -> Tensor:
+    core.run(requests)
     new = [request.new_tokens for request in requests]
     longest = max(map(len, new))
     padded = torch.tensor([tokens + [padding] * (longest - len(tokens)) for tokens in new], device="cpu")
-    sequences: Any = torch.cat((batch.ids, padded), dim=1).to(batch.device)
-    return GenerateDecoderOnlyOutput(sequences, **steps) if options.return_dict_in_generate else sequences
+    return torch.cat((batch.ids, padded), dim=1)
 
 
 def _warn_if_cut_short(requests: list[Request], asked: int | None, sequence_length: int) -> None:
@@ -86,47 +107,62 @@ def _warn_if_cut_short(requests: list[Request], asked: int | None, sequence_leng
         )
 
 
+def _let_run(core: Core, requests: Iterable[Request], count: int) -> None:
+    """Up to so many new tokens, and one more for a step that is launched before they are read."""
+    for request in requests:
+        request.pause_at = request.prompt_length + count + core.limits.overlap
+
+
 def _run_in_step(
-    core: Core, requests: list[Request], batch: PaddedBatch, options: GenerationOptions, hooks: Hooks, padding: int
-) -> dict[str, Any]:
-    """Every row gives one token a round. Returns the rounds' scores and logits, where the options ask for them."""
-    kept: dict[str, list[Tensor]] = {}
-    if options.return_dict_in_generate:
-        kept = {name: [] for name in ("scores", "logits") if getattr(options, f"output_{name}")}
+    core: Core, requests: list[Request], batch: PaddedBatch, hooks: Hooks, padding: int, kept: dict[str, list[Tensor]]
+) -> Tensor:
+    """Every row gives one token a round. `kept` gets the rounds' scores and logits, where it has those keys."""
     ids: Any = batch.ids
-    live = dict(enumerate(requests))
+    live, done = dict(enumerate(requests)), 0
     if hooks.streamer is not None:
         hooks.streamer.put(ids)
-    preemptions: float = core.scheduler.preemptions
+    preemptions: float = core.stats.preemptions
     while live:
-        core.run(live.values())
-        if core.scheduler.preemptions > preemptions:
+        _let_run(core, live.values(), done + 1)
+        core.run(live.values(), length=done + 1)
+        if len(live) > 1 and core.stats.preemptions > preemptions:
             preemptions = math.inf
             warnings.warn(
                 f"These {len(requests)} rows advance together, but the KV pool can't hold them all, so some are "
                 "encoded again at every step. Give fewer rows, or raise batch_size or pa_num_blocks.",
                 stacklevel=4,
             )
-        logits = torch.zeros(len(requests), core.limits.vocabulary, dtype=torch.float32, device="cpu")
-        scores: Any = logits.clone()
-        tokens = torch.full((len(requests),), padding, device="cpu")
-        for row, request in live.items():
-            logits[row] = scores[row] = request.logits[-1]
-            penalise(scores.numpy()[row], request.draw())
-        if hooks.processors:
-            processed = hooks.processors(ids.to(batch.device), scores.to(batch.device))
-            scores = processed.detach().to("cpu", torch.float32, copy=True)
-        for row, request in live.items():
-            scores.numpy()[row] = warp(scores.numpy()[row], request.params)
-            tokens[row] = token = pick(scores.numpy()[row], request.draw())
-            core.append(request, token)
+        if requests[0].want is Want.LAST_LOGITS:
+            _draw_on_host(core, live, ids.to(batch.device), hooks, kept)
+        column = [
+            live[row].tokens[live[row].prompt_length + done] if row in live else padding for row in range(len(ids))
+        ]
+        tokens, done = torch.tensor(column, device="cpu"), done + 1
         ids = torch.cat((ids, tokens[:, None]), dim=1)
-        for name, rounds in kept.items():
-            rounds.append((scores if name == "scores" else logits).to(batch.device))
         if hooks.streamer is not None:
             hooks.streamer.put(tokens)
-        seen_scores = tuple(kept["scores"]) if "scores" in kept else None
+        seen_scores: Any = tuple(kept["scores"]) if "scores" in kept else None
         stopped = hooks.criteria(ids.to(batch.device), seen_scores).tolist()
-        for row in [row for row, request in live.items() if request.finish_reason or stopped[row]]:
-            core.remove(live.pop(row))
-    return {name: tuple(rounds) for name, rounds in kept.items()}
+        for row, request in list(live.items()):
+            has_ended = request.finish_reason in ("stop", "length")
+            if stopped[row] or (has_ended and len(request.tokens) == request.prompt_length + done):
+                core.remove(live.pop(row))
+    return ids
+
+
+def _draw_on_host(core: Core, live: dict[int, Request], ids: Any, hooks: Hooks, kept: dict[str, list[Tensor]]) -> None:
+    logits = torch.zeros(len(ids), core.limits.vocabulary, dtype=torch.float32, device="cpu")
+    scores: Any = logits.clone()
+    for row, request in live.items():
+        logits[row] = request.logits[0]
+        scores.numpy()[row] = penalise(logits.numpy()[row], request.draw())
+    if hooks.processors:
+        scores = hooks.processors(ids, scores.to(ids.device)).detach().to("cpu", torch.float32, copy=True)
+    for row, request in live.items():
+        core.append(request, pick(scores.numpy()[row], request.draw()))
+        if request.error:
+            raise request.error
+        if "scores" in kept:
+            scores.numpy()[row] = warp(scores.numpy()[row], request.params)
+    for name, rounds in kept.items():
+        rounds.append((scores if name == "scores" else logits).to(ids.device))

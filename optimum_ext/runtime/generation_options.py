@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from transformers import GenerationConfig
 
 from ..configs.validated import Count, Integer, Number, Positive, Validated, suggest
+from ..engine.drafters import LONGEST_MATCH
 from ..engine.engine import token_list
 from ..engine.sampling_params import SamplingParams, Share, StopStrings
 from ..errors import ConfigError, InputError, UnsupportedSettingError
@@ -37,8 +38,8 @@ _REFUSED: dict[str, Any] = {
 }
 _REFUSED |= dict.fromkeys(
     """top_h bad_words_ids force_words_ids constraints sequence_bias suppress_tokens begin_suppress_tokens dola_layers
-    forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty watermarking_config assistant_model
-    assistant_tokenizer assistant_early_exit prompt_lookup_num_tokens speculation_type prefix_allowed_tokens_fn
+    forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty watermarking_config
+    assistant_tokenizer assistant_early_exit speculation_type prefix_allowed_tokens_fn
     negative_prompt_ids negative_prompt_attention_mask inputs_embeds position_ids past_key_values custom_generate
     cache_config prefill_chunk_size""".split()  # noqa: SIM905
 )
@@ -46,8 +47,8 @@ _REFUSED |= dict.fromkeys(
 _WITHOUT_EFFECT = frozenset(
     """use_cache cache_implementation max_cache_len compile_config disable_compile low_memory return_legacy_cache
     continuous_batching_config bos_token_id decoder_start_token_id early_stopping length_penalty is_assistant
-    num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind
-    target_lookbehind assistant_ensemble_weight max_matching_ngram_size token_type_ids use_model_defaults
+    num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind
+    target_lookbehind assistant_ensemble_weight token_type_ids use_model_defaults
     transformers_version""".split()  # noqa: SIM905
 )
 
@@ -73,6 +74,9 @@ class GenerationOptions(Validated):
     return_dict_in_generate: bool = False
     output_scores: bool = False
     output_logits: bool = False
+    prompt_lookup_num_tokens: Count = 0
+    max_matching_ngram_size: Positive = LONGEST_MATCH
+    num_assistant_tokens: Positive | None = None
 
     def new_tokens(self, width: int) -> int | None:
         """How many are asked for after an input of this width, padding and all."""
@@ -118,7 +122,7 @@ def engine_defaults(checkpoint: GenerationConfig) -> dict[str, Any]:
 
 
 def merge_options(
-    checkpoint: GenerationConfig, given: GenerationConfig | None, keywords: Mapping[str, Any]
+    checkpoint: GenerationConfig, given: GenerationConfig | None, keywords: Mapping[str, Any], max_topk: int | None
 ) -> GenerationOptions:
     """Keywords override the given config, which overrides the checkpoint's."""
     if not isinstance(given, GenerationConfig | None):
@@ -138,6 +142,8 @@ def merge_options(
         values["top_k"] = 0  # an explicit None lifts transformers' default of 50
     own = {name: value for name, value in values.items() if name in GenerationOptions.model_fields}
     options = GenerationOptions(**{name: value for name, value in own.items() if value is not None})
+    if max_topk and options.top_k > max_topk and "top_k" not in asked:  # a default gives way
+        options = options.model_copy(update={"top_k": max_topk})
     if not options.do_sample:
         _check_greedy(options, keywords)
     return options

@@ -20,7 +20,7 @@ class PaddedBatch:
         """Without a mask, every token counts except `padding`."""
         if input_ids is None:
             raise InputError("There is no prompt: give input_ids, as in `model.generate(**tokenizer(text, ...))`.")
-        ids = _matrix(input_ids, "input_ids")
+        ids = matrix(input_ids, "input_ids")
         if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
             raise InputError(f"input_ids must hold whole numbers, not {ids.dtype}.")
         if not len(ids):
@@ -28,7 +28,7 @@ class PaddedBatch:
         if attention_mask is None:
             mask = torch.ones_like(ids) if padding is None else ids != padding
         else:
-            mask = _matrix(attention_mask, "attention_mask")
+            mask = matrix(attention_mask, "attention_mask")
             if mask.shape != ids.shape:
                 raise InputError(f"attention_mask has the shape {list(mask.shape)}, but input_ids {list(ids.shape)}.")
             if ((mask != 0) & (mask != 1)).any():
@@ -39,16 +39,41 @@ class PaddedBatch:
         return [ids[mask].tolist() for ids, mask in zip(self.ids, self.mask, strict=True)]
 
     def check_positions(self, position_ids: Any) -> None:
-        given = _matrix(position_ids, "position_ids").cpu()
+        given = matrix(position_ids, "position_ids").cpu()
         fits = given.shape[1] == self.ids.shape[1] and len(given) in (1, len(self.ids))
         if not fits or (given != self.mask.cumsum(1) - 1)[self.mask].any():
             raise InputError("position_ids must count each row's own tokens from 0. Leave them out.")
+
+    def runs(self, position_ids: Any) -> list[tuple[int, list[int]]]:
+        """Each row's first position and tokens: the run of positions up to its highest. The rest is padding."""
+        if position_ids is None:
+            raise InputError("With seq_ids, forward needs position_ids, which say where in its slot each token goes.")
+        given = matrix(position_ids, "position_ids").cpu()
+        if given.shape != self.ids.shape or given.is_floating_point():
+            raise InputError(
+                f"position_ids must be whole numbers in the shape of input_ids, {list(self.ids.shape)}, not "
+                f"{given.dtype} in {list(given.shape)}."
+            )
+        runs = []
+        for row, (tokens, own, mask) in enumerate(zip(self.prompts(), given, self.mask, strict=True)):
+            positions = own[mask].tolist()
+            first = last = positions.index(max(positions)) if positions else 0
+            while first and positions[first - 1] == positions[first] - 1 >= 0:
+                first -= 1
+            padding = {*positions[:first], *positions[last + 1 :]}
+            if not positions or positions[first] < 0 or padding - {-1, 0, 1, positions[last]}:
+                raise InputError(
+                    f"position_ids of row {row} must count up by one from 0 or more, with 0, 1 or the last position at "
+                    f"padding, not {positions!r:.80}."
+                )
+            runs.append((positions[first], tokens[first : last + 1]))
+        return runs
 
     def repeated(self, times: int) -> "PaddedBatch":
         return PaddedBatch(self.ids.repeat_interleave(times, 0), self.mask.repeat_interleave(times, 0), self.device)
 
 
-def _matrix(value: Any, name: str) -> Tensor:
+def matrix(value: Any, name: str) -> Tensor:
     try:
         tensor = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as cause:

@@ -12,10 +12,10 @@ from typing_extensions import Self
 from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.writer import check_destination
 from ..configs.neuron_config import NeuronConfig
-from ..engine.core import Core
+from ..configs.validated import require
+from ..engine.drafters import DraftModel, PromptLookup
 from ..engine.engine import Engine
-from ..engine.executor import Want
-from ..engine.sampling_params import SamplingParams
+from ..engine.request import Drafter
 from ..errors import InputError, UnsupportedSettingError
 from ..export.compilation import check_runnable, compile_plan
 from ..export.plan import Plan, make_plan
@@ -25,10 +25,14 @@ from ..validation.comparison import Report
 from ..validation.finding import reference_for_export
 from ..validation.origin import Whereabouts
 from .companions import Companions
-from .executor import LocalExecutor, limits_of
+from .executor import limits_of
+from .forward import Slots, score
 from .generation import Hooks, generate, new_seed
-from .generation_options import engine_defaults, merge_options
+from .generation_options import GenerationOptions, engine_defaults, merge_options
 from .inputs import PaddedBatch
+from .loaded import Loaded
+from .prefixes import PrefixFiles
+from .speculation import DEFAULT_DRAFTS, check_speculation, check_vocabularies, draft_with, plan_draft
 from .verification import Verifier
 from .weights import PlacedWeights, check_fit
 
@@ -40,20 +44,29 @@ class NeuronModelForCausalLM:
 
     input_modalities = output_modalities = ("text",)  # transformers' pipeline reads these
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, draft_model: "ModelName | NeuronModelForCausalLM | None" = None) -> None:
         check_runnable(plan)
         check_fit(plan)
-        self._plan = plan
-        self._companions = companions = Companions(plan.source, plan.config.torch_dtype)
+        self._plan, config = plan, plan.config
+        self._companions = companions = Companions(plan.source, config.torch_dtype)
+        self._drafter: Drafter | None = PromptLookup(config.speculation_length) if config.speculation_length else None
+        if draft_model is not None:
+            self._drafter = self._draft_with(draft_model, "draft_model", None)
         tensors = CheckedTensors(plan)
         backend = compile_plan(plan)
-        weights, limits = PlacedWeights(plan, backend, tensors), limits_of(plan)
-        self._loaded: Verifier | None = Verifier(plan, backend, weights)
+        loaded = Loaded(plan, backend, PlacedWeights(plan, backend, tensors))
+        self._loaded: Loaded | None = loaded
         self._is_validated, self._kept_logits = False, plan.source.kept_reference()
         self._backend_name, self._device = backend.name, backend.device
-        self._core = Core(LocalExecutor(plan, backend, weights, limits), limits)
+        self._core = loaded.new_core()
+        self._slots = Slots(self._core, config.output_logits)
         self.engine = Engine(
-            self._core, lambda: companions.tokenizer, lambda: engine_defaults(companions.generation_config), new_seed
+            self._core,
+            lambda: companions.tokenizer,
+            lambda: engine_defaults(companions.generation_config),
+            new_seed,
+            PrefixFiles(plan, loaded.weights.digest),
+            self._drafter,
         )
 
     @classmethod
@@ -83,10 +96,11 @@ class NeuronModelForCausalLM:
         *,
         config: Any = None,
         disable_validation: bool = False,
+        draft_model: "ModelName | NeuronModelForCausalLM | None" = None,
         **settings: Any,
     ) -> Self:
         """Compile a checkpoint, load it and check its logits. `save_pretrained` then writes the artifact."""
-        model = cls(_plan(model_id, neuron_config, config, settings))
+        model = cls(_plan(model_id, neuron_config, config, settings), draft_model)
         if not disable_validation:
             model._validate()
         return model
@@ -159,6 +173,7 @@ class NeuronModelForCausalLM:
         attention_mask: Tensor | None = None,
         streamer: Any = None,
         tokenizer: Any = None,
+        assistant_model: "NeuronModelForCausalLM | None" = None,
         **options: Any,
     ) -> Any:
         """As transformers' `generate`: the input, padding and all, with the new tokens after it.
@@ -168,7 +183,7 @@ class NeuronModelForCausalLM:
         try:
             if inputs is not None and input_ids is not None:
                 raise InputError("The prompt is given twice, as inputs and as input_ids. Give it once.")
-            merged = merge_options(self.generation_config, generation_config, options)
+            merged = merge_options(self.generation_config, generation_config, options, self._core.limits.max_topk)
             padding = None if merged.pad_token_id in merged.eos_token_id else merged.pad_token_id
             batch = PaddedBatch.read(input_ids if inputs is None else inputs, attention_mask, padding)
             if tokenizer is None and merged.stop_strings:
@@ -176,7 +191,9 @@ class NeuronModelForCausalLM:
             hooks = Hooks(
                 LogitsProcessorList(logits_processor or ()), StoppingCriteriaList(stopping_criteria or ()), streamer
             )
-            return generate(self._core, batch, merged, hooks, tokenizer)
+            drafter, config = self._choose_drafter(merged, assistant_model), self.neuron_config
+            has_logits = config.output_logits or not config.on_device_sampling
+            return generate(self._core, batch, merged, hooks, tokenizer, drafter, has_logits)
         finally:
             if streamer is not None:
                 streamer.end()  # also on an error, or a thread that reads the stream would wait for ever
@@ -190,28 +207,32 @@ class NeuronModelForCausalLM:
         *,
         attention_mask: Tensor | None = None,
         **others: Any,
-    ) -> CausalLMOutputWithPast:
-        """Logits for every token, [batch, length, vocabulary] in float32, with zeros at padding. Keeps no state."""
+    ) -> Any:
+        """Logits for every token, [batch, length, vocabulary] in float32, with zeros at padding. Keeps no state.
+
+        With `seq_ids` it is one step of the sequences in those slots, as in optimum-neuron. That gives the last logits,
+        [batch, 1, vocabulary], or with on-device sampling the tokens, [batch], or with `output_logits` too the pair.
+        """
         others.pop("token_type_ids", None)  # some tokenizers add them, and no architecture here reads them
         idle = {"return_dict": True, "use_cache": False, "output_attentions": False, "output_hidden_states": False}
-        for name, value in {"seq_ids": seq_ids, "sampling_params": sampling_params, **others}.items():
+        for name, value in others.items():
             if value is not None and value is not idle.get(name):
                 raise UnsupportedSettingError(f"forward doesn't support {name}. It takes input_ids and attention_mask.")
         batch = PaddedBatch.read(input_ids, attention_mask)
+        if seq_ids is not None:
+            return self._slots.step(batch, position_ids, seq_ids, sampling_params)
+        if sampling_params is not None:
+            raise InputError("sampling_params are for a stateful step, which needs seq_ids and position_ids too.")
         if position_ids is not None:
             batch.check_positions(position_ids)
-        with self._core.owned() as requests:
-            for prompt in batch.prompts():
-                requests.append(self._core.add(prompt, SamplingParams(), (), 0, Want.ALL_LOGITS))
-            logits: Any = torch.zeros(*batch.ids.shape, self._core.limits.vocabulary, dtype=torch.float32, device="cpu")
-            for row, request in enumerate(requests):
-                self._core.run([request])
-                logits[row, batch.mask[row]] = request.logits
-                self._core.remove(request)
-                request.logits = None
-        return CausalLMOutputWithPast(logits=logits.to(batch.device))
+        logits: Any = score(self._core, batch)
+        return CausalLMOutputWithPast(logits=logits)
 
     __call__ = forward
+
+    def reset(self) -> None:
+        """Empty the slots of the stateful `forward`, and give their pages back."""
+        self._slots.reset()
 
     def verify(
         self,
@@ -226,7 +247,7 @@ class NeuronModelForCausalLM:
         Raises ValidationError, which names the first layer that differs and holds the report, if they don't match.
         """
         given = Whereabouts(checkpoint, weight_file, base_model)
-        return self._open().verify(self._companions.working_tokenizer(), given, max_length)
+        return Verifier(self._open()).verify(self._companions.working_tokenizer(), given, max_length)
 
     def save_pretrained(
         self, save_directory: ModelName, *, overwrite: bool = False, disable_validation: bool = False
@@ -242,14 +263,38 @@ class NeuronModelForCausalLM:
         files = self._companions.small_files()
         write_artifact(plan, loaded.backend, loaded.weights.read, files, self._kept_logits, destination, overwrite)
 
+    def _choose_drafter(self, options: GenerationOptions, assistant: Any) -> Drafter | None:
+        if length := options.prompt_lookup_num_tokens:
+            require(assistant is None, "prompt_lookup_num_tokens and assistant_model both ask to draft. Give one.")
+            check_speculation(self.neuron_config, f"prompt_lookup_num_tokens={length}", length)
+            return PromptLookup(length, options.max_matching_ngram_size)
+        if assistant is None:
+            return self._drafter
+        if not isinstance(assistant, NeuronModelForCausalLM):
+            raise InputError(
+                f"assistant_model must be a NeuronModelForCausalLM, not a {type(assistant).__name__}. Load it with "
+                "NeuronModelForCausalLM.from_pretrained."
+            )
+        return self._draft_with(assistant, "assistant_model", options.num_assistant_tokens)
+
+    def _draft_with(self, draft: Any, name: str, length: int | None) -> DraftModel:
+        config, limits = self.neuron_config, limits_of(self._plan)
+        length = length or config.speculation_length or DEFAULT_DRAFTS
+        check_speculation(config, name, length)
+        if not isinstance(draft, NeuronModelForCausalLM):
+            draft = NeuronModelForCausalLM(plan_draft(draft, self._plan))
+        sizes = draft._core.limits.vocabulary, limits.vocabulary
+        check_vocabularies(name, sizes, *(model._companions.working_tokenizer() for model in (draft, self)))
+        return draft_with(draft._open(), limits, length)
+
     def _validate(self) -> None:
         if not self._is_validated:
             reference, kept = reference_for_export(self._plan, self._companions.working_tokenizer())
             if reference:
-                self._open().validate(reference)
+                Verifier(self._open()).validate(reference)
             self._is_validated, self._kept_logits = True, kept
 
-    def _open(self) -> Verifier:
+    def _open(self) -> Loaded:
         if self._loaded is None:
             raise InputError("This model is closed. Load it again.")
         return self._loaded
@@ -257,6 +302,8 @@ class NeuronModelForCausalLM:
     def close(self) -> None:
         """Give the weights' and the KV's memory back."""
         self._core.close()
+        if isinstance(self._drafter, DraftModel):
+            self._drafter.close()
         self._loaded = None
 
     def __enter__(self) -> Self:

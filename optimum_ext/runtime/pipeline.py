@@ -40,7 +40,8 @@ def pipeline(
     device = options.pop("device", None) if "device" in options else options.pop("device_map", "auto")
     loading = {
         name: options.pop(name)
-        for name in options.keys() & {*KEYWORDS, "neuron_config", "export", "config", "disable_validation"}
+        for name in options.keys()
+        & {*KEYWORDS, "neuron_config", "export", "config", "disable_validation", "draft_model"}
     }
     if device not in (None, "auto"):
         device = torch.device("cpu" if device == -1 else f"cuda:{device}" if isinstance(device, int) else device)

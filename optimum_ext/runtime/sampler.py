@@ -1,6 +1,9 @@
-"""Drawing tokens on the host, in transformers' order: penalties, temperature, top-k, top-p, min-p."""
+"""Drawing tokens on the host: penalties, temperature, top-k, top-p, min-p, and then the race of `ops.draw_tokens`."""
 
-import random
+import math
+from collections.abc import Sequence
+from hashlib import shake_128
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,76 +11,148 @@ from numpy.typing import NDArray
 from ..engine.executor import Draw, Outcome
 from ..engine.sampling_params import SamplingParams
 from ..errors import StepError
+from ..ops.sampling import LANES, RULED_OUT, noise_width
 
 Scores = NDArray[np.float32]  # [vocabulary]
 
 _COLDEST = 1e-5  # a lower temperature is greedy
+_COLUMNS = 1024  # whose maxima bound the k-th best score from below
 
 
-def sample(logits: Scores, draw: Draw) -> Outcome:
-    """Uses the logits up."""
-    count = draw.params.logprobs
-    token = pick(warp(penalise(logits if count is None else logits.copy(), draw), draw.params), draw)
-    return Outcome(token, None if count is None else _logprobs(logits, token, count))
+class _Kept(NamedTuple):
+    ids: NDArray[np.intp] | None  # None for all
+    weights: Scores  # the best token's is 1
 
 
-def penalise(scores: Scores, draw: Draw) -> Scores:
-    """In place."""
-    params = draw.params
-    penalty, reach = params.repetition_penalty or 1, params.repeat_last_n
-    if penalty != 1 and reach != 0:
-        seen = np.array(draw.tokens if reach is None or reach < 0 else draw.tokens[-reach:], dtype=np.int64)
-        scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
-    if params.presence_penalty or params.frequency_penalty:
-        seen, times = np.unique(np.asarray(draw.tokens[draw.prompt_length :], int), return_counts=True)
+def sample(logits: NDArray[np.float32], draw: Draw, drafts: Sequence[int] = ()) -> Outcome:
+    """logits[1 + drafts, vocabulary]. A draft is right if it is the token that would have been drawn without it."""
+    tokens: list[int] = []
+    logprobs: list[dict[int, float]] = []
+    for own, draft in zip(logits, (*drafts, None), strict=True):
+        here = draw._replace(tokens=[*draw.tokens, *tokens]) if tokens else draw
+        try:
+            tokens.append(pick(penalise(own, here), here))
+        except StepError as error:
+            return Outcome(tokens, logprobs, error=error)
+        if draw.params.logprobs is not None:
+            logprobs.append(_logprobs(own, tokens[-1], draw.params.logprobs))
+        if tokens[-1] != draft:
+            break
+    return Outcome(tokens, logprobs)
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    return (params.temperature or 0) < _COLDEST or params.top_p == 0
+
+
+def penalised_counts(draw: Draw) -> tuple[int, int]:
+    """How many of the last tokens the repetition penalty looks at, and how many the other two."""
+    params, length = draw.params, len(draw.tokens) + draw.unread
+    reach = length if params.repeat_last_n is None or params.repeat_last_n < 0 else min(params.repeat_last_n, length)
+    counts_output = bool(params.presence_penalty or params.frequency_penalty)
+    return reach * (params.repetition_penalty not in (None, 1)), max(draw.generated, 0) * counts_output
+
+
+def noise(draw: Draw, vocabulary: int) -> NDArray[np.float32]:
+    """It depends on the request's seed and length alone, so whatever shares its batch has no effect."""
+    bits = shake_128(f"{draw.seed} {draw.generated}".encode()).digest(4 * noise_width(vocabulary))
+    return (-1 / np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)).astype(np.float32)
+
+
+def check_best_score(score: float, position: int) -> None:
+    if not score > RULED_OUT / 2:
+        raise StepError(
+            f"No token can be drawn at position {position}: the best score is {'nan' if math.isnan(score) else '-inf'}."
+            " NaN means bad weights or, in float16, an overflow that bfloat16 avoids; -inf, that all were ruled out."
+        )
+
+
+def penalise(logits: Scores, draw: Draw) -> Scores:
+    """The logits themselves if nothing applies, or else a copy."""
+    params, banned, (repeated, generated) = draw.params, draw.banned, penalised_counts(draw)
+    if not (repeated or generated or params.logit_bias or banned):
+        return logits
+    scores = logits.copy()
+    if repeated:
+        seen, penalty = np.array(draw.tokens[-repeated:], np.intp), np.float32(params.repetition_penalty)
+        own = scores[seen]
+        scores[seen] = np.where(own < 0, own * penalty, own / penalty)
+    if generated:
+        seen, times = np.unique(np.array(draw.tokens[-generated:], np.intp), return_counts=True)
         scores[seen] -= params.presence_penalty + params.frequency_penalty * times
     for token, bias in (params.logit_bias or {}).items():
         scores[token] += bias
-    for token in draw.banned:
+    for token in banned:
         if 0 <= token < len(scores):
             scores[token] = -np.inf
     return scores
 
 
 def warp(scores: Scores, params: SamplingParams) -> Scores:
-    """Tokens that are left out get minus infinity."""
-    if _is_greedy(params):
+    """As transformers reports them: over the temperature, and minus infinity for tokens that are left out."""
+    if is_greedy(params) or not np.isfinite(top := scores.max()):
         return scores
-    scores = scores / np.float32(params.temperature)
-    top_k, top_p, floor = params.top_k or 0, params.top_p or 1, -np.inf
-    if 0 < top_k < len(scores):
-        floor = np.partition(scores, -top_k)[-top_k]
-    if top_p < 1 and np.isfinite(scores.max()):
-        ranked = np.sort(scores[scores >= floor])[::-1]
-        mass = np.cumsum(np.exp(ranked - ranked[0]), dtype=np.float64)
-        floor = ranked[np.searchsorted(mass, top_p * mass[-1])]
-    if params.min_p:
-        floor = max(floor, scores.max() + np.log(np.float32(params.min_p)))
-    return np.where(scores < floor, np.float32(-np.inf), scores)
+    ids, warped = _filter(scores, top, params).ids, scores / np.float32(params.temperature)
+    if ids is None:
+        return warped
+    kept = np.full_like(scores, -np.inf)
+    kept[ids] = warped[ids]
+    return kept
 
 
 def pick(scores: Scores, draw: Draw) -> int:
-    """A draw depends on the request's seed and length alone, so whatever shares its batch has no effect."""
     best = int(scores.argmax())  # NaN counts as the largest
-    if np.isnan(scores[best]) or scores[best] == -np.inf:
-        raise StepError(
-            f"No token can be drawn at position {len(draw.tokens)}: the best score is {scores[best]}. NaN means bad "
-            "weights or, in float16, an overflow that bfloat16 avoids; -inf, that every token was ruled out."
-        )
-    if _is_greedy(draw.params) or scores[best] == np.inf:
+    check_best_score(top := float(scores[best]), len(draw.tokens))
+    if is_greedy(draw.params) or top == math.inf:
         return best
-    mass = np.cumsum(np.exp(scores - scores[best]), dtype=np.float64)
-    uniform = random.Random(f"{draw.seed} {len(draw.tokens) - draw.prompt_length}").random()
-    return int(np.searchsorted(mass, uniform * mass[-1], side="right"))
+    (ids, weights), luck = _filter(scores, top, draw.params), noise(draw, len(scores))
+    if ids is None:
+        whole = len(weights) - len(weights) % LANES
+        lane_weights = weights[:whole].reshape(-1, LANES).sum(0)
+        lane_weights[: len(weights) - whole] += weights[whole:]
+        lane = int((lane_weights * luck[:LANES]).argmax())
+        own = weights[lane::LANES]
+        return lane + LANES * int((own * luck[LANES : LANES + len(own)]).argmax())
+    places, lanes = np.divmod(ids, LANES)
+    won = lanes == (np.bincount(lanes, weights, LANES) * luck[:LANES]).argmax()
+    return int(ids[(weights * luck[LANES:][places] * won).argmax()])
 
 
-def _is_greedy(params: SamplingParams) -> bool:
-    return (params.temperature or 0) < _COLDEST or params.top_p == 0
+@np.errstate(over="ignore")
+def _filter(scores: Scores, top: float, params: SamplingParams) -> _Kept:
+    """Each filter keeps what ties with the last token that it keeps. Nothing as long as the vocabulary is sorted."""
+    top_k, top_p, least = params.top_k or 0, params.top_p or 1, params.min_p or 0
+    ids = _best(scores, top_k) if 0 < top_k < len(scores) else None
+    weights = (scores if ids is None else scores[ids]) - np.float32(top)
+    weights /= np.float32(params.temperature)
+    np.exp(weights, out=weights)
+    if top_p < 1:
+        total = float(weights.sum())
+        # All the lighter tokens together weigh less than what top_p leaves out.
+        own = np.flatnonzero(weights >= (1 - top_p) * total / len(weights) / 2)
+        ids, weights = own if ids is None else ids[own], weights[own]
+        ranked = np.sort(weights)[::-1]
+        last = int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total))
+        least = max(least, ranked[min(last, len(ranked) - 1)])
+    if not least:
+        return _Kept(ids, weights)
+    own = np.flatnonzero(weights >= least)
+    return _Kept(own if ids is None else ids[own], weights[own])
+
+
+def _best(scores: Scores, count: int) -> NDArray[np.intp]:
+    """The ids of so many of the best, and of those that tie with the last, in the order of the ids."""
+    whole = len(scores) - len(scores) % _COLUMNS
+    bounds = scores[:whole].reshape(-1, _COLUMNS).max(0) if whole and count <= _COLUMNS else scores
+    ids = np.flatnonzero(scores >= np.partition(bounds, -count)[-count])
+    own = scores[ids]
+    return ids[own >= np.partition(own, -count)[-count]]
 
 
 def _logprobs(logits: Scores, token: int, count: int) -> dict[int, float]:
     """Under the model's own distribution, before penalties and filters."""
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    best = np.argpartition(-logprobs, min(count, len(logits) - 1))[:count]
-    return {int(id_): float(logprobs[id_]) for id_ in (token, *best[np.argsort(-logprobs[best])])}
+    top = logits.max()
+    normaliser = top + np.log(np.exp(logits - top).sum())
+    best = _best(logits, min(count, len(logits))) if count else np.empty(0, np.intp)
+    ranked = best[np.argsort(-logits[best], kind="stable")[:count]]
+    return {int(id_): float(logits[id_] - normaliser) for id_ in (token, *ranked)}

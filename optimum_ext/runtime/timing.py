@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from ..configs.neuron_config import NeuronConfig
+from ..engine.engine import Engine
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
 from .model import NeuronModelForCausalLM
@@ -45,14 +46,21 @@ def time_batch(model: NeuronModelForCausalLM, batch: int, prompt: int, new: int,
     params = SamplingParams(max_tokens=new, temperature=0, ignore_eos=True)
     firsts, gaps = [], []
     for _ in range(1 + runs):
-        unanswered = {engine.add_request(random.choices(vocabulary, k=prompt), params) for _ in range(batch)}
+        counts = {engine.add_request(random.choices(vocabulary, k=prompt), params): 0 for _ in range(batch)}
         started = time.perf_counter()
-        while unanswered:
-            unanswered -= {output.request_id for output in engine.step()}
-        answered, tokens = time.perf_counter(), 0
+        while not all(counts.values()):
+            _step(engine, counts)
+        answered, before = time.perf_counter(), sum(counts.values())
         while engine.has_unfinished():
-            tokens += len(engine.step())
+            _step(engine, counts)
         firsts.append(answered - started)
-        gaps.append((time.perf_counter() - answered) * batch / tokens)
+        gaps.append((time.perf_counter() - answered) * batch / (batch * new - before))
     first, gap = median(firsts[1:]), median(gaps[1:])
     return Timing(batch, first, gap, batch * prompt / first, batch / gap)
+
+
+def _step(engine: Engine, counts: dict[int, int]) -> None:
+    for output in engine.step():
+        if output.error:
+            raise output.error
+        counts[output.request_id] = len(output.token_ids)

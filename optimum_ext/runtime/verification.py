@@ -9,13 +9,10 @@ import torch
 from torch import Tensor
 
 from .._progress import track
-from ..backends.backend import Backend
-from ..engine.core import Core
-from ..engine.executor import Row, Want
+from ..engine.executor import Limits, Row, Want
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import CheckpointError, InputError, ValidationError
-from ..export.plan import Plan
 from ..validation.comparison import Comparison, Report
 from ..validation.finding import find_reference
 from ..validation.origin import Whereabouts
@@ -23,42 +20,44 @@ from ..validation.probe import Case
 from ..validation.reference import Reference
 from ..validation.transformers_model import NoReferenceError
 from .batches import Batch
-from .executor import LocalExecutor, limits_of
-from .weights import PlacedWeights
+from .executor import limits_of
+from .loaded import Loaded
+from .sampler import sample
 
 _WEAK_TOLERANCE = 0.5
 
 
 @dataclass(frozen=True)
 class Verifier:
-    plan: Plan
-    backend: Backend
-    weights: PlacedWeights
+    loaded: Loaded
 
     def verify(self, tokenizer: Any, given: Whereabouts, max_length: int) -> Report:
         """The whole check. It is an error to have no reference."""
         if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 1:
             raise InputError(f"max_length={max_length!r} is not valid: it should be a whole number from 1 up.")
         try:
-            return self._check(find_reference(self.plan, tokenizer, given, max_length))
+            return self._check(find_reference(self.loaded.plan, tokenizer, given, max_length))
         except NoReferenceError as cause:
-            raise CheckpointError(f"{self.plan.source.label} can't be verified: {cause}.") from cause
+            raise CheckpointError(f"{self.loaded.plan.source.label} can't be verified: {cause}.") from cause
 
     def validate(self, reference: Reference) -> Report:
         """The short check of an export."""
         return self._check(reference, " Nothing was written; disable_validation skips this check.")
 
     def _check(self, reference: Reference, advice: str = "") -> Report:
-        plan, comparison, size = self.plan, Comparison(reference, self.plan.decoder), self.plan.config.batch_size
-        dropless = replace(plan, config=plan.config.model_copy(update={"capacity_factor": None}))
+        loaded = self.loaded.with_settings(is_prefix_caching=False, async_mode=False)  # every token is to be seen
+        comparison, size = Comparison(reference, loaded.plan.decoder), loaded.plan.config.batch_size
+        dropless = loaded.with_settings(capacity_factor=None)
         cases, dropped_share = [case for case in reference.probe.cases if not case.undropped], None
         for first in track(range(0, len(cases), size), "Checking logits"):
-            _Run(self, dropless, reference, comparison).force(cases[first : first + size])
+            _Run(dropless, reference, comparison).force(cases[first : first + size])
         for case in reference.probe.cases[len(cases) :]:
-            dropped_share = _Run(self, plan, reference, comparison).encode_capped(case)
+            dropped_share = _Run(loaded, reference, comparison).encode_capped(case)
         report = comparison.report(dropped_share)
         if not report.passed:
             raise ValidationError(f"{report}{advice}", report)
+        if loaded.plan.config.on_device_sampling:
+            _check_sampling_head(dropless, reference.probe.sequences[cases[0].sequence][: cases[0].prompt], advice)
         if report.tolerance > _WEAK_TOLERANCE:
             warnings.warn(
                 f"Rounding to {reference.dtype} changes this model's logits so much, in transformers too, that the "
@@ -68,17 +67,38 @@ class Verifier:
         return report
 
 
+def _limits_for(loaded: Loaded, longest: int) -> Limits:
+    """One more position, so that the last one is run: a sequence's final token is never fed back."""
+    limits = limits_of(loaded.plan)
+    return replace(limits, pages=limits.batch_size * -(-longest // limits.page_size), sequence_length=longest + 1)
+
+
+def _check_sampling_head(loaded: Loaded, prompt: list[int], advice: str) -> None:
+    """The device's draw against the host's, from the logits that were just checked."""
+    core = loaded.new_core(_limits_for(loaded, len(prompt)))
+    penalties: dict[str, Any] = {"repetition_penalty": 1.3, "logit_bias": {prompt[0]: 1.0}}
+    params = SamplingParams(max_tokens=1, temperature=0.9, top_p=0.95, logprobs=0, **penalties)
+    device, host = (core.create(prompt, params, want=want) for want in (Want.TOKEN, Want.LAST_LOGITS))
+    for request in (device, host):  # each alone, so that both take the same kernels
+        core.add([request])
+        core.run([request])
+    expected = sample(host.logits.numpy(), host.draw())
+    core.close()
+    (drawn,), (wanted,) = device.logprobs, expected.logprobs
+    if drawn.keys() != wanted.keys() or any(not abs(drawn[token] - wanted[token]) < 1e-3 for token in drawn):
+        raise ValidationError(
+            f"On-device sampling draws {drawn}, as a token and its log-probability, but the host {wanted}. "
+            f"Use on_device_sampling=False.{advice}"
+        )
+
+
 class _Run:
     """Some cases in one batch, on the model's graphs and weights but in a new KV pool, which holds nothing to find."""
 
-    def __init__(self, verifier: Verifier, plan: Plan, reference: Reference, comparison: Comparison) -> None:
+    def __init__(self, loaded: Loaded, reference: Reference, comparison: Comparison) -> None:
         self._sequences, self._comparison = reference.probe.sequences, comparison
-        self._last_stage = len(plan.decoder.blocks)
-        limits = limits_of(plan)
-        longest = max(map(len, self._sequences))
-        # One more position, so that the last one is run: a sequence's final token is never fed back.
-        limits = replace(limits, pages=limits.batch_size * -(-longest // limits.page_size), sequence_length=longest + 1)
-        self._core = Core(LocalExecutor(plan, verifier.backend, verifier.weights, limits, self._tap), limits)
+        self._last_stage = len(loaded.plan.decoder.blocks)
+        self._core = loaded.new_core(_limits_for(loaded, max(map(len, self._sequences))), self._tap)
         self._cases: dict[Request, Case] = {}
 
     def force(self, cases: Sequence[Case]) -> None:
@@ -99,16 +119,17 @@ class _Run:
         """Returns the share of assignments that were dropped."""
         request = self._add(case, Want.ALL_LOGITS)
         self._core.run([request])
-        self._comparison.see_logits(case, request.logits[: case.undropped])
+        self._comparison.see_logits(case, request.logits[0][: case.undropped])
         self._core.close()
-        return self._core.dropped / self._core.assignments
+        return self._core.stats.dropped_share
 
     def _add(self, case: Case, want: Want) -> Request:
         prompt = self._sequences[case.sequence][: case.prompt]
         # What a prompt has no room for is added as if it had been generated, and is encoded in chunks.
         first = min(len(prompt), self._core.limits.max_context_length)
         params = SamplingParams(max_tokens=len(prompt) - first + case.steps + 1)
-        request = self._core.add(prompt[:first], params, (), 0, want)
+        request = self._core.create(prompt[:first], params, want=want)
+        self._core.add([request])
         for token in prompt[first:]:
             self._core.append(request, token)
         self._cases[request] = case
@@ -116,8 +137,8 @@ class _Run:
 
     def _tap(self, stage: int, hidden: Tensor, rows: Sequence[Row], batch: Batch) -> None:
         cases = {id(request.tokens): case for request, case in self._cases.items()}
-        for row, offset, wanted in zip(rows, batch.rows.offset.tolist(), batch.logit_ranges, strict=False):
-            case, end = cases[id(row.draw.tokens)], row.start + len(row.tokens)
+        for row, offset, wanted in zip(rows, batch.offsets, batch.logit_ranges, strict=True):
+            case, end = cases[id(row.draw.tokens)], row.end
             own = (
                 range(offset, offset + len(row.tokens))
                 if stage < self._last_stage

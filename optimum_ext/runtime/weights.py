@@ -1,12 +1,14 @@
 """A model's weights in memory, as its back end lays them out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from .._progress import track
+from ..artifact.manifest import digest
+from ..artifact.tensors import digest_tensor
 from ..backends.backend import Backend
 from ..backends.memory import host_memory
 from ..errors import DeviceError, OptimumExtError
@@ -35,11 +37,17 @@ class PlacedWeights:
         self._plan, self._backend = plan, backend
         self._placed: dict[Weight, Tensor] = {}
         self._homes: dict[Stored, tuple[Weight, int, range]] = {}
+        digests: dict[str, str] = {}
+
+        def read(part: Stored) -> Tensor:
+            digests[part.name] = digest_tensor(tensor := tensors.read(part))
+            return tensor
+
         weights = dict.fromkeys(weight for stage in plan.decoder.stages for weight in stage.declared)
         # A weight is held twice while it is placed, so the largest go first, when little else is in memory.
         for weight in track(sorted(weights, key=lambda weight: -torch.Size(weight.shape).numel()), "Loading weights"):
             try:
-                self._placed[weight] = backend.place(_pieces(weight, tensors), plan.operand(weight))
+                self._placed[weight] = backend.place(_pieces(weight, read), plan.operand(weight))
             except OptimumExtError:
                 raise
             except (OSError, MemoryError, torch.OutOfMemoryError) as cause:
@@ -51,6 +59,8 @@ class PlacedWeights:
             for index, part in enumerate(weight.parts):
                 self._homes[part] = weight, index, range(first, first + part.shape[0])
                 first += 0 if weight.stacked else part.shape[0]
+        # The same for a checkpoint and its artifacts. Saved prefixes hold it, so it must never change its meaning.
+        self.digest = digest("".join(f"{name} {digests[name]}\n" for name in sorted(digests)).encode())
 
     def of(self, stage: AnyStage) -> Weights:
         return tree_map(self._placed.__getitem__, stage.weights)
@@ -62,7 +72,7 @@ class PlacedWeights:
         return self._backend.restore(placed, self._plan.operand(weight), rows)
 
 
-def _pieces(weight: Weight, tensors: CheckedTensors) -> Iterator[Tensor]:
+def _pieces(weight: Weight, read: Callable[[Stored], Tensor]) -> Iterator[Tensor]:
     if weight.stacked or len(weight.parts) == 1:
-        return map(tensors.read, weight.parts)
-    return iter([torch.cat([tensors.read(part) for part in weight.parts])])
+        return map(read, weight.parts)
+    return iter([torch.cat([read(part) for part in weight.parts])])

@@ -70,7 +70,7 @@ def test_a_damaged_cache_entry_is_built_again(tmp_path, monkeypatch):
 
 def test_a_step_neither_copies_the_pool_nor_touches_pages_that_are_not_in_use(llama):
     model = load(llama, pa_num_blocks=100_000)
-    pool_bytes = model._core._executor.kv[0].nbytes
+    pool_bytes = model._core.executor.kv[0].nbytes
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, resident_bytes()
     model.generate(prompt(6), max_new_tokens=3)
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before[0]
@@ -81,7 +81,7 @@ def test_a_step_neither_copies_the_pool_nor_touches_pages_that_are_not_in_use(ll
 def test_a_bad_index_inside_a_compiled_graph_is_an_error_and_leaves_the_threads_as_they_were(model):
     threads = torch.get_num_threads()
     with pytest.raises(errors.StepError, match=r"block graph failed.*a slot is out of range"):
-        model._core._executor.step([Row([5], 0, 1, [10**6], Want.NOTHING, None)])
+        model._core.executor.launch([Row([5], 0, 1, [10**6], Want.NOTHING, None)], None)
     assert torch.get_num_threads() == threads
 
 

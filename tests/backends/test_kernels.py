@@ -14,6 +14,7 @@ from optimum_ext import errors, ops
 from optimum_ext.artifact.cache import CompileCache
 from optimum_ext.backends.cpu.kernels import SOURCES, Kernels, build_kernels
 from optimum_ext.backends.cpu.toolchain import find_compiler, runnable_instruction_sets, source_digest
+from optimum_ext.ops.sampling import noise_width
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 INSTRUCTION_SETS, EMULATED = runnable_instruction_sets(), "emulated_avx512"
@@ -271,3 +272,29 @@ def attention(**changes):
 def test_a_bad_shape_or_index_is_an_error_not_a_crash(kernels, call, message):
     with pytest.raises(errors.StepError, match=message):
         kernels.call(*call)
+
+
+@pytest.mark.usefixtures("threads")
+@settings(max_examples=40)
+@given(rows=st.integers(1, 5), vocabulary=st.integers(1, 700), most=st.integers(1, 300), seed=st.integers(0, 99))
+def test_drawing_tokens_equals_its_portable_form(kernels, rows, vocabulary, most, seed):
+    generator, most = torch.Generator().manual_seed(seed), min(most, vocabulary)
+
+    def pick(*options):
+        return torch.tensor(options)[torch.randint(len(options), (rows,), generator=generator)]
+
+    def ids(width):
+        return torch.randint(vocabulary, (rows, width), generator=generator, dtype=torch.int32)
+
+    filters = pick(0, 0.7), pick(1.0, most), pick(1, 0.8), pick(0, 0.1)
+    values = torch.stack((*filters, pick(1, 1.3), pick(0, 0.5), pick(0, -0.2)), dim=1)
+    counts = torch.stack((pick(0, 9), pick(0, 4), pick(-1, 0, most)), dim=1).int()
+    noise = 1 / torch.empty(rows, noise_width(vocabulary)).exponential_(generator=generator)
+    logits, biases = 3 * torch.randn(rows, vocabulary, generator=generator), random(rows, 2) * pick(0, 1)[:, None]
+    arguments = logits, values, counts, ids(9), ids(2), biases, noise, most
+    torch.testing.assert_close(
+        kernels.call(ops.draw_tokens, *arguments), ops.draw_tokens(*arguments), atol=1e-4, rtol=0
+    )
+    arguments[3][0, 0] = vocabulary
+    with pytest.raises(errors.StepError, match="a token is out of range"):
+        kernels.call(ops.draw_tokens, *arguments)

@@ -9,21 +9,11 @@ from xml.etree import ElementTree
 import pytest
 
 from optimum_ext import NeuronConfig, NxDNeuronConfig
-from optimum_ext.cli.main import main
 from optimum_ext.engine.core import Core
 from optimum_ext.runtime import timing
 from tests.checkpoints import edit_json, edit_tensors
 
 OPTIMUM_CLI = Path(sys.executable).with_name("optimum-cli")
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        return main([str(argument) for argument in arguments]), *capsys.readouterr()
-
-    return run
 
 
 def continuation(model, reference, text, count):
@@ -49,7 +39,7 @@ def test_beside_optimum_neuron_nothing_is_registered(tmp_path, python):
     assert (done.returncode, "neuron" in done.stdout) == (0, False)
 
 
-@pytest.mark.parametrize("command", ["export", "generate", "verify", "benchmark"])
+@pytest.mark.parametrize("command", ["export", "generate", "chat", "verify", "benchmark"])
 def test_help_lists_every_setting_and_loads_no_torch(command, python):
     for program in (("-m", "optimum_ext"), (OPTIMUM_CLI, "neuron")):
         done = python("-X", "importtime", *program, command, "--help")
@@ -183,3 +173,18 @@ def test_a_signal_while_writing_leaves_nothing(number, llama, tmp_path):
         process.send_signal(number)
         assert "Traceback" not in process.communicate()[1]
     assert (process.returncode, list(tmp_path.iterdir())) == (128 + number, [])
+
+
+def test_generate_lists_the_prompt_and_traces_its_steps(cli, llama, draft, model, reference, tmp_path):
+    flags = ["--verbose_prompt", "--trace", tmp_path / "new" / "trace.json", "--draft_model", draft, "--json"]
+    code, out, err = cli("generate", "-m", llama, "--prompt", "a\n", "--max_new_tokens", 9, *flags)
+    report, events = json.loads(out), json.loads((tmp_path / "new" / "trace.json").read_text())["traceEvents"]
+    assert (code, report["text"]) == (0, continuation(model, reference, "a\n", 9))
+    ids = model.tokenizer.encode("a\n")
+    assert f"3 tokens:\n{ids[0]:7}  '<s>'\n{ids[1]:7}  'a'\n{ids[2]:7}  '\\n'\n" in err
+    steps = [event for event in events if event["name"] == "step"]
+    assert len(steps) == 9 - report["accepted_tokens"] < 9
+    for event in [event for event in events if event["name"] in ("schedule", "draft", "blocks", "head", "sample")]:
+        assert any(step["ts"] <= event["ts"] <= step["ts"] + step["dur"] - event["dur"] for step in steps)
+    assert sum(event["args"].get("tokens", 0) for event in events) == 3 + len(steps) - 1 + report["draft_tokens"]
+    assert cli("generate", "-m", "./absent", "--prompt", "a", "--trace", tmp_path)[0] == 2

@@ -1,95 +1,129 @@
-"""The step loop without a model: the executor here keeps token ids in its pages, and sums what it finds."""
+"""What each step holds, with the executor of fake.py. A step is listed as each row's first position and length."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from optimum_ext import SamplingParams, errors
-from optimum_ext.engine.core import Core
-from optimum_ext.engine.executor import Limits, Outcome, Want
-
-PAGE = 4
+from optimum_ext.engine.request import Request
+from tests.engine.fake import BREAKS_ITS_ROW, BREAKS_THE_STEP, add, continuation, engine_of, start
 
 
-def next_token(tokens):
-    return sum(position * token for position, token in enumerate(tokens, 1)) % 97
-
-
-def continuation(tokens, count):
-    for _ in range(count):
-        tokens = [*tokens, next_token(tokens)]
-    return tokens
-
-
-class Adder:
-    def __init__(self):
-        self.slots, self.steps = {}, []
-
-    def step(self, rows):
-        self.steps.append([(row.start, len(row.tokens)) for row in rows])
-        for row in rows:
-            for position, token in enumerate(row.tokens, row.start):
-                self.slots[row.pages[position // PAGE], position % PAGE] = token
-        return [self.answer(row) for row in rows]
-
-    def answer(self, row):
-        token = next_token(self.slots[row.pages[i // PAGE], i % PAGE] for i in range(row.start + len(row.tokens)))
-        return {Want.TOKEN: Outcome(token), Want.LAST_LOGITS: Outcome(logits=token)}.get(row.want, Outcome())
-
-
-def start(lengths, batch_size=2, continuous=True, pages=100, want=Want.TOKEN):
-    executor = Adder()
-    core = Core(executor, Limits(batch_size, continuous, 24, 12, pages, PAGE, 97))
-    prompts = [(list(range(seed, seed + prompt)), new) for seed, (prompt, new) in enumerate(lengths)]
-    return core, executor, [core.add(ids, SamplingParams(max_tokens=new), (), 0, want) for ids, new in prompts]
-
-
-@given(
-    lengths=st.lists(st.tuples(st.integers(1, 12), st.integers(1, 12)), min_size=1, max_size=8),
-    batch_size=st.integers(1, 4),
-    continuous=st.booleans(),
-    pages=st.integers(6, 12),
-    steered=st.booleans(),
-)
-def test_every_request_ends_as_if_alone_and_every_page_comes_back(lengths, batch_size, continuous, pages, steered):
-    core, executor, requests = start(
-        lengths, batch_size, continuous, pages, Want.LAST_LOGITS if steered else Want.TOKEN
-    )
-    expected = [continuation(request.tokens, new) for request, (_, new) in zip(requests, lengths, strict=True)]
-    for _ in range(2000):
-        live = [request for request in requests if not request.finish_reason]
-        if all(request.is_waiting_for_owner for request in live):
-            for request in live:
-                core.append(request, request.logits)
-        core.step()
-        held = [page for request in requests for page in request.pages]
-        assert len(set(held)) == len(held) == pages - core.scheduler.pool.free
-        if not live:
-            break
-    assert [request.tokens for request in requests] == expected
-    assert core.scheduler.pool.free == pages
-    assert all(len(rows) <= batch_size and all(size <= 12 for _, size in rows) for rows in executor.steps)
+def run(core, lengths):
+    requests = [add(core, [seed % 7] * prompt, new) for seed, (prompt, new) in enumerate(lengths)]
+    core.run(requests)
+    for request, (prompt, new) in zip(requests, lengths, strict=True):
+        assert request.new_tokens == continuation(request.tokens[:prompt], new)
 
 
 def test_with_continuous_batching_a_request_takes_a_freed_row_at_once():
-    core, executor, requests = start([(3, 1), (4, 3), (5, 1)])
-    core.run(requests)
+    core, executor = start()
+    run(core, [(3, 1), (4, 3), (5, 1)])
     assert executor.steps == [[(0, 3), (0, 4)], [(4, 1), (0, 5)], [(5, 1)]]
 
 
 def test_without_it_a_batch_ends_before_the_next_begins():
-    core, executor, requests = start([(3, 1), (4, 3), (5, 1)], continuous=False)
-    core.run(requests)
+    core, executor = start(continuous_batching=False)
+    run(core, [(3, 1), (4, 3), (5, 1)])
     assert executor.steps == [[(0, 3), (0, 4)], [(4, 1)], [(5, 1)], [(0, 5)]]
 
 
+def test_chunks_go_in_order_under_the_budget_while_others_generate():
+    core, executor = start(batch_size=3, chunk=5, budget=5)
+    run(core, [(2, 4), (11, 1), (3, 1)])
+    assert executor.steps == [[(0, 2)], [(2, 1), (0, 5)], [(3, 1), (5, 5)], [(4, 1), (10, 1), (0, 3)]]
+
+
+def test_beyond_batch_size_sequences_take_turns():
+    core, executor = start(batch_size=1, max_batch_size=2)
+    run(core, [(2, 3), (5, 3), (7, 1)])
+    assert executor.steps == [[(0, 2), (0, 5)], [(2, 1)], [(5, 1)], [(3, 1)], [(6, 1), (0, 7)]]
+
+
 def test_when_pages_run_out_the_later_request_is_computed_again():
-    core, executor, requests = start([(8, 3), (8, 3)], pages=4)
-    core.run(requests)
+    core, executor = start(pages=4, budget=16)
+    run(core, [(8, 3), (8, 3)])
     assert executor.steps == [[(0, 8), (0, 8)], [(8, 1)], [(9, 1)], [(0, 9)], [(9, 1)]]
-    assert core.scheduler.preemptions == 1
+    assert core.stats.preemptions == 1
+
+
+def test_a_short_request_does_not_pass_one_that_waits_for_pages():
+    core, executor = start(batch_size=3, pages=4, budget=24)
+    run(core, [(6, 2), (11, 1), (2, 1)])
+    assert executor.steps == [[(0, 6)], [(6, 1)], [(0, 11), (0, 2)]]
 
 
 def test_a_request_that_could_never_fit_is_refused():
     with pytest.raises(errors.InputError, match=r"KV for 9 tokens.*pa_num_blocks=2.*pa_num_blocks=3"):
-        start([(8, 2)], pages=2)
+        run(start(pages=2)[0], [(8, 2)])
+
+
+def test_with_overlap_a_step_is_launched_before_the_last_is_read_and_none_past_the_end():
+    core, executor = start(overlap=True)
+    run(core, [(3, 3)])
+    assert executor.log == [("launch", 1), ("launch", 2), ("read", 1), ("launch", 3), ("read", 2), ("read", 3)]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_requests_that_arrive_together_compute_their_common_pages_once(overlap):
+    core, executor = start(batch_size=3, prefix_caching=True, budget=36, overlap=overlap)
+    requests = [add(core, [1] * 8 + [last], 4) for last in range(3)]
+    while not all(request.new_tokens for request in requests):
+        core.step()
+    assert [request.cached_tokens for request in requests] == [0, 8, 8]
+    assert [row for rows in executor.steps for row in rows if row[1] > 1] == [(0, 9)]
+    assert core.stats.total_pages - core.stats.free_pages <= 2 + 3
+
+
+def test_the_page_that_was_used_longest_ago_is_evicted_and_a_prefix_loses_its_end_first():
+    core, _ = start(pages=5, prefix_caching=True)
+
+    def cached(token, length=9):
+        core.run([request := add(core, [token] * length, 1)])
+        return request.cached_tokens
+
+    assert [cached(1), cached(2), cached(1), cached(3, 5)] == [0, 0, 8, 0]
+    assert (core.stats.evictions, core.stats.free_pages) == (1, 5)
+    assert [cached(1), cached(2)] == [8, 4]
+
+
+def test_a_pinned_prefix_is_never_evicted_and_takes_room_only_from_those_who_do_not_share_it():
+    core, _ = start(pages=4, prefix_caching=True)
+    assert core.pin([1] * 9, core.compute_kv([1] * 9)) == 8
+    run(core, [(5, 4), (6, 3), (7, 2)])
+    core.run([request := add(core, [1] * 10, 7)])
+    assert (request.cached_tokens, request.new_tokens) == (8, continuation([1] * 10, 7))
+    assert (core.stats.pinned_pages, core.stats.free_pages) == (2, 2)
+    with pytest.raises(errors.InputError, match=r"KV for 9 tokens.*holds 8 beside the 2 pages.*pa_num_blocks=5"):
+        add(core, [2] * 9, 1)
+
+
+def test_a_pin_is_refused_that_would_leave_a_waiting_request_no_room():
+    core, _ = start(pages=4)
+    kv = core.compute_kv([1] * 9)
+    add(core, [2] * 9, 1)
+    with pytest.raises(errors.InputError, match="requests that haven't ended"):
+        core.pin([1] * 9, kv)
+    assert core.stats.pinned_pages == 0
+
+
+@pytest.mark.parametrize("settings", [{}, {"overlap": True}, {"overlap": True, "fails_late": True}])
+@pytest.mark.parametrize("poison", [BREAKS_THE_STEP, BREAKS_ITS_ROW])
+def test_a_request_that_fails_harms_no_other(poison, settings):
+    core, _ = start(batch_size=3, **settings)
+    with pytest.warns(UserWarning, match="Prompt 1 failed.*broke"):
+        outputs = engine_of(core).generate([[1, 2], [3, poison], [4, 5]], SamplingParams(max_tokens=5))
+    assert [output.token_ids for output in outputs] == [continuation([1, 2], 5), [], continuation([4, 5], 5)]
+    assert (outputs[1].finish_reason, type(outputs[1].error)) == ("error", errors.StepError)
+    assert core.stats.free_pages == core.stats.total_pages
+
+
+def test_a_step_does_not_look_at_those_that_wait(monkeypatch):
+    core, _ = start()
+    engine = engine_of(core)
+    for _ in range(1000):
+        engine.add_request([1, 2], SamplingParams(max_tokens=5))
+    seen = set()
+    monkeypatch.setattr(
+        Request, "__getattribute__", lambda self, name: seen.add(id(self)) or object.__getattribute__(self, name)
+    )
+    engine.step()
+    assert len(seen) == 2

@@ -9,12 +9,14 @@ import torch
 from torch.nn.functional import silu
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
-from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, prompt
+from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, prompt, reference_steps
 from tests.families import LONGROPE, build_family
 
 
 class Capped:
     """Called as a model of transformers. A sequence's prompt is the longest of `prompts` that it starts with."""
+
+    chunk = 10**6
 
     def __init__(self, model, factor, prompts, renormalises):
         self.model, self.factor, self.prompts, self.renormalises = model, Fraction(str(factor)), prompts, renormalises
@@ -29,9 +31,11 @@ class Capped:
 
     def mixture(self, layer, hidden):
         count, top_k = len(layer.gate.weight), self.model.config.num_experts_per_tok
-        capacity = min(self.length, math.ceil(self.length * top_k * self.factor / count))
-        taken, result = [0] * count, torch.zeros_like(hidden)
+        result = torch.zeros_like(hidden)
         for position, x in enumerate(hidden[0]):
+            if position % self.chunk == 0:
+                size, taken = min(self.chunk, self.length - position), [0] * count
+                capacity = min(size, math.ceil(size * top_k * self.factor / count))
             weights, experts = (layer.gate.weight @ x).softmax(0).topk(top_k)
             kept = dict(zip(experts.tolist(), weights, strict=True))
             for expert in experts.tolist() if position < self.length else ():
@@ -94,6 +98,26 @@ def test_a_preempted_request_is_capped_as_it_first_was(load, tmp_path):
     with pytest.warns(UserWarning, match="encoded again"):
         assert_each_row_as_if_alone(model, reference, prompts, count=12)
     assert model.engine.stats.preemptions > 0
+
+
+@pytest.mark.parametrize("settings", [{}, {"speculation_length": 2}])
+def test_a_preempted_request_that_has_outgrown_max_context_length(settings, load, tmp_path):
+    prompts = [prompt(9), torch.full((1, 10), 9)]
+    reference = capped_mixtral(tmp_path, 0.8, prompts)
+    sizes = {"max_context_length": 10, "sequence_length": 40, "pa_block_size": 4, "pa_num_blocks": 11}
+    engine = load(tmp_path, batch_size=2, capacity_factor=0.8, **sizes, **settings).engine
+    outputs = engine.generate([ids[0] for ids in prompts], SamplingParams(max_tokens=24, ignore_eos=True))
+    assert [output.token_ids for output in outputs] == [reference_steps(reference, ids, 24)[0] for ids in prompts]
+    assert engine.stats.preemptions > 0
+
+
+def test_each_chunk_has_its_own_capacity_wherever_its_steps_fall(load, tmp_path):
+    prompts = [prompt(21), prompt(3), prompt(34)]
+    reference = capped_mixtral(tmp_path, 0.8, prompts)
+    reference.chunk = 10
+    model = load(tmp_path, batch_size=3, sequence_length=64, capacity_factor=0.8, prefill_chunk_size=10)
+    assert_each_row_as_if_alone(model, reference, prompts)
+    assert model.verify().passed
 
 
 def test_crossing_longropes_threshold_drops_no_generated_token(load, tmp_path):

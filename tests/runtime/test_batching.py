@@ -35,7 +35,7 @@ def test_prompts_too_long_to_share_one_call_all_run(load, llama, reference):
 
 def test_a_small_pool_with_stale_nan_preempts_and_changes_nothing(load, llama, reference):
     model = load(llama, batch_size=3, pa_block_size=4, pa_num_blocks=7, sequence_length=32, max_context_length=10)
-    for pool in model._core._executor.kv:
+    for pool in model._core.executor.kv:
         pool.fill_(torch.nan)
     with pytest.warns(UserWarning, match="rows advance together.*pa_num_blocks"):
         assert_each_row_as_if_alone(model, reference, [prompt(length) for length in (9, 7, 8)], count=12)

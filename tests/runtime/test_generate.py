@@ -138,7 +138,7 @@ def test_without_a_mask_a_pad_token_that_is_not_eos_is_padding(model, reference)
         ({"generation_config": GenerationConfig(no_repeat_ngram_size=2)}, "no_repeat_ngram_size=2"),
         ({"bad_words_ids": [[EOS]]}, "bad_words_ids"),
         ({"assistant_model": object()}, "assistant_model"),
-        ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
+        ({"prompt_lookup_num_tokens": -3}, "prompt_lookup_num_tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -13,6 +13,7 @@ from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.cli.main import main
 from optimum_ext.modeling.layers.positions import Rope
 from optimum_ext.runtime import executor, exporting, weights
+from optimum_ext.runtime.sampler import noise
 from optimum_ext.validation import transformers_model
 from tests.checkpoints import build, edit_json, edit_tensors, prompt
 from tests.families import FAMILIES, build_family
@@ -314,3 +315,12 @@ def test_a_checkpoint_that_gives_nan_is_not_exported(checkpoint):
     edit_tensors(checkpoint, lambda all_: all_["model.norm.weight"].fill_(torch.nan))
     with pytest.raises(errors.ValidationError, match="aren't finite in transformers too"):
         NeuronModelForCausalLM.export(checkpoint)
+
+
+def test_every_engine_feature_may_be_on_and_a_wrong_sampling_head_is_caught(load, llama, monkeypatch):
+    features = {"async_mode": True, "is_prefix_caching": True, "prefill_chunk_size": 20, "max_batch_size": 3}
+    model = load(llama, batch_size=2, sequence_length=64, **features)
+    assert model.verify().passed
+    monkeypatch.setattr("optimum_ext.runtime.draws.noise", lambda draw, vocabulary: 1 / noise(draw, vocabulary))
+    with pytest.raises(errors.ValidationError, match="On-device sampling draws"):
+        model.verify()

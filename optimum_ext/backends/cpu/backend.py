@@ -77,17 +77,18 @@ class CpuBackend:
             key = f"{graph.name}-{short_digest(self._base_key, graph)}"
             self._graph_files[repr(graph)] = self._obtain(key, f"the {graph.name} graph", partial(self._build, graph))
 
-    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Tensor]:
+    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
         if (key := repr(graph)) not in self._runners:
             # The loader under aoti_load_package, without that function's seconds of imports.
             self._runners[key] = torch._C._aoti.AOTIModelContainerRunnerCpu(str(self._graph_files[key]), 1)
         run, leaves, kernels = self._runners[key].run, tree_leaves(weights), self.kernels
 
-        def call(*inputs: Tensor) -> Tensor:
+        def call(*inputs: Tensor) -> Any:
             try:
                 if inputs[0].shape[0] <= _SMALL_STEP_TOKENS:
                     kernels.begin_small_step()
-                return run([*leaves, *inputs])[0]
+                results = run([*leaves, *inputs])
+                return results[0] if len(results) == 1 else results
             except RuntimeError as cause:
                 raise StepError(f"The {graph.name} graph failed: {kernels.take_error() or cause}.") from cause
             finally:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ...ops.graph import Operand, Weights
+from ...ops.sampling import noise_width
 from ..weights import declare
 from .block import TOKENS
 from .linear import declare_linear, linear
@@ -59,3 +60,26 @@ class Head:
         logits = linear(weights["output"], self.norm(weights["norm"], x), self.vocabulary)
         logits = logits if self.scale == 1 else logits * self.scale  # eagerly, that would be a copy of them all
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
+
+@dataclass(frozen=True)
+class SamplingHead:
+    """A head that draws its tokens itself. It takes the head's weights."""
+
+    head: Head
+    most: int  # of the best tokens that a draw chooses among
+    with_logits: bool
+
+    def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
+        def per_row(width: int | str, dtype: torch.dtype = torch.float32) -> Operand:
+            return Operand(("tokens", width), dtype)
+
+        whole = (per_row(width, torch.int32) for width in (3, "history", "biases"))
+        noise = per_row(noise_width(self.head.vocabulary))
+        return (*self.head.inputs(dtype), per_row(7), *whole, per_row("biases"), noise)
+
+    def __call__(self, weights: Weights, x: Tensor, *draws: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        """[tokens, hidden], and ops.sampling.Draws -> what `ops.draw_tokens` gives"""
+        logits = self.head(weights, x)
+        drawn = ops.draw_tokens(logits, *draws, self.most)  # type: ignore[call-arg,arg-type]
+        return (drawn, logits) if self.with_logits else drawn

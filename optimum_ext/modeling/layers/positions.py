@@ -55,8 +55,8 @@ class Rope(Positions):
         return ("tokens", 2, self.size // 2)
 
     def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
-        angles = positions[:, None] * self.frequencies.to(positions.device).index_select(0, regimes)
-        amplitudes = self.amplitudes.to(positions.device).index_select(0, regimes)
+        angles = positions[:, None] * self.frequencies.to(positions.device, non_blocking=True).index_select(0, regimes)
+        amplitudes = self.amplitudes.to(positions.device, non_blocking=True).index_select(0, regimes)
         return torch.stack((angles.cos(), angles.sin()), dim=1) * amplitudes[:, None, None]
 
     def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
@@ -83,7 +83,7 @@ class Alibi(Positions):
         count = 2 ** math.ceil(math.log2(self.heads))
         slopes = [2 ** (-self.bias_max * (index + 1) / count) for index in range(count)]
         ordered = slopes if count == self.heads else (slopes[1::2] + slopes[::2])[: self.heads]
-        return torch.tensor(ordered, dtype=torch.float32, device=positions.device)
+        return torch.tensor(ordered, dtype=torch.float32, device="cpu").to(positions.device, non_blocking=True)
 
     def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
         return Encoded(queries, keys, table)

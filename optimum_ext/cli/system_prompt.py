@@ -1,0 +1,56 @@
+"""--system_prompt_file and --prefix_file: a system prompt whose KV is pinned, and kept across restarts."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from .._files import check_writable, read_text
+from .._progress import logger
+from ..engine.engine import Engine
+from ..engine.text import tokenize_prefix
+from ..errors import InputError
+from .flags import spellings
+
+
+def add_system_prompt_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        *spellings("system_prompt_file"), type=Path, metavar="FILE", help="A text file with the system prompt."
+    )
+    parser.add_argument(
+        *spellings("prefix_file"),
+        type=Path,
+        metavar="FILE",
+        help="Keeps the system prompt and its KV across restarts. It is written if it is absent or out of date.",
+    )
+
+
+class SystemPrompt:
+    """Making one refuses what it can without the model."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._file: Path | None = arguments.prefix_file and arguments.prefix_file.expanduser()
+        self.messages: list[Any] = []
+        if (path := arguments.system_prompt_file) is not None:
+            if not (text := read_text(path.expanduser(), "The system prompt").strip()):
+                raise InputError(f"The system prompt {path} is empty.")
+            self.messages = [{"role": "system", "content": text}]
+        if self._file and not self._file.exists():
+            if not self.messages:
+                raise InputError(f"The prefix {self._file} doesn't exist. Add --system_prompt_file to make it.")
+            check_writable(self._file)
+
+    def pin(self, engine: Engine, may_share: bool) -> None:
+        """Where prefixes can't be shared, a system prompt with no prefix file is simply encoded at every turn."""
+        if self._file is None:
+            if self.messages and may_share:
+                engine._pin(engine._compute_prefix(self.messages))
+            return
+        saved = engine._prefix_files.read(self._file) if self._file.exists() else None
+        if saved and not self.messages:
+            if not saved.messages:
+                raise InputError(f"{self._file} wasn't made from chat messages. Add --system_prompt_file to remake it.")
+            self.messages = saved.messages
+        if saved is None or saved.tokens != engine._tokenize(self.messages, False, tokenize_prefix):
+            logger.info("Writing %s%s.", self._file, " again, since the system prompt has changed" if saved else "")
+            engine._prefix_files.write(saved := engine._compute_prefix(self.messages), self._file)
+        logger.info("%d tokens of the system prompt are pinned.", engine._pin(saved))

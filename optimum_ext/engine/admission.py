@@ -1,0 +1,56 @@
+"""What is refused before a request is queued, since it could never run."""
+
+from collections.abc import Iterable, Sequence
+
+from ..errors import InputError
+from .allocator import Allocator
+from .executor import Limits
+from .sampling_params import SamplingParams
+
+
+def check_tokens(tokens: Iterable[int], name: str, limits: Limits) -> None:
+    for token in tokens:
+        if not 0 <= token < limits.vocabulary:
+            raise InputError(f"{name} has the token id {token}, but ids run from 0 to {limits.vocabulary - 1}.")
+
+
+def check_prompt(prompt: Sequence[int], generates: bool, limits: Limits) -> None:
+    length, longest = len(prompt), min(limits.max_context_length, limits.sequence_length - generates)
+    if not prompt:
+        raise InputError(f"The prompt is empty: it has 0 tokens, but needs from 1 to {longest}.")
+    if length + generates > limits.sequence_length:
+        raise InputError(
+            f"The prompt has {length} tokens, but sequence_length={limits.sequence_length} leaves room for "
+            f"{longest}. Shorten it, or load the model with a sequence_length of {length + generates} or more."
+        )
+    if length > longest:
+        raise InputError(
+            f"The prompt has {length} tokens, but max_context_length={longest}. "
+            f"Shorten it, or load the model with max_context_length={length}."
+        )
+    check_tokens(prompt, "The prompt", limits)
+
+
+def check_params(params: SamplingParams, limits: Limits) -> SamplingParams:
+    """Returns them with the device's bound on top_k, so that the host draws alike when it takes over."""
+    check_tokens(params.logit_bias or (), "logit_bias", limits)
+    if (most := limits.max_topk) is None:
+        return params
+    for name, value in (("top_k", params.top_k), ("logprobs", params.logprobs)):
+        if value is not None and value > most:
+            raise InputError(
+                f"{name}={value} is above max_topk={most}, which bounds on-device sampling. "
+                f"Use {name}={most} or less, or load the model with max_topk={value}."
+            )
+    return params if (params.top_k or 0) > 0 else params.model_copy(update={"top_k": most})
+
+
+def check_room(length: int, reach: int, allocator: Allocator) -> None:
+    """`reach` is the most tokens whose KV the request could hold."""
+    if length > reach:
+        pool = allocator.pool
+        beside = f" beside the {len(pool.pinned)} pages that are pinned" if pool.pinned else ""
+        raise InputError(
+            f"This request needs KV for {length} tokens, but pa_num_blocks={pool.total} holds {reach}{beside}. "
+            f"Ask for fewer, or use pa_num_blocks={pool.total + allocator.pages_for(length - reach)}."
+        )

@@ -1,0 +1,135 @@
+"""Saved prefixes: a prompt's KV in a safetensors file, with what it takes to tell whose it is."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from .._files import check_writable, replace_file
+from .._version import __version__
+from ..artifact.manifest import digest
+from ..artifact.names import MODEL_CONFIG_NAME
+from ..artifact.tensors import digest_tensor
+from ..configs.precision import dtype_name
+from ..engine.engine import FileName, Prefix
+from ..errors import ArtifactError, CheckpointError, DestinationError, InputError
+from ..export.plan import Plan
+from ..modeling.decoder import Decoder
+from ..modeling.hyperparameters import Hyperparameters
+from ..modeling.registry import build_decoder
+
+FORMAT_NAME, FORMAT_VERSION = "optimum-ext prefix", 1
+_REGIMES = {False: "short", True: "long"}
+
+
+class PrefixFiles:
+    def __init__(self, plan: Plan, weights_digest: str) -> None:
+        self._plan, self._weights_digest = plan, weights_digest
+
+    def check_destination(self, path: FileName) -> None:
+        path = _path(path)
+        if os.path.lexists(path) and not _is_prefix_file(path):
+            raise DestinationError(f"{path} exists and is not a saved prefix, so it is never replaced. Choose another.")
+        check_writable(path)
+
+    def write(self, prefix: Prefix, path: FileName) -> None:
+        tensors = {"tokens": torch.tensor(prefix.tokens, dtype=torch.int32, device="cpu")}
+        for is_long, layers in prefix.kv.items():
+            tensors |= {f"kv.{_REGIMES[is_long]}.{index}": layer for index, layer in enumerate(layers)}
+        metadata = {
+            "format": FORMAT_NAME,
+            "format_version": str(FORMAT_VERSION),
+            "written_by": __version__,
+            "kv_dtype": dtype_name(self._plan.config.torch_dtype),
+            "weights": self._weights_digest,
+            "config": json.dumps(self._plan.source.json(MODEL_CONFIG_NAME)),
+            "messages": json.dumps(prefix.messages, default=str),
+        }
+        replace_file(_path(path), safetensors.torch.save(tensors, metadata | {"xxh3_128": _digest(tensors, metadata)}))
+
+    def read(self, path: FileName) -> Prefix:
+        path = _path(path)
+        metadata, tensors = _read_intact(path)
+        self._check_model(path, metadata)
+        layers = range(len(self._plan.decoder.blocks))
+        kv = {
+            is_long: [tensors[f"kv.{name}.{index}"] for index in layers]
+            for is_long, name in _REGIMES.items()
+            if f"kv.{name}.0" in tensors
+        }
+        return Prefix(tensors["tokens"].tolist(), kv, json.loads(metadata["messages"]))
+
+    def _check_model(self, path: Path, metadata: dict[str, str]) -> None:
+        plan, dtype = self._plan, dtype_name(self._plan.config.torch_dtype)
+        advice = "Save the prefix again with this model."
+        if metadata["kv_dtype"] != dtype:
+            raise InputError(f"{path} holds KV in {metadata['kv_dtype']}, but this model keeps it in {dtype}. {advice}")
+        if metadata["weights"] != self._weights_digest:
+            raise InputError(f"{path} was made with other weights than those of {plan.source.label}. {advice}")
+        theirs, ours = json.loads(metadata["config"]), plan.source.json(MODEL_CONFIG_NAME)
+        if not _compute_alike(theirs, plan.decoder):
+            names = sorted(name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name))
+            raise InputError(f"{path} was made with another {', '.join(names)} in {MODEL_CONFIG_NAME}. {advice}")
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise InputError(f"A prefix's file is named by a path, not by {path!r:.80}.")
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _is_prefix_file(path: Path) -> bool:
+    """A damaged one counts."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return size < 1 << 27 and f'"format":"{FORMAT_NAME}"'.encode() in file.read(size)
+
+
+def _read_intact(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+    if not path.exists():
+        raise InputError(f"The prefix {path} doesn't exist.")
+    if not _is_prefix_file(path):
+        raise InputError(f"{path} is not a saved prefix, or can't be read. Make one with save_prefix.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata()
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+        version = int(metadata["format_version"])
+    except (SafetensorError, OSError, KeyError, ValueError) as cause:
+        raise ArtifactError(f"The prefix {path} is damaged ({cause}). Save it again.") from cause
+    if version > FORMAT_VERSION:
+        raise ArtifactError(
+            f"The prefix {path} has format {version}, but this version reads up to {FORMAT_VERSION}. "
+            "Upgrade optimum-ext."
+        )
+    if metadata.pop("xxh3_128", None) != _digest(tensors, metadata):
+        raise ArtifactError(f"The prefix {path} doesn't match its digest. Save it again.")
+    return metadata, tensors
+
+
+def _digest(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
+    parts = {name: [list(tensor.shape), digest_tensor(tensor)] for name, tensor in tensors.items()}
+    return digest(json.dumps([metadata, parts], sort_keys=True).encode())
+
+
+def _compute_alike(config: dict[str, Any], ours: Decoder) -> bool:
+    """Both configs are read by this version, so neither their spelling nor the version that wrote the file counts."""
+    try:
+        theirs = build_decoder(Hyperparameters(config))
+    except CheckpointError:
+        return False
+    if [repr(stage.layer) for stage in theirs.stages] != [repr(stage.layer) for stage in ours.stages]:
+        return False
+    positions = torch.tensor([1, 100, 10_000, 1_000_000] * 2, dtype=torch.int32, device="cpu")
+    regimes = (torch.arange(8, device="cpu") >= (8 if ours.long_beyond is None else 4)).int()
+    return theirs.long_beyond == ours.long_beyond and all(
+        torch.equal(*(stage.layer.attention.positions.table(positions, regimes) for stage in pair))
+        for pair in zip(theirs.blocks, ours.blocks, strict=True)
+    )

@@ -1,0 +1,77 @@
+"""Setting up what drafts for a model."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from ..configs.neuron_config import NeuronConfig
+from ..configs.validated import require
+from ..engine.drafters import DraftModel
+from ..engine.executor import Limits
+from ..errors import InputError
+from ..export.plan import Plan, make_plan
+from .executor import limits_of
+from .loaded import Loaded
+
+DEFAULT_DRAFTS = 4
+
+
+def check_speculation(config: NeuronConfig, name: str, length: int) -> None:
+    """`name` is the option that asks for it."""
+    rival = "async_mode" if config.async_mode else "on_device_sampling"
+    require(
+        not config.on_device_sampling,
+        f"{name} has drafts checked on the host, but {rival}=True draws tokens on the device. "
+        f"Leave it out, or load the model with {rival}=False.",
+    )
+    require(
+        length < config.n_active_tokens,
+        f"{name} needs rows of {length + 1} tokens, but n_active_tokens={config.n_active_tokens}. "
+        f"Draft fewer, or load the model with n_active_tokens={length + 1}.",
+    )
+
+
+def check_vocabularies(name: str, sizes: tuple[int, int], draft: Any, target: Any) -> None:
+    """By the two tokenizers if there are two, since one family's sizes may differ by their padding."""
+    if draft is None or target is None:
+        agree = sizes[0] == sizes[1]
+    else:
+        # A sample: whole vocabularies take longer to compare than a short answer takes.
+        ids = list(range(0, min(len(draft), len(target)), 97))
+        agree = draft.convert_ids_to_tokens(ids) == target.convert_ids_to_tokens(ids)
+    require(
+        agree,
+        f"{name} has another vocabulary ({sizes[0]:,} tokens) than the model ({sizes[1]:,}), so its guesses would be "
+        "of no use. Use a model with the same tokenizer.",
+    )
+
+
+def plan_draft(name: Any, target: Plan) -> Plan:
+    """A draft model that is only named runs where its target does, on its shapes."""
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"draft_model must be a name or a NeuronModelForCausalLM, not a {type(name).__name__}.")
+    config, options = target.config, target.source.options
+    require(
+        config.speculation_length > 0 or "speculation_length" not in config.model_fields_set,
+        f"draft_model asks for drafts, but speculation_length=0. Use speculation_length={DEFAULT_DRAFTS}.",
+    )
+    keywords = options.elsewhere(require_compiled=options.require_compiled).model_dump(exclude_none=True)
+    keywords |= config.model_dump(include={"target", "enforce_eager", "batch_size"})
+    plan = make_plan(name, keywords)
+    wanted = min(config.sequence_length, plan.decoder.longest_sequence)
+    return plan if wanted <= plan.config.sequence_length else make_plan(name, keywords | {"sequence_length": wanted})
+
+
+def draft_with(draft: Loaded, target: Limits, length: int) -> DraftModel:
+    """In a KV pool of its own, for as many requests as the target holds, however the draft was loaded."""
+    plain = draft.with_settings(on_device_sampling=False, async_mode=False, capacity_factor=None)
+    own = replace(
+        limits_of(plain.plan),
+        batch_size=target.batch_size,
+        max_batch_size=target.max_batch_size,
+        continuous_batching=True,
+        pages=target.pages,
+        page_size=target.page_size,
+        prefix_caching=target.prefix_caching,
+    )
+    return DraftModel(length, plain.new_core(own))

@@ -1,0 +1,60 @@
+"""Ctrl-C at each line that the engine runs, with the executor of fake.py."""
+
+import itertools
+import sys
+from pathlib import Path
+
+import pytest
+
+import optimum_ext.engine
+from optimum_ext import SamplingParams
+from optimum_ext.engine.drafters import DraftModel, PromptLookup
+from tests.engine import fake
+
+WATCHED = (str(Path(optimum_ext.engine.__file__).parent), fake.__file__)
+PROMPTS = [[1] * 7, [1] * 5 + [2, 3], [4, 5, 4, 5]]
+
+
+def interrupted_at(line, call):
+    """Whether the call got as far as that line, counting those that it runs."""
+    count = itertools.count(1)
+
+    def trace(frame, event, _):
+        if event == "line" and next(count) == line:
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename.startswith(WATCHED) else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+@pytest.mark.parametrize("way", ["plain", "overlap", "lookup", "draft"])
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.full)])
+def test_an_interrupted_call_harms_no_other_request_and_leaks_no_page(way, stride):
+    for line in itertools.count(1, stride):
+        core, _ = fake.start(batch_size=3, chunk=4, pages=4, prefix_caching=True, overlap=way == "overlap")
+        draft_core, _ = fake.start(pages=4)
+        drafter = {"lookup": PromptLookup(2), "draft": DraftModel(2, draft_core)}.get(way)
+        engine = fake.engine_of(core, drafter)
+        ids = [engine.add_request(prompt, SamplingParams(max_tokens=5)) for prompt in PROMPTS[:2]]
+        own = [core.create(PROMPTS[2], SamplingParams(max_tokens=3), drafter=drafter)]
+        with core.owning(own):
+            was_interrupted = interrupted_at(line, lambda: core.run(own))  # noqa: B023
+        outputs = {}
+        for _ in range(100):
+            outputs |= {output.request_id: output.token_ids for output in engine.step()}
+            if not engine.has_unfinished():
+                break
+        assert [outputs[own] for own in ids] == [fake.continuation(prompt, 5) for prompt in PROMPTS[:2]], line
+        assert (core.stats.free_pages, draft_core.stats.free_pages, engine.has_unfinished()) == (4, 4, False), line
+        if not was_interrupted:
+            break
+    assert line > 1000
+    assert core.stats.preemptions > 0
