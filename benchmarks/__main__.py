@@ -1,10 +1,10 @@
 """Installs the peers, then measures optimum-ext, them and this machine's limits, and prints a table."""
 
 import argparse
-from pathlib import Path
 
 from benchmarks.formats import BF16, FORMATS, LIMITS, OURS
 from benchmarks.models import MODELS, add_model_option
+from benchmarks.peers import add_cache_option
 from benchmarks.report import as_json, as_markdown
 
 
@@ -16,12 +16,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help="measure only these of: %(choices)s")
     parser.add_argument("--no-kl", action="store_true", help="measure speed alone, which is quicker")
     parser.add_argument("--json", action="store_true", help="print one JSON value instead of the table")
-    parser.add_argument(
-        "--cache-dir",
-        type=Path,
-        default="~/.cache/optimum-ext-benchmarks",
-        help="where the peers and their models are kept (default: %(default)s)",
-    )
+    add_cache_option(parser)
     arguments = parser.parse_args()
     offered = [LIMITS, OURS, *MODELS[arguments.model].peers]
     arguments.only = arguments.only or offered
@@ -35,9 +30,8 @@ def main() -> None:
     # Late, so that --help doesn't wait for torch.
     from benchmarks.suite import run_suite
 
-    cache = arguments.cache_dir.expanduser().resolve()
     model, weight_format = MODELS[arguments.model], FORMATS[arguments.format]
-    results = run_suite(model, weight_format, arguments.only, cache, with_kl=not arguments.no_kl)
+    results = run_suite(model, weight_format, arguments.only, arguments.cache_dir, with_kl=not arguments.no_kl)
     print(as_json(results) if arguments.json else as_markdown(results))
 
 

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,15 +33,15 @@ class Outcome:
     version: str
 
 
-def submit(job: Job, python: Path, module: str) -> Outcome:
-    # A file, because engines print to stdout as they please.
-    mailbox = job.logits_file.with_name("job.pickle")
-    mailbox.write_bytes(pickle.dumps(job))
-    run(python, "-m", module, mailbox)
-    outcome: Outcome = pickle.loads(mailbox.read_bytes())
-    return outcome
+def submit(job: object, python: Path, module: str) -> Any:
+    """Returns what the module's `measure` makes of the job."""
+    with tempfile.TemporaryDirectory() as folder:
+        mailbox = Path(folder, "job.pickle")  # a file, because engines print to stdout as they please
+        mailbox.write_bytes(pickle.dumps(job))
+        run(python, "-m", module, mailbox)
+        return pickle.loads(mailbox.read_bytes())
 
 
-def serve(measure: Callable[[Job], Outcome]) -> None:
+def serve(measure: Callable[[Any], object]) -> None:
     mailbox = Path(sys.argv[1])
     mailbox.write_bytes(pickle.dumps(measure(pickle.loads(mailbox.read_bytes()))))

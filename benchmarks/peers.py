@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tarfile
+from argparse import ArgumentParser
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,15 @@ LLAMA_CPP_OPTIONS = (
     "-DLLAMA_BUILD_APP=OFF",
     "-DLLAMA_OPENSSL=OFF",
 )
+
+
+def add_cache_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache-dir",
+        type=lambda name: Path(name).expanduser().resolve(),
+        default="~/.cache/optimum-ext-benchmarks",
+        help="where the peers and their models are kept (default: %(default)s)",
+    )
 
 
 def built(folder: Path, recipe: object, build: Callable[[], object]) -> Path:

@@ -1,0 +1,31 @@
+"""Measures the engine's features with SmolLM2-360M, and prints a table."""
+
+import argparse
+
+from benchmarks.cpu import cpu_model
+from benchmarks.models import SMOLLM2
+from benchmarks.peers import Peers, add_cache_option
+
+PARTS = ("prefix", "batching", "speculation", "overhead")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help="of: %(choices)s")
+    add_cache_option(parser)
+    arguments = parser.parse_args()
+    # Late, so that --help doesn't wait for torch.
+    import torch
+
+    from benchmarks.serving.comparisons import batching, prefix, speculation
+    from benchmarks.serving.overhead import overhead
+
+    print("| | measured | figure | target | met |\n|---|---|--:|--:|---|")
+    for part in (prefix, batching, speculation, overhead):
+        for line in part(Peers(arguments.cache_dir)) if part.__name__ in arguments.only else ():
+            print("|", " | ".join((*line[:-1], {True: "yes", False: "no", None: ""}[line.is_met])), "|", flush=True)
+    print(f"\n- {SMOLLM2.id} in bf16, on {torch.get_num_threads()} cores of {cpu_model()}.")
+
+
+if __name__ == "__main__":
+    main()
