@@ -21,7 +21,6 @@ def draw_on_device(op, logits, draws, shape, most):
     """As the executor calls `draw_tokens`, but on given logits."""
     vocabulary = len(logits[0])
     inputs = build_draws(draws, shape, vocabulary, torch.device("cpu"))
-    inputs.history[: len(draws), 0] = torch.tensor([draw.tokens[-1] for draw in draws])
     padded = torch.zeros(len(inputs.history), vocabulary)
     padded[: len(draws)] = torch.from_numpy(np.stack(logits))
     results = op(padded, *inputs, most).numpy()

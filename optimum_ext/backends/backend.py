@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops.graph import Graph, Operand, Weights
+from ..ops.sampling import HostKernel
 
 
 class Backend(Protocol):
@@ -16,6 +17,7 @@ class Backend(Protocol):
     toolchain: dict[str, str]  # what the compiled files were built with
     compiled_files: dict[str, bytes]  # for an artifact to carry
     built: list[str]  # what had to be compiled, because no cache held it
+    host_sampler: HostKernel | None
 
     def compile(self, graphs: Sequence[Graph]) -> None:
         """Make the graphs ready, from a cache where possible."""

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from ..ops.graph import Graph, Operand, Weights
+from ..ops.sampling import HostKernel
 
 
 class EagerBackend:
     name = "eager"
     static_shapes = True
+    host_sampler: HostKernel | None = None
 
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)

@@ -5,9 +5,11 @@ times its noise is largest wins, and within it the token whose weight times its 
 over an exponential variable, token i wins with probability w[i] / sum(w).
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .library import op
@@ -26,6 +28,10 @@ class Draws(NamedTuple):
     biased: Tensor  # [rows, any] int32: token ids
     biases: Tensor  # as `biased`, with 0 at padding
     noise: Tensor  # [rows, noise_width]: for the lanes, then for the places
+
+
+# `draw_tokens` for the host, with no limit on top_k: from logits, each draw's row among them, Draws as arrays, and `most`.
+HostKernel = Callable[[NDArray[Any], Sequence[int], Sequence[NDArray[Any]], int], NDArray[Any]]
 
 
 def noise_width(vocabulary: int) -> int:

@@ -1,6 +1,7 @@
-"""On-device sampling as the host sees it: the inputs of `ops.draw_tokens`, and its result."""
+"""The inputs of `ops.draw_tokens` and its result, for the device or for a kernel on the host."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..engine.executor import Draw, Outcome
 from ..errors import StepError
-from ..ops.sampling import BEST_SCORE, LOGPROB, RANKED, RULED_OUT, TOKEN, Draws, noise_width
+from ..ops.sampling import BEST_SCORE, LOGPROB, RANKED, RULED_OUT, TOKEN, Draws, HostKernel, noise_width
 from .batches import Shape
 from .sampler import check_best_score, is_greedy, noise, penalised_counts
 from .transfer import to_device
@@ -18,26 +19,30 @@ _GREEDY = (0.0, 1.0, 1.0, 0.0, 1.0, 0.0, 0.0)
 
 
 def build_draws(draws: Sequence[Draw], shape: Shape | None, vocabulary: int, device: torch.device) -> Draws:
-    """The newest token of each history is left for the device to fill in, since the host may not know it yet."""
-    rows, padding = shape.rows if shape else len(draws), shape.rows - len(draws) if shape else 0
-    counts = [(*penalised_counts(draw), _logprobs_wanted(draw, vocabulary)) for draw in draws]
-    biases = [_biases(draw, vocabulary) for draw in draws]
-    reach, width = max(max(own[:2]) for own in counts), max(map(len, biases))
-    if shape:
-        reach, width = shape.positions, min(_FEW_BIASES, vocabulary) if width <= _FEW_BIASES else vocabulary
-    history, biased = np.zeros((rows, reach or 1), np.int32), np.zeros((rows, width or 1), np.int32)
-    amounts, luck = np.zeros(biased.shape, np.float32), np.zeros((rows, noise_width(vocabulary)), np.float32)
-    for row, (draw, own, bias) in enumerate(zip(draws, counts, biases, strict=True)):
-        if (length := max(own[:2])) > 1:
-            newest = len(draw.tokens) + draw.unread - 1
-            history[row, 1:length] = draw.tokens[newest + 1 - length : newest][::-1]
-        if bias:
-            biased[row, : len(bias)], amounts[row, : len(bias)] = list(bias), list(bias.values())
-        if not is_greedy(draw.params):
-            luck[row] = noise(draw, vocabulary)
-    settings = np.array([*map(_settings, draws), *[_GREEDY] * padding], np.float32)
-    arrays = settings, np.array(counts + [(0, 0, -1)] * padding, np.int32), history, biased, amounts, luck
-    return Draws._make(to_device(torch.from_numpy(array), device) for array in arrays)
+    """A history begins with a blank if the host hasn't read its newest token."""
+    return Draws._make(to_device(torch.from_numpy(array), device) for array in _lay_out(draws, shape, vocabulary))
+
+
+def sample_together(
+    kernel: HostKernel, logits: NDArray[np.float32], rows: Sequence[tuple[int, Draw, Sequence[int]]]
+) -> list[Outcome]:
+    """As `sample` of each: where its logits begin, its draw and its drafts."""
+    vocabulary, places, draws = logits.shape[1], [], []
+    for first, draw, drafts in rows:
+        places += range(first, first + 1 + len(drafts))
+        draws += [draw, *(draw._replace(tokens=[*draw.tokens, *drafts[: n + 1]]) for n in range(len(drafts)))]
+    most = max(0, *(_logprobs_wanted(draw, vocabulary) for _, draw, _ in rows))
+    results, outcomes, end = kernel(logits, places, _lay_out(draws, None, vocabulary), most), [], 0
+    for _, draw, drafts in rows:
+        first, end = end, end + 1 + len(drafts)
+        whole = read_draw(results[first], draw, len(draw.tokens), vocabulary)
+        for at, draft in enumerate(drafts, first + 1):
+            if whole.error or whole.tokens[-1] != draft:
+                break
+            own = read_draw(results[at], draw, len(draws[at].tokens), vocabulary)
+            whole = Outcome([*whole.tokens, *own.tokens], [*whole.logprobs, *own.logprobs], error=own.error)
+        outcomes.append(whole)
+    return outcomes
 
 
 def read_draw(result: NDArray[np.float32], draw: Draw, position: int, vocabulary: int) -> Outcome:
@@ -52,10 +57,37 @@ def read_draw(result: NDArray[np.float32], draw: Draw, position: int, vocabulary
     return Outcome([token], [{token: float(result[LOGPROB])} | ranked])
 
 
-def _settings(draw: Draw) -> tuple[float, ...]:
+def _lay_out(draws: Sequence[Draw], shape: Shape | None, vocabulary: int) -> tuple[NDArray[Any], ...]:
+    rows, padding = shape.rows if shape else len(draws), shape.rows - len(draws) if shape else 0
+    counts = [(*penalised_counts(draw), _logprobs_wanted(draw, vocabulary)) for draw in draws]
+    biases = [_biases(draw, vocabulary) for draw in draws]
+    lengths, width = [max(own[:2]) for own in counts], max(map(len, biases))
+    if shape:
+        width = min(_FEW_BIASES, vocabulary) if width <= _FEW_BIASES else vocabulary
+    history = np.zeros((rows, shape.positions if shape else max(1, *lengths)), np.int32)
+    biased, amounts = np.zeros((rows, width or 1), np.int32), np.zeros((rows, width or 1), np.float32)
+    for row, (draw, length, bias) in enumerate(zip(draws, lengths, biases, strict=True)):
+        if (known := length - draw.unread) > 0:
+            history[row, draw.unread : length] = draw.tokens[: -known - 1 : -1]
+        if bias:
+            biased[row, : len(bias)], amounts[row, : len(bias)] = list(bias), list(bias.values())
+    settings = [_settings(draw, vocabulary) for draw in draws] + [_GREEDY] * padding
+    if any(own[0] for own in settings):
+        luck = noise([*draws, *draws[:1] * padding], vocabulary)
+    else:
+        luck = np.zeros((rows, noise_width(vocabulary)), np.float32)
+    counts += [(0, 0, -1)] * padding
+    return np.array(settings, np.float32), np.array(counts, np.int32), history, biased, amounts, luck
+
+
+def _settings(draw: Draw, vocabulary: int) -> tuple[float, ...]:
     params = draw.params
     temperature = 0 if is_greedy(params) else params.temperature or 0
-    filters = params.top_k or 1, params.top_p or 1, params.min_p or 0
+    filters = (
+        min(params.top_k, vocabulary) if params.top_k and params.top_k > 0 else vocabulary,
+        params.top_p or 1,
+        params.min_p or 0,
+    )
     return temperature, *filters, params.repetition_penalty or 1, params.presence_penalty, params.frequency_penalty
 
 

@@ -59,6 +59,7 @@ class LocalExecutor:
     ) -> None:
         decoder, config = plan.decoder, plan.config
         self._device, self._limits, self._timeline, self._tap = backend.device, limits, timeline, tap
+        self._host_sampler = backend.host_sampler
         self._calls = Buckets.of(config).calls if backend.static_shapes else packed_calls
 
         def bind(stage: AnyStage) -> Callable[..., Any]:
@@ -78,7 +79,7 @@ class LocalExecutor:
     @torch.inference_mode()
     def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
         limits, span = self._limits, self._timeline.span
-        step = LaunchedStep(rows, limits.vocabulary, self._assignments_a_token, self._timeline)
+        step = LaunchedStep(rows, limits.vocabulary, self._assignments_a_token, self._timeline, self._host_sampler)
         for members, shape, samples in self._split(rows):
             own = [rows[index] for index in members]
             with span("inputs"):
@@ -157,7 +158,8 @@ class LocalExecutor:
         with self._timeline.span("inputs"):
             wanting = [row.draw for row in rows if row.want is not Want.NOTHING]
             draws = build_draws(wanting, shape, self._limits.vocabulary, self._device)
-            draws.history[:, 0] = batch.tokens.index_select(0, batch.logit_index)
+            if any(draw.unread for draw in wanting):
+                draws.history[:, 0] = batch.tokens.index_select(0, batch.logit_index)
         with self._timeline.span("head"):
             result = self._sampling_head(hidden, *draws)
         drawn, logits = (result, None) if isinstance(result, Tensor) else result

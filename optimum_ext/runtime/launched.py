@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..engine.executor import Outcome, Row, Want
 from ..engine.timeline import Timeline
-from ..ops.sampling import TOKEN
-from .draws import read_draw
-from .sampler import sample
+from ..ops.sampling import TOKEN, HostKernel
+from .draws import read_draw, sample_together
+from .sampler import is_greedy, sample
 from .transfer import HostCopy, to_device
+
+_NOTHING = Outcome()
 
 
 @dataclass
@@ -32,6 +36,7 @@ class LaunchedStep:
     vocabulary: int
     assignments_a_token: int
     timeline: Timeline
+    kernel: HostKernel | None
     calls: list[Called] = field(default_factory=list)
 
     def tokens_of(self, indices: Sequence[int]) -> Tensor:
@@ -47,7 +52,7 @@ class LaunchedStep:
         return torch.cat(columns).index_select(0, to_device(chosen, columns[0].device)).int()
 
     def read(self) -> list[Outcome]:
-        outcomes = [Outcome()] * len(self.rows)
+        outcomes = [_NOTHING] * len(self.rows)
         for call in self.calls:
             with self.timeline.span("wait"):
                 draws, logits, dropped = (
@@ -63,16 +68,30 @@ class LaunchedStep:
         return outcomes
 
     def _outcomes(self, call: Called, draws: Tensor | None, logits: Tensor | None) -> list[Outcome]:
-        results = draws.numpy() if draws is not None else logits.numpy() if logits is not None else None
-        outcomes = []
-        for index, own in zip(call.members, call.ranges, strict=True):
-            row, outcome = self.rows[index], Outcome()
-            if results is not None and row.want in (Want.TOKEN, Want.TOKEN_AND_LOGITS):
-                if draws is None:
-                    outcome = sample(results[own], row.draw, row.tokens[len(row.tokens) - row.drafts :])
-                else:
-                    outcome = read_draw(results[own.start], row.draw, row.end, self.vocabulary)
+        rows = [self.rows[index] for index in call.members]
+        drawing = {at: row for at, row in enumerate(rows) if row.want in (Want.TOKEN, Want.TOKEN_AND_LOGITS)}
+        drawn: dict[int, Outcome] = {}
+        if draws is not None:
+            results = draws.numpy()
+            for at, row in drawing.items():
+                drawn[at] = read_draw(results[call.ranges[at].start], row.draw, row.end, self.vocabulary)
+        elif logits is not None:
+            drawn = self._sample(logits.numpy(), drawing, call.ranges)
+        outcomes = [drawn.get(at, _NOTHING) for at in range(len(rows))]
+        for at, row in enumerate(rows):
             if logits is not None and row.want not in (Want.NOTHING, Want.TOKEN):
-                outcome = outcome._replace(logits=logits[own])
-            outcomes.append(outcome)
+                outcomes[at] = outcomes[at]._replace(logits=logits[call.ranges[at]])
         return outcomes
+
+    def _sample(self, logits: NDArray[np.float32], rows: dict[int, Row], ranges: list[slice]) -> dict[int, Outcome]:
+        """A greedy row is done before its inputs for a kernel would be."""
+        drawn, together = {}, {}
+        for at, row in rows.items():
+            drafts = row.tokens[len(row.tokens) - row.drafts :]
+            if self.kernel and not is_greedy(row.draw.params):
+                together[at] = ranges[at].start, row.draw, drafts
+            else:
+                drawn[at] = sample(logits[ranges[at]], row.draw, drafts)
+        if self.kernel and together:
+            drawn |= zip(together, sample_together(self.kernel, logits, list(together.values())), strict=True)
+        return drawn

@@ -53,10 +53,11 @@ def penalised_counts(draw: Draw) -> tuple[int, int]:
     return reach * (params.repetition_penalty not in (None, 1)), max(draw.generated, 0) * counts_output
 
 
-def noise(draw: Draw, vocabulary: int) -> NDArray[np.float32]:
-    """It depends on the request's seed and length alone, so whatever shares its batch has no effect."""
-    bits = shake_128(f"{draw.seed} {draw.generated}".encode()).digest(4 * noise_width(vocabulary))
-    return (-1 / np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)).astype(np.float32)
+def noise(draws: Sequence[Draw], vocabulary: int) -> NDArray[np.float32]:
+    """[draws, noise_width]. A row depends on its request's seed and length alone, and not on what shares its batch."""
+    size = 4 * noise_width(vocabulary)
+    bits = b"".join([shake_128(f"{draw.seed} {draw.generated}".encode()).digest(size) for draw in draws])
+    return (-1 / np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)).astype(np.float32).reshape(len(draws), -1)
 
 
 def check_best_score(score: float, position: int) -> None:
@@ -105,7 +106,7 @@ def pick(scores: Scores, draw: Draw) -> int:
     check_best_score(top := float(scores[best]), len(draw.tokens))
     if is_greedy(draw.params) or top == math.inf:
         return best
-    (ids, weights), luck = _filter(scores, top, draw.params), noise(draw, len(scores))
+    (ids, weights), luck = _filter(scores, top, draw.params), noise([draw], len(scores))[0]
     if ids is None:
         whole = len(weights) - len(weights) % LANES
         lane_weights = weights[:whole].reshape(-1, LANES).sum(0)

@@ -276,7 +276,7 @@ def test_a_bad_shape_or_index_is_an_error_not_a_crash(kernels, call, message):
 
 @pytest.mark.usefixtures("threads")
 @settings(max_examples=40)
-@given(rows=st.integers(1, 5), vocabulary=st.integers(1, 700), most=st.integers(1, 300), seed=st.integers(0, 99))
+@given(rows=st.integers(1, 5), vocabulary=st.integers(1, 2500), most=st.integers(1, 300), seed=st.integers(0, 99))
 def test_drawing_tokens_equals_its_portable_form(kernels, rows, vocabulary, most, seed):
     generator, most = torch.Generator().manual_seed(seed), min(most, vocabulary)
 

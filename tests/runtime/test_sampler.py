@@ -1,6 +1,7 @@
-"""The host's sampler, the device's portable op and its kernel, each against the definitions."""
+"""The host's sampler and the device's, in their portable forms and as kernels, each against the definitions."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from optimum_ext import SamplingParams, errors, ops
 from optimum_ext.backends.cpu.backend import CpuBackend
 from optimum_ext.engine.executor import Draw
 from optimum_ext.runtime.batches import Shape
+from optimum_ext.runtime.draws import sample_together
 from optimum_ext.runtime.sampler import penalise, sample, warp
 from tests.sampling import assert_follows, draw_on_device
 
@@ -22,11 +24,20 @@ LOGITS = np.full(600, -np.inf, np.float32)
 LOGITS[IDS] = np.log(PROBABILITIES)
 
 
-@pytest.fixture(scope="module", params=["host", "portable", "static", "kernel"])
-def sampler(request):
+@pytest.fixture(scope="module")
+def host_kernel():
+    return CpuBackend().host_sampler
+
+
+@pytest.fixture(scope="module", params=["host", "host kernel", "portable", "static", "kernel"])
+def sampler(request, host_kernel):
     """From each row's logits and Draw to its Outcome."""
     if request.param == "host":
         return lambda logits, draws: [sample(own[None], draw) for own, draw in zip(logits, draws, strict=True)]
+    if request.param == "host kernel":
+        return lambda logits, draws: sample_together(
+            host_kernel, np.stack(logits), [(at, draw, ()) for at, draw in enumerate(draws)]
+        )
     kernels = CpuBackend().kernels if request.param == "kernel" else None
     op = (lambda *arguments: kernels.call(ops.draw_tokens, *arguments)) if kernels else ops.draw_tokens
 
@@ -61,11 +72,29 @@ def test_draws_follow_the_distribution(sampler, options, weights, varying):
     assert_follows(counts, dict(zip(IDS, weights, strict=True)))
 
 
-def test_with_no_filter_the_host_draws_from_the_whole_vocabulary():
-    weights = 1 + np.arange(600) % 7
-    logits = np.log(weights[None], dtype=np.float32)
-    counts = Counter(sample(logits, Draw(params(top_k=0), [0], 1, seed)).tokens[0] for seed in range(20_000))
+@pytest.mark.parametrize("sampler", ["host", "host kernel"], indirect=True)
+def test_with_no_filter_the_host_draws_from_the_whole_vocabulary(sampler):
+    weights, draws = 1 + np.arange(600) % 7, [Draw(params(top_k=0), [0], 1, seed) for seed in range(20_000)]
+    counts = Counter(outcome.tokens[0] for outcome in sampler([np.log(weights, dtype=np.float32)] * len(draws), draws))
     assert_follows(counts, dict(enumerate(weights)))
+
+
+@pytest.mark.parametrize("vocabulary", [7, 1024, 5003])
+def test_the_hosts_kernel_takes_any_filter_and_drafts_as_the_host_does(host_kernel, vocabulary):
+    logits = 3 * np.random.default_rng(0).standard_normal((3, vocabulary), np.float32)
+    logits[:, 5] = -np.inf
+    rows, expected = [], []
+    for seed, filters in enumerate(product([0, 1, 40, 2000], [1, 0.99, 0.6, 1e-60], [0, 0.05], [0.5, 3], range(3))):
+        options = dict(zip(("top_k", "top_p", "min_p", "temperature"), filters, strict=False))
+        draw, drafts = Draw(params(**options, frequency_penalty=1, logprobs=2), [1, 2], 1, seed), []
+        for _ in range(2):
+            drafts = sample(logits[: len(drafts) + 1], draw, drafts).tokens
+        rows.append((0, draw, [*drafts[: filters[-1]], 5, 5][:2]))  # so many are right
+        expected.append(sample(logits, *rows[-1][1:]))
+    assert {len(outcome.tokens) for outcome in expected} == {1, 2, 3}
+    for outcome, own in zip(sample_together(host_kernel, logits, rows), expected, strict=True):
+        assert outcome.tokens == own.tokens
+        assert outcome.logprobs == [pytest.approx(step, abs=1e-5) for step in own.logprobs]
 
 
 def test_cold_and_warm_rows_share_a_batch(sampler):

@@ -321,6 +321,6 @@ def test_every_engine_feature_may_be_on_and_a_wrong_sampling_head_is_caught(load
     features = {"async_mode": True, "is_prefix_caching": True, "prefill_chunk_size": 20, "max_batch_size": 3}
     model = load(llama, batch_size=2, sequence_length=64, **features)
     assert model.verify().passed
-    monkeypatch.setattr("optimum_ext.runtime.draws.noise", lambda draw, vocabulary: 1 / noise(draw, vocabulary))
+    monkeypatch.setattr("optimum_ext.runtime.draws.noise", lambda *arguments: 1 / noise(*arguments))
     with pytest.raises(errors.ValidationError, match="On-device sampling draws"):
         model.verify()

@@ -18,6 +18,7 @@ from ..._progress import announce, logger
 from ...artifact.cache import CompileCache, first_intact
 from ...errors import CompilationError, StepError
 from ...ops.graph import Graph, Operand, Weights
+from ...ops.sampling import HostKernel
 from ..memory import Arena
 from .kernels import SOURCES, Kernels, build_kernels
 from .toolchain import Compiler, best_instruction_set, describe_machine, find_compiler, short_digest, source_digest
@@ -71,6 +72,7 @@ class CpuBackend:
                 lambda compiler, folder: build_kernels(compiler, instruction_set, f"lib{key}.so", folder),
             )
         )
+        self.host_sampler: HostKernel | None = self.kernels.draw
 
     def compile(self, graphs: Sequence[Graph]) -> None:
         for graph in graphs:

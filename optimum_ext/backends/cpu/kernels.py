@@ -3,14 +3,18 @@
 import ctypes
 import os
 import subprocess
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...errors import CompilationError, StepError
+from ...ops.sampling import RANKED
 from .toolchain import Compiler, instruction_flags
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -69,6 +73,7 @@ class Kernels:
                 f"The compiled kernels can't be loaded: {cause}. Set OPTIMUM_EXT_CACHE to a folder that may hold code."
             ) from cause
         self._library.oe_take_error.restype = ctypes.c_char_p
+        self._library.oe_draw.argtypes = [ctypes.c_int64] * 5 + [ctypes.c_void_p] * 9
         # Between these two, only the kernels use more than one thread.
         self.begin_small_step = self._library.oe_begin_small_step
         self.end_small_step = self._library.oe_end_small_step
@@ -85,6 +90,20 @@ class Kernels:
 
     def pack(self, plain: Tensor, packed: Tensor) -> None:
         self._invoke("oe_pack", [("Tensor", plain), ("Tensor", packed)])
+
+    def draw(
+        self, logits: NDArray[Any], places: Sequence[int], draws: Sequence[NDArray[Any]], most: int
+    ) -> NDArray[Any]:
+        """A HostKernel. It runs at every step, so it passes addresses rather than tensors' handles."""
+        (available, vocabulary), rows = logits.shape, len(places)
+        if max(places) >= available:
+            raise StepError(f"There are {available} rows of logits, and none at {max(places)}.")
+        drawn = np.empty((rows, RANKED + 2 * most), np.float32)
+        arrays = np.ascontiguousarray(logits, np.float32), *draws, np.array(places, np.int32), drawn
+        sizes = rows, vocabulary, draws[2].shape[1], draws[3].shape[1], most
+        if self._library.oe_draw(*sizes, *[array.ctypes.data for array in arrays]):
+            raise StepError(self.take_error())
+        return drawn
 
     def call(self, op: Any, *arguments: Any) -> Any:
         """The tuned form of an op."""

@@ -1,4 +1,5 @@
-// Drawing tokens. Unlike the portable form, a row pays only for what it asks: a greedy one is one pass over its logits.
+// Drawing tokens. Unlike in the portable form, a row pays only for what it asks, and a draw sorts nothing.
+#include <cfloat>
 #include <cmath>
 
 #include "tensor.h"
@@ -16,48 +17,122 @@ struct Settings {
 struct Counts {
   int32_t repeated, generated, logprobs;
 };
-struct Candidate {
-  float score;
-  int32_t id;
-  bool operator<(const Candidate& other) const {
-    return score > other.score || (score == other.score && id < other.id);
-  }
-};
 
 constexpr int kBlock = 4 * kLanes;
+constexpr int64_t kColumns = 1024;  // whose maxima bound the k-th best score from below
 
-// False if there is a NaN among them.
-OE_INLINE bool block_is_at_most(const float* scores, float floor) {
-  Ints at_most = load(scores) <= floor;
-  OE_UNROLL for (int i = kLanes; i < kBlock; i += kLanes) at_most &= load(scores + i) <= floor;
-  uint64_t words[kLanes / 2], all = ~uint64_t{0};
-  store(words, at_most);
-  OE_UNROLL for (const uint64_t word : words) all &= word;
-  return all == ~uint64_t{0};
+OE_INLINE bool any(Ints mask) {
+  uint64_t words[kLanes / 2], joined = 0;
+  store(words, mask);
+  OE_UNROLL for (const uint64_t word : words) joined |= word;
+  return joined;
 }
 
-// The `count` best, in order, at the start of `found`, which has room for twice as many. False if a score is NaN.
-bool select_best(const float* scores, int64_t size, int64_t count, Candidate* found) {
-  float floor = -INFINITY;
-  int64_t held = 0;
-  for (int64_t first = 0; first < size; first += kBlock) {
-    if (held >= count && first + kBlock <= size && block_is_at_most(scores + first, floor)) continue;
-    for (int64_t i = first; i < std::min(size, first + kBlock); ++i) {
-      if (scores[i] <= floor && held >= count) continue;
-      if (std::isnan(scores[i])) return false;
-      found[held++] = {scores[i], int32_t(i)};
-      if (held < 2 * count) continue;
-      std::nth_element(found, found + count - 1, found + held);
-      floor = found[(held = count) - 1].score;
+OE_INLINE float sum(Vec values) {
+  float total = 0;
+  OE_UNROLL for (int lane = 0; lane < kLanes; ++lane) total += values[lane];
+  return total;
+}
+
+// Some tokens in the order of their ids, each with a score or a weight. NaN, which no comparison keeps, fills a last
+// vector.
+struct Tokens {
+  float* values;
+  int32_t* ids;
+  int64_t size = 0;
+
+  void gather(const float* all, int64_t vocabulary, float least) {
+    int64_t count = 0;
+    const auto take = [&](int64_t first, int64_t end) {
+      for (int64_t i = first; i < end; ++i) ids[count] = i, count += all[i] >= least;
+    };
+    const int64_t whole = vocabulary / kBlock * kBlock;
+    for (int64_t first = 0; first < whole; first += kBlock) {
+      Vec best = load(all + first);
+      OE_UNROLL for (int i = kLanes; i < kBlock; i += kLanes) best = max(best, load(all + first + i));
+      if (!any(best >= least)) continue;
+      for (int64_t i = first; i < first + kBlock; i += kLanes) {
+        if (any(load(all + i) >= least)) take(i, i + kLanes);
+      }
     }
+    take(whole, vocabulary);
+    for (int64_t i = 0; i < count; ++i) values[i] = all[ids[i]];
+    end_at(count);
   }
-  std::sort(found, found + held);
-  return true;
+
+  void keep(float least) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < size; ++i) {
+      const float value = values[i];
+      values[count] = value, ids[count] = ids[i], count += value >= least;
+    }
+    end_at(count);
+  }
+
+  void end_at(int64_t count) { store(values + (size = count), splat(NAN)); }
+};
+
+// The largest threshold at which the values that reach it add up to `needed`, each counting as worth(value); -inf if
+// there is none. It is found a bit at a time, since sorting would mispredict a branch for every other value.
+template <class Worth>
+float threshold(const float* values, int64_t size, float needed, Worth worth) {
+  const auto at = [](uint32_t rank) {  // floats in their order
+    const uint32_t bits = rank >> 31 ? rank << 1 >> 1 : ~rank;
+    return load<float>(&bits);
+  };
+  constexpr uint32_t kLowest = 0x007fffff;  // -inf
+  uint32_t rank = 0;
+  for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
+    const float least = at(std::max(rank | bit, kLowest));
+    Vec total{};
+    for (int64_t i = 0; i < size; i += kLanes) total += load(values + i) >= least ? worth(load(values + i)) : Vec{};
+    if (sum(total) >= needed) rank |= bit;
+  }
+  return at(std::max(rank, kLowest));
+}
+
+float kth_best(const float* values, int64_t size, int64_t k) {
+  return threshold(values, size, k, [](Vec) { return splat(1); });
+}
+
+// The best score of each column. Returns the best of all, or NaN if there is one.
+float column_maxima(const float* scores, int64_t size, float* maxima) {
+  std::fill_n(maxima, kColumns, -INFINITY);
+  Ints is_nan{};
+  const auto fold = [&](int64_t i, Vec own) {
+    is_nan |= own != own;
+    store(maxima + i % kColumns, max(own, load(maxima + i % kColumns)));
+  };
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) fold(i, load(scores + i));
+  Vec last = splat(-INFINITY), best = last;
+  std::memcpy(&last, scores + i, (size - i) * sizeof(float));
+  fold(i, last);
+  for (i = 0; i < kColumns; i += kLanes) best = max(best, load(maxima + i));
+  float top = -INFINITY;
+  for (int lane = 0; lane < kLanes; ++lane) top = std::max(top, best[lane]);
+  return any(is_nan) ? NAN : top;
+}
+
+// Writes exp((score - top) / temperature) to `weights`, which may be `scores`, and returns their sum.
+float weigh(const float* scores, int64_t size, float top, float temperature, float* weights) {
+  const float scale = std::max(kLog2E / temperature, FLT_MIN);  // not 0, which times -inf is NaN
+  double total = 0;
+  for (int64_t first = 0; first < size; first += kColumns) {  // a part at a time, so that light tokens aren't lost
+    const int64_t end = std::min(size, first + kColumns);
+    Vec part{};
+    for (int64_t i = first; i < end; i += kLanes) {
+      store_first(weights + i, exp2((load_first(scores + i, end - i) - top) * scale), end - i);
+      part += load_first(weights + i, end - i);
+    }
+    total += sum(part);
+  }
+  return total;
 }
 
 // One row's inputs, and its thread's memory.
 struct Draw {
-  int64_t vocabulary, most;
+  int64_t vocabulary, most_drawn, most_ranked;
   const float* logits;
   Settings settings;
   Counts counts;
@@ -65,9 +140,9 @@ struct Draw {
   const float* biases;
   int64_t bias_count;
   const float* noise;
-  float* own_scores;
+  float *maxima, *own_scores;
+  Tokens kept;
   int32_t* sorted;
-  Candidate* found;
 
   const float* penalise() const {
     const bool is_biased = std::any_of(biases, biases + bias_count, [](float bias) { return bias != 0; });
@@ -87,74 +162,142 @@ struct Draw {
     return own_scores;
   }
 
-  float weight(int64_t rank) const { return std::exp((found[rank].score - found[0].score) / settings.temperature); }
-
-  int64_t with_ties(int64_t count, int64_t limit) const {
-    while (count < limit && found[count].score == found[count - 1].score) ++count;
-    return count;
+  // With those that tie with the last. `maxima` must be of these scores.
+  void keep_best(const float* scores, int64_t count) {
+    kept.gather(scores, vocabulary, count <= kColumns ? kth_best(maxima, kColumns, count) : -INFINITY);
+    if (kept.size > count) kept.keep(kth_best(kept.values, kept.size, count));
   }
 
-  // How many of the best the filters keep.
-  int64_t filter() const {
-    int64_t kept = with_ties(settings.top_k >= 1 ? int64_t(std::min<float>(settings.top_k, most)) : 1, most);
-    if (settings.top_p < 1) {
-      double total = 0, before = 1;
-      for (int64_t i = 0; i < kept; ++i) total += weight(i);
-      int64_t nucleus = 1;
-      while (nucleus < kept && before < settings.top_p * total) before += weight(nucleus++);
-      kept = with_ties(nucleus, kept);
+  // Leaves the weights of what the filters keep.
+  void filter(const float* scores, float top) {
+    const int64_t top_k = settings.top_k >= 1 ? int64_t(std::min<float>(settings.top_k, most_drawn)) : 1;
+    float total;
+    if (top_k < vocabulary) {
+      keep_best(scores, top_k);
+      total = weigh(kept.values, kept.size, top, settings.temperature, kept.values);
+    } else {
+      total = weigh(scores, vocabulary, top, settings.temperature, own_scores);
+      // All the lighter tokens together weigh less than what top_p leaves out.
+      kept.gather(own_scores, vocabulary, (1 - settings.top_p) * total / vocabulary / 2);
     }
-    while (kept > 1 && weight(kept - 1) < settings.min_p) --kept;
-    return kept;
+    float least = settings.min_p;
+    if (settings.top_p < 1) {
+      const float needed = std::max(settings.top_p * total, 1.f);  // the best token at least
+      least = std::max(least, threshold(kept.values, kept.size, needed, [](Vec weight) { return weight; }));
+    }
+    if (least > 0) kept.keep(std::min(least, 1.f));
   }
 
-  int32_t race(int64_t kept) const {
+  int32_t race() const {
     float lanes[kRaceLanes] = {}, best = -1;
-    for (int64_t i = 0; i < kept; ++i) lanes[found[i].id % kRaceLanes] += weight(i);
+    for (int64_t i = 0; i < kept.size; ++i) lanes[uint32_t(kept.ids[i]) % kRaceLanes] += kept.values[i];
     for (int64_t lane = 0; lane < kRaceLanes; ++lane) lanes[lane] *= noise[lane];
     const int64_t lane = std::max_element(lanes, lanes + kRaceLanes) - lanes;
-    int32_t winner = found[0].id;
-    for (int64_t i = 0; i < kept; ++i) {
-      if (found[i].id % kRaceLanes != lane) continue;
-      if (const float finish = weight(i) * noise[kRaceLanes + found[i].id / kRaceLanes]; finish > best) {
-        best = finish, winner = found[i].id;
+    int32_t winner = 0;
+    for (int64_t i = 0; i < kept.size; ++i) {
+      if (uint32_t(kept.ids[i]) % kRaceLanes != lane) continue;
+      if (const float finish = kept.values[i] * noise[kRaceLanes + kept.ids[i] / kRaceLanes]; finish > best) {
+        best = finish, winner = kept.ids[i];
       }
     }
     return winner;
   }
 
-  void report_logprobs(int32_t token, float* result) const {
-    select_best(logits, vocabulary, std::max(counts.logprobs, 1), found);
-    const float top = found[0].score;
-    Vec sums{};
-    double total = 0;
+  int32_t first_with(const float* scores, float top) const {
     int64_t i = 0;
-    for (; i + kLanes <= vocabulary; i += kLanes) sums += exp2((load(logits + i) - top) * kLog2E);
-    for (; i < vocabulary; ++i) total += std::exp(logits[i] - top);
-    for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
-    const float normaliser = top + std::log(total);
+    while (i + kLanes < vocabulary && !any(load(scores + i) == top)) i += kLanes;
+    return std::find(scores + i, scores + vocabulary, top) - scores;
+  }
+
+  void report_logprobs(int32_t token, float* result) {
+    const float top = column_maxima(logits, vocabulary, maxima);
+    const float normaliser = top + std::log(weigh(logits, vocabulary, top, 1, own_scores));
     result[kLogprob] = logits[token] - normaliser;
-    for (int64_t rank = 0; rank < counts.logprobs; ++rank) {
-      result[kRanked + 2 * rank] = found[rank].id;
-      result[kRanked + 2 * rank + 1] = found[rank].score - normaliser;
+    if (!counts.logprobs) return;
+    keep_best(logits, counts.logprobs);
+    const int64_t count = std::min<int64_t>(counts.logprobs, kept.size);
+    std::partial_sort(kept.ids, kept.ids + count, kept.ids + kept.size,
+                      [&](int32_t a, int32_t b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); });
+    for (int64_t rank = 0; rank < count; ++rank) {
+      result[kRanked + 2 * rank] = kept.ids[rank];
+      result[kRanked + 2 * rank + 1] = logits[kept.ids[rank]] - normaliser;
     }
   }
 
-  void run(float* result) const {
-    std::fill_n(result, kRanked + 2 * most, 0.f);
-    const bool is_greedy = !(settings.temperature > 0);
-    if (!select_best(penalise(), vocabulary, is_greedy ? 1 : most, found)) {
-      result[kBestScore] = NAN;
-      return;
-    }
-    const int32_t token = is_greedy || std::isinf(found[0].score) ? found[0].id : race(filter());
+  void run(float* result) {
+    std::fill_n(result, kRanked + 2 * most_ranked, 0.f);
+    const float* scores = penalise();
+    const float top = result[kBestScore] = column_maxima(scores, vocabulary, maxima);
+    if (std::isnan(top)) return;
+    const bool is_greedy = !(settings.temperature > 0) || std::isinf(top);
+    if (!is_greedy) filter(scores, top);
+    const int32_t token = is_greedy ? first_with(scores, top) : race();
     result[kToken] = token;
-    result[kBestScore] = found[0].score;
     if (counts.logprobs >= 0) report_logprobs(token, result);
   }
 };
 
+// A call's inputs, as `ops.draw_tokens` describes them.
+struct Draws {
+  int64_t rows, vocabulary, reach, bias_count, most_drawn, most_ranked;
+  const float *logits, *settings;
+  const int32_t *counts, *history, *biased;
+  const float *biases, *noise;
+  const int32_t* places;  // each row's among the logits, or null for the first ones
+
+  int64_t noise_width() const { return kRaceLanes + ceil_div(vocabulary, kRaceLanes); }
+
+  void check() const {
+    const auto is_token = [&](int32_t id) { return 0 <= id && id < vocabulary; };
+    require(std::all_of(history, history + rows * reach, is_token) &&
+                std::all_of(biased, biased + rows * bias_count, is_token),
+            "a token", "is out of range");
+    for (int64_t row = 0; row < rows; ++row) {
+      const auto [repeated, generated, logprobs] = load<Counts>(counts + 3 * row);
+      require(std::min(repeated, generated) >= 0 && std::max(repeated, generated) <= reach && logprobs <= most_ranked,
+              "a count", "is out of range");
+    }
+  }
+
+  void run(float* drawn) const {
+    const int64_t room = round_up(vocabulary, kLanes) + kLanes;
+    const Scratch scratch((kColumns + 3 * room + reach) * sizeof(float));
+    for_each_item<int>(rows, [&](int64_t row, int64_t, int&) {
+      float* const own = scratch.mine() + kColumns;
+      Draw{vocabulary,
+           most_drawn,
+           most_ranked,
+           logits + (places ? places[row] : row) * vocabulary,
+           load<Settings>(settings + 7 * row),
+           load<Counts>(counts + 3 * row),
+           history + row * reach,
+           biased + row * bias_count,
+           biases + row * bias_count,
+           bias_count,
+           noise + row * noise_width(),
+           scratch.mine(),
+           own,
+           {own + room, reinterpret_cast<int32_t*>(own + 2 * room)},
+           reinterpret_cast<int32_t*>(own + 3 * room)}
+          .run(drawn + row * (kRanked + 2 * most_ranked));
+    });
+  }
+};
+
 }  // namespace
+
+// For the host's sampler: any top_k, and plain memory.
+OE_EXPORT AOTITorchError oe_draw(int64_t rows, int64_t vocabulary, int64_t reach, int64_t bias_count,
+                                 int64_t most_ranked, const float* logits, const float* settings, const int32_t* counts,
+                                 const int32_t* history, const int32_t* biased, const float* biases, const float* noise,
+                                 const int32_t* places, float* drawn) {
+  return guarded("draw", [&] {
+    const Draws draws{rows,     vocabulary, reach,   bias_count, vocabulary, most_ranked, logits,
+                      settings, counts,     history, biased,     biases,     noise,       places};
+    draws.check();
+    draws.run(drawn);
+  });
+}
 
 OE_EXPORT AOTITorchError aoti_torch_cpu_draw_tokens(AtenTensorHandle logits_handle, AtenTensorHandle settings_handle,
                                                     AtenTensorHandle counts_handle, AtenTensorHandle history_handle,
@@ -164,47 +307,17 @@ OE_EXPORT AOTITorchError aoti_torch_cpu_draw_tokens(AtenTensorHandle logits_hand
   return guarded("draw_tokens", [&] {
     const Tensor all = Tensor(logits_handle, "logits").shaped({kAny, kAny});
     const int64_t rows = all.size(0), vocabulary = all.size(1);
-    const int64_t noise_width = kRaceLanes + ceil_div(vocabulary, kRaceLanes);
     const Tensor past = Tensor(history_handle, "history").shaped({rows, kAny});
     const Tensor chosen = Tensor(biased_handle, "biased").shaped({rows, kAny});
-    const int64_t reach = past.size(1), bias_count = chosen.size(1);
-    const float* logits = all.data<float>();
-    const float* settings = Tensor(settings_handle, "settings").shaped({rows, 7}).data<float>();
-    const int32_t* counts = Tensor(counts_handle, "counts").shaped({rows, 3}).data<int32_t>();
-    const int32_t *history = past.data<int32_t>(), *biased = chosen.data<int32_t>();
-    const float* biases = Tensor(biases_handle, "biases").shaped({rows, bias_count}).data<float>();
-    const float* noise = Tensor(noise_handle, "noise").shaped({rows, noise_width}).data<float>();
-
+    Draws draws{rows, vocabulary, past.size(1), chosen.size(1), most, most, all.data<float>()};
+    draws.settings = Tensor(settings_handle, "settings").shaped({rows, 7}).data<float>();
+    draws.counts = Tensor(counts_handle, "counts").shaped({rows, 3}).data<int32_t>();
+    draws.history = past.data<int32_t>(), draws.biased = chosen.data<int32_t>();
+    draws.biases = Tensor(biases_handle, "biases").shaped({rows, draws.bias_count}).data<float>();
+    draws.noise = Tensor(noise_handle, "noise").shaped({rows, draws.noise_width()}).data<float>();
     require(1 <= most && most <= vocabulary, "most", "must be from 1 to the vocabulary");
-    const auto is_token = [&](int32_t id) { return 0 <= id && id < vocabulary; };
-    require(std::all_of(history, history + rows * reach, is_token) &&
-                std::all_of(biased, biased + rows * bias_count, is_token),
-            "a token", "is out of range");
-    for (int64_t row = 0; row < rows; ++row) {
-      const auto [repeated, generated, logprobs] = load<Counts>(counts + 3 * row);
-      require(std::min(repeated, generated) >= 0 && std::max(repeated, generated) <= reach && logprobs <= most,
-              "a count", "is out of range");
-    }
-
-    const Scratch scratch((vocabulary + reach) * 4 + 2 * most * sizeof(Candidate));
-    float* drawn = Tensor::allocate(rows, kRanked + 2 * most, result);
-    for_each_item<int>(rows, [&](int64_t row, int64_t, int&) {
-      float* own = scratch.mine();
-      const Draw draw{vocabulary,
-                      most,
-                      logits + row * vocabulary,
-                      load<Settings>(settings + 7 * row),
-                      load<Counts>(counts + 3 * row),
-                      history + row * reach,
-                      biased + row * bias_count,
-                      biases + row * bias_count,
-                      bias_count,
-                      noise + row * noise_width,
-                      own,
-                      reinterpret_cast<int32_t*>(own + vocabulary),
-                      reinterpret_cast<Candidate*>(own + vocabulary + reach)};
-      draw.run(drawn + row * (kRanked + 2 * most));
-    });
+    draws.check();
+    draws.run(Tensor::allocate(rows, kRanked + 2 * most, result));
   });
 }
 
