@@ -89,7 +89,7 @@ class _Conversation:
         asked = {"role": "user", "content": message}
         try:
             dropped, tokens = self._fit(asked)
-            request_id = self._engine.add_request(tokens, self._params_after(len(tokens)))
+            request_id = self._engine.add_request(tokens, self._params_after(tokens))
         except InputError as error:
             if not sys.stdin.isatty():
                 raise
@@ -120,21 +120,17 @@ class _Conversation:
 
     def _fit(self, asked: dict[str, str]) -> tuple[int, list[int]]:
         """How many of the oldest turns must go to leave room for an answer, and the prompt without them."""
-        limits = self._engine._core.limits
-        room = min(self._params.max_tokens or _USUAL_ANSWER, self._length // 4)
+        core = self._engine._core
         for dropped in range(len(self._turns) // 2 + 1):
             tokens = self._engine._tokenize([*self._system, *self._turns[2 * dropped :], asked], False)
-            if len(tokens) <= min(limits.max_context_length, self._length - max(room, 1)):
+            length = core.longest(tokens)
+            room = min(self._params.max_tokens or _USUAL_ANSWER, length // 4)
+            if len(tokens) <= min(core.limits.max_context_length, length - max(room, 1)):
                 break
         return dropped, tokens
 
-    def _params_after(self, prompt_length: int) -> SamplingParams:
+    def _params_after(self, prompt: list[int]) -> SamplingParams:
         """A stated length gives way to the end of the context."""
-        if (self._params.max_tokens or 0) <= self._length - prompt_length:
+        if (self._params.max_tokens or 0) <= self._engine._core.longest(prompt) - len(prompt):
             return self._params
         return self._params.model_copy(update={"max_tokens": None})
-
-    @property
-    def _length(self) -> int:
-        limits = self._engine._core.limits
-        return min(limits.sequence_length, limits.pages * limits.page_size)

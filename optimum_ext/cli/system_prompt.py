@@ -20,7 +20,7 @@ def add_system_prompt_flags(parser: argparse.ArgumentParser) -> None:
         *spellings("prefix_file"),
         type=Path,
         metavar="FILE",
-        help="Keeps the system prompt and its KV across restarts. It is written if it is absent or out of date.",
+        help="Keeps the system prompt and its KV across restarts. It is written if absent, or if that prompt changed.",
     )
 
 

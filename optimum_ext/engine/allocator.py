@@ -70,7 +70,7 @@ class Allocator:
         index = request.computed // self._size if request.pages else len(self._cached(request))
         return self._keys(request, index + 1)[index] if index < self._shareable(request.tokens) else None
 
-    def reach(self, prompt: Sequence[int], shares: bool = True) -> int:
+    def reach(self, prompt: Sequence[int], shares: bool = True, least_total: int = 0) -> int:
         """The most tokens whose KV a sequence that begins so could hold, with the pool to itself but for the pins."""
         pool, threshold = self.pool, self._limits.reencode_beyond
 
@@ -79,7 +79,7 @@ class Allocator:
             keys = extend_keys([], prompt, count, self._size, is_long)
             return (pool.total - len(pool.pinned) + len(pool.pinned.intersection(keys))) * self._size
 
-        if threshold is not None and len(prompt) > threshold:
+        if threshold is not None and max(len(prompt), least_total) > threshold:
             return held(True)
         short = held(False)
         return short if threshold is None or short < threshold else max(held(True), threshold)

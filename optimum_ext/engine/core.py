@@ -75,13 +75,19 @@ class Core:
         with self.lock:
             _ = self.executor
             for request in requests:
-                reach = self._allocator.reach(request.tokens, shares=request.want is not Want.ALL_LOGITS)
+                shares = request.want is not Want.ALL_LOGITS
+                reach = self._allocator.reach(request.tokens, shares, request.least_total)
                 if request.params.max_tokens is None and request.max_length < math.inf:
                     request.max_length = min(request.max_length, reach + 1)
                 check_room(_most_held(request), reach, self._allocator)
             for request in requests:
                 request.id = next(self._ids)
                 self._scheduler.add(request)
+
+    def longest(self, prompt: Sequence[int]) -> int:
+        """A length that a sequence with this beginning is sure of reaching."""
+        with self.lock:
+            return min(self.limits.sequence_length, self._allocator.reach(prompt))
 
     def step(self) -> None:
         with self.timeline.span("step"):
@@ -157,11 +163,11 @@ class Core:
         ]
 
         def change() -> None:
-            for key, _, _ in pages:  # first those that are there, so that the others don't evict them
-                if pool.find([key]):
-                    pool.pin(key)
             for key, own, index in pages:
                 if key not in pool.pinned:
+                    pool.share(cached := pool.find([key]))  # not kept: a request that failed may have spoiled it
+                    pool.uncache(cached)
+                    pool.give_back(cached)
                     executor.write_kv(own, index, page := pool.take())
                     pool.cache(page, key)
                     pool.pin(key)

@@ -61,6 +61,9 @@ class DraftModel:
             self._core.remove(self._shadows[request][0])
             del self._shadows[request]
 
+    def with_length(self, length: int) -> "DraftModel":
+        return DraftModel(length, self._core)
+
     def close(self) -> None:
         self._core.close()
 

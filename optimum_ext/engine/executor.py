@@ -79,6 +79,7 @@ class Outcome(NamedTuple):
     tokens: Sequence[int] = ()  # the drafts that were right, and one more
     logprobs: Sequence[dict[int, float]] = ()
     logits: Any = None  # [positions, vocabulary], passed on unread
+    is_nan: bool = False  # if those are LAST_LOGITS
     error: Exception | None = None  # of this row alone
     assignments: int = 0  # of prompt tokens to experts, under a capacity factor
     dropped: int = 0  # of those

@@ -106,7 +106,10 @@ class Scheduler:
         return min(end, request.prompt_length) if is_apart else end
 
     def _reserve(self, request: Request, chosen: list[Request]) -> bool:
-        """Pages for all of its tokens: from later requests if need be, and as a last resort from those who wait."""
+        """Pages for all of its tokens: from later requests if need be.
+
+        Those who wait for their owners give theirs, and then first, only if no earlier request will free any.
+        """
         if self._allocator.grow(request, request.length):
             return True
         holders = [other for other in reversed(self._admitted.values()) if other.pages and other is not request]

@@ -1,5 +1,6 @@
 """One step: choosing its rows, launching it, and giving each request what came of it."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import takewhile
@@ -88,9 +89,9 @@ class Stepper:
             return False
         try:
             step = self._outside(lambda: executor.launch(list(rows.values()), before and before.step))
-        except Exception:
+        except Exception as error:
             self.drain()
-            self._isolate(rows)
+            self._isolate(rows, error)
             return False
         self._flights.append(_Flight(rows, step, set()))
         for request, row in rows.items():
@@ -101,8 +102,8 @@ class Stepper:
         rows, step, void = self._flights[0]
         try:
             outcomes = self._outside(step.read)
-        except Exception:
-            self._isolate(rows)
+        except Exception as error:
+            self._isolate(rows, error)
             return
         self._flights.popleft()
         with self._timeline.span("update"):
@@ -121,20 +122,23 @@ class Stepper:
         self.is_torn = True
         return result
 
-    def _isolate(self, requests: Iterable[Request]) -> None:
+    def _isolate(self, requests: Iterable[Request], cause: Exception) -> None:
         """A step failed as a whole. Each of its requests runs alone, and only one that fails again has failed."""
         self._flights.clear()
         for request in self.scheduler.requests:
             request.launched, request.unread = request.computed, 0
+        is_explained = False
         for request in requests:
             if request in self.scheduler and request.pages and request.can_run:
                 row = self.scheduler.row(request)
                 try:
                     (outcome,) = self.executor.launch([row], None).read()
                 except Exception as error:
-                    outcome = Outcome(error=error)
+                    outcome, is_explained = Outcome(error=error), True
                 self._note_launched(request, row)
                 self._apply(request, row, outcome)
+        if not is_explained:
+            warnings.warn(f"A step failed, so its rows ran one at a time: {cause!r}", stacklevel=2)
 
     def _draft(self, chosen: list[Request]) -> None:
         """Drafts take only pages that are left over, and never reach across a change of regime."""
@@ -177,7 +181,7 @@ class Stepper:
             self.append(request, token)
             if request.finish_reason:
                 return
-        if outcome.error and request.has_borrowed:
+        if (outcome.error or outcome.is_nan) and request.has_borrowed:
             self._start_over(request)
         elif outcome.error:
             self._fail(request, outcome.error)

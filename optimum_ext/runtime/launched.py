@@ -1,5 +1,6 @@
 """A step that has been launched: its results as they lie on the device, and reading them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -80,7 +81,9 @@ class LaunchedStep:
         outcomes = [drawn.get(at, _NOTHING) for at in range(len(rows))]
         for at, row in enumerate(rows):
             if logits is not None and row.want not in (Want.NOTHING, Want.TOKEN):
-                outcomes[at] = outcomes[at]._replace(logits=logits[call.ranges[at]])
+                own = logits[call.ranges[at]]
+                is_nan = row.want is Want.LAST_LOGITS and math.isnan(own[0, 0])  # NaN in KV reaches every logit
+                outcomes[at] = outcomes[at]._replace(logits=own, is_nan=is_nan)
         return outcomes
 
     def _sample(self, logits: NDArray[np.float32], rows: dict[int, Row], ranges: list[slice]) -> dict[int, Outcome]:

@@ -269,6 +269,11 @@ class NeuronModelForCausalLM:
             check_speculation(self.neuron_config, f"prompt_lookup_num_tokens={length}", length)
             return PromptLookup(length, options.max_matching_ngram_size)
         if assistant is None:
+            if isinstance(self._drafter, PromptLookup):
+                return PromptLookup(self._drafter.length, options.max_matching_ngram_size)
+            if isinstance(self._drafter, DraftModel) and (most := options.num_assistant_tokens):
+                check_speculation(self.neuron_config, f"num_assistant_tokens={most}", most)
+                return self._drafter.with_length(most)
             return self._drafter
         if not isinstance(assistant, NeuronModelForCausalLM):
             raise InputError(

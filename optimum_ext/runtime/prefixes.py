@@ -66,7 +66,7 @@ class PrefixFiles:
 
     def _check_model(self, path: Path, metadata: dict[str, str]) -> None:
         plan, dtype = self._plan, dtype_name(self._plan.config.torch_dtype)
-        advice = "Save the prefix again with this model."
+        advice = "Delete it or name another file, and make the prefix again with this model."
         if metadata["kv_dtype"] != dtype:
             raise InputError(f"{path} holds KV in {metadata['kv_dtype']}, but this model keeps it in {dtype}. {advice}")
         if metadata["weights"] != self._weights_digest:
@@ -103,14 +103,14 @@ def _read_intact(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
         version = int(metadata["format_version"])
     except (SafetensorError, OSError, KeyError, ValueError) as cause:
-        raise ArtifactError(f"The prefix {path} is damaged ({cause}). Save it again.") from cause
+        raise ArtifactError(f"The prefix {path} is damaged ({cause}). Delete it, and make it again.") from cause
     if version > FORMAT_VERSION:
         raise ArtifactError(
             f"The prefix {path} has format {version}, but this version reads up to {FORMAT_VERSION}. "
             "Upgrade optimum-ext."
         )
     if metadata.pop("xxh3_128", None) != _digest(tensors, metadata):
-        raise ArtifactError(f"The prefix {path} doesn't match its digest. Save it again.")
+        raise ArtifactError(f"The prefix {path} doesn't match its digest. Delete it, and make it again.")
     return metadata, tensors
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from optimum_ext.engine.engine import Engine
+from tests.families import build_family
 
 SYSTEM = "Be brief, é.\nAlways."
 
@@ -52,6 +53,15 @@ def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(chat,
     assert err.count("the oldest turn was dropped") == 2
     assert min(turn["cached_tokens"] for turn in turns) >= len(SYSTEM)
     assert_answers(turns, SYSTEM)
+
+
+def test_a_system_prompt_pinned_in_both_of_longropes_regimes_leaves_less_room(chat, tmp_path):
+    build_family(tmp_path / "model", "phi3", tokenizer=True)
+    (tmp_path / "system").write_text(SYSTEM)
+    flags = "-m", tmp_path / "model", "--sequence_length", 104, "--system_prompt_file", tmp_path / "system"
+    code, turns, _ = chat("One\nTwo\nThree\nFour", *flags)
+    assert (code, [turn["dropped_turns"] for turn in turns]) == (0, [0, 1, 1, 1])
+    assert chat("One\nTwo", *flags[2:])[1][1]["dropped_turns"] == 0
 
 
 def test_a_prefix_file_keeps_the_system_prompt_across_restarts(chat, assert_answers, tmp_path):

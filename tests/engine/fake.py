@@ -73,7 +73,7 @@ class Adder:
 def start(batch_size=2, chunk=12, fails_late=False, **changes):
     usual = {"max_batch_size": batch_size, "continuous_batching": True, "budget": max(chunk, 12), "pages": 100}
     fixed = {"sequence_length": LENGTH, "max_context_length": 12, "page_size": PAGE, "vocabulary": VOCABULARY}
-    limits = Limits(batch_size=batch_size, chunk=chunk, **fixed, **(usual | changes))
+    limits = Limits(batch_size=batch_size, chunk=chunk, **(fixed | usual | changes))
     executor = Adder(limits, fails_late)
     return Core(executor, limits), executor
 

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -58,3 +59,28 @@ def test_an_interrupted_call_harms_no_other_request_and_leaks_no_page(way, strid
             break
     assert line > 1000
     assert core.stats.preemptions > 0
+
+
+@pytest.mark.parametrize("call", ["step", "add_request", "abort", "pin"])
+def test_the_engines_other_calls_may_be_interrupted_too(call):
+    params, kv = SamplingParams(max_tokens=5), fake.start()[0].compute_kv([1] * 5)
+    for line in itertools.count(1):
+        core, _ = fake.start(batch_size=3, chunk=4, pages=9, prefix_caching=True)
+        engine = fake.engine_of(core)
+        *ids, spare = (engine.add_request(prompt, params) for prompt in PROMPTS)
+        engine.step()
+        calls = {
+            "step": engine.step,
+            "add_request": partial(engine.add_request, [3, 3], params),
+            "abort": partial(engine.abort, spare),
+            "pin": partial(core.pin, [1] * 5, kv),
+        }
+        was_interrupted, outputs = interrupted_at(line, calls[call]), {}
+        engine.abort(spare)
+        for _ in range(20):
+            outputs |= {output.request_id: output.token_ids for output in engine.step()}
+        assert [outputs[own] for own in ids] == [fake.continuation(prompt, 5) for prompt in PROMPTS[:2]], line
+        assert (core.stats.free_pages + core.stats.pinned_pages, engine.has_unfinished()) == (9, False), line
+        if not was_interrupted:
+            break
+    assert line > 20

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -15,6 +16,8 @@ from tests.engine.fake import BREAKS_ITS_ROW, BREAKS_THE_STEP, PAGE, add, contin
 STEMS = st.sampled_from([[], [1] * 4, [1] * 8, [1, 1, 1, 1, 2, 2, 2, 2, 3]])
 PROMPTS = st.builds(list.__add__, STEMS, st.lists(st.integers(0, 6), max_size=3)).filter(bool)
 POISONS = st.sampled_from([[]] * 10 + [[BREAKS_ITS_ROW], [BREAKS_THE_STEP]])
+
+pytestmark = pytest.mark.filterwarnings("ignore:A step failed, so")  # as when what broke it is aborted meanwhile
 
 
 class Machine(RuleBasedStateMachine):

@@ -96,6 +96,20 @@ def test_a_pinned_prefix_is_never_evicted_and_takes_room_only_from_those_who_do_
         add(core, [2] * 9, 1)
 
 
+def test_a_prefix_is_refused_whose_long_regime_cannot_share_what_is_pinned():
+    core, _ = start(pages=6, reencode_beyond=24, max_context_length=24)
+    core.pin([1] * 17, core.compute_kv([1] * 17))
+    with pytest.raises(errors.InputError, match="17 tokens, but pa_num_blocks=6 holds 8 beside the 4 pages"):
+        core.compute_kv([1] * 17)
+
+
+def test_a_step_that_fails_only_as_a_batch_is_reported():
+    core, executor = start()
+    executor.before_launch = lambda rows: 1 / (2 - len(rows))
+    with pytest.warns(UserWarning, match="one at a time: ZeroDivisionError"):
+        run(core, [(3, 2), (4, 2)])
+
+
 def test_a_pin_is_refused_that_would_leave_a_waiting_request_no_room():
     core, _ = start(pages=4)
     kv = core.compute_kv([1] * 9)

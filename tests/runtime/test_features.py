@@ -202,6 +202,18 @@ def test_a_request_whose_logits_are_nan_fails_alone(settings, load, checkpoint, 
     assert engine.stats.free_pages == engine.stats.total_pages
 
 
+@pytest.mark.parametrize("pins", [False, True])
+def test_pages_that_a_nan_spoiled_reach_neither_logits_nor_a_pin(pins, load, llama, reference, tmp_path):
+    model, ids = load(llama, is_prefix_caching=True, pa_block_size=4), torch.tensor([STEM])
+    model.engine.save_prefix(STEM, tmp_path / "prefix")
+    for pool in model._core.executor.kv:
+        pool.fill_(torch.nan)
+    if pins:
+        model.engine.load_prefix(tmp_path / "prefix")
+    logits = model(ids, torch.arange(len(STEM))[None], torch.tensor([0]))
+    torch.testing.assert_close(logits[:, 0], reference(ids).logits[:, -1], atol=TOLERANCE, rtol=0)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", ["llama", "mpt", "mixtral"])
 def test_on_a_gpu_launching_never_waits_for_the_device(family, tmp_path, monkeypatch):

@@ -67,6 +67,13 @@ def test_a_context_may_come_in_pieces_up_to_the_last_position(load, llama, refer
         model(ids[:, :1], torch.tensor([[20]]), torch.tensor([0]))
 
 
+@pytest.mark.parametrize(("length", "side"), [(1, "left"), (2, "left"), (2, "right")])
+def test_a_prompt_that_ends_at_or_before_the_paddings_position(length, side, model, reference):
+    logits = model(*context([prompt(length), prompt(5)], side), torch.arange(2))
+    model.reset()
+    torch.testing.assert_close(logits[0, 0], reference(prompt(length)).logits[0, -1], atol=TOLERANCE, rtol=0)
+
+
 def test_each_row_is_sampled_by_its_own_parameters(load, llama, reference):
     model, best = load(llama, batch_size=2, on_device_sampling=True), reference(prompt(5)).logits[0, -1].topk(3).indices
     arguments = *context([prompt(5)] * 2), torch.arange(2), torch.tensor([[3, 1, 50.0], [3, 0.01, 1]])

@@ -53,6 +53,20 @@ def test_a_model_that_drafts_for_itself_is_always_right_also_when_it_samples(lla
     assert torch.equal(result, model.generate(prompt(6), **options))
 
 
+def test_generates_options_steer_a_drafter_that_came_with_the_model(llama):
+    model = compiled(llama, draft_model=llama, speculation_length=1)
+    model.generate(prompt(6), num_assistant_tokens=5, max_new_tokens=25, min_new_tokens=25)
+    assert model.engine.stats.accepted_tokens == 20
+    drafted = []
+    for size in (1, 3):  # only the last token has come before, and a short match drafts only as many
+        model = compiled(llama, speculation_length=4)
+        hooks = {"logits_processor": [lambda ids, scores: scores.index_fill(1, torch.tensor([9]), 1e9)]}
+        hooks["stopping_criteria"] = [lambda ids, scores: torch.tensor([ids.shape[1] == 8])]
+        model.generate(torch.tensor([[9, 3, 4, 5, 6, 7]]), max_matching_ngram_size=size, **hooks)
+        drafted.append(model.engine.stats.draft_tokens)
+    assert drafted == [4, 1]
+
+
 def test_a_draft_that_is_short_or_broken_only_stops_guessing(llama, checkpoint, reference):
     model, expected = compiled(llama), reference.generate(prompt(6), max_new_tokens=20)
     short = compiled(llama, sequence_length=10, on_device_sampling=True)
