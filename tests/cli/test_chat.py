@@ -57,8 +57,8 @@ def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(chat,
 
 def test_a_system_prompt_pinned_in_both_of_longropes_regimes_leaves_less_room(chat, tmp_path):
     build_family(tmp_path / "model", "phi3", tokenizer=True)
-    (tmp_path / "system").write_text(SYSTEM)
-    flags = "-m", tmp_path / "model", "--sequence_length", 104, "--system_prompt_file", tmp_path / "system"
+    (tmp_path / "system").write_text("No.")  # short of the threshold
+    flags = "-m", tmp_path / "model", "--sequence_length", 84, "--system_prompt_file", tmp_path / "system"
     code, turns, _ = chat("One\nTwo\nThree\nFour", *flags)
     assert (code, [turn["dropped_turns"] for turn in turns]) == (0, [0, 1, 1, 1])
     assert chat("One\nTwo", *flags[2:])[1][1]["dropped_turns"] == 0

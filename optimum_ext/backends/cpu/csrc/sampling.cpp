@@ -1,6 +1,7 @@
 // Drawing tokens. Unlike in the portable form, a row pays only for what it asks, and a draw sorts nothing.
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
 #include "tensor.h"
 #include "threads.h"
@@ -18,14 +19,20 @@ struct Counts {
   int32_t repeated, generated, logprobs;
 };
 
-constexpr int kBlock = 4 * kLanes;
+constexpr int kBlock = 64;
 constexpr int64_t kColumns = 1024;  // whose maxima bound the k-th best score from below
 
-OE_INLINE bool any(Ints mask) {
-  uint64_t words[kLanes / 2], joined = 0;
-  store(words, mask);
-  OE_UNROLL for (const uint64_t word : words) joined |= word;
-  return joined;
+// A bit for each lane that is set.
+OE_INLINE uint64_t bits_of(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  uint64_t bits = 0;
+  OE_UNROLL for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane] & 1 << lane;
+  return bits;
+#endif
 }
 
 OE_INLINE float sum(Vec values) {
@@ -43,19 +50,13 @@ struct Tokens {
 
   void gather(const float* all, int64_t vocabulary, float least) {
     int64_t count = 0;
-    const auto take = [&](int64_t first, int64_t end) {
-      for (int64_t i = first; i < end; ++i) ids[count] = i, count += all[i] >= least;
-    };
     const int64_t whole = vocabulary / kBlock * kBlock;
     for (int64_t first = 0; first < whole; first += kBlock) {
-      Vec best = load(all + first);
-      OE_UNROLL for (int i = kLanes; i < kBlock; i += kLanes) best = max(best, load(all + first + i));
-      if (!any(best >= least)) continue;
-      for (int64_t i = first; i < first + kBlock; i += kLanes) {
-        if (any(load(all + i) >= least)) take(i, i + kLanes);
-      }
+      uint64_t bits = 0;
+      OE_UNROLL for (int i = 0; i < kBlock; i += kLanes) bits |= bits_of(load(all + first + i) >= least) << i;
+      for (; bits; bits &= bits - 1) ids[count++] = first + __builtin_ctzll(bits);
     }
-    take(whole, vocabulary);
+    for (int64_t i = whole; i < vocabulary; ++i) ids[count] = i, count += all[i] >= least;
     for (int64_t i = 0; i < count; ++i) values[i] = all[ids[i]];
     end_at(count);
   }
@@ -111,7 +112,7 @@ float column_maxima(const float* scores, int64_t size, float* maxima) {
   for (i = 0; i < kColumns; i += kLanes) best = max(best, load(maxima + i));
   float top = -INFINITY;
   for (int lane = 0; lane < kLanes; ++lane) top = std::max(top, best[lane]);
-  return any(is_nan) ? NAN : top;
+  return bits_of(is_nan) ? NAN : top;
 }
 
 // Writes exp((score - top) / temperature) to `weights`, which may be `scores`, and returns their sum.
@@ -121,7 +122,13 @@ float weigh(const float* scores, int64_t size, float top, float temperature, flo
   for (int64_t first = 0; first < size; first += kColumns) {  // a part at a time, so that light tokens aren't lost
     const int64_t end = std::min(size, first + kColumns);
     Vec part{};
-    for (int64_t i = first; i < end; i += kLanes) {
+    int64_t i = first;
+    for (; i + kLanes <= end; i += kLanes) {
+      const Vec weight = exp2((load(scores + i) - top) * scale);
+      store(weights + i, weight);
+      part += weight;
+    }
+    if (i < end) {
       store_first(weights + i, exp2((load_first(scores + i, end - i) - top) * scale), end - i);
       part += load_first(weights + i, end - i);
     }
@@ -168,6 +175,8 @@ struct Draw {
     if (kept.size > count) kept.keep(kth_best(kept.values, kept.size, count));
   }
 
+  float nucleus(float total) const { return std::max(settings.top_p * total, 1.f); }  // the best token at least
+
   // Leaves the weights of what the filters keep.
   void filter(const float* scores, float top) {
     const int64_t top_k = settings.top_k >= 1 ? int64_t(std::min<float>(settings.top_k, most_drawn)) : 1;
@@ -177,13 +186,16 @@ struct Draw {
       total = weigh(kept.values, kept.size, top, settings.temperature, kept.values);
     } else {
       total = weigh(scores, vocabulary, top, settings.temperature, own_scores);
-      // All the lighter tokens together weigh less than what top_p leaves out.
-      kept.gather(own_scores, vocabulary, (1 - settings.top_p) * total / vocabulary / 2);
+      // All tokens lighter than this together weigh less than what top_p leaves out. Usually far fewer are enough.
+      const float safe = (1 - settings.top_p) * total / vocabulary / 2;
+      kept.gather(own_scores, vocabulary, safe * 32);
+      if (safe > 0 && std::accumulate(kept.values, kept.values + kept.size, 0.) < nucleus(total)) {
+        kept.gather(own_scores, vocabulary, safe);
+      }
     }
     float least = settings.min_p;
     if (settings.top_p < 1) {
-      const float needed = std::max(settings.top_p * total, 1.f);  // the best token at least
-      least = std::max(least, threshold(kept.values, kept.size, needed, [](Vec weight) { return weight; }));
+      least = std::max(least, threshold(kept.values, kept.size, nucleus(total), [](Vec weight) { return weight; }));
     }
     if (least > 0) kept.keep(std::min(least, 1.f));
   }
@@ -205,7 +217,7 @@ struct Draw {
 
   int32_t first_with(const float* scores, float top) const {
     int64_t i = 0;
-    while (i + kLanes < vocabulary && !any(load(scores + i) == top)) i += kLanes;
+    while (i + kLanes < vocabulary && !bits_of(load(scores + i) == top)) i += kLanes;
     return std::find(scores + i, scores + vocabulary, top) - scores;
   }
 
