@@ -30,7 +30,7 @@ class Draws(NamedTuple):
     noise: Tensor  # [rows, noise_width]: for the lanes, then for the places
 
 
-# `draw_tokens` for the host, with no limit on top_k: from logits, each draw's row among them, Draws as arrays, and `most`.
+# `draw_tokens` for the host, with any top_k. It takes logits, the row of each draw, Draws as arrays, and `most`.
 HostKernel = Callable[[NDArray[Any], Sequence[int], Sequence[NDArray[Any]], int], NDArray[Any]]
 
 

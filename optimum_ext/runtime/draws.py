@@ -27,7 +27,8 @@ def sample_together(
     kernel: HostKernel, logits: NDArray[np.float32], rows: Sequence[tuple[int, Draw, Sequence[int]]]
 ) -> list[Outcome]:
     """As `sample` of each: where its logits begin, its draw and its drafts."""
-    vocabulary, places, draws = logits.shape[1], [], []
+    vocabulary, draws = logits.shape[1], []
+    places: list[int] = []
     for first, draw, drafts in rows:
         places += range(first, first + 1 + len(drafts))
         draws += [draw, *(draw._replace(tokens=[*draw.tokens, *drafts[: n + 1]]) for n in range(len(drafts)))]
@@ -73,7 +74,7 @@ def _lay_out(draws: Sequence[Draw], shape: Shape | None, vocabulary: int) -> tup
             biased[row, : len(bias)], amounts[row, : len(bias)] = list(bias), list(bias.values())
     settings = [_settings(draw, vocabulary) for draw in draws] + [_GREEDY] * padding
     if any(own[0] for own in settings):
-        luck = noise([*draws, *draws[:1] * padding], vocabulary)
+        luck = noise([*draws, *[draws[0]] * padding], vocabulary)
     else:
         luck = np.zeros((rows, noise_width(vocabulary)), np.float32)
     counts += [(0, 0, -1)] * padding
