@@ -53,4 +53,5 @@ class SystemPrompt:
         if saved is None or saved.tokens != engine._tokenize(self.messages, False, tokenize_prefix):
             logger.info("Writing %s%s.", self._file, " again, since the system prompt has changed" if saved else "")
             engine._prefix_files.write(saved := engine._compute_prefix(self.messages), self._file)
-        logger.info("%d tokens of the system prompt are pinned.", engine._pin(saved))
+        counts = engine._pin(saved), len(saved.tokens), engine._core.limits.page_size
+        logger.info("%d of the system prompt's %d tokens are pinned, in whole pages of %d.", *counts)

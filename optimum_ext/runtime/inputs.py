@@ -58,6 +58,8 @@ class PaddedBatch:
         for row, (tokens, own, mask) in enumerate(zip(self.prompts(), given, self.mask, strict=True)):
             positions = own[mask].tolist()
             first = last = positions.index(max(positions)) if positions else 0
+            if positions == [1, 0]:
+                raise InputError(f"Either of the position_ids [1, 0] of row {row} may be padding. Add attention_mask.")
             if 0 in positions and positions[positions.index(0) :] in ([0], [0, 1]) and max(positions) == 1:
                 first = last = len(positions) - 1  # a very short prompt, padded on the left with ones
             while first and positions[first - 1] == positions[first] - 1 >= 0:

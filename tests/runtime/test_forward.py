@@ -90,6 +90,7 @@ def test_each_row_is_sampled_by_its_own_parameters(load, llama, reference):
         ({"position_ids": None}, "needs position_ids"),
         ({"position_ids": torch.tensor([[0, 1, 2], [5, 6, 7]])}, "Slot 1 holds 0 tokens"),
         ({"position_ids": torch.tensor([[0, 1, 2], [0, 2, 4]])}, "row 1 must count up"),
+        ({"input_ids": torch.full((2, 2), 5), "position_ids": torch.tensor([[0, 1], [1, 0]])}, "Add attention_mask"),
         ({"position_ids": torch.tensor([[0, 1, 2]])}, "shape of input_ids"),
         ({"input_ids": torch.tensor([[5, 6, 7], [5, 6, 999]])}, "token id 999"),
         ({"sampling_params": torch.ones(2, 2)}, r"shape \[2, 3\]"),

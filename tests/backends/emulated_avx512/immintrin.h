@@ -35,6 +35,12 @@ inline float from_float16(uint16_t bits) {
 
 inline __m512i _mm512_cvtepu16_epi32(__m256i a) { return __builtin_convertvector(a, __m512i); }
 
+inline uint16_t _mm512_test_epi32_mask(__m512i a, __m512i b) {
+  uint16_t bits = 0;
+  for (int i = 0; i < 16; ++i) bits |= ((a[i] & b[i]) != 0) << i;
+  return bits;
+}
+
 inline __m512 _mm512_cvtph_ps(__m256i a) {
   return each_lane<__m512>([&](int i) { return from_float16(a[i]); });
 }
