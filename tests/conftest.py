@@ -14,6 +14,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("full_if_compiled") and item.callspec.params.get("load", "cpu") == "cpu":
+            item.add_marker(pytest.mark.full)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     """One for the whole run. It starts empty, unless OPTIMUM_EXT_TEST_CACHE names one to keep between runs."""

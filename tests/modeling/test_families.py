@@ -17,13 +17,17 @@ from tests.families import FAMILIES, MIXTURES, build_family
 
 DATA = Path(__file__).parents[1] / "data"
 PROMPTS = [prompt(3), prompt(41), prompt(1)]
+# They use no op that the others don't, and each takes graphs of its own.
+KINDRED = {"qwen3", "granite", "smollm3", "ernie4_5", "qwen3_moe", "ernie4_5_moe"}
 
 
 def eager(folder, **settings):
     return NeuronModelForCausalLM.from_pretrained(folder, target="cpu", enforce_eager=True, **settings)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=[pytest.mark.full_if_compiled] * (name in KINDRED)) for name in FAMILIES]
+)
 def test_logits_match_transformers(model_type, load, tmp_path):
     reference = build_family(tmp_path, model_type)
     model = load(tmp_path, batch_size=2, sequence_length=64, pa_block_size=5)
