@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from optimum_ext import NeuronModelForCausalLM
 from tests import checkpoints
+from tests.neuron.machine import Machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -90,3 +91,11 @@ def python():
         return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment)
 
     return run
+
+
+@pytest.fixture
+def machine(tmp_path_factory, monkeypatch):
+    """With no Neuron device or SDK until the test adds them, and with empty caches."""
+    own = Machine(tmp_path_factory.mktemp("machine"), monkeypatch)
+    yield own
+    own.close()

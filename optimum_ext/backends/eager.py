@@ -29,7 +29,7 @@ class EagerBackend:
         return partial(graph.function, weights)
 
     def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
-        placed = torch.empty([int(size) for size in operand.shape], dtype=operand.dtype, device=self.device)
+        placed = torch.empty(operand.sizes, dtype=operand.dtype, device=self.device)
         for home, piece in zip(placed if operand.is_stack else [placed], pieces, strict=True):
             home.copy_(piece)
         return placed

@@ -22,6 +22,13 @@ def host_memory() -> int:
     return min(limits)
 
 
+def memory_of(device: str) -> int | None:
+    """Of the "cpu", or of "cuda" if there is a GPU."""
+    if device == "cpu":
+        return host_memory()
+    return torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else None
+
+
 def available_memory() -> int:
     """What this process can still take."""
     total = host_memory()

@@ -17,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace OUTPUT if it is an artifact.")
     parser.add_argument("--task", default=_TASKS[0], help="Only text-generation.")
     parser.add_argument(*spellings("disable_validation"), action="store_true", help="Don't check the logits.")
+    parser.add_argument(
+        *spellings("defer_compile"),
+        action="store_true",
+        help="For a Neuron target, with no SDK: leave compiling to the artifact's first load on the device.",
+    )
     add_model_flags(parser)
 
 
@@ -25,17 +30,22 @@ def run(arguments: argparse.Namespace) -> None:
         raise UnsupportedSettingError(f"The task {arguments.task!r} isn't supported. Use --task {_TASKS[0]}.")
     started, keywords = time.perf_counter(), model_keywords(arguments)
 
+    from ..export.neuron import has_device
     from ..export.plan import make_plan
     from ..runtime.exporting import export_artifact
 
     plan = make_plan(arguments.model, keywords)
-    done = export_artifact(plan, arguments.output, arguments.overwrite, not arguments.disable_validation)
+    done = export_artifact(
+        plan, arguments.output, arguments.overwrite, not arguments.disable_validation, arguments.defer_compile
+    )
     folder, manifest, backend = done.folder, done.manifest, done.backend
     size, seconds = sum(entry.size for entry in manifest.files.values()), time.perf_counter() - started
     settings = plan.config.model_dump(mode="json")
+    on_host = plan.config._is_neuron and (arguments.defer_compile or not has_device(plan))
     if arguments.json:
         report = {"output": str(folder), "backend": backend.name, "parameters": plan.parameters, "bytes": size}
         report["validation"] = done.report and as_json(done.report)
+        report["validated_on"] = done.report and ("cpu" if on_host else plan.config.target)
         print(json.dumps(report | {"compiled": backend.built, "seconds": seconds, "neuron_config": settings}, indent=2))
     else:
         if done.report:
@@ -44,3 +54,11 @@ def run(arguments: argparse.Namespace) -> None:
             f"Wrote {folder} in {seconds:.0f} s: {size / 1e6:,.0f} MB, {settings['torch_dtype']}, batch_size "
             f"{settings['batch_size']}, sequence_length {settings['sequence_length']}, {backend.name} back end."
         )
+        if on_host:
+            state = "not compiled" if arguments.defer_compile else "compiled, but have not run"
+            later = "compiles and checks" if arguments.defer_compile else "checks"
+            print(
+                f"Its programs for {plan.config.target} are {state}."
+                + f" The check above ran their ops on the CPU. The first load on the device {later} them."
+                * bool(done.report)
+            )

@@ -64,6 +64,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--model", required=True, help="A checkpoint or an artifact: a folder or a Hub id.")
     parser.add_argument("--config", type=Path, metavar="FILE", help="A preset, in YAML or JSON. Flags override it.")
     add_flags(parser, "settings (each flag is also spelt with - for _)", NxDNeuronConfig, ALIASES)
+    parser.add_argument(
+        "-O", dest="optlevel", default=argparse.SUPPRESS, metavar="LEVEL", help="-O1 to -O3: --optlevel."
+    )
     add_flags(parser, "loading", LoadOptions, {})
     for name in NOT_BUILT:  # taken, so as to be refused by name
         parser.add_argument(*spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS)

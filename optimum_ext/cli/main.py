@@ -14,10 +14,18 @@ from .._files import is_disk_full
 from .._progress import logger
 from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
-from . import benchmark, chat, export, generate, verify
+from . import benchmark, chat, doctor, export, generate, plan, verify
 from .flags import refuse_unknown_flags
 
-COMMANDS = {"export": export, "generate": generate, "chat": chat, "verify": verify, "benchmark": benchmark}
+COMMANDS = {
+    "export": export,
+    "generate": generate,
+    "chat": chat,
+    "verify": verify,
+    "benchmark": benchmark,
+    "plan": plan,
+    "doctor": doctor,
+}
 
 _SIGNALLED = 128  # a shell's exit code for a signal is this plus its number
 

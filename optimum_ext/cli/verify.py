@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     if names_artifact(arguments.model, split_keywords(keywords)[0]):  # then these say where its source is
         options |= {name: keywords.pop(name) for name in ("weight_file", "base_model") if name in keywords}
 
-    with NeuronModelForCausalLM.from_pretrained(arguments.model, **keywords) as model:
+    with NeuronModelForCausalLM.from_pretrained(arguments.model, disable_validation=True, **keywords) as model:
         try:
             report = model.verify(**options)
         except ValidationError as error:

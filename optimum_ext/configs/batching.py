@@ -34,6 +34,11 @@ class BatchingSection(ShapesSection):
         """The most tokens that one row encodes in one call."""
         return min(self.max_context_length, self.n_active_tokens, self.prefill_chunk_size or self.max_context_length)
 
+    @property
+    def _pages(self) -> int:
+        """In the KV pool, beside the scratch page."""
+        return self.pa_num_blocks or self.max_batch_size * -(-self.sequence_length // self.pa_block_size)
+
     @model_validator(mode="after")
     def _settle_chunks(self) -> Self:
         require(

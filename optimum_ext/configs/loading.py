@@ -39,6 +39,8 @@ class LoadOptions(Validated):
     """Changes to config.json, as a JSON object or a file that holds one."""
     base_model: Folder | None = None
     """The checkpoint that a LoRA adapter is merged into, in place of the one that it names."""
+    compiler_workdir: Folder | None = None
+    """A folder in which the Neuron compiler's logs and working files are kept."""
 
     def elsewhere(self, revision: str | None = None, **options: Any) -> "LoadOptions":
         """For another folder or repository: how to reach the Hub, and nothing about this model."""

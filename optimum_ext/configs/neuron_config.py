@@ -72,6 +72,22 @@ class NeuronConfig(
         """Checkpoint tensors, by name or glob pattern, that stay unpacked. A subclass overrides this."""
         return []
 
+    @property
+    def _context_lengths(self) -> tuple[int, ...]:
+        """That a static graph pads a prompt's row to."""
+        return _reaching(self.context_encoding_buckets, self._chunk)
+
+    @property
+    def _generation_lengths(self) -> tuple[int, ...]:
+        return _reaching(self.token_generation_buckets, self.sequence_length)
+
+    @property
+    def _compiler_settings(self) -> dict[str, Any]:
+        """Those of NxDNeuronConfig, at their defaults if this isn't one."""
+        nxd = _CLASSES["NxDNeuronConfig"]
+        own = self if isinstance(self, nxd) else nxd(target=self.target)
+        return {name: getattr(own, name) for name in nxd.model_fields if name not in NeuronConfig.model_fields}
+
     def replace(self, **changes: Any) -> Self:
         """A validated copy with these changes. Values that the user never set are worked out again."""
         chosen = {name: value for name, value in self._chosen.items() if name != "target"}
@@ -154,6 +170,10 @@ class NeuronConfig(
 
     def __hash__(self) -> int:
         return hash((type(self), *(self.__dict__[name] for name in NeuronConfig.model_fields)))
+
+
+def _reaching(buckets: tuple[int, ...] | None, longest: int) -> tuple[int, ...]:
+    return (*(bucket for bucket in buckets or () if bucket < longest), longest)
 
 
 register_neuron_config(NeuronConfig)

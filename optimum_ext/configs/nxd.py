@@ -9,6 +9,9 @@ from .neuron_config import NeuronConfig, register_neuron_config
 from .target import FIRST_NEURON_CHIPS, LATER_NEURON_CHIPS
 from .validated import Integer, Positive, require
 
+# What means something only to the Neuron compiler.
+NEURON_ONLY = ("neuron_route", "logical_nc_config", "cc_pipeline_tiling_factor", "optlevel")
+
 
 @register_neuron_config
 class NxDNeuronConfig(NeuronConfig):
@@ -28,6 +31,8 @@ class NxDNeuronConfig(NeuronConfig):
     """Physical Neuron cores in a logical one. By default 2 on trn2 and trn3, else 1."""
     cc_pipeline_tiling_factor: Positive = 2
     """How finely the Neuron compiler tiles collectives to overlap them with compute."""
+    optlevel: Annotated[Integer, Field(ge=1, le=3)] | None = None
+    """The Neuron compiler's -O. By default 1 for prompts and 2 for token generation."""
 
     @model_validator(mode="after")
     def _check_chip(self) -> Self:

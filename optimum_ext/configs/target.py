@@ -9,6 +9,7 @@ from .validated import Validated, require
 
 FIRST_NEURON_CHIPS = ("inf2", "trn1")
 LATER_NEURON_CHIPS = ("trn2", "trn3")
+NEURON_CHIPS = (*FIRST_NEURON_CHIPS, *LATER_NEURON_CHIPS)
 
 
 def _target_name(value: Any) -> Any:
@@ -34,6 +35,10 @@ class TargetSection(Validated):
     """Which Neuron SDK compiles the graphs. By default the one installed."""
     role: Literal["both", "prefill", "decode"] = "both"
     """The half of a split server that this model serves."""
+
+    @property
+    def _is_neuron(self) -> bool:
+        return self.target in NEURON_CHIPS
 
     @model_validator(mode="after")
     def _check_route(self) -> Self:

@@ -20,6 +20,10 @@ from .timeline import Timeline
 Result = TypeVar("Result")
 
 
+def closed() -> Exception:
+    return InputError("This model is closed. Load it again.")
+
+
 @dataclass(frozen=True)
 class Stats:
     free_pages: int
@@ -180,9 +184,10 @@ class Core:
             self._change(change)
         return count * limits.page_size if regimes else 0
 
-    def close(self) -> None:
+    def close(self, why: Callable[[], Exception] = closed) -> None:
+        """`why` makes the error that any further use raises."""
         with self.lock:
-            self._stepper.close()
+            self._stepper.close(why)
 
     def _check_room_to_pin(self, count: int) -> None:
         pool = self._allocator.pool

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
-from ..errors import InputError, OptimumExtError, StepError
+from ..errors import OptimumExtError, StepError
 from .allocator import Allocator
 from .executor import Executor, Launched, Limits, Outcome, Row, Want
 from .request import Drafter, Request
@@ -37,11 +37,11 @@ class Stepper:
     @property
     def executor(self) -> Executor:
         if self._executor is None:
-            raise InputError("This model is closed. Load it again.")
+            raise self._why_closed()
         return self._executor
 
-    def close(self) -> None:
-        self._executor = None
+    def close(self, why: Callable[[], Exception]) -> None:
+        self._executor, self._why_closed = None, why
         self._flights.clear()
 
     def step(self) -> None:

@@ -7,16 +7,22 @@ import torch
 
 from ..backends.backend import Backend
 from ..backends.cpu.backend import CpuBackend, NoCompilerError
+from ..backends.cpu.toolchain import find_compiler
 from ..backends.eager import EagerBackend
+from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
 from ..errors import CompilationError, DeviceError
+from .neuron import check_neuron_host, check_neuron_settings, compile_for_neuron
 from .plan import Plan
 from .rules import refuse_unbuilt
 
 
-def check_runnable(plan: Plan) -> None:
-    """Everything that can be refused before a weight is fetched or a graph compiled."""
+def check_runnable(plan: Plan, *, must_run: bool = True, defer_compile: bool = False) -> None:
+    """Everything that can be refused before a weight is fetched or a graph compiled. Neuron compiles with no device."""
     refuse_unbuilt(plan.config)
+    check_neuron_settings(plan, defer_compile)
+    if plan.config._is_neuron and not defer_compile:
+        check_neuron_host(plan, must_run)
     _ = plan.unpacked  # refuses a name that the model lacks
     require(
         not (plan.config.enforce_eager and plan.source.options.require_compiled),
@@ -26,15 +32,32 @@ def check_runnable(plan: Plan) -> None:
         raise DeviceError(f"target='cuda' needs a GPU, but torch {torch.__version__} finds none. Use target='cpu'.")
 
 
-def compile_plan(plan: Plan) -> Backend:
+def choose_backend(config: NeuronConfig) -> tuple[str, str]:
+    """Its name and the reason. Without a compiler, the cpu back end still runs graphs that are already built."""
+    if config._is_neuron:
+        return "neuron", "The SDK compiles its programs."
+    if config.enforce_eager:
+        return "eager", "enforce_eager asks for it."
+    if problem := _why_not_cpu(config):
+        return "eager", problem
+    if (compiler := find_compiler()) is None:
+        return "eager", "No C++ compiler was found, so only graphs that are already built can run. Install g++."
+    return "cpu", f"{compiler.version} compiles its graphs."
+
+
+def _why_not_cpu(config: NeuronConfig) -> str | None:
+    if config.target == "cuda":
+        return "This version compiles no graphs for CUDA."
+    return None if sys.platform == "linux" else f"This version compiles graphs on Linux only, not on {sys.platform}."
+
+
+def compile_plan(plan: Plan, defer_compile: bool = False) -> Backend:
     config, source = plan.config, plan.source
+    if config._is_neuron:
+        return compile_for_neuron(plan, defer_compile)
     if config.enforce_eager:
         return EagerBackend(str(config.target))
-    if config.target == "cuda":
-        problem = "This version compiles no graphs for CUDA."
-    elif sys.platform != "linux":
-        problem = f"This version compiles graphs on Linux only, not on {sys.platform}."
-    else:
+    if (problem := _why_not_cpu(config)) is None:
         try:
             shipped = source.manifest.toolchains.get(CpuBackend.name) if source.manifest else None
             backend = CpuBackend(source.trusted_graphs(), shipped)

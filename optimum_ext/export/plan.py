@@ -15,6 +15,7 @@ from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.source import Source
 from ..configs.loading import split_keywords
 from ..configs.neuron_config import NeuronConfig
+from ..configs.programs import Program, programs_of
 from ..configs.validated import suggest
 from ..errors import CheckpointError, IncompatibleConfigError
 from ..modeling.decoder import AnyStage, Decoder, Stage
@@ -62,6 +63,24 @@ class Plan:
         return sum(math.prod(part.shape) * self.dtype_of(part).itemsize for part in self.decoder.stored())
 
     @property
+    def weights(self) -> list[Weight]:
+        """One that two stages declare, such as a tied embedding and head, comes once."""
+        return list(dict.fromkeys(weight for stage in self.decoder.stages for weight in stage.declared))
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        """What a Neuron target compiles."""
+        factor = self.config.capacity_factor
+        return programs_of(self.config, self.decoder.expert_share(factor) if factor else None)
+
+    @property
+    def longest_check(self) -> int:
+        """Elsewhere a check has a KV pool of its own, but on Neuron the pool's size is compiled in."""
+        config = self.config
+        pool = config._pages * config.pa_block_size if config._is_neuron else config.sequence_length
+        return min(config.sequence_length, pool)
+
+    @property
     def sampling_head(self) -> Stage[SamplingHead] | None:
         """With on-device sampling, what runs in place of the head for rows that want a token."""
         config, head = self.config, self.decoder.head
@@ -88,8 +107,17 @@ class Plan:
         return list({repr(graph): graph for graph in map(self.graph, stages)}.values())
 
 
-def make_plan(model: str | os.PathLike[str], keywords: Mapping[str, Any], base: NeuronConfig | None = None) -> Plan:
-    """`keywords` are options of loading and settings of the config, mixed."""
+def make_plan(
+    model: str | os.PathLike[str],
+    keywords: Mapping[str, Any],
+    base: NeuronConfig | None = None,
+    *,
+    reads_weights: bool = True,
+) -> Plan:
+    """`keywords` are options of loading and settings of the config, mixed.
+
+    A plan whose weights are never to be read fetches none to learn their dtype, and keeps a target that isn't here.
+    """
     options, settings = split_keywords(keywords)
     revision = settings.get("checkpoint_revision")
     if isinstance(base, NeuronConfig) and (base.checkpoint_id in (None, model)):
@@ -104,6 +132,6 @@ def make_plan(model: str | os.PathLike[str], keywords: Mapping[str, Any], base: 
         raise type(cause)(f"After config_overrides, {cause}") from cause
     check_tokenizer(source, decoder)
     check_overrides(source, hyperparameters)
-    config = settle_config(source, decoder, base, settings)
+    config = settle_config(source, decoder, base, settings, reads_weights)
     check_against_model(config, decoder, values["model_type"])
     return Plan(source, decoder, config)

@@ -5,7 +5,6 @@ import warnings
 from ..artifact.names import GENERATION_CONFIG_NAME, MODEL_CONFIG_NAME
 from ..artifact.source import Source
 from ..configs.neuron_config import NeuronConfig
-from ..configs.nxd import NxDNeuronConfig
 from ..configs.overrides import DTYPE_KEYS, TOKEN_KEYS
 from ..configs.validated import require, suggest
 from ..errors import ConfigError, UnsupportedSettingError
@@ -16,7 +15,6 @@ from ..modeling.layers.mlp import GatedMLP
 from ..modeling.layers.norm import LayerNorm, PlainRMSNorm
 
 _NOT_BUILT = {
-    "the Neuron back end": ("neuron_route", "logical_nc_config", "cc_pipeline_tiling_factor"),
     "split prefill and decode": ("role",),
     "parallelism": (
         "tp_degree",
@@ -108,17 +106,12 @@ def check_against_model(config: NeuronConfig, decoder: Decoder, model_type: str)
 
 
 def refuse_unbuilt(config: NeuronConfig) -> None:
-    values, plain = config.model_dump(), NxDNeuronConfig(target=config.target)
+    values, plain = config.model_dump(), NeuronConfig()
     # Each setting, with the feature that it calls for at any value but one.
     needs: dict[str, tuple[str, object]] = {
-        name: (feature, getattr(plain, name))
-        for feature, names in _NOT_BUILT.items()
-        for name in names
-        if name in values
+        name: (feature, getattr(plain, name)) for feature, names in _NOT_BUILT.items() for name in names
     }
     needs["rpl_reduce_dtype"] = "parallelism", values["torch_dtype"]
-    if config.target not in ("cpu", "cuda"):
-        needs["target"] = "the Neuron back end", "cpu"
     refused = [name for name, (_, works) in needs.items() if values[name] != works]
     if refused:
         raise UnsupportedSettingError(

@@ -1,6 +1,5 @@
 """Settling a model's NeuronConfig from what the user said, what an artifact saved and what the checkpoint is."""
 
-import glob
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +8,12 @@ import torch
 
 from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.source import Source
+from ..backends.neuron.host import find_devices, usable_chip
 from ..configs.automatic import choose
 from ..configs.neuron_config import NeuronConfig
+from ..configs.nxd import NEURON_ONLY
 from ..configs.precision import DTYPE_NAMES, dtype_name
+from ..configs.target import TargetSection
 from ..errors import ConfigError
 from ..modeling.decoder import Decoder
 from .rules import model_facts
@@ -20,7 +22,7 @@ _DTYPES_IN_FILES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
 def settle_config(
-    source: Source, decoder: Decoder, base: NeuronConfig | None, settings: Mapping[str, Any]
+    source: Source, decoder: Decoder, base: NeuronConfig | None, settings: Mapping[str, Any], reads_weights: bool
 ) -> NeuronConfig:
     """`settings` override `base`, which overrides an artifact's own. What none of them sets is chosen."""
     if base is not None and not isinstance(base, NeuronConfig):
@@ -35,23 +37,26 @@ def settle_config(
     named = (base._set_by_user() if base else {}) | dict(settings)
     given |= named
 
-    dtype = given.get("torch_dtype") or chosen.get("torch_dtype") or _checkpoint_dtype(source)
-    usable = _usable_targets()
+    dtype = given.get("torch_dtype") or chosen.get("torch_dtype") or _checkpoint_dtype(source, reads_weights)
+    usable = usable_targets(TargetSection(enforce_eager=given.get("enforce_eager", False)).enforce_eager)
     chosen = choose(dtype, decoder.longest_sequence) | chosen | model_facts(decoder) | {"target": usable[0]}
-    if given.get("target") not in (None, *usable) and not named.get("target"):
+    if given.get("target") not in (None, *usable) and not named.get("target") and reads_weights:
         warnings.warn(
             f"{source.label} was made for {given.pop('target')}, which can't be used here. "
             f"Running on {chosen['target']}.",
             stacklevel=2,
         )
+    elif not given.get("target") and reads_weights and find_devices() and (chip := usable_chip())[0] is None:
+        warnings.warn(f"{chip[1]} Running on {chosen['target']}.", stacklevel=2)
+    target = TargetSection(target=given.get("target") or chosen["target"]).target
+    if source.saved_config and source.saved_config.target != target:  # these were meant for another chip
+        given = {name: value for name, value in given.items() if name in named or name not in NEURON_ONLY}
     if source.manifest is None:
         chosen |= {"checkpoint_id": source.location.id, "checkpoint_revision": source.location.commit}
         if source.location.commit:  # the record is of what was really read
             given = {name: value for name, value in given.items() if not name.startswith("checkpoint_")}
     config = config_class._widened_for(given)._assemble(given, chosen)
 
-    if "target" not in config.model_fields_set and glob.glob("/dev/neuron*"):
-        warnings.warn(f"This version has no Neuron back end. Running on {config.target}.", stacklevel=2)
     if not config.on_device_sampling and "max_topk" in named and config.max_topk != NeuronConfig().max_topk:
         warnings.warn(f"max_topk={config.max_topk} has no effect without on_device_sampling=True.", stacklevel=2)
     if config.sequence_length > decoder.longest_sequence and not decoder.embedding.layer.learned_positions:
@@ -63,14 +68,18 @@ def settle_config(
     return config
 
 
-def _usable_targets() -> tuple[str, ...]:
+def usable_targets(eager: bool = False) -> tuple[str, ...]:
     """Best first."""
-    return ("cuda", "cpu") if torch.cuda.is_available() else ("cpu",)
+    chip = None if eager else usable_chip()[0]
+    return (*filter(None, [chip]), *["cuda"] * torch.cuda.is_available(), "cpu")
 
 
-def _checkpoint_dtype(source: Source) -> str:
+def _checkpoint_dtype(source: Source, reads_weights: bool) -> str:
     config = source.json(MODEL_CONFIG_NAME)
     if (name := dtype_name(config.get("dtype") or config.get("torch_dtype"))) in DTYPE_NAMES:
         return name
+    if not reads_weights:
+        warnings.warn(f"{source.label} names no dtype, so bfloat16 is assumed. Set it with torch_dtype.", stacklevel=2)
+        return "bfloat16"
     matrices = [header.dtype for header in source.open_tensors().headers.values() if len(header.shape) == 2]
     return _DTYPES_IN_FILES.get(matrices[0] if matrices else "", "float32")

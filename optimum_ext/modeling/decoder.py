@@ -15,6 +15,7 @@ from .layers.block import Block, CappedBlock
 from .layers.ends import Embedding, Head, SamplingHead
 from .layers.experts import Mixture, Router
 from .layers.norm import Norm
+from .layers.positions import Positions
 from .layout import STACKED_EXPERTS, Layout
 from .weights import Stored, Weight
 
@@ -60,9 +61,18 @@ class Decoder:
         return next(filter(None, (stage.layer.attention.positions.long_beyond for stage in self.blocks)), None)
 
     @property
+    def schemes(self) -> list[Positions]:
+        """Each way of encoding positions that a block has, once."""
+        return list(dict.fromkeys(stage.layer.attention.positions for stage in self.blocks))
+
+    @property
     def routers(self) -> dict[int, Router]:
         """By the index of their block."""
         return {i: s.layer.mlp.router for i, s in enumerate(self.blocks) if isinstance(s.layer.mlp, Mixture)}
+
+    @property
+    def assignments_a_token(self) -> int:
+        return sum(router.top_k for router in self.routers.values())
 
     def expert_share(self, capacity_factor: float) -> Fraction:
         """Of a prompt's tokens. Exact, since it is rounded up: as floats, 10 * 1.1 is more than 11."""

@@ -24,8 +24,10 @@ class Rows(NamedTuple):
 @op(lambda *_: None, mutates=("kv",))
 def write_kv(kv: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     """Store keys and values, [tokens, KV heads, head size], in their slots."""
-    page_size = kv.shape[3]
-    kv[slots // page_size, :, :, slots % page_size] = torch.stack((keys, values), dim=1).to(kv.dtype)
+    (_, _, heads, page_size, _), slots = kv.shape, slots[:, None, None]
+    # Every leading axis is indexed: across a gap between indices, XLA would transpose the whole pool.
+    half, head = (torch.arange(size, dtype=torch.int32, device=kv.device) for size in (2, heads))
+    kv[slots // page_size, half[:, None], head, slots % page_size] = torch.stack((keys, values), dim=1).to(kv.dtype)
 
 
 @op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * queries.shape[2])))
@@ -64,7 +66,7 @@ def paged_attention(
         piece = grouped[:, :, :, own]
         if reach or not first:
             span = reach + piece.shape[3] - 1 if reach else None
-            keys, values, key_position = _gather(kv, page_table, earliest[:, first], end, span)
+            keys, values, key_position = gather_pages(kv, page_table, earliest[:, first], end, span)
         behind = (positions[:, own, None] - key_position[:, None])[:, None, None]
         visible = (behind >= 0) & (key_position[:, None] >= earliest[:, own, None])[:, None, None]
         scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
@@ -76,7 +78,7 @@ def paged_attention(
     return torch.where((index < length[:, None])[:, :, None], attended, 0.0).flatten(0, 1)
 
 
-def _gather(kv: Tensor, page_table: Tensor, first: Tensor, end: Tensor, span: int | None) -> tuple[Tensor, ...]:
+def gather_pages(kv: Tensor, page_table: Tensor, first: Tensor, end: Tensor, span: int | None) -> tuple[Tensor, ...]:
     """The pages that hold `span` positions from each row's `first`, or all of them.
 
     -> keys and values [rows, KV heads, keys, head size], and their positions [rows, keys]

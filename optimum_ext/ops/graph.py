@@ -1,7 +1,7 @@
 """What passes from a model to a back end: a pure function over the ops, and the shapes that it takes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,14 @@ class Operand:
     @property
     def is_stack(self) -> bool:
         return len(self.shape) == 3
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, if it has no names."""
+        return tuple(map(int, self.shape))
+
+    def sized(self, sizes: Mapping[str, int]) -> "Operand":
+        return replace(self, shape=tuple(sizes[size] if isinstance(size, str) else size for size in self.shape))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,14 @@ Portable = TypeVar("Portable", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("optimum_ext", "DEF")
 
-OPS: list[Any] = []
+PORTABLE: dict[Any, Callable[..., Any]] = {}  # each op that models are written in, with its body
+
+
+def declare(schema: str, result: Callable[..., Any]) -> Any:
+    """An op with no body, which can only be traced."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.needs_contiguous_strides,))
+    torch.library.register_fake(f"optimum_ext::{name}", result, lib=_LIBRARY)
+    return getattr(torch.ops.optimum_ext, name).default
 
 
 def op(result: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Portable], Portable]:
@@ -18,11 +25,9 @@ def op(result: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[P
     # torch.library.custom_op would do, but its first call spends seconds importing the compiler.
     def register(portable: Portable) -> Portable:
         name = portable.__name__
-        schema = torch.library.infer_schema(portable, mutates_args=mutates)
-        _LIBRARY.define(name + schema, tags=(torch.Tag.needs_contiguous_strides,))
+        declared = declare(name + torch.library.infer_schema(portable, mutates_args=mutates), result)
         _LIBRARY.impl(name, portable, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"optimum_ext::{name}", result, lib=_LIBRARY)
-        OPS.append(getattr(torch.ops.optimum_ext, name).default)
-        return OPS[-1]
+        PORTABLE[declared] = portable
+        return declared
 
     return register

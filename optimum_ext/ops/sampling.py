@@ -17,6 +17,7 @@ from .library import op
 LANES = 256
 RULED_OUT = -1e30  # as a bias: a Neuron graph takes no infinity
 TOKEN, BEST_SCORE, LOGPROB, RANKED = range(4)  # columns of the result
+FEW_BIASES = 512  # a static graph takes this many a row
 
 
 class Draws(NamedTuple):

@@ -1,7 +1,7 @@
 """From the engine's rows to the tensors of a call: packed for symbolic shapes, or padded to a bucket."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -52,11 +52,7 @@ class Buckets:
 
     @classmethod
     def of(cls, config: NeuronConfig) -> "Buckets":
-        def reaching(buckets: tuple[int, ...] | None, longest: int) -> tuple[int, ...]:
-            return (*(bucket for bucket in buckets or () if bucket < longest), longest)
-
-        context = reaching(config.context_encoding_buckets, config._chunk)
-        generation = reaching(config.token_generation_buckets, config.sequence_length)
+        context, generation = config._context_lengths, config._generation_lengths
         apart = config.capacity_factor is not None
         return cls(config.ctx_batch_size, context, config.tkg_batch_size, generation, config.speculation_length, apart)
 
@@ -138,3 +134,9 @@ def build_batch(
     parts = joined.split_with_sizes([len(column) for column in columns])
     layout = Rows._make((*parts[3:7], parts[7].view(row_count, width)))
     return Batch(parts[0], parts[1], parts[2], layout, parts[8], parts[9], ranges, offset[: len(rows)])
+
+
+def build_capacities(rows: Sequence[Row], count: int, capacity: Callable[[int], int] | None) -> Tensor:
+    """How many tokens of each row an expert takes, padded to `count` rows. Only a prompt's are ever dropped."""
+    each = [capacity(len(row.tokens)) if capacity and row.is_prompt else len(row.tokens) for row in rows]
+    return torch.tensor(each + [0] * (count - len(rows)), dtype=torch.int32, device="cpu")

@@ -9,18 +9,21 @@ from numpy.typing import NDArray
 
 from ..engine.executor import Draw, Outcome
 from ..errors import StepError
-from ..ops.sampling import BEST_SCORE, LOGPROB, RANKED, RULED_OUT, TOKEN, Draws, HostKernel, noise_width
+from ..ops.sampling import BEST_SCORE, FEW_BIASES, LOGPROB, RANKED, RULED_OUT, TOKEN, Draws, HostKernel, noise_width
 from .batches import Shape
 from .sampler import check_best_score, is_greedy, noise, penalised_counts
 from .transfer import to_device
 
-_FEW_BIASES = 512  # a static graph takes this many a row, or else one for each token
 _GREEDY = (0.0, 1.0, 1.0, 0.0, 1.0, 0.0, 0.0)
 
 
 def build_draws(draws: Sequence[Draw], shape: Shape | None, vocabulary: int, device: torch.device) -> Draws:
     """A history begins with a blank if the host hasn't read its newest token."""
     return Draws._make(to_device(torch.from_numpy(array), device) for array in _lay_out(draws, shape, vocabulary))
+
+
+def fits_static_graph(draws: Sequence[Draw]) -> bool:
+    return all(len(draw.params.logit_bias or ()) + len(draw.banned) <= FEW_BIASES for draw in draws)
 
 
 def sample_together(
@@ -64,7 +67,7 @@ def _lay_out(draws: Sequence[Draw], shape: Shape | None, vocabulary: int) -> tup
     biases = [_biases(draw, vocabulary) for draw in draws]
     lengths, width = [max(own[:2]) for own in counts], max(map(len, biases))
     if shape:
-        width = min(_FEW_BIASES, vocabulary) if width <= _FEW_BIASES else vocabulary
+        width = min(FEW_BIASES, vocabulary) if width <= FEW_BIASES else vocabulary
     history = np.zeros((rows, shape.positions if shape else max(1, *lengths)), np.int32)
     biased, amounts = np.zeros((rows, width or 1), np.int32), np.zeros((rows, width or 1), np.float32)
     for row, (draw, length, bias) in enumerate(zip(draws, lengths, biases, strict=True)):

@@ -11,9 +11,9 @@ from ..engine.executor import Limits, Row, Want
 from ..engine.timeline import Timeline
 from ..export.plan import Plan
 from ..modeling.decoder import AnyStage
-from .batches import Batch, Buckets, Call, Shape, build_batch, packed_calls
+from .batches import Batch, Buckets, Call, Shape, build_batch, build_capacities, packed_calls
 from .draws import build_draws
-from .kv import allocate_pools, read_sequence, write_page
+from .kv import allocate_pools, page_of, read_sequence
 from .launched import Called, LaunchedStep
 from .transfer import HostCopy, to_device
 from .weights import PlacedWeights
@@ -29,7 +29,7 @@ def limits_of(plan: Plan) -> Limits:
         max_context_length=config.max_context_length,
         chunk=config._chunk,
         budget=config._chunk * config.ctx_batch_size,
-        pages=config.pa_num_blocks or config.max_batch_size * -(-config.sequence_length // config.pa_block_size),
+        pages=config._pages,
         page_size=config.pa_block_size,
         vocabulary=plan.decoder.embedding.layer.vocabulary,
         prefix_caching=config.is_prefix_caching,
@@ -71,9 +71,9 @@ class LocalExecutor:
         self._sampled = {Want.NOTHING, Want.TOKEN, Want.TOKEN_AND_LOGITS, *[Want.LAST_LOGITS] * config.output_logits}
         self._capped = {index: bind(stage) for index, stage in decoder.capped_blocks(config.capacity_factor).items()}
         self._capacity = decoder.expert_capacity(config.capacity_factor) if config.capacity_factor else None
-        self._assignments_a_token = sum(router.top_k for router in decoder.routers.values())
+        self._assignments_a_token = decoder.assignments_a_token
         self._schemes = [stage.layer.attention.positions for stage in decoder.blocks]
-        self._distinct_schemes = set(self._schemes)
+        self._distinct_schemes = decoder.schemes
         self.kv = allocate_pools(plan, limits, backend.device)
 
     @torch.inference_mode()
@@ -103,7 +103,7 @@ class LocalExecutor:
     @torch.inference_mode()
     def write_kv(self, kv: Sequence[Tensor], index: int, page: int) -> None:
         for pool, sequence in zip(self.kv, kv, strict=True):
-            write_page(pool, sequence, index, page)
+            pool[page] = page_of(sequence, index, self._limits.page_size)
 
     def _split(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Shape | None, bool]]:
         """The calls, and whether each ends in the sampling head."""
@@ -125,10 +125,8 @@ class LocalExecutor:
         """For a call with a prompt under a capacity factor: each row's capacity, and its count of what is dropped."""
         if self._capacity is None or not any(row.is_prompt for row in rows):
             return ()
-        capacities = [self._capacity(len(row.tokens)) if row.is_prompt else len(row.tokens) for row in rows]
-        capacities += [0] * (len(batch.rows.length) - len(rows))
-        on_host = torch.tensor(capacities, dtype=torch.int32, device="cpu")
-        return to_device(on_host, self._device), torch.zeros_like(batch.rows.length)
+        capacities = build_capacities(rows, len(batch.rows.length), self._capacity)
+        return to_device(capacities, self._device), torch.zeros_like(batch.rows.length)
 
     def _forward(self, rows: Sequence[Row], batch: Batch, caps: tuple[Tensor, ...]) -> Tensor:
         """-> [wanted, hidden]"""

@@ -18,7 +18,6 @@ from ..validation.finding import reference_for_export
 from .companions import Companions
 from .loaded import Loaded
 from .verification import Verifier
-from .weights import PlacedWeights
 
 
 @dataclass(frozen=True)
@@ -29,13 +28,15 @@ class Exported:
     report: Report | None
 
 
-def export_artifact(plan: Plan, folder: str | os.PathLike[str], overwrite: bool, validate: bool) -> Exported:
+def export_artifact(
+    plan: Plan, folder: str | os.PathLike[str], overwrite: bool, validate: bool, defer_compile: bool = False
+) -> Exported:
     """Only validation holds the model, once the reference has gone. Whatever is quick to refuse is refused first."""
-    check_runnable(plan)
+    check_runnable(plan, must_run=False, defer_compile=defer_compile)
     destination, source = check_destination(folder, overwrite, plan.weight_bytes), plan.source
     source.check_json()
     tensors = CheckedTensors(plan)
-    backend = compile_plan(plan)
+    backend = compile_plan(plan, defer_compile)
     report, reference, kept = None, None, source.kept_reference()
     if validate:
         reference, kept = reference_for_export(plan, Companions(source, plan.config.torch_dtype).working_tokenizer())
@@ -46,6 +47,6 @@ def export_artifact(plan: Plan, folder: str | os.PathLike[str], overwrite: bool,
             stacklevel=2,
         )
     elif reference:
-        report = Verifier(Loaded(plan, backend, PlacedWeights(plan, backend, tensors))).validate(reference)
+        report = Verifier(Loaded.place(plan, backend, tensors)).validate(reference)
     manifest = write_artifact(plan, backend, tensors.read, source.small_files, kept, destination, overwrite)
     return Exported(destination, manifest, backend, report)

@@ -10,14 +10,12 @@ from ..backends.memory import untouched
 from ..engine.executor import Limits
 from ..errors import DeviceError
 from ..export.plan import Plan
+from ..ops.graph import Operand
 
 
 def allocate_pools(plan: Plan, limits: Limits, device: torch.device) -> list[Tensor]:
     sizes, dtype = {"pages": limits.pages + 1, "page_size": limits.page_size}, plan.config.torch_dtype
-    shapes = [
-        [sizes[size] if isinstance(size, str) else size for size in stage.layer.attention.state]
-        for stage in plan.decoder.blocks
-    ]
+    shapes = [Operand(stage.layer.attention.state, dtype).sized(sizes).sizes for stage in plan.decoder.blocks]
     try:
         return [_empty(shape, dtype, device) for shape in shapes]
     except (OSError, OverflowError, RuntimeError) as cause:
@@ -33,12 +31,11 @@ def read_sequence(pool: Tensor, pages: Sequence[int], length: int) -> Tensor:
     return pool[list(pages)].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].contiguous().cpu()
 
 
-def write_page(pool: Tensor, sequence: Tensor, index: int, page: int) -> None:
-    size = pool.shape[3]
-    pool[page] = sequence[:, :, index * size : (index + 1) * size]
+def page_of(sequence: Tensor, index: int, page_size: int) -> Tensor:
+    return sequence[:, :, index * page_size : (index + 1) * page_size]
 
 
-def _empty(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """On the host a page takes memory only once it is written, so a pool costs what is in use."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)

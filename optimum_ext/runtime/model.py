@@ -1,6 +1,7 @@
 """NeuronModelForCausalLM."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.writer import check_destination
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
+from ..engine.core import closed
 from ..engine.drafters import DraftModel, PromptLookup
 from ..engine.engine import Engine
 from ..engine.request import Drafter
-from ..errors import InputError, UnsupportedSettingError
+from ..errors import DeviceError, InputError, UnsupportedSettingError
 from ..export.compilation import check_runnable, compile_plan
 from ..export.plan import Plan, make_plan
 from ..export.tensors import CheckedTensors
@@ -34,7 +36,7 @@ from .loaded import Loaded
 from .prefixes import PrefixFiles
 from .speculation import DEFAULT_DRAFTS, check_speculation, check_vocabularies, draft_with, plan_draft
 from .verification import Verifier
-from .weights import PlacedWeights, check_fit
+from .weights import check_fit
 
 ModelName = str | os.PathLike[str]
 
@@ -44,8 +46,16 @@ class NeuronModelForCausalLM:
 
     input_modalities = output_modalities = ("text",)  # transformers' pipeline reads these
 
-    def __init__(self, plan: Plan, draft_model: "ModelName | NeuronModelForCausalLM | None" = None) -> None:
-        check_runnable(plan)
+    def __init__(
+        self,
+        plan: Plan,
+        draft_model: "ModelName | NeuronModelForCausalLM | None" = None,
+        *,
+        must_run: bool = True,
+        defer_compile: bool = False,
+        checks_programs: bool = True,
+    ) -> None:
+        check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
         check_fit(plan)
         self._plan, config = plan, plan.config
         self._companions = companions = Companions(plan.source, config.torch_dtype)
@@ -53,12 +63,16 @@ class NeuronModelForCausalLM:
         if draft_model is not None:
             self._drafter = self._draft_with(draft_model, "draft_model", None)
         tensors = CheckedTensors(plan)
-        backend = compile_plan(plan)
-        loaded = Loaded(plan, backend, PlacedWeights(plan, backend, tensors))
+        backend = compile_plan(plan, defer_compile)
+        loaded = Loaded.place(plan, backend, tensors)
+        if checks_programs:
+            Verifier(loaded).check_programs()
         self._loaded: Loaded | None = loaded
         self._is_validated, self._kept_logits = False, plan.source.kept_reference()
         self._backend_name, self._device = backend.name, backend.device
         self._core = loaded.new_core()
+        if config._is_neuron and loaded.session is None:
+            self._core.close(partial(_only_for_saving, str(config.target)))
         self._slots = Slots(self._core, config.output_logits)
         self.engine = Engine(
             self._core,
@@ -85,8 +99,11 @@ class NeuronModelForCausalLM:
         `settings` are fields of NeuronConfig and options of loading. They override `neuron_config`, which overrides an
         artifact's own; whatever is left unset is chosen to suit the checkpoint and the machine.
         """
-        skip = disable_validation or not export
-        return cls.export(model_id, neuron_config, config=config, disable_validation=skip, **settings)
+        if export or settings.get("defer_compile"):
+            return cls.export(model_id, neuron_config, config=config, disable_validation=disable_validation, **settings)
+        draft_model, _ = settings.pop("draft_model", None), settings.pop("defer_compile", None)
+        plan = _plan(model_id, neuron_config, config, settings)
+        return cls(plan, draft_model, checks_programs=not disable_validation)
 
     @classmethod
     def export(
@@ -97,10 +114,15 @@ class NeuronModelForCausalLM:
         config: Any = None,
         disable_validation: bool = False,
         draft_model: "ModelName | NeuronModelForCausalLM | None" = None,
+        defer_compile: bool = False,
         **settings: Any,
     ) -> Self:
-        """Compile a checkpoint, load it and check its logits. `save_pretrained` then writes the artifact."""
-        model = cls(_plan(model_id, neuron_config, config, settings), draft_model)
+        """Compile a checkpoint, load it and check its logits. `save_pretrained` then writes the artifact.
+
+        For a Neuron target this needs no device, and with `defer_compile` no SDK. The model can then only be saved.
+        """
+        plan = _plan(model_id, neuron_config, config, settings)
+        model = cls(plan, draft_model, must_run=False, defer_compile=defer_compile, checks_programs=False)
         if not disable_validation:
             model._validate()
         return model
@@ -134,7 +156,7 @@ class NeuronModelForCausalLM:
 
     @property
     def backend(self) -> str:
-        """What runs the graphs: "cpu" or "eager"."""
+        """What runs the graphs: "cpu", "eager" or "neuron"."""
         return self._backend_name
 
     @property
@@ -246,6 +268,7 @@ class NeuronModelForCausalLM:
 
         Raises ValidationError, which names the first layer that differs and holds the report, if they don't match.
         """
+        _ = self._core.executor  # raises unless the model can run
         given = Whereabouts(checkpoint, weight_file, base_model)
         return Verifier(self._open()).verify(self._companions.working_tokenizer(), given, max_length)
 
@@ -288,6 +311,11 @@ class NeuronModelForCausalLM:
         check_speculation(config, name, length)
         if not isinstance(draft, NeuronModelForCausalLM):
             draft = NeuronModelForCausalLM(plan_draft(draft, self._plan))
+        elif draft.neuron_config._is_neuron:
+            raise UnsupportedSettingError(
+                f"{name} is loaded on Neuron, where its one KV pool is its own engine's. Give its name as draft_model "
+                "when loading this model, or load it with target='cpu'."
+            )
         sizes = draft._core.limits.vocabulary, limits.vocabulary
         check_vocabularies(name, sizes, *(model._companions.working_tokenizer() for model in (draft, self)))
         return draft_with(draft._open(), limits, length)
@@ -301,7 +329,7 @@ class NeuronModelForCausalLM:
 
     def _open(self) -> Loaded:
         if self._loaded is None:
-            raise InputError("This model is closed. Load it again.")
+            raise closed()
         return self._loaded
 
     def close(self) -> None:
@@ -319,6 +347,13 @@ class NeuronModelForCausalLM:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._plan.source.label!r} on the {self.backend} back end>"
+
+
+def _only_for_saving(target: str) -> DeviceError:
+    return DeviceError(
+        f"This model was exported for {target}, but isn't on such a device, so it can only be saved. Call "
+        "save_pretrained and load that folder, which runs on whatever the machine has."
+    )
 
 
 def _plan(model: ModelName, base: NeuronConfig | None, config: Any, settings: dict[str, Any]) -> Plan:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..configs.neuron_config import NeuronConfig
+from ..configs.nxd import NEURON_ONLY
 from ..configs.validated import require
 from ..engine.drafters import DraftModel
 from ..engine.executor import Limits
@@ -23,6 +24,11 @@ def check_speculation(config: NeuronConfig, name: str, length: int) -> None:
         not config.on_device_sampling,
         f"{name} has drafts checked on the host, but {rival}=True draws tokens on the device. "
         f"Leave it out, or load the model with {rival}=False.",
+    )
+    require(
+        length <= config.speculation_length or not config._is_neuron,
+        f"{name} drafts {length} tokens, but on Neuron that number is compiled in, and speculation_length="
+        f"{config.speculation_length}. Load the model with speculation_length={length}.",
     )
     require(
         length < config.n_active_tokens,
@@ -57,6 +63,11 @@ def plan_draft(name: Any, target: Plan) -> Plan:
     )
     keywords = options.elsewhere(require_compiled=options.require_compiled).model_dump(exclude_none=True)
     keywords |= config.model_dump(include={"target", "enforce_eager", "batch_size"})
+    if config._is_neuron:  # its programs and its pool are compiled for this use. Catching up takes rows of two tokens
+        keywords |= config.model_dump(include={*NEURON_ONLY} & config.model_fields_set)
+        keywords |= {"pa_block_size": config.pa_block_size, "pa_num_blocks": config._pages, "speculation_length": 1}
+        keywords |= {"sequence_length": min(config.sequence_length, make_plan(name, keywords).decoder.longest_sequence)}
+        return make_plan(name, keywords | {"continuous_batching": True, "on_device_sampling": False})
     plan = make_plan(name, keywords)
     wanted = min(config.sequence_length, plan.decoder.longest_sequence)
     return plan if wanted <= plan.config.sequence_length else make_plan(name, keywords | {"sequence_length": wanted})

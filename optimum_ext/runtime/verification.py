@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._progress import track
+from .._progress import logger, track
+from ..backends.neuron.backend import NeuronBackend
 from ..engine.executor import Limits, Row, Want
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import CheckpointError, InputError, ValidationError
 from ..validation.comparison import Comparison, Report
 from ..validation.finding import find_reference
+from ..validation.kept import fit_kept, read_kept
 from ..validation.origin import Whereabouts
 from ..validation.probe import Case
 from ..validation.reference import Reference
@@ -44,7 +46,36 @@ class Verifier:
         """The short check of an export."""
         return self._check(reference, " Nothing was written; disable_validation skips this check.")
 
+    def check_programs(self) -> None:
+        """Hold an artifact's programs to the logits that it keeps, unless they have passed on this machine before."""
+        loaded, plan = self.loaded, self.loaded.plan
+        if not (loaded.session and plan.source.manifest) or self._neuron.has_passed(loaded.weights.digest):
+            return
+        data = plan.source.kept_reference()
+        kept = None if data is None else fit_kept(plan, read_kept(plan, data), plan.config.sequence_length)
+        if kept is None or not kept.probe.cases:
+            warnings.warn(
+                f"{plan.source.label} keeps no reference logits for these settings, so its programs are unchecked on "
+                "this device. Run verify.",
+                stacklevel=2,
+            )
+        else:
+            logger.info("%s", self._check(kept, " Run verify for more; disable_validation=True loads it all the same."))
+
+    @property
+    def _neuron(self) -> NeuronBackend:
+        assert isinstance(self.loaded.backend, NeuronBackend)
+        return self.loaded.backend
+
     def _check(self, reference: Reference, advice: str = "") -> Report:
+        if self.loaded.session is None:
+            return self._compare(reference, advice)
+        with self.loaded.session.borrowed():
+            report = self._compare(reference.logits_alone(self.loaded.plan.decoder), advice)
+        self._neuron.record_pass(self.loaded.weights.digest)
+        return report
+
+    def _compare(self, reference: Reference, advice: str) -> Report:
         loaded = self.loaded.with_settings(is_prefix_caching=False, async_mode=False)  # every token is to be seen
         comparison, size = Comparison(reference, loaded.plan.decoder), loaded.plan.config.batch_size
         dropless = loaded.with_settings(capacity_factor=None)
@@ -62,7 +93,7 @@ class Verifier:
             warnings.warn(
                 f"Rounding to {reference.dtype} changes this model's logits so much, in transformers too, that the "
                 "check says little. Use torch_dtype='float32' for a sharp one.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return report
 

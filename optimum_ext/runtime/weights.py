@@ -10,8 +10,8 @@ from .._progress import track
 from ..artifact.manifest import digest
 from ..artifact.tensors import digest_tensor
 from ..backends.backend import Backend
-from ..backends.memory import host_memory
-from ..errors import DeviceError, OptimumExtError
+from ..backends.memory import memory_of
+from ..errors import CheckpointError, DeviceError, OptimumExtError
 from ..export.plan import Plan
 from ..export.tensors import CheckedTensors
 from ..modeling.decoder import AnyStage
@@ -21,11 +21,11 @@ from ..ops.graph import Weights
 
 def check_fit(plan: Plan) -> None:
     """Refuse weights that would only get the process killed."""
-    memory = torch.cuda.mem_get_info()[1] if plan.config.target == "cuda" else host_memory()
-    if plan.weight_bytes > memory:
-        advice = "torch_dtype='bfloat16'" if plan.config.torch_dtype == torch.float32 else "a smaller model"
+    config, device = plan.config, "cuda" if plan.config.target == "cuda" else "cpu"
+    if plan.weight_bytes > (memory := memory_of(device) or 0):
+        advice = "torch_dtype='bfloat16'" if config.torch_dtype == torch.float32 else "a smaller model"
         raise DeviceError(
-            f"The weights take {plan.weight_bytes / 1e9:,.1f} GB, but the {plan.config.target} has "
+            f"The weights take {plan.weight_bytes / 1e9:,.1f} GB, but the {device} has "
             f"{memory / 1e9:,.1f} GB of memory. Use {advice}."
         )
 
@@ -37,15 +37,17 @@ class PlacedWeights:
         self._plan, self._backend = plan, backend
         self._placed: dict[Weight, Tensor] = {}
         self._homes: dict[Stored, tuple[Weight, int, range]] = {}
-        digests: dict[str, str] = {}
+        self._files: CheckedTensors | None = None
+        self._digests = digests = dict[str, str]()
 
         def read(part: Stored) -> Tensor:
             digests[part.name] = digest_tensor(tensor := tensors.read(part))
             return tensor
 
-        weights = dict.fromkeys(weight for stage in plan.decoder.stages for weight in stage.declared)
         # A weight is held twice while it is placed, so the largest go first, when little else is in memory.
-        for weight in track(sorted(weights, key=lambda weight: -torch.Size(weight.shape).numel()), "Loading weights"):
+        for weight in track(
+            sorted(plan.weights, key=lambda weight: -torch.Size(weight.shape).numel()), "Loading weights"
+        ):
             try:
                 self._placed[weight] = backend.place(_pieces(weight, read), plan.operand(weight))
             except OptimumExtError:
@@ -65,8 +67,17 @@ class PlacedWeights:
     def of(self, stage: AnyStage) -> Weights:
         return tree_map(self._placed.__getitem__, stage.weights)
 
+    def hand_over(self, files: CheckedTensors) -> list[Tensor]:
+        """In the plan's order, for a device that can't give them back. From here on the host holds none."""
+        self._files = files
+        return [self._placed.pop(weight) for weight in self._plan.weights]
+
     def read(self, part: Stored) -> Tensor:
-        """A stored tensor again, so that saving doesn't depend on the files that the model came from."""
+        """A stored tensor again. While it is held, saving doesn't depend on the files that the model came from."""
+        if self._files is not None:
+            if digest_tensor(tensor := self._files.read(part)) != self._digests[part.name]:
+                raise CheckpointError(f"{self._plan.source.label} has changed since it was loaded. Load it again.")
+            return tensor
         weight, index, rows = self._homes[part]
         placed = self._placed[weight][index] if weight.stacked else self._placed[weight]
         return self._backend.restore(placed, self._plan.operand(weight), rows)

@@ -141,7 +141,7 @@ class Comparison:
         if self._hidden[failed[0]]:
             return "head", f"{opening}. The first to differ is the head: every layer before it agrees."
         at = failed[0].positions[int((errors > allowed.typical).int().argmax())]
-        return None, f"{opening}, first at position {at:,}. Finding the layer takes the checkpoint."
+        return None, f"{opening}, first at position {at:,}. Finding the layer takes the checkpoint and a CPU or GPU."
 
     def _differs(self, case: Case, stage: int, phase: int) -> bool:
         errors, noise = torch.cat(self._hidden[case][stage, phase], dim=1)

@@ -14,10 +14,8 @@ from .reference import Reference, Track, coarsest
 from .tolerance import logit_errors
 
 _BEST_COLUMNS, _SPREAD_COLUMNS = 16, 1024
-# Noise that a kept reference couldn't measure: of a coarser dtype than it was made for, and of routing ties, which
-# take the reference's hidden states to follow.
+# Noise that a kept reference couldn't measure: of a coarser dtype than it was made for.
 _ASSUMED_NOISE = {torch.float32: 0.0, torch.float16: 0.005, torch.bfloat16: 0.04}
-_ASSUMED_TIE_NOISE = 0.02
 
 
 def keep(reference: Reference) -> bytes:
@@ -59,13 +57,11 @@ def read_kept(plan: Plan, data: bytes) -> Reference:
 def fit_kept(plan: Plan, kept: Reference, max_length: int) -> Reference:
     """With the cases that these settings have room for, and the noise that they add."""
     config, dtype = plan.config, coarsest(kept.dtype, plan.config.torch_dtype)
-    longest = min(config.sequence_length, max_length)
+    longest = min(plan.longest_check, max_length)
     cases = [
         replace(case, steps=min(case.steps, longest - case.prompt))
         for case in kept.probe.cases
         if case.prompt <= min(config.max_context_length, longest)
     ]
     fitted = replace(kept, probe=replace(kept.probe, cases=cases), dtype=dtype)
-    least = max(_ASSUMED_NOISE[dtype] * (dtype != kept.dtype), _ASSUMED_TIE_NOISE * fitted.has_loose_ties(plan.decoder))
-    tracks = {key: replace(track, noise=track.noise.clamp(min=least)) for key, track in kept.tracks.items()}
-    return replace(fitted, tracks=tracks)
+    return fitted.logits_alone(plan.decoder, _ASSUMED_NOISE[dtype] * (dtype != kept.dtype))

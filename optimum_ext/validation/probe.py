@@ -44,7 +44,7 @@ class Probe:
 def make_probe(plan: Plan, tokenizer: Any, max_length: int | None) -> Probe:
     """Around every edge up to `max_length`, or with None a short one, around the first bucket's alone."""
     config, decoder = plan.config, plan.decoder
-    longest = min(config.sequence_length, max_length or _SHORT_EDGE + _STEPS)
+    longest = min(plan.longest_check, max_length or _SHORT_EDGE + _STEPS)
     context = min(config.max_context_length, longest)
     edges = {*(config.context_encoding_buckets or ()), *(config.token_generation_buckets or ()), context, longest}
     if max_length is None:

@@ -1,12 +1,14 @@
 """What a probe should give."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ..modeling.decoder import Decoder
 from .probe import Case, Probe
+
+_ASSUMED_TIE_NOISE = 0.02  # of routing ties, where there are no hidden states to follow
 
 TrackKey = tuple[int, bool]  # the sequence, and whether it is longer than the model's `long_beyond`
 
@@ -35,7 +37,15 @@ class Reference:
 
     def has_loose_ties(self, decoder: Decoder) -> bool:
         """Whether rounding may send tokens to other experts, with no hidden states to bring them back."""
-        return bool(decoder.routers) and self.columns is not None and self.dtype != torch.float32
+        has_hidden = any(track.hidden for track in self.tracks.values())
+        return bool(decoder.routers) and not has_hidden and self.dtype != torch.float32
+
+    def logits_alone(self, decoder: Decoder, least_noise: float = 0.0) -> "Reference":
+        """For a check that sees no hidden states."""
+        bare = replace(self, tracks={key: replace(track, hidden=[]) for key, track in self.tracks.items()})
+        least = max(least_noise, _ASSUMED_TIE_NOISE * bare.has_loose_ties(decoder))
+        tracks = {key: replace(track, noise=track.noise.clamp(min=least)) for key, track in bare.tracks.items()}
+        return replace(bare, tracks=tracks)
 
     def track(self, sequence: int, length: int) -> Track:
         return self.tracks[track_key(sequence, length, self.long_beyond)]

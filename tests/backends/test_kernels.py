@@ -12,8 +12,9 @@ from torch.nn.functional import silu
 
 from optimum_ext import errors, ops
 from optimum_ext.artifact.cache import CompileCache
+from optimum_ext.backends.builds import source_digest
 from optimum_ext.backends.cpu.kernels import SOURCES, Kernels, build_kernels
-from optimum_ext.backends.cpu.toolchain import find_compiler, runnable_instruction_sets, source_digest
+from optimum_ext.backends.cpu.toolchain import find_compiler, runnable_instruction_sets
 from optimum_ext.ops.sampling import noise_width
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

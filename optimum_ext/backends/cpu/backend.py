@@ -1,6 +1,5 @@
 """Finding or building the kernels and graphs for this machine, and running them."""
 
-import errno
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,18 +13,15 @@ from torch.utils._pytree import tree_leaves
 
 from ... import ops
 from ..._files import is_disk_full
-from ..._progress import announce, logger
-from ...artifact.cache import CompileCache, first_intact
 from ...errors import CompilationError, StepError
 from ...ops.graph import Graph, Operand, Weights
 from ...ops.sampling import HostKernel
+from ..builds import Builds, short_digest, source_digest, traced_digest
 from ..memory import Arena
 from .kernels import SOURCES, Kernels, build_kernels
-from .toolchain import Compiler, best_instruction_set, describe_machine, find_compiler, short_digest, source_digest
+from .toolchain import Compiler, best_instruction_set, describe_machine, find_compiler
 
-_PACKAGE = Path(__file__).parents[2]
 _SMALL_STEP_TOKENS = 16
-_TRACED_FOLDERS = ("ops", "modeling", "backends/cpu")
 
 
 class NoCompilerError(CompilationError):
@@ -47,22 +43,20 @@ class CpuBackend:
 
     def __init__(self, trusted: Sequence[Path] = (), shipped_toolchain: Mapping[str, str] | None = None) -> None:
         """`trusted` are an artifact's compiled files, if they may run, and `shipped_toolchain` what built them."""
-        self._trusted, self._shipped_toolchain = trusted, shipped_toolchain
-        self._cache, self._arena = CompileCache(self.name), Arena()
-        self._compiler = find_compiler()
+        self._arena, self._compiler = Arena(), find_compiler()
         self._graph_files: dict[str, Path] = {}
         self._runners: dict[str, Any] = {}
-        self.compiled_files: dict[str, bytes] = {}
-        self.built: list[str] = []
 
         _keep_freed_memory()
         instruction_set = best_instruction_set(self._compiler)
         machine = describe_machine(instruction_set)
         native = short_digest(source_digest(SOURCES, "*"), (SOURCES.parent / "kernels.py").read_bytes())
-        traced = [source_digest(_PACKAGE / folder, "*.py") for folder in _TRACED_FOLDERS]
+        traced = traced_digest(self.name)
         self._base_key = short_digest(machine, native, traced)
-        self.toolchain = machine | {"optimum-ext source": short_digest(native, traced)}
-        self.toolchain["compiler"] = self._compiler.version if self._compiler else "none"
+        toolchain = machine | {"optimum-ext source": short_digest(native, traced)}
+        version = self._compiler.version if self._compiler else None
+        self._builds = builds = Builds(self.name, toolchain, version, trusted, shipped_toolchain)
+        self.toolchain, self.compiled_files, self.built = builds.toolchain, builds.files, builds.built
 
         key = f"kernels-{short_digest(machine, native)}"
         self.kernels = Kernels(
@@ -125,42 +119,23 @@ class CpuBackend:
         return compile_graph(graph, self._shape_of, compiler, self.kernels.path, folder)
 
     def _obtain(self, key: str, what: str, build: Callable[[Compiler, Path], Path]) -> Path:
-        """Where there is no compiler to match, and in an artifact, any compiler's build will do."""
-        compiler = self._compiler
-        exact_key = f"{key}-{short_digest(compiler.version)[:8]}" if compiler else key
-        path = self._cache.find(exact_key) or first_intact(self._trusted, key)
-        if path is None:
-            if compiler is None:
-                raise NoCompilerError(
-                    f"Found no C++ compiler ({os.environ.get('CXX') or 'g++ or clang++'}) to build {what}. "
-                    "Install g++, as with `apt install g++`, or point CXX at one."
-                )
-            path = self._cache.build(exact_key, partial(self._run_build, what, partial(build, compiler)))
-        self.compiled_files[path.name] = path.read_bytes()
+        if (path := self._builds.obtain(key, what, partial(self._run_build, what, build))) is None:
+            raise NoCompilerError(
+                f"Found no C++ compiler ({os.environ.get('CXX') or 'g++ or clang++'}) to build {what}. "
+                "Install g++, as with `apt install g++`, or point CXX at one."
+            )
         return path
 
-    def _run_build(self, what: str, build: Callable[[Path], Path], folder: Path) -> Path:
-        if self._shipped_toolchain is not None and not self.built:
-            logger.warning("Rebuilding the artifact's graphs: %s.", self._why_rebuild())
-        announce(f"Compiling {what}")
-        self.built.append(what)
+    def _run_build(self, what: str, build: Callable[[Compiler, Path], Path], folder: Path) -> Path:
+        assert self._compiler is not None
         try:
-            return build(folder)
+            return build(self._compiler, folder)
         except Exception as cause:
             if is_disk_full(cause):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from cause
+                raise
             lines = str(cause).strip().splitlines() or [repr(cause)]
             reason = next((line for line in lines if re.search(r"error:|ld: ", line)), lines[0])
             raise CompilationError(
                 f"Compiling {what} failed: {reason.strip()}. It takes a C++20 compiler with OpenMP; "
                 "enforce_eager=True runs without one."
             ) from cause
-
-    def _why_rebuild(self) -> str:
-        shipped = self._shipped_toolchain or {}
-        for name, value in self.toolchain.items():
-            if shipped.get(name) != value and not (name == "compiler" and self._trusted):
-                return f"they were built with {name} {shipped.get(name)!r}, and this is {value!r}"
-        if self._trusted:
-            return "it holds none intact for these settings"
-        return "this machine's cache has none for these settings, and its own run only with trust_remote_code"

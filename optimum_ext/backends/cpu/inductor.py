@@ -21,7 +21,7 @@ from torch.utils import cpp_extension
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...ops.graph import Graph, Operand
-from ...ops.library import OPS
+from ...ops.library import PORTABLE
 from .kernels import c_declaration
 from .toolchain import Compiler
 
@@ -66,7 +66,7 @@ def _compile(graph: Graph, shape_of: ShapeOf, compiler: Compiler, library: Path,
     (folder / "libkernels.so").symlink_to(library)
     options: dict[str, Any] = {
         "aot_inductor.output_path": str(folder / "graph.so"),
-        "aot_inductor.custom_ops_to_c_shims": {op: [c_declaration(op)] for op in OPS},
+        "aot_inductor.custom_ops_to_c_shims": {op: [c_declaration(op)] for op in PORTABLE},
         "aot_inductor.custom_op_libs": ["kernels"],
         "aot_inductor.precompile_headers": False,  # they pay off only in a cache that outlives this folder
         "cpp.cxx": (None, compiler.command),

@@ -1,5 +1,6 @@
 """This machine's compiler and instruction set: what compiled code depends on besides its source."""
 
+import math
 import os
 import platform
 import shutil
@@ -7,17 +8,19 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import torch
 
-from ...artifact.manifest import digest
+from ..builds import short_digest
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # The features that each build of the kernels needs, as Linux names them. Best first.
 INSTRUCTION_SETS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "generic": ()}
+
+# Columns in a strip of a packed weight, and what its depth is rounded up to, as in vec.h and weight.h.
+_LANES, _DEPTH_MULTIPLE = {"avx512_bf16": 16, "avx512": 16, "avx2": 8, "generic": 4}, 32
 
 # Graphs are built for the machine's own CPU, so every feature that a compiler may use is part of their key.
 _CODE_FEATURES = ("sse", "ssse", "avx", "fma", "f16c", "bmi", "amx", "apx", "gfni", "vaes", "abm", "movbe", "popcnt")
@@ -70,17 +73,14 @@ def best_instruction_set(compiler: Compiler | None) -> str:
     return "generic"
 
 
+def packed_elements(instruction_set: str, shape: tuple[int, ...]) -> int:
+    """Of a matrix, or a stack of them, with its padding. Unlike asking the kernels, this takes no build."""
+    (*stack, columns, depth), lanes = shape, _LANES[instruction_set]
+    return math.prod(stack) * (columns + -columns % lanes) * (depth + -depth % _DEPTH_MULTIPLE)
+
+
 def instruction_flags(name: str) -> list[str]:
     return [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[name]]
-
-
-def short_digest(*parts: object) -> str:
-    return digest(repr(parts).encode())[:16]
-
-
-@cache
-def source_digest(folder: Path, pattern: str) -> str:
-    return short_digest([(path.name, path.read_bytes()) for path in sorted(folder.rglob(pattern))])
 
 
 def describe_machine(instruction_set: str) -> dict[str, str]:

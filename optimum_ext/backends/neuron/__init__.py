@@ -1,0 +1,1 @@
+"""Inferentia and Trainium. Only xla.py and native.py call the Neuron SDK."""

@@ -1,0 +1,123 @@
+"""Getting a model's programs compiled, and onto the device."""
+
+import importlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..._files import is_disk_full, write_synced, writing
+from ..._progress import announce
+from ...artifact.cache import cache_folder
+from ...errors import CompilationError, DeviceError, OptimumExtError
+from ..builds import Builds, short_digest, traced_digest
+from ..eager import EagerBackend
+from .flags import CompilerFlags
+from .host import Sdk
+from .session import Session
+from .steps import Steps
+
+_CORES_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
+
+
+class NeuronBackend(EagerBackend):
+    """On the host it is the eager back end, which is how an export is checked where there is no device."""
+
+    name = "neuron"
+
+    def __init__(self, steps: Steps, flags: CompilerFlags) -> None:
+        super().__init__("cpu")
+        self.steps, self._flags = steps, flags
+        self._compiled: tuple[str, Path] | None = None  # by which route, and where to
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
+    def check(self) -> None:
+        """All that can be done with no SDK."""
+        announce(f"Checking {len(self.steps.programs)} programs against Neuron's rules")
+        self.steps.graphs()
+
+    def compile_programs(
+        self, route: str, trusted: Sequence[Path], shipped_toolchain: Mapping[str, str] | None, workdir: Path | None
+    ) -> None:
+        sdk = Sdk.find()
+        versions = dict(sdk.versions)
+        compiler = versions.pop("neuronx-cc", None)
+        toolchain = {"target": self._flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
+        toolchain["optimum-ext source"] = traced_digest(self.name)
+        builds = Builds(self.name, toolchain, compiler, trusted, shipped_toolchain)
+        key = f"{route}-{short_digest(toolchain, self._flags, self.steps)}"
+        what = f"{len(self.steps.programs)} programs for {self._flags.target}"
+        if (path := builds.obtain(key, what, partial(self._build, route, what, workdir))) is None:
+            trust = " If you trust the artifact, trust_remote_code lets its own programs run." * (not trusted)
+            raise DeviceError(
+                f"Compiling {what} needs the Neuron compiler. {sdk.advice()}{trust if shipped_toolchain else ''}"
+            )
+        self.toolchain, self.compiled_files, self.built = builds.toolchain, builds.files, builds.built
+        self._compiled = route, path
+
+    def start(self, weights: Sequence[Tensor]) -> Session:
+        assert self._compiled is not None
+        route, path = self._compiled
+        os.environ.setdefault(_CORES_VARIABLE, str(self._flags.cores))  # the runtime reads it when it starts
+        module = _import(route)
+        with _explained(
+            DeviceError, "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
+        ):
+            return module.OnDevice(self.steps, self._flags, path, weights)
+
+    def has_passed(self, weights_digest: str) -> bool:
+        """Whether these programs have given the right logits with these weights on this machine."""
+        return self._record(weights_digest).exists()
+
+    def record_pass(self, weights_digest: str) -> None:
+        with writing(cache_folder(), "set OPTIMUM_EXT_CACHE to another folder"):
+            write_synced(self._record(weights_digest), b"")
+
+    def _record(self, weights_digest: str) -> Path:
+        return cache_folder() / self.name / "passed" / short_digest(sorted(self.compiled_files), weights_digest)
+
+    def _build(self, route: str, what: str, kept: Path | None, folder: Path) -> Path:
+        module, graphs, workdir = _import(route), self.steps.graphs(), kept or folder / "work"
+        with writing(workdir, "choose another compiler_workdir"):
+            workdir.mkdir(parents=True, exist_ok=True)
+        advice = f"The compiler's logs are in {kept}" if kept else "compiler_workdir keeps the compiler's logs"
+        with _explained(CompilationError, f"Compiling {what} failed", advice):
+            return module.build(self.steps, graphs, self._flags, workdir, folder)
+
+
+def check_cores(cores: int) -> None:
+    if (given := os.environ.get(_CORES_VARIABLE, str(cores))) != str(cores):
+        raise DeviceError(
+            f"logical_nc_config={cores}, but this process has {_CORES_VARIABLE}={given}, which the Neuron runtime "
+            f"follows. Start it with {_CORES_VARIABLE}={cores}, or change the setting."
+        )
+
+
+def _import(route: str) -> ModuleType:
+    with _explained(
+        DeviceError, f"The Neuron SDK's {route} route can't be imported", "`doctor` shows what is installed"
+    ):
+        return importlib.import_module(f"{__package__}.{route}")
+
+
+@contextmanager
+def _explained(kind: type[OptimumExtError], opening: str, advice: str) -> Iterator[None]:
+    """The SDK wraps an error in others that say less, so the first one is quoted."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OptimumExtError) or is_disk_full(error):
+            raise
+        first: BaseException = error
+        while first.__cause__ is not None:
+            first = first.__cause__
+        reason = " ".join(str(first).split()).rstrip(".") or repr(first)
+        raise kind(f"{opening}: {reason[:600]}. {advice}.") from error

@@ -1,0 +1,109 @@
+"""What neuronx-cc is told: the config's settings, merged with the user's own NEURON_CC_FLAGS."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ...configs.neuron_config import NeuronConfig
+from ...configs.programs import Program
+from ...configs.validated import require
+from ...errors import ConfigError
+
+_TILING = "--cc-pipeline-tiling-factor"
+
+
+@dataclass(frozen=True)
+class CompilerFlags:
+    target: str
+    cores: int  # physical ones in a logical one
+    optlevel: int | None
+    tiling: int
+    tensorizer: tuple[str, ...]  # the user's own options for it
+    others: tuple[str, ...]
+
+    @classmethod
+    def of(cls, config: NeuronConfig) -> "CompilerFlags":
+        """The user's flags overrule our defaults, and may not contradict a setting."""
+        settings: dict[str, Any] = config._compiler_settings | {"target": config.target}
+        theirs, others = _read_environment()
+        tensorizer = theirs.tensorizer_options.split()
+        tilings = [option.partition("=")[2] for option in tensorizer if option.startswith(f"{_TILING}=")]
+        for name, value, is_fixed in (
+            ("target", theirs.target and theirs.target.removesuffix("n"), True),
+            ("logical_nc_config", theirs.lnc, True),
+            ("optlevel", theirs.optlevel, settings["optlevel"] is not None),
+            (
+                "cc_pipeline_tiling_factor",
+                (tilings or [None])[-1],
+                "cc_pipeline_tiling_factor" in config.model_fields_set,
+            ),
+        ):
+            require(
+                not is_fixed or value is None or str(value) == str(settings[name]),
+                f"NEURON_CC_FLAGS or NEURON_COMPILER_OPT_LEVEL asks for a {name} of {value}, but "
+                f"{name}={settings[name]!r}. Take it out of the variable, or use {name}={value!r}.",
+            )
+        numbers = settings["logical_nc_config"], settings["optlevel"] or theirs.optlevel
+        return cls(str(config.target), *numbers, settings["cc_pipeline_tiling_factor"], (*tensorizer,), (*others,))
+
+    @property
+    def platform(self) -> dict[str, str]:
+        """What the SDK would otherwise ask a device for."""
+        return {"NEURON_PLATFORM_TARGET_OVERRIDE": self.target, "NEURON_LOGICAL_NC_CONFIG": str(self.cores)}
+
+    def level(self, program: Program) -> str:
+        """By default as in AWS's model code: a prompt's graphs are large, and a token's run most often."""
+        return f"-O{self.optlevel or (2 if program.generates else 1)}"
+
+    def tuning(self, program: Program) -> str:
+        """The flags that neither route adds by itself."""
+        tiling = 1 if program.generates else self.tiling
+        ours = ["--enable-ccop-compute-overlap", f"{_TILING}={tiling}", "--vectorize-strided-dma"]
+        options = {option.partition("=")[0]: option for option in (*ours, *self.tensorizer)}
+        return " ".join(map(_quoted, (f"--tensorizer-options={' '.join(options.values())}", *self.others)))
+
+    def command_line(self, program: Program) -> str:
+        named = {flag.partition("=")[0] for flag in self.others}
+        plain = [flag for flag in ("--auto-cast=none", "--model-type=transformer") if flag.split("=")[0] not in named]
+        return " ".join(
+            (*plain, f"--target {self.target} --lnc={self.cores}", self.level(program), self.tuning(program))
+        )
+
+
+def _read_environment() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--target")
+    parser.add_argument("--lnc", "--logical-nc-config", type=int)
+    parser.add_argument("--optlevel", "-O", type=int, choices=(1, 2, 3))
+    parser.add_argument("--tensorizer-options", default="")
+    # These two are for the cache of torch-xla's plug-in, which neither route goes through. The compiler has neither.
+    parser.add_argument("--cache_dir")
+    parser.add_argument("--retry_failed_compilation", action="store_true")
+    text = " ".join(os.environ.get(name, "") for name in ("NEURON_COMPILER_OPT_LEVEL", "NEURON_CC_FLAGS"))
+    try:
+        return parser.parse_known_args(shlex.split(text))
+    except (ValueError, argparse.ArgumentError) as cause:
+        raise ConfigError(f"NEURON_CC_FLAGS can't be read ({cause}): {text.strip()!r}.") from cause
+
+
+def _quoted(flag: str) -> str:
+    name, equals, value = flag.partition("=")
+    return f"{name}={shlex.quote(value)}" if equals and name.startswith("-") else shlex.quote(flag)
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

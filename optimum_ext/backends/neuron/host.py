@@ -1,0 +1,109 @@
+"""This machine's Neuron devices and SDK, found without importing or starting either."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from ...configs.hardware import CHIPS
+from ...configs.target import LATER_NEURON_CHIPS
+from ...errors import DeviceError
+
+ROOT = Path("/")
+PACKAGES = ("torch-neuronx", "neuronx-distributed", "neuronx-cc")
+_INDEX = "https://pip.repos.neuron.amazonaws.com"
+_EXTRAS = {"xla": "neuron", "native": "neuron-native"}
+
+
+@dataclass(frozen=True)
+class Devices:
+    family: str  # a target, or else a chip that this package doesn't know
+    count: int
+
+
+def find_devices() -> Devices | None:
+    """A container sees every device in /sys, but can open only those that it has in /dev."""
+    names = sorted(path.name for path in (ROOT / "dev").glob("neuron[0-9]*"))
+    if not names:
+        return None
+    family = "unknown"
+    with suppress(OSError, ValueError):
+        path = ROOT / "sys/devices/virtual/neuron_device" / names[0] / "info/architecture/instance_type"
+        family = path.read_text().strip().lower()
+    return Devices(next((target for target in CHIPS if family.startswith(target)), family), len(names))
+
+
+@dataclass(frozen=True)
+class Sdk:
+    versions: dict[str, str]  # of those of PACKAGES that are installed
+    is_native: bool  # both routes have a torch-neuronx
+
+    @classmethod
+    def find(cls) -> "Sdk":
+        versions, is_native = {}, False
+        for name in PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                package = metadata.distribution(name)
+                versions[name] = package.version
+                is_native |= bool(package.entry_points.select(group="torch_dynamo_backends", name="neuron"))
+        return cls(versions, is_native)
+
+    @property
+    def placeholders(self) -> list[str]:
+        """PyPI's empty packages are 0.1 or 1.0. AWS's versions have three numbers or more."""
+        return [name for name, version in self.versions.items() if not re.match(r"\d+\.\d+\.\d", version)]
+
+    @property
+    def route(self) -> str | None:
+        """The one that is installed."""
+        if self.placeholders or "torch-neuronx" not in self.versions:
+            return None
+        return "native" if self.is_native else "xla" if "neuronx-distributed" in self.versions else None
+
+    def advice(self, route: str | None = None) -> str:
+        """What is here, and what to install if that isn't enough to compile."""
+        install = f"`{install_command(route or self.route)}`"
+        if self.placeholders:
+            found = ", ".join(f"{name} {self.versions[name]}" for name in self.placeholders)
+            return (
+                f"PyPI's empty placeholders are installed in place of the SDK's packages: {found}. Run `pip uninstall "
+                f"{' '.join(self.placeholders)}`, and then {install}."
+            )
+        needed = [name for name in PACKAGES if not (self.is_native and name == "neuronx-distributed")]
+        if missing := [name for name in needed if name not in self.versions]:
+            return f"{missing[0]} isn't installed. Run {install}."
+        return f"The {self.route} route is installed."
+
+    def route_for(self, target: str, asked: str | None) -> str:
+        """Or an error that says what to install."""
+        if self.route is None:
+            raise DeviceError(f"target={target!r} needs the Neuron SDK. {self.advice(asked)}")
+        if self.route == "native" and target not in LATER_NEURON_CHIPS:
+            raise DeviceError(
+                f"target={target!r} needs the SDK's xla route, but the native one is installed. In another "
+                f"environment, run `{install_command('xla')}`."
+            )
+        if asked not in (None, self.route):
+            raise DeviceError(
+                f"neuron_route={asked!r} isn't installed, but {self.route!r} is. Use neuron_route={self.route!r}, or "
+                f"in another environment run `{install_command(asked)}`."
+            )
+        return self.route
+
+
+def install_command(route: str | None) -> str:
+    return f"pip install 'optimum-ext[{_EXTRAS[route or 'xla']}]' --extra-index-url {_INDEX}"
+
+
+def usable_chip() -> tuple[str | None, str]:
+    """The Neuron target that runs here, if any, and why."""
+    if (devices := find_devices()) is None:
+        return None, "This machine has no Neuron device."
+    if devices.family not in CHIPS:
+        return None, f"This machine's Neuron devices are {devices.family!r}, and not one of {', '.join(CHIPS)}."
+    try:
+        route = Sdk.find().route_for(devices.family, None)
+    except DeviceError as error:
+        return None, f"This machine has {devices.family} devices, but can't use them: {error}"
+    return devices.family, f"This machine has {devices.family} devices, and the SDK's {route} route."

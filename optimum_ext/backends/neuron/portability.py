@@ -1,0 +1,145 @@
+"""The rules that a graph must keep for Neuron. docs/neuron.md gives their sources."""
+
+import math
+import traceback
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+
+LONGEST_SORT = 16_384
+LARGEST_TOP_K = 1024
+_MOST_FOLDED = 1 << 24  # elements of a value that is worked out for `check_values`
+_MASKING = -1e4  # a score this low has been masked
+_NOT_AT_FAULT = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+_SCATTERS = ("index_put", "index_copy", "index_add", "scatter", "scatter_add", "scatter_reduce")
+_INSTEAD = {
+    "cumsum": "Use a product with a triangular matrix",
+    "argmax": "Use topk, or compare with amax",
+    "argmin": "Use topk, or compare with amin",
+    "max.dim": "Use amax, and topk for the index",
+    "min.dim": "Use amin, and topk for the index",
+    "grouped_mm": "Use a product for each group",
+}
+
+
+class UnportableError(Exception):
+    """Its message begins with the op, or the operand."""
+
+
+class OpRules(TorchDispatchMode):
+    """Checks each op before it runs, so that one whose result depends on data is named rather than failing."""
+
+    def __init__(self, opaque: Iterable[Any]) -> None:
+        """`opaque` are the ops beyond torch's own that a route has a kernel for."""
+        super().__init__()
+        self._opaque = set(opaque)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op not in self._opaque and (problem := _problem(op, args, kwargs)):
+            raise UnportableError(f"{op}{_origin()} {problem}")
+        result = op(*args, **kwargs)
+        for tensor in tree_leaves((args, result)):
+            if isinstance(tensor, Tensor) and (tensor.dtype == torch.float64 or tensor.is_complex()):
+                raise UnportableError(f"{op}{_origin()} works in {tensor.dtype}, which Neuron doesn't have")
+        return result
+
+
+def _problem(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    name, leaves = op.overloadpacket.__name__.strip("_"), tree_leaves((args, kwargs))
+    if op.namespace not in ("aten", "prim"):
+        return "is not one of torch's own ops, so the Neuron compiler has no lowering for it"
+    if torch.Tag.data_dependent_output in op.tags:
+        return "reads a value on the host, as .item() or an `if` on a tensor does. Use torch.where"
+    if name in ("index", "index_put"):
+        if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]):
+            return "indexes with booleans, so a shape depends on data. Use torch.where"
+    elif torch.Tag.dynamic_output_shape in op.tags:
+        return "gives a shape that depends on data. Use a mask of a fixed shape"
+    if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
+        return "draws random numbers. Take the noise as an input"
+    if advice := _INSTEAD.get(name) or _INSTEAD.get(op.__name__):
+        return f"is not for Neuron. {advice}"
+    if name == "sort" and (size := args[0].shape[kwargs.get("dim", args[1] if args[1:] else -1)]) > LONGEST_SORT:
+        return f"sorts {size:,} elements, but Neuron sorts at most {LONGEST_SORT:,}. Use topk"
+    if name == "topk" and args[1] > LARGEST_TOP_K:
+        return f"has k={args[1]:,}, but on Neuron k is at most {LARGEST_TOP_K:,}"
+    if name in ("topk", "mm", "bmm", *_SCATTERS) and not args[0].is_floating_point():
+        return f"works on {args[0].dtype}, but Neuron does that on floats only"
+    if any(isinstance(value, float) and not math.isfinite(value) for value in leaves):
+        return "takes a value that isn't finite. Mask with one such as -1e30"
+    return None
+
+
+def _origin() -> str:
+    frame = next(frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(_NOT_AT_FAULT))
+    return f" ({Path(frame.filename).name}:{frame.lineno})"
+
+
+def check_boundary(role: str, tensors: Any) -> None:
+    for index, tensor in enumerate(tree_leaves(tensors)):
+        if tensor.dtype in (torch.int64, torch.float64):
+            raise UnportableError(f"{role} {index} is {tensor.dtype}, but inputs, outputs and state have 32 bits or 16")
+
+
+def check_values(module: fx.GraphModule, inputs: Sequence[Tensor | None]) -> None:
+    """Work out what follows from the inputs that are given, which is most indices and masks, and check those."""
+    known: dict[fx.Node, Any] = {}
+    given = iter(inputs)
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            if (value := next(given)) is not None:
+                known[node] = value.clone()
+        elif node.op == "get_attr":
+            known[node] = constant = getattr(module, node.target)
+            if not constant.isfinite().all():
+                raise UnportableError("a constant tensor holds a value that isn't finite. Mask with one such as -1e30")
+        elif node.op == "call_function":
+            _check_indices(node, known)
+            _check_mask(node, known)
+            size = sum(result.numel() for result in tree_leaves(node.meta.get("val")) if isinstance(result, Tensor))
+            if size <= _MOST_FOLDED and all(source in known for source in node.all_input_nodes):
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+                known[node] = node.target(*args, **kwargs)
+
+
+def _check_indices(node: Any, known: dict[fx.Node, Any]) -> None:
+    name = getattr(node.target, "overloadpacket", node.target).__name__.strip("_")
+    if name in ("index", "index_put"):
+        indices = list(enumerate(node.args[1]))
+    elif name in ("gather", "index_select", *_SCATTERS):
+        indices = [node.args[1:3]]
+    else:
+        indices = [(0, node.args[1])] if name == "embedding" else []
+    for dimension, index in indices:
+        size = node.args[0].meta["val"].shape[dimension]
+        if index in known and len(outside := known[index][(known[index] < 0) | (known[index] >= size)]):
+            raise UnportableError(
+                f"{node.target} reaches index {int(outside[0])} of {size}. Clamp it, even where its result is masked"
+            )
+
+
+def _check_mask(node: Any, known: dict[fx.Node, Any]) -> None:
+    if node.target not in (aten._softmax.default, aten._log_softmax.default):
+        return
+    scores, visible = node.args[0], None
+    values = [known.get(argument) if isinstance(argument, fx.Node) else argument for argument in scores.args]
+    if scores.target is aten.where.self and values[0] is not None:
+        kept = [True if value is None else value > _MASKING for value in values[1:]]
+        visible = (values[0] & kept[0]) | (~values[0] & kept[1])
+    elif scores.target is aten.masked_fill.Scalar and values[1] is not None and scores.args[2] <= _MASKING:
+        visible = ~values[1]
+    elif scores.target is aten.add.Tensor and isinstance(values[1], Tensor):
+        visible = values[1] > _MASKING
+    if visible is not None:
+        visible = visible.view((1,) * (scores.meta["val"].dim() - visible.dim()) + visible.shape)
+        if not visible.any(node.args[1]).all():
+            raise UnportableError(f"{node.target} gets a row that is all masked. Leave each row something to see")

@@ -1,0 +1,100 @@
+"""From config.json alone: a model's graphs, its memory, the smallest instance that holds it, and a bound on speed."""
+
+import argparse
+import itertools
+import json
+from typing import Any
+
+from ..configs.hardware import INSTANCES, Instance
+from ..configs.validated import Positive, Validated, suggest
+from ..errors import ConfigError
+from .flags import add_flags, add_model_flags, given, model_keywords
+
+USAGE = "-m MODEL [flags]"
+
+
+class Estimate(Validated):
+    prompt_tokens: Positive | None = None
+    """The prompt's length in the bound on speed. By default 1024, if the settings admit that."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"Here --instance_type also takes an instance: {', '.join(INSTANCES)}."
+    add_flags(parser, "the estimate", Estimate, {})
+    add_model_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    estimate, keywords = Estimate(**given(arguments, Estimate)), model_keywords(arguments)
+    instance = _take_instance(keywords)
+
+    from ..export.outlook import outlook
+    from ..export.plan import make_plan
+
+    plan = make_plan(arguments.model, keywords, reads_weights=False)
+    report = outlook(plan, instance, estimate.prompt_tokens)
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+
+
+def _take_instance(keywords: dict[str, Any]) -> Instance | None:
+    """Put its family in the place of an instance's full name."""
+    for key in ("target", "instance_type"):
+        if "." in (name := str(keywords.get(key))):
+            if name not in INSTANCES:
+                raise ConfigError(f"{name!r} is not an instance that plan knows.{suggest(name, INSTANCES)}")
+            keywords[key] = INSTANCES[name].target
+            return INSTANCES[name]
+    return None
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    settings, target = report["neuron_config"], report["target"]
+    shown = ("torch_dtype", "batch_size", "sequence_length", "tp_degree", "pp_degree", "ep_degree")
+    rows = [
+        ("model", f"{report['model']}, {report['parameters']:,} parameters"),
+        ("settings", ", ".join((target, *(f"{name} {settings[name]}" for name in shown)))),
+        *_graph_rows(report["graphs"]),
+        (
+            "a rank",
+            f"{_size(report['weight_bytes_per_rank'])} of weights and {_size(report['kv_bytes_per_rank'])} of KV",
+        ),
+    ]
+    where = "this machine" if target in ("cpu", "cuda") else target
+    if report["fits"]:
+        rows.append(("fits", f"Yes: on {where} a rank has {_size(report['memory_bytes_per_rank'])}."))
+        rows.append(("", "Activations and compiled programs need room too, and aren't counted."))
+    else:
+        rows.append(("fits", f"No. {report['problem']}"))
+    if bound := report["bound"]:
+        rows += [
+            ("instance", f"{report['instance']} holds it, and is the smallest considered"),
+            ("bound", f"A roofline for {report['instance']} from AWS's figures, not a measurement. A run is slower."),
+            (
+                "",
+                f"first token after {bound['prompt_tokens']:,}: {bound['first_token_seconds'] * 1e3:,.1f} ms",
+            ),
+            ("", f"between tokens, alone: {bound['seconds_between_tokens'] * 1e3:,.2f} ms"),
+            ("", f"at batch_size {settings['batch_size']}: {bound['tokens_per_second']:,.0f} tokens/s"),
+        ]
+    elif advice := report["suggestion"]:
+        flags = " ".join(f"--{name} {value}" for name, value in advice.items() if name != "instance")
+        rows.append(("try", f"{flags} --instance_type {advice['instance']}"))
+    else:
+        rows.append(("try", "No degrees fit it on one instance. Use a smaller batch_size or sequence_length."))
+    if report["unsupported"]:
+        rows.append(("export", f"It would refuse these settings: {report['unsupported']}"))
+    return [f"{label:<10}{text}" for label, text in rows]
+
+
+def _graph_rows(graphs: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    if not graphs or "rows" not in graphs[0]:
+        return [("graphs", f"{len(graphs)}: {', '.join(graph['name'] for graph in graphs) or 'it runs eagerly'}")]
+    rows = [("graphs", f"{len(graphs)}, as rows x tokens a row / positions attended")]
+    for name, group in itertools.groupby(graphs, key=lambda graph: graph["name"]):
+        shapes = ", ".join(f"{graph['rows']}x{graph['tokens']}/{graph['positions']}" for graph in group)
+        rows.append(("", f"{name.replace('_', ' ')}: {shapes}"))
+    return rows
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

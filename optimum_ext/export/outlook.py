@@ -1,0 +1,122 @@
+"""What `plan` reports: a model's graphs and memory, where it fits, and a bound on its speed there."""
+
+import warnings
+from dataclasses import asdict, replace
+from typing import Any
+
+from ..backends.memory import memory_of
+from ..configs.hardware import CHIPS, Instance
+from ..configs.validated import require
+from ..errors import UnsupportedSettingError
+from . import sizing
+from .compilation import choose_backend
+from .neuron import check_neuron_settings
+from .plan import Plan
+from .rules import refuse_unbuilt
+
+_NOT_COUNTED = ("quantization", "expert_quantization", "kv_cache_dtype", "embedding_on_disk", "flash_decoding_enabled")
+_TYPICAL_PROMPT = 1024
+
+
+def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> dict[str, Any]:
+    """For a target that isn't Neuron, `fits` is about this machine, and the instance is the smallest of any kind."""
+    config = plan.config
+    _check(plan)
+    longest = min(config.max_context_length, max(config.sequence_length - 1, 1))
+    tokens = prompt_tokens or min(longest, _TYPICAL_PROMPT)
+    require(tokens <= longest, f"prompt_tokens={tokens} is beyond the {longest} that these settings admit. Use fewer.")
+    needs, memory = sizing.footprint(plan), _memory_a_rank(plan)
+    plans = [plan] if config._is_neuron else [_on(plan, target) for target in CHIPS]
+    choices = [(own, [named] if named else sizing.instances_for(own.config)) for own in plans]
+    fitting = [(found, own) for own, among in choices if (found := sizing.smallest_instance(own, among))]
+    instance, there = min(fitting, key=lambda pair: _size(pair[0])) if fitting else (None, plan)
+    report = {
+        "model": plan.source.label,
+        "parameters": plan.parameters,
+        "target": config.target,
+        "world_size": config.world_size,
+        "graphs": _graphs(plan),
+        "weight_bytes_per_rank": needs.weights,
+        "kv_bytes_per_rank": needs.kv,
+        "memory_bytes_per_rank": memory,
+        "fits": instance is not None if config._is_neuron else memory is not None and needs.total <= memory,
+        "instance": instance and instance.name,
+        "bound": instance and asdict(sizing.roofline(there, tokens)),
+        "problem": None,
+        "suggestion": None,
+        "unsupported": _unsupported(plan),
+        "neuron_config": config.model_dump(mode="json"),
+    }
+    if not report["fits"]:
+        report["problem"] = _problem(plan, needs, memory, choices[0][1][-1])
+    if instance is None:
+        wider = [(own, sizing.instances_for(own.config)) for own in plans]
+        report["suggestion"] = _suggestion(choices) or _suggestion(wider)
+    return report
+
+
+def _check(plan: Plan) -> None:
+    config = plan.config
+    for name in _NOT_COUNTED:
+        if value := getattr(config, name):
+            raise UnsupportedSettingError(f"plan can't count the memory of {name}={value!r}. Leave it out.")
+    check_neuron_settings(plan, defer_compile=False)
+    if config._is_neuron and config.tp_degree not in (known := CHIPS[str(config.target)].tp_degrees):
+        warnings.warn(
+            f"tp_degree={config.tp_degree} is not among those that AWS runs on {config.target}: "
+            f"{', '.join(map(str, known))}.",
+            stacklevel=2,
+        )
+
+
+def _on(plan: Plan, target: str) -> Plan:
+    settings = plan.config._set_by_user()
+    kept = {name: value for name, value in settings.items() if name not in plan.config._compiler_settings}
+    return replace(plan, config=plan.config._assemble(kept | {"target": target}, plan.config._chosen))
+
+
+def _size(instance: Instance) -> int:
+    return instance.chips * CHIPS[instance.target].memory
+
+
+def _memory_a_rank(plan: Plan) -> int | None:
+    """None for a GPU that this machine lacks. A CPU's ranks share its memory."""
+    config = plan.config
+    if config._is_neuron:
+        return sizing.memory_a_rank(config)
+    memory = memory_of(str(config.target))
+    return memory and memory // (config.world_size if config.target == "cpu" else 1)
+
+
+def _graphs(plan: Plan) -> list[dict[str, Any]]:
+    if plan.config._is_neuron:
+        return [
+            {"name": own.kind, "rows": own.rows, "tokens": own.stride, "positions": own.positions}
+            for own in plan.programs
+        ]
+    return [{"name": graph.name} for graph in plan.graphs()] if choose_backend(plan.config)[0] == "cpu" else []
+
+
+def _problem(plan: Plan, needs: sizing.Footprint, memory: int | None, largest: Instance) -> str:
+    config = plan.config
+    if memory is None:
+        return "This machine has no GPU."
+    if needs.total > memory:
+        return f"A rank needs {needs.total / 1e9:,.1f} GB, but on {config.target} it has {memory / 1e9:,.1f} GB."
+    return f"These degrees need {config.world_size} ranks, but {largest.name} has {sizing.ranks_of(largest, config)}."
+
+
+def _suggestion(choices: list[tuple[Plan, list[Instance]]]) -> dict[str, Any] | None:
+    found = [own for plan, among in choices if (own := sizing.suggest_degrees(plan, among))]
+    if not found:
+        return None
+    degrees, instance = min(found, key=lambda own: _size(own[1]))
+    return {**degrees, "instance": instance.name}
+
+
+def _unsupported(plan: Plan) -> str | None:
+    try:
+        refuse_unbuilt(plan.config)
+    except UnsupportedSettingError as error:
+        return str(error)
+    return None

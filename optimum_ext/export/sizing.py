@@ -1,0 +1,151 @@
+"""What a plan needs of a machine, and the most that Neuron's published figures allow it. No weights are read."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..backends.cpu.toolchain import best_instruction_set, find_compiler, packed_elements
+from ..configs.hardware import CHIPS, INSTANCES, Instance
+from ..configs.neuron_config import NeuronConfig
+from ..modeling.decoder import AnyStage
+from ..modeling.layers.block import Block
+from ..modeling.layers.experts import Mixture
+from ..modeling.weights import Weight
+from ..parallel.shares import Heads, shape_on_rank, stages_by_rank
+from .compilation import choose_backend
+from .plan import Plan
+
+DEGREES = ("tp_degree", "pp_degree", "ep_degree")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of the rank that holds most."""
+
+    weights: int
+    kv: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv
+
+
+def footprint(plan: Plan) -> Footprint:
+    config = plan.config
+    packing = best_instruction_set(find_compiler()) if choose_backend(config)[0] == "cpu" else None
+
+    def weight_bytes(weight: Weight, stage: AnyStage) -> int:
+        shape, operand = shape_on_rank(weight, stage, config), plan.operand(weight)
+        elements = packed_elements(packing, shape) if packing and operand.packed else math.prod(shape)
+        return elements * operand.dtype.itemsize
+
+    def of(stages: list[AnyStage]) -> Footprint:
+        held = {weight: stage for stage in stages for weight in stage.declared}
+        slots = (config._pages + 1) * config.pa_block_size
+        kv = slots * sum(_kv_bytes_a_token(stage, config) for stage in stages)
+        return Footprint(sum(itertools.starmap(weight_bytes, held.items())), kv)
+
+    return max(map(of, stages_by_rank(plan.decoder, config.pp_degree)), key=lambda own: own.total)
+
+
+def _kv_bytes_a_token(stage: AnyStage, config: NeuronConfig) -> int:
+    if not isinstance(stage.layer, Block):
+        return 0
+    attention = stage.layer.attention
+    return 2 * Heads.of(attention, config.tp_degree).kv * attention.head_size * config.torch_dtype.itemsize
+
+
+def _ranks_a_chip(config: NeuronConfig) -> int:
+    return CHIPS[str(config.target)].cores // config._compiler_settings["logical_nc_config"]
+
+
+def memory_a_rank(config: NeuronConfig) -> int:
+    return CHIPS[str(config.target)].memory // _ranks_a_chip(config)
+
+
+def ranks_of(instance: Instance, config: NeuronConfig) -> int:
+    return instance.chips * _ranks_a_chip(config)
+
+
+def instances_for(config: NeuronConfig) -> list[Instance]:
+    """Smallest first."""
+    return [instance for instance in INSTANCES.values() if instance.target == config.target]
+
+
+def smallest_instance(plan: Plan, among: list[Instance]) -> Instance | None:
+    config = plan.config
+    if footprint(plan).total > memory_a_rank(config):
+        return None
+    return next((instance for instance in among if ranks_of(instance, config) >= config.world_size), None)
+
+
+def suggest_degrees(plan: Plan, among: list[Instance]) -> tuple[dict[str, int], Instance] | None:
+    """The fewest ranks that fit, with as few pipeline stages as will do."""
+    config, most = plan.config, max(ranks_of(instance, plan.config) for instance in among)
+    least = math.ceil(plan.weight_bytes / memory_a_rank(config))
+    stages = [count for count in (1, 2, 4, 8, 16) if count <= len(plan.decoder.blocks)]
+    pairs = itertools.product(CHIPS[str(config.target)].tp_degrees, stages)
+    for tp_degree, pp_degree in sorted(pairs, key=lambda pair: (math.prod(pair), pair[1])):
+        degrees = dict(zip(DEGREES, (tp_degree, pp_degree, 1), strict=True))
+        if least <= tp_degree * pp_degree <= most and (
+            instance := smallest_instance(replace(plan, config=config.model_copy(update=degrees)), among)
+        ):
+            return degrees, instance
+    return None
+
+
+@dataclass(frozen=True)
+class Bound:
+    """No run is faster. Collectives, padding and the host's time are left out."""
+
+    prompt_tokens: int
+    first_token_seconds: float
+    seconds_between_tokens: float  # of one sequence alone
+    tokens_per_second: float  # with batch_size sequences
+
+
+def roofline(plan: Plan, prompt_tokens: int) -> Bound:
+    config, rows = plan.config, plan.config.batch_size
+    first = _pass_seconds(plan, 1, prompt_tokens, 0)
+    alone, together = (_pass_seconds(plan, count, 1, prompt_tokens) for count in (1, rows))
+    # Pipeline stages can each work on a part of the batch.
+    overlapped = _pass_seconds(plan, max(rows / config.pp_degree, 1), 1, prompt_tokens) * max(
+        1, config.pp_degree / rows
+    )
+    best = together if config.pp_degree == 1 else min(together, overlapped)
+    return Bound(prompt_tokens, first, alone, rows / best)
+
+
+def _pass_seconds(plan: Plan, rows: float, tokens: int, earlier: int) -> float:
+    """Each weight that is needed is read once, and so is the KV. Arithmetic and reading overlap perfectly."""
+    config, chip = plan.config, CHIPS[str(plan.config.target)]
+    flops, read = map(sum, zip(*_costs(plan, rows, tokens, earlier), strict=True))
+    return max(flops / chip.flops, read / chip.bandwidth) * _ranks_a_chip(config)
+
+
+def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple[float, float]]:
+    """A rank's arithmetic and bytes read, through all pipeline stages."""
+    config, decoder = plan.config, plan.decoder
+    for stage in decoder.stages[1:]:
+        layer = stage.layer
+        # Only the last tokens reach the head, or the last block's MLP.
+        late = stage.declared if stage is decoder.head else _mlp_of(stage) if stage is decoder.blocks[-1] else []
+        for weight in stage.declared:
+            used = float(math.prod(shape_on_rank(weight, stage, config)))
+            if weight.stacked and isinstance(layer, Block) and isinstance(layer.mlp, Mixture):
+                used *= layer.mlp.router.top_k / layer.mlp.router.experts  # at best, all tokens choose alike
+            count = rows * (1 if weight in late else tokens) * weight.is_matrix
+            yield 2 * used * count, used * plan.operand(weight).dtype.itemsize
+        if isinstance(layer, Block):
+            attention, ends = layer.attention, torch.arange(earlier + 1, earlier + tokens + 1, device="cpu")
+            seen = (ends - 1) % attention.chunk + 1 if attention.chunk else ends
+            seen = seen.clamp(max=attention.window) if attention.window else seen
+            width = Heads.of(attention, config.tp_degree).queries * attention.head_size
+            yield 4 * rows * int(seen.sum()) * width, rows * int(seen[-1]) * _kv_bytes_a_token(stage, config)
+
+
+def _mlp_of(stage: AnyStage) -> list[Weight]:
+    return replace(stage, weights=stage.weights["mlp"]).declared

@@ -1,0 +1,108 @@
+"""Running steps on a Neuron device, each call as the smallest compiled program that can take it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..backends.neuron.session import Session
+from ..configs.programs import Program
+from ..engine.executor import Draw, Limits, Row, Want
+from ..engine.sampling_params import SamplingParams
+from ..engine.timeline import Timeline
+from ..export.plan import Plan
+from .batches import Buckets, Shape, build_batch, build_capacities
+from .draws import build_draws, fits_static_graph
+from .kv import page_of, read_sequence
+from .launched import Called, LaunchedStep
+from .transfer import HostCopy
+
+_HOST = torch.device("cpu")
+_NO_DRAW = Draw(SamplingParams(temperature=0), (), 0, 0)
+
+
+class ProgramExecutor:
+    """Inputs are made on the host, and launching waits for the results."""
+
+    def __init__(self, plan: Plan, session: Session, limits: Limits, timeline: Timeline) -> None:
+        decoder, config = plan.decoder, plan.config
+        self._session, self._limits, self._timeline = session, limits, timeline
+        *programs, self._scoring = session.steps.programs
+        self._programs = sorted(programs, key=lambda own: (own.tokens, own.positions, not own.kernel))
+        self._buckets, self._schemes, self._samples = Buckets.of(config), decoder.schemes, config.on_device_sampling
+        self._capacity = decoder.expert_capacity(config.capacity_factor) if config.capacity_factor else None
+        self._assignments_a_token = decoder.assignments_a_token
+
+    def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
+        step = LaunchedStep(rows, self._limits.vocabulary, self._assignments_a_token, self._timeline, None)
+        scored = [index for index, row in enumerate(rows) if row.want is Want.ALL_LOGITS]
+        others = [index for index in range(len(rows)) if index not in scored]
+        step.calls += [self._score(index, rows[index]) for index in scored]
+        for members, _ in self._buckets.calls([rows[index] for index in others]):
+            indices = [others[member] for member in members]
+            step.calls.append(self._call(indices, [rows[index] for index in indices]))
+        return step
+
+    def read_kv(self, pages: Sequence[int], length: int) -> list[Tensor]:
+        return [read_sequence(pool, pages, length) for pool in self._session.pools()]
+
+    def write_kv(self, kv: Sequence[Tensor], index: int, page: int) -> None:
+        self._session.write_page(page, [page_of(sequence, index, self._limits.page_size) for sequence in kv])
+
+    def _call(self, members: list[int], rows: list[Row]) -> Called:
+        program = next(program for program in self._programs if self._takes(program, rows))
+        draws = [row.draw for row in rows if row.want is not Want.NOTHING]
+        # Otherwise the host draws from the logits, and as the device would have.
+        samples = self._samples and program.samples and bool(draws) and fits_static_graph(draws)
+        results, ranges = self._run(program, rows, draws if samples else [_NO_DRAW])
+        call = Called(members, ranges)
+        with self._timeline.span("wait"):
+            if samples:
+                call.draws = HostCopy(results["drawn"].cpu())
+            if any(row.want is not Want.NOTHING and not (samples and row.want is Want.TOKEN) for row in rows):
+                call.logits = HostCopy(results["logits"].cpu())
+            if self._is_capped(rows):
+                call.dropped = HostCopy(results["dropped"].cpu())
+        return call
+
+    def _score(self, member: int, row: Row) -> Called:
+        """Every token's logits, a piece of the row at a time."""
+        call, stride, pieces = Called([member], [slice(0, len(row.tokens))]), self._scoring.stride, []
+        for first in range(0, len(row.tokens), stride):
+            piece = row._replace(tokens=row.tokens[first : first + stride], start=row.start + first)
+            results, (own,) = self._run(self._scoring, [piece], [])
+            pieces.append(results["logits"].cpu()[own])
+        call.logits = HostCopy(torch.cat(pieces))
+        if self._is_capped([row]):  # then it is one piece
+            call.dropped = HostCopy(results["dropped"].cpu())
+        return call
+
+    def _is_capped(self, rows: Sequence[Row]) -> bool:
+        return self._capacity is not None and any(row.is_prompt for row in rows)
+
+    def _takes(self, program: Program, rows: Sequence[Row]) -> bool:
+        if (is_capped := self._is_capped(rows)) and program.share is None:
+            return False
+        return len(rows) <= program.rows and all(
+            len(row.tokens) <= (program.stride if is_capped else program.undropped)
+            and row.end <= program.positions
+            and (program.all_logits or not row.drafts)
+            and not (program.kernel and row.start)
+            for row in rows
+        )
+
+    def _run(self, program: Program, rows: list[Row], draws: list[Draw]) -> tuple[dict[str, Tensor], list[slice]]:
+        limits, shape = self._limits, Shape(program.rows, program.stride, program.positions)
+        with self._timeline.span("inputs"):
+            batch = build_batch(rows, shape, limits.page_size, limits.reencode_beyond, _HOST)
+            tensors = {"tokens": batch.tokens, "positions": batch.positions, **batch.rows._asdict()}
+            tensors["logit_index"] = functional.pad(batch.logit_index, (0, program.wanted - len(batch.logit_index)))
+            for index, scheme in enumerate(self._schemes):
+                tensors[f"table{index}"] = scheme.table(batch.positions, batch.regimes)
+            if program.share is not None:
+                tensors["capacity"] = build_capacities(rows, program.rows, self._capacity)
+            if program.samples:
+                tensors |= build_draws(draws, shape, limits.vocabulary, _HOST)._asdict()
+        with self._timeline.span("blocks", rows=len(rows), tokens=program.tokens, program=program.name):
+            return self._session.run(program, tensors), batch.logit_ranges

@@ -1,0 +1,42 @@
+"""Running a model's programs on an outside compiler, under the real engine."""
+
+from dataclasses import replace
+
+import torch
+
+from optimum_ext import SamplingParams
+from optimum_ext.engine.executor import Want
+from optimum_ext.export.compilation import compile_plan
+from optimum_ext.export.plan import make_plan
+from optimum_ext.export.tensors import CheckedTensors
+from optimum_ext.runtime.loaded import Loaded
+from tests.checkpoints import TOLERANCE, prompt, reference_steps
+
+SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 48, "prefill_chunk_size": 16, "pa_block_size": 8}
+
+
+def load_with(session_class, folder, **settings):
+    plan = make_plan(folder, SHAPES | settings)
+    tensors = CheckedTensors(plan)
+    loaded = Loaded.place(plan, compile_plan(plan, defer_compile=True), tensors)
+    return replace(loaded, session=session_class(loaded.backend.steps, loaded.weights.hand_over(tensors)))
+
+
+def assert_generates_as_transformers(loaded, reference, count=8):
+    """Two prompts at once, one of them in chunks, with each step's logits and the token that was drawn from them."""
+    core, prompts = loaded.new_core(), [prompt(5), prompt(21)]
+    params = SamplingParams(temperature=0)
+    requests = [core.create(ids[0].tolist(), params, want=Want.TOKEN_AND_LOGITS) for ids in prompts]
+    seen = [[], []]
+    for request in requests:
+        request.pause_at = len(request.tokens) + 1
+    core.add(requests)
+    for _ in range(count):
+        core.run(requests)
+        for own, request in zip(seen, requests, strict=True):
+            own.append(request.logits[-1])
+            core.resume(request, len(request.tokens), [], 1)
+    for ids, request, own in zip(prompts, requests, seen, strict=True):
+        tokens, logits = reference_steps(reference, ids, count)
+        assert request.tokens[ids.shape[1] :] == tokens
+        torch.testing.assert_close(torch.stack(own), logits, atol=TOLERANCE, rtol=0)

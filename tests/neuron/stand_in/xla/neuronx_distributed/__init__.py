@@ -1,0 +1,162 @@
+"""Stands in for aws-neuron/neuronx-distributed at fbac349, on the CPU.
+
+The signatures, and what is refused, follow trace/model_builder_v2.py, trace/functions.py, trace/parallel_context.py and
+trace/nxd_model/nxd_model.py there. A saved model holds traced graphs and no weights, and runs only the traced shapes.
+"""
+
+import inspect
+import os
+import pickle
+
+import torch
+from stand_in_compiler import compile_with, device, record
+from torch.fx.experimental.proxy_tensor import make_fx
+
+_parallel_states = []
+
+
+def _platform():
+    if not (target := os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or device()):
+        raise RuntimeError("Unsupported Platform. Set NEURON_PLATFORM_TARGET_OVERRIDE")
+    return target
+
+
+def _describe(tensors):
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+
+
+class NxDParallelState:
+    def __init__(
+        self,
+        world_size=1,
+        rank=0,
+        tensor_model_parallel_size=1,
+        pipeline_model_parallel_size=1,
+        context_parallel_size=1,
+        expert_model_parallel_size=1,
+        lnc_size=None,
+    ):
+        assert world_size == tensor_model_parallel_size * pipeline_model_parallel_size == 1
+        self.lnc_size = lnc_size or 1 + (_platform() in ("trn2", "trn3"))
+
+    def __enter__(self):
+        _parallel_states.append(self)
+        return self
+
+    def __exit__(self, exc_type, exc_val, exc_tb):
+        _parallel_states.pop()
+
+
+class ModelBuilder:
+    def __init__(self, model, weights_to_skip_layout_optimization=None):
+        assert _parallel_states
+        self._model, self._skipped, self._traces = model, weights_to_skip_layout_optimization or set(), {}
+
+    def trace(self, args=None, kwargs=None, tag=None, spmd=True):
+        model, parameters = self._model, inspect.signature(self._model.forward).parameters.values()
+        if any(own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD) for own in parameters):
+            raise NotImplementedError("Methods with *args or **kwargs are not supported.")
+        if not isinstance(args, tuple) or not all(isinstance(own, torch.Tensor) for own in args):
+            raise ValueError("args must be either None, a single tensor, or a tuple of tensors")
+        weights, buffers = dict(model.named_parameters()), dict(model.named_buffers())
+
+        def run(own_weights, own_buffers, *inputs):
+            model._parameters.update(own_weights)
+            model._buffers.update(own_buffers)
+            results = model(*inputs)
+            return results, {name: new for name, new in model._buffers.items() if new is not own_buffers[name]}
+
+        try:
+            graph = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(weights, buffers, *args)
+        finally:
+            model._parameters.update(weights)
+            model._buffers.update(buffers)
+        for node in graph.graph.nodes:
+            if node.target is torch.ops.aten.topk.default:
+                raise RuntimeError("torch-xla lowers topk to a sort")
+            if getattr(getattr(node.target, "_schema", None), "is_mutable", False) and node.args[0].op == "placeholder":
+                raise RuntimeError("In-place updates of a buffer, a parameter or an input are not supported")
+        graph.graph.set_codegen(torch.fx.graph.CodeGen())
+        graph.recompile()
+        self._traces[tag] = graph, _describe(dict(enumerate(args)))
+        return self
+
+    def compile(self, priority_model_key=None, compiler_workdir=None, compiler_args=None, max_workers=None):
+        if priority_model_key and priority_model_key not in self._traces:
+            raise ValueError(f"Invalid priority_model_key: {priority_model_key}")
+        weights, model = _describe(dict(self._model.named_parameters())), NxDModel(1)
+        try:
+            if not self._skipped <= weights.keys():
+                raise ValueError("Invalid weights in skip set")
+            if priority_model_key:  # the layout transformer is compiled with no --target, and with --lnc=1
+                compile_with(f"--target {_platform()} --lnc=1", compiler_workdir, skipped=len(self._skipped))
+            for tag in self._traces:
+                options = compile_with(compiler_args[tag], os.path.join(compiler_workdir, tag), tag=tag)
+        except Exception as error:
+            raise RuntimeError("Compilation process failed") from error
+        model._saved = self._traces, weights, _describe(dict(self._model.named_buffers())), options
+        return model
+
+
+class _OnDevice:
+    def __init__(self, tensor):
+        self._tensor = tensor
+
+    def cpu(self):
+        record(event="download", shape=list(self._tensor.shape))
+        return self._tensor.clone()
+
+
+class NxDModel(torch.nn.Module):
+    def __init__(self, world_size, start_rank=None, local_ranks_size=None):
+        super().__init__()
+        self.loaded_on_neuron = False
+
+    def save(self, path_to_save, save_weights=False):
+        with open(path_to_save, "wb") as file:
+            pickle.dump(self._saved, file)
+
+    @classmethod
+    def load(cls, path_to_model, start_rank=None, local_ranks_size=None):
+        model = cls(1)
+        with open(path_to_model, "rb") as file:
+            model._saved = pickle.load(file)
+        return model
+
+    def set_weights(self, sharded_checkpoint):
+        (weights,) = sharded_checkpoint
+        if _describe(weights) != self._saved[1]:
+            raise RuntimeError("The weights aren't those that were traced")
+        self.weights = [{name: weights[name].clone() for name in self._saved[1]}]
+        if name := os.environ.get("STAND_IN_SPOILS"):
+            self.weights[0][name] *= 1.2
+
+    def to_neuron(self):
+        *_, buffers, options = self._saved
+        cores = int(os.environ.get("NEURON_LOGICAL_NC_CONFIG", 1 + (device() in ("trn2", "trn3"))))
+        if (options.target, options.lnc) != (device(), cores):
+            raise RuntimeError("The PyTorch Neuron Runtime could not be initialized for this NEFF")
+        self.states = [{name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in buffers.items()}]
+        self.loaded_on_neuron = True
+
+    def read_from_neuron_buffer(self, buffer_key, rank):
+        record(event="read", key=buffer_key)
+        return self.states[rank][buffer_key].clone()
+
+    def write_to_neuron_buffer(self, tensor, buffer_key, rank):
+        if tensor.shape != self.states[rank][buffer_key].shape:
+            raise KeyError(f"Cannot write tensor of shape {tensor.shape}")
+        self.states[rank][buffer_key] = tensor.clone()
+
+    def forward(self, *args, model_name=None, forward_mode="default", **kwargs):
+        if not self.loaded_on_neuron:
+            raise RuntimeError("Model not initialized. Call set_weights() followed by to_neuron()")
+        assert forward_mode == "ranked", "only this mode is stood in for"
+        inputs, (graph, traced) = [by_rank[0] for by_rank in args], self._saved[0][model_name]
+        if _describe(dict(enumerate(inputs))) != traced:
+            raise KeyError(f"No route for {[list(own.shape) for own in inputs]}")
+        record(event="run", tag=model_name)
+        states = self.states[0]
+        results = graph(*self.weights[0].values(), *states.values(), *inputs)
+        states.update(zip(list(states), results[-len(states) :], strict=True))
+        return [[_OnDevice(result)] for result in results[: -len(states)]]

@@ -1,0 +1,1 @@
+"""Stands in for the torch-neuronx of the xla route."""

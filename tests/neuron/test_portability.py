@@ -1,0 +1,136 @@
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from optimum_ext import errors, ops
+from optimum_ext.backends.neuron.steps import aten
+from optimum_ext.export.neuron import steps_of
+from optimum_ext.export.plan import make_plan
+from optimum_ext.modeling.layers.mlp import GatedMLP
+from tests.families import FAMILIES, MIXTURES, build_family
+
+SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 64, "prefill_chunk_size": 16, "pa_block_size": 8}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_architectures_programs_keep_the_rules(tmp_path, family):
+    build_family(tmp_path, family)
+    # No one config has both a sampling head and speculation.
+    sampling = {"on_device_sampling": True, "capacity_factor": 1.25 if family in MIXTURES else None}
+    steps = steps_of(make_plan(tmp_path, SHAPES | sampling | {"torch_dtype": "bfloat16"}))
+    drafting = steps_of(make_plan(tmp_path, SHAPES | {"speculation_length": 3}))
+    drafting = replace(drafting, programs=tuple(own for own in drafting.programs if own.kind == "speculation"))
+    graphs = steps.graphs() | drafting.graphs()
+    assert {own.kind for own in graphs} >= {"context_encoding", "chunk", "token_generation", "speculation", "scoring"}
+    for program, graph in graphs.items():
+        targets = {node.target for node in graph.graph.nodes if node.op == "call_function"}
+        assert {target.namespace for target in targets if hasattr(target, "namespace")} == {"aten"}
+        assert (aten.scatter_add.default in targets) == program.samples
+
+
+@dataclass(frozen=True)
+class Planted(GatedMLP):
+    """An MLP that also does something else with its input, [tokens, 72]."""
+
+    fault: object = None
+
+    def __call__(self, weights, x):
+        return super().__call__(weights, x) + self.fault(x).sum()
+
+
+def plant(llama, fault):
+    plan = make_plan(llama, SHAPES)
+    first, second = plan.decoder.blocks
+    mlp = Planted(**vars(second.layer.mlp), fault=fault)
+    blocks = (first, replace(second, layer=replace(second.layer, mlp=mlp)))
+    return replace(plan, decoder=replace(plan.decoder, blocks=blocks))
+
+
+def columns(x):
+    return torch.arange(x.shape[1], device=x.device)
+
+
+def grouped(x):
+    ends = torch.ones(1, dtype=torch.int32)
+    return torch._grouped_mm(x.bfloat16(), x.new_ones(1, 72, 8).bfloat16(), ends)
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (lambda x: x * x[0, 0].item(), "_local_scalar_dense.*reads a value on the host"),
+        (lambda x: x if x.sum() > 0 else -x, "_local_scalar_dense.*`if` on a tensor"),
+        (lambda x: x.nonzero(), "nonzero.*shape that depends on data"),
+        (lambda x: x[x > 0], r"index\.Tensor.*booleans"),
+        (lambda x: x.masked_select(x > 0), "masked_select.*shape that depends on data"),
+        (grouped, "grouped_mm"),
+        (lambda x: x.double(), "_to_copy.*float64"),
+        (lambda x: x.repeat(1, 228).sort().values, "sort.*16,416 elements"),
+        (lambda x: x.repeat(1, 228).argsort(dim=1, stable=True), "sort.*16,416 elements"),
+        (lambda x: x.int().topk(2).values, "topk.*floats only"),
+        (lambda x: x.repeat(1, 100).topk(5000).values, "topk.*k=5,000"),
+        (lambda x: x.cumsum(1), "cumsum.*triangular"),
+        (lambda x: x.argmax(1), "argmax.*topk"),
+        (lambda x: x.max(1).indices, r"max\.dim"),
+        (lambda x: torch.rand_like(x), "rand_like.*random"),
+        (lambda x: x.softmax(1).multinomial(1), "multinomial.*random"),
+        (lambda x: x.int().scatter(1, columns(x)[None], x.int()), "scatter.*floats only"),
+        (lambda x: x.masked_fill(x > 0, -torch.inf), "masked_fill.*isn't finite"),
+        (lambda x: torch.where(x > 0, x, -torch.inf), "isn't finite"),
+        (lambda x: x[:, :1] + torch.tensor([0.0, -torch.inf]), "constant.*isn't finite"),
+        (lambda x: torch.where(columns(x) < 71, x[:, columns(x) + 1], 0.0), r"index\.Tensor reaches index 72 of 72"),
+        (lambda x: x.index_select(1, columns(x) - 1), "index_select.*reaches index -1 of 72"),
+        (lambda x: torch.where(columns(x) > 72, x, -1e30).softmax(-1), "softmax.*all masked"),
+        (lambda x: x.masked_fill(columns(x) >= 0, -1e30).softmax(-1), "softmax.*all masked"),
+        (lambda x: (x + (columns(x) >= 0) * -1e9).softmax(-1), "softmax.*all masked"),
+    ],
+)
+def test_a_planted_violation_is_named_with_its_op_and_its_layer(llama, fault, named):
+    with pytest.raises(
+        errors.CompilationError, match=f"can't take layer 1, in context_encoding_1x16_over_16: .*{named}"
+    ):
+        steps_of(plant(llama, fault)).graphs()
+
+
+def test_a_violation_is_traced_to_its_line(llama):
+    with pytest.raises(errors.CompilationError, match=rf"test_portability.py:{grouped.__code__.co_firstlineno + 2}\)"):
+        steps_of(plant(llama, grouped)).graphs()
+
+
+def test_what_lies_just_within_the_rules_passes(llama):
+    def allowed(x):
+        masked = torch.where(columns(x) > 70, x, -1e30).softmax(-1)
+        return masked + x.sort().values + x[:, (columns(x) + 1).clamp(max=71)] + x * torch.tensor([2.0])
+
+    steps = steps_of(plant(llama, allowed))
+    graph = replace(steps, programs=steps.programs[:1]).graphs()[steps.programs[0]]
+    assert {aten.sort.default, aten._softmax.default} <= {node.target for node in graph.graph.nodes}
+    assert [buffer.tolist() for buffer in graph.buffers()] == [[2.0]]
+
+
+@pytest.mark.parametrize("role", ["input", "output"])
+def test_an_input_or_output_of_64_bits_is_refused(llama, role):
+    steps = steps_of(make_plan(llama, SHAPES))
+    graph = steps.embedding.graph
+    if role == "input":
+        graph = replace(graph, inputs=(replace(graph.inputs[0], dtype=torch.int64), graph.inputs[1]))
+    else:
+        graph = replace(graph, function=lambda weights, tokens, positions: tokens.long())
+    with pytest.raises(errors.CompilationError, match=f"the embedding.*{role} 0 is torch.int64"):
+        replace(steps, embedding=replace(steps.embedding, graph=graph)).graphs()
+
+
+def test_an_index_that_only_padding_puts_out_of_range_is_found(llama, monkeypatch):
+    """A row of one token at the last position, whose padding runs past its page table."""
+    from optimum_ext.ops.library import PORTABLE
+
+    portable = PORTABLE[ops.paged_attention]
+
+    def careless(queries, kv, offset, length, start, page_table, *others):
+        pages = (start[:, None] + torch.arange(len(queries) // len(start))) // kv.shape[3]
+        return portable(queries, kv, offset, length, start, page_table, *others) + 0 * page_table.gather(1, pages).sum()
+
+    monkeypatch.setitem(PORTABLE, ops.paged_attention, careless)
+    with pytest.raises(errors.CompilationError, match=r"layer 0.*gather.default reaches index 2 of 2"):
+        steps_of(make_plan(llama, SHAPES)).graphs()
