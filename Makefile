@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+XLA_VENV ?= .venv-xla
 CPP := $(shell find optimum_ext benchmarks tests -name '*.cpp' -o -name '*.h')
 # Most of the tests' time is the compiler's, on one core. Threads that spin would starve the other worker's.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: setup demo test test-full lint format benchmark
+.PHONY: setup demo test test-full test-xla test-neuron lint format benchmark
 
 setup: $(READY)
 
@@ -30,8 +31,22 @@ lint: $(READY)
 test: lint
 	$(PYTEST)
 
-test-full: lint
-	$(PYTEST) -m 'not cuda'
+test-full: lint test-xla
+	$(PYTEST) -m 'not cuda and not torch_xla'
+
+# The versions that the Neuron SDK's xla route has. PyPI's torch 2.9 brings CUDA along: 7 GB.
+$(XLA_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(XLA_VENV)
+	$(XLA_VENV)/bin/pip install --quiet torch==2.9.1 torch-xla==2.9.0 'transformers==4.57.*' hypothesis pytest --editable .
+	touch $@
+
+test-xla: $(XLA_VENV)/.ready
+	PJRT_DEVICE=CPU $(XLA_VENV)/bin/pytest -m torch_xla tests/neuron
+
+# On an instance, in the environment that holds the SDK.
+test-neuron:
+	$(PYTHON) -m pip install --quiet hypothesis pytest
+	$(PYTHON) -m pytest -m neuron -rsx tests/neuron
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .

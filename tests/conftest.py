@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from optimum_ext import NeuronModelForCausalLM
+from optimum_ext.cli.main import main
 from tests import checkpoints
 from tests.neuron.machine import Machine
 
@@ -99,3 +100,12 @@ def machine(tmp_path_factory, monkeypatch):
     own = Machine(tmp_path_factory.mktemp("machine"), monkeypatch)
     yield own
     own.close()
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     plan = make_plan(arguments.model, keywords, reads_weights=False)
     report = outlook(plan, instance, estimate.prompt_tokens)
-    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report, instance is None)))
 
 
 def _take_instance(keywords: dict[str, Any]) -> Instance | None:
@@ -47,7 +47,7 @@ def _take_instance(keywords: dict[str, Any]) -> Instance | None:
     return None
 
 
-def _lines(report: dict[str, Any]) -> list[str]:
+def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     settings, target = report["neuron_config"], report["target"]
     shown = ("torch_dtype", "batch_size", "sequence_length", "tp_degree", "pp_degree", "ep_degree")
     rows = [
@@ -67,11 +67,11 @@ def _lines(report: dict[str, Any]) -> list[str]:
         rows.append(("fits", f"No. {report['problem']}"))
     if bound := report["bound"]:
         rows += [
-            ("instance", f"{report['instance']} holds it, and is the smallest considered"),
+            ("instance", report["instance"] + (", the smallest that holds it" if is_chosen else "")),
             ("bound", f"A roofline for {report['instance']} from AWS's figures, not a measurement. A run is slower."),
             (
                 "",
-                f"first token after {bound['prompt_tokens']:,}: {bound['first_token_seconds'] * 1e3:,.1f} ms",
+                f"first token, {bound['prompt_tokens']:,} in: {bound['first_token_seconds'] * 1e3:,.1f} ms",
             ),
             ("", f"between tokens, alone: {bound['seconds_between_tokens'] * 1e3:,.2f} ms"),
             ("", f"at batch_size {settings['batch_size']}: {bound['tokens_per_second']:,.0f} tokens/s"),

@@ -103,7 +103,7 @@ def check_neuron_host(plan: Plan, must_run: bool) -> None:
 def compile_for_neuron(plan: Plan, defer_compile: bool) -> NeuronBackend:
     config, source, backend = plan.config, plan.source, NeuronBackend(steps_of(plan), CompilerFlags.of(plan.config))
     if defer_compile:
-        backend.check()
+        backend.steps.check()
     else:
         route, workdir = Sdk.find().route_for(str(config.target), config.neuron_route), source.options.compiler_workdir
         shipped = source.manifest.toolchains.get(backend.name) if source.manifest else None

@@ -84,7 +84,9 @@ class Plan:
     def sampling_head(self) -> Stage[SamplingHead] | None:
         """With on-device sampling, what runs in place of the head for rows that want a token."""
         config, head = self.config, self.decoder.head
-        layer = SamplingHead(head.layer, min(config.max_topk, head.layer.vocabulary), config.output_logits)
+        # On Neuron it is the only head, and its logits stay on the device unless they are wanted.
+        with_logits = config.output_logits or config._is_neuron
+        layer = SamplingHead(head.layer, min(config.max_topk, head.layer.vocabulary), with_logits)
         return Stage(head.name, layer, head.weights) if config.on_device_sampling else None
 
     def dtype_of(self, part: Stored) -> torch.dtype:

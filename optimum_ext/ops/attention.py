@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .library import op
+from .library import op, quotient
 
 _QUERIES_AT_ONCE = 256  # bounds the scores, which would otherwise grow with the square of the prompt
 _MASKED = -1e30
@@ -27,7 +27,8 @@ def write_kv(kv: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     (_, _, heads, page_size, _), slots = kv.shape, slots[:, None, None]
     # Every leading axis is indexed: across a gap between indices, XLA would transpose the whole pool.
     half, head = (torch.arange(size, dtype=torch.int32, device=kv.device) for size in (2, heads))
-    kv[slots // page_size, half[:, None], head, slots % page_size] = torch.stack((keys, values), dim=1).to(kv.dtype)
+    page, place = quotient(slots, page_size), slots % page_size
+    kv[page, half[:, None], head, place] = torch.stack((keys, values), dim=1).to(kv.dtype)
 
 
 @op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * queries.shape[2])))
@@ -55,7 +56,8 @@ def paged_attention(
     rows, (_, _, kv_heads, _, size) = offset.shape[0], kv.shape
     stride, reach = queries.shape[0] // rows, min(window or chunk, chunk or window)
     index = torch.arange(stride, dtype=torch.int32, device=kv.device)
-    positions, end = start[:, None] + index, start + length
+    # Padding stands where its row's last token does, so that it has something to see in any window.
+    positions, end = start[:, None] + index.minimum((length[:, None] - 1).clamp(min=0)), start + length
     earliest = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
     if chunk:
         earliest = earliest.maximum(positions - positions % chunk)
@@ -86,7 +88,7 @@ def gather_pages(kv: Tensor, page_table: Tensor, first: Tensor, end: Tensor, spa
     width, page_size = page_table.shape[1], kv.shape[3]
     count = width if span is None else min(width, -(-(span - 1) // page_size) + 1)
     steps = torch.arange(count * page_size, dtype=torch.int32, device=kv.device)
-    first_page = first[:, None] // page_size
+    first_page = quotient(first[:, None], page_size)
     table = page_table.gather(1, (first_page + steps[:count]).clamp(max=width - 1).long())
     pages = kv[table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4).float()
     position = first_page * page_size + steps

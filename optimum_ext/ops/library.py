@@ -31,3 +31,8 @@ def op(result: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[P
         return declared
 
     return register
+
+
+def quotient(counts: torch.Tensor, divisor: int) -> torch.Tensor:
+    """`//` for whole numbers from 0 up. That operator itself is lowered to StableHLO through float64."""
+    return counts.div(divisor, rounding_mode="trunc")

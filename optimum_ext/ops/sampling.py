@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .library import op
+from .library import op, quotient
 
 LANES = 256
 RULED_OUT = -1e30  # as a bias: a Neuron graph takes no infinity
@@ -80,7 +80,7 @@ def draw_tokens(
     lane = ids % LANES
     lane_weights = torch.zeros_like(noise[:, :LANES]).scatter_add(1, lane.long(), weights)
     won = lane == (lane_weights * noise[:, :LANES]).topk(1).indices.int()
-    finish = torch.where(won, weights * noise.gather(1, (LANES + ids // LANES).long()), -1.0)
+    finish = torch.where(won, weights * noise.gather(1, (LANES + quotient(ids, LANES)).long()), -1.0)
     standing = torch.where((temperature > 0) & (top - top == 0), finish, best)
     token = torch.where(standing == standing.amax(1, keepdim=True), ids, vocabulary - 1).amin(1, keepdim=True)
 

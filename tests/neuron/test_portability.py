@@ -90,12 +90,12 @@ def test_a_planted_violation_is_named_with_its_op_and_its_layer(llama, fault, na
     with pytest.raises(
         errors.CompilationError, match=f"can't take layer 1, in context_encoding_1x16_over_16: .*{named}"
     ):
-        steps_of(plant(llama, fault)).graphs()
+        steps_of(plant(llama, fault)).check()
 
 
 def test_a_violation_is_traced_to_its_line(llama):
     with pytest.raises(errors.CompilationError, match=rf"test_portability.py:{grouped.__code__.co_firstlineno + 2}\)"):
-        steps_of(plant(llama, grouped)).graphs()
+        steps_of(plant(llama, grouped)).check()
 
 
 def test_what_lies_just_within_the_rules_passes(llama):
@@ -118,7 +118,7 @@ def test_an_input_or_output_of_64_bits_is_refused(llama, role):
     else:
         graph = replace(graph, function=lambda weights, tokens, positions: tokens.long())
     with pytest.raises(errors.CompilationError, match=f"the embedding.*{role} 0 is torch.int64"):
-        replace(steps, embedding=replace(steps.embedding, graph=graph)).graphs()
+        replace(steps, embedding=replace(steps.embedding, graph=graph)).check()
 
 
 def test_an_index_that_only_padding_puts_out_of_range_is_found(llama, monkeypatch):
@@ -133,4 +133,4 @@ def test_an_index_that_only_padding_puts_out_of_range_is_found(llama, monkeypatc
 
     monkeypatch.setitem(PORTABLE, ops.paged_attention, careless)
     with pytest.raises(errors.CompilationError, match=r"layer 0.*gather.default reaches index 2 of 2"):
-        steps_of(make_plan(llama, SHAPES)).graphs()
+        steps_of(make_plan(llama, SHAPES)).check()

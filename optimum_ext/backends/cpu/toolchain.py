@@ -56,7 +56,8 @@ def cpu_features() -> frozenset[str]:
         return frozenset()
     with open("/proc/cpuinfo") as lines:
         listed = next((line.partition(":")[2] for line in lines if line.startswith(("flags", "Features"))), "")
-    return frozenset(name for name in listed.split() if name.startswith(_CODE_FEATURES + _CODE_FEATURES_ON_ARM))
+    beginnings = _CODE_FEATURES_ON_ARM if platform.machine() == "aarch64" else _CODE_FEATURES
+    return frozenset(name for name in listed.split() if name.startswith(beginnings))
 
 
 def runnable_instruction_sets() -> list[str]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..._files import is_disk_full, write_synced, writing
-from ..._progress import announce
 from ...artifact.cache import cache_folder
 from ...errors import CompilationError, DeviceError, OptimumExtError
 from ..builds import Builds, short_digest, traced_digest
@@ -38,11 +37,6 @@ class NeuronBackend(EagerBackend):
     @property
     def is_compiled(self) -> bool:
         return self._compiled is not None
-
-    def check(self) -> None:
-        """All that can be done with no SDK."""
-        announce(f"Checking {len(self.steps.programs)} programs against Neuron's rules")
-        self.steps.graphs()
 
     def compile_programs(
         self, route: str, trusted: Sequence[Path], shipped_toolchain: Mapping[str, str] | None, workdir: Path | None

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..._progress import track
 from ...configs.programs import Program
 from ...errors import CompilationError
 from ...ops import Rows
@@ -77,10 +78,22 @@ class Steps:
             inputs, {name: torch.zeros(own.sizes, dtype=own.dtype, device="cpu") for name, own in inputs.items()}
         )
 
-    def graphs(self) -> dict[Program, fx.GraphModule]:
-        """Raises CompilationError, with the op and the layer, for a graph that breaks a rule."""
+    def check(self) -> dict[Program, list[fx.GraphModule]]:
+        """Each program's stages, traced. Raises CompilationError, with the op and the layer, if one breaks a rule.
+
+        Layers of one kind are traced once, so this takes no longer with depth.
+        """
         traced: dict[str, fx.GraphModule] = {}
-        return {program: self._join(program, traced) for program in self.programs}
+        stages: dict[Program, list[fx.GraphModule]] = {program: [] for program in self.programs}
+        for program in track(self.programs, "Checking programs against Neuron's rules"):
+            for call, operands in self._calls(program):
+                if (key := repr((call.graph, list(operands.values()), program.kernel))) not in traced:
+                    traced[key] = self._trace(program, call, operands)
+                stages[program].append(traced[key])
+        return stages
+
+    def graphs(self) -> dict[Program, fx.GraphModule]:
+        return {program: self._join(program, stages) for program, stages in self.check().items()}
 
     def _calls(self, program: Program) -> list[tuple[Call, dict[str, Operand]]]:
         sizes = {"tokens": program.tokens, "rows": program.rows, "pages": self.pages, "page_size": self.page_size}
@@ -102,8 +115,7 @@ class Steps:
         assert head is not None
         return [*calls, named(head, "hidden", *draws, tokens=program.wanted, biases=self.biases)]
 
-    def _join(self, program: Program, traced: dict[str, fx.GraphModule]) -> fx.GraphModule:
-        """Layers of one kind are traced and checked once, so that doesn't take longer with depth."""
+    def _join(self, program: Program, stages: list[fx.GraphModule]) -> fx.GraphModule:
         graph, constants = fx.Graph(), torch.nn.Module()
         weights = [graph.placeholder(f"weight{index}") for index in range(len(self.weights))]
         nodes = {f"kv{index}": graph.placeholder(f"kv{index}") for index in range(len(self.blocks))}
@@ -114,11 +126,9 @@ class Steps:
         nodes["every_token"] = graph.call_function(aten.arange.default, (program.tokens,), whole)
         if program.share is not None:
             nodes["dropped"] = graph.call_function(aten.zeros.default, ([program.rows],), whole)
-        for call, operands in self._calls(program):
-            if (key := repr((call.graph, list(operands.values()), program.kernel))) not in traced:
-                traced[key] = self._trace(program, call, operands)
+        for (call, operands), stage in zip(self._calls(program), stages, strict=True):
             arguments = [*(weights[index] for index in call.weights), *(nodes[name] for name in operands)]
-            results = _inline(graph, constants, traced[key], arguments, device)
+            results = _inline(graph, constants, stage, arguments, device)
             nodes["hidden"] = results[0]
         nodes["drawn"], nodes["logits"] = results[0], results[-1]
         graph.output(tuple(nodes[name] for name in self.outputs(program)))

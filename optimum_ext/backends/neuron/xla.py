@@ -19,7 +19,7 @@ from .steps import Steps, substitute
 _RANK = 0
 
 
-class _Module(torch.nn.Module):
+class Module(torch.nn.Module):
     """The builder binds parameters and buffers by name, so all programs share one copy of each."""
 
     def __init__(self, steps: Steps) -> None:
@@ -52,7 +52,7 @@ def build(
     steps: Steps, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
 ) -> Path:
     """Needs no device."""
-    path, module = folder / "programs.pt", _Module(steps)
+    path, module = folder / "programs.pt", Module(steps)
     plain = {f"weight{index}" for index, operand in enumerate(steps.weights) if not operand.packed}
     # Weights are laid out to suit token generation. But the builder compiles the program that rearranges them for one
     # physical core whatever the others take, so with two they stay as they are.

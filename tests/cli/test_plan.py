@@ -1,0 +1,131 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from optimum_ext import NeuronModelForCausalLM
+from tests.checkpoints import edit_json
+from tests.families import build_family
+
+DATA = Path(__file__).parents[1] / "data"
+PHI, LLAMA = DATA / "phi-3.5-moe", DATA / "llama-3.1-8b"
+
+
+@pytest.fixture
+def plan(cli):
+    def run(model, *flags, **settings):
+        code, output, error = cli("plan", "-m", model, "--json", *flags, *(f"--{k}={v}" for k, v in settings.items()))
+        assert code == 0, error
+        return json.loads(output)
+
+    return run
+
+
+def test_phi_fits_trn2_at_tp_4_and_pp_2(plan):
+    report = plan(PHI, target="trn2", tp_degree=4, pp_degree=2)
+    assert (report["parameters"], report["fits"], report["instance"]) == (41_873_153_344, True, "trn2.48xlarge")
+    # The last stage's 16 layers, with 8 heads, 2 KV heads and a quarter of each expert a rank; then the norm and the head.
+    attention = (8 + 2 + 2) * 128 * (4096 + 1) + 4096 * (8 * 128 + 1)
+    layer = 2 * (attention + 16 * 3 * 4096 * 6400 // 4 + 2 * 2 * 4096) + 4 * 16 * 4096
+    assert report["weight_bytes_per_rank"] == 16 * layer + 2 * (2 * 4096 + 32064 * (4096 + 1))
+    assert report["kv_bytes_per_rank"] == 16 * (4096 + 32) * 2 * 2 * 128 * 2
+
+
+@pytest.mark.parametrize(
+    "where", [{"target": "trn2"}, {"instance_type": "inf2.24xlarge"}, {"instance_type": "inf2.xlarge"}]
+)
+def test_phi_doesnt_fit_at_tp_2_and_the_degrees_that_are_suggested_do(plan, where):
+    report = plan(PHI, tp_degree=2, **where)
+    assert (report["fits"], report["instance"], report["bound"]) == (False, None, None)
+    advice = report["suggestion"]
+    assert advice["tp_degree"] * advice["pp_degree"] == (4 if "target" in where else 8)
+    assert plan(PHI, instance_type=advice.pop("instance"), **advice)["fits"]
+
+
+def test_an_instance_with_too_few_ranks_is_named(plan):
+    report = plan(LLAMA, instance_type="inf2.xlarge", tp_degree=4)
+    assert (report["fits"], report["problem"]) == (False, "These degrees need 4 ranks, but inf2.xlarge has 2.")
+    assert plan(LLAMA, target="inf2", tp_degree=4)["instance"] == "inf2.24xlarge"
+    assert plan(LLAMA, target="trn2", logical_nc_config=1)["memory_bytes_per_rank"] == 12 << 30
+
+
+def test_heads_that_dont_divide_are_padded_and_copied(plan, llama):
+    """6 query heads share 2 KV heads. At tp 4 each KV head has two ranks, which take 2 of its 3 queries each."""
+    whole, split = (plan(llama, target="trn2", tp_degree=degree) for degree in (1, 4))
+    assert split["kv_bytes_per_rank"] * 2 == whole["kv_bytes_per_rank"]
+    layer = 72 * (12 * (2 + 1 + 1 + 2) + 3 * 25 + 2)
+    assert split["weight_bytes_per_rank"] == 4 * (2 * layer + 72 + 2 * 259 * 72)
+    by_vocabulary = plan(llama, "--vocab_parallel", target="trn2", tp_degree=4)
+    assert by_vocabulary["weight_bytes_per_rank"] == 4 * (2 * layer + 72 + 2 * 65 * 72)
+
+
+def test_the_bound_is_no_slower_than_a_published_measurement(plan, cli):
+    """optimum-neuron's, for Llama 3.1 8B on trn2. Nor is it faster than one pass over the weights."""
+    settings = {"target": "trn2", "tp_degree": 4, "batch_size": 32, "prompt_tokens": 1500}
+    report = plan(LLAMA, **settings)
+    bound, in_layers = report["bound"], 8_030_261_248 - 2 * 128256 * 4096
+    assert report["parameters"] == 8_030_261_248
+    assert 0.95 * 2 * in_layers * 1500 / 667e12 < bound["first_token_seconds"] < 0.197
+    assert 2 * in_layers / 2.9e12 < bound["seconds_between_tokens"] < 0.0221
+    assert 579 < bound["tokens_per_second"] < 32 / bound["seconds_between_tokens"]
+    assert "not a measurement" in cli("plan", "-m", LLAMA, *(f"--{k}={v}" for k, v in settings.items()))[1]
+
+
+def held_bytes(model):
+    """Of every tensor that the model's weights and KV pools hold, each once."""
+    weights = {id(own): own for own in model._loaded.weights._placed.values()}
+    return [sum(own.nbytes for own in group) for group in (weights.values(), model._core.executor.kv)]
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "phimoe", "mpt", "gpt2"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
+def test_its_bytes_are_what_a_loaded_model_holds(plan, tmp_path, monkeypatch, family, dtype, backend):
+    from optimum_ext.backends.cpu.backend import CpuBackend
+
+    # The real kernels pack the weights. Compiling the graphs would add minutes, and no bytes.
+    monkeypatch.setattr(CpuBackend, "compile", lambda *_: None)
+    monkeypatch.setattr(CpuBackend, "bind", lambda *_: None)
+    build_family(tmp_path, family)
+    settings = {"target": "cpu", "torch_dtype": dtype, "batch_size": 3, "sequence_length": 100}
+    model = NeuronModelForCausalLM.from_pretrained(tmp_path, enforce_eager=backend == "eager", **settings)
+    report = plan(tmp_path, *["--enforce_eager"] * (backend == "eager"), **settings)
+    assert model.backend == backend
+    assert [report["weight_bytes_per_rank"], report["kv_bytes_per_rank"]] == held_bytes(model)
+
+
+def test_its_bytes_and_graphs_are_what_the_neuron_sdk_is_given(plan, machine, tmp_path):
+    build_family(tmp_path, "llama", tie_word_embeddings=True)
+    machine.install("xla").plug_in("trn2")
+    report, model = (
+        plan(tmp_path, sequence_length=16),
+        NeuronModelForCausalLM.from_pretrained(tmp_path, sequence_length=16),
+    )
+    on_device = model._loaded.session._model
+    held = [sum(own.nbytes for own in group[0].values()) for group in (on_device.weights, on_device.states)]
+    assert [report["weight_bytes_per_rank"], report["kv_bytes_per_rank"]] == held
+    assert ["{name}_{rows}x{tokens}_over_{positions}".format(**own) for own in report["graphs"]] == [
+        own["tag"] for own in machine.take("compile")
+    ]
+
+
+def test_it_reads_no_weights_even_to_learn_a_dtype(cli, tmp_path):
+    folder = shutil.copytree(LLAMA, tmp_path / "model")
+    edit_json(folder / "config.json", drop=["torch_dtype"])
+    code, output, error = cli("plan", "-m", folder)
+    assert (code, "8,030,261,248 parameters" in output, "bfloat16 is assumed" in error) == (0, True, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "message"),
+    [
+        (("--instance_type", "trn2.48xlarg"), 2, "Did you mean 'trn2.48xlarge'"),
+        (("--quantization", "int8"), 2, "can't count the memory of quantization"),
+        (("--prompt_tokens", 5000), 2, "beyond the 4095"),
+        (("--target", "trn1", "--tp_degree", 4), 0, "not among those that AWS runs on trn1"),
+    ],
+)
+def test_what_it_cant_plan_is_named(cli, flags, code, message):
+    result, _, error = cli("plan", "-m", LLAMA, *flags)
+    assert (result, message in error) == (code, True), error

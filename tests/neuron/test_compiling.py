@@ -1,0 +1,248 @@
+"""Export and first load: with and without the SDK or a device, and what reaches the compiler."""
+
+import json
+import logging
+
+import pytest
+import torch
+
+from optimum_ext import NeuronModelForCausalLM, NxDNeuronConfig, errors
+from tests.checkpoints import assert_each_row_as_if_alone, edit_tensors, prompt
+from tests.families import build_family
+
+load, export = NeuronModelForCausalLM.from_pretrained, NeuronModelForCausalLM.export
+SMALL = ("--sequence_length", 16)  # three programs
+TILING = "--cc-pipeline-tiling-factor"
+
+
+@pytest.fixture(scope="module")
+def deferred(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deferred") / "artifact"
+    settings = {"sequence_length": 16, "neuron_route": "xla", "optlevel": 3, "logical_nc_config": 1}
+    export(llama, target="trn2", defer_compile=True, **settings).save_pretrained(folder)
+    return folder
+
+
+def test_without_the_sdk_export_exits_5_and_says_how_to_go_on(machine, cli, llama, tmp_path):
+    code, _, error = cli("export", "-m", llama, "--instance_type", "inf2", tmp_path / "out")
+    assert (code, (tmp_path / "out").exists()) == (5, False)
+    assert all(words in error for words in ("optimum-ext[neuron]", "pip.repos.neuron.amazonaws.com", "--defer_compile"))
+
+
+@pytest.mark.parametrize(
+    ("route", "versions", "flags", "message"),
+    [
+        ("xla", {"torch_neuronx": "1.0", "neuronx_distributed": "0.1"}, (), "pip uninstall torch-neuronx neuronx-dist"),
+        (
+            "xla",
+            {"neuronx_cc": "1.0.post1"},
+            (),
+            "placeholders are installed in place of the SDK's packages: neuronx-cc",
+        ),
+        ("xla", {"neuronx_distributed": None}, (), "neuronx-distributed isn't installed"),
+        ("xla", {"neuronx_cc": None}, (), "needs the Neuron compiler. neuronx-cc isn't installed"),
+        ("xla", {}, ("--neuron_route", "native"), "optimum-ext[neuron-native]"),
+        ("native", {}, ("--neuron_route", "xla"), "Use neuron_route='native'"),
+        ("native", {}, ("--target", "inf2"), "needs the SDK's xla route"),
+    ],
+)
+def test_the_wrong_sdk_is_named(machine, cli, llama, tmp_path, route, versions, flags, message):
+    machine.install(route, **versions)
+    code, _, error = cli("export", "-m", llama, "--target", "trn2", *flags, tmp_path / "out")
+    assert (code, message in error) == (5, True), error
+
+
+def test_a_named_target_that_is_absent_is_never_replaced(machine, llama):
+    machine.install("xla").plug_in("inf2")
+    with pytest.raises(errors.DeviceError, match=r"target='trn2'.*this machine has inf2"):
+        load(llama, target="trn2")
+
+
+def test_devices_without_an_sdk_are_warned_of(machine, llama):
+    machine.plug_in("trn1")
+    with pytest.warns(UserWarning, match="has trn1 devices, but can't use them.*pip install.*Running on cpu"):
+        assert NeuronModelForCausalLM.get_neuron_config(llama).target == "cpu"
+
+
+def test_a_deferred_artifact_runs_here_on_the_cpu(deferred, reference):
+    with pytest.warns(UserWarning, match="made for trn2.*Running on cpu") as caught:
+        model = load(deferred)
+    assert (len(caught), model.backend) == (1, "cpu")
+    assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(9)])
+
+
+def test_a_deferred_artifact_compiles_and_checks_itself_at_its_first_load_alone(machine, deferred, reference, caplog):
+    machine.install("xla").plug_in("trn2")
+    with caplog.at_level(logging.INFO, "optimum_ext"):
+        model = load(deferred)
+    assert {(own["lnc"], own["optlevel"]) for own in machine.take("compile") if "tag" in own} == {(1, 3)}
+    assert "The logits match the reference logits that the artifact keeps" in caplog.text
+    assert machine.take("run")
+    load(deferred, is_prefix_caching=True)  # as chat chooses
+    assert (machine.take("compile"), machine.take("run")) == ([], [])
+    assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(9)])
+
+
+def test_wrong_programs_fail_every_load_until_they_pass(machine, cli, deferred, monkeypatch):
+    machine.install("xla").plug_in("trn2")
+    monkeypatch.setenv("STAND_IN_SPOILS", "weight3")
+    for _ in range(2):
+        code, output, error = cli("generate", "-m", deferred, "--prompt", "Hi")
+        assert (code, output, "The logits differ" in error) == (8, "", True)
+    with pytest.raises(errors.ValidationError, match="differ from transformers"):
+        load(deferred, disable_validation=True).verify()
+
+
+def test_an_artifact_with_no_target_takes_the_device_and_says_if_it_cant_check_itself(machine, llama, tmp_path):
+    load(llama, enforce_eager=True, sequence_length=16).save_pretrained(tmp_path / "out", disable_validation=True)
+    machine.install("xla").plug_in("inf2")
+    assert load(tmp_path / "out").backend == "eager"
+    with pytest.warns(UserWarning, match="keeps no reference logits"):
+        assert load(tmp_path / "out", enforce_eager=False).neuron_config.target == "inf2"
+
+
+def test_programs_compiled_with_no_device_travel_in_the_artifact(machine, cli, llama, checkpoint, tmp_path, caplog):
+    machine.install("xla")
+    code, output, _ = cli("export", "-m", llama, "--target", "trn1", *SMALL, "--json", tmp_path / "out")
+    assert (code, json.loads(output)["validated_on"], machine.take("run")) == (0, "cpu", [])
+    transformer, *programs = machine.take("compile")
+    assert transformer["target"] == "trn1"
+    assert {own["tag"]: (own["optlevel"], own["tensorizer_options"][1]) for own in programs} == {
+        "context_encoding_1x16_over_16": (1, f"{TILING}=2"),
+        "token_generation_1x1_over_16": (2, f"{TILING}=1"),
+        "scoring_1x16_over_16": (1, f"{TILING}=2"),
+    }
+    assert {(own["target"], own["lnc"], own["auto_cast"], own["model_type"]) for own in programs} == {
+        ("trn1", 1, "none", "transformer")
+    }
+
+    edit_tensors(checkpoint, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    fine_tune = export(checkpoint, target="trn1", sequence_length=16)
+    assert machine.take("compile") == []
+    for use in (lambda: fine_tune.generate(prompt(3)), lambda: fine_tune(prompt(3)), fine_tune.verify):
+        with pytest.raises(errors.DeviceError, match="can only be saved"):
+            use()
+
+    machine.install("xla", neuronx_cc=None).plug_in("trn1").empty_caches()
+    with pytest.raises(errors.DeviceError, match="trust_remote_code lets its own programs run"):
+        load(tmp_path / "out")
+    assert load(tmp_path / "out", trust_remote_code=True).backend == "neuron"
+    assert machine.take("compile") == []
+    assert machine.take("run")  # they hadn't been checked on a device
+
+    machine.install("xla", torch_neuronx="2.9.0.2.14.1")
+    load(tmp_path / "out", trust_remote_code=True)
+    assert "built with torch-neuronx '2.9.0.2.13.1', and this is '2.9.0.2.14.1'" in caplog.text
+    assert machine.take("compile")
+
+
+@pytest.mark.parametrize("route", ["xla", "native"])
+def test_settings_and_the_users_own_flags_reach_the_compiler(machine, cli, tmp_path, monkeypatch, route):
+    reference = build_family(tmp_path / "mistral", "mistral")
+    machine.install(route)
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--enable-saturate-infinity --tensorizer-options='--own=1' --cache_dir /x")
+    flags = ("--target", "trn3", "-O3", "--cc_pipeline_tiling_factor", 4, "--attn_kernel_enabled", *SMALL)
+    assert (
+        cli("export", "-m", tmp_path / "mistral", *flags, "--compiler_workdir", tmp_path / "a b", tmp_path / "o")[0]
+        == 0
+    )
+    compiled = machine.take("compile")
+    assert {(own["target"], own["lnc"], own["optlevel"], own["enable_saturate_infinity"]) for own in compiled} == {
+        ("trn3", 2, 3, True)
+    }
+    assert sorted(own["tensorizer_options"][1] for own in compiled) == [f"{TILING}={n}" for n in (1, 4, 4, 4)]
+    assert all("--own=1" in own["tensorizer_options"] for own in compiled)
+    assert len(list((tmp_path / "a b").rglob("log-neuron-cc.txt"))) == 4
+    assert [own["grid"] for own in machine.take("kernel")] == [2 if route == "xla" else [2]]
+    if route == "native":
+        assert {own["aliased"] for own in compiled} == {2}  # each layer's pool is written in place
+
+    machine.plug_in("trn3").empty_caches()
+    model = load(tmp_path / "o", trust_remote_code=True)
+    assert machine.take("compile") == []
+    assert_each_row_as_if_alone(model, reference, [prompt(12), prompt(3)], count=3)
+
+
+@pytest.mark.parametrize("route", ["xla", pytest.param("native", marks=pytest.mark.full)])
+def test_the_compilers_own_complaint_is_passed_on(machine, cli, llama, tmp_path, monkeypatch, route):
+    machine.install(route)
+    monkeypatch.setenv("NEURON_CC_FLAGS", "--no-such-flag")
+    code, _, error = cli("export", "-m", llama, "--target", "trn2", *SMALL, tmp_path / "out")
+    assert (code, "unrecognized arguments: --no-such-flag" in error, "compiler_workdir" in error) == (6, True, True)
+
+
+def test_an_op_that_the_native_route_runs_on_the_cpu_is_an_error(machine, llama, monkeypatch):
+    machine.install("native").plug_in("trn2")
+    monkeypatch.setenv("STAND_IN_FALLS_BACK", "aten::tril")
+    with pytest.raises(errors.CompilationError, match="ran aten::tril on the CPU"):
+        load(llama, sequence_length=2)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "settings", "message"),
+    [
+        ("NEURON_CC_FLAGS", "--target=trn1", {}, "target of trn1, but target='trn2'"),
+        ("NEURON_CC_FLAGS", "--lnc 1", {}, "logical_nc_config of 1"),
+        ("NEURON_CC_FLAGS", "-O1", {"optlevel": 2}, "optlevel of 1, but optlevel=2"),
+        ("NEURON_CC_FLAGS", f"--tensorizer-options={TILING}=3", {"cc_pipeline_tiling_factor": 2}, "factor of 3"),
+        ("NEURON_CC_FLAGS", "--x='", {}, "NEURON_CC_FLAGS can't be read"),
+        ("NEURON_LOGICAL_NC_CONFIG", "1", {}, "logical_nc_config=2, but this process has NEURON_LOGICAL_NC_CONFIG=1"),
+    ],
+)
+def test_a_variable_may_not_contradict_a_setting(machine, llama, monkeypatch, variable, value, settings, message):
+    machine.install("xla").plug_in("trn2")
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(errors.OptimumExtError, match=message):
+        load(llama, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"qkv_kernel_enabled": True}, "qkv_kernel_enabled=True isn't supported on Neuron"),
+        ({"mlp_kernel_enabled": True}, "mlp_kernel_enabled=True isn't"),
+        ({"mlp_kernel_fuse_residual_add": True}, "mlp_kernel_fuse_residual_add=True isn't"),
+        ({"async_mode": True}, "async_mode=True isn't"),
+        ({"enforce_eager": True}, "enforce_eager=True uses no compiler"),
+        ({"compiler_workdir": "logs"}, "defer_compile doesn't run it"),
+        ({"attn_kernel_enabled": True, "target": "inf2"}, "needs trn2 or trn3"),
+        ({"attn_kernel_enabled": True, "batch_size": 86, "continuous_batching": False}, "512 heads.*86 rows have 516"),
+        ({"attn_kernel_enabled": True, "config_overrides": {"head_dim": 130}}, "up to 128, but layer 0 has 130"),
+        ({"on_device_sampling": True, "max_topk": 1025, "config_overrides": {"vocab_size": 2000}}, "max_topk=1024"),
+        ({"target": "cpu"}, "defer_compile=True is for the Neuron compiler"),
+        ({"target": "cpu", "optlevel": 1}, "optlevel=1 is for the Neuron compiler"),
+    ],
+)
+def test_what_neuron_cant_honour_is_refused_by_name(llama, settings, message):
+    with pytest.raises(errors.IncompatibleConfigError, match=message):
+        export(llama, defer_compile=True, **{"target": "trn2"} | settings)
+
+
+@pytest.mark.parametrize(("family", "lacks"), [("mpt", "ALiBi"), ("llama4_text", "chunked attention")])
+def test_the_attention_kernel_is_refused_for_attention_that_it_lacks(tmp_path, family, lacks):
+    build_family(tmp_path, family)
+    with pytest.raises(errors.UnsupportedSettingError, match=f"has no {lacks}, but layer 0 has"):
+        export(tmp_path, target="trn2", attn_kernel_enabled=True, defer_compile=True)
+
+
+def test_export_runs_the_portability_check_with_no_sdk(cli, llama, tmp_path, monkeypatch):
+    from optimum_ext.modeling.layers import mlp
+
+    monkeypatch.setitem(mlp.ACTIVATIONS, "silu", lambda x: x.cumsum(1))
+    code, _, error = cli("export", "-m", llama, "--target", "inf2", "--defer_compile", tmp_path / "out")
+    assert (code, "layer 0" in error, "aten.cumsum" in error, (tmp_path / "out").exists()) == (6, True, True, False)
+
+
+def test_a_model_on_the_device_saves_the_weights_that_it_loaded_or_none(machine, checkpoint, tmp_path):
+    class Plain(NxDNeuronConfig):
+        @property
+        def weights_to_skip_layout_optimization(self):
+            return ["*.o_proj.weight"]
+
+    machine.install("xla").plug_in("inf2")
+    model = load(checkpoint, neuron_config=Plain(sequence_length=16))
+    assert machine.take("compile")[0]["skipped"] == 5 + 2  # the norms, which are no matrices, and those two
+    model.save_pretrained(tmp_path / "out")
+    edit_tensors(checkpoint, lambda tensors: tensors.update({"model.norm.weight": torch.zeros(72)}))
+    with pytest.raises(errors.CheckpointError, match="has changed since it was loaded"):
+        model.save_pretrained(tmp_path / "other")

@@ -1,0 +1,117 @@
+"""The engine's features on a fixed set of programs, through the stand-in, which refuses any other shape."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from optimum_ext import NeuronConfig, NeuronModelForCausalLM, NxDNeuronConfig, SamplingParams, errors
+from optimum_ext.configs.programs import programs_of
+from tests.checkpoints import TOLERANCE, VOCABULARY, assert_each_row_as_if_alone, prompt, reference_steps
+from tests.families import build_family
+
+load = NeuronModelForCausalLM.from_pretrained
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def device(machine):
+    return machine.install("xla").plug_in("trn2")
+
+
+def tags(machine):
+    return [own["tag"] for own in machine.take("run")]
+
+
+def test_each_call_takes_the_smallest_program_and_kv_stays_on_the_device(device, llama, reference):
+    model = load(llama, sequence_length=32, context_encoding_buckets=[8, 32], token_generation_buckets=[8, 32])
+    ids = prompt(7)
+    assert model.generate(ids, max_new_tokens=3)[0, 7:].tolist() == reference_steps(reference, ids, 3)[0]
+    assert tags(device) == [
+        "context_encoding_1x8_over_8",
+        "token_generation_1x1_over_8",
+        "token_generation_1x1_over_32",
+    ]
+    assert device.take("read") == []
+
+
+def test_on_device_sampling_draws_as_the_host_does_and_leaves_the_logits_there(device, llama):
+    model = NeuronModelForCausalLM.export(llama, sequence_length=24, batch_size=2, on_device_sampling=True)
+    on_host = load(llama, target="cpu", enforce_eager=True)
+    options = {"max_tokens": 8, "temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.3}
+    params = [SamplingParams(seed=seed, logit_bias={5: 2.0}, **options) for seed in range(3)]
+    prompts = [prompt(length)[0].tolist() for length in (1, 6, 11)]
+    device.take("download")
+    drawn, expected = (own.engine.generate(prompts, params) for own in (model, on_host))
+    assert [own.token_ids for own in drawn] == [own.token_ids for own in expected]
+    assert VOCABULARY not in {own["shape"][1] for own in device.take("download")}
+
+
+def test_more_biases_than_a_program_has_room_for_are_drawn_on_the_host(device, tmp_path):
+    reference = build_family(tmp_path, "llama", vocab_size=700)
+    model, ids = load(tmp_path, sequence_length=8, on_device_sampling=True), prompt(5)
+    params = SamplingParams(max_tokens=1, logit_bias=dict.fromkeys(range(600), -100.0), **GREEDY)
+    (output,) = model.engine.generate([ids[0].tolist()], params)
+    assert output.token_ids == [600 + int(reference(ids).logits[0, -1, 600:].argmax())]
+
+
+def test_a_draft_model_runs_on_the_device_too(device, llama, draft, reference):
+    model, ids = load(llama, sequence_length=32, speculation_length=3, draft_model=draft), prompt(6)
+    (output,) = model.engine.generate([ids[0].tolist()], SamplingParams(max_tokens=20, **GREEDY))
+    assert output.token_ids == reference_steps(reference, ids, 20)[0]
+    assert 0 < model.engine.stats.accepted_tokens < model.engine.stats.draft_tokens
+    assert {"speculation_1x4_over_32", "speculation_1x2_over_32"} <= set(tags(device))
+    with pytest.raises(errors.IncompatibleConfigError, match="Load the model with speculation_length=5"):
+        model.generate(ids, prompt_lookup_num_tokens=5)
+    with pytest.raises(errors.UnsupportedSettingError, match="assistant_model is loaded on Neuron"):
+        model.generate(ids, assistant_model=model)
+
+
+def test_a_capacity_factor_drops_what_it_does_on_a_cpu_through_preemption_too(device, tmp_path):
+    build_family(tmp_path, "mixtral", num_hidden_layers=1)
+    settings = {"sequence_length": 32, "max_context_length": 12, "batch_size": 2, "capacity_factor": 1.0}
+    model = NeuronModelForCausalLM.export(tmp_path, pa_block_size=4, pa_num_blocks=7, **settings)
+    on_host = load(tmp_path, target="cpu", enforce_eager=True, **settings)
+    prompts, params = [prompt(12)[0].tolist(), prompt(7)[0].tolist()], SamplingParams(max_tokens=16, **GREEDY)
+    ours, expected = (own.engine.generate(prompts, params) for own in (model, on_host))
+    assert [own.token_ids for own in ours] == [own.token_ids for own in expected]
+    assert (model.engine.stats.preemptions > 0, model.engine.stats.dropped_assignments > 0) == (True, True)
+    torch.testing.assert_close(model(prompt(12)).logits, on_host(prompt(12)).logits, atol=TOLERANCE, rtol=0)
+
+
+def test_a_sequence_that_outgrows_its_short_rope_is_encoded_again(device, tmp_path):
+    reference = build_family(tmp_path, "phi3")
+    model = load(tmp_path, sequence_length=40, batch_size=2, continuous_batching=False)
+    assert_each_row_as_if_alone(model, reference, [prompt(30), prompt(33), prompt(4)], count=5)
+
+
+@pytest.mark.full
+def test_a_mixture_in_16_bits_is_checked_by_its_logits_alone(device, tmp_path):
+    build_family(tmp_path, "granitemoe")
+    assert load(tmp_path, sequence_length=32, torch_dtype="bfloat16").verify().passed
+
+
+@given(st.data())
+def test_some_program_has_room_for_any_row(data):
+    length = data.draw(st.integers(2, 3000))
+    within, buckets = st.integers(1, length), st.none() | st.lists(st.integers(1, length), min_size=1, max_size=3)
+    config = NxDNeuronConfig(
+        sequence_length=length,
+        max_context_length=data.draw(within),
+        prefill_chunk_size=data.draw(st.just(0) | within),
+        context_encoding_buckets=data.draw(buckets),
+        token_generation_buckets=data.draw(buckets),
+        attn_kernel_enabled=data.draw(st.booleans()),
+    )
+    longest = min(config.max_context_length, config.prefill_chunk_size or length)
+    programs = programs_of(config, None)[:-1]
+    assert any(own.stride >= longest and own.positions == length and not own.kernel for own in programs)
+    assert len({own.name for own in programs}) == len(programs)
+
+
+def test_the_default_config_has_one_shape_a_phase():
+    assert [own.name for own in programs_of(NeuronConfig(batch_size=4), None)] == [
+        "context_encoding_4x128_over_128",
+        "token_generation_4x1_over_128",
+        "scoring_1x128_over_128",
+    ]

@@ -1,0 +1,69 @@
+"""The module that ModelBuilder gets, on the real torch-xla that it traces with, and on XLA's CPU device."""
+
+import importlib
+import math
+import re
+
+import pytest
+import torch
+
+from optimum_ext.backends.neuron.session import Session
+from tests.families import FAMILIES, build_family
+from tests.neuron.outside import assert_generates_as_transformers, load_with
+
+pytestmark = pytest.mark.torch_xla
+
+
+class OnXla(Session):
+    def __init__(self, steps, weights):
+        import torch_xla
+
+        super().__init__(steps)
+        module = importlib.import_module("optimum_ext.backends.neuron.xla").Module(steps)
+        for parameter, weight in zip(module.parameters(), weights, strict=True):
+            parameter.copy_(weight)
+        for pool in module.buffers():
+            pool.fill_(torch.nan)
+        self._device, self._graphs, self.texts = torch_xla.device(), steps.graphs(), {}
+        self._module = module.to(self._device)
+
+    def _run(self, program, integers, floats):
+        import torch_xla
+
+        self._module.step = self._graphs[program].forward
+        results = self._module(integers.to(self._device), floats.to(self._device))
+        self.texts[program] = torch_xla._XLAC._get_xla_tensors_hlo([*results, *self._module.buffers()])
+        torch_xla.sync()
+        return results
+
+    def _read_pool(self, layer):
+        return self._module.get_buffer(f"kv{layer}").cpu()
+
+    def _write_pool(self, layer, pool):
+        setattr(self._module, f"kv{layer}", pool.to(self._device))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("llama", {"on_device_sampling": True, "output_logits": True}),
+        ("mixtral", {"capacity_factor": 2.4}),  # too large to drop anything here, but its buffers are used
+    ],
+)
+def test_torch_xla_traces_each_step_whole_and_its_generation_matches_transformers(machine, tmp_path, family, settings):
+    from torch_xla.debug import metrics
+
+    machine.install("xla")
+    reference = build_family(tmp_path, family)
+    metrics.clear_all()
+    loaded = load_with(OnXla, tmp_path, **settings)
+    assert_generates_as_transformers(loaded, reference)
+    assert metrics.executed_fallback_ops() == []
+    assert metrics.metric_data("CompileTime")[0] <= len(loaded.session.texts) == 3
+    pool = math.prod(loaded.backend.steps.pools[0].sizes)
+    for text in loaded.session.texts.values():
+        assert not re.findall(r"(?:f64|s64)\[\d[^\]]*\]\S* parameter", text)
+        assert not re.findall(r"f64\[\d.*", text)
+        for sizes, order in re.findall(r"\[([\d,]+)\]\S* transpose\(.*dimensions=\{([\d,]+)\}", text):
+            assert math.prod(map(int, sizes.split(","))) != pool or order == "0,1,2,3,4", "the pool is copied"
