@@ -10,6 +10,7 @@ import torch
 from ..backends.cpu.toolchain import best_instruction_set, find_compiler, packed_elements
 from ..configs.hardware import CHIPS, INSTANCES, Instance
 from ..configs.neuron_config import NeuronConfig
+from ..errors import DeviceError
 from ..modeling.decoder import AnyStage
 from ..modeling.layers.block import Block
 from ..modeling.layers.experts import Mixture
@@ -64,6 +65,16 @@ def _ranks_a_chip(config: NeuronConfig) -> int:
 
 def memory_a_rank(config: NeuronConfig) -> int:
     return CHIPS[str(config.target)].memory // _ranks_a_chip(config)
+
+
+def check_neuron_fit(plan: Plan) -> None:
+    """Before an hour is spent on compiling what no device could load."""
+    if plan.config._is_neuron and (needs := footprint(plan)).total > (memory := memory_a_rank(plan.config)):
+        raise DeviceError(
+            f"The weights take {needs.weights / 1e9:,.1f} GB and the KV pool {needs.kv / 1e9:,.1f} GB, but a rank on "
+            f"{plan.config.target} has {memory / 1e9:,.1f} GB. Use a smaller model, batch_size or sequence_length; "
+            "`plan` shows what fits."
+        )
 
 
 def ranks_of(instance: Instance, config: NeuronConfig) -> int:

@@ -11,6 +11,7 @@ from ..backends.backend import Backend
 from ..backends.memory import available_memory
 from ..export.compilation import check_runnable, compile_plan
 from ..export.plan import Plan
+from ..export.sizing import check_neuron_fit
 from ..export.tensors import CheckedTensors
 from ..export.writing import write_artifact
 from ..validation.comparison import Report
@@ -33,6 +34,7 @@ def export_artifact(
 ) -> Exported:
     """Only validation holds the model, once the reference has gone. Whatever is quick to refuse is refused first."""
     check_runnable(plan, must_run=False, defer_compile=defer_compile)
+    check_neuron_fit(plan)
     destination, source = check_destination(folder, overwrite, plan.weight_bytes), plan.source
     source.check_json()
     tensors = CheckedTensors(plan)

@@ -13,6 +13,7 @@ from ..backends.backend import Backend
 from ..backends.memory import memory_of
 from ..errors import CheckpointError, DeviceError, OptimumExtError
 from ..export.plan import Plan
+from ..export.sizing import check_neuron_fit
 from ..export.tensors import CheckedTensors
 from ..modeling.decoder import AnyStage
 from ..modeling.weights import Stored, Weight
@@ -21,6 +22,7 @@ from ..ops.graph import Weights
 
 def check_fit(plan: Plan) -> None:
     """Refuse weights that would only get the process killed."""
+    check_neuron_fit(plan)
     config, device = plan.config, "cuda" if plan.config.target == "cuda" else "cpu"
     if plan.weight_bytes > (memory := memory_of(device) or 0):
         advice = "torch_dtype='bfloat16'" if config.torch_dtype == torch.float32 else "a smaller model"

@@ -25,7 +25,7 @@ def plan(cli):
 def test_phi_fits_trn2_at_tp_4_and_pp_2(plan):
     report = plan(PHI, target="trn2", tp_degree=4, pp_degree=2)
     assert (report["parameters"], report["fits"], report["instance"]) == (41_873_153_344, True, "trn2.48xlarge")
-    # The last stage's 16 layers, with 8 heads, 2 KV heads and a quarter of each expert a rank; then the norm and the head.
+    # The last stage: 16 layers with 8 heads, 2 KV heads and a quarter of each expert; the norm and the head.
     attention = (8 + 2 + 2) * 128 * (4096 + 1) + 4096 * (8 * 128 + 1)
     layer = 2 * (attention + 16 * 3 * 4096 * 6400 // 4 + 2 * 2 * 4096) + 4 * 16 * 4096
     assert report["weight_bytes_per_rank"] == 16 * layer + 2 * (2 * 4096 + 32064 * (4096 + 1))

@@ -52,6 +52,12 @@ def test_the_wrong_sdk_is_named(machine, cli, llama, tmp_path, route, versions, 
     assert (code, message in error) == (5, True), error
 
 
+def test_what_no_device_could_hold_is_refused_before_it_is_compiled(cli, llama, tmp_path):
+    flags = ("--target", "inf2", "--defer_compile", "--pa_num_blocks", 1_500_000)
+    code, _, error = cli("export", "-m", llama, *flags, tmp_path / "out")
+    assert (code, "the KV pool 18.4 GB, but a rank on inf2 has 17.2 GB" in error) == (5, True), error
+
+
 def test_a_named_target_that_is_absent_is_never_replaced(machine, llama):
     machine.install("xla").plug_in("inf2")
     with pytest.raises(errors.DeviceError, match=r"target='trn2'.*this machine has inf2"):
