@@ -34,10 +34,10 @@ test: lint
 test-full: lint test-xla
 	$(PYTEST) -m 'not cuda and not torch_xla'
 
-# The versions that the Neuron SDK's xla route has. PyPI's torch 2.9 brings CUDA along: 7 GB.
+# The torch that the Neuron SDK's xla route has. PyPI's torch 2.9 brings CUDA along: 7 GB.
 $(XLA_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(XLA_VENV)
-	$(XLA_VENV)/bin/pip install --quiet torch==2.9.1 torch-xla==2.9.0 'transformers==4.57.*' hypothesis pytest --editable .
+	$(XLA_VENV)/bin/pip install --quiet torch==2.9.1 torch-xla==2.9.0 hypothesis pytest --editable .
 	touch $@
 
 test-xla: $(XLA_VENV)/.ready

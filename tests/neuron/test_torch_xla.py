@@ -19,18 +19,20 @@ class OnXla(Session):
         import torch_xla
 
         super().__init__(steps)
-        module = importlib.import_module("optimum_ext.backends.neuron.xla").Module(steps)
+        route = importlib.import_module("optimum_ext.backends.neuron.xla")
+        module = route.Module(steps)
         for parameter, weight in zip(module.parameters(), weights, strict=True):
             parameter.copy_(weight)
         for pool in module.buffers():
             pool.fill_(torch.nan)
-        self._device, self._graphs, self.texts = torch_xla.device(), steps.graphs(), {}
+        self._device, self.texts = torch_xla.device(), {}
+        self._steps = {program: route.for_torch_xla(graph, 1) for program, graph in steps.graphs().items()}
         self._module = module.to(self._device)
 
     def _run(self, program, integers, floats):
         import torch_xla
 
-        self._module.step = self._graphs[program].forward
+        self._module.step = self._steps[program]
         results = self._module(integers.to(self._device), floats.to(self._device))
         self.texts[program] = torch_xla._XLAC._get_xla_tensors_hlo([*results, *self._module.buffers()])
         torch_xla.sync()

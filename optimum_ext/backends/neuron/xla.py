@@ -14,7 +14,7 @@ from ...configs.programs import Program
 from .attention import calling, causal_attention
 from .flags import CompilerFlags, environment
 from .session import Session
-from .steps import Steps, substitute
+from .steps import Steps, aten, substitute
 
 _RANK = 0
 
@@ -48,6 +48,23 @@ def _top_k(scores: Tensor, k: int, dim: int = -1, largest: bool = True, is_sorte
     return (values if largest else -values).transpose(dim, -1), indices.int().transpose(dim, -1).long()
 
 
+def _compare(op: Any, x: Tensor, number: float) -> Tensor:
+    """torch-xla would compare with a Python float in float64."""
+    return op(x, x.new_full((), number, dtype=torch.result_type(x, number)))
+
+
+def for_torch_xla(graph: fx.GraphModule, cores: int) -> Any:
+    """The graph as a function, with another in place of each op that the compiler couldn't take as torch-xla has it."""
+    functions: dict[Any, Any] = {aten.topk.default: _top_k}
+    for op in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne):
+        functions[op.Scalar] = lambda x, number, op=op.Tensor: _compare(op, x, number)
+    if graph.graph.find_nodes(op="call_function", target=causal_attention):
+        from nkilib.core.attention.attention_cte import attention_cte
+
+        functions[causal_attention] = calling(attention_cte[cores])
+    return substitute(graph, functions).forward
+
+
 def build(
     steps: Steps, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
 ) -> Path:
@@ -58,14 +75,9 @@ def build(
     # physical core whatever the others take, so with two they stay as they are.
     priority = next((program.name for program in steps.programs if program.generates and flags.cores == 1), None)
     with environment(flags.platform), NxDParallelState(world_size=1, lnc_size=flags.cores):
-        functions: dict[Any, Any] = {torch.ops.aten.topk.default: _top_k}
-        if any(program.kernel for program in steps.programs):
-            from nkilib.core.attention.attention_cte import attention_cte
-
-            functions[causal_attention] = calling(attention_cte[flags.cores])
         builder = ModelBuilder(module, weights_to_skip_layout_optimization=plain)
         for program in track(steps.programs, "Tracing"):
-            module.step = substitute(graphs[program], functions).forward
+            module.step = for_torch_xla(graphs[program], flags.cores)
             builder.trace(args=steps.idle_inputs(program), tag=program.name)
         arguments = {program.name: flags.command_line(program) for program in steps.programs}
         builder.compile(priority_model_key=priority, compiler_workdir=workdir, compiler_args=arguments).save(str(path))
