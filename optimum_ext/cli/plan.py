@@ -62,7 +62,9 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     where = "this machine" if target in ("cpu", "cuda") else target
     if report["fits"]:
         rows.append(("fits", f"Yes: on {where} a rank has {_size(report['memory_bytes_per_rank'])}."))
-        rows.append(("", "Activations and compiled programs need room too, and aren't counted."))
+        rows.append(
+            ("", "Not counted: activations, compiled programs, and the host's copy of the weights while loading.")
+        )
     else:
         rows.append(("fits", f"No. {report['problem']}"))
     if bound := report["bound"]:

@@ -120,7 +120,8 @@ class Bound:
 
 def roofline(plan: Plan, prompt_tokens: int) -> Bound:
     config, rows = plan.config, plan.config.batch_size
-    first = _pass_seconds(plan, 1, prompt_tokens, 0)
+    chunks = math.ceil(prompt_tokens / config._chunk)  # of which each pipeline stage can work on one
+    first = _pass_seconds(plan, 1, prompt_tokens, 0) / min(chunks, config.pp_degree)
     alone, together = (_pass_seconds(plan, count, 1, prompt_tokens) for count in (1, rows))
     # Pipeline stages can each work on a part of the batch.
     overlapped = _pass_seconds(plan, max(rows / config.pp_degree, 1), 1, prompt_tokens) * max(

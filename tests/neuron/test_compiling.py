@@ -146,6 +146,7 @@ def test_programs_compiled_with_no_device_travel_in_the_artifact(machine, cli, l
 def test_settings_and_the_users_own_flags_reach_the_compiler(machine, cli, tmp_path, monkeypatch, route):
     reference = build_family(tmp_path / "mistral", "mistral")
     machine.install(route)
+    monkeypatch.setenv("NEURON_RT_FAKE_INSTANCE_TYPE", "trn3.server")
     monkeypatch.setenv("NEURON_CC_FLAGS", "--enable-saturate-infinity --tensorizer-options='--own=1' --cache_dir /x")
     flags = ("--target", "trn3", "-O3", "--cc_pipeline_tiling_factor", 4, "--attn_kernel_enabled", *SMALL)
     assert (
@@ -177,6 +178,31 @@ def test_the_compilers_own_complaint_is_passed_on(machine, cli, llama, tmp_path,
     assert (code, "unrecognized arguments: --no-such-flag" in error, "compiler_workdir" in error) == (6, True, True)
 
 
+def test_the_native_route_says_why_it_cant_compile(machine, llama, monkeypatch):
+    machine.install("native")
+    with pytest.raises(errors.DeviceError, match="Set NEURON_RT_FAKE_INSTANCE_TYPE"):
+        export(llama, target="trn3", sequence_length=2)
+    monkeypatch.setenv("STAND_IN_CANT_LOWER", "1")
+    with pytest.raises(errors.CompilationError, match=r"failed: no lowering for aten\.tril\. compiler_workdir"):
+        export(llama, target="trn2", sequence_length=2)
+
+
+@pytest.mark.full
+def test_native_programs_that_the_sdk_wont_use_are_compiled_again_and_not_in_silence(
+    machine, llama, tmp_path, monkeypatch, caplog
+):
+    machine.install("native")
+    export(llama, target="trn2", sequence_length=2).save_pretrained(tmp_path / "out")
+    machine.install("native", neuronx_cc="2.29.0.0").plug_in("trn2").empty_caches()
+    load(tmp_path / "out", trust_remote_code=True)
+    assert "built with neuronx-cc '2.28.1.0', and this is '2.29.0.0'" in caplog.text
+    monkeypatch.setenv("STAND_IN_COMPILES", "1")
+    monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "trn3")  # part of the SDK's key, and not of ours
+    with pytest.warns(UserWarning, match="gained 3 programs"):
+        load(tmp_path / "out")
+
+
+@pytest.mark.full
 def test_an_op_that_the_native_route_runs_on_the_cpu_is_an_error(machine, llama, monkeypatch):
     machine.install("native").plug_in("trn2")
     monkeypatch.setenv("STAND_IN_FALLS_BACK", "aten::tril")

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,6 +14,13 @@ from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, prompt, re
 from tests.neuron.machine import Machine
 
 SHAPES = {"batch_size": 2, "sequence_length": 64, "prefill_chunk_size": 16, "pa_block_size": 8}
+
+
+@contextmanager
+def no_warning_of_ours():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=UserWarning, module="optimum_ext")
+        yield
 
 
 @pytest.fixture(
@@ -37,14 +45,14 @@ def chip(request, tmp_path_factory):
 def exported(chip, llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported") / "artifact"
     flags = [f"--{name}={value}" for name, value in SHAPES.items()]
-    assert main(["export", "-m", str(llama), "--target", chip, "--is_prefix_caching", *flags, str(folder)]) == 0
+    with no_warning_of_ours():
+        assert main(["export", "-m", str(llama), "--target", chip, "--is_prefix_caching", *flags, str(folder)]) == 0
     return folder
 
 
 @pytest.fixture(scope="module")
 def loaded(exported):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+    with no_warning_of_ours(), torch.inference_mode():
         model = NeuronModelForCausalLM.from_pretrained(exported)
     with model:
         yield model

@@ -84,6 +84,14 @@ def grouped(x):
         (lambda x: torch.where(columns(x) > 72, x, -1e30).softmax(-1), "softmax.*all masked"),
         (lambda x: x.masked_fill(columns(x) >= 0, -1e30).softmax(-1), "softmax.*all masked"),
         (lambda x: (x + (columns(x) >= 0) * -1e9).softmax(-1), "softmax.*all masked"),
+        (lambda x: (((columns(x) >= 0) * -1e9 + x).bfloat16() * 0.5).softmax(-1), "softmax.*all masked"),
+        (lambda x: x + torch.full((1,), -1e30).half(), "_to_copy.*isn't finite in torch.float16"),
+        (lambda x: x[0].take(columns(x) + 1), "take.*reaches index 72 of 72"),
+        (lambda x: x.index_fill(1, columns(x) + 1, 0), "index_fill.*reaches index 72 of 72"),
+        (lambda x: torch.addmm(x.int()[:, :1], x.int(), x.int().T), "addmm.*floats only"),
+        (lambda x: x.kthvalue(2).values, "kthvalue.*core set"),
+        (lambda x: x.cumprod(1), "cumprod.*core set"),
+        (lambda x: torch.linalg.svdvals(x), "svd.*core set"),
     ],
 )
 def test_a_planted_violation_is_named_with_its_op_and_its_layer(llama, fault, named):

@@ -16,7 +16,7 @@ from ...artifact.cache import cache_folder
 from ...errors import CompilationError, DeviceError, OptimumExtError
 from ..builds import Builds, short_digest, traced_digest
 from ..eager import EagerBackend
-from .flags import CompilerFlags
+from .flags import CompilerFlags, environment
 from .host import Sdk
 from .session import Session
 from .steps import Steps
@@ -43,17 +43,20 @@ class NeuronBackend(EagerBackend):
     ) -> None:
         sdk = Sdk.find()
         versions = dict(sdk.versions)
-        compiler = versions.pop("neuronx-cc", None)
+        compiler = versions.get("neuronx-cc")
+        if (
+            route == "xla"
+        ):  # its programs run whichever compiler is here, but the native route finds them by its version
+            versions.pop("neuronx-cc", None)
         toolchain = {"target": self._flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
         toolchain["optimum-ext source"] = traced_digest(self.name)
         builds = Builds(self.name, toolchain, compiler, trusted, shipped_toolchain)
         key = f"{route}-{short_digest(toolchain, self._flags, self.steps)}"
         what = f"{len(self.steps.programs)} programs for {self._flags.target}"
         if (path := builds.obtain(key, what, partial(self._build, route, what, workdir))) is None:
-            trust = " If you trust the artifact, trust_remote_code lets its own programs run." * (not trusted)
-            raise DeviceError(
-                f"Compiling {what} needs the Neuron compiler. {sdk.advice()}{trust if shipped_toolchain else ''}"
-            )
+            trust = " If you trust the artifact, trust_remote_code lets its own programs run."
+            may_trust = shipped_toolchain and not trusted and route == "xla"
+            raise DeviceError(f"Compiling {what} needs the Neuron compiler. {sdk.advice()}{trust if may_trust else ''}")
         self.toolchain, self.compiled_files, self.built = builds.toolchain, builds.files, builds.built
         self._compiled = route, path
 
@@ -61,10 +64,13 @@ class NeuronBackend(EagerBackend):
         assert self._compiled is not None
         route, path = self._compiled
         os.environ.setdefault(_CORES_VARIABLE, str(self._flags.cores))  # the runtime reads it when it starts
-        module = _import(route)
-        with _explained(
-            DeviceError, "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
-        ):
+        module = self._import(route)
+        with (
+            _explained(
+                DeviceError, "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
+            ),
+            torch.inference_mode(False),
+        ):  # or the pools could be written only in that mode
             return module.OnDevice(self.steps, self._flags, path, weights)
 
     def has_passed(self, weights_digest: str) -> bool:
@@ -78,8 +84,14 @@ class NeuronBackend(EagerBackend):
     def _record(self, weights_digest: str) -> Path:
         return cache_folder() / self.name / "passed" / short_digest(sorted(self.compiled_files), weights_digest)
 
+    def _import(self, route: str) -> ModuleType:
+        """With no device, importing neuronx-distributed fails unless it is told the platform."""
+        opening = f"The Neuron SDK's {route} route can't be imported"
+        with _explained(DeviceError, opening, "`doctor` shows what is installed"), environment(self._flags.platform):
+            return importlib.import_module(f"{__package__}.{route}")
+
     def _build(self, route: str, what: str, kept: Path | None, folder: Path) -> Path:
-        module, graphs, workdir = _import(route), self.steps.graphs(), kept or folder / "work"
+        module, graphs, workdir = self._import(route), self.steps.graphs(), kept or folder / "work"
         with writing(workdir, "choose another compiler_workdir"):
             workdir.mkdir(parents=True, exist_ok=True)
         advice = f"The compiler's logs are in {kept}" if kept else "compiler_workdir keeps the compiler's logs"
@@ -93,13 +105,6 @@ def check_cores(cores: int) -> None:
             f"logical_nc_config={cores}, but this process has {_CORES_VARIABLE}={given}, which the Neuron runtime "
             f"follows. Start it with {_CORES_VARIABLE}={cores}, or change the setting."
         )
-
-
-def _import(route: str) -> ModuleType:
-    with _explained(
-        DeviceError, f"The Neuron SDK's {route} route can't be imported", "`doctor` shows what is installed"
-    ):
-        return importlib.import_module(f"{__package__}.{route}")
 
 
 @contextmanager

@@ -9,29 +9,35 @@ import pickle
 import re
 import subprocess
 import sys
+import traceback
+import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch_neuronx
 from torch import Tensor, fx
+from torch._dynamo.backends.registry import lookup_backend
 
 from ..._files import replace_file
 from ..._progress import track
 from ...configs.hardware import INSTANCES
 from ...configs.programs import Program
-from ...errors import CompilationError
+from ...errors import CompilationError, DeviceError
 from ...ops.graph import Operand
 from ..builds import PACKAGE
 from .attention import calling, causal_attention
 from .flags import CompilerFlags, environment
+from .host import find_devices
 from .session import Session
 from .steps import Steps, substitute
 
 _DEVICE = "neuron"
 _CACHE_VARIABLE, _DEFAULT_CACHE = "TORCH_NEURONX_NEFF_CACHE_DIR", "/tmp/neff_cache"
+_INSTANCE_VARIABLE = "NEURON_RT_FAKE_INSTANCE_TYPE"
+_FAILED = "optimum-ext could not compile: "
 _CACHE_ENTRY = re.compile(r"(\w+/)*\w+\.neff")
 
 
@@ -39,7 +45,7 @@ def build(
     steps: Steps, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
 ) -> Path:
     """Needs no device."""
-    programs = {program: (graph, steps.idle_inputs(program)) for program, graph in graphs.items()}
+    inputs = {program: steps.idle_inputs(program) for program in graphs}
     cache, path = folder / "cache", folder / "programs.zip"
     variables = flags.platform | {
         "TORCH_NEURONX_COMPILE_ONLY": "1",
@@ -47,13 +53,18 @@ def build(
         "TORCH_NEURONX_PRESERVE_COMPILATION_ARTIFACTS": "1",
         "TORCH_NEURONX_DEBUG_DIR": str(workdir),
     }
-    # Any instance with the chip will do, but only trn2's names are published.
-    if "NEURON_RT_FAKE_INSTANCE_TYPE" not in os.environ and (name := f"{flags.target}.48xlarge") in INSTANCES:
-        variables["NEURON_RT_FAKE_INSTANCE_TYPE"] = name
+    if not os.environ.get(_INSTANCE_VARIABLE):
+        if (name := f"{flags.target}.48xlarge") in INSTANCES:  # any with the chip will do
+            variables[_INSTANCE_VARIABLE] = name
+        elif find_devices() is None:
+            raise DeviceError(
+                f"With no device, the native route needs the name of a {flags.target} instance type, and this version "
+                f"knows none. Set {_INSTANCE_VARIABLE} to yours, or export with --defer_compile."
+            )
     search_path = os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)])
     done = subprocess.run(
         [sys.executable, "-m", __name__],
-        input=pickle.dumps(([*steps.weights, *steps.pools], flags, programs)),
+        input=pickle.dumps(([*steps.weights, *steps.pools], flags, graphs, inputs)),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=os.environ | variables | {"PYTHONPATH": search_path},
@@ -62,7 +73,8 @@ def build(
     output = done.stdout.decode(errors="replace").strip()
     (workdir / "compile.log").write_text(output)
     if done.returncode:
-        raise RuntimeError(output.rpartition("\n")[2] or f"its process ended with status {done.returncode}")
+        _, found, reason = output.rpartition(_FAILED)
+        raise RuntimeError(reason if found else f"its process ended with status {done.returncode}: {output[-400:]}")
     if not (entries := sorted(cache.rglob("*.neff"))):
         raise RuntimeError("the SDK stored nothing in its cache. Unset TORCH_NEURONX_NEFF_DISABLE_CACHE")
     with zipfile.ZipFile(path, "w") as archive:
@@ -71,15 +83,31 @@ def build(
     return path
 
 
-def _first_call(program: Program, graph: fx.GraphModule, flags: CompilerFlags, operands: Sequence[Tensor]) -> Any:
-    """That is when the SDK reads the flags. Each graph has code of its own, so Dynamo's limit is never neared."""
-    if program.kernel:
-        from nkilib.core.attention.attention_cte import attention_cte
+def _without_locations(graph: fx.GraphModule, example_inputs: list[Tensor]) -> Any:
+    """The SDK's cache key holds each op's file and line, and generated code has another name in every process."""
+    for node in graph.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    return lookup_backend(_DEVICE)(graph, example_inputs)
 
-        substitute(graph, {causal_attention: calling(torch_neuronx.wrap_nki(attention_cte)[(flags.cores,)])})
-    compiled = torch.compile(graph.forward, backend=_DEVICE, fullgraph=True, dynamic=False)
-    with environment({"NEURON_COMPILER_OPT_LEVEL": flags.level(program), "NEURON_CC_FLAGS": flags.tuning(program)}):
-        _call(compiled, operands)
+
+def _compile_all(
+    graphs: Mapping[Program, fx.GraphModule], flags: CompilerFlags, operands_of: Callable[[Program], list[Tensor]]
+) -> dict[Program, Any]:
+    """By calling each once. Each graph has code of its own, so Dynamo's limit on recompiling is never neared."""
+    compiled, groups = {}, dict[tuple[str, str], list[Program]]()
+    for program, graph in graphs.items():
+        if program.kernel:
+            from nkilib.core.attention.attention_cte import attention_cte
+
+            substitute(graph, {causal_attention: calling(torch_neuronx.wrap_nki(attention_cte)[(flags.cores,)])})
+        compiled[program] = torch.compile(graph.forward, backend=_without_locations, fullgraph=True, dynamic=False)
+        groups.setdefault((flags.level(program), flags.tuning(program)), []).append(program)
+    for (level, tuning), programs in groups.items():
+        with environment({"NEURON_COMPILER_OPT_LEVEL": level, "NEURON_CC_FLAGS": tuning}):
+            for program in track(programs, "Loading programs"):
+                _call(compiled[program], operands_of(program))
+            # The SDK's threads read the environment until this, which is also where the compiler's errors come out.
+            getattr(torch, _DEVICE).synchronize()
     return compiled
 
 
@@ -96,15 +124,19 @@ def _upload(tensors: Sequence[Tensor]) -> list[Tensor]:
 class OnDevice(Session):
     def __init__(self, steps: Steps, flags: CompilerFlags, path: Path, weights: Sequence[Tensor]) -> None:
         super().__init__(steps)
-        _fill_cache(path)
+        cache = Path(os.environ.get(_CACHE_VARIABLE) or _DEFAULT_CACHE)
+        _fill_cache(cache, path)
         self._weights = _upload(weights)
         self._pools = [_upload([torch.zeros(own.sizes, dtype=own.dtype, device="cpu")])[0] for own in steps.pools]
-        self._compiled, graphs = {}, steps.graphs()
+        held, cached = [*self._weights, *self._pools], set(cache.rglob("*.neff"))
         torch_neuronx.clear_op_tracking()
-        for program in track(steps.programs, "Loading programs"):
-            operands = [*self._weights, *self._pools, *_upload(steps.idle_inputs(program))]
-            self._compiled[program] = _first_call(program, graphs[program], flags, operands)
-        getattr(torch, _DEVICE).synchronize()
+        self._compiled = _compile_all(steps.graphs(), flags, lambda own: [*held, *_upload(steps.idle_inputs(own))])
+        if added := set(cache.rglob("*.neff")) - cached:
+            warnings.warn(
+                f"The SDK's cache, {cache}, gained {len(added)} programs during this load. Unless another process "
+                "added them, it couldn't use the stored ones, and compiled them again.",
+                stacklevel=2,
+            )
         if fallen := torch_neuronx.get_fallback_ops():
             raise CompilationError(
                 f"The Neuron SDK ran {', '.join(sorted(set(fallen)))} on the CPU, and not on the device. "
@@ -121,20 +153,21 @@ class OnDevice(Session):
         self._pools[layer].copy_(pool)
 
 
-def _fill_cache(path: Path) -> None:
+def _fill_cache(cache: Path, path: Path) -> None:
     """Put the programs where this process's SDK looks, under the names that it gave them."""
-    cache = Path(os.environ.get(_CACHE_VARIABLE) or _DEFAULT_CACHE)
     with zipfile.ZipFile(path) as archive:
         for name in filter(_CACHE_ENTRY.fullmatch, archive.namelist()):
             replace_file(cache / name, archive.read(name))
 
 
-def _compile_only(held: list[Operand], flags: CompilerFlags, programs: dict[Program, Any]) -> None:
+def _compile_only(held: list[Operand], flags: CompilerFlags, graphs: Any, inputs: Any) -> None:
     blanks = [torch.empty(own.sizes, dtype=own.dtype, device=_DEVICE) for own in held]
-    for program, (graph, inputs) in programs.items():
-        _first_call(program, graph, flags, [*blanks, *_upload(inputs)])
-    getattr(torch, _DEVICE).synchronize()  # the compiler's errors come out here
+    _compile_all(graphs, flags, lambda program: [*blanks, *_upload(inputs[program])])
 
 
 if __name__ == "__main__":
-    _compile_only(*pickle.load(sys.stdin.buffer))
+    try:
+        _compile_only(*pickle.load(sys.stdin.buffer))
+    except Exception as error:
+        traceback.print_exc()
+        sys.exit(f"{_FAILED}{getattr(error, 'inner_exception', error)}")  # Dynamo wraps a back end's error

@@ -3,11 +3,13 @@
 import math
 import traceback
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._decomp import core_aten_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,7 +21,9 @@ _MOST_FOLDED = 1 << 24  # elements of a value that is worked out for `check_valu
 _MASKING = -1e4  # a score this low has been masked
 _NOT_AT_FAULT = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
-_SCATTERS = ("index_put", "index_copy", "index_add", "scatter", "scatter_add", "scatter_reduce")
+_SCATTERS = ("index_put", "index_copy", "index_add", "index_fill", "scatter", "scatter_add", "scatter_reduce")
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot")
+_KEEPS_A_MASK = ("where", "masked_fill", "add", "sub", "mul", "div", "to_copy", "clone")
 _INSTEAD = {
     "cumsum": "Use a product with a triangular matrix",
     "argmax": "Use topk, or compare with amax",
@@ -72,11 +76,24 @@ def _problem(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None
         return f"sorts {size:,} elements, but Neuron sorts at most {LONGEST_SORT:,}. Use topk"
     if name == "topk" and args[1] > LARGEST_TOP_K:
         return f"has k={args[1]:,}, but on Neuron k is at most {LARGEST_TOP_K:,}"
-    if name in ("topk", "mm", "bmm", *_SCATTERS) and not args[0].is_floating_point():
+    if name in ("topk", *_PRODUCTS, *_SCATTERS) and not args[0].is_floating_point():
         return f"works on {args[0].dtype}, but Neuron does that on floats only"
     if any(isinstance(value, float) and not math.isfinite(value) for value in leaves):
         return "takes a value that isn't finite. Mask with one such as -1e30"
-    return None
+    return None if _is_common(op) else "is outside torch's core set of ops, which is what compilers lower"
+
+
+@cache
+def _is_common(op: Any) -> bool:
+    """In that set, or decomposed into it. An op that writes in place counts as the one that doesn't."""
+    plain = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), op.overloadpacket)
+    forms, tags = [getattr(plain, name) for name in plain.overloads()], {torch.Tag.core, torch.Tag.pointwise}
+    decomposed = core_aten_decompositions()
+    return op.namespace == "prim" or any(own.is_view or tags & set(own.tags) or own in decomposed for own in forms)
+
+
+def _name(node: Any) -> str:
+    return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "").strip("_")
 
 
 def _origin() -> str:
@@ -108,19 +125,22 @@ def check_values(module: fx.GraphModule, inputs: Sequence[Tensor | None]) -> Non
             size = sum(result.numel() for result in tree_leaves(node.meta.get("val")) if isinstance(result, Tensor))
             if size <= _MOST_FOLDED and all(source in known for source in node.all_input_nodes):
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-                known[node] = node.target(*args, **kwargs)
+                known[node] = value = node.target(*args, **kwargs)
+                if isinstance(value, Tensor) and value.is_floating_point() and not value.isfinite().all():
+                    raise UnportableError(f"{node.target} gives a value that isn't finite in {value.dtype}")
 
 
 def _check_indices(node: Any, known: dict[fx.Node, Any]) -> None:
-    name = getattr(node.target, "overloadpacket", node.target).__name__.strip("_")
+    name = _name(node)
     if name in ("index", "index_put"):
         indices = list(enumerate(node.args[1]))
     elif name in ("gather", "index_select", *_SCATTERS):
         indices = [node.args[1:3]]
     else:
-        indices = [(0, node.args[1])] if name == "embedding" else []
+        indices = {"embedding": [(0, *node.args[1:2])], "take": [(None, *node.args[1:2])]}.get(name, [])
     for dimension, index in indices:
-        size = node.args[0].meta["val"].shape[dimension]
+        source = node.args[0].meta["val"]
+        size = source.numel() if dimension is None else source.shape[dimension]
         if index in known and len(outside := known[index][(known[index] < 0) | (known[index] >= size)]):
             raise UnportableError(
                 f"{node.target} reaches index {int(outside[0])} of {size}. Clamp it, even where its result is masked"
@@ -128,18 +148,19 @@ def _check_indices(node: Any, known: dict[fx.Node, Any]) -> None:
 
 
 def _check_mask(node: Any, known: dict[fx.Node, Any]) -> None:
-    if node.target not in (aten._softmax.default, aten._log_softmax.default):
-        return
-    scores, visible = node.args[0], None
-    values = [known.get(argument) if isinstance(argument, fx.Node) else argument for argument in scores.args]
-    if scores.target is aten.where.self and values[0] is not None:
-        kept = [True if value is None else value > _MASKING for value in values[1:]]
-        visible = (values[0] & kept[0]) | (~values[0] & kept[1])
-    elif scores.target is aten.masked_fill.Scalar and values[1] is not None and scores.args[2] <= _MASKING:
-        visible = ~values[1]
-    elif scores.target is aten.add.Tensor and isinstance(values[1], Tensor):
-        visible = values[1] > _MASKING
-    if visible is not None:
-        visible = visible.view((1,) * (scores.meta["val"].dim() - visible.dim()) + visible.shape)
-        if not visible.any(node.args[1]).all():
-            raise UnportableError(f"{node.target} gets a row that is all masked. Leave each row something to see")
+    @cache
+    def masked(source: Any) -> Tensor:
+        """As if every score that isn't known were 0."""
+        if source in known:
+            return known[source]
+        like = source.meta["val"]
+        if like.is_floating_point() and source.op == "call_function" and _name(source) in _KEEPS_A_MASK:
+            inputs = source.all_input_nodes
+            if all(own in known or own.meta["val"].is_floating_point() for own in inputs):
+                args, kwargs = fx.node.map_arg((source.args, source.kwargs), masked)
+                return source.target(*args, **kwargs)
+        return torch.zeros((1,) * like.dim(), dtype=like.dtype, device="cpu")
+
+    is_softmax = _name(node) in ("softmax", "log_softmax", "safe_softmax")
+    if is_softmax and (masked(node.args[0]) <= _MASKING).all(node.args[1]).any():
+        raise UnportableError(f"{node.target} gets a row that is all masked. Leave each row something to see")

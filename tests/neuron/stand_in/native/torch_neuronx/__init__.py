@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import types
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -31,12 +32,20 @@ def _lower(graph, example_inputs):
         f"{os.environ.get('NEURON_COMPILER_OPT_LEVEL', '-O2')} --model-type transformer --auto-cast=none "
         + os.environ.get("NEURON_CC_FLAGS", "")
     )
-    key = hashlib.sha256(repr((ops, described, command)).encode()).hexdigest()[:32]
+    locations, version = [node.meta.get("stack_trace") for node in graph.graph.nodes], metadata.version("neuronx-cc")
+    key = hashlib.sha256(repr((ops, locations, described, command, version)).encode()).hexdigest()[:32]
     path = Path(os.environ["TORCH_NEURONX_NEFF_CACHE_DIR"], key[:2], key[2:4], f"{key}.neff")
-    if _COMPILE_ONLY:
+    if "STAND_IN_CANT_LOWER" in os.environ:
+        raise NotImplementedError("no lowering for aten.tril")
+    if _COMPILE_ONLY or ("STAND_IN_COMPILES" in os.environ and not path.exists()):
+        assert device() or os.environ["NEURON_RT_FAKE_INSTANCE_TYPE"].startswith(target)
         try:
             aliased = ops.count("aten.copy_.default")
-            compile_with(command, Path(os.environ["TORCH_NEURONX_DEBUG_DIR"], "neuronx-cc", key), aliased=aliased)
+            compile_with(
+                command,
+                Path(os.environ.get("TORCH_NEURONX_DEBUG_DIR", path.parent), "neuronx-cc", key),
+                aliased=aliased,
+            )
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(command)
         except RuntimeError as error:

@@ -21,6 +21,10 @@ def _platform():
     return target
 
 
+if "NEURON_LOGICAL_NC_CONFIG" not in os.environ:  # as modules/moe/model_utils.py does at import
+    _platform()
+
+
 def _describe(tensors):
     return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
@@ -146,7 +150,7 @@ class NxDModel(torch.nn.Module):
     def write_to_neuron_buffer(self, tensor, buffer_key, rank):
         if tensor.shape != self.states[rank][buffer_key].shape:
             raise KeyError(f"Cannot write tensor of shape {tensor.shape}")
-        self.states[rank][buffer_key] = tensor.clone()
+        self.states[rank][buffer_key].copy_(tensor)
 
     def forward(self, *args, model_name=None, forward_mode="default", **kwargs):
         if not self.loaded_on_neuron:
@@ -158,5 +162,6 @@ class NxDModel(torch.nn.Module):
         record(event="run", tag=model_name)
         states = self.states[0]
         results = graph(*self.weights[0].values(), *states.values(), *inputs)
-        states.update(zip(list(states), results[-len(states) :], strict=True))
+        for state, result in zip(states.values(), results[-len(states) :], strict=True):
+            state.data.copy_(result)
         return [[_OnDevice(result)] for result in results[: -len(states)]]
