@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -23,6 +24,19 @@ def first_intact(paths: Iterable[Path], key: str) -> Path | None:
         if path.name.startswith(f"{key}-") and path.stem.endswith(digest_file(path)):
             return path
     return None
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """An artifact's compiled files for one back end."""
+
+    toolchain: dict[str, str]
+    names: list[str]
+    trusted: list[Path]  # all of them if they may run, and else none
+
+    def wants_trust(self, key: str) -> bool:
+        """Whether it holds this file, which may not run."""
+        return not self.trusted and any(name.startswith(f"{key}-") for name in self.names)
 
 
 class CompileCache:

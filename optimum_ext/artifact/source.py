@@ -12,6 +12,7 @@ from ..configs.neuron_config import NeuronConfig
 from ..configs.overrides import TOKEN_KEYS, apply_overrides
 from ..errors import ArtifactError, CheckpointError, ConfigError, IncompatibleConfigError
 from .adapter import Adapter, MergedTensors
+from .cache import Shipped
 from .checkpoint import find_tokenizer, find_weights
 from .location import Location
 from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Manifest, Provenance
@@ -116,11 +117,13 @@ class Source:
         """The reference logits of an artifact that has some, unless overrides have made it another model."""
         return None if self.options.config_overrides else self._kept
 
-    def trusted_graphs(self) -> list[Path]:
+    def shipped_graphs(self, backend: str) -> Shipped | None:
         """An artifact's compiled files are code, which runs only for a user who trusts it."""
-        if self.manifest is None or not self.options.trust_remote_code:
-            return []
-        return [path for name in self.manifest.under(GRAPHS_FOLDER) if (path := self.location.fetch(name))]
+        if self.manifest is None or backend not in self.manifest.toolchains:
+            return None
+        names = self.manifest.under(f"{GRAPHS_FOLDER}/{backend}")
+        trusted = filter(None, map(self.location.fetch, names)) if self.options.trust_remote_code else ()
+        return Shipped(self.manifest.toolchains[backend], [Path(name).name for name in names], list(trusted))
 
     def _names_own_weights(self) -> bool:
         """Beside an adapter, whole weights may have it merged in already. Weights from elsewhere don't."""

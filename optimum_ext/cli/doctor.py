@@ -76,7 +76,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
         ("", f"{cpu['kernels']} kernels, for {' '.join(cpu['features']) or 'unknown features'}"),
         ("C++", cpu["compiler"] or "no compiler"),
         ("GPUs", ", ".join(report["gpus"]) or "none"),
-        ("Neuron", f"{neuron['devices']} {neuron['family']} devices" if neuron["devices"] else "no devices"),
+        ("Neuron", f"{neuron['devices']} x {neuron['family']}" if neuron["devices"] else "no devices"),
         ("SDK", packages),
         ("", neuron["advice"]),
         *(("", f"{name}={value!r}") for name, value in neuron["environment"].items()),

@@ -12,6 +12,7 @@ from ..configs.files import read_config_file
 from ..configs.loading import ALIASES, NOT_BUILT, LoadOptions
 from ..configs.neuron_config import NeuronConfig
 from ..configs.nxd import NxDNeuronConfig
+from ..configs.target import target_name
 from ..configs.validated import suggest
 from ..errors import ConfigError
 
@@ -63,7 +64,10 @@ def given(arguments: argparse.Namespace, cls: type[BaseModel]) -> dict[str, Any]
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--model", required=True, help="A checkpoint or an artifact: a folder or a Hub id.")
     parser.add_argument("--config", type=Path, metavar="FILE", help="A preset, in YAML or JSON. Flags override it.")
-    add_flags(parser, "settings (each flag is also spelt with - for _)", NxDNeuronConfig, ALIASES)
+    aliases = {alias: name for alias, name in ALIASES.items() if alias != "instance_type"}
+    add_flags(parser, "settings (each flag is also spelt with - for _)", NxDNeuronConfig, aliases)
+    # Apart from --target, so that one doesn't silently replace the other.
+    parser.add_argument(*spellings("instance_type"), default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     parser.add_argument(
         "-O", dest="optlevel", default=argparse.SUPPRESS, metavar="LEVEL", help="-O1 to -O3: --optlevel."
     )
@@ -80,6 +84,10 @@ def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
             raise ConfigError(f"The preset {arguments.config} doesn't exist.")
         preset = NeuronConfig._read(read_config_file(arguments.config))[1]
     flags = given(arguments, NxDNeuronConfig)
+    if instance := vars(arguments).get("instance_type"):
+        if target_name(flags.get("target", instance)) != target_name(instance):
+            raise ConfigError(f"--target {flags['target']} and --instance_type {instance} disagree. Give one.")
+        flags["target"] = instance
     flags = {name: None if str(value).lower() in ("none", "null") else value for name, value in flags.items()}
     flags |= given(arguments, LoadOptions) | {
         name: value for name, value in vars(arguments).items() if name in NOT_BUILT

@@ -19,14 +19,14 @@ class Estimate(Validated):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"Here --instance_type also takes an instance: {', '.join(INSTANCES)}."
+    parser.epilog = f"--instance_type takes a family, or one of {', '.join(INSTANCES)}."
     add_flags(parser, "the estimate", Estimate, {})
     add_model_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     estimate, keywords = Estimate(**given(arguments, Estimate)), model_keywords(arguments)
-    instance = _take_instance(keywords)
+    instance = _named_instance(keywords)
 
     from ..export.outlook import outlook
     from ..export.plan import make_plan
@@ -36,13 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report, instance is None)))
 
 
-def _take_instance(keywords: dict[str, Any]) -> Instance | None:
-    """Put its family in the place of an instance's full name."""
+def _named_instance(keywords: dict[str, Any]) -> Instance | None:
     for key in ("target", "instance_type"):
         if "." in (name := str(keywords.get(key))):
             if name not in INSTANCES:
                 raise ConfigError(f"{name!r} is not an instance that plan knows.{suggest(name, INSTANCES)}")
-            keywords[key] = INSTANCES[name].target
             return INSTANCES[name]
     return None
 
@@ -62,9 +60,7 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     where = "this machine" if target in ("cpu", "cuda") else target
     if report["fits"]:
         rows.append(("fits", f"Yes: on {where} a rank has {_size(report['memory_bytes_per_rank'])}."))
-        rows.append(
-            ("", "Not counted: activations, compiled programs, and the host's copy of the weights while loading.")
-        )
+        rows.append(("", "Activations and compiled programs need room too, and aren't counted."))
     else:
         rows.append(("fits", f"No. {report['problem']}"))
     if bound := report["bound"]:
@@ -75,7 +71,7 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
                 "",
                 f"first token, {bound['prompt_tokens']:,} in: {bound['first_token_seconds'] * 1e3:,.1f} ms",
             ),
-            ("", f"between tokens, alone: {bound['seconds_between_tokens'] * 1e3:,.2f} ms"),
+            ("", f"between tokens, alone: {bound['seconds_between_tokens'] * 1e3:,.3f} ms"),
             ("", f"at batch_size {settings['batch_size']}: {bound['tokens_per_second']:,.0f} tokens/s"),
         ]
     elif advice := report["suggestion"]:
@@ -84,7 +80,7 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     else:
         rows.append(("try", "No degrees fit it on one instance. Use a smaller batch_size or sequence_length."))
     if report["unsupported"]:
-        rows.append(("export", f"It would refuse these settings: {report['unsupported']}"))
+        rows.append(("export", f"It refuses this: {report['unsupported']}"))
     return [f"{label:<10}{text}" for label, text in rows]
 
 

@@ -29,16 +29,17 @@ class Instance:
     name: str
     target: str
     chips: int
+    host_memory: int | None = None  # bytes, where it is no more than the chips have
 
 
 INSTANCES = {
     instance.name: instance
     for instance in (
-        Instance("inf2.xlarge", "inf2", 1),
+        Instance("inf2.xlarge", "inf2", 1, 16 * GIB),
         Instance("inf2.8xlarge", "inf2", 1),
         Instance("inf2.24xlarge", "inf2", 6),
         Instance("inf2.48xlarge", "inf2", 12),
-        Instance("trn1.2xlarge", "trn1", 1),
+        Instance("trn1.2xlarge", "trn1", 1, 32 * GIB),
         Instance("trn1.32xlarge", "trn1", 16),
         Instance("trn1n.32xlarge", "trn1", 16),
         Instance("trn2.3xlarge", "trn2", 1),

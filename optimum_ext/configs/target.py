@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, model_validator
 from typing_extensions import Self
 
+from .hardware import INSTANCES
 from .validated import Validated, require
 
 FIRST_NEURON_CHIPS = ("inf2", "trn1")
@@ -12,11 +13,13 @@ LATER_NEURON_CHIPS = ("trn2", "trn3")
 NEURON_CHIPS = (*FIRST_NEURON_CHIPS, *LATER_NEURON_CHIPS)
 
 
-def _target_name(value: Any) -> Any:
+def target_name(value: Any) -> Any:
+    if isinstance(value, str) and value in INSTANCES:
+        return INSTANCES[value].target
     return "trn1" if value == "trn1n" else value
 
 
-Target = Annotated[Literal["cpu", "cuda", "inf2", "trn1", "trn2", "trn3"], BeforeValidator(_target_name)]
+Target = Annotated[Literal["cpu", "cuda", "inf2", "trn1", "trn2", "trn3"], BeforeValidator(target_name)]
 
 
 class SourceSection(Validated):

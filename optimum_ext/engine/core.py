@@ -169,9 +169,7 @@ class Core:
         def change() -> None:
             for key, own, index in pages:
                 if key not in pool.pinned:
-                    pool.share(cached := pool.find([key]))  # not kept: a request that failed may have spoiled it
-                    pool.uncache(cached)
-                    pool.give_back(cached)
+                    pool.forget(key)  # a request that failed may have spoiled its page
                     executor.write_kv(own, index, page := pool.take())
                     pool.cache(page, key)
                     pool.pin(key)

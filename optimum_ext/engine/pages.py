@@ -90,6 +90,12 @@ class PagePool:
             if page in self._keys and self._keys[page] not in self.pinned:
                 del self._pages[self._keys.pop(page)]
 
+    def forget(self, key: Key) -> None:
+        """Whether its page is held or idle."""
+        self.share(pages := self.find([key]))
+        self.uncache(pages)
+        self.give_back(pages)
+
     def pin(self, key: Key) -> None:
         if key not in self.pinned:
             self.share([self._pages[key]])

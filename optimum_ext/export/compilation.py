@@ -9,6 +9,7 @@ from ..backends.backend import Backend
 from ..backends.cpu.backend import CpuBackend, NoCompilerError
 from ..backends.cpu.toolchain import find_compiler
 from ..backends.eager import EagerBackend
+from ..backends.neuron.host import Sdk
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
 from ..errors import CompilationError, DeviceError
@@ -35,7 +36,13 @@ def check_runnable(plan: Plan, *, must_run: bool = True, defer_compile: bool = F
 def choose_backend(config: NeuronConfig) -> tuple[str, str]:
     """Its name and the reason. Without a compiler, the cpu back end still runs graphs that are already built."""
     if config._is_neuron:
-        return "neuron", "The SDK compiles its programs."
+        has_compiler = "neuronx-cc" in Sdk.find().versions
+        return (
+            "neuron",
+            "neuronx-cc compiles its programs."
+            if has_compiler
+            else "Without neuronx-cc, only programs that are already compiled can run.",
+        )
     if config.enforce_eager:
         return "eager", "enforce_eager asks for it."
     if problem := _why_not_cpu(config):
@@ -59,8 +66,7 @@ def compile_plan(plan: Plan, defer_compile: bool = False) -> Backend:
         return EagerBackend(str(config.target))
     if (problem := _why_not_cpu(config)) is None:
         try:
-            shipped = source.manifest.toolchains.get(CpuBackend.name) if source.manifest else None
-            backend = CpuBackend(source.trusted_graphs(), shipped)
+            backend = CpuBackend(shipped := source.shipped_graphs(CpuBackend.name))
             backend.compile(plan.graphs())
             return backend
         except NoCompilerError as error:

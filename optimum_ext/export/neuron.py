@@ -106,9 +106,8 @@ def compile_for_neuron(plan: Plan, defer_compile: bool) -> NeuronBackend:
         backend.steps.check()
     else:
         route, workdir = Sdk.find().route_for(str(config.target), config.neuron_route), source.options.compiler_workdir
-        shipped = source.manifest.toolchains.get(backend.name) if source.manifest else None
         kept = Path(workdir).expanduser().absolute() if workdir else None
-        backend.compile_programs(route, source.trusted_graphs(), shipped, kept)
+        backend.compile_programs(route, source.shipped_graphs(backend.name), kept)
     return backend
 
 

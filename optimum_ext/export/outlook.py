@@ -6,6 +6,7 @@ from typing import Any
 
 from ..backends.memory import memory_of
 from ..configs.hardware import CHIPS, Instance
+from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
 from ..errors import UnsupportedSettingError
 from . import sizing
@@ -44,14 +45,18 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
         "bound": instance and asdict(sizing.roofline(there, tokens)),
         "problem": None,
         "suggestion": None,
-        "unsupported": _unsupported(plan),
+        "unsupported": _unsupported(config),
         "neuron_config": config.model_dump(mode="json"),
     }
     if not report["fits"]:
         report["problem"] = _problem(plan, needs, memory, choices[0][1][-1])
     if instance is None:
         wider = [(own, sizing.instances_for(own.config)) for own in plans]
-        report["suggestion"] = _suggestion(choices) or _suggestion(wider)
+        report["suggestion"] = advice = _suggestion(choices) or _suggestion(wider)
+        if advice and not report["unsupported"]:
+            report["unsupported"] = _unsupported(
+                config.model_copy(update={name: advice[name] for name in sizing.DEGREES})
+            )
     return report
 
 
@@ -97,13 +102,13 @@ def _graphs(plan: Plan) -> list[dict[str, Any]]:
     return [{"name": graph.name} for graph in plan.graphs()] if choose_backend(plan.config)[0] == "cpu" else []
 
 
-def _problem(plan: Plan, needs: sizing.Footprint, memory: int | None, largest: Instance) -> str:
+def _problem(plan: Plan, needs: sizing.Footprint, memory: int | None, largest: Instance) -> str | None:
     config = plan.config
     if memory is None:
         return "This machine has no GPU."
     if needs.total > memory:
-        return f"A rank needs {needs.total / 1e9:,.1f} GB, but on {config.target} it has {memory / 1e9:,.1f} GB."
-    return f"These degrees need {config.world_size} ranks, but {largest.name} has {sizing.ranks_of(largest, config)}."
+        return f"A rank needs {needs.total / 1e9:,.2f} GB, but on {config.target} it has {memory / 1e9:,.2f} GB."
+    return sizing.shortage(plan, largest)
 
 
 def _suggestion(choices: list[tuple[Plan, list[Instance]]]) -> dict[str, Any] | None:
@@ -114,9 +119,9 @@ def _suggestion(choices: list[tuple[Plan, list[Instance]]]) -> dict[str, Any] | 
     return {**degrees, "instance": instance.name}
 
 
-def _unsupported(plan: Plan) -> str | None:
+def _unsupported(config: NeuronConfig) -> str | None:
     try:
-        refuse_unbuilt(plan.config)
+        refuse_unbuilt(config)
     except UnsupportedSettingError as error:
         return str(error)
     return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..backends.cpu.toolchain import best_instruction_set, find_compiler, packed_elements
-from ..configs.hardware import CHIPS, INSTANCES, Instance
+from ..configs.hardware import CHIPS, GIB, INSTANCES, Instance
 from ..configs.neuron_config import NeuronConfig
 from ..errors import DeviceError
 from ..modeling.decoder import AnyStage
@@ -19,6 +19,7 @@ from ..parallel.shares import Heads, shape_on_rank, stages_by_rank
 from .compilation import choose_backend
 from .plan import Plan
 
+_HOST_OVERHEAD = 2 * GIB  # an allowance for the system, torch and the SDK
 DEGREES = ("tp_degree", "pp_degree", "ep_degree")
 
 
@@ -90,7 +91,19 @@ def smallest_instance(plan: Plan, among: list[Instance]) -> Instance | None:
     config = plan.config
     if footprint(plan).total > memory_a_rank(config):
         return None
-    return next((instance for instance in among if ranks_of(instance, config) >= config.world_size), None)
+    return next((instance for instance in among if not shortage(plan, instance)), None)
+
+
+def shortage(plan: Plan, instance: Instance) -> str | None:
+    """What the instance lacks, apart from memory on a rank."""
+    if (ranks := ranks_of(instance, plan.config)) < plan.config.world_size:
+        return f"These degrees need {plan.config.world_size} ranks, but {instance.name} has {ranks}."
+    if instance.host_memory and plan.weight_bytes + _HOST_OVERHEAD > instance.host_memory:
+        return (
+            f"Loading holds {plan.weight_bytes / 1e9:,.1f} GB of weights on the host, beside the SDK and the system, "
+            f"but {instance.name} has {instance.host_memory / 1e9:,.1f} GB."
+        )
+    return None
 
 
 def suggest_degrees(plan: Plan, among: list[Instance]) -> tuple[dict[str, int], Instance] | None:

@@ -50,6 +50,15 @@ def test_an_instance_with_too_few_ranks_is_named(plan):
     assert plan(LLAMA, target="trn2", logical_nc_config=1)["memory_bytes_per_rank"] == 12 << 30
 
 
+def test_an_instance_whose_host_couldnt_hold_the_weights_is_passed_over(plan):
+    assert plan(LLAMA, target="inf2")["instance"] == "inf2.8xlarge"
+    assert "16.1 GB of weights on the host" in plan(LLAMA, instance_type="inf2.xlarge")["problem"]
+
+
+def test_it_says_that_export_would_refuse_the_degrees_that_it_suggests(plan):
+    assert "tp_degree=4 needs parallelism" in plan(PHI, target="trn2")["unsupported"]
+
+
 def test_heads_that_dont_divide_are_padded_and_copied(plan, llama):
     """6 query heads share 2 KV heads. At tp 4 each KV head has two ranks, which take 2 of its 3 queries each."""
     whole, split = (plan(llama, target="trn2", tp_degree=degree) for degree in (1, 4))
@@ -121,6 +130,7 @@ def test_it_reads_no_weights_even_to_learn_a_dtype(cli, tmp_path):
     ("flags", "code", "message"),
     [
         (("--instance_type", "trn2.48xlarg"), 2, "Did you mean 'trn2.48xlarge'"),
+        (("--instance_type", "trn2.3xlarge", "--target", "inf2"), 2, "disagree"),
         (("--quantization", "int8"), 2, "can't count the memory of quantization"),
         (("--prompt_tokens", 5000), 2, "beyond the 4095"),
         (("--target", "trn1", "--tp_degree", 4), 0, "not among those that AWS runs on trn1"),

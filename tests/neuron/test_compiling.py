@@ -24,7 +24,7 @@ def deferred(llama, tmp_path_factory):
 
 
 def test_without_the_sdk_export_exits_5_and_says_how_to_go_on(machine, cli, llama, tmp_path):
-    code, _, error = cli("export", "-m", llama, "--instance_type", "inf2", tmp_path / "out")
+    code, _, error = cli("export", "-m", llama, "--instance_type", "inf2.xlarge", tmp_path / "out")
     assert (code, (tmp_path / "out").exists()) == (5, False)
     assert all(words in error for words in ("optimum-ext[neuron]", "pip.repos.neuron.amazonaws.com", "--defer_compile"))
 
@@ -123,7 +123,8 @@ def test_programs_compiled_with_no_device_travel_in_the_artifact(machine, cli, l
     }
 
     edit_tensors(checkpoint, lambda tensors: tensors["model.norm.weight"].mul_(2))
-    fine_tune = export(checkpoint, target="trn1", sequence_length=16)
+    with pytest.warns(UserWarning, match="Nothing had to be compiled"):
+        fine_tune = export(checkpoint, target="trn1", sequence_length=16, compiler_workdir=tmp_path / "logs")
     assert machine.take("compile") == []
     for use in (lambda: fine_tune.generate(prompt(3)), lambda: fine_tune(prompt(3)), fine_tune.verify):
         with pytest.raises(errors.DeviceError, match="can only be saved"):

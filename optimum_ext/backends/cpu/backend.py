@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ... import ops
 from ..._files import is_disk_full
+from ...artifact.cache import Shipped
 from ...errors import CompilationError, StepError
 from ...ops.graph import Graph, Operand, Weights
 from ...ops.sampling import HostKernel
@@ -41,8 +42,7 @@ class CpuBackend:
     device = torch.device("cpu")
     static_shapes = False
 
-    def __init__(self, trusted: Sequence[Path] = (), shipped_toolchain: Mapping[str, str] | None = None) -> None:
-        """`trusted` are an artifact's compiled files, if they may run, and `shipped_toolchain` what built them."""
+    def __init__(self, shipped: Shipped | None = None) -> None:
         self._arena, self._compiler = Arena(), find_compiler()
         self._graph_files: dict[str, Path] = {}
         self._runners: dict[str, Any] = {}
@@ -55,7 +55,7 @@ class CpuBackend:
         self._base_key = short_digest(machine, native, traced)
         toolchain = machine | {"optimum-ext source": short_digest(native, traced)}
         version = self._compiler.version if self._compiler else None
-        self._builds = builds = Builds(self.name, toolchain, version, trusted, shipped_toolchain)
+        self._builds = builds = Builds(self.name, toolchain, version, shipped)
         self.toolchain, self.compiled_files, self.built = builds.toolchain, builds.files, builds.built
 
         key = f"kernels-{short_digest(machine, native)}"

@@ -2,7 +2,8 @@
 
 import importlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._files import is_disk_full, write_synced, writing
-from ...artifact.cache import cache_folder
+from ...artifact.cache import Shipped, cache_folder
 from ...errors import CompilationError, DeviceError, OptimumExtError
 from ..builds import Builds, short_digest, traced_digest
 from ..eager import EagerBackend
@@ -38,9 +39,7 @@ class NeuronBackend(EagerBackend):
     def is_compiled(self) -> bool:
         return self._compiled is not None
 
-    def compile_programs(
-        self, route: str, trusted: Sequence[Path], shipped_toolchain: Mapping[str, str] | None, workdir: Path | None
-    ) -> None:
+    def compile_programs(self, route: str, shipped: Shipped | None, workdir: Path | None) -> None:
         sdk = Sdk.find()
         versions = dict(sdk.versions)
         compiler = versions.get("neuronx-cc")
@@ -50,13 +49,15 @@ class NeuronBackend(EagerBackend):
             versions.pop("neuronx-cc", None)
         toolchain = {"target": self._flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
         toolchain["optimum-ext source"] = traced_digest(self.name)
-        builds = Builds(self.name, toolchain, compiler, trusted, shipped_toolchain)
+        builds = Builds(self.name, toolchain, compiler, shipped)
         key = f"{route}-{short_digest(toolchain, self._flags, self.steps)}"
         what = f"{len(self.steps.programs)} programs for {self._flags.target}"
         if (path := builds.obtain(key, what, partial(self._build, route, what, workdir))) is None:
             trust = " If you trust the artifact, trust_remote_code lets its own programs run."
-            may_trust = shipped_toolchain and not trusted and route == "xla"
+            may_trust = shipped and shipped.wants_trust(key)
             raise DeviceError(f"Compiling {what} needs the Neuron compiler. {sdk.advice()}{trust if may_trust else ''}")
+        if workdir and not builds.built:
+            warnings.warn(f"Nothing had to be compiled, so compiler_workdir, {workdir}, gets no files.", stacklevel=2)
         self.toolchain, self.compiled_files, self.built = builds.toolchain, builds.files, builds.built
         self._compiled = route, path
 
