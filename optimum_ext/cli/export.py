@@ -56,9 +56,6 @@ def run(arguments: argparse.Namespace) -> None:
         )
         if on_host:
             state = "not compiled" if arguments.defer_compile else "compiled, but have not run"
-            later = "compiles and checks" if arguments.defer_compile else "checks"
-            print(
-                f"Its programs for {plan.config.target} are {state}."
-                + f" The check above ran their ops on the CPU. The first load on the device {later} them."
-                * bool(done.report)
-            )
+            print(f"Its programs for {plan.config.target} are {state}.")
+        if on_host and done.report:
+            print("The check above ran their ops on the CPU. They are checked at the first load on the device.")

@@ -36,13 +36,9 @@ def check_runnable(plan: Plan, *, must_run: bool = True, defer_compile: bool = F
 def choose_backend(config: NeuronConfig) -> tuple[str, str]:
     """Its name and the reason. Without a compiler, the cpu back end still runs graphs that are already built."""
     if config._is_neuron:
-        has_compiler = "neuronx-cc" in Sdk.find().versions
-        return (
-            "neuron",
-            "neuronx-cc compiles its programs."
-            if has_compiler
-            else "Without neuronx-cc, only programs that are already compiled can run.",
-        )
+        if "neuronx-cc" not in Sdk.find().versions:
+            return "neuron", "Without neuronx-cc, only programs that are already compiled can run."
+        return "neuron", "neuronx-cc compiles its programs."
     if config.enforce_eager:
         return "eager", "enforce_eager asks for it."
     if problem := _why_not_cpu(config):

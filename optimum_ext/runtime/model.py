@@ -92,6 +92,8 @@ class NeuronModelForCausalLM:
         export: bool | None = None,
         config: Any = None,
         disable_validation: bool = False,
+        draft_model: "ModelName | NeuronModelForCausalLM | None" = None,
+        defer_compile: bool = False,
         **settings: Any,
     ) -> Self:
         """Load an artifact, or a checkpoint, which is compiled on the way. `export=True` validates it too.
@@ -99,9 +101,9 @@ class NeuronModelForCausalLM:
         `settings` are fields of NeuronConfig and options of loading. They override `neuron_config`, which overrides an
         artifact's own; whatever is left unset is chosen to suit the checkpoint and the machine.
         """
-        if export or settings.get("defer_compile"):
-            return cls.export(model_id, neuron_config, config=config, disable_validation=disable_validation, **settings)
-        draft_model, _ = settings.pop("draft_model", None), settings.pop("defer_compile", None)
+        if export or defer_compile:
+            settings |= {"disable_validation": disable_validation, "defer_compile": defer_compile}
+            return cls.export(model_id, neuron_config, config=config, draft_model=draft_model, **settings)
         plan = _plan(model_id, neuron_config, config, settings)
         return cls(plan, draft_model, checks_programs=not disable_validation)
 

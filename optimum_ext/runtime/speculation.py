@@ -63,14 +63,14 @@ def plan_draft(name: Any, target: Plan) -> Plan:
     )
     keywords = options.elsewhere(require_compiled=options.require_compiled).model_dump(exclude_none=True)
     keywords |= config.model_dump(include={"target", "enforce_eager", "batch_size"})
-    if config._is_neuron:  # its programs and its pool are compiled for this use. Catching up takes rows of two tokens
+    if config._is_neuron:  # its pool and programs are compiled for this use, where catching up takes two tokens a row
         keywords |= config.model_dump(include={*NEURON_ONLY} & config.model_fields_set)
         keywords |= {"pa_block_size": config.pa_block_size, "pa_num_blocks": config._pages, "speculation_length": 1}
-        keywords |= {"sequence_length": min(config.sequence_length, make_plan(name, keywords).decoder.longest_sequence)}
-        return make_plan(name, keywords | {"continuous_batching": True, "on_device_sampling": False})
+        keywords |= {"continuous_batching": True, "on_device_sampling": False}
     plan = make_plan(name, keywords)
     wanted = min(config.sequence_length, plan.decoder.longest_sequence)
-    return plan if wanted <= plan.config.sequence_length else make_plan(name, keywords | {"sequence_length": wanted})
+    is_right = wanted == plan.config.sequence_length if config._is_neuron else wanted <= plan.config.sequence_length
+    return plan if is_right else make_plan(name, keywords | {"sequence_length": wanted})
 
 
 def draft_with(draft: Loaded, target: Limits, length: int) -> DraftModel:

@@ -43,9 +43,7 @@ class NeuronBackend(EagerBackend):
         sdk = Sdk.find()
         versions = dict(sdk.versions)
         compiler = versions.get("neuronx-cc")
-        if (
-            route == "xla"
-        ):  # its programs run whichever compiler is here, but the native route finds them by its version
+        if route == "xla":  # the native route finds its programs by the compiler's version, so there it is in the key
             versions.pop("neuronx-cc", None)
         toolchain = {"target": self._flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
         toolchain["optimum-ext source"] = traced_digest(self.name)
@@ -66,12 +64,9 @@ class NeuronBackend(EagerBackend):
         route, path = self._compiled
         os.environ.setdefault(_CORES_VARIABLE, str(self._flags.cores))  # the runtime reads it when it starts
         module = self._import(route)
-        with (
-            _explained(
-                DeviceError, "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
-            ),
-            torch.inference_mode(False),
-        ):  # or the pools could be written only in that mode
+        opening, advice = "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
+        # Pools that were made in inference mode could be written only in that mode.
+        with _explained(DeviceError, opening, advice), torch.inference_mode(False):
             return module.OnDevice(self.steps, self._flags, path, weights)
 
     def has_passed(self, weights_digest: str) -> bool:

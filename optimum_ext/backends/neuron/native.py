@@ -61,7 +61,7 @@ def build(
                 f"With no device, the native route needs the name of a {flags.target} instance type, and this version "
                 f"knows none. Set {_INSTANCE_VARIABLE} to yours, or export with --defer_compile."
             )
-    search_path = os.pathsep.join([str(PACKAGE.parent), *filter(None, sys.path)])
+    search_path = os.pathsep.join([*map(os.path.abspath, filter(None, sys.path)), str(PACKAGE.parent)])
     done = subprocess.run(
         [sys.executable, "-m", __name__],
         input=pickle.dumps(([*steps.weights, *steps.pools], flags, graphs, inputs)),
