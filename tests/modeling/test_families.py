@@ -13,12 +13,10 @@ from optimum_ext import NeuronModelForCausalLM, errors
 from optimum_ext.modeling import Hyperparameters
 from optimum_ext.modeling.registry import build_decoder
 from tests.checkpoints import assert_each_row_as_if_alone, build, edit_json, edit_tensors, prompt
-from tests.families import FAMILIES, MIXTURES, build_family
+from tests.families import FAMILIES, KINDRED, MIXTURES, build_family
 
 DATA = Path(__file__).parents[1] / "data"
 PROMPTS = [prompt(3), prompt(41), prompt(1)]
-# They use no op that the others don't, and each takes graphs of its own.
-KINDRED = {"qwen3", "granite", "smollm3", "ernie4_5", "qwen3_moe", "ernie4_5_moe"}
 
 
 def eager(folder, **settings):

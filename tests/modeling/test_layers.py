@@ -95,7 +95,7 @@ def test_partial_rotary_matches_transformers(load, tmp_path):
     assert_each_row_as_if_alone(load(tmp_path), reference, PROMPTS)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.full_if_compiled)])
 def test_half_precision_is_as_close_to_float32_as_transformers_is(dtype, load, llama, reference):
     ids = prompt(50)
     exact = reference(ids).logits[0]
