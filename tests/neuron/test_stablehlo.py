@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from optimum_ext.backends.neuron.session import Session
-from tests.families import build_family
+from tests.families import FAMILIES, build_family
 from tests.neuron.outside import assert_generates_as_transformers, load_with
 
 
@@ -58,8 +58,7 @@ class ThroughText(Session):
     [
         ("llama", {"on_device_sampling": True, "output_logits": True}),
         ("mixtral", {}),
-        pytest.param("phimoe", {}, marks=pytest.mark.full),
-        pytest.param("gemma3_text", {}, marks=pytest.mark.full),
+        *(pytest.param(name, {}, marks=pytest.mark.full) for name in FAMILIES if name != "mixtral"),
     ],
 )
 def test_a_whole_generation_through_stablehlo_matches_transformers(tmp_path, family, settings):

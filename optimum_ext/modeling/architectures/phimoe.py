@@ -31,11 +31,12 @@ class SparseMixer(Router):
 
     def choose(self, weights: Weights, logits: Tensor) -> Choice:
         chosen = gates = torch.zeros_like(logits)
+        left = logits
         for _ in range(self.top_k):
-            left = torch.where(chosen > 0, _LEFT_OUT, logits)
             best, top = self.best(left, 1), left.amax(-1, keepdim=True)
             is_far = (top - logits) / logits.abs().maximum(top) > 2 * self.jitter
             chosen, gates = chosen + best, gates + best * torch.where(is_far, _LEFT_OUT, left).softmax(-1)
+            left = torch.where(best > 0, _LEFT_OUT, left)  # not by `chosen`: torch-mlir crashes on comparing its zeros
         return Choice(chosen, gates)
 
 
