@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn import functional
 
 from ...ops.graph import Weights
 from ..weights import declare
@@ -61,4 +60,7 @@ class LayerNorm(Norm):
         }
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, (self.size,), weights["weight"].float(), weights["bias"].float(), self.epsilon)
+        # Written out, since torch's layer_norm is lowered to StableHLO through float64.
+        centred = x - x.mean(-1, keepdim=True)
+        normed = centred * (centred.square().mean(-1, keepdim=True) + self.epsilon).rsqrt()
+        return normed * weights["weight"].float() + weights["bias"].float()
