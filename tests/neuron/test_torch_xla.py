@@ -56,7 +56,7 @@ class OnXla(Session):
 def test_torch_xla_traces_each_step_whole_and_its_generation_matches_transformers(machine, tmp_path, family, settings):
     from torch_xla.debug import metrics
 
-    machine.install("xla")
+    machine.install("xla").plug_in("trn2")  # the SDK asks for the platform when it is imported
     reference = build_family(tmp_path, family)
     metrics.clear_all()
     loaded = load_with(OnXla, tmp_path, **settings)
