@@ -62,7 +62,8 @@ def test_torch_xla_traces_each_step_whole_and_its_generation_matches_transformer
     loaded = load_with(OnXla, tmp_path, **settings)
     assert_generates_as_transformers(loaded, reference)
     assert metrics.executed_fallback_ops() == []
-    assert metrics.metric_data("CompileTime")[0] <= len(loaded.session.texts) == 3
+    compiles = metrics.metric_data("CompileTime") or [0]  # none if an earlier family had the same graphs
+    assert compiles[0] <= len(loaded.session.texts) == 3
     pool = math.prod(loaded.backend.steps.pools[0].sizes)
     for text in loaded.session.texts.values():
         assert not re.findall(r"(?:f64|s64)\[\d[^\]]*\]\S* parameter", text)
