@@ -114,7 +114,8 @@ def compile_for_neuron(plan: Plan, defer_compile: bool) -> NeuronBackend:
 def steps_of(plan: Plan) -> Steps:
     config, decoder = plan.config, plan.decoder
     places = {weight: index for index, weight in enumerate(plan.weights)}
-    tables = [decoder.schemes.index(stage.layer.attention.positions) for stage in decoder.blocks]
+    schemes = decoder.schemes
+    tables = [schemes.index(stage.layer.attention.positions) for stage in decoder.blocks]
 
     def call(name: str, stage: AnyStage, table: int = 0) -> Call:
         return Call(name, plan.graph(stage), tuple(places[weight] for weight in stage.declared), table)

@@ -137,11 +137,9 @@ def roofline(plan: Plan, prompt_tokens: int) -> Bound:
     first = _pass_seconds(plan, 1, prompt_tokens, 0) / min(chunks, config.pp_degree)
     alone, together = (_pass_seconds(plan, count, 1, prompt_tokens) for count in (1, rows))
     # Pipeline stages can each work on a part of the batch.
-    overlapped = _pass_seconds(plan, max(rows / config.pp_degree, 1), 1, prompt_tokens) * max(
-        1, config.pp_degree / rows
-    )
-    best = together if config.pp_degree == 1 else min(together, overlapped)
-    return Bound(prompt_tokens, first, alone, rows / best)
+    part, idle = max(rows / config.pp_degree, 1), max(1, config.pp_degree / rows)
+    overlapped = _pass_seconds(plan, part, 1, prompt_tokens) * idle
+    return Bound(prompt_tokens, first, alone, rows / min(together, overlapped))
 
 
 def _pass_seconds(plan: Plan, rows: float, tokens: int, earlier: int) -> float:

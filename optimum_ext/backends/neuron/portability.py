@@ -23,6 +23,7 @@ _NOT_AT_FAULT = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 _SCATTERS = ("index_put", "index_copy", "index_add", "index_fill", "scatter", "scatter_add", "scatter_reduce")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot")
+_SOFTMAXES = ("softmax", "log_softmax", "safe_softmax")
 _KEEPS_A_MASK = ("where", "masked_fill", "add", "sub", "mul", "div", "to_copy", "clone")
 _INSTEAD = {
     "cumsum": "Use a product with a triangular matrix",
@@ -58,7 +59,7 @@ class OpRules(TorchDispatchMode):
 
 
 def _problem(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-    name, leaves = op.overloadpacket.__name__.strip("_"), tree_leaves((args, kwargs))
+    name, leaves = _name(op), tree_leaves((args, kwargs))
     if op.namespace not in ("aten", "prim"):
         return "is not one of torch's own ops, so the Neuron compiler has no lowering for it"
     if torch.Tag.data_dependent_output in op.tags:
@@ -92,8 +93,8 @@ def _is_common(op: Any) -> bool:
     return op.namespace == "prim" or any(own.is_view or tags & set(own.tags) or own in decomposed for own in forms)
 
 
-def _name(node: Any) -> str:
-    return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "").strip("_")
+def _name(op: Any) -> str:
+    return getattr(getattr(op, "overloadpacket", op), "__name__", "").strip("_")
 
 
 def _origin() -> str:
@@ -121,7 +122,8 @@ def check_values(module: fx.GraphModule, inputs: Sequence[Tensor | None]) -> Non
                 raise UnportableError("a constant tensor holds a value that isn't finite. Mask with one such as -1e30")
         elif node.op == "call_function":
             _check_indices(node, known)
-            _check_mask(node, known)
+            if _name(node.target) in _SOFTMAXES:
+                _check_mask(node, known)
             size = sum(result.numel() for result in tree_leaves(node.meta.get("val")) if isinstance(result, Tensor))
             if size <= _MOST_FOLDED and all(source in known for source in node.all_input_nodes):
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
@@ -131,7 +133,7 @@ def check_values(module: fx.GraphModule, inputs: Sequence[Tensor | None]) -> Non
 
 
 def _check_indices(node: Any, known: dict[fx.Node, Any]) -> None:
-    name = _name(node)
+    name = _name(node.target)
     if name in ("index", "index_put"):
         indices = list(enumerate(node.args[1]))
     elif name in ("gather", "index_select", *_SCATTERS):
@@ -154,13 +156,12 @@ def _check_mask(node: Any, known: dict[fx.Node, Any]) -> None:
         if source in known:
             return known[source]
         like = source.meta["val"]
-        if like.is_floating_point() and source.op == "call_function" and _name(source) in _KEEPS_A_MASK:
+        if like.is_floating_point() and source.op == "call_function" and _name(source.target) in _KEEPS_A_MASK:
             inputs = source.all_input_nodes
             if all(own in known or own.meta["val"].is_floating_point() for own in inputs):
                 args, kwargs = fx.node.map_arg((source.args, source.kwargs), masked)
                 return source.target(*args, **kwargs)
         return torch.zeros((1,) * like.dim(), dtype=like.dtype, device="cpu")
 
-    is_softmax = _name(node) in ("softmax", "log_softmax", "safe_softmax")
-    if is_softmax and (masked(node.args[0]) <= _MASKING).all(node.args[1]).any():
+    if (masked(node.args[0]) <= _MASKING).all(node.args[1]).any():
         raise UnportableError(f"{node.target} gets a row that is all masked. Leave each row something to see")

@@ -74,9 +74,7 @@ class Steps:
     def idle_inputs(self, program: Program) -> tuple[Tensor, ...]:
         """Every row is padding, so only the scratch page is written."""
         inputs = self.inputs(program)
-        return pack(
-            inputs, {name: torch.zeros(own.sizes, dtype=own.dtype, device="cpu") for name, own in inputs.items()}
-        )
+        return pack(inputs, {name: _filled(own, 0) for name, own in inputs.items()})
 
     def check(self) -> dict[Program, list[fx.GraphModule]]:
         """Each program's stages, traced. Raises CompilationError, with the op and the layer, if one breaks a rule.
