@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,8 @@ class Source:
             if name.endswith(".json"):
                 self.json(name)
 
-    def open_tensors(self) -> Tensors:
+    def open_tensors(self, stages: Collection[str] | None = None) -> Tensors:
+        """Of an artifact, only these stages' files are fetched and checked."""
         if self._adapted:
             return MergedTensors(self._adapted[0].open_tensors(), self._adapted[1])
         if self.manifest is None:
@@ -108,6 +110,7 @@ class Source:
             label = f"{self.label} with {named}" if named else self.label
             return TensorFiles(find_weights(self.location, named), label, self.error)
         names = self.manifest.under(WEIGHTS_FOLDER)
+        names = [name for name in names if stages is None or Path(name).name.partition(".")[0] in stages]
         tensors = TensorFiles([self._need(name) for name in names], self.label, self.error)
         for name in names:
             self._need_intact(name)

@@ -1,13 +1,25 @@
 """What the runtime asks of a back end."""
 
+import mmap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from ..ops.collectives import Collectives
 from ..ops.graph import Graph, Operand, Weights
 from ..ops.sampling import HostKernel
+
+
+class Peers(Collectives, Protocol):
+    """A group of ranks, for a back end that has collectives of its own."""
+
+    def share(self, size: int) -> mmap.mmap | None:
+        """So many zero bytes that all of them see, if they are on one host."""
+
+    def pause(self) -> bool:
+        """Wait a moment for another. Returns whether to go on waiting."""
 
 
 class Backend(Protocol):
@@ -24,6 +36,9 @@ class Backend(Protocol):
 
     def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
         """A compiled graph with one stage's placed weights, as a function of the graph's inputs."""
+
+    def group(self, peers: Peers) -> Tensor:
+        """These ranks in the form that the graphs take. All of them call this together."""
 
     def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
         """A copy of a weight in the form that the graphs take. A stack comes a matrix at a time, the rest whole."""

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.collectives import group_tensor
 from ..ops.graph import Graph, Operand, Weights
 from ..ops.sampling import HostKernel
+from .backend import Peers
 
 
 class EagerBackend:
@@ -27,6 +29,9 @@ class EagerBackend:
 
     def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
         return partial(graph.function, weights)
+
+    def group(self, peers: Peers) -> Tensor:
+        return group_tensor(peers, self.device)
 
     def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
         placed = torch.empty(operand.sizes, dtype=operand.dtype, device=self.device)

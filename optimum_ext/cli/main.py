@@ -74,12 +74,17 @@ def _drop_output() -> None:
 
 @contextmanager
 def _reporting() -> Iterator[None]:
-    """Progress and warnings go to stderr as plain lines, and SIGTERM unwinds, so that nothing half-written stays."""
+    """Progress and warnings go to stderr as plain lines, and SIGTERM unwinds, so that nothing half-written stays.
+
+    Under torchrun, ranks other than 0 print only errors.
+    """
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler, level, propagates = logging.StreamHandler(), logger.level, logger.propagate
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(
+        logging.ERROR if os.environ.get("RANK", "0") != "0" and "MASTER_PORT" in os.environ else logging.INFO
+    )
     logger.propagate = False
     on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
     try:

@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from ..errors import ConfigError, UnsupportedSettingError
 from .nxd import NxDNeuronConfig
 from .optimum_neuron import OPTIMUM_NEURONS_NAMES
 from .overrides import read_overrides
 from .precision import Folder
-from .validated import Validated
+from .shapes import split_list
+from .validated import Count, Number, Validated
 
-NOT_BUILT = ("device_ids", "worker_timeout", "key_file", "decrypt")
+NOT_BUILT = ("key_file", "decrypt")
 ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
 
 
@@ -41,6 +42,10 @@ class LoadOptions(Validated):
     """The checkpoint that a LoRA adapter is merged into, in place of the one that it names."""
     compiler_workdir: Folder | None = None
     """A folder in which the Neuron compiler's logs and working files are kept."""
+    device_ids: Annotated[tuple[Count, ...], BeforeValidator(split_list), Field(min_length=1)] | None = None
+    """The GPU or Neuron core of each of this host's ranks, with commas between. By default 0, 1 and so on."""
+    worker_timeout: Annotated[Number, Field(gt=0, le=1e6)] = 300.0
+    """Seconds that a rank may go without progress before it counts as hung. Compiling and fetching don't count."""
 
     def elsewhere(self, revision: str | None = None, **options: Any) -> "LoadOptions":
         """For another folder or repository: how to reach the Hub, and nothing about this model."""
@@ -58,7 +63,8 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, 
     for keyword, value in keywords.items():
         name = ALIASES.get(keyword, keyword)
         if name in LoadOptions.model_fields:
-            options[name] = value
+            if value is not None or name != "worker_timeout":
+                options[name] = value
         elif value is None and (name in NOT_BUILT or name != keyword):
             continue
         elif name in NOT_BUILT:

@@ -5,6 +5,8 @@ from typing_extensions import Self
 
 from .validated import Count, Positive, Validated, require
 
+DEGREES = ("tp_degree", "pp_degree", "ep_degree")
+
 
 class ParallelSection(Validated):
     tp_degree: Positive = 1
@@ -12,7 +14,7 @@ class ParallelSection(Validated):
     pp_degree: Positive = 1
     """Pipeline stages."""
     ep_degree: Positive = 1
-    """Ranks that split the experts."""
+    """Sets of tp_degree ranks that each hold experts of their own. All the sets split the other layers."""
     vocab_parallel: bool = False
     """Split the embedding and the head by vocabulary."""
     sequence_parallel_enabled: bool = False
@@ -20,17 +22,21 @@ class ParallelSection(Validated):
     flash_decoding_enabled: bool = False
     """Have ranks that share a KV head split its positions."""
     num_cores_per_group: Positive = 1
-    """Ranks that share a KV head under flash decoding."""
+    """Ranks that share a KV head under flash decoding. It follows from the degrees and the model."""
     start_rank_id: Count = 0
-    """This host's first rank."""
+    """This host's first rank. It follows torchrun."""
     local_ranks_size: Positive = Field(
         default_factory=lambda given: given["tp_degree"] * given["pp_degree"] * given["ep_degree"]
     )
-    """Ranks on this host. By default all."""
+    """Ranks on this host. All, or what torchrun started."""
 
     @property
     def world_size(self) -> int:
         return self.tp_degree * self.pp_degree * self.ep_degree
+
+    @property
+    def _stage_ranks(self) -> int:
+        return self.tp_degree * self.ep_degree
 
     @model_validator(mode="after")
     def _check_ranks(self) -> Self:

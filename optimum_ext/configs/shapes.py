@@ -19,7 +19,7 @@ def default_buckets(longest: int) -> tuple[int, ...]:
     return (*(2**power for power in powers), longest)
 
 
-def _split(value: Any) -> Any:
+def split_list(value: Any) -> Any:
     """Take "128,256" and ["128,256"] as well as a list of numbers."""
     items = [value] if isinstance(value, str | int) else value
     if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
@@ -33,7 +33,7 @@ def _ascending(buckets: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(set(buckets)))
 
 
-Buckets = Annotated[tuple[Positive, ...], BeforeValidator(_split), AfterValidator(_ascending)]
+Buckets = Annotated[tuple[Positive, ...], BeforeValidator(split_list), AfterValidator(_ascending)]
 
 
 class ShapesSection(Validated):

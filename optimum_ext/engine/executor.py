@@ -23,6 +23,7 @@ class Limits:
     prefix_caching: bool = False
     max_topk: int | None = None  # if tokens are drawn on the device
     overlap: bool = False  # a step is launched before the one before it is read
+    stages: int = 1  # of a pipeline: so many steps are in flight, none of which follows a token that is unread
     reencode_beyond: int | None = None  # KV made while a sequence was at most this long doesn't hold once it is longer
     prompts_apart: bool = False  # no row may hold both prompt tokens and generated ones
 

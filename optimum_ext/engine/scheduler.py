@@ -45,10 +45,12 @@ class Scheduler:
         chosen: list[Request] = []
         is_stalled = False  # someone lacks pages, so no one after them gets a first one
 
-        generating = [request for request in active if request.can_run and request.is_generating]
+        generating = [request for request in active if self._can_run(request) and request.is_generating]
+        # A pipeline's stages each get a part of the batch to work on.
+        most = min(limits.batch_size, -(-len(active) // limits.stages))
         encoding = [request for request in active if not request.is_generating]
         for request in sorted(generating, key=lambda request: request.turn):
-            if request.pages and len(chosen) < limits.batch_size:
+            if request.pages and len(chosen) < most:
                 if self._reserve(request, chosen):
                     chosen.append(request)
                     request.turn = self._steps
@@ -59,7 +61,7 @@ class Scheduler:
         unready = [request for request in active if request.pages and request.computed < request.prompt_length]
         coming = set(map(allocator.first_missing, unready))
         for request in encoding:
-            if not request.can_run:
+            if not self._can_run(request):
                 continue
             if not request.pages:
                 if is_stalled or self.preemptions > preemptions:
@@ -95,10 +97,13 @@ class Scheduler:
                 del self._queued[request.id]
         for request in active:
             is_long = threshold is not None and max(request.length, request.least_total) > threshold
-            if is_long != request.is_long and request.can_run:
+            if is_long != request.is_long and self._can_run(request):
                 self._allocator.release(request)
                 request.keys, request.is_long = [], is_long
         return active
+
+    def _can_run(self, request: Request) -> bool:
+        return request.can_run and (self._limits.overlap or not request.unread)
 
     def _end(self, request: Request) -> int:
         end = min(request.length, request.launched + self._limits.chunk)

@@ -45,7 +45,7 @@ class Stepper:
         self._flights.clear()
 
     def step(self) -> None:
-        while len(self._flights) <= self._limits.overlap and self._launch():
+        while len(self._flights) < self._limits.stages + self._limits.overlap and self._launch():
             pass
         if self._flights:
             self._read()

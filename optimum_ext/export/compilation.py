@@ -15,12 +15,14 @@ from ..configs.validated import require
 from ..errors import CompilationError, DeviceError
 from .neuron import check_neuron_host, check_neuron_settings, compile_for_neuron
 from .plan import Plan
+from .ranks import check_ranks
 from .rules import refuse_unbuilt
 
 
 def check_runnable(plan: Plan, *, must_run: bool = True, defer_compile: bool = False) -> None:
     """Everything that can be refused before a weight is fetched or a graph compiled. Neuron compiles with no device."""
     refuse_unbuilt(plan.config)
+    check_ranks(plan.config, plan.source.options, must_run)
     check_neuron_settings(plan, defer_compile)
     if plan.config._is_neuron and not defer_compile:
         check_neuron_host(plan, must_run)
@@ -59,7 +61,7 @@ def compile_plan(plan: Plan, defer_compile: bool = False) -> Backend:
     if config._is_neuron:
         return compile_for_neuron(plan, defer_compile)
     if config.enforce_eager:
-        return EagerBackend(str(config.target))
+        return EagerBackend(plan.device)
     if (problem := _why_not_cpu(config)) is None:
         try:
             backend = CpuBackend(shipped := source.shipped_graphs(CpuBackend.name))
@@ -72,4 +74,4 @@ def compile_plan(plan: Plan, defer_compile: bool = False) -> Backend:
     if source.options.require_compiled:
         raise CompilationError(problem)
     warnings.warn(f"{problem} The model runs on the eager back end, which is slower.", stacklevel=2)
-    return EagerBackend(str(config.target))
+    return EagerBackend(plan.device)

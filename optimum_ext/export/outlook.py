@@ -15,7 +15,7 @@ from .neuron import check_neuron_settings
 from .plan import Plan
 from .rules import refuse_unbuilt
 
-_NOT_COUNTED = ("quantization", "expert_quantization", "kv_cache_dtype", "embedding_on_disk", "flash_decoding_enabled")
+_NOT_COUNTED = ("quantization", "expert_quantization", "kv_cache_dtype", "embedding_on_disk")
 _TYPICAL_PROMPT = 1024
 
 
@@ -52,11 +52,7 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
         report["problem"] = _problem(plan, needs, memory, choices[0][1][-1])
     if instance is None:
         wider = [(own, sizing.instances_for(own.config)) for own in plans]
-        report["suggestion"] = advice = _suggestion(choices) or _suggestion(wider)
-        if advice and not report["unsupported"]:
-            report["unsupported"] = _unsupported(
-                config.model_copy(update={name: advice[name] for name in sizing.DEGREES})
-            )
+        report["suggestion"] = _suggestion(choices) or _suggestion(wider)
     return report
 
 
@@ -77,7 +73,8 @@ def _check(plan: Plan) -> None:
 def _on(plan: Plan, target: str) -> Plan:
     settings = plan.config._set_by_user()
     kept = {name: value for name, value in settings.items() if name not in plan.config._compiler_settings}
-    return replace(plan, config=plan.config._assemble(kept | {"target": target}, plan.config._chosen))
+    kept |= {"target": target, "num_cores_per_group": plan.config.num_cores_per_group}
+    return replace(plan, config=plan.config._assemble(kept, plan.config._chosen))
 
 
 def _size(instance: Instance) -> int:

@@ -23,8 +23,12 @@ from ..modeling.hyperparameters import Hyperparameters
 from ..modeling.layers.ends import SamplingHead
 from ..modeling.layout import Layout
 from ..modeling.registry import build_decoder
-from ..modeling.weights import Stored, Weight
+from ..modeling.weights import Group, Stored, Weight
+from ..ops.collectives import GROUP_WORDS
 from ..ops.graph import Graph, Operand
+from ..parallel.cutting import cut_decoder
+from ..parallel.layout import Place
+from ..parallel.torchrun import Torchrun
 from .foreign_code import foreign_code
 from .rules import check_against_model, check_overrides, check_tokenizer
 from .settings import settle_config
@@ -35,6 +39,49 @@ class Plan:
     source: Source
     decoder: Decoder
     config: NeuronConfig
+    rank: int = 0
+
+    @property
+    def place(self) -> Place:
+        return Place.of(self.config, self.rank)
+
+    @cached_property
+    def own(self) -> Decoder:
+        """With every layer as this rank would have it. `layers` says which it has."""
+        return cut_decoder(self.decoder, self.config, self.place.index)
+
+    @property
+    def layers(self) -> range:
+        return self.place.layers(len(self.decoder.blocks))
+
+    @property
+    def stages(self) -> list[AnyStage]:
+        """This rank's."""
+        own, place = self.own, self.place
+        return [*[own.embedding] * place.is_first, *(own.blocks[i] for i in self.layers), *[own.head] * place.is_last]
+
+    @cached_property
+    def by_position(self) -> Decoder | None:
+        """Under sequence parallelism, what encodes prompts in place of `own`."""
+        return self.own.by_position() if self.config.sequence_parallel_enabled and self.place.width > 1 else None
+
+    @property
+    def page_slots(self) -> int:
+        """Of a page's tokens, how many a rank holds."""
+        return self.config.pa_block_size // self.config.num_cores_per_group
+
+    @property
+    def device_id(self) -> int:
+        """This rank's GPU or Neuron core."""
+        ids, local = self.source.options.device_ids, self.rank - self.config.start_rank_id
+        return ids[local] if ids else local
+
+    @property
+    def device(self) -> str:
+        """Where torch holds this rank's tensors."""
+        if self.config.target != "cuda":
+            return "cpu"
+        return f"cuda:{self.device_id}" if self.config.world_size > 1 or self.source.options.device_ids else "cuda"
 
     @cached_property
     def unpacked(self) -> frozenset[str]:
@@ -64,8 +111,13 @@ class Plan:
 
     @property
     def weights(self) -> list[Weight]:
-        """One that two stages declare, such as a tied embedding and head, comes once."""
-        return list(dict.fromkeys(weight for stage in self.decoder.stages for weight in stage.declared))
+        """This rank's. One that two stages declare, such as a tied embedding and head, comes once."""
+        return list(dict.fromkeys(weight for stage in self.stages for weight in stage.declared))
+
+    @property
+    def own_bytes(self) -> int:
+        """Of this rank's weights, unpacked."""
+        return sum(math.prod(weight.shape) * self.operand(weight).dtype.itemsize for weight in self.weights)
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -83,7 +135,7 @@ class Plan:
     @property
     def sampling_head(self) -> Stage[SamplingHead] | None:
         """With on-device sampling, what runs in place of the head for rows that want a token."""
-        config, head = self.config, self.decoder.head
+        config, head = self.config, self.own.head
         # On Neuron it is the only head, and its logits stay on the device unless they are wanted.
         with_logits = config.output_logits or config._is_neuron
         layer = SamplingHead(head.layer, min(config.max_topk, head.layer.vocabulary), with_logits)
@@ -92,7 +144,9 @@ class Plan:
     def dtype_of(self, part: Stored) -> torch.dtype:
         return torch.float32 if part.float32 else self.config.torch_dtype
 
-    def operand(self, weight: Weight) -> Operand:
+    def operand(self, weight: Weight | Group) -> Operand:
+        if isinstance(weight, Group):
+            return Operand((GROUP_WORDS,), torch.int32)
         packed = weight.is_matrix and not any(part.name in self.unpacked for part in weight.parts)
         return Operand(weight.shape, self.dtype_of(weight.parts[0]), packed)
 
@@ -103,9 +157,11 @@ class Plan:
         )
 
     def graphs(self) -> list[Graph]:
-        """One for each kind of stage."""
-        capped = self.decoder.capped_blocks(self.config.capacity_factor).values()
-        stages = (*self.decoder.stages, *capped, *filter(None, [self.sampling_head]))
+        """One for each kind of stage, on any rank."""
+        stages: list[AnyStage] = []
+        for decoder in filter(None, (self.own, self.by_position)):
+            stages += [*decoder.stages, *decoder.capped_blocks(self.config.capacity_factor).values()]
+        stages += filter(None, [self.sampling_head])
         return list({repr(graph): graph for graph in map(self.graph, stages)}.values())
 
 
@@ -136,4 +192,5 @@ def make_plan(
     check_overrides(source, hyperparameters)
     config = settle_config(source, decoder, base, settings, reads_weights)
     check_against_model(config, decoder, values["model_type"])
-    return Plan(source, decoder, config)
+    torchrun = Torchrun.find() if config.world_size > 1 and reads_weights else None
+    return Plan(source, decoder, config, torchrun.rank if torchrun else 0)

@@ -16,14 +16,6 @@ from ..modeling.layers.norm import LayerNorm, PlainRMSNorm
 
 _NOT_BUILT = {
     "split prefill and decode": ("role",),
-    "parallelism": (
-        "tp_degree",
-        "pp_degree",
-        "ep_degree",
-        "vocab_parallel",
-        "sequence_parallel_enabled",
-        "flash_decoding_enabled",
-    ),
     "quantization": ("quantization", "expert_quantization", "kv_cache_dtype"),
     "a memory-mapped embedding": ("embedding_on_disk",),
 }
@@ -111,7 +103,6 @@ def refuse_unbuilt(config: NeuronConfig) -> None:
     needs: dict[str, tuple[str, object]] = {
         name: (feature, getattr(plain, name)) for feature, names in _NOT_BUILT.items() for name in names
     }
-    needs["rpl_reduce_dtype"] = "parallelism", values["torch_dtype"]
     refused = [name for name, (_, works) in needs.items() if values[name] != works]
     if refused:
         raise UnsupportedSettingError(

@@ -16,6 +16,7 @@ from ..configs.precision import DTYPE_NAMES, dtype_name
 from ..configs.target import TargetSection
 from ..errors import ConfigError
 from ..modeling.decoder import Decoder
+from .ranks import OF_THE_HOST, lowered, work_out
 from .rules import model_facts
 
 _DTYPES_IN_FILES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
@@ -40,22 +41,31 @@ def settle_config(
     dtype = given.get("torch_dtype") or chosen.get("torch_dtype") or _checkpoint_dtype(source, reads_weights)
     usable = usable_targets(TargetSection(enforce_eager=given.get("enforce_eager", False)).enforce_eager)
     chosen = choose(dtype, decoder.longest_sequence) | chosen | model_facts(decoder) | {"target": usable[0]}
+    notes = []
     if given.get("target") not in (None, *usable) and not named.get("target") and reads_weights:
-        warnings.warn(
-            f"{source.label} was made for {given.pop('target')}, which can't be used here. "
-            f"Running on {chosen['target']}.",
-            stacklevel=2,
+        made_for = given.pop("target")
+        notes.append(
+            f"{source.label} was made for {made_for}, which can't be used here. Running on {chosen['target']}."
         )
     elif not given.get("target") and reads_weights and find_devices() and (chip := usable_chip())[0] is None:
-        warnings.warn(f"{chip[1]} Running on {chosen['target']}.", stacklevel=2)
+        notes.append(f"{chip[1]} Running on {chosen['target']}.")
     target = TargetSection(target=given.get("target") or chosen["target"]).target
+    stale: tuple[str, ...] = (*OF_THE_HOST, "num_cores_per_group")
     if source.saved_config and source.saved_config.target != target:  # these were meant for another chip
-        given = {name: value for name, value in given.items() if name in named or name not in NEURON_ONLY}
+        stale += tuple(NEURON_ONLY)
+        if target in ("cpu", "cuda") and reads_weights and (changes := lowered(given, named, target)):
+            given |= changes
+            values = ", ".join(f"{name}={value}" for name, value in changes.items())
+            notes.append(f"There are too few {'GPUs' if target == 'cuda' else 'cores'} for its ranks, so {values}.")
+    given = {name: value for name, value in given.items() if name in named or name not in stale}
+    if notes:
+        warnings.warn(" ".join(notes), stacklevel=2)
     if source.manifest is None:
         chosen |= {"checkpoint_id": source.location.id, "checkpoint_revision": source.location.commit}
         if source.location.commit:  # the record is of what was really read
             given = {name: value for name, value in given.items() if not name.startswith("checkpoint_")}
     config = config_class._widened_for(given)._assemble(given, chosen)
+    work_out(config, decoder, named)
 
     if not config.on_device_sampling and "max_topk" in named and config.max_topk != NeuronConfig().max_topk:
         warnings.warn(f"max_topk={config.max_topk} has no effect without on_device_sampling=True.", stacklevel=2)

@@ -10,17 +10,17 @@ import torch
 from ..backends.cpu.toolchain import best_instruction_set, find_compiler, packed_elements
 from ..configs.hardware import CHIPS, GIB, INSTANCES, Instance
 from ..configs.neuron_config import NeuronConfig
+from ..configs.parallel import DEGREES
 from ..errors import DeviceError
 from ..modeling.decoder import AnyStage
 from ..modeling.layers.block import Block
 from ..modeling.layers.experts import Mixture
 from ..modeling.weights import Weight
-from ..parallel.shares import Heads, shape_on_rank, stages_by_rank
+from ..ops.graph import Operand
 from .compilation import choose_backend
 from .plan import Plan
 
 _HOST_OVERHEAD = 2 * GIB  # an allowance for the system, torch and the SDK
-DEGREES = ("tp_degree", "pp_degree", "ep_degree")
 
 
 @dataclass(frozen=True)
@@ -39,25 +39,26 @@ def footprint(plan: Plan) -> Footprint:
     config = plan.config
     packing = best_instruction_set(find_compiler()) if choose_backend(config)[0] == "cpu" else None
 
-    def weight_bytes(weight: Weight, stage: AnyStage) -> int:
-        shape, operand = shape_on_rank(weight, stage, config), plan.operand(weight)
-        elements = packed_elements(packing, shape) if packing and operand.packed else math.prod(shape)
+    def weight_bytes(weight: Weight) -> int:
+        operand = plan.operand(weight)
+        elements = packed_elements(packing, weight.shape) if packing and operand.packed else math.prod(weight.shape)
         return elements * operand.dtype.itemsize
 
-    def of(stages: list[AnyStage]) -> Footprint:
-        held = {weight: stage for stage in stages for weight in stage.declared}
-        slots = (config._pages + 1) * config.pa_block_size
-        kv = slots * sum(_kv_bytes_a_token(stage, config) for stage in stages)
-        return Footprint(sum(itertools.starmap(weight_bytes, held.items())), kv)
+    def of(own: Plan) -> Footprint:
+        kv = (config._pages + 1) * sum(_page_bytes(own, stage) for stage in own.stages)
+        return Footprint(sum(map(weight_bytes, own.weights)), kv)
 
-    return max(map(of, stages_by_rank(plan.decoder, config.pp_degree)), key=lambda own: own.total)
+    firsts = range(0, config.world_size, config._stage_ranks)
+    return max((of(replace(plan, rank=rank)) for rank in firsts), key=lambda own: own.total)
 
 
-def _kv_bytes_a_token(stage: AnyStage, config: NeuronConfig) -> int:
+def _page_bytes(plan: Plan, stage: AnyStage) -> int:
     if not isinstance(stage.layer, Block):
         return 0
-    attention = stage.layer.attention
-    return 2 * Heads.of(attention, config.tp_degree).kv * attention.head_size * config.torch_dtype.itemsize
+    page = Operand(stage.layer.attention.state, plan.config.torch_dtype).sized(
+        {"pages": 1, "page_slots": plan.page_slots}
+    )
+    return math.prod(page.sizes) * page.dtype.itemsize
 
 
 def _ranks_a_chip(config: NeuronConfig) -> int:
@@ -114,8 +115,9 @@ def suggest_degrees(plan: Plan, among: list[Instance]) -> tuple[dict[str, int], 
     pairs = itertools.product(CHIPS[str(config.target)].tp_degrees, stages)
     for tp_degree, pp_degree in sorted(pairs, key=lambda pair: (math.prod(pair), pair[1])):
         degrees = dict(zip(DEGREES, (tp_degree, pp_degree, 1), strict=True))
+        other = config.model_copy(update=degrees | {"num_cores_per_group": 1})  # flash decoding may not suit them
         if least <= tp_degree * pp_degree <= most and (
-            instance := smallest_instance(replace(plan, config=config.model_copy(update=degrees)), among)
+            instance := smallest_instance(replace(plan, config=other), among)
         ):
             return degrees, instance
     return None
@@ -151,13 +153,13 @@ def _pass_seconds(plan: Plan, rows: float, tokens: int, earlier: int) -> float:
 
 def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple[float, float]]:
     """A rank's arithmetic and bytes read, through all pipeline stages."""
-    config, decoder = plan.config, plan.decoder
+    decoder = plan.own
     for stage in decoder.stages[1:]:
         layer = stage.layer
         # Only the last tokens reach the head, or the last block's MLP.
         late = stage.declared if stage is decoder.head else _mlp_of(stage) if stage is decoder.blocks[-1] else []
         for weight in stage.declared:
-            used = float(math.prod(shape_on_rank(weight, stage, config)))
+            used = float(math.prod(weight.shape))
             if weight.stacked and isinstance(layer, Block) and isinstance(layer.mlp, Mixture):
                 used *= layer.mlp.router.top_k / layer.mlp.router.experts  # at best, all tokens choose alike
             count = rows * (1 if weight in late else tokens) * weight.is_matrix
@@ -166,8 +168,11 @@ def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple
             attention, ends = layer.attention, torch.arange(earlier + 1, earlier + tokens + 1, device="cpu")
             seen = (ends - 1) % attention.chunk + 1 if attention.chunk else ends
             seen = seen.clamp(max=attention.window) if attention.window else seen
-            width = Heads.of(attention, config.tp_degree).queries * attention.head_size
-            yield 4 * rows * int(seen.sum()) * width, rows * int(seen[-1]) * _kv_bytes_a_token(stage, config)
+            width = attention.heads * attention.head_size
+            yield (
+                4 * rows * int(seen.sum()) * width,
+                rows * int(seen[-1]) * _page_bytes(plan, stage) / plan.config.pa_block_size,
+            )
 
 
 def _mlp_of(stage: AnyStage) -> list[Weight]:

@@ -13,10 +13,15 @@ from .plan import Plan
 
 
 class CheckedTensors:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._files = plan, plan.source.open_tensors()
+    def __init__(self, plan: Plan, only_own: bool = False) -> None:
+        """With `only_own`, an artifact's files for other pipeline stages are left alone."""
+        by_stage, stages = plan.decoder.stored_by_stage(), None
+        if only_own and plan.source.manifest and plan.config.pp_degree > 1:
+            held = {part for weight in plan.weights for part in weight.parts}
+            stages = by_stage = {name: parts for name, parts in by_stage.items() if held.intersection(parts)}
+        self._plan, self._files = plan, plan.source.open_tensors(stages)
         layouts = [Layout()] if plan.source.manifest else plan.decoder.layouts
-        candidates = [layout.locate(plan.decoder.stored()) for layout in layouts]
+        candidates = [layout.locate(part for parts in by_stage.values() for part in parts) for layout in layouts]
         self._origins = max(candidates, key=lambda origins: sum(bool(self._names(own)) for own in origins.values()))
         needed = [origin for part, origin in self._origins.items() if not part.optional]
         others = self._files.headers.keys() - {name for origin in self._origins.values() for name in origin.names}

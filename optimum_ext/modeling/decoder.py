@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Generic, TypeVar
 
@@ -11,15 +11,15 @@ from torch.utils._pytree import tree_leaves
 from ..ops.graph import Weights
 from .counterpart import Counterpart
 from .hyperparameters import Hyperparameters
-from .layers.block import Block, CappedBlock
+from .layers.block import Block, CappedBlock, Rejoin, Scatter
 from .layers.ends import Embedding, Head, SamplingHead
 from .layers.experts import Mixture, Router
 from .layers.norm import Norm
 from .layers.positions import Positions
 from .layout import STACKED_EXPERTS, Layout
-from .weights import Stored, Weight
+from .weights import Group, Stored, Weight
 
-Layer = TypeVar("Layer", Embedding, Block, CappedBlock, Head, SamplingHead)
+Layer = TypeVar("Layer", Embedding, Block, CappedBlock, Scatter, Rejoin, Head, SamplingHead)
 
 # Older transformers saved these, though they follow from the config.
 _DERIVED_BUFFERS = ("*.rotary_emb.inv_freq", "*.rotary_emb.*_cached", "*.causal_mask")
@@ -35,10 +35,23 @@ class Stage(Generic[Layer]):
 
     @property
     def declared(self) -> list[Weight]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Weight)]
+
+    @property
+    def leaves(self) -> list[Weight | Group]:
+        """What its graph takes before its inputs."""
         return tree_leaves(self.weights)
 
 
-AnyStage = Stage[Embedding] | Stage[Block] | Stage[CappedBlock] | Stage[Head] | Stage[SamplingHead]
+AnyStage = (
+    Stage[Embedding]
+    | Stage[Block]
+    | Stage[CappedBlock]
+    | Stage[Scatter]
+    | Stage[Rejoin]
+    | Stage[Head]
+    | Stage[SamplingHead]
+)
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,18 @@ class Decoder:
             return {}
         share, stages = float(self.expert_share(capacity_factor)), {i: self.blocks[i] for i in self.routers}
         return {i: Stage(s.name, CappedBlock(s.layer, share), s.weights) for i, s in stages.items()}
+
+    def by_position(self) -> "Decoder":
+        """As it encodes prompts under sequence parallelism. The last block keeps few tokens, so it takes them all."""
+        *early, last = self.blocks
+        return replace(self, blocks=(*(replace(s, layer=replace(s.layer, by_position=True)) for s in early), last))
+
+    @property
+    def around_positions(self) -> tuple[Stage[Scatter], Stage[Rejoin]]:
+        """What comes before the blocks that are split by position, and after them."""
+        block = self.blocks[0].layer
+        sizes, group = (block.attention.hidden, block.ranks), {"group": Group(block.ranks.count)}
+        return Stage("scatter", Scatter(*sizes), group), Stage("rejoin", Rejoin(*sizes), group)
 
     def stored_by_stage(self) -> dict[str, list[Stored]]:
         """Each stored tensor once, under the first stage that takes it."""

@@ -31,6 +31,11 @@ def register_architecture(model_type: str) -> Callable[[SomeBuild], SomeBuild]:
     return register
 
 
+def registered_in(model_type: str) -> str | None:
+    """The module that another process must import to have the same architecture."""
+    return getattr(_REGISTERED.get(model_type), "__module__", None)
+
+
 def build_decoder(config: Hyperparameters) -> Decoder:
     build = _find(config)
     if "quantization_config" in config:

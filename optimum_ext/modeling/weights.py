@@ -24,15 +24,57 @@ class Weight:
     stacked: bool = False
 
     @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of its parts."""
+        return [part.shape for part in self.parts]
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        if self.stacked:
-            return (len(self.parts), *self.parts[0].shape)
-        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
+        shapes = self.shapes
+        return (len(shapes), *shapes[0]) if self.stacked else (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     @property
     def is_matrix(self) -> bool:
         """Whether only the linear ops read it, so that a back end may pack it."""
         return len(self.parts[0].axes) == 2 and "hidden" in self.parts[0].axes
+
+
+@dataclass(frozen=True)
+class Take:
+    """What a rank holds of an axis: from `start` to `stop`, and then zeros up to `size`."""
+
+    start: int
+    stop: int
+    size: int
+
+    @classmethod
+    def share(cls, count: int, parts: int, index: int) -> "Take":
+        size = -(-count // parts)
+        return cls(min(index * size, count), min((index + 1) * size, count), size)
+
+    def times(self, unit: int) -> "Take":
+        return Take(self.start * unit, self.stop * unit, self.size * unit)
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Cut(Weight):
+    """A rank's slice of a weight."""
+
+    takes: tuple[tuple[Take, ...], ...] = ()  # for each part and axis
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(take.size for take in takes) for takes in self.takes]
+
+
+@dataclass(frozen=True)
+class Group:
+    """In a weight's place: the group of so many consecutive ranks that this one is in."""
+
+    size: int
 
 
 def declare(

@@ -4,7 +4,8 @@ Each is a `torch.library` op whose body is its portable form: plain torch on sta
 what executes. Under `torch.export` the op stays one node, which a back end may bind to a tuned kernel.
 """
 
-from .attention import Rows, paged_attention, write_kv
+from .attention import Rows, paged_attention, partial_attention, write_kv
+from .collectives import all_gather, all_reduce, reduce_scatter
 from .experts import admit, routed_experts
 from .linear import embed, project, swiglu
 from .sampling import draw_tokens
@@ -12,10 +13,14 @@ from .sampling import draw_tokens
 __all__ = [
     "Rows",
     "admit",
+    "all_gather",
+    "all_reduce",
     "draw_tokens",
     "embed",
     "paged_attention",
+    "partial_attention",
     "project",
+    "reduce_scatter",
     "routed_experts",
     "swiglu",
     "write_kv",

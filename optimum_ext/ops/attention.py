@@ -55,12 +55,8 @@ def paged_attention(
     """
     rows, (_, _, kv_heads, _, size) = offset.shape[0], kv.shape
     stride, reach = queries.shape[0] // rows, min(window or chunk, chunk or window)
-    index = torch.arange(stride, dtype=torch.int32, device=kv.device)
-    # Padding stands where its row's last token does, so that it has something to see in any window.
-    positions, end = start[:, None] + index.minimum((length[:, None] - 1).clamp(min=0)), start + length
-    earliest = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
-    if chunk:
-        earliest = earliest.maximum(positions - positions % chunk)
+    index, end = torch.arange(stride, dtype=torch.int32, device=kv.device), start + length
+    positions, earliest = _sight(index, length, start, window, chunk)
     grouped = queries.view(rows, stride, kv_heads, -1, size).permute(0, 2, 3, 1, 4) * scale
     pieces = []
     for first in range(0, stride, _QUERIES_AT_ONCE):
@@ -78,6 +74,61 @@ def paged_attention(
         pieces.append((weights.flatten(2, 3) @ values).view(piece.shape))
     attended = torch.cat(pieces, dim=3).permute(0, 3, 1, 2, 4).flatten(2)
     return torch.where((index < length[:, None])[:, :, None], attended, 0.0).flatten(0, 1)
+
+
+@op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * (queries.shape[2] + 1))))
+def partial_attention(
+    queries: Tensor,
+    kv: Tensor,
+    offset: Tensor,
+    length: Tensor,
+    start: Tensor,
+    page_table: Tensor,
+    slopes: Tensor | None,
+    scale: float,
+    window: int,
+    chunk: int,
+    group: Tensor,
+    ranks: int,
+) -> Tensor:
+    """`paged_attention` over one rank's positions. Position p is rank p % ranks's, and its pool holds it at p // ranks.
+
+    queries[tokens, heads, head size] -> [tokens, heads * (head size + 1)]
+
+    After a head's values comes the log of its softmax's denominator, by which the ranks' results are weighed. It is
+    very low where a token sees none of this rank's positions. Padding gives zeros.
+    """
+    rows, (_, _, kv_heads, _, size), rank = offset.shape[0], kv.shape, group[:1]
+    stride = queries.shape[0] // rows
+    index = torch.arange(stride, dtype=torch.int32, device=kv.device)
+    positions, earliest = _sight(index, length, start, window, chunk)
+    bounds = (quotient(position + ranks - 1 - rank, ranks) for position in (earliest[:, 0], start + length))
+    keys, values, place = gather_pages(kv, page_table, next(bounds), next(bounds), None)
+    key_position = (place * ranks + rank)[:, None]
+    grouped = queries.view(rows, stride, kv_heads, -1, size).permute(0, 2, 3, 1, 4) * scale
+    pieces = []
+    for first in range(0, stride, _QUERIES_AT_ONCE):
+        own = slice(first, first + _QUERIES_AT_ONCE)
+        piece, behind = grouped[:, :, :, own], (positions[:, own, None] - key_position)[:, None, None]
+        visible = (behind >= 0) & (key_position >= earliest[:, own, None])[:, None, None]
+        scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
+        if slopes is not None:
+            scores = scores - slopes.view(kv_heads, -1, 1, 1) * behind
+        scores = torch.where(visible, scores, _MASKED)
+        peak = scores.amax(-1, keepdim=True)
+        weights = torch.where(visible, (scores - peak).exp(), 0.0)
+        total = weights.sum(-1, keepdim=True).clamp(min=1)
+        pieces.append(torch.cat(((weights.flatten(2, 3) @ values).view(piece.shape) / total, peak + total.log()), -1))
+    attended = torch.cat(pieces, dim=3).permute(0, 3, 1, 2, 4).flatten(2)
+    return torch.where((index < length[:, None])[:, :, None], attended, 0.0).flatten(0, 1)
+
+
+def _sight(index: Tensor, length: Tensor, start: Tensor, window: int, chunk: int) -> tuple[Tensor, Tensor]:
+    """Each token's position, and the earliest that it sees, [rows, stride]."""
+    # Padding stands where its row's last token does, so that it has something to see in any window.
+    positions = start[:, None] + index.minimum((length[:, None] - 1).clamp(min=0))
+    earliest = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
+    return positions, earliest.maximum(positions - positions % chunk) if chunk else earliest
 
 
 def gather_pages(kv: Tensor, page_table: Tensor, first: Tensor, end: Tensor, span: int | None) -> tuple[Tensor, ...]:

@@ -58,19 +58,56 @@ def draw_tokens(
     log-probability for as many of the best logits as were asked for. -1 asks for none, not even the token's. What
     wasn't asked for is 0. If the best score is NaN, the token is some valid id.
     """
-    vocabulary = logits.shape[1]
-    temperature, top_k, top_p, min_p, repetition, presence, frequency = settings[:, :, None].unbind(1)
-    back = torch.arange(history.shape[1], dtype=torch.int32, device=logits.device)
+    draws = Draws(settings, counts, history, biased, biases, noise)
+    best, ids = penalised(logits, draws).topk(most)
+    token, logprobs = _race(best, ids.int(), draws, logits.shape[1]), logits.log_softmax(1)
+    return _report(token, best, logprobs.gather(1, token.long()), *logprobs.topk(most), draws)
+
+
+def draw_from_slices(
+    logits: Tensor, draws: Draws, most: int, first: Tensor, vocabulary: int, join: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`draw_tokens` on ranks that each hold a slice of the logits, from token `first`. They share only their best.
+
+    `join` puts the ranks' [rows, n] side by side.
+    """
+    width = logits.shape[1]
+    count, peak = min(most, width), logits.amax(1, keepdim=True)
+    (scores, scored), (values, valued) = penalised(logits, draws, first).topk(count), logits.topk(count)
+    ids = [(own.int() + first).float() for own in (scored, valued)]
+    offered = (scores, values, *ids, logits.gather(1, scored), peak, (logits - peak).exp().sum(1, keepdim=True))
+    joined = join(torch.cat(offered, dim=1)).unflatten(1, (-1, 5 * count + 2))
+    scores, values, scored, valued, plain, peak, total = (
+        own.flatten(1) for own in joined.split([count] * 5 + [1, 1], 2)
+    )
+    top = peak.amax(1, keepdim=True)
+    normaliser = top + (total * (peak - top).exp()).sum(1, keepdim=True).log()
+    (best, at), (values, ranked) = scores.topk(most), values.topk(most)
+    token = _race(best, scored.gather(1, at).int().clamp(max=vocabulary - 1), draws, vocabulary)
+    own = torch.where(scored.int() == token, plain, 0.0).sum(1, keepdim=True)
+    return _report(token, best, own - normaliser, values - normaliser, valued.gather(1, ranked), draws)
+
+
+def penalised(logits: Tensor, draws: Draws, first: Tensor | int | None = None) -> Tensor:
+    """With the penalties and biases. If `first` is given, the logits are a slice that begins with that token."""
+    repetition, presence, frequency = draws.settings[:, 4:, None].unbind(1)
+    back = torch.arange(draws.history.shape[1], dtype=torch.int32, device=logits.device)
 
     def spread(ids: Tensor, values: Tensor) -> Tensor:
+        if first is not None:
+            own = (ids - first).clamp(0, logits.shape[1] - 1)
+            ids, values = own, torch.where(own == ids - first, values.float(), 0.0)
         return torch.zeros_like(logits).scatter_add(1, ids.long(), values.float())
 
-    seen, times = (spread(history, back < counts[:, column, None]) for column in (0, 1))
+    seen, times = (spread(draws.history, back < draws.counts[:, column, None]) for column in (0, 1))
     scores = torch.where(seen > 0, torch.where(logits < 0, logits * repetition, logits / repetition), logits)
-    scores = scores - torch.where(times > 0, presence + frequency * times, 0.0) + spread(biased, biases)
+    return scores - torch.where(times > 0, presence + frequency * times, 0.0) + spread(draws.biased, draws.biases)
 
-    best, ids = scores.topk(most)
-    ids, top, rank = ids.int(), best[:, :1], torch.arange(most, dtype=torch.int32, device=logits.device)
+
+def _race(best: Tensor, ids: Tensor, draws: Draws, vocabulary: int) -> Tensor:
+    """The best scores in order and their ids, [rows, most] -> the token, [rows, 1]"""
+    (temperature, top_k, top_p, min_p), noise, most = draws.settings[:, :4, None].unbind(1), draws.noise, best.shape[1]
+    top, rank = best[:, :1], torch.arange(most, dtype=torch.int32, device=best.device)
     weights = ((best - top) / torch.where(temperature > 0, temperature, 1.0)).exp()
     weights = torch.where(best >= _least(best, rank < top_k), weights, 0.0)
     before = weights @ weights.new_ones(most, most).triu(1)
@@ -82,13 +119,13 @@ def draw_tokens(
     won = lane == (lane_weights * noise[:, :LANES]).topk(1).indices.int()
     finish = torch.where(won, weights * noise.gather(1, (LANES + quotient(ids, LANES)).long()), -1.0)
     standing = torch.where((temperature > 0) & (top - top == 0), finish, best)
-    token = torch.where(standing == standing.amax(1, keepdim=True), ids, vocabulary - 1).amin(1, keepdim=True)
+    return torch.where(standing == standing.amax(1, keepdim=True), ids, vocabulary - 1).amin(1, keepdim=True)
 
-    logprobs, wanted = logits.log_softmax(1), counts[:, 2, None]
-    own = torch.where(wanted >= 0, logprobs.gather(1, token.long()), 0.0)
-    values, ranked = logprobs.topk(most)
+
+def _report(token: Tensor, best: Tensor, logprob: Tensor, values: Tensor, ranked: Tensor, draws: Draws) -> Tensor:
+    wanted, rank = draws.counts[:, 2, None], torch.arange(best.shape[1], dtype=torch.int32, device=best.device)
     pairs = torch.where((rank < wanted)[:, :, None], torch.stack((ranked.float(), values), dim=2), 0.0)
-    return torch.cat((token.float(), top, own, pairs.flatten(1)), dim=1)
+    return torch.cat((token.float(), best[:, :1], torch.where(wanted >= 0, logprob, 0.0), pairs.flatten(1)), dim=1)
 
 
 def _least(best: Tensor, kept: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""How a model is split over ranks."""
+"""How a model is split over ranks, and how they reach each other."""

@@ -27,10 +27,10 @@ def fits_static_graph(draws: Sequence[Draw]) -> bool:
 
 
 def sample_together(
-    kernel: HostKernel, logits: NDArray[np.float32], rows: Sequence[tuple[int, Draw, Sequence[int]]]
+    kernel: HostKernel, logits: NDArray[np.float32], rows: Sequence[tuple[int, Draw, Sequence[int]]], vocabulary: int
 ) -> list[Outcome]:
     """As `sample` of each: where its logits begin, its draw and its drafts."""
-    vocabulary, draws = logits.shape[1], []
+    draws: list[Draw] = []
     places: list[int] = []
     for first, draw, drafts in rows:
         places += range(first, first + 1 + len(drafts))

@@ -1,4 +1,4 @@
-"""Running steps in this process: the embedding, a loop over the blocks, and the head."""
+"""Running steps in this process, which has the whole model or one rank's part."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,10 +11,13 @@ from ..engine.executor import Limits, Row, Want
 from ..engine.timeline import Timeline
 from ..export.plan import Plan
 from ..modeling.decoder import AnyStage
+from ..parallel.links import Links
 from .batches import Batch, Buckets, Call, Shape, build_batch, build_capacities, packed_calls
 from .draws import build_draws
 from .kv import allocate_pools, page_of, read_sequence
 from .launched import Called, LaunchedStep
+from .slices import Slices
+from .stages import Stages, Tap
 from .transfer import HostCopy, to_device
 from .weights import PlacedWeights
 
@@ -34,15 +37,11 @@ def limits_of(plan: Plan) -> Limits:
         vocabulary=plan.decoder.embedding.layer.vocabulary,
         prefix_caching=config.is_prefix_caching,
         max_topk=config.max_topk if config.on_device_sampling else None,
-        overlap=config.async_mode,
+        overlap=config.async_mode and config.pp_degree == 1,
+        stages=config.pp_degree,
         reencode_beyond=plan.decoder.long_beyond,
         prompts_apart=config.capacity_factor is not None,
     )
-
-
-# Sees each stage's output, [tokens, hidden], with the call's rows and their offsets, and may change it in place.
-# The embedding is stage 0. The last block gives only the tokens in the batch's `logit_index`.
-Tap = Callable[[int, Tensor, Sequence[Row], Batch], None]
 
 
 class LocalExecutor:
@@ -56,30 +55,34 @@ class LocalExecutor:
         limits: Limits,
         timeline: Timeline,
         tap: Tap | None = None,
+        links: Links | None = None,
     ) -> None:
         decoder, config = plan.decoder, plan.config
-        self._device, self._limits, self._timeline, self._tap = backend.device, limits, timeline, tap
-        self._host_sampler = backend.host_sampler
+        self._device, self._limits, self._timeline = backend.device, limits, timeline
+        self._host_sampler, self._slices = backend.host_sampler, Slices.of(plan, links, backend.device)
         self._calls = Buckets.of(config).calls if backend.static_shapes else packed_calls
 
         def bind(stage: AnyStage) -> Callable[..., Any]:
             return backend.bind(plan.graph(stage), weights.of(stage))
 
-        self._embedding, *self._blocks, self._head = map(bind, decoder.stages)
-        self._sampling_head = bind(plan.sampling_head) if plan.sampling_head else None
+        self.kv = allocate_pools(plan, limits, backend.device)
+        self._stages, place = Stages(plan, bind, weights, self.kv, tap, links), plan.place
+        # A stage's other ranks would only get the same logits again, unless they need the tokens before the host does.
+        has_head = place.is_last and (place.index == 0 or self._slices is not None or limits.overlap)
+        self._head = bind(plan.own.head) if has_head else None
+        self._sampling_head = bind(plan.sampling_head) if has_head and plan.sampling_head else None
         # What the sampling head gives. The rest takes the plain one.
-        self._sampled = {Want.NOTHING, Want.TOKEN, Want.TOKEN_AND_LOGITS, *[Want.LAST_LOGITS] * config.output_logits}
-        self._capped = {index: bind(stage) for index, stage in decoder.capped_blocks(config.capacity_factor).items()}
+        sampled = {Want.NOTHING, Want.TOKEN, Want.TOKEN_AND_LOGITS, *[Want.LAST_LOGITS] * config.output_logits}
+        self._sampled = sampled if config.on_device_sampling else set()
         self._capacity = decoder.expert_capacity(config.capacity_factor) if config.capacity_factor else None
         self._assignments_a_token = decoder.assignments_a_token
-        self._schemes = [stage.layer.attention.positions for stage in decoder.blocks]
-        self._distinct_schemes = decoder.schemes
-        self.kv = allocate_pools(plan, limits, backend.device)
 
     @torch.inference_mode()
     def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
         limits, span = self._limits, self._timeline.span
-        step = LaunchedStep(rows, limits.vocabulary, self._assignments_a_token, self._timeline, self._host_sampler)
+        step = LaunchedStep(
+            rows, limits.vocabulary, self._assignments_a_token, self._timeline, self._host_sampler, self._slices
+        )
         for members, shape, samples in self._split(rows):
             own = [rows[index] for index in members]
             with span("inputs"):
@@ -88,7 +91,9 @@ class LocalExecutor:
                     self._fill_blanks(own, batch, after)
                 caps = self._caps(own, batch)
             with span("blocks", rows=len(own), tokens=len(batch.tokens)):
-                hidden = self._forward(own, batch, caps)
+                hidden = self._stages.forward(own, batch, caps)
+            if self._head is None:
+                continue
             step.calls.append(call := Called(members, batch.logit_ranges))
             call.dropped = HostCopy(caps[1]) if caps else None
             if any(row.want is not Want.NOTHING for row in own):
@@ -103,13 +108,13 @@ class LocalExecutor:
     @torch.inference_mode()
     def write_kv(self, kv: Sequence[Tensor], index: int, page: int) -> None:
         for pool, sequence in zip(self.kv, kv, strict=True):
-            pool[page] = page_of(sequence, index, self._limits.page_size)
+            pool[page] = page_of(sequence, index, pool.shape[3])
 
     def _split(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Shape | None, bool]]:
         """The calls, and whether each ends in the sampling head."""
         groups: dict[bool, list[int]] = {}
         for index, row in enumerate(rows):
-            groups.setdefault(self._sampling_head is not None and row.want in self._sampled, []).append(index)
+            groups.setdefault(row.want in self._sampled, []).append(index)
         for samples, group in groups.items():
             calls: Iterator[Call] = self._calls([rows[index] for index in group])
             for members, shape in calls:
@@ -128,25 +133,8 @@ class LocalExecutor:
         capacities = build_capacities(rows, len(batch.rows.length), self._capacity)
         return to_device(capacities, self._device), torch.zeros_like(batch.rows.length)
 
-    def _forward(self, rows: Sequence[Row], batch: Batch, caps: tuple[Tensor, ...]) -> Tensor:
-        """-> [wanted, hidden]"""
-        tables = {scheme: scheme.table(batch.positions, batch.regimes) for scheme in self._distinct_schemes}
-        keeps = [batch.every_token] * (len(self._blocks) - 1) + [batch.logit_index]
-        hidden = self._embedding(batch.tokens, batch.positions)
-        if self._tap:
-            self._tap(0, hidden, rows, batch)
-        for index, (block, kv, scheme, keep) in enumerate(
-            zip(self._blocks, self.kv, self._schemes, keeps, strict=True)
-        ):
-            if caps and index in self._capped:
-                hidden = self._capped[index](hidden, kv, tables[scheme], keep, *batch.rows, *caps)
-            else:
-                hidden = block(hidden, kv, tables[scheme], keep, *batch.rows)
-            if self._tap:
-                self._tap(index + 1, hidden, rows, batch)
-        return hidden
-
     def _score(self, hidden: Tensor) -> Tensor:
+        assert self._head is not None
         with self._timeline.span("head"):
             return self._head(hidden)
 

@@ -17,7 +17,7 @@ from ..export.writing import write_artifact
 from ..validation.comparison import Report
 from ..validation.finding import reference_for_export
 from .companions import Companions
-from .loaded import Loaded
+from .ranks.spread import Loading
 from .verification import Verifier
 
 
@@ -35,20 +35,25 @@ def export_artifact(
     """Only validation holds the model, once the reference has gone. Whatever is quick to refuse is refused first."""
     check_runnable(plan, must_run=False, defer_compile=defer_compile)
     check_neuron_fit(plan)
-    destination, source = check_destination(folder, overwrite, plan.weight_bytes), plan.source
-    source.check_json()
-    tensors = CheckedTensors(plan)
-    backend = compile_plan(plan, defer_compile)
-    report, reference, kept = None, None, source.kept_reference()
-    if validate:
-        reference, kept = reference_for_export(plan, Companions(source, plan.config.torch_dtype).working_tokenizer())
-    if reference and plan.weight_bytes > (memory := available_memory()):
-        warnings.warn(
-            f"The export is not validated: its weights take {plan.weight_bytes / 1e9:,.1f} GB, and "
-            f"{memory / 1e9:,.1f} GB of memory is free. Run verify where it fits.",
-            stacklevel=2,
-        )
-    elif reference:
-        report = Verifier(Loaded.place(plan, backend, tensors)).validate(reference)
+    source, report = plan.source, None
+    with Loading(plan, defer_compile, is_needed=validate) as loading:
+        destination = check_destination(folder, overwrite, plan.weight_bytes)
+        source.check_json()
+        tensors = CheckedTensors(plan)
+        backend = compile_plan(plan, defer_compile)
+        reference, kept = None, source.kept_reference()
+        if validate:
+            reference, kept = reference_for_export(
+                plan, Companions(source, plan.config.torch_dtype).working_tokenizer()
+            )
+        needed = loading.plan.own_bytes * loading.plan.config.local_ranks_size
+        if reference and needed > (memory := available_memory()):
+            warnings.warn(
+                f"The export is not validated: its weights take {needed / 1e9:,.1f} GB, and "
+                f"{memory / 1e9:,.1f} GB of memory is free. Run verify where it fits.",
+                stacklevel=2,
+            )
+        elif reference:
+            report = Verifier(loading.place(backend, tensors)).validate(reference)
     manifest = write_artifact(plan, backend, tensors.read, source.small_files, kept, destination, overwrite)
     return Exported(destination, manifest, backend, report)

@@ -14,8 +14,11 @@ from ..ops.graph import Operand
 
 
 def allocate_pools(plan: Plan, limits: Limits, device: torch.device) -> list[Tensor]:
-    sizes, dtype = {"pages": limits.pages + 1, "page_size": limits.page_size}, plan.config.torch_dtype
-    shapes = [Operand(stage.layer.attention.state, dtype).sized(sizes).sizes for stage in plan.decoder.blocks]
+    sizes, dtype = (
+        {"pages": limits.pages + 1, "page_slots": limits.page_size // plan.config.num_cores_per_group},
+        plan.config.torch_dtype,
+    )
+    shapes = [Operand(plan.own.blocks[index].layer.attention.state, dtype).sized(sizes).sizes for index in plan.layers]
     try:
         return [_empty(shape, dtype, device) for shape in shapes]
     except (OSError, OverflowError, RuntimeError) as cause:

@@ -14,6 +14,7 @@ from ..engine.timeline import Timeline
 from ..ops.sampling import TOKEN, HostKernel
 from .draws import read_draw, sample_together
 from .sampler import is_greedy, sample
+from .slices import Slices
 from .transfer import HostCopy, to_device
 
 _NOTHING = Outcome()
@@ -38,6 +39,7 @@ class LaunchedStep:
     assignments_a_token: int
     timeline: Timeline
     kernel: HostKernel | None
+    slices: Slices | None = None  # if the logits are this rank's slice of the vocabulary
     calls: list[Called] = field(default_factory=list)
 
     def tokens_of(self, indices: Sequence[int]) -> Tensor:
@@ -72,12 +74,15 @@ class LaunchedStep:
         rows = [self.rows[index] for index in call.members]
         drawing = {at: row for at, row in enumerate(rows) if row.want in (Want.TOKEN, Want.TOKEN_AND_LOGITS)}
         drawn: dict[int, Outcome] = {}
+        slices = self.slices
+        if slices and logits is not None and any(row.want not in (Want.NOTHING, Want.TOKEN) for row in rows):
+            logits, slices = slices.whole(logits), None
         if draws is not None:
             results = draws.numpy()
             for at, row in drawing.items():
                 drawn[at] = read_draw(results[call.ranges[at].start], row.draw, row.end, self.vocabulary)
         elif logits is not None:
-            drawn = self._sample(logits.numpy(), drawing, call.ranges)
+            drawn = self._sample(logits.numpy(), drawing, call.ranges, slices)
         outcomes = [drawn.get(at, _NOTHING) for at in range(len(rows))]
         for at, row in enumerate(rows):
             if logits is not None and row.want not in (Want.NOTHING, Want.TOKEN):
@@ -86,15 +91,19 @@ class LaunchedStep:
                 outcomes[at] = outcomes[at]._replace(logits=own, is_nan=is_nan)
         return outcomes
 
-    def _sample(self, logits: NDArray[np.float32], rows: dict[int, Row], ranges: list[slice]) -> dict[int, Outcome]:
+    def _sample(
+        self, logits: NDArray[np.float32], rows: dict[int, Row], ranges: list[slice], slices: Slices | None
+    ) -> dict[int, Outcome]:
         """A greedy row is done before its inputs for a kernel would be."""
-        drawn, together = {}, {}
+        drawn, together, kernel = {}, {}, slices.draw if slices else self.kernel
         for at, row in rows.items():
             drafts = row.tokens[len(row.tokens) - row.drafts :]
-            if self.kernel and not is_greedy(row.draw.params):
+            if slices or (kernel and not is_greedy(row.draw.params)):
                 together[at] = ranges[at].start, row.draw, drafts
             else:
                 drawn[at] = sample(logits[ranges[at]], row.draw, drafts)
-        if self.kernel and together:
-            drawn |= zip(together, sample_together(self.kernel, logits, list(together.values())), strict=True)
+        if kernel and together:
+            drawn |= zip(
+                together, sample_together(kernel, logits, list(together.values()), self.vocabulary), strict=True
+            )
         return drawn

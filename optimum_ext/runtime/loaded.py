@@ -1,44 +1,73 @@
 """A model whose graphs are ready and whose weights are in memory."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
+
+from typing_extensions import Self
 
 from ..backends.backend import Backend
 from ..backends.neuron.backend import NeuronBackend
 from ..backends.neuron.session import Session
 from ..engine.core import Core
-from ..engine.executor import Limits
+from ..engine.executor import Executor, Limits
 from ..engine.timeline import Timeline
 from ..export.neuron import has_device
 from ..export.plan import Plan
 from ..export.tensors import CheckedTensors
-from .executor import LocalExecutor, Tap, limits_of
+from ..parallel.links import Links
+from .executor import LocalExecutor, limits_of
 from .program_executor import ProgramExecutor
-from .weights import PlacedWeights
+from .stages import Tap
+from .weights import PlacedWeights, StoredWeights
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """In this process: all of a model, or one rank's part."""
+
     plan: Plan
     backend: Backend
-    weights: PlacedWeights
+    weights: StoredWeights
     session: Session | None = None  # if it is on a Neuron device
+    links: Links | None = None  # if it is a part
 
     @classmethod
-    def place(cls, plan: Plan, backend: Backend, tensors: CheckedTensors) -> "Loaded":
-        weights = PlacedWeights(plan, backend, tensors)
-        if isinstance(backend, NeuronBackend) and backend.is_compiled and has_device(plan):
-            return cls(plan, backend, weights, backend.start(weights.hand_over(tensors)))
-        return cls(plan, backend, weights)
+    def place(cls, plan: Plan, backend: Backend, tensors: CheckedTensors, links: Links | None = None) -> "Loaded":
+        weights = PlacedWeights(plan, backend, tensors, links)
+        if isinstance(backend, NeuronBackend) and starts_on_neuron(plan, backend):
+            return cls(plan, backend, weights, backend.start(weights.hand_over(tensors)), links)
+        return cls(plan, backend, weights, None, links)
 
-    def with_settings(self, **settings: Any) -> "Loaded":
+    @property
+    def is_on_neuron(self) -> bool:
+        return self.session is not None
+
+    def borrowed(self) -> AbstractContextManager[None]:
+        """On Neuron, the one KV pool, for a check's own pages."""
+        assert self.session is not None
+        return self.session.borrowed()
+
+    def with_settings(self, **settings: Any) -> Self:
         """On the same graphs, so only for settings that switch something off."""
         return replace(self, plan=replace(self.plan, config=self.plan.config.model_copy(update=settings)))
 
     def new_core(self, limits: Limits | None = None, tap: Tap | None = None) -> Core:
         """With a KV pool of its own. But a Neuron device has one, for one core at a time, and its programs no tap."""
         limits, timeline = limits or limits_of(self.plan), Timeline()
-        if self.session is None:
-            return Core(LocalExecutor(self.plan, self.backend, self.weights, limits, timeline, tap), limits, timeline)
-        limits = replace(limits, pages=min(limits.pages, self.plan.config._pages))
-        return Core(ProgramExecutor(self.plan, self.session, limits, timeline), limits, timeline)
+        if self.is_on_neuron:
+            limits, tap = replace(limits, pages=min(limits.pages, self.plan.config._pages)), None
+        return Core(self.new_executor(limits, timeline, tap), limits, timeline)
+
+    def new_executor(self, limits: Limits, timeline: Timeline, tap: Tap | None) -> Executor:
+        if self.session is not None:
+            return ProgramExecutor(self.plan, self.session, limits, timeline)
+        assert isinstance(self.weights, PlacedWeights)
+        return LocalExecutor(self.plan, self.backend, self.weights, limits, timeline, tap, self.links)
+
+    def close(self) -> None:
+        """What one process holds goes with the last reference to it."""
+
+
+def starts_on_neuron(plan: Plan, backend: Backend) -> bool:
+    return isinstance(backend, NeuronBackend) and backend.is_compiled and has_device(plan)

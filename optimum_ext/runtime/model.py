@@ -21,6 +21,7 @@ from ..engine.request import Drafter
 from ..errors import DeviceError, InputError, UnsupportedSettingError
 from ..export.compilation import check_runnable, compile_plan
 from ..export.plan import Plan, make_plan
+from ..export.sizing import check_neuron_fit
 from ..export.tensors import CheckedTensors
 from ..export.writing import write_artifact
 from ..validation.comparison import Report
@@ -34,6 +35,7 @@ from .generation_options import GenerationOptions, engine_defaults, merge_option
 from .inputs import PaddedBatch
 from .loaded import Loaded
 from .prefixes import PrefixFiles
+from .ranks.spread import Loading
 from .speculation import DEFAULT_DRAFTS, check_speculation, check_vocabularies, draft_with, plan_draft
 from .verification import Verifier
 from .weights import check_fit
@@ -56,22 +58,28 @@ class NeuronModelForCausalLM:
         checks_programs: bool = True,
     ) -> None:
         check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
-        check_fit(plan)
+        check_neuron_fit(plan)
+        loading = Loading(plan, defer_compile)
+        check_fit(loading.plan)
+        with loading:
+            self._load(plan, loading, draft_model, defer_compile, checks_programs)
+
+    def _load(self, plan: Plan, loading: Loading, draft_model: Any, defer_compile: bool, checks_programs: bool) -> None:
         self._plan, config = plan, plan.config
         self._companions = companions = Companions(plan.source, config.torch_dtype)
         self._drafter: Drafter | None = PromptLookup(config.speculation_length) if config.speculation_length else None
         if draft_model is not None:
             self._drafter = self._draft_with(draft_model, "draft_model", None)
-        tensors = CheckedTensors(plan)
+        tensors = CheckedTensors(loading.plan, only_own=True)
         backend = compile_plan(plan, defer_compile)
-        loaded = Loaded.place(plan, backend, tensors)
+        loaded = loading.place(backend, tensors)
         if checks_programs:
             Verifier(loaded).check_programs()
         self._loaded: Loaded | None = loaded
         self._is_validated, self._kept_logits = False, plan.source.kept_reference()
         self._backend_name, self._device = backend.name, backend.device
         self._core = loaded.new_core()
-        if config._is_neuron and loaded.session is None:
+        if config._is_neuron and not loaded.is_on_neuron:
             self._core.close(partial(_only_for_saving, str(config.target)))
         self._slots = Slots(self._core, config.output_logits)
         self.engine = Engine(
@@ -125,8 +133,12 @@ class NeuronModelForCausalLM:
         """
         plan = _plan(model_id, neuron_config, config, settings)
         model = cls(plan, draft_model, must_run=False, defer_compile=defer_compile, checks_programs=False)
-        if not disable_validation:
-            model._validate()
+        try:
+            if not disable_validation:
+                model._validate()
+        except BaseException:
+            model.close()
+            raise
         return model
 
     @classmethod
@@ -179,7 +191,7 @@ class NeuronModelForCausalLM:
     def to(self, device: str | torch.device) -> Self:
         """For code written for transformers: a model stays where it was loaded."""
         wanted = torch.device(device) if isinstance(device, str | torch.device) else None
-        if wanted is None or wanted.type != self.device.type or wanted.index not in (None, 0):
+        if wanted is None or wanted.type != self.device.type or wanted.index not in (None, self.device.index or 0):
             raise UnsupportedSettingError(
                 f"This model is on the {self.device.type} and can't be moved to {device}. "
                 "Load it again with another target or torch_dtype."
@@ -335,7 +347,9 @@ class NeuronModelForCausalLM:
         return self._loaded
 
     def close(self) -> None:
-        """Give the weights' and the KV's memory back."""
+        """Give the weights' and the KV's memory back, and end the other ranks."""
+        if self._loaded is not None:
+            self._loaded.close()  # first, so that a step in another thread ends
         self._core.close()
         if isinstance(self._drafter, DraftModel):
             self._drafter.close()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._progress import logger, track
 from ..backends.neuron.backend import NeuronBackend
-from ..engine.executor import Limits, Row, Want
+from ..engine.executor import Limits, Want
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import CheckpointError, InputError, ValidationError
@@ -21,10 +21,10 @@ from ..validation.origin import Whereabouts
 from ..validation.probe import Case
 from ..validation.reference import Reference
 from ..validation.transformers_model import NoReferenceError
-from .batches import Batch
 from .executor import limits_of
 from .loaded import Loaded
 from .sampler import sample
+from .stages import Spans
 
 _WEAK_TOLERANCE = 0.5
 
@@ -49,7 +49,7 @@ class Verifier:
     def check_programs(self) -> None:
         """Hold an artifact's programs to the logits that it keeps, unless they have passed on this machine before."""
         loaded, plan = self.loaded, self.loaded.plan
-        if not (loaded.session and plan.source.manifest) or self._neuron.has_passed(loaded.weights.digest):
+        if not (loaded.is_on_neuron and plan.source.manifest) or self._neuron.has_passed(loaded.weights.digest):
             return
         data = plan.source.kept_reference()
         kept = None if data is None else fit_kept(plan, read_kept(plan, data), plan.config.sequence_length)
@@ -68,9 +68,9 @@ class Verifier:
         return self.loaded.backend
 
     def _check(self, reference: Reference, advice: str = "") -> Report:
-        if self.loaded.session is None:
+        if not self.loaded.is_on_neuron:
             return self._compare(reference, advice)
-        with self.loaded.session.borrowed():
+        with self.loaded.borrowed():
             report = self._compare(reference.logits_alone(self.loaded.plan.decoder), advice)
         self._neuron.record_pass(self.loaded.weights.digest)
         return report
@@ -128,7 +128,6 @@ class _Run:
 
     def __init__(self, loaded: Loaded, reference: Reference, comparison: Comparison) -> None:
         self._sequences, self._comparison = reference.probe.sequences, comparison
-        self._last_stage = len(loaded.plan.decoder.blocks)
         self._core = loaded.new_core(_limits_for(loaded, max(map(len, self._sequences))), self._tap)
         self._cases: dict[Request, Case] = {}
 
@@ -166,15 +165,10 @@ class _Run:
         self._cases[request] = case
         return request
 
-    def _tap(self, stage: int, hidden: Tensor, rows: Sequence[Row], batch: Batch) -> None:
+    def _tap(self, stage: int, hidden: Tensor, spans: Spans) -> None:
         cases = {id(request.tokens): case for request, case in self._cases.items()}
-        for row, offset, wanted in zip(rows, batch.offsets, batch.logit_ranges, strict=True):
+        for row, own in spans:
             case, end = cases[id(row.draw.tokens)], row.end
-            own = (
-                range(offset, offset + len(row.tokens))
-                if stage < self._last_stage
-                else range(wanted.start, wanted.stop)
-            )
             positions = torch.arange(end - len(own), end)[: case.undropped or None]
             if len(positions):
                 part = hidden[own.start : own.start + len(positions)]

@@ -13,58 +13,82 @@ from ..backends.backend import Backend
 from ..backends.memory import memory_of
 from ..errors import CheckpointError, DeviceError, OptimumExtError
 from ..export.plan import Plan
-from ..export.sizing import check_neuron_fit
 from ..export.tensors import CheckedTensors
 from ..modeling.decoder import AnyStage
-from ..modeling.weights import Stored, Weight
+from ..modeling.weights import Cut, Group, Stored, Weight
 from ..ops.graph import Weights
+from ..parallel.cutting import take_from
+from ..parallel.links import Links
 
 
 def check_fit(plan: Plan) -> None:
-    """Refuse weights that would only get the process killed."""
-    check_neuron_fit(plan)
+    """Refuse weights that would only get a process killed. A GPU holds one rank's, and a host all of its ranks'."""
     config, device = plan.config, "cuda" if plan.config.target == "cuda" else "cpu"
-    if plan.weight_bytes > (memory := memory_of(device) or 0):
+    needed = plan.own_bytes * (config.local_ranks_size if device == "cpu" else 1)
+    if needed > (memory := memory_of(device) or 0):
         advice = "torch_dtype='bfloat16'" if config.torch_dtype == torch.float32 else "a smaller model"
         raise DeviceError(
-            f"The weights take {plan.weight_bytes / 1e9:,.1f} GB, but the {device} has "
-            f"{memory / 1e9:,.1f} GB of memory. Use {advice}."
+            f"The weights take {needed / 1e9:,.1f} GB, but the {device} has {memory / 1e9:,.1f} GB of memory. "
+            f"Use {advice}."
         )
 
 
-class PlacedWeights:
-    """A weight that two stages declare, such as a tied embedding and head, is held once."""
+class StoredWeights:
+    """A model's weights where they came from, and the digest of each tensor as it was loaded."""
 
-    def __init__(self, plan: Plan, backend: Backend, tensors: CheckedTensors) -> None:
-        self._plan, self._backend = plan, backend
-        self._placed: dict[Weight, Tensor] = {}
+    def __init__(self, plan: Plan, digests: dict[str, str], files: CheckedTensors | None = None) -> None:
+        self._plan, self.digests, self._files = plan, digests, files
+
+    @property
+    def digest(self) -> str:
+        """The same for a checkpoint and its artifacts. Saved prefixes hold it, so it must never change its meaning."""
+        return digest("".join(f"{name} {self.digests[name]}\n" for name in sorted(self.digests)).encode())
+
+    def read(self, part: Stored) -> Tensor:
+        """A stored tensor again."""
+        self._files = self._files or CheckedTensors(self._plan)
+        if digest_tensor(tensor := self._files.read(part)) != self.digests[part.name]:
+            raise CheckpointError(f"{self._plan.source.label} has changed since it was loaded. Load it again.")
+        return tensor
+
+
+class PlacedWeights(StoredWeights):
+    """This rank's. A weight that two stages declare, such as a tied embedding and head, is held once."""
+
+    def __init__(self, plan: Plan, backend: Backend, tensors: CheckedTensors, links: Links | None = None) -> None:
+        super().__init__(plan, {})
+        self._backend = backend
+        self._placed: dict[Weight | Group, Tensor] = {
+            Group(size): own for size, own in (links.groups if links else {}).items()
+        }
         self._homes: dict[Stored, tuple[Weight, int, range]] = {}
-        self._files: CheckedTensors | None = None
-        self._digests = digests = dict[str, str]()
 
         def read(part: Stored) -> Tensor:
-            digests[part.name] = digest_tensor(tensor := tensors.read(part))
+            self.digests[part.name] = digest_tensor(tensor := tensors.read(part))
+            if links:
+                links.pulse.tick()
             return tensor
 
         # A weight is held twice while it is placed, so the largest go first, when little else is in memory.
-        for weight in track(
-            sorted(plan.weights, key=lambda weight: -torch.Size(weight.shape).numel()), "Loading weights"
-        ):
+        weights = sorted(plan.weights, key=lambda weight: -torch.Size(weight.shape).numel())
+        for weight in weights if plan.rank else track(weights, "Loading weights"):
             try:
                 self._placed[weight] = backend.place(_pieces(weight, read), plan.operand(weight))
             except OptimumExtError:
                 raise
             except (OSError, MemoryError, torch.OutOfMemoryError) as cause:
                 raise DeviceError(
-                    f"The {backend.device.type} ran out of memory for {plan.weight_bytes / 1e9:,.1f} GB of weights. "
+                    f"The {backend.device.type} ran out of memory for {plan.own_bytes / 1e9:,.1f} GB of weights. "
                     "Free some, or use a smaller model."
                 ) from cause
             first = 0
             for index, part in enumerate(weight.parts):
                 self._homes[part] = weight, index, range(first, first + part.shape[0])
                 first += 0 if weight.stacked else part.shape[0]
-        # The same for a checkpoint and its artifacts. Saved prefixes hold it, so it must never change its meaning.
-        self.digest = digest("".join(f"{name} {digests[name]}\n" for name in sorted(digests)).encode())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for leaf, tensor in self._placed.items() if isinstance(leaf, Weight))
 
     def of(self, stage: AnyStage) -> Weights:
         return tree_map(self._placed.__getitem__, stage.weights)
@@ -75,17 +99,16 @@ class PlacedWeights:
         return [self._placed.pop(weight) for weight in self._plan.weights]
 
     def read(self, part: Stored) -> Tensor:
-        """A stored tensor again. While it is held, saving doesn't depend on the files that the model came from."""
+        """While the whole is held, saving doesn't depend on the files that the model came from."""
         if self._files is not None:
-            if digest_tensor(tensor := self._files.read(part)) != self._digests[part.name]:
-                raise CheckpointError(f"{self._plan.source.label} has changed since it was loaded. Load it again.")
-            return tensor
+            return super().read(part)
         weight, index, rows = self._homes[part]
         placed = self._placed[weight][index] if weight.stacked else self._placed[weight]
         return self._backend.restore(placed, self._plan.operand(weight), rows)
 
 
 def _pieces(weight: Weight, read: Callable[[Stored], Tensor]) -> Iterator[Tensor]:
-    if weight.stacked or len(weight.parts) == 1:
-        return map(read, weight.parts)
-    return iter([torch.cat([read(part) for part in weight.parts])])
+    pieces: Iterator[Tensor] = map(read, weight.parts)
+    if isinstance(weight, Cut):
+        pieces = map(take_from, pieces, weight.takes)
+    return pieces if weight.stacked or len(weight.parts) == 1 else iter([torch.cat(list(pieces))])

@@ -36,7 +36,7 @@ def sampler(request, host_kernel):
         return lambda logits, draws: [sample(own[None], draw) for own, draw in zip(logits, draws, strict=True)]
     if request.param == "host kernel":
         return lambda logits, draws: sample_together(
-            host_kernel, np.stack(logits), [(at, draw, ()) for at, draw in enumerate(draws)]
+            host_kernel, np.stack(logits), [(at, draw, ()) for at, draw in enumerate(draws)], len(logits[0])
         )
     kernels = CpuBackend().kernels if request.param == "kernel" else None
     op = (lambda *arguments: kernels.call(ops.draw_tokens, *arguments)) if kernels else ops.draw_tokens
@@ -92,7 +92,7 @@ def test_the_hosts_kernel_takes_any_filter_and_drafts_as_the_host_does(host_kern
         rows.append((0, draw, [*drafts[: filters[-1]], 5, 5][:2]))  # so many are right
         expected.append(sample(logits, *rows[-1][1:]))
     assert {len(outcome.tokens) for outcome in expected} == {1, 2, 3}
-    for outcome, own in zip(sample_together(host_kernel, logits, rows), expected, strict=True):
+    for outcome, own in zip(sample_together(host_kernel, logits, rows, logits.shape[1]), expected, strict=True):
         assert outcome.tokens == own.tokens
         assert outcome.logprobs == [pytest.approx(step, abs=1e-5) for step in own.logprobs]
 

@@ -17,8 +17,10 @@ from ...artifact.cache import Shipped
 from ...errors import CompilationError, StepError
 from ...ops.graph import Graph, Operand, Weights
 from ...ops.sampling import HostKernel
+from ..backend import Peers
 from ..builds import Builds, short_digest, source_digest, traced_digest
 from ..memory import Arena
+from .collectives import kernel_group
 from .kernels import SOURCES, Kernels, build_kernels
 from .toolchain import Compiler, best_instruction_set, describe_machine, find_compiler
 
@@ -91,6 +93,9 @@ class CpuBackend:
                 kernels.end_small_step()
 
         return call
+
+    def group(self, peers: Peers) -> Tensor:
+        return kernel_group(self.kernels, peers)
 
     def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
         placed = self._arena.empty(tuple(map(int, self._shape_of(operand))), operand.dtype)

@@ -56,7 +56,7 @@ class Steps:
     @property
     def pools(self) -> list[Operand]:
         return [
-            block.graph.inputs[1].sized({"pages": self.pages, "page_size": self.page_size}) for block in self.blocks
+            block.graph.inputs[1].sized({"pages": self.pages, "page_slots": self.page_size}) for block in self.blocks
         ]
 
     def inputs(self, program: Program) -> dict[str, Operand]:
@@ -94,7 +94,7 @@ class Steps:
         return {program: self._join(program, stages) for program, stages in self.check().items()}
 
     def _calls(self, program: Program) -> list[tuple[Call, dict[str, Operand]]]:
-        sizes = {"tokens": program.tokens, "rows": program.rows, "pages": self.pages, "page_size": self.page_size}
+        sizes = {"tokens": program.tokens, "rows": program.rows, "pages": self.pages, "page_slots": self.page_size}
         sizes |= {"table_width": -(-program.positions // self.page_size), "history": program.positions}
 
         def named(call: Call, *names: str, **own: int) -> tuple[Call, dict[str, Operand]]:

@@ -1,15 +1,19 @@
 """Causal self-attention with grouped KV heads, over paged KV."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import ops
 from ...ops.graph import Weights
+from ...ops.library import quotient
 from ..weights import join
 from .linear import declare_linear, linear
 from .norm import Norm
 from .positions import NO_POSITIONS, Positions
+from .ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Attention:
     query_norm: Norm = Norm()  # noqa: RUF009  (frozen)
     key_norm: Norm = Norm()  # noqa: RUF009
     value_norm: Norm = Norm()  # noqa: RUF009
+    team: Ranks = ALONE  # that have the same KV head, and under flash decoding take its positions in turn
 
     def declare(self, name: str) -> Weights:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -41,8 +46,8 @@ class Attention:
 
     @property
     def state(self) -> tuple[int | str, ...]:
-        """The shape of what this layer keeps between steps."""
-        return ("pages", 2, self.kv_heads, "page_size", self.head_size)
+        """The shape of what this layer keeps between steps. A team's ranks each have their share of a page's slots."""
+        return ("pages", 2, self.kv_heads, "page_slots", self.head_size)
 
     @property
     def _norms(self) -> tuple[Norm, ...]:
@@ -57,17 +62,25 @@ class Attention:
             for norm, own, part in zip(self._norms, weights["norms"], parts, strict=True)
         )
         queries, keys, slopes = self.positions(queries, keys, table)
-        ops.write_kv(kv, keys.contiguous(), values.contiguous(), rows.slots)
-        attended = ops.paged_attention(
-            queries.contiguous(),
-            kv,
-            rows.offset,
-            rows.length,
-            rows.start,
-            rows.page_table,
-            slopes,
-            self.scale or self.head_size**-0.5,
-            self.window,
-            self.chunk,
-        )
+        reading = (kv, *rows[1:], slopes, self.scale or self.head_size**-0.5, self.window, self.chunk)
+        ops.write_kv(kv, keys.contiguous(), values.contiguous(), self._own_slots(weights, rows.slots))
+        if self.team.count == 1:
+            attended = ops.paged_attention(queries.contiguous(), *reading)  # type: ignore[arg-type]
+        else:
+            attended = self._attend_together(weights, queries, reading)
         return linear(weights["output"], attended, self.hidden)
+
+    def _own_slots(self, weights: Weights, slots: Tensor) -> Tensor:
+        """Another rank's token goes to the scratch page."""
+        if (count := self.team.count) == 1:
+            return slots
+        return torch.where(slots % count == self.team.index(weights), quotient(slots, count), 0)
+
+    def _attend_together(self, weights: Weights, queries: Tensor, reading: tuple[Any, ...]) -> Tensor:
+        """Each rank takes all the team's queries through its own positions, and then merges the results of its own."""
+        team, size = self.team, self.head_size
+        everyones = team.side_by_side(weights, queries.flatten(1)).unflatten(1, (-1, size))
+        partial = ops.partial_attention(everyones, *reading, weights["group"], team.count)  # type: ignore[call-arg]
+        each = team.each(weights, partial).unflatten(2, (-1, size + 1))
+        values, logs = each.index_select(2, team.own(weights, self.heads)).split([size, 1], dim=3)
+        return (values * logs.softmax(0)).sum(0).flatten(1)

@@ -13,6 +13,7 @@ from .attention import Attention
 from .experts import Cap, Mixture
 from .mlp import MLP
 from .norm import Norm
+from .ranks import ALONE, Ranks
 
 TOKENS = Operand(("tokens",), torch.int32)
 _PER_ROW = Operand(("rows",), torch.int32)
@@ -28,6 +29,8 @@ class Block:
     mlp: MLP | Mixture
     output_norm: Norm = Norm()  # noqa: RUF009  (frozen)
     residual_scale: float = 1.0
+    ranks: Ranks = ALONE  # whose attentions and MLPs each give a part of a sum
+    by_position: bool = False  # between those, a rank has only its own run of the tokens
 
     def declare(self, name: str) -> Weights:
         def around(kind: str, layer: Attention | MLP | Mixture, norm_name: str) -> Weights:
@@ -43,7 +46,7 @@ class Block:
         }
 
     def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        hidden = Operand(("tokens", self.attention.hidden), torch.float32)
+        hidden = Operand(("own" if self.by_position else "tokens", self.attention.hidden), torch.float32)
         table = Operand(self.attention.positions.table_shape, torch.float32)
         return (hidden, Operand(self.attention.state, dtype), table, Operand(("kept",), torch.int32), *_ROWS)
 
@@ -53,11 +56,17 @@ class Block:
         Every token's KV is written, but only the tokens in `keep` go on. In the last block those are the few whose
         logits are wanted, which spares a prompt most of that block's work.
         """
-        x = self.add(weights["attention"], x, partial(self.attention, kv=kv, table=table, rows=ops.Rows(*rows)))
-        return self.add(weights["mlp"], _select(x, keep), self.mlp)
+        layout = ops.Rows(*rows)
+        x = self.add(weights["attention"], x, partial(self.attention, kv=kv, table=table, rows=layout), layout)
+        return self.add(weights["mlp"], _select(x, keep), self.mlp, layout)
 
-    def add(self, weights: Weights, x: Tensor, layer: Callable[[Weights, Tensor], Tensor]) -> Tensor:
-        output = layer(weights["layer"], self.norm(weights["norm"], x))
+    def add(self, weights: Weights, x: Tensor, layer: Callable[[Weights, Tensor], Tensor], rows: ops.Rows) -> Tensor:
+        normed, ranks = self.norm(weights["norm"], x), self.ranks
+        if self.by_position:
+            part = layer(weights["layer"], ranks.join(weights, normed, rows.slots.shape[0]))
+            output = ranks.sum_own(weights, part, x.shape[0])
+        else:
+            output = ranks.sum(weights, layer(weights["layer"], normed))
         return x + self.residual_scale * self.output_norm(weights["output_norm"], output)
 
 
@@ -75,9 +84,39 @@ class CappedBlock:
         """After the rows come their capacities, and their counts of what is dropped. Every token is routed."""
         block, rows = self.block, ops.Rows(*rest[:-2])
         assert isinstance(block.mlp, Mixture)
-        x = block.add(weights["attention"], x, partial(block.attention, kv=kv, table=table, rows=rows))
-        x = block.add(weights["mlp"], x, partial(block.mlp, cap=Cap(rows, rest[-2], rest[-1], self.share)))
+        x = block.add(weights["attention"], x, partial(block.attention, kv=kv, table=table, rows=rows), rows)
+        x = block.add(weights["mlp"], x, partial(block.mlp, cap=Cap(rows, rest[-2], rest[-1], self.share)), rows)
         return _select(x, keep)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """From all tokens to a rank's own run of them. Where they don't divide, the last token fills the rest."""
+
+    hidden: int
+    ranks: Ranks
+
+    def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
+        return (Operand(("tokens", self.hidden), torch.float32),)
+
+    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
+        """[tokens, hidden] -> [own, hidden]"""
+        return _select(x, self.ranks.own(weights, self.ranks.share(x.shape[0])))
+
+
+@dataclass(frozen=True)
+class Rejoin:
+    """The other way."""
+
+    hidden: int
+    ranks: Ranks
+
+    def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
+        return (Operand(("own", self.hidden), torch.float32), TOKENS)
+
+    def __call__(self, weights: Weights, x: Tensor, slots: Tensor) -> Tensor:
+        """[own, hidden] -> [tokens, hidden]"""
+        return self.ranks.join(weights, x, slots.shape[0])
 
 
 def _select(x: Tensor, keep: Tensor) -> Tensor:

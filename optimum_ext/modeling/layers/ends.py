@@ -1,17 +1,19 @@
 """The graphs at a model's two ends: the embedding and the head."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ... import ops
 from ...ops.graph import Operand, Weights
-from ...ops.sampling import noise_width
+from ...ops.sampling import RULED_OUT, Draws, draw_from_slices, noise_width
 from ..weights import declare
 from .block import TOKENS
 from .linear import declare_linear, linear
 from .norm import Norm
+from .ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Embedding:
     hidden: int
     scale: float = 1.0
     learned_positions: int = 0  # rows of a second table, which is added; 0 is none
+    ranks: Ranks = ALONE  # that split the vocabulary
 
     def declare(self, tied_name: str | None) -> Weights:
         weights = {"table": declare("model.embed_tokens.weight", tied_name, vocab=self.vocabulary, hidden=self.hidden)}
@@ -33,10 +36,19 @@ class Embedding:
 
     def __call__(self, weights: Weights, tokens: Tensor, positions: Tensor) -> Tensor:
         """tokens[tokens], positions[tokens] -> [tokens, hidden]"""
-        x = ops.embed(tokens, weights["table"], self.vocabulary, self.hidden) * self.scale
+        x = self._look_up(weights, tokens) * self.scale
         if self.learned_positions:
             x = x + ops.embed(positions, weights["positions"], self.learned_positions, self.hidden)
         return x
+
+    def _look_up(self, weights: Weights, tokens: Tensor) -> Tensor:
+        if self.ranks.count == 1:
+            return ops.embed(tokens, weights["table"], self.vocabulary, self.hidden)
+        share = self.ranks.share(self.vocabulary)
+        wanted = tokens - self.ranks.index(weights) * share
+        own = wanted.clamp(0, share - 1)
+        x = ops.embed(own, weights["table"], share, self.hidden)
+        return self.ranks.sum(weights, torch.where((own == wanted)[:, None], x, 0.0))
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class Head:
     bias: bool = False
     scale: float = 1.0
     softcap: float | None = None  # logits are squeezed by a tanh to within this
+    ranks: Ranks = ALONE  # that split the vocabulary
 
     def declare(self) -> Weights:
         output = declare_linear("lm_head", self.bias, vocab=self.vocabulary, hidden=self.hidden)
@@ -56,10 +69,14 @@ class Head:
         return (Operand(("tokens", self.hidden), torch.float32),)
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, vocabulary]"""
-        logits = linear(weights["output"], self.norm(weights["norm"], x), self.vocabulary)
+        """[tokens, hidden] -> [tokens, this rank's share of the vocabulary], with its padding ruled out"""
+        share = self.ranks.share(self.vocabulary)
+        logits = linear(weights["output"], self.norm(weights["norm"], x), share)
         logits = logits if self.scale == 1 else logits * self.scale  # eagerly, that would be a copy of them all
-        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+        logits = logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+        if self.vocabulary % self.ranks.count == 0:
+            return logits
+        return torch.where(self.ranks.own(weights, share) < self.vocabulary, logits, RULED_OUT)
 
 
 @dataclass(frozen=True)
@@ -80,6 +97,10 @@ class SamplingHead:
 
     def __call__(self, weights: Weights, x: Tensor, *draws: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """[tokens, hidden], and ops.sampling.Draws -> what `ops.draw_tokens` gives"""
-        logits = self.head(weights, x)
-        drawn = ops.draw_tokens(logits, *draws, self.most)  # type: ignore[call-arg,arg-type]
+        logits, ranks = self.head(weights, x), self.head.ranks
+        if ranks.count == 1:
+            drawn = ops.draw_tokens(logits, *draws, self.most)  # type: ignore[call-arg,arg-type]
+        else:
+            first, join = ranks.index(weights) * logits.shape[1], partial(ranks.side_by_side, weights)
+            drawn = draw_from_slices(logits, Draws(*draws), self.most, first, self.head.vocabulary, join)
         return (drawn, logits) if self.with_logits else drawn

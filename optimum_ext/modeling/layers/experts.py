@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ... import ops
 from ...ops.graph import Weights
+from ...ops.library import quotient
 from ..weights import declare, pile
 from .linear import linear
 from .mlp import GatedMLP
@@ -65,6 +67,7 @@ class Mixture:
     router: Router
     shared: GatedMLP | None = None
     scales_input: bool = False  # a gate scales what goes into its expert, not what comes out
+    holders: tuple[int, int] = (1, 1)  # runs of ranks that each have experts of their own, and the ranks in a run
 
     def declare(self, name: str) -> Weights:
         expert = GatedMLP(self.hidden, self.width, "silu")
@@ -82,8 +85,17 @@ class Mixture:
         capacity, share = (cap.capacity, cap.share) if cap else (None, 1.0)
         if cap:
             chosen = ops.admit(chosen, cap.rows.offset, cap.rows.length, cap.capacity, cap.dropped)
-        gates = router.weigh(Choice(chosen, gates))
+        gates = self._own(weights, router.weigh(Choice(chosen, gates)))
+        top_k = min(router.top_k, gates.shape[1])
         routed = ops.routed_experts(
-            x, gates, gate, up, down, self.width, router.top_k, int(self.scales_input), capacity, share
+            x, gates, gate, up, down, self.width, top_k, int(self.scales_input), capacity, share
         )
         return routed + self.shared(weights["shared"], x) if self.shared else routed
+
+    def _own(self, weights: Weights, gates: Tensor) -> Tensor:
+        """[tokens, experts] -> [tokens, this rank's experts]"""
+        runs, ranks = self.holders
+        if runs == 1:
+            return gates
+        by_run = functional.pad(gates, (0, -self.router.experts % runs)).unflatten(1, (runs, -1))
+        return by_run.index_select(1, quotient(weights["group"][:1], ranks)).flatten(1)

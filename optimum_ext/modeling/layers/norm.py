@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...ops.graph import Weights
-from ..weights import declare
+from ..weights import Take, declare
+from .ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -64,3 +67,18 @@ class LayerNorm(Norm):
         centred = x - x.mean(-1, keepdim=True)
         normed = centred * (centred.square().mean(-1, keepdim=True) + self.epsilon).rsqrt()
         return normed * weights["weight"].float() + weights["bias"].float()
+
+
+@dataclass(frozen=True)
+class AcrossRanks(Norm):
+    """A norm over more heads than a rank has. Each rank applies it to all of them, and keeps its own."""
+
+    norm: Norm
+    ranks: Ranks
+    columns: tuple[Take, ...]  # each rank's
+
+    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
+        once = dict(zip(self.columns, self.ranks.each(weights, x).unbind(), strict=True))  # KV heads may be copies
+        whole = self.norm(weights["norm"], torch.cat([own[:, : len(take)] for take, own in once.items()], dim=1))
+        each = [functional.pad(whole[:, take.start : take.stop], (0, take.size - len(take))) for take in self.columns]
+        return torch.stack(each).index_select(0, self.ranks.index(weights))[0]

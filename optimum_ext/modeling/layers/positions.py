@@ -5,11 +5,13 @@ So what is left out of a scheme's repr, such as RoPE's frequencies, is no part o
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..weights import Take
 
 
 class Encoded(NamedTuple):
@@ -36,6 +38,10 @@ class Positions:
 
     def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
         return Encoded(queries, keys)
+
+    def for_heads(self, heads: Take) -> "Positions":
+        """On a rank that attends with only these."""
+        return self
 
 
 NO_POSITIONS = Positions()
@@ -73,16 +79,22 @@ class Rope(Positions):
 class Alibi(Positions):
     heads: int
     bias_max: float = field(repr=False)
+    own: Take | None = field(default=None, repr=False)  # a rank's heads
 
     @property
     def table_shape(self) -> tuple[int | str, ...]:
-        return (self.heads,)
+        return (self.heads if self.own is None else self.own.size,)
+
+    def for_heads(self, heads: Take) -> Positions:
+        return replace(self, own=heads)
 
     def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
         """Other head counts than a power of two take every second slope of the next power's, and then the rest."""
         count = 2 ** math.ceil(math.log2(self.heads))
         slopes = [2 ** (-self.bias_max * (index + 1) / count) for index in range(count)]
         ordered = slopes if count == self.heads else (slopes[1::2] + slopes[::2])[: self.heads]
+        if (own := self.own) is not None:
+            ordered = ordered[own.start : own.stop] + [0.0] * (own.size - len(own))
         return torch.tensor(ordered, dtype=torch.float32, device="cpu").to(positions.device, non_blocking=True)
 
     def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:

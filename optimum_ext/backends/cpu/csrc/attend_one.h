@@ -58,6 +58,7 @@ void attend_one(const Attending<F>& task, const Attending<F>& next, float* scrat
     }
     totals[g] = 0;
     for (int i = 0; i < kLanes; ++i) totals[g] += total[i];
+    if (task.logs) task.logs[g] = peak + __builtin_log2f(totals[g]);
   }
   for (int64_t at = 0; at < keys; at += kLanes) {
     next.prefetch(kKey, next_first + at, std::min<int64_t>(kLanes, next_keys - at));

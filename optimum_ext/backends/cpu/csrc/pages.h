@@ -46,6 +46,7 @@ struct Attending {
   const float* slopes;  // ALiBi's, for the group's queries, or null
   const float* queries;
   float* out;
+  float* logs = nullptr;  // if given, for each query the base-2 log of its softmax's denominator
 
   int64_t token_stride() const { return pool.heads * group * pool.head_size; }
   int64_t first_key(int64_t at) const { return reach.first_key(at); }

@@ -1,0 +1,70 @@
+"""A group of ranks as the kernels take it: with shared memory on one host, and else with a way back into Python."""
+
+import ctypes
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...ops.collectives import GROUP_WORDS, group_tensor
+from ..backend import Peers
+from .kernels import Kernels
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PAUSE, _SUM, _GATHER, _SUM_OWN = range(4)
+_Call = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p)
+
+
+class KernelCollectives:
+    """`words` point into what this holds, so it must outlive them."""
+
+    def __init__(self, kernels: Kernels, peers: Peers) -> None:
+        self.index, self.size, self._kernels = peers.index, peers.size, kernels
+        self._memory, self._call = peers.share(peers.size * kernels.seat_bytes), _calling_back(peers)
+        seats = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)) if self._memory else 0
+        words = struct.pack("iiPP", self.index, self.size, seats, ctypes.cast(self._call, ctypes.c_void_p).value)
+        self.words = torch.frombuffer(bytearray(words.ljust(4 * GROUP_WORDS, b"\0")), dtype=torch.int32)
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self._run(ops.all_reduce, x)
+
+    def gather(self, x: Tensor) -> Tensor:
+        return self._run(ops.all_gather, x, self.size * len(x))
+
+    def sum_own(self, x: Tensor) -> Tensor:
+        return self._run(ops.reduce_scatter, x, len(x) // self.size)
+
+    def _run(self, op: Any, x: Tensor, *rows: int) -> Tensor:
+        return self._kernels.call(op, x.contiguous(), self.words, self.size, *rows)
+
+
+def kernel_group(kernels: Kernels, peers: Peers) -> Tensor:
+    collectives = KernelCollectives(kernels, peers)
+    return group_tensor(collectives, torch.device("cpu")).copy_(collectives.words)
+
+
+def _calling_back(peers: Peers) -> Any:
+    group = group_tensor(peers, torch.device("cpu"))
+
+    def call(request: int, source: int, dtype: int, count: int, width: int, rows: int, target: int) -> bool:
+        if request == _PAUSE:
+            return peers.pause()
+        x = _at(source, count, width, _DTYPES[dtype])
+        try:
+            if request == _SUM:
+                result = ops.all_reduce(x, group, peers.size)
+            else:
+                result = (ops.all_gather if request == _GATHER else ops.reduce_scatter)(x, group, peers.size, rows)
+        except Exception:  # it can't pass through C++, and the peers keep the reason
+            return False
+        _at(target, rows, width, torch.float32).copy_(result)
+        return True
+
+    return _Call(call)
+
+
+def _at(address: int, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    memory = (ctypes.c_char * (rows * width * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(rows, width)

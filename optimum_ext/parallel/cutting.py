@@ -1,0 +1,124 @@
+"""A whole model, cut down to what one rank of a stage computes and holds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..configs.neuron_config import NeuronConfig
+from ..modeling.decoder import Decoder, Stage
+from ..modeling.layers.attention import Attention
+from ..modeling.layers.block import Block
+from ..modeling.layers.experts import Mixture
+from ..modeling.layers.mlp import MLP
+from ..modeling.layers.norm import AcrossRanks, Norm
+from ..modeling.layers.ranks import Ranks
+from ..modeling.weights import Cut, Group, Stored, Take, Weight
+from ..ops.graph import Weights
+from .layout import Heads
+
+
+def cut_decoder(decoder: Decoder, config: NeuronConfig, index: int) -> Decoder:
+    """Every index gives the same graphs, and only other parts of the weights."""
+    if config._stage_ranks == 1:
+        return decoder
+    cutter = _Cutter(config, index)
+    decoder = replace(decoder, blocks=tuple(map(cutter.block, decoder.blocks)))
+    if not config.vocab_parallel:
+        return decoder
+    ranks, embedding, head = Ranks(config._stage_ranks), decoder.embedding, decoder.head
+    takes = {"vocab": Take.share(head.layer.vocabulary, ranks.count, index)}
+    tables, output = (
+        cutter.cut(own, takes) | {"group": Group(ranks.count)} for own in (embedding.weights, head.weights)
+    )
+    return replace(
+        decoder,
+        embedding=Stage(embedding.name, replace(embedding.layer, ranks=ranks), tables),
+        head=Stage(head.name, replace(head.layer, ranks=ranks), output),
+    )
+
+
+def take_from(whole: Tensor, takes: Sequence[Take]) -> Tensor:
+    own = whole[tuple(slice(take.start, take.stop) for take in takes)]
+    padding = [amount for take in reversed(takes) for amount in (0, take.size - len(take))]
+    return (functional.pad(own, padding) if any(padding) else own).contiguous()
+
+
+class _Cutter:
+    def __init__(self, config: NeuronConfig, index: int) -> None:
+        self._config, self._index = config, index
+        self._ranks = Ranks(config._stage_ranks, config.rpl_reduce_dtype)
+        self._group = {"group": Group(self._ranks.count)}
+        # Blocks that had one scheme of positions still have one, and so one table a step.
+        self._positions = cache(lambda positions, heads: positions.for_heads(heads))
+
+    def block(self, stage: Stage[Block]) -> Stage[Block]:
+        block, weights = stage.layer, stage.weights
+        attention, first = self._attention(block.attention, weights["attention"]["layer"])
+        mlp, second = (self._mixture if isinstance(block.mlp, Mixture) else self._mlp)(
+            block.mlp, weights["mlp"]["layer"]
+        )  # type: ignore[operator]
+        own = {
+            name: weights[name] | self._group | {"layer": cut} for name, cut in (("attention", first), ("mlp", second))
+        }
+        return Stage(stage.name, replace(block, attention=attention, mlp=mlp, ranks=self._ranks), own)
+
+    def cut(self, weights: Weights, takes: dict[str, Take]) -> Weights:
+        """Along the axes with these names."""
+
+        def of(part: Stored) -> tuple[Take, ...]:
+            if part.axes == ("hidden",):  # a bias on what the ranks sum, which only one may add
+                return (Take(0, part.shape[0] * (self._index == 0), part.shape[0]),)
+            return tuple(takes.get(axis, Take(0, size, size)) for axis, size in zip(part.axes, part.shape, strict=True))
+
+        return tree_map(lambda weight: Cut(weight.parts, weight.stacked, tuple(map(of, weight.parts))), weights)
+
+    def _attention(self, attention: Attention, weights: Weights) -> tuple[Attention, Weights]:
+        each = [Heads.of(attention, self._ranks.count, index) for index in range(self._ranks.count)]
+        own, size, team = each[self._index], attention.head_size, Ranks(self._config.num_cores_per_group)
+        takes = {"heads": own.queries.times(size), "kv_heads": own.kv.times(size)}
+        cut = self.cut({name: weights[name] for name in ("qkv", "output")}, takes) | {"norms": list(weights["norms"])}
+        norms = {}
+        for at, name in enumerate(("query_norm", "key_norm", "value_norm")):
+            if _spans_heads(norm := getattr(attention, name), size):
+                columns = tuple((heads.kv if at else heads.queries).times(size) for heads in each)
+                norms[name] = AcrossRanks(norm, Ranks(self._ranks.count), columns)
+                cut["norms"][at] = {"norm": weights["norms"][at]} | self._group
+        attending = own.queries
+        if team.count > 1:
+            cut["group"] = Group(team.count)
+            attending = replace(own.kv.times(attention.heads // attention.kv_heads), size=team.count * own.queries.size)
+        positions = self._positions(attention.positions, attending)
+        return replace(
+            attention, heads=own.queries.size, kv_heads=own.kv.size, positions=positions, team=team, **norms
+        ), cut  # type: ignore[arg-type]
+
+    def _mlp(self, mlp: MLP, weights: Weights) -> tuple[MLP, Weights]:
+        take = Take.share(mlp.width, self._ranks.count, self._index)
+        return replace(mlp, width=take.size), self.cut(weights, {"mlp": take})
+
+    def _mixture(self, mixture: Mixture, weights: Weights) -> tuple[Mixture, Weights]:
+        """Every rank has the whole router."""
+        tp_degree, ep_degree = self._config.tp_degree, self._config.ep_degree
+        width = Take.share(mixture.width, tp_degree, self._index % tp_degree)
+        own = Take.share(mixture.router.experts, ep_degree, self._index // tp_degree)
+
+        def held(stack: Weight) -> Cut:
+            (takes,) = self.cut({"one": Weight(stack.parts[:1])}, {"mlp": width})["one"].takes
+            nothing, blanks = tuple(Take(0, 0, take.size) for take in takes), own.size - len(own)
+            parts = stack.parts[own.start : own.stop] + stack.parts[:1] * blanks
+            return Cut(parts, True, (takes,) * len(own) + (nothing,) * blanks)
+
+        cut = weights | {"experts": list(map(held, weights["experts"]))} | (self._group if ep_degree > 1 else {})
+        if mixture.shared:
+            shared, cut["shared"] = self._mlp(mixture.shared, weights["shared"])
+            mixture = replace(mixture, shared=shared)  # type: ignore[arg-type]
+        return replace(mixture, width=width.size, holders=(ep_degree, tp_degree)), cut
+
+
+def _spans_heads(norm: Norm, head_size: int) -> bool:
+    sizes = [getattr(norm, "size", 0), *(max(weight.shape) for weight in tree_leaves(norm.declare("")))]
+    return max(sizes) > head_size

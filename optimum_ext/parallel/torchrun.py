@@ -1,0 +1,29 @@
+"""The ranks that torchrun has started, as its environment describes them."""
+
+import os
+from dataclasses import dataclass
+
+from ..errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Torchrun:
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    address: str  # of rank 0's host
+    port: int
+
+    @classmethod
+    def find(cls) -> "Torchrun | None":
+        if not all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+            return None
+        counts = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1)
+        return cls(*counts, os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
+
+
+def _number(name: str, default: int = 0) -> int:
+    if not (text := os.environ.get(name) or str(default)).isdecimal():
+        raise ConfigError(f"The environment has {name}={text!r}, which should be a whole number, as torchrun sets it.")
+    return int(text)

@@ -1,0 +1,99 @@
+"""The engine's executor for a model over several ranks."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...engine.executor import Limits, Outcome, Row
+from ...engine.timeline import Timeline
+from ...errors import DeviceError
+from ...export.plan import Plan
+from ...modeling.weights import Take
+from ...parallel.cutting import take_from
+from ...parallel.layout import Heads, Place
+from ..kv import page_of
+from ..stages import Tap
+from .crew import Asked, Crew
+from .messages import Message, pack_rows, unpack_outcomes
+
+
+@dataclass(frozen=True)
+class _Launched:
+    asked: Asked
+    timeline: Timeline
+
+    def read(self) -> list[Outcome]:
+        with self.timeline.span("ranks"):
+            (answer,) = self.asked.wait().values()
+        return unpack_outcomes(answer.tensors)
+
+
+class CrewExecutor:
+    """Each rank has an executor, and so a KV pool, that goes when this does."""
+
+    def __init__(
+        self, plan: Plan, crew: Crew, owner: object, limits: Limits, timeline: Timeline, tap: Tap | None
+    ) -> None:
+        """`owner` keeps the ranks alive."""
+        self._plan, self._crew, self._owner, self._timeline, self._tap = plan, crew, owner, timeline, tap
+        self._page_size, self._team, self._id = limits.page_size, plan.config.num_cores_per_group, id(self)
+        self._answering = (plan.config.world_size - plan.place.width,)
+        settings = plan.config.model_dump(include={"on_device_sampling", "async_mode", "capacity_factor"})
+        weakref.finalize(self, crew.tell, {"do": "drop", "core": self._id})
+        opening = {"do": "open", "core": self._id, "limits": asdict(limits), "settings": settings}
+        crew.timelines[self._id] = timeline
+        for rank, answer in sorted(
+            crew.ask(Message(opening | {"is_tapped": tap is not None}), crew.everyone).wait().items()
+        ):
+            if refusal := answer.header["refusal"]:
+                raise DeviceError(f"Rank {rank}: {refusal}")
+
+    def launch(self, rows: Sequence[Row], after: _Launched | None) -> _Launched:
+        with self._timeline.span("send"):
+            header = {"do": "step", "core": self._id, "after": after and after.asked.number}
+            show = partial(self._show, rows) if self._tap else None
+            asked = self._crew.ask(Message(header, pack_rows(rows)), self._answering, show)
+        if self._tap:  # it is called from other threads, and must find the requests as they are now
+            asked.wait()
+        return _Launched(asked, self._timeline)
+
+    def read_kv(self, pages: Sequence[int], length: int) -> list[Tensor]:
+        """As one rank would hold it, so that it can be loaded under any degrees."""
+        team, blocks, held = self._team, self._plan.decoder.blocks, -(-length // self._team)
+        command = Message({"do": "read_kv", "core": self._id, "pages": list(pages), "length": held})
+        sizes = [(2, own.kv_heads, held * team, own.head_size) for own in (stage.layer.attention for stage in blocks)]
+        whole = [torch.empty(size, dtype=self._plan.config.torch_dtype, device="cpu") for size in sizes]
+        for rank, answer in self._crew.ask(command, self._crew.everyone).wait().items():
+            for (index, heads), own in zip(self._heads_of(rank), answer.tensors, strict=True):
+                whole[index][:, heads.start : heads.stop, rank % team :: team] = own[:, : len(heads)]
+        return [layer[:, :, :length].contiguous() for layer in whole]
+
+    def write_kv(self, kv: Sequence[Tensor], index: int, page: int) -> None:
+        layers, team = [page_of(sequence, index, self._page_size) for sequence in kv], self._team
+
+        def own(rank: int) -> Message:
+            tensors = [
+                take_from(layers[layer][:, :, rank % team :: team], (Take(0, 2, 2), heads))
+                for layer, heads in self._heads_of(rank)
+            ]
+            return Message({"do": "write_kv", "core": self._id, "page": page}, tensors)
+
+        self._crew.ask([own(rank) for rank in self._crew.everyone])
+
+    def _heads_of(self, rank: int) -> list[tuple[int, Take]]:
+        """Its layers, each with its KV heads."""
+        place, blocks = Place.of(self._plan.config, rank), self._plan.decoder.blocks
+        return [
+            (i, Heads.of(blocks[i].layer.attention, place.width, place.index).kv) for i in place.layers(len(blocks))
+        ]
+
+    def _show(self, rows: Sequence[Row], message: Message) -> Tensor:
+        assert self._tap is not None
+        spans = [(rows[index], range(start, stop)) for index, start, stop in message.header["spans"]]
+        with torch.inference_mode():
+            self._tap(message.header["stage"], message.tensors[0], spans)
+        return message.tensors[0]

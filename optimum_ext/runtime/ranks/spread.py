@@ -1,0 +1,110 @@
+"""Loading a model: in this process alone, or spread over its ranks."""
+
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ...backends.backend import Backend
+from ...configs.parallel import DEGREES
+from ...engine.executor import Executor, Limits
+from ...engine.timeline import Timeline
+from ...export.neuron import has_device
+from ...export.plan import Plan
+from ...export.tensors import CheckedTensors
+from ...parallel.cores import cores
+from ...parallel.torchrun import Torchrun
+from ..loaded import Loaded, starts_on_neuron
+from ..stages import Tap
+from ..weights import StoredWeights
+from .crew import Crew
+from .executor import CrewExecutor
+from .following import follow_torchrun
+from .identity import check_same, merge_digests
+from .messages import Message
+
+
+class _Owner:
+    """The crew's threads hold the crew, so it is this whose end, or the program's, closes it."""
+
+    def __init__(self, crew: Crew) -> None:
+        self.crew = crew
+        weakref.finalize(self, crew.close)
+
+
+@dataclass(frozen=True)
+class Spread(Loaded):
+    owner: _Owner = field(kw_only=True)
+    bytes_by_rank: list[int] = field(kw_only=True)  # of the weights that each has placed
+
+    @property
+    def is_on_neuron(self) -> bool:
+        return starts_on_neuron(self.plan, self.backend)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        with self.owner.crew.exclusive:
+            self.owner.crew.ask(Message({"do": "borrow"}))
+            try:
+                yield
+            finally:
+                self.owner.crew.tell({"do": "give_back"})
+
+    def new_executor(self, limits: Limits, timeline: Timeline, tap: Tap | None) -> Executor:
+        return CrewExecutor(self.plan, self.owner.crew, self.owner, limits, timeline, tap)
+
+    def close(self) -> None:
+        self.owner.crew.close()
+
+
+class Loading:
+    """Entering it starts or meets the other ranks, which import while this one compiles. An error ends them.
+
+    Under torchrun, a rank other than 0 never comes back from entering: it serves rank 0, and then exits.
+    """
+
+    def __init__(self, plan: Plan, defer_compile: bool, is_needed: bool = True) -> None:
+        """Without a device, a Neuron model is only checked: on the CPU, and as one rank if it has more than cores."""
+        config, self._is_needed = plan.config, is_needed
+        self._stands_in = config._is_neuron and (defer_compile or not has_device(plan))
+        if self._stands_in and config.world_size > len(cores()) and not Torchrun.find():
+            alone = dict.fromkeys((*DEGREES, "local_ranks_size", "num_cores_per_group"), 1) | {"start_rank_id": 0}
+            plan = replace(plan, config=config.model_copy(update=alone))
+        self.plan = plan
+        self._owner: _Owner | None = None
+
+    def __enter__(self) -> "Loading":
+        if self.plan.rank and (torchrun := Torchrun.find()):
+            follow_torchrun(self.plan, torchrun)
+        if self.plan.config.world_size > 1 and (self._is_needed or Torchrun.find()):
+            self._owner = _Owner(Crew(self.plan))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._owner and error is not None:
+            self._owner.crew.close(error)
+        self._owner = None
+
+    def place(self, backend: Backend, tensors: CheckedTensors) -> Loaded:
+        if self._owner is None:
+            return Loaded.place(self.plan, backend, tensors)
+        crew, threads = self._owner.crew, torch.get_num_threads()
+        check_same({rank: own.header["facts"] for rank, own in crew.greetings.wait().items()})
+        crew.prepared.append((backend, tensors))
+        prepared = crew.ask(Message({"do": "prepare", "stands_in": self._stands_in}), crew.everyone).wait()
+        if not self._stands_in:
+            check_same({rank: {"back end": own.header["back end"]} for rank, own in prepared.items()})
+        merge_digests({rank: own.header["digests"] for rank, own in prepared.items()})
+        has_nccl = len({own.header["gpu"] for own in prepared.values()} - {None}) == len(crew.everyone)
+        with ExitStack() as stack:
+            stack.callback(torch.set_num_threads, threads)  # rank 0's thread changes the default for new ones too
+            folder = None if crew.torchrun else stack.enter_context(tempfile.TemporaryDirectory(prefix="optimum-ext-"))
+            share = None if crew.torchrun else max(1, threads // len(crew.everyone))
+            command = Message({"do": "load", "folder": folder, "has_nccl": has_nccl, "threads": share})
+            loaded = dict(sorted(crew.ask(command, crew.everyone).wait().items()))
+        weights = StoredWeights(self.plan, merge_digests({rank: own.header["digests"] for rank, own in loaded.items()}))
+        sizes = [own.header["bytes"] for own in loaded.values()]
+        return Spread(self.plan, backend, weights, owner=self._owner, bytes_by_rank=sizes)

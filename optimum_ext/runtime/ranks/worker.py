@@ -1,0 +1,32 @@
+"""The process of a rank that rank 0 starts itself. It runs none of the user's script."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import warnings
+from contextlib import suppress
+
+from ...parallel.pulse import WORKING, Pulse
+from .channel import Channel
+from .heartbeat import start_heartbeat
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(rank: int, descriptor: int) -> None:
+    if sys.platform == "linux":  # this works even while the process is stopped, or stuck in a kernel
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    warnings.simplefilter("ignore")  # rank 0 gives the same ones
+    os.set_inheritable(descriptor, False)
+    channel, pulse = Channel(socket.socket(fileno=descriptor)), Pulse(WORKING)
+    start_heartbeat(channel, pulse, lambda: os._exit(1))
+
+    from .following import follow
+    from .identity import plan_from
+
+    with suppress(OSError):
+        description, _ = channel.receive()
+        follow(channel, pulse, lambda: plan_from(description, rank))
+    os._exit(0)
