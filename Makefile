@@ -57,5 +57,6 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.parallel
 	$(BIN)/python -m benchmarks --model granite-moe --no-kl
 	$(BIN)/python -m benchmarks.footprint --model granite-moe

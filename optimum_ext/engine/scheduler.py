@@ -46,21 +46,22 @@ class Scheduler:
         is_stalled = False  # someone lacks pages, so no one after them gets a first one
 
         generating = [request for request in active if self._can_run(request) and request.is_generating]
-        # A pipeline's stages each get a part of the batch to work on.
-        most = min(limits.batch_size, -(-len(active) // limits.stages))
+        share = -(-len(active) // limits.stages)  # so that each stage of a pipeline has a step to work on
         encoding = [request for request in active if not request.is_generating]
         for request in sorted(generating, key=lambda request: request.turn):
-            if request.pages and len(chosen) < most:
+            if request.pages and len(chosen) < min(limits.batch_size, share):
                 if self._reserve(request, chosen):
                     chosen.append(request)
                     request.turn = self._steps
                 else:
                     is_stalled = True
 
-        budget = limits.budget
+        budget, most = limits.budget, len(chosen) + -(-len(encoding) // limits.stages)
         unready = [request for request in active if request.pages and request.computed < request.prompt_length]
         coming = set(map(allocator.first_missing, unready))
         for request in encoding:
+            if len(chosen) == most:
+                break
             if not self._can_run(request):
                 continue
             if not request.pages:

@@ -1,0 +1,68 @@
+"""Measures SmolLM2-360M over two ranks against one process on the same cores, and prints a table."""
+
+import argparse
+from contextlib import ExitStack
+from typing import Any
+
+from benchmarks.cpu import cpu_model
+from benchmarks.method import BATCH_SIZE
+from benchmarks.models import SMOLLM2
+from benchmarks.processes import progress
+
+PROMPT_TOKENS, NEW_TOKENS = 128, 64
+MOST_OF_AN_EVEN_SHARE = 1.15
+ALONE = "one process"
+LAYOUTS: dict[str, dict[str, Any]] = {
+    ALONE: {},
+    "tp 2": {"tp_degree": 2},
+    "tp 2, vocab_parallel": {"tp_degree": 2, "vocab_parallel": True},
+    "pp 2": {"pp_degree": 2},
+}
+# The least share of one process's decode speed, by layout and batch.
+TARGETS = {("tp 2", 1): 0.7, ("tp 2, vocab_parallel", 1): 0.7, ("pp 2", BATCH_SIZE): 0.8}
+
+
+def most_held(model: Any) -> int:
+    """The bytes of the weights that a rank has placed, padding and packing included."""
+    loaded = model._open()
+    return max(loaded.bytes_by_rank) if model.neuron_config.world_size > 1 else loaded.weights.nbytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.parallel", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="in which the layouts take turns (default: %(default)s)")
+    rounds = parser.parse_args().rounds
+    # Late, so that --help doesn't wait for torch.
+    import torch
+
+    from benchmarks.serving.comparisons import load
+    from optimum_ext.runtime.timing import time_batch
+
+    speeds: dict[tuple[str, int], list[float]] = {}  # the best prefill and decode
+    with ExitStack() as stack:
+        models = {name: stack.enter_context(load(batch_size=BATCH_SIZE, **own)) for name, own in LAYOUTS.items()}
+        held = {name: most_held(model) for name, model in models.items()}
+        for batch in (1, BATCH_SIZE) * rounds:
+            for name, model in models.items():
+                timing = time_batch(model, batch, PROMPT_TOKENS, NEW_TOKENS, runs=1)
+                own = [timing.prefill_tokens_per_second, timing.decode_tokens_per_second]
+                progress(f"{name}, batch {batch}: {own[0]:.0f} and {own[1]:.1f} tokens/s")
+                speeds[name, batch] = list(map(max, own, speeds.get((name, batch), own)))
+
+    print("| | batch | prefill, tokens/s | decode, tokens/s | of one process's decode | target | met |")
+    print("|---|--:|--:|--:|--:|--:|---|")
+    for (name, batch), (prefill, decode) in speeds.items():
+        share, least = decode / speeds[ALONE, batch][1], TARGETS.get((name, batch))
+        verdict = f"{least:.0%} | {'yes' if share >= least else 'no'}" if least else " | "
+        print(f"| {name} | {batch} | {prefill:,.0f} | {decode:,.1f} | {share:.0%} | {verdict} |")
+    print("\n| | a rank's weights | of an even share | target | met |\n|---|--:|--:|--:|---|")
+    for name, size in held.items():
+        share = size * models[name].neuron_config.world_size / held[ALONE]
+        is_met = "yes" if share <= MOST_OF_AN_EVEN_SHARE else "no"
+        verdict = f"{MOST_OF_AN_EVEN_SHARE} | {is_met}" if LAYOUTS[name].get("vocab_parallel") else " | "
+        print(f"| {name} | {size / 1e6:,.0f} MB | {share:.2f} | {verdict} |")
+    print(f"\n- {SMOLLM2.id} in bf16, on {torch.get_num_threads()} cores of {cpu_model()}.")
+
+
+if __name__ == "__main__":
+    main()
