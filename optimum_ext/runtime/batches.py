@@ -136,6 +136,16 @@ def build_batch(
     return Batch(parts[0], parts[1], parts[2], layout, parts[8], parts[9], ranges, offset[: len(rows)])
 
 
+def is_capped(rows: Sequence[Row], capacity: Callable[[int], int] | None) -> bool:
+    """Whether the call encodes a prompt under a capacity factor."""
+    return capacity is not None and any(row.is_prompt for row in rows)
+
+
+def wants_logits(rows: Sequence[Row], samples: bool) -> bool:
+    """Whether the host needs them. `samples` says that the device draws the tokens."""
+    return any(row.want is not Want.NOTHING and not (samples and row.want is Want.TOKEN) for row in rows)
+
+
 def build_capacities(rows: Sequence[Row], count: int, capacity: Callable[[int], int] | None) -> Tensor:
     """How many tokens of each row an expert takes, padded to `count` rows. Only a prompt's are ever dropped."""
     each = [capacity(len(row.tokens)) if capacity and row.is_prompt else len(row.tokens) for row in rows]

@@ -12,7 +12,7 @@ from ..engine.timeline import Timeline
 from ..export.plan import Plan
 from ..modeling.decoder import AnyStage
 from ..parallel.links import Links
-from .batches import Batch, Buckets, Call, Shape, build_batch, build_capacities, packed_calls
+from .batches import Batch, Buckets, Call, Shape, build_batch, build_capacities, is_capped, packed_calls, wants_logits
 from .draws import build_draws
 from .kv import allocate_pools, page_of, read_sequence
 from .launched import Called, LaunchedStep
@@ -98,7 +98,7 @@ class LocalExecutor:
             call.dropped = HostCopy(caps[1]) if caps else None
             if any(row.want is not Want.NOTHING for row in own):
                 logits = self._sample(own, shape, batch, hidden, call) if samples else self._score(hidden)
-                if logits is not None and (not samples or any(row.want is not Want.TOKEN for row in own)):
+                if logits is not None and wants_logits(own, samples):
                     call.logits = HostCopy(logits)
         return step
 
@@ -128,7 +128,7 @@ class LocalExecutor:
 
     def _caps(self, rows: Sequence[Row], batch: Batch) -> tuple[Tensor, ...]:
         """For a call with a prompt under a capacity factor: each row's capacity, and its count of what is dropped."""
-        if self._capacity is None or not any(row.is_prompt for row in rows):
+        if not is_capped(rows, self._capacity):
             return ()
         capacities = build_capacities(rows, len(batch.rows.length), self._capacity)
         return to_device(capacities, self._device), torch.zeros_like(batch.rows.length)
