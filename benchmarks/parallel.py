@@ -11,6 +11,7 @@ from benchmarks.processes import progress
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
 MOST_OF_AN_EVEN_SHARE = 1.15
+SHAPES = {"batch_size": BATCH_SIZE, "max_batch_size": 2 * BATCH_SIZE}  # so the most sequences run as two batches
 ALONE = "one process"
 LAYOUTS: dict[str, dict[str, Any]] = {
     ALONE: {},
@@ -18,7 +19,7 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "tp 2, vocab_parallel": {"tp_degree": 2, "vocab_parallel": True},
     "pp 2": {"pp_degree": 2},
 }
-# The least share of one process's decode speed, by layout and batch.
+# The least share of one process's decode speed, by layout and sequences.
 TARGETS = {("tp 2", 1): 0.7, ("tp 2, vocab_parallel", 1): 0.7, ("pp 2", BATCH_SIZE): 0.8}
 
 
@@ -40,16 +41,16 @@ def main() -> None:
 
     speeds: dict[tuple[str, int], list[float]] = {}  # the best prefill and decode
     with ExitStack() as stack:
-        models = {name: stack.enter_context(load(batch_size=BATCH_SIZE, **own)) for name, own in LAYOUTS.items()}
+        models = {name: stack.enter_context(load(**SHAPES, **own)) for name, own in LAYOUTS.items()}
         held = {name: most_held(model) for name, model in models.items()}
-        for batch in (1, BATCH_SIZE) * rounds:
+        for batch in (1, BATCH_SIZE, 2 * BATCH_SIZE) * rounds:
             for name, model in models.items():
                 timing = time_batch(model, batch, PROMPT_TOKENS, NEW_TOKENS, runs=1)
                 own = [timing.prefill_tokens_per_second, timing.decode_tokens_per_second]
                 progress(f"{name}, batch {batch}: {own[0]:.0f} and {own[1]:.1f} tokens/s")
                 speeds[name, batch] = list(map(max, own, speeds.get((name, batch), own)))
 
-    print("| | batch | prefill, tokens/s | decode, tokens/s | of one process's decode | target | met |")
+    print("| | sequences | prefill, tokens/s | decode, tokens/s | of one process's decode | target | met |")
     print("|---|--:|--:|--:|--:|--:|---|")
     for (name, batch), (prefill, decode) in speeds.items():
         share, least = decode / speeds[ALONE, batch][1], TARGETS.get((name, batch))

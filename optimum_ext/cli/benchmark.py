@@ -58,6 +58,6 @@ def run(arguments: argparse.Namespace) -> None:
                 f"{t.batch:5}  {t.seconds_to_first_token * 1e3:15,.1f}  {t.seconds_between_tokens * 1e3:18,.1f}  "
                 f"{t.prefill_tokens_per_second:16,.1f}  {t.decode_tokens_per_second:15,.1f}"
             )
-        print(f"Peak memory: {peak / 1e6:,.0f} MB")
+        print(f"Peak memory{' of rank 0' * (config.world_size > 1)}: {peak / 1e6:,.0f} MB")
     if arguments.plot:
         plot(timings, title, arguments.plot)

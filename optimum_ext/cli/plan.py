@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import shlex
 from typing import Any
 
 from ..configs.hardware import INSTANCES, Instance
@@ -16,6 +17,8 @@ USAGE = "-m MODEL [flags]"
 class Estimate(Validated):
     prompt_tokens: Positive | None = None
     """The prompt's length in the bound on speed. By default 1024, if the settings admit that."""
+    nnodes: Positive | None = None
+    """Share the ranks out among so many hosts, and print each host's command."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,12 +31,31 @@ def run(arguments: argparse.Namespace) -> None:
     estimate, keywords = Estimate(**given(arguments, Estimate)), model_keywords(arguments)
     instance = _named_instance(keywords)
 
-    from ..export.outlook import outlook
+    from ..export.outlook import on_hosts, outlook
     from ..export.plan import make_plan
 
     plan = make_plan(arguments.model, keywords, reads_weights=False)
-    report = outlook(plan, instance, estimate.prompt_tokens)
+    report = outlook(on_hosts(plan, estimate.nnodes or 1), instance, estimate.prompt_tokens)
+    report["commands"] = estimate.nnodes and _commands(
+        arguments.model, keywords, estimate.nnodes, plan.config.world_size
+    )
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report, instance is None)))
+
+
+def _commands(model: str, keywords: dict[str, Any], hosts: int, ranks: int) -> list[str]:
+    """A token is a secret, and the ranks' places are torchrun's to give."""
+    words = ["-m", "optimum_ext", "generate", f"--model={model}"]
+    for name, value in keywords.items():
+        if isinstance(value, bool):
+            words += [f"--{'' if value else 'no-'}{name}"] * (name != "token")
+        elif name not in ("token", "start_rank_id", "local_ranks_size"):
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+            words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else text}")
+    return [
+        f"torchrun --nnodes {hosts} --node_rank {host} --nproc_per_node {ranks // hosts} --master_addr HOST_0 "
+        f"--master_port 29500 {shlex.join(words)} --prompt TEXT"
+        for host in range(hosts)
+    ]
 
 
 def _named_instance(keywords: dict[str, Any]) -> Instance | None:
@@ -79,6 +101,9 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
         rows.append(("try", f"{flags} --instance_type {advice['instance']}"))
     else:
         rows.append(("try", "No degrees fit it on one instance. Use a smaller batch_size or sequence_length."))
+    rows += [(f"host {host}", command) for host, command in enumerate(report["commands"] or ())]
+    if report["commands"]:
+        rows.append(("", "HOST_0 is host 0's address. Another command can stand in place of generate and its prompt."))
     if report["unsupported"]:
         rows.append(("export", f"It refuses this: {report['unsupported']}"))
     return [f"{label:<10}{text}" for label, text in rows]

@@ -56,7 +56,7 @@ class Scheduler:
                 else:
                     is_stalled = True
 
-        budget, most = limits.budget, len(chosen) + -(-len(encoding) // limits.stages)
+        budget, most = limits.budget, len(chosen) + share
         unready = [request for request in active if request.pages and request.computed < request.prompt_length]
         coming = set(map(allocator.first_missing, unready))
         for request in encoding:

@@ -56,6 +56,17 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
     return report
 
 
+def on_hosts(plan: Plan, hosts: int) -> Plan:
+    """With its ranks shared out among so many."""
+    world = plan.config.world_size
+    require(
+        world % hosts == 0,
+        f"nnodes={hosts} doesn't divide the {world} ranks that tp_degree, pp_degree and ep_degree make. Use nnodes="
+        f"{next(count for count in range(min(hosts, world), 0, -1) if world % count == 0)}, or other degrees.",
+    )
+    return replace(plan, config=plan.config.model_copy(update={"start_rank_id": 0, "local_ranks_size": world // hosts}))
+
+
 def _check(plan: Plan) -> None:
     config = plan.config
     for name in _NOT_COUNTED:
@@ -73,7 +84,7 @@ def _check(plan: Plan) -> None:
 def _on(plan: Plan, target: str) -> Plan:
     settings = plan.config._set_by_user()
     kept = {name: value for name, value in settings.items() if name not in plan.config._compiler_settings}
-    kept |= {"target": target, "num_cores_per_group": plan.config.num_cores_per_group}
+    kept |= {"target": target, **plan.config.model_dump(include={"num_cores_per_group", "local_ranks_size"})}
     return replace(plan, config=plan.config._assemble(kept, plan.config._chosen))
 
 
@@ -87,7 +98,7 @@ def _memory_a_rank(plan: Plan) -> int | None:
     if config._is_neuron:
         return sizing.memory_a_rank(config)
     memory = memory_of(str(config.target))
-    return memory and memory // (config.world_size if config.target == "cpu" else 1)
+    return memory and memory // (config.local_ranks_size if config.target == "cpu" else 1)
 
 
 def _graphs(plan: Plan) -> list[dict[str, Any]]:

@@ -97,11 +97,14 @@ def smallest_instance(plan: Plan, among: list[Instance]) -> Instance | None:
 
 def shortage(plan: Plan, instance: Instance) -> str | None:
     """What the instance lacks, apart from memory on a rank."""
-    if (ranks := ranks_of(instance, plan.config)) < plan.config.world_size:
-        return f"These degrees need {plan.config.world_size} ranks, but {instance.name} has {ranks}."
-    if instance.host_memory and plan.weight_bytes + _HOST_OVERHEAD > instance.host_memory:
+    config = plan.config
+    if (ranks := ranks_of(instance, config)) < (local := config.local_ranks_size):
+        where = " on each host" if local < config.world_size else ""
+        return f"These degrees need {local} ranks{where}, but {instance.name} has {ranks}."
+    held = plan.weight_bytes * local / config.world_size
+    if instance.host_memory and held + _HOST_OVERHEAD > instance.host_memory:
         return (
-            f"Loading holds {plan.weight_bytes / 1e9:,.1f} GB of weights on the host, beside the SDK and the system, "
+            f"Loading holds {held / 1e9:,.1f} GB of weights on the host, beside the SDK and the system, "
             f"but {instance.name} has {instance.host_memory / 1e9:,.1f} GB."
         )
     return None
@@ -115,7 +118,8 @@ def suggest_degrees(plan: Plan, among: list[Instance]) -> tuple[dict[str, int], 
     pairs = itertools.product(CHIPS[str(config.target)].tp_degrees, stages)
     for tp_degree, pp_degree in sorted(pairs, key=lambda pair: (math.prod(pair), pair[1])):
         degrees = dict(zip(DEGREES, (tp_degree, pp_degree, 1), strict=True))
-        other = config.model_copy(update=degrees | {"num_cores_per_group": 1})  # flash decoding may not suit them
+        one_host = {"start_rank_id": 0, "local_ranks_size": tp_degree * pp_degree}
+        other = config.model_copy(update=degrees | one_host | {"num_cores_per_group": 1})  # it may not suit them
         if least <= tp_degree * pp_degree <= most and (
             instance := smallest_instance(replace(plan, config=other), among)
         ):

@@ -89,9 +89,9 @@ class Slices:
             digits, size = (keys[row, column] >> shift) % (1 << width), 1 << width
             own = np.bincount(row * size + digits, None if masses is None else masses[row, column], len(keys) * size)
             downward = self._each(own.reshape(-1, size)).sum(0, dtype=np.float64)[:, ::-1]
-            reached = downward.cumsum(1)
+            reached, left = downward.cumsum(1), np.maximum(left, np.finfo(np.float64).tiny)
             at = (reached >= np.minimum(left, reached[:, -1])[:, None]).argmax(1)
-            left = np.maximum(left - (reached - downward)[rows, at], np.finfo(np.float64).tiny)
+            left -= (reached - downward)[rows, at]
             least |= (size - 1 - at).astype(np.uint32) << shift
             is_close = digits == size - 1 - at[row]
             row, column = row[is_close], column[is_close]

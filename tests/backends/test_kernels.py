@@ -13,9 +13,11 @@ from torch.nn.functional import silu
 from optimum_ext import errors, ops
 from optimum_ext.artifact.cache import CompileCache
 from optimum_ext.backends.builds import source_digest
+from optimum_ext.backends.cpu.collectives import kernel_group
 from optimum_ext.backends.cpu.kernels import SOURCES, Kernels, build_kernels
 from optimum_ext.backends.cpu.toolchain import find_compiler, runnable_instruction_sets
 from optimum_ext.ops.sampling import noise_width
+from tests.threads import on_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 INSTRUCTION_SETS, EMULATED = runnable_instruction_sets(), "emulated_avx512"
@@ -299,3 +301,58 @@ def test_drawing_tokens_equals_its_portable_form(kernels, rows, vocabulary, most
     arguments[3][0, 0] = vocabulary
     with pytest.raises(errors.StepError, match="a token is out of range"):
         kernels.call(ops.draw_tokens, *arguments)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=25)
+@given(
+    rows=st.lists(st.tuples(st.integers(0, 70), st.sampled_from([1, 1, 2, 19])), min_size=1, max_size=2),
+    ranks=st.integers(2, 4),
+    group=st.integers(1, 5),
+    size=st.sampled_from([2, 12, 40]),
+    slots=st.sampled_from([1, 5]),
+    window=st.sampled_from([0, 0, 1, 9]),
+    chunk=st.sampled_from([0, 0, 11]),
+    alibi=st.booleans(),
+)
+def test_the_ranks_partial_attentions_weighed_by_their_logs_are_attention(
+    kernels, dtype, rows, ranks, group, size, slots, window, chunk, alibi
+):
+    stride, width = max(length for _, length in rows), max(-(-sum(row) // (slots * ranks)) for row in rows)
+    table = torch.arange(len(rows) * width, 0, -1).view(len(rows), width).int()
+    pools = torch.full((ranks, table.numel() + 1, 2, 1, slots, size), torch.nan, dtype=dtype)
+    queries, slopes = random(len(rows) * stride, group, size), 0.5 ** torch.arange(1.0, group + 1) if alibi else None
+    expected = torch.zeros(len(queries), group * size)
+    for row, (start, length) in enumerate(rows):
+        both, own = random(2, start + length, 1, size).to(dtype), slice(row * stride, row * stride + length)
+        for position in range(start + length):
+            page, slot = divmod(position // ranks, slots)
+            pools[position % ranks, table[row, page], :, :, slot] = both[:, position]
+        expected[own] = attention_by_definition(queries[own], *both, slopes, window, chunk)
+    starts, lengths = zip(*rows, strict=True)
+    layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, slopes, 0.3, window, chunk)
+    for op in (ops.partial_attention, partial(kernels.call, ops.partial_attention)):
+        each = torch.stack([op(queries, pool, *layout, ints([rank] * 8), ranks) for rank, pool in enumerate(pools)])
+        values, logs = each.unflatten(2, (group, -1)).split([size, 1], dim=3)
+        torch.testing.assert_close((values * logs.softmax(0)).sum(0).flatten(1), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("shares_memory", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("ranks", "rows", "width"), [(2, 1, 7), (3, 4, 1), (4, 5, 33), (3, 70, 2001)])
+def test_collectives_follow_their_definitions(kernels, shares_memory, dtype, ranks, rows, width):
+    each, share = random(ranks, rows, width).mul(8).round().to(dtype), -(-rows // ranks)
+    total = torch.nn.functional.pad(each.float().sum(0), (0, 0, 0, share * ranks - rows))
+
+    def work(peer):
+        group, x = kernel_group(kernels, peer), each[peer.index]
+        gathered = kernels.call(ops.all_gather, x, group, ranks, ranks * rows - 1)
+        return (
+            kernels.call(ops.all_reduce, x, group, ranks),
+            gathered,
+            kernels.call(ops.reduce_scatter, x, group, ranks, share),
+        )
+
+    for rank, results in enumerate(on_ranks(ranks, work, shares_memory)):
+        expected = total[:rows], each.flatten(0, 1)[:-1].float(), total.chunk(ranks)[rank]
+        torch.testing.assert_close(results, expected, atol=0, rtol=0)

@@ -114,7 +114,7 @@ def test_benchmark_reports_and_plots_each_batch(cli, llama, tmp_path, monkeypatc
     ("arguments", "spoil", "code", "message"),
     [
         (["export", "--batch_size", "many", "out"], None, 2, "batch_size='many'"),
-        (["export", "--tp_degree", 2, "out"], None, 2, "tp_degree=2"),
+        (["export", "--ep_degree", 2, "out"], None, 2, "ep_degree=2"),
         (["export", "--task", "fill-mask", "out"], None, 2, "fill-mask"),
         (["export", "--config", "absent.yaml", "out"], None, 2, "absent.yaml"),
         (["export", "--key_file", "key", "out"], None, 2, "key_file"),

@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -55,8 +56,18 @@ def test_an_instance_whose_host_couldnt_hold_the_weights_is_passed_over(plan):
     assert "16.1 GB of weights on the host" in plan(LLAMA, instance_type="inf2.xlarge")["problem"]
 
 
-def test_it_says_that_export_would_refuse_the_degrees_that_it_suggests(plan):
-    assert "tp_degree=4 needs parallelism" in plan(PHI, target="trn2")["unsupported"]
+def test_ranks_that_outnumber_an_instances_fit_on_several(plan):
+    settings = {"instance_type": "trn2.3xlarge", "tp_degree": 4, "pp_degree": 2}
+    assert (plan(PHI, **settings)["fits"], plan(PHI, nnodes=2, **settings)["fits"]) == (False, True)
+
+
+def test_a_hosts_command_quotes_what_the_user_wrote_and_leaves_out_their_token(plan, tmp_path):
+    folder = shutil.copytree(LLAMA, tmp_path / "a model; $(rm it)")
+    commands = plan(folder, "--no-vocab_parallel", target="cpu", tp_degree=4, nnodes=2, token="hf_secret")["commands"]
+    for host, words in enumerate(map(shlex.split, commands)):
+        assert words[:7] == ["torchrun", "--nnodes", "2", "--node_rank", str(host), "--nproc_per_node", "2"]
+        assert {f"--model={folder}", "--tp_degree=4", "--no-vocab_parallel"} < set(words)
+    assert (len(commands), "secret" in str(commands)) == (2, False)
 
 
 def test_heads_that_dont_divide_are_padded_and_copied(plan, llama):
@@ -132,6 +143,7 @@ def test_it_reads_no_weights_even_to_learn_a_dtype(cli, tmp_path):
         (("--instance_type", "trn2.48xlarg"), 2, "Did you mean 'trn2.48xlarge'"),
         (("--instance_type", "trn2.3xlarge", "--target", "inf2"), 2, "disagree"),
         (("--quantization", "int8"), 2, "can't count the memory of quantization"),
+        (("--tp_degree", 4, "--nnodes", 3), 2, "nnodes=3 doesn't divide the 4 ranks"),
         (("--prompt_tokens", 5000), 2, "beyond the 4095"),
         (("--target", "trn1", "--tp_degree", 4), 0, "not among those that AWS runs on trn1"),
     ],

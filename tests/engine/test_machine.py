@@ -31,6 +31,7 @@ class Machine(RuleBasedStateMachine):
                 "pages": st.integers(4, 8),
                 "continuous_batching": st.sampled_from([True, True, False]),
                 "prefix_caching": st.booleans(),
+                "stages": st.sampled_from([1, 1, 2, 3]),
                 "fails_late": st.booleans(),
                 "reencode_beyond": st.sampled_from([None, 10]),
             }
@@ -38,6 +39,7 @@ class Machine(RuleBasedStateMachine):
     )
     def load(self, batch_size, extra, chunk, way, others):
         others |= {"max_batch_size": batch_size + extra, "budget": chunk, "overlap": way == "overlap"}
+        others["stages"] = 1 if way == "overlap" else others["stages"]
         self.core, self.executor = start(batch_size, chunk, **others)
         self.draft_core, _ = start(batch_size, pages=others["pages"], prefix_caching=others["prefix_caching"])
         self.drafter = {"lookup": PromptLookup(3), "draft": DraftModel(3, self.draft_core)}.get(way)

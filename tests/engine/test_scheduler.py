@@ -141,3 +141,16 @@ def test_a_step_does_not_look_at_those_that_wait(monkeypatch):
     )
     engine.step()
     assert len(seen) == 2
+
+
+def test_a_pipeline_gets_a_step_for_each_stage_before_any_is_read():
+    core, executor = start(batch_size=4, stages=2, budget=48)
+    run(core, [(3, 2), (4, 2), (5, 2), (6, 2)])
+    assert executor.steps == [[(0, 3), (0, 4)], [(0, 5), (0, 6)], [(3, 1), (4, 1)], [(5, 1), (6, 1)]]
+    assert [f"{what[0]}{number}" for what, number in executor.log] == ["l1", "l2", "r1", "l3", "r2", "l4", "r3", "r4"]
+
+
+def test_one_prompts_chunks_follow_each_other_down_a_pipeline():
+    core, executor = start(stages=3, chunk=4, budget=4)
+    run(core, [(12, 1)])
+    assert executor.log[:3] == [("launch", 1), ("launch", 2), ("launch", 3)]

@@ -52,12 +52,6 @@ def test_optimum_neurons_keywords_are_understood(llama):
     [
         {"neuron_route": "xla"},
         {"role": "prefill"},
-        {"tp_degree": 2},
-        {"pp_degree": 2},
-        {"vocab_parallel": True},
-        {"sequence_parallel_enabled": True},
-        {"flash_decoding_enabled": True},
-        {"rpl_reduce_dtype": "float16"},
         {"quantization": "int8"},
         {"kv_cache_dtype": "int8"},
         {"embedding_on_disk": True},

@@ -1,6 +1,7 @@
 """Telling a worker which model to load, and whether all ranks have loaded the same one."""
 
 import importlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     source, model_type = plan.source, plan.source.json(MODEL_CONFIG_NAME)["model_type"]
     module = registered_in(model_type)
     require(
-        module != "__main__",
+        module is None or (module != "__main__" and getattr(sys.modules.get(module), "__spec__", None) is not None),
         f"The architecture {model_type!r} is registered in the script or notebook itself, which the workers for "
         f"{plan.config.world_size} ranks don't run. Move it into a module, and import that.",
     )
