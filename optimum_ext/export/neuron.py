@@ -1,20 +1,29 @@
 """A plan for a Neuron target: what it must agree with, and its programs in the back end's terms."""
 
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from ..backends.neuron import attention
 from ..backends.neuron.backend import NeuronBackend, check_cores
 from ..backends.neuron.flags import CompilerFlags
 from ..backends.neuron.host import Sdk, find_devices
 from ..backends.neuron.portability import LARGEST_TOP_K
-from ..backends.neuron.steps import Call, Steps
+from ..backends.neuron.seats import ROOT_VARIABLE, VISIBLE_VARIABLE, check_free, visible_cores
+from ..backends.neuron.steps import ByPosition, Call, Steps, group_name
 from ..configs.nxd import NEURON_ONLY, NxDNeuronConfig
 from ..configs.target import LATER_NEURON_CHIPS, NEURON_CHIPS
 from ..configs.validated import require
 from ..errors import DeviceError, UnsupportedSettingError
-from ..modeling.decoder import AnyStage
+from ..modeling.decoder import AnyStage, Decoder
 from ..modeling.layers.positions import Alibi
+from ..modeling.weights import Group
 from ..ops.sampling import FEW_BIASES
+from ..parallel.torchrun import Torchrun
 from .plan import Plan
 
 _NOT_ON_NEURON = ("qkv_kernel_enabled", "mlp_kernel_enabled", "mlp_kernel_fuse_residual_add", "async_mode")
@@ -63,29 +72,57 @@ def _kernel_limit(plan: Plan) -> str | None:
         return f"needs {' or '.join(LATER_NEURON_CHIPS)}, but target={config.target!r}"
     if config._chunk > attention.LONGEST_PROMPT:
         return f"takes up to {attention.LONGEST_PROMPT:,} tokens, but a prompt's row may have {config._chunk:,}"
-    for index, layer in enumerate(stage.layer.attention for stage in plan.decoder.blocks):
+    if config.num_cores_per_group > 1:
+        return "needs all of a prompt's keys on one rank, but flash_decoding_enabled=True splits them"
+    for index, layer in enumerate(stage.layer.attention for stage in plan.own.blocks):
         if layer.head_size > attention.LARGEST_HEAD:
             return f"takes a head size up to {attention.LARGEST_HEAD}, but layer {index} has {layer.head_size}"
         if (heads := layer.heads * config.ctx_batch_size) > attention.MOST_HEADS:
-            return f"takes up to {attention.MOST_HEADS} heads in a batch, but {config.ctx_batch_size} rows have {heads}"
+            return f"takes up to {attention.MOST_HEADS} heads on a rank, but {config.ctx_batch_size} rows have {heads}"
         if isinstance(layer.positions, Alibi) or 0 < layer.chunk < config._chunk:
             return f"has no {'chunked attention' if layer.chunk else 'ALiBi'}, but layer {index} has"
     return None
 
 
 def has_device(plan: Plan) -> bool:
-    return (devices := find_devices()) is not None and devices.family == plan.config.target
+    return _missing(plan) is None
+
+
+def _missing(plan: Plan) -> str | None:
+    """Why this host can't run its ranks."""
+    config, ids = plan.config, plan.source.options.device_ids
+    if (devices := find_devices()) is None or devices.family != config.target:
+        return (
+            f"target={config.target!r} needs that Neuron device to run, but this machine has "
+            f"{f'{devices.family} devices' if devices else 'none'}. Leave the target out to run on what is here."
+        )
+    physical = config._compiler_settings["logical_nc_config"]
+    needed = config.local_ranks_size if Torchrun.find() else config.world_size
+    if (count := len(visible_cores(devices, physical))) > max(ids or [needed - 1]):
+        return None
+    within = f" within {VISIBLE_VARIABLE}" if os.environ.get(VISIBLE_VARIABLE) else ""
+    holds = f"but this host has {count} Neuron cores{within} at logical_nc_config={physical}"
+    if ids:
+        return f"device_ids={list(ids)}, {holds}. Use ids below {count}."
+    return (
+        f"tp_degree, pp_degree and ep_degree put {needed} ranks here, {holds}. Use lower degrees, a larger instance, "
+        "or several hosts under torchrun."
+    )
+
+
+def core_of(plan: Plan) -> int | None:
+    """This rank's. A lone rank leaves it to the runtime, unless device_ids names one."""
+    config, devices = plan.config, find_devices()
+    if devices is None or (config.world_size == 1 and not plan.source.options.device_ids):
+        return None
+    return visible_cores(devices, config._compiler_settings["logical_nc_config"])[plan.device_id]
 
 
 def check_neuron_host(plan: Plan, must_run: bool) -> None:
     """That this machine can compile the programs, and if need be run them."""
-    config = plan.config
-    if must_run and not has_device(plan):
-        found = f"has {devices.family} devices" if (devices := find_devices()) else "has none"
-        raise DeviceError(
-            f"target={config.target!r} needs that Neuron device to run, but this machine {found}. Leave the target "
-            "out to run on what is here."
-        )
+    config, missing = plan.config, _missing(plan)
+    if must_run and missing:
+        raise DeviceError(missing)
     try:
         Sdk.find().route_for(str(config.target), config.neuron_route)
     except DeviceError as error:
@@ -96,40 +133,76 @@ def check_neuron_host(plan: Plan, must_run: bool) -> None:
             "CPU, and compiles when the instance first loads it."
         ) from None
     flags = CompilerFlags.of(config)
-    if has_device(plan):
+    if not missing:
         check_cores(flags.cores)
+    if must_run:
+        check_free(core_of(plan), plan.place.width > 1)
+    if plan.place.width > 1:
+        _check_peers(plan)
+
+
+def _check_peers(plan: Plan) -> None:
+    require(
+        plan.config.pp_degree == 1 or not os.environ.get(ROOT_VARIABLE),
+        f"{ROOT_VARIABLE} gives one address, but each of pp_degree={plan.config.pp_degree} stages needs its own. "
+        "Unset it, and they are chosen.",
+    )
+    if torch.distributed.is_initialized():
+        raise DeviceError(
+            "With tp_degree or ep_degree above 1 the Neuron SDK makes torch.distributed's default group, but this "
+            "process already has one. Use a new process, and don't call init_process_group in it."
+        )
 
 
 def compile_for_neuron(plan: Plan, defer_compile: bool) -> NeuronBackend:
-    config, source, backend = plan.config, plan.source, NeuronBackend(steps_of(plan), CompilerFlags.of(plan.config))
+    """Rank 0 gets every pipeline stage's programs, since it is the one that saves them."""
+    config, source, place = plan.config, plan.source, plan.place
+    numbers = [place.stage] if plan.rank else range(place.stages)
+    stages = {number: steps_of(replace(plan, rank=number * place.width)) for number in numbers}
+    backend = NeuronBackend(stages, place.stage, CompilerFlags.of(config), has_device(plan))
     if defer_compile:
-        backend.steps.check()
-    else:
-        route, workdir = Sdk.find().route_for(str(config.target), config.neuron_route), source.options.compiler_workdir
-        kept = Path(workdir).expanduser().absolute() if workdir else None
-        backend.compile_programs(route, source.shipped_graphs(backend.name), kept)
+        backend.check_programs()
+        return backend
+    route, workdir = Sdk.find().route_for(str(config.target), config.neuron_route), source.options.compiler_workdir
+    kept = Path(workdir).expanduser().absolute() if workdir else None
+    backend.compile_programs(route, source.shipped_graphs(backend.name), kept)
+    if kept and not backend.built and not plan.rank:
+        warnings.warn(f"Nothing had to be compiled, so compiler_workdir, {kept}, gets no files.", stacklevel=2)
     return backend
 
 
 def steps_of(plan: Plan) -> Steps:
-    config, decoder = plan.config, plan.decoder
+    """Of the rank's pipeline stage."""
+    config, own, place, schemes = plan.config, plan.own, plan.place, plan.own.schemes
     places = {weight: index for index, weight in enumerate(plan.weights)}
-    schemes = decoder.schemes
-    tables = [schemes.index(stage.layer.attention.positions) for stage in decoder.blocks]
 
     def call(name: str, stage: AnyStage, table: int = 0) -> Call:
-        return Call(name, plan.graph(stage), tuple(places[weight] for weight in stage.declared), table)
+        leaves = (group_name(leaf.size) if isinstance(leaf, Group) else places[leaf] for leaf in stage.leaves)
+        return Call(name, plan.graph(stage), tuple(leaves), table)
 
-    capped = decoder.capped_blocks(config.capacity_factor)
+    def blocks(decoder: Decoder, layers: Sequence[int]) -> tuple[tuple[Call, ...], dict[int, Call]]:
+        def block(index: int, stage: AnyStage) -> Call:
+            return call(f"layer {index}", stage, schemes.index(decoder.blocks[index].layer.attention.positions))
+
+        capped = decoder.capped_blocks(config.capacity_factor)
+        plain = tuple(block(index, decoder.blocks[index]) for index in layers)
+        return plain, {at: block(index, capped[index]) for at, index in enumerate(layers) if index in capped}
+
+    by_position = None
+    if (split := plan.by_position) and (layers := [i for i in plan.layers if split.blocks[i].layer.by_position]):
+        scatter, rejoin = (call(f"sequence parallelism's {stage.name}", stage) for stage in own.around_positions)
+        by_position = ByPosition(scatter, *blocks(split, layers), rejoin)
     return Steps(
         plan.programs,
         tuple(map(plan.operand, places)),
-        call("the embedding", decoder.embedding),
-        tuple(call(f"layer {index}", stage, tables[index]) for index, stage in enumerate(decoder.blocks)),
-        {index: call(f"layer {index}", stage, tables[index]) for index, stage in capped.items()},
-        call("the head", decoder.head),
-        call("the sampling head", plan.sampling_head) if plan.sampling_head else None,
+        call("the embedding", own.embedding) if place.is_first else None,
+        *blocks(own, plan.layers),
+        by_position,
+        call("the head", own.head) if place.is_last else None,
+        call("the sampling head", plan.sampling_head) if place.is_last and plan.sampling_head else None,
         config._pages + 1,
         config.pa_block_size,
-        min(FEW_BIASES, decoder.embedding.layer.vocabulary),
+        min(FEW_BIASES, own.embedding.layer.vocabulary),
+        place.width,
+        config.num_cores_per_group,
     )

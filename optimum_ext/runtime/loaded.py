@@ -12,12 +12,12 @@ from ..backends.neuron.session import Session
 from ..engine.core import Core
 from ..engine.executor import Executor, Limits
 from ..engine.timeline import Timeline
-from ..export.neuron import has_device
 from ..export.plan import Plan
 from ..export.tensors import CheckedTensors
 from ..parallel.links import Links
 from .executor import LocalExecutor, limits_of
 from .program_executor import ProgramExecutor
+from .seating import start_session
 from .stages import Tap
 from .weights import PlacedWeights, StoredWeights
 
@@ -35,8 +35,8 @@ class Loaded:
     @classmethod
     def place(cls, plan: Plan, backend: Backend, tensors: CheckedTensors, links: Links | None = None) -> "Loaded":
         weights = PlacedWeights(plan, backend, tensors, links)
-        if isinstance(backend, NeuronBackend) and starts_on_neuron(plan, backend):
-            return cls(plan, backend, weights, backend.start(weights.hand_over(tensors)), links)
+        if isinstance(backend, NeuronBackend) and backend.can_start:
+            return cls(plan, backend, weights, start_session(plan, backend, weights.hand_over(tensors), links), links)
         return cls(plan, backend, weights, None, links)
 
     @property
@@ -61,7 +61,7 @@ class Loaded:
 
     def new_executor(self, limits: Limits, timeline: Timeline, tap: Tap | None) -> Executor:
         if self.session is not None:
-            return ProgramExecutor(self.plan, self.session, limits, timeline)
+            return ProgramExecutor(self.plan, self.session, limits, timeline, self.links)
         assert isinstance(self.weights, PlacedWeights)
         return LocalExecutor(self.plan, self.backend, self.weights, limits, timeline, tap, self.links)
 
@@ -69,5 +69,5 @@ class Loaded:
         """What one process holds goes with the last reference to it."""
 
 
-def starts_on_neuron(plan: Plan, backend: Backend) -> bool:
-    return isinstance(backend, NeuronBackend) and backend.is_compiled and has_device(plan)
+def starts_on_neuron(backend: Backend) -> bool:
+    return isinstance(backend, NeuronBackend) and backend.can_start

@@ -67,6 +67,13 @@ def plan_draft(name: Any, target: Plan) -> Plan:
         keywords |= config.model_dump(include={*NEURON_ONLY} & config.model_fields_set)
         keywords |= {"pa_block_size": config.pa_block_size, "pa_num_blocks": config._pages, "speculation_length": 1}
         keywords |= {"continuous_batching": True, "on_device_sampling": False}
+        require(
+            target.place.width == 1,
+            "draft_model names a model for Neuron, which with tp_degree or ep_degree above 1 has no core for it. "
+            "Load it with target='cpu' and give that, or leave it out to draft from the prompt.",
+        )
+        if config.world_size > 1 or options.device_ids:  # a process has one core
+            keywords["device_ids"] = [target.device_id]
     plan = make_plan(name, keywords)
     wanted = min(config.sequence_length, plan.decoder.longest_sequence)
     is_right = wanted == plan.config.sequence_length if config._is_neuron else wanted <= plan.config.sequence_length

@@ -85,10 +85,7 @@ class PlacedWeights(StoredWeights):
             for index, part in enumerate(weight.parts):
                 self._homes[part] = weight, index, range(first, first + part.shape[0])
                 first += 0 if weight.stacked else part.shape[0]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for leaf, tensor in self._placed.items() if isinstance(leaf, Weight))
+        self.nbytes = sum(self._placed[weight].nbytes for weight in weights)
 
     def of(self, stage: AnyStage) -> Weights:
         return tree_map(self._placed.__getitem__, stage.weights)

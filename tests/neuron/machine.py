@@ -2,17 +2,26 @@
 
 import importlib
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 
-from optimum_ext.backends.neuron import host
+from optimum_ext.backends.neuron import host, seats
 
 STAND_IN = Path(__file__).parent / "stand_in"
 VERSIONS = {
     "xla": {"torch-neuronx": "2.9.0.2.13.1", "neuronx-distributed": "0.18.1", "neuronx-cc": "2.24.1.0"},
     "native": {"torch-neuronx": "2.14.3.0.1", "neuronx-cc": "2.28.1.0"},
 }
+_VARIABLES = (
+    "NEURON_LOGICAL_NC_CONFIG",
+    "NEURON_CC_FLAGS",
+    "NEURON_COMPILER_OPT_LEVEL",
+    "NEURON_RT_VISIBLE_CORES",
+    "NEURON_RT_ROOT_COMM_ID",
+    "STAND_IN_DEVICE",
+)
 _MODULES = (
     "torch_neuronx",
     "neuronx_distributed",
@@ -30,7 +39,8 @@ class Machine:
         patch.setenv("STAND_IN_RECORD", str(self._record))
         self._caches = 0
         self.empty_caches()
-        for name in ("NEURON_LOGICAL_NC_CONFIG", "NEURON_CC_FLAGS", "NEURON_COMPILER_OPT_LEVEL", "STAND_IN_DEVICE"):
+        patch.setattr(seats, "_held", [])
+        for name in _VARIABLES:
             patch.setenv(name, "")  # so that it is put back
             patch.delenv(name)
 
@@ -61,6 +71,8 @@ class Machine:
             (info := root / f"sys/devices/virtual/neuron_device/neuron{index}/info/architecture").mkdir(parents=True)
             (info / "instance_type").write_text(f"{family.capitalize()}\n")
         self._patch.setenv("STAND_IN_DEVICE", family)
+        self._patch.setenv("STAND_IN_ROOT", str(root))
+        self._patch.setenv("PYTHONPATH", str(STAND_IN / "startup"), prepend=os.pathsep)
         return self
 
     def empty_caches(self):
@@ -76,6 +88,7 @@ class Machine:
         return [own for own in events if own["event"] == event]
 
     def close(self):
+        getattr(sys.modules.get("stand_in_runtime"), "stop", lambda: None)()
         getattr(sys.modules.get("torch_neuronx"), "uninstall", lambda: None)()
         for name in [name for name in sys.modules if name.startswith(_MODULES)]:
             del sys.modules[name]

@@ -13,6 +13,7 @@ from optimum_ext.runtime.loaded import Loaded
 from tests.checkpoints import TOLERANCE, prompt, reference_steps
 
 SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 48, "prefill_chunk_size": 16, "pa_block_size": 8}
+SPLITS = dict.fromkeys(("vocab_parallel", "sequence_parallel_enabled", "flash_decoding_enabled"), True)
 
 
 def load_with(session_class, folder, **settings):

@@ -240,6 +240,15 @@ def test_a_variable_may_not_contradict_a_setting(machine, llama, monkeypatch, va
         ({"compiler_workdir": "logs"}, "defer_compile doesn't run it"),
         ({"attn_kernel_enabled": True, "target": "inf2"}, "needs trn2 or trn3"),
         ({"attn_kernel_enabled": True, "batch_size": 86, "continuous_batching": False}, "512 heads.*86 rows have 516"),
+        (
+            {"attn_kernel_enabled": True, "batch_size": 171, "continuous_batching": False, "tp_degree": 2},
+            "512 heads on a rank, but 171 rows have 513",
+        ),
+        (
+            {"attn_kernel_enabled": True, "tp_degree": 4, "flash_decoding_enabled": True},
+            "flash_decoding_enabled=True splits",
+        ),
+        ({"tp_degree": 2, "draft_model": "any", "speculation_length": 2}, "draft_model names a model for Neuron"),
         ({"attn_kernel_enabled": True, "config_overrides": {"head_dim": 130}}, "up to 128, but layer 0 has 130"),
         ({"on_device_sampling": True, "max_topk": 1025, "config_overrides": {"vocab_size": 2000}}, "max_topk=1024"),
         ({"target": "cpu"}, "defer_compile=True is for the Neuron compiler"),

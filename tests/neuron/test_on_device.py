@@ -1,13 +1,15 @@
 """What must hold on a Neuron instance, where `make test-neuron` runs it. Each route's stand-in runs it here too."""
 
 import json
+import multiprocessing
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import torch
 
-from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
+from optimum_ext import NeuronModelForCausalLM, SamplingParams
 from optimum_ext.backends.neuron.host import usable_chip
 from optimum_ext.cli.main import main
 from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, prompt, reference_steps
@@ -58,6 +60,21 @@ def loaded(exported):
         yield model
 
 
+def generate_on_two_ranks(chip, llama):
+    from transformers import AutoModelForCausalLM
+
+    reference = AutoModelForCausalLM.from_pretrained(llama).requires_grad_(False)
+    with NeuronModelForCausalLM.export(llama, target=chip, tp_degree=2, **SHAPES) as model:
+        assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(17)])
+
+
+@pytest.mark.full
+def test_two_ranks_generate_what_transformers_does(chip, llama):
+    """First, and in a process of its own, since this one keeps the cores once it has loaded a model."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(generate_on_two_ranks, chip, llama).result()
+
+
 def test_an_export_holds_its_programs_and_loads_on_the_device(chip, exported, loaded):
     manifest = json.loads((exported / "manifest.json").read_text())
     assert manifest["toolchains"]["neuron"]["target"] == chip
@@ -104,9 +121,3 @@ def test_a_prefix_passes_between_the_device_and_a_cpu(loaded, llama, reference, 
         user.engine.load_prefix(tmp_path / f"{seed}")
         (output,) = user.engine.generate([ids[0].tolist()], SamplingParams(max_tokens=4, temperature=0))
         assert (output.cached_tokens, output.token_ids) == (32, reference_steps(reference, ids, 4)[0])
-
-
-@pytest.mark.xfail(raises=errors.UnsupportedSettingError, strict=True, reason="this version has no parallelism")
-def test_two_ranks_generate_what_transformers_does(chip, llama, reference):
-    with NeuronModelForCausalLM.export(llama, target=chip, tp_degree=2, **SHAPES) as model:
-        assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(17)])

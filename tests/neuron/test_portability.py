@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from optimum_ext import errors, ops
+from optimum_ext.backends.neuron.collectives import gathered, scattered, summed
 from optimum_ext.backends.neuron.steps import aten
 from optimum_ext.export.neuron import steps_of
 from optimum_ext.export.plan import make_plan
 from optimum_ext.modeling.layers.mlp import GatedMLP
 from tests.families import FAMILIES, MIXTURES, build_family
+from tests.neuron.outside import SPLITS
 
 SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 64, "prefill_chunk_size": 16, "pa_block_size": 8}
 
@@ -27,6 +29,24 @@ def test_every_architectures_programs_keep_the_rules(tmp_path, family):
         targets = {node.target for node in graph.graph.nodes if node.op == "call_function"}
         assert {target.namespace for target in targets if hasattr(target, "namespace")} == {"aten"}
         assert (aten.scatter_add.default in targets) == program.samples
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.full] * (name != "mixtral")) for name in FAMILIES]
+)
+def test_every_architectures_programs_for_several_ranks_keep_the_rules(tmp_path, family):
+    build_family(tmp_path, family)
+    degrees = {"tp_degree": 2, "ep_degree": 2, "capacity_factor": 1.25} if family in MIXTURES else {"tp_degree": 4}
+    settings = SHAPES | SPLITS | degrees | {"pp_degree": 2, "torch_dtype": "bfloat16", "rpl_reduce_dtype": "bfloat16"}
+    plan = make_plan(tmp_path, settings | {"on_device_sampling": True})
+    first, last = (steps_of(replace(plan, rank=rank)) for rank in (0, 4))
+    assert [repr(steps_of(replace(plan, rank=rank))) for rank in range(8)] == [repr(first)] * 4 + [repr(last)] * 4
+    drafting = steps_of(replace(make_plan(tmp_path, settings | {"speculation_length": 3}), rank=4))
+    replace(drafting, programs=tuple(own for own in drafting.programs if own.kind == "speculation")).check()
+    last.check()
+    for program, graph in first.graphs().items():
+        targets = {node.target for node in graph.graph.nodes if getattr(node.target, "namespace", "aten") != "aten"}
+        assert targets - {gathered} == ({summed} if program.generates else {summed, scattered})
 
 
 @dataclass(frozen=True)
@@ -89,6 +109,7 @@ def grouped(x):
         (lambda x: x[0].take(columns(x) + 1), "take.*reaches index 72 of 72"),
         (lambda x: x.index_fill(1, columns(x) + 1, 0), "index_fill.*reaches index 72 of 72"),
         (lambda x: torch.addmm(x.int()[:, :1], x.int(), x.int().T), "addmm.*floats only"),
+        (lambda x: ops.all_reduce(x.int(), columns(x), 2), "summed.*floats only"),
         (lambda x: x.kthvalue(2).values, "kthvalue.*core set"),
         (lambda x: x.cumprod(1), "cumprod.*core set"),
         (lambda x: torch.linalg.svdvals(x), "svd.*core set"),
@@ -127,6 +148,13 @@ def test_an_input_or_output_of_64_bits_is_refused(llama, role):
         graph = replace(graph, function=lambda weights, tokens, positions: tokens.long())
     with pytest.raises(errors.CompilationError, match=f"the embedding.*{role} 0 is torch.int64"):
         replace(steps, embedding=replace(steps.embedding, graph=graph)).check()
+
+
+def test_an_index_that_is_out_of_range_only_on_the_last_rank_is_found(llama, monkeypatch):
+    monkeypatch.setattr("optimum_ext.modeling.layers.block._select", lambda x, keep: x.index_select(0, keep))
+    plan = make_plan(llama, SHAPES | {"tp_degree": 3, "sequence_parallel_enabled": True})
+    with pytest.raises(errors.CompilationError, match=r"parallelism's scatter.*reaches index 16 of 16"):
+        steps_of(plan).check()
 
 
 def test_an_index_that_only_padding_puts_out_of_range_is_found(llama, monkeypatch):

@@ -1,14 +1,31 @@
 """The programs as StableHLO, which is what the native route hands the Neuron compiler, run by XLA on the CPU."""
 
 import re
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
+from optimum_ext.backends.neuron.collectives import gathered, replica_groups, scattered, summed
 from optimum_ext.backends.neuron.session import Session
-from tests.families import FAMILIES, build_family
-from tests.neuron.outside import assert_generates_as_transformers, load_with
+from optimum_ext.backends.neuron.splicing import substitute
+from optimum_ext.backends.neuron.steps import group_name, pack
+from optimum_ext.export.tensors import CheckedTensors
+from optimum_ext.modeling.layers.positions import Alibi
+from optimum_ext.runtime.weights import PlacedWeights
+from tests.families import FAMILIES, MIXTURES, build_family
+from tests.neuron.outside import SPLITS, assert_generates_as_transformers, load_with
+
+
+@cache
+def cpu_client():
+    import jax
+    from jax.extend.backend import get_backend
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    return get_backend("cpu")
 
 
 class Functional(torch.nn.Module):
@@ -33,10 +50,9 @@ class ThroughText(Session):
 
     def _run(self, program, integers, floats):
         import jax
-        from jax.extend.backend import get_backend
         from torch_mlir.fx import export_and_import
 
-        operands, client = [*self._weights, *self._pools, integers, floats], get_backend("cpu")
+        operands, client = [*self._weights, *self._pools, integers, floats], cpu_client()
         if program not in self.texts:
             module = Functional(self._graphs[program], len(self._pools))
             self.texts[program] = str(export_and_import(module, *operands, output_type="stablehlo"))
@@ -72,3 +88,101 @@ def test_a_whole_generation_through_stablehlo_matches_transformers(tmp_path, fam
         assert set(re.findall(r"[if]\d\d(?=>)", signature)) == {"f32", "i32"}
         assert not re.search(r"tensor<[^>]*\?|stablehlo\.(rng|while|if)\b", text)
         assert set(re.findall(r"tensor<([\dx]+)xf64>", text)) <= {"1"}  # as torch-mlir writes a Python float
+
+
+# torch-mlir can't lower a collective. So an op that no model has goes through in its place, and the text is edited.
+MARKS = {
+    "sine": ("all_reduce", 4),
+    "cosine": ("reduce_scatter", 4),
+    "floor": ("all_gather", 4),
+    "ceil": ("all_gather", 2),
+}
+MARKING = {
+    summed: lambda x, ranks: x.sin(),
+    scattered: lambda x, ranks: x.cos()[: len(x) // ranks],
+    gathered: lambda x, ranks: {4: torch.floor, 2: torch.ceil}[ranks](torch.cat([x] * ranks)),
+}
+ADD = (
+    "({ ^bb0(%left: tensor<f32>, %right: tensor<f32>): %sum = stablehlo.add %left, %right : tensor<f32> "
+    "stablehlo.return %sum : tensor<f32> })"
+)
+
+
+def with_collectives(text):
+    def collective(found):
+        result, (kind, ranks), x, rows, width = found[1], MARKS[found[2]], found[3], int(found[4]), found[5]
+        whole, part = (f"tensor<{size}x{width}xf32>" for size in (rows, rows // ranks))
+        groups = f"replica_groups = dense<{replica_groups(4, ranks)}> : tensor<{4 // ranks}x{ranks}xi64>"
+        op, own = f'"stablehlo.{kind}"', f"%own{result[1:]}"
+        if kind == "all_reduce":
+            return f"{result} = {op}({x}) {ADD} {{{groups}}} : ({whole}) -> {whole}"
+        if kind == "all_gather":
+            return (
+                f"{own} = stablehlo.slice {x} [0:{rows // ranks}, 0:{width}] : ({whole}) -> {part}\n"
+                f"{result} = {op}({own}) {{all_gather_dim = 0 : i64, {groups}}} : ({part}) -> {whole}"
+            )
+        return (
+            f"{own} = {op}({x}) {ADD} {{scatter_dimension = 0 : i64, {groups}}} : ({whole}) -> {part}\n"
+            f"{result} = stablehlo.concatenate {f'{own}, ' * ranks}dim = 0 : ({', '.join([part] * ranks)}) -> {whole}"
+        )
+
+    return re.sub(rf"(%\w+) = stablehlo\.({'|'.join(MARKS)}) (%\w+) : tensor<(\d+)x(\d+)xf32>", collective, text)
+
+
+class OnFourDevices:
+    """A session that runs one text as four replicas, each with its rank's weights, KV and groups."""
+
+    def __init__(self, loaded):
+        self.steps, self._plans = loaded.backend.steps, [replace(loaded.plan, rank=rank) for rank in range(4)]
+        tensors = CheckedTensors(loaded.plan)
+        self._weights = [PlacedWeights(plan, loaded.backend, tensors).hand_over(tensors) for plan in self._plans]
+        self._pools = [[torch.full(pool.sizes, torch.nan) for pool in self.steps.pools]] * 4
+        self._graphs, self.texts, self._executables = self.steps.graphs(), {}, {}
+
+    def run(self, program, tensors):
+        import jax
+
+        operands = [self._operands(program, tensors, rank) for rank in range(4)]
+        if program not in self.texts:
+            self._compile(program, operands[0])
+        sharding = jax.NamedSharding(jax.sharding.Mesh(cpu_client().devices(), "ranks"), jax.P("ranks"))
+        arrays = [jax.device_put(torch.cat(each).numpy(), sharding) for each in zip(*operands, strict=True)]
+        arrays = self._executables[program].execute_sharded(arrays).disassemble_into_single_device_arrays()
+        logits, *others = ([torch.from_numpy(np.array(own)) for own in each] for each in arrays)
+        self._pools = list(zip(*others[-len(self.steps.pools) :], strict=True))
+        results = torch.cat(logits, 1)[:, : self._plans[0].decoder.head.layer.vocabulary], *(own[-1] for own in others)
+        return dict(zip(self.steps.outputs(program), results, strict=False))
+
+    def _operands(self, program, tensors, rank):
+        own = {group_name(size): torch.full((8,), rank % size, dtype=torch.int32) for size in self.steps.group_sizes}
+        for index, scheme in enumerate(self._plans[rank].own.schemes):
+            if isinstance(scheme, Alibi):  # its table holds the slopes of the rank's heads
+                own[f"table{index}"] = scheme.table(tensors["positions"], tensors["positions"] * 0)
+        return [*self._weights[rank], *self._pools[rank], *pack(self.steps.inputs(program), tensors | own)]
+
+    def _compile(self, program, operands):
+        from jax.extend.backend import get_compile_options
+        from torch_mlir.fx import export_and_import
+
+        module, client = Functional(substitute(self._graphs[program], MARKING), len(self.steps.pools)), cpu_client()
+        self.texts[program] = text = with_collectives(
+            str(export_and_import(module, *operands, output_type="stablehlo"))
+        )
+        options = get_compile_options(num_replicas=4, num_partitions=1)
+        self._executables[program] = client.compile_and_load(text, client.devices(), options)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.full] * (name != "llama")) for name in FAMILIES]
+)
+def test_a_generation_through_stablehlo_on_four_devices_matches_transformers(tmp_path, family):
+    reference = build_family(tmp_path, family)
+    degrees = {"tp_degree": 2, "ep_degree": 2} if family in MIXTURES else {"tp_degree": 4}
+    sampling = {"on_device_sampling": True, "output_logits": True}
+    loaded = load_with(lambda *_: None, tmp_path, **degrees, **SPLITS, **sampling)
+    session = OnFourDevices(loaded)
+    assert_generates_as_transformers(replace(loaded, session=session), reference)
+    for program, text in session.texts.items():
+        kinds = set(re.findall(r'"stablehlo\.(all_\w+|reduce_scatter)"', text))
+        assert kinds == {"all_reduce", "all_gather", *["reduce_scatter"] * (not program.generates)}
+        assert set(re.findall(r"tensor<([\dx]+)xf64>", text)) <= {"1"}

@@ -3,13 +3,16 @@
 import importlib
 import math
 import re
+from collections import Counter
 
 import pytest
 import torch
 
 from optimum_ext.backends.neuron.session import Session
+from optimum_ext.export.neuron import steps_of
+from optimum_ext.export.plan import make_plan
 from tests.families import FAMILIES, build_family
-from tests.neuron.outside import assert_generates_as_transformers, load_with
+from tests.neuron.outside import SHAPES, SPLITS, assert_generates_as_transformers, load_with
 
 pytestmark = pytest.mark.torch_xla
 
@@ -26,7 +29,7 @@ class OnXla(Session):
         for pool in module.buffers():
             pool.fill_(torch.nan)
         self._device, self.texts = torch_xla.device(), {}
-        self._steps = {program: route.for_torch_xla(graph, 1) for program, graph in steps.graphs().items()}
+        self._steps = {program: route.for_torch_xla(graph, 1, 1) for program, graph in steps.graphs().items()}
         self._module = module.to(self._device)
 
     def _run(self, program, integers, floats):
@@ -70,3 +73,34 @@ def test_torch_xla_traces_each_step_whole_and_its_generation_matches_transformer
         assert not re.findall(r"f64\[\d.*", text)
         for sizes, order in re.findall(r"\[([\d,]+)\]\S* transpose\(.*dimensions=\{([\d,]+)\}", text):
             assert math.prod(map(int, sizes.split(","))) != pool or order == "0,1,2,3,4", "the pool is copied"
+
+
+@pytest.mark.parametrize(
+    ("family", "degrees"), [("llama", {"tp_degree": 4}), ("mixtral", {"tp_degree": 2, "ep_degree": 2})]
+)
+def test_the_collectives_reach_the_hlo_with_their_groups_and_dtypes(machine, tmp_path, monkeypatch, family, degrees):
+    import torch_xla
+
+    machine.install("xla").plug_in("trn2")
+    monkeypatch.setattr("torch_xla.runtime.world_size", lambda: 4)  # as NxDParallelState does
+    build_family(tmp_path, family)
+    settings = SHAPES | SPLITS | degrees | {"on_device_sampling": True, "rpl_reduce_dtype": "bfloat16"}
+    steps, route = steps_of(make_plan(tmp_path, settings)), importlib.import_module("optimum_ext.backends.neuron.xla")
+    stage, teams = "{0,1,2,3}", "{0,1},{2,3}"
+    for program, graph in steps.graphs().items():
+        module = route.Module(steps).to(torch_xla.device())
+        module.step = route.for_torch_xla(graph, 1, 4)
+        results = module(*(own.to(torch_xla.device()) for own in steps.idle_inputs(program)))
+        text = torch_xla._XLAC._get_xla_tensors_hlo([*results, *module.buffers()])
+        found = re.findall(r"= \(?(\w+)\[.* (all-\w+|reduce-scatter)\(.*replica_groups=\{([\d,{}]+)\},", text)
+        prompt = 0 if program.generates else 2  # the first block's two halves are split by position
+        assert Counter(found) == Counter(
+            {
+                ("f32", "all-reduce", stage): 1,  # the embedding
+                ("bf16", "all-reduce", stage): 4 - prompt,
+                ("bf16", "reduce-scatter", stage): prompt,
+                ("f32", "all-gather", stage): prompt + bool(prompt) + program.samples,
+                ("f32", "all-gather", teams): 4,
+            }
+        )
+        assert not re.findall(r"f64\[\d.*", text)

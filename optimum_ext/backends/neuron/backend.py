@@ -2,8 +2,7 @@
 
 import importlib
 import os
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from ..builds import Builds, short_digest, traced_digest
 from ..eager import EagerBackend
 from .flags import CompilerFlags, environment
 from .host import Sdk
+from .seats import Seat
 from .session import Session
 from .steps import Steps
 
@@ -30,14 +30,20 @@ class NeuronBackend(EagerBackend):
 
     name = "neuron"
 
-    def __init__(self, steps: Steps, flags: CompilerFlags) -> None:
+    def __init__(self, stages: Mapping[int, Steps], own: int, flags: CompilerFlags, has_device: bool) -> None:
+        """`stages` are the pipeline's that this process gets the programs of, and `own` is the one that it runs."""
         super().__init__("cpu")
-        self.steps, self._flags = steps, flags
-        self._compiled: tuple[str, Path] | None = None  # by which route, and where to
+        self.steps, self._stages, self._own = stages[own], stages, own
+        self._flags, self._has_device = flags, has_device
+        self._compiled: tuple[str, dict[int, Path]] | None = None  # by which route, and each stage's file
 
     @property
-    def is_compiled(self) -> bool:
-        return self._compiled is not None
+    def can_start(self) -> bool:
+        return self._compiled is not None and self._has_device
+
+    def check_programs(self) -> None:
+        for steps in self._stages.values():
+            steps.check()
 
     def compile_programs(self, route: str, shipped: Shipped | None, workdir: Path | None) -> None:
         sdk = Sdk.find()
@@ -47,27 +53,30 @@ class NeuronBackend(EagerBackend):
             versions.pop("neuronx-cc", None)
         toolchain = {"target": self._flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
         toolchain["optimum-ext source"] = traced_digest(self.name)
-        builds = Builds(self.name, toolchain, compiler, shipped)
-        key = f"{route}-{short_digest(toolchain, self._flags, self.steps)}"
-        what = f"{len(self.steps.programs)} programs for {self._flags.target}"
-        if (path := builds.obtain(key, what, partial(self._build, route, what, workdir))) is None:
-            trust = " If you trust the artifact, trust_remote_code lets its own programs run."
-            may_trust = shipped and shipped.wants_trust(key)
-            raise DeviceError(f"Compiling {what} needs the Neuron compiler. {sdk.advice()}{trust if may_trust else ''}")
-        if workdir and not builds.built:
-            warnings.warn(f"Nothing had to be compiled, so compiler_workdir, {workdir}, gets no files.", stacklevel=2)
+        builds, paths = Builds(self.name, toolchain, compiler, shipped), {}
+        for stage, steps in self._stages.items():
+            key = f"{route}-{short_digest(toolchain, self._flags, steps)}"
+            what, kept = f"{len(steps.programs)} programs for {self._flags.target}", workdir
+            if not (steps.embedding and steps.head):
+                what, kept = f"pipeline stage {stage}'s {what}", workdir and workdir / f"stage{stage}"
+            if (path := builds.obtain(key, what, partial(self._build, route, steps, what, kept))) is None:
+                trust = " If you trust the artifact, trust_remote_code lets its own programs run."
+                advice = sdk.advice() + (trust if shipped and shipped.wants_trust(key) else "")
+                raise DeviceError(f"Compiling {what} needs the Neuron compiler. {advice}")
+            paths[stage] = path
         self.toolchain, self.compiled_files, self.built = builds.toolchain, builds.files, builds.built
-        self._compiled = route, path
+        self._compiled = route, paths
 
-    def start(self, weights: Sequence[Tensor]) -> Session:
+    def start(self, weights: Sequence[Tensor], seat: Seat) -> Session:
+        """All of a stage's ranks call this together."""
         assert self._compiled is not None
-        route, path = self._compiled
+        route, paths = self._compiled
         os.environ.setdefault(_CORES_VARIABLE, str(self._flags.cores))  # the runtime reads it when it starts
-        module = self._import(route)
+        module, files = self._import(route), list(dict.fromkeys((paths[self._own], *paths.values())))
         opening, advice = "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
         # Pools that were made in inference mode could be written only in that mode.
-        with _explained(DeviceError, opening, advice), torch.inference_mode(False):
-            return module.OnDevice(self.steps, self._flags, path, weights)
+        with _explained(DeviceError, opening, advice), torch.inference_mode(False), seat.taken():
+            return module.OnDevice(self.steps, self._flags, files, weights, seat.world)
 
     def has_passed(self, weights_digest: str) -> bool:
         """Whether these programs have given the right logits with these weights on this machine."""
@@ -86,13 +95,13 @@ class NeuronBackend(EagerBackend):
         with _explained(DeviceError, opening, "`doctor` shows what is installed"), environment(self._flags.platform):
             return importlib.import_module(f"{__package__}.{route}")
 
-    def _build(self, route: str, what: str, kept: Path | None, folder: Path) -> Path:
-        module, graphs, workdir = self._import(route), self.steps.graphs(), kept or folder / "work"
+    def _build(self, route: str, steps: Steps, what: str, kept: Path | None, folder: Path) -> Path:
+        module, graphs, workdir = self._import(route), steps.graphs(), kept or folder / "work"
         with writing(workdir, "choose another compiler_workdir"):
             workdir.mkdir(parents=True, exist_ok=True)
         advice = f"The compiler's logs are in {kept}" if kept else "compiler_workdir keeps the compiler's logs"
         with _explained(CompilationError, f"Compiling {what} failed", advice):
-            return module.build(self.steps, graphs, self._flags, workdir, folder)
+            return module.build(steps, graphs, self._flags, workdir, folder)
 
 
 def check_cores(cores: int) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 import torch_neuronx
-from torch import Tensor, fx
+from torch import Tensor, distributed, fx
 from torch._dynamo.backends.registry import lookup_backend
 
 from ..._files import replace_file
@@ -29,10 +29,13 @@ from ...errors import CompilationError, DeviceError
 from ...ops.graph import Operand
 from ..builds import PACKAGE
 from .attention import calling, causal_attention
+from .collectives import gathered, replica_groups, scattered, summed
 from .flags import CompilerFlags, environment
 from .host import find_devices
+from .seats import World
 from .session import Session
-from .steps import Steps, substitute
+from .splicing import substitute
+from .steps import Steps
 
 _DEVICE = "neuron"
 _CACHE_VARIABLE, _DEFAULT_CACHE = "TORCH_NEURONX_NEFF_CACHE_DIR", "/tmp/neff_cache"
@@ -64,7 +67,7 @@ def build(
     search_path = os.pathsep.join([*map(os.path.abspath, filter(None, sys.path)), str(PACKAGE.parent)])
     done = subprocess.run(
         [sys.executable, "-m", __name__],
-        input=pickle.dumps(([*steps.weights, *steps.pools], flags, graphs, inputs)),
+        input=pickle.dumps(([*steps.weights, *steps.pools], flags, graphs, inputs, steps.group_sizes)),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=os.environ | variables | {"PYTHONPATH": search_path},
@@ -90,12 +93,41 @@ def _without_locations(graph: fx.GraphModule, example_inputs: list[Tensor]) -> A
     return lookup_backend(_DEVICE)(graph, example_inputs)
 
 
+def _collectives(backend: str, store: Any, index: int, sizes: Sequence[int]) -> dict[Any, Any]:
+    """Makes torch's default group, of the largest size, and the smaller ones. The SDK reads a group by its name.
+
+    A rank makes the groups that it isn't in too, which is how the SDK gives all ranks the same program.
+    """
+    *smaller, world = sizes
+    distributed.init_process_group(backend, store=store, rank=index, world_size=world)
+    groups: dict[int, Any] = {world: distributed.group.WORLD}
+    for size in smaller:
+        groups[size] = [distributed.new_group(members) for members in replica_groups(world, size)][index // size]
+    names, own = {size: str(group.group_name) for size, group in groups.items()}, torch.ops._c10d_functional
+
+    def all_reduce(x: Tensor, ranks: int) -> Tensor:
+        return own.wait_tensor(own.all_reduce(x, "sum", names[ranks]))
+
+    def all_gather(x: Tensor, ranks: int) -> Tensor:
+        return own.wait_tensor(own.all_gather_into_tensor(x, ranks, names[ranks]))
+
+    def reduce_scatter(x: Tensor, ranks: int) -> Tensor:
+        return own.wait_tensor(own.reduce_scatter_tensor(x, "sum", ranks, names[ranks]))
+
+    return {summed: all_reduce, gathered: all_gather, scattered: reduce_scatter}
+
+
 def _compile_all(
-    graphs: Mapping[Program, fx.GraphModule], flags: CompilerFlags, operands_of: Callable[[Program], list[Tensor]]
+    graphs: Mapping[Program, fx.GraphModule],
+    flags: CompilerFlags,
+    collectives: Mapping[Any, Any],
+    operands_of: Callable[[Program], list[Tensor]],
 ) -> dict[Program, Any]:
     """By calling each once. Each graph has code of its own, so Dynamo's limit on recompiling is never neared."""
     compiled, groups = {}, dict[tuple[str, str], list[Program]]()
     for program, graph in graphs.items():
+        if collectives:
+            substitute(graph, collectives)
         if program.kernel:
             from nkilib.core.attention.attention_cte import attention_cte
 
@@ -122,15 +154,22 @@ def _upload(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 class OnDevice(Session):
-    def __init__(self, steps: Steps, flags: CompilerFlags, path: Path, weights: Sequence[Tensor]) -> None:
+    def __init__(
+        self, steps: Steps, flags: CompilerFlags, files: Sequence[Path], weights: Sequence[Tensor], world: World | None
+    ) -> None:
+        """The other stages' `files` are unpacked too, or their ranks' doing so would look like compiling."""
         super().__init__(steps)
+        collectives = _collectives(_DEVICE, world.store, world.index, steps.group_sizes) if world else {}
         cache = Path(os.environ.get(_CACHE_VARIABLE) or _DEFAULT_CACHE)
-        _fill_cache(cache, path)
+        for path in files:
+            _fill_cache(cache, path)
         self._weights = _upload(weights)
         self._pools = [_upload([torch.zeros(own.sizes, dtype=own.dtype, device="cpu")])[0] for own in steps.pools]
         held, cached = [*self._weights, *self._pools], set(cache.rglob("*.neff"))
         torch_neuronx.clear_op_tracking()
-        self._compiled = _compile_all(steps.graphs(), flags, lambda own: [*held, *_upload(steps.idle_inputs(own))])
+        self._compiled = _compile_all(
+            steps.graphs(checks=False), flags, collectives, lambda own: [*held, *_upload(steps.idle_inputs(own))]
+        )
         if added := set(cache.rglob("*.neff")) - cached:
             warnings.warn(
                 f"The SDK's cache, {cache}, gained {len(added)} programs during this load. Unless another process "
@@ -160,9 +199,12 @@ def _fill_cache(cache: Path, path: Path) -> None:
             replace_file(cache / name, archive.read(name))
 
 
-def _compile_only(held: list[Operand], flags: CompilerFlags, graphs: Any, inputs: Any) -> None:
+def _compile_only(held: list[Operand], flags: CompilerFlags, graphs: Any, inputs: Any, sizes: list[int]) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # it registers a back end that needs no peers
+
+    collectives = _collectives("fake", FakeStore(), 0, sizes) if sizes else {}
     blanks = [torch.empty(own.sizes, dtype=own.dtype, device=_DEVICE) for own in held]
-    _compile_all(graphs, flags, lambda program: [*blanks, *_upload(inputs[program])])
+    _compile_all(graphs, flags, collectives, lambda program: [*blanks, *_upload(inputs[program])])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from torch._decomp import core_aten_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from .collectives import COLLECTIVES
+
 aten = torch.ops.aten
 
 LONGEST_SORT = 16_384
@@ -43,19 +45,23 @@ class OpRules(TorchDispatchMode):
     """Checks each op before it runs, so that one whose result depends on data is named rather than failing."""
 
     def __init__(self, opaque: Iterable[Any]) -> None:
-        """`opaque` are the ops beyond torch's own that a route has a kernel for."""
+        """`opaque` are the ops beyond torch's own that a route has a kernel or a collective for."""
         super().__init__()
         self._opaque = set(opaque)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op not in self._opaque and (problem := _problem(op, args, kwargs)):
+        if problem := _opaque_problem(args) if op in self._opaque else _problem(op, args, kwargs):
             raise UnportableError(f"{op}{_origin()} {problem}")
         result = op(*args, **kwargs)
         for tensor in tree_leaves((args, result)):
             if isinstance(tensor, Tensor) and (tensor.dtype == torch.float64 or tensor.is_complex()):
                 raise UnportableError(f"{op}{_origin()} works in {tensor.dtype}, which Neuron doesn't have")
         return result
+
+
+def _opaque_problem(args: Sequence[Any]) -> str | None:
+    return None if args[0].is_floating_point() else f"works on {args[0].dtype}, but Neuron does that on floats only"
 
 
 def _problem(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
@@ -125,7 +131,8 @@ def check_values(module: fx.GraphModule, inputs: Sequence[Tensor | None]) -> Non
             if _name(node.target) in _SOFTMAXES:
                 _check_mask(node, known)
             size = sum(result.numel() for result in tree_leaves(node.meta.get("val")) if isinstance(result, Tensor))
-            if size <= _MOST_FOLDED and all(source in known for source in node.all_input_nodes):
+            is_known = node.target not in COLLECTIVES and all(source in known for source in node.all_input_nodes)
+            if size <= _MOST_FOLDED and is_known:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
                 known[node] = value = node.target(*args, **kwargs)
                 if isinstance(value, Tensor) and value.is_floating_point() and not value.isfinite().all():

@@ -1,13 +1,15 @@
-"""A program's graph: the embedding, every block and the head, joined into one.
+"""A program's graph: a pipeline stage's embedding, blocks and head, joined into one that all its ranks run.
 
-    (*weights, *KV pools, integers, floats) -> logits, then what was drawn, then what was dropped
+    (*weights, *KV pools, integers, floats) -> logits or hidden states, then what was drawn, then what was dropped
 
-The pools are written in place. Everything else that a step takes travels in two flat tensors, so in two copies.
+The pools are written in place. Everything else that a step takes travels in two flat tensors, so in two copies. That
+includes a rank's groups: as weights, they would be missing from the programs that never read the rank's index.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,141 +19,191 @@ from ..._progress import track
 from ...configs.programs import Program
 from ...errors import CompilationError
 from ...ops import Rows
+from ...ops.collectives import GROUP_WORDS
 from ...ops.graph import Graph, Operand
 from ...ops.sampling import Draws
 from .portability import UnportableError, check_values
+from .splicing import inline
 from .tracing import trace
 
 aten = torch.ops.aten
 
 _KINDS = (torch.int32, torch.float32)
-_MADE_INSIDE = ("hidden", "every_token", "dropped")
+_MADE_INSIDE = ("every_token", "own_tokens", "dropped")
+_GROUP = Operand((GROUP_WORDS,), torch.int32)
+
+_Named = tuple["Call", dict[str, Operand]]  # with its inputs
+
+
+def group_name(size: int) -> str:
+    return f"group{size}"
 
 
 @dataclass(frozen=True)
 class Call:
     """A stage in a step."""
 
-    name: str  # for an error: "layer 3"
+    name: str = field(repr=False)  # for an error: "layer 3". Pipeline stages that differ only in it share programs
     graph: Graph
-    weights: tuple[int, ...]  # which of the model's its leaves are
+    leaves: tuple[int | str, ...]  # which of the rank's weights each is, or a group's name
     table: int = 0  # which table of positions a block takes
 
 
 @dataclass(frozen=True)
+class ByPosition:
+    """Under sequence parallelism, what a prompt takes in place of the first so many blocks."""
+
+    scatter: Call
+    blocks: tuple[Call, ...]
+    capped_blocks: dict[int, Call]
+    rejoin: Call
+
+
+@dataclass(frozen=True)
 class Steps:
-    """A model's programs. Its repr holds all that is traced, and nothing of a checkpoint's."""
+    """A pipeline stage's programs. Its repr holds all that is traced, and nothing of a checkpoint's or a rank's."""
 
     programs: tuple[Program, ...]
     weights: tuple[Operand, ...]
-    embedding: Call
+    embedding: Call | None
     blocks: tuple[Call, ...]
     capped_blocks: dict[int, Call]
-    head: Call
+    by_position: ByPosition | None
+    head: Call | None
     sampling_head: Call | None
     pages: int  # with the scratch page
     page_size: int
     biases: int  # that a row's draw has room for
+    ranks: int
+    team: int  # of those, that share a page's slots under flash decoding
+
+    @property
+    def group_sizes(self) -> list[int]:
+        return sorted({self.ranks, self.team} - {1})
 
     @property
     def pools(self) -> list[Operand]:
-        return [
-            block.graph.inputs[1].sized({"pages": self.pages, "page_slots": self.page_size}) for block in self.blocks
-        ]
+        return [block.graph.inputs[1].sized(self._pool_sizes) for block in self.blocks]
+
+    @property
+    def _pool_sizes(self) -> dict[str, int]:
+        return {"pages": self.pages, "page_slots": self.page_size // self.team}
 
     def inputs(self, program: Program) -> dict[str, Operand]:
         """What the host provides, by name."""
-        return {
+        calls = self._calls(program)
+        inputs = {
             name: operand
-            for _, operands in self._calls(program)
+            for _, operands in calls
             for name, operand in operands.items()
-            if name not in _MADE_INSIDE and not name.startswith("kv")
+            if name not in (*_MADE_INSIDE, "hidden") and not name.startswith("kv")
         }
+        inputs |= {group_name(size): _GROUP for size in self.group_sizes}
+        return inputs if self.embedding else inputs | {"hidden": calls[0][1]["hidden"]}
 
     def outputs(self, program: Program) -> list[str]:
-        return ["logits", *["drawn"] * program.samples, *["dropped"] * (program.share is not None)]
+        results = ["logits", *["drawn"] * program.samples] if self.head else ["hidden"]
+        return results + ["dropped"] * bool(program.share is not None and self.capped_blocks)
 
     def idle_inputs(self, program: Program) -> tuple[Tensor, ...]:
         """Every row is padding, so only the scratch page is written."""
         inputs = self.inputs(program)
         return pack(inputs, {name: _filled(own, 0) for name, own in inputs.items()})
 
-    def check(self) -> dict[Program, list[fx.GraphModule]]:
-        """Each program's stages, traced. Raises CompilationError, with the op and the layer, if one breaks a rule.
+    def check(self) -> None:
+        """Raises CompilationError, with the op and the layer, if a program breaks a rule."""
+        self._stages(True)
 
-        Layers of one kind are traced once, so this takes no longer with depth.
-        """
+    def graphs(self, checks: bool = True) -> dict[Program, fx.GraphModule]:
+        """Programs that have been compiled need no checks."""
+        return {program: self._join(program, stages) for program, stages in self._stages(checks).items()}
+
+    def _stages(self, checks: bool) -> dict[Program, list[fx.GraphModule]]:
+        """Each program's, traced. Layers of one kind are traced once, so this takes no longer with depth."""
         traced: dict[str, fx.GraphModule] = {}
         stages: dict[Program, list[fx.GraphModule]] = {program: [] for program in self.programs}
-        for program in track(self.programs, "Checking programs against Neuron's rules"):
+        for program in track(self.programs, "Checking programs against Neuron's rules" if checks else "Tracing"):
             for call, operands in self._calls(program):
                 if (key := repr((call.graph, list(operands.values()), program.kernel))) not in traced:
-                    traced[key] = self._trace(program, call, operands)
+                    traced[key] = self._trace(program, call, operands, checks)
                 stages[program].append(traced[key])
         return stages
 
-    def graphs(self) -> dict[Program, fx.GraphModule]:
-        return {program: self._join(program, stages) for program, stages in self.check().items()}
+    def _own(self, program: Program) -> int:
+        """A rank's tokens under sequence parallelism."""
+        return -(-program.tokens // self.ranks)
 
-    def _calls(self, program: Program) -> list[tuple[Call, dict[str, Operand]]]:
-        sizes = {"tokens": program.tokens, "rows": program.rows, "pages": self.pages, "page_slots": self.page_size}
+    def _calls(self, program: Program) -> list[_Named]:
+        sizes = {"tokens": program.tokens, "own": self._own(program), "rows": program.rows, **self._pool_sizes}
         sizes |= {"table_width": -(-program.positions // self.page_size), "history": program.positions}
 
-        def named(call: Call, *names: str, **own: int) -> tuple[Call, dict[str, Operand]]:
+        def named(call: Call, *names: str, **own: int) -> _Named:
             operands = (operand.sized(sizes | own) for operand in call.graph.inputs)
             return call, dict(zip(names, operands, strict=True))
 
-        calls = [named(self.embedding, "tokens", "positions")]
-        for index, block in enumerate(self.blocks):
-            is_capped = program.share is not None and index in self.capped_blocks
+        def block(source: Steps | ByPosition, index: int) -> _Named:
+            is_capped = program.share is not None and index in source.capped_blocks
+            call = source.capped_blocks[index] if is_capped else source.blocks[index]
+            keep, kept = ("every_token", program.tokens) if source is self else ("own_tokens", sizes["own"])
+            if self.head and index == len(self.blocks) - 1:
+                keep, kept = "logit_index", program.wanted
             caps = ("capacity", "dropped") if is_capped else ()
-            is_last = index == len(self.blocks) - 1
-            keep, kept = ("logit_index", program.wanted) if is_last else ("every_token", program.tokens)
-            names = ("hidden", f"kv{index}", f"table{block.table}", keep, *Rows._fields, *caps)
-            calls.append(named(self.capped_blocks[index] if is_capped else block, *names, kept=kept))
+            return named(call, "hidden", f"kv{index}", f"table{call.table}", keep, *Rows._fields, *caps, kept=kept)
+
+        calls, whole = [named(self.embedding, "tokens", "positions")] if self.embedding else [], 0
+        if (split := self.by_position) and not program.generates:
+            whole = len(split.blocks)
+            calls += [named(split.scatter, "hidden"), *(block(split, index) for index in range(whole))]
+            calls.append(named(split.rejoin, "hidden", "slots"))
+        calls += [block(self, index) for index in range(whole, len(self.blocks))]
         head, draws = (self.sampling_head, Draws._fields) if program.samples else (self.head, ())
-        assert head is not None
-        return [*calls, named(head, "hidden", *draws, tokens=program.wanted, biases=self.biases)]
+        return [*calls, named(head, "hidden", *draws, tokens=program.wanted, biases=self.biases)] if head else calls
 
     def _join(self, program: Program, stages: list[fx.GraphModule]) -> fx.GraphModule:
         graph, constants = fx.Graph(), torch.nn.Module()
-        weights = [graph.placeholder(f"weight{index}") for index in range(len(self.weights))]
-        nodes = {f"kv{index}": graph.placeholder(f"kv{index}") for index in range(len(self.blocks))}
+        nodes: dict[int | str, fx.Node] = {at: graph.placeholder(f"weight{at}") for at in range(len(self.weights))}
+        nodes.update({f"kv{index}": graph.placeholder(f"kv{index}") for index in range(len(self.blocks))})
         flat = [graph.placeholder(name) for name in ("integers", "floats")]
         device = graph.call_function(getattr, (flat[0], "device"))
-        nodes |= _unpack(graph, self.inputs(program), flat)
+        nodes.update(_unpack(graph, self.inputs(program), flat).items())
         whole: dict[str, Any] = {"dtype": torch.int32, "device": device}
         nodes["every_token"] = graph.call_function(aten.arange.default, (program.tokens,), whole)
-        if program.share is not None:
+        if self.by_position:
+            nodes["own_tokens"] = graph.call_function(aten.arange.default, (self._own(program),), whole)
+        if "dropped" in self.outputs(program):
             nodes["dropped"] = graph.call_function(aten.zeros.default, ([program.rows],), whole)
         for (call, operands), stage in zip(self._calls(program), stages, strict=True):
-            arguments = [*(weights[index] for index in call.weights), *(nodes[name] for name in operands)]
-            results = _inline(graph, constants, stage, arguments, device)
+            results = inline(graph, constants, stage, [nodes[name] for name in (*call.leaves, *operands)], device)
             nodes["hidden"] = results[0]
         nodes["drawn"], nodes["logits"] = results[0], results[-1]
         graph.output(tuple(nodes[name] for name in self.outputs(program)))
         return fx.GraphModule(constants, graph)
 
-    def _trace(self, program: Program, call: Call, operands: dict[str, Operand]) -> fx.GraphModule:
+    def _trace(self, program: Program, call: Call, operands: dict[str, Operand], checks: bool) -> fx.GraphModule:
         try:
             module = trace(call.graph, list(operands.values()), program.kernel)
-            for sample in self._extremes(program):
-                check_values(module, [None] * len(call.weights) + [sample.get(name) for name in operands])
+            for sample in self._extremes(program) if checks else ():
+                check_values(module, [sample.get(name) for name in (*call.leaves, *operands)])
             return module
         except UnportableError as error:
             raise CompilationError(f"Neuron can't take {call.name}, in {program.name}: {error}.") from error
 
-    def _extremes(self, program: Program) -> list[dict[str, Tensor]]:
-        """Rows that are all padding, rows that end at the last position, and rows whose padding runs past it."""
+    def _extremes(self, program: Program) -> list[dict[int | str, Tensor]]:
+        """Rows that are all padding, that end at the last position, and whose padding runs past it.
+
+        Each is as the first rank has it, and as the last does.
+        """
         stride, inputs = min(program.stride, program.positions), self.inputs(program)
-        samples = []
-        for length in (0, stride, 1):
+        every_token = torch.arange(program.tokens, dtype=torch.int32, device="cpu")
+        counted = {"every_token": every_token, "own_tokens": every_token[: self._own(program)]}
+        samples: list[dict[int | str, Tensor]] = []
+        for length, rank in itertools.product((0, stride, 1), sorted({0, self.ranks - 1})):
             start = program.positions - length if length and not program.kernel else 0
             values = {"length": length, "start": start, "page_table": self.pages - 1, "logit_index": program.tokens - 1}
             values |= {"slots": self.pages * self.page_size - 1, "positions": program.positions - 1}
-            sample = {name: _filled(inputs[name], value * bool(length)) for name, value in values.items()}
-            every_token = torch.arange(program.tokens, dtype=torch.int32, device="cpu")
-            samples.append(sample | {"every_token": every_token, "offset": every_token[:: program.stride]})
+            sample = {name: _filled(inputs[name], values[name] * bool(length)) for name in values if name in inputs}
+            sample |= {group_name(size): _filled(_GROUP, rank % size) for size in self.group_sizes}
+            samples.append(dict((sample | counted | {"offset": every_token[:: program.stride]}).items()))
         return samples
 
 
@@ -177,32 +229,3 @@ def _unpack(graph: fx.Graph, inputs: Mapping[str, Operand], flat: Sequence[fx.No
         )
         nodes[name] = graph.call_function(aten.view.default, (part, list(operand.sizes)))
     return nodes
-
-
-def _inline(
-    graph: fx.Graph, constants: torch.nn.Module, stage: fx.GraphModule, arguments: list[fx.Node], device: fx.Node
-) -> Any:
-    """Append a stage, which was traced on the CPU, so that it makes its tensors on `device`. Returns its results."""
-    copies = dict(zip(stage.graph.find_nodes(op="placeholder"), arguments, strict=True))
-    for node in stage.graph.nodes:
-        if node.op == "get_attr":
-            setattr(constants, name := f"constant{len(graph.nodes)}", getattr(stage, node.target))
-            copies[node] = graph.call_method("to", (graph.get_attr(name), device))
-        elif node.op == "call_function":
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-            target = aten.clone.default if node.target is aten.lift_fresh_copy.default else node.target
-            copies[node] = graph.call_function(
-                target, args, {**kwargs, **({"device": device} if "device" in kwargs else {})}
-            )
-    return fx.node.map_arg(stage.graph.output_node().args[0], copies.__getitem__)
-
-
-def substitute(module: fx.GraphModule, functions: Mapping[Any, Any]) -> fx.GraphModule:
-    """Have the graph call these functions in place of those ops."""
-    for op, function in functions.items():
-        for node in module.graph.find_nodes(op="call_function", target=op):
-            with module.graph.inserting_before(node):
-                node.replace_all_uses_with(module.graph.call_function(function, node.args, node.kwargs))
-            module.graph.erase_node(node)
-    module.recompile()
-    return module

@@ -14,6 +14,7 @@ from ... import ops
 from ...ops.graph import Graph, Operand
 from ...ops.library import PORTABLE
 from .attention import causal_attention, through_kernel
+from .collectives import BODIES, COLLECTIVES
 from .portability import OpRules, check_boundary
 
 
@@ -31,10 +32,10 @@ class _Inline(TorchFunctionMode):
 def trace(graph: Graph, inputs: Sequence[Operand], with_kernel: bool) -> fx.GraphModule:
     """(*the weights' leaves, *inputs) -> a list. It holds no weights, and tracing it takes no memory for them."""
     weights, layout = tree_flatten(graph.weights)
-    bodies = PORTABLE | ({ops.paged_attention: through_kernel} if with_kernel else {})
+    bodies = PORTABLE | BODIES | ({ops.paged_attention: through_kernel} if with_kernel else {})
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        with OpRules([causal_attention]), _Inline(bodies):
+        with OpRules([causal_attention, *COLLECTIVES]), _Inline(bodies):
             results = graph.function(tree_unflatten(tensors[: len(weights)], layout), *tensors[len(weights) :])
         check_boundary("output", results)
         return tree_leaves(results)

@@ -6,17 +6,22 @@ from typing import Any
 
 import torch
 from neuronx_distributed import ModelBuilder, NxDModel, NxDParallelState
+from neuronx_distributed.parallel_layers import comm
+from neuronx_distributed.trace.model_builder_utils import ModelBuilderConstants
 from torch import Tensor, fx
 from torch_neuronx.xla_impl.ops import TopK
 
 from ..._progress import track
 from ...configs.programs import Program
 from .attention import calling, causal_attention
+from .collectives import gathered, replica_groups, scattered, summed
 from .flags import CompilerFlags, environment
+from .seats import World
 from .session import Session
-from .steps import Steps, aten, substitute
+from .splicing import substitute
+from .steps import Steps, aten
 
-_RANK = 0
+_RANK = 0  # among a process's, of which there is one
 
 
 class Module(torch.nn.Module):
@@ -53,9 +58,24 @@ def _compare(op: Any, x: Tensor, number: float) -> Tensor:
     return op(x, x.new_full((), number, dtype=torch.result_type(x, number)))
 
 
-def for_torch_xla(graph: fx.GraphModule, cores: int) -> Any:
+def _collectives(world: int) -> dict[Any, Any]:
+    """With layouts pinned as in neuronx-distributed's own layers."""
+
+    def all_reduce(x: Tensor, ranks: int) -> Tensor:
+        return comm.all_reduce("sum", [x.clone()], replica_groups(world, ranks))[0]  # it works in place
+
+    def all_gather(x: Tensor, ranks: int) -> Tensor:
+        return comm.all_gather(x, 0, replica_groups(world, ranks), pin_layout=False)
+
+    def reduce_scatter(x: Tensor, ranks: int) -> Tensor:
+        return comm.reduce_scatter("sum", x, 1, 0, ranks, replica_groups(world, ranks), pin_layout=False)
+
+    return {summed: all_reduce, gathered: all_gather, scattered: reduce_scatter}
+
+
+def for_torch_xla(graph: fx.GraphModule, cores: int, ranks: int) -> Any:
     """The graph as a function, with another in place of each op that the compiler couldn't take as torch-xla has it."""
-    functions: dict[Any, Any] = {aten.topk.default: _top_k}
+    functions: dict[Any, Any] = {aten.topk.default: _top_k} | _collectives(ranks)
     for op in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne):
         functions[op.Scalar] = lambda x, number, op=op.Tensor: _compare(op, x, number)
     if graph.graph.find_nodes(op="call_function", target=causal_attention):
@@ -63,6 +83,17 @@ def for_torch_xla(graph: fx.GraphModule, cores: int) -> Any:
 
         functions[causal_attention] = calling(attention_cte[cores])
     return substitute(graph, functions).forward
+
+
+class _Builder(ModelBuilder):
+    """The SDK's own makes a model for one process that drives every rank, which `NxDModel.load` can't undo."""
+
+    def _build_nxd_model(self, compilation_results: dict[str, Any]) -> Any:
+        layout = compilation_results.get(ModelBuilderConstants.LAYOUT_TRANSFORMER_KEY)
+        model = NxDModel(self.world_size, start_rank=0, local_ranks_size=1, layout_transformer=layout)
+        for key, traced in self.trace_artifacts_collection.items():
+            model.add(key=key, trace_artifacts=traced, compilation_artifacts=compilation_results[key])
+        return model
 
 
 def build(
@@ -74,10 +105,11 @@ def build(
     # Weights are laid out to suit token generation. But the builder compiles the program that rearranges them for one
     # physical core whatever the others take, so with two they stay as they are.
     priority = next((program.name for program in steps.programs if program.generates and flags.cores == 1), None)
-    with environment(flags.platform), NxDParallelState(world_size=1, lnc_size=flags.cores):
-        builder = ModelBuilder(module, weights_to_skip_layout_optimization=plain)
+    state = {"world_size": steps.ranks, "tensor_model_parallel_size": steps.ranks, "lnc_size": flags.cores}
+    with environment(flags.platform), NxDParallelState(**state):
+        builder = (_Builder if steps.ranks > 1 else ModelBuilder)(module, weights_to_skip_layout_optimization=plain)
         for program in track(steps.programs, "Tracing"):
-            module.step = for_torch_xla(graphs[program], flags.cores)
+            module.step = for_torch_xla(graphs[program], flags.cores, steps.ranks)
             builder.trace(args=steps.idle_inputs(program), tag=program.name)
         arguments = {program.name: flags.command_line(program) for program in steps.programs}
         builder.compile(priority_model_key=priority, compiler_workdir=workdir, compiler_args=arguments).save(str(path))
@@ -85,13 +117,18 @@ def build(
 
 
 class OnDevice(Session):
-    def __init__(self, steps: Steps, flags: CompilerFlags, path: Path, weights: Sequence[Tensor]) -> None:
+    def __init__(
+        self, steps: Steps, flags: CompilerFlags, files: Sequence[Path], weights: Sequence[Tensor], world: World | None
+    ) -> None:
+        """The first file is this stage's."""
         super().__init__(steps)
-        self._model = NxDModel.load(str(path))
+        self._model = NxDModel.load(str(files[0]), start_rank=world.index if world else 0, local_ranks_size=1)
         if not isinstance(self._model, NxDModel):  # it warns, and gives a module that is called another way
-            raise RuntimeError(f"neuronx-distributed couldn't rebuild its model from {path}")
+            raise RuntimeError(f"neuronx-distributed couldn't rebuild its model from {files[0]}")
         self._model.set_weights([{f"weight{index}": weight for index, weight in enumerate(weights)}])
         self._model.to_neuron()
+        if world:  # so that the ranks have met while the runtime can still read where
+            self._run(steps.programs[0], *steps.idle_inputs(steps.programs[0]))
 
     def _run(self, program: Program, integers: Tensor, floats: Tensor) -> Sequence[Tensor]:
         """In the default mode the logits would come to the host even when only a token is wanted."""

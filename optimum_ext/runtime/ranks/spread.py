@@ -42,7 +42,7 @@ class Spread(Loaded):
 
     @property
     def is_on_neuron(self) -> bool:
-        return starts_on_neuron(self.plan, self.backend)
+        return starts_on_neuron(self.backend)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """Stands in for aws-neuron/torch-neuronx, on the CPU.
 
 It follows __init__.py and compile_only.py at 18775602, and neuron.py, nki_hop.py and neuron_dynamo_backend/backend.py
-at b1b6c66a. Dynamo and AOTAutograd are the real ones. A process on the "device" compiles nothing, so it refuses any
+at b1b6c66a, and distributed/backend.py at a5f224eb.
+Dynamo and AOTAutograd are the real ones. A process on the "device" compiles nothing, so it refuses any
 graph, shape or flag that isn't in the cache. A tensor on the device is a copy on the CPU.
 """
 
@@ -12,20 +13,51 @@ import types
 from importlib import metadata
 from pathlib import Path
 
+import stand_in_runtime
 import torch
 from stand_in_compiler import compile_with, device, record
+from torch import distributed
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
 
 _COMPILE_ONLY = os.environ.get("TORCH_NEURONX_COMPILE_ONLY") == "1"
-_errors, _fallbacks = [], []
+_errors, _fallbacks, _subgroups = [], [], []
+_COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+
+
+def _create_group(store, rank, size, timeout):
+    """The first one is the default group, and starts the runtime."""
+    if not distributed.is_initialized():
+        assert not stand_in_runtime.is_started(), "Neuron runtime should not be initialized before init_process_group."
+        assert int(os.environ["LOCAL_RANK"]) < int(os.environ["LOCAL_WORLD_SIZE"])
+        assert os.environ["NEURON_RT_VISIBLE_CORES"].isdecimal(), "more than one device per process"
+        stand_in_runtime.start()
+        stand_in_runtime.join(rank, size)
+    return stand_in_runtime.gloo(store, rank, size)
+
+
+def _new_group(ranks):
+    _subgroups.append(ranks)
+    return _real_new_group(ranks)
+
+
+def _replica_groups(node):
+    """They take the place of the group's name in the program, and so in its key."""
+    own = distributed.get_process_group_ranks(distributed.distributed_c10d._resolve_process_group(node.args[-1]))
+    groups = [ranks for ranks in _subgroups if len(ranks) == len(own)] or [own]
+    record(event="collective", kind=node.target._opname, groups=groups, dtype=str(node.meta["val"].dtype))
+    return groups
 
 
 def _lower(graph, example_inputs):
     described = [(list(own.shape), own.dtype) for own in example_inputs]
     assert all(isinstance(size, int) for shape, _ in described for size in shape), "dynamic shapes"
     ops = [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
-    assert not any(re.match(r"(?!aten|prims|<built-in)", op) for op in ops), "an op with no lowering"
+    lowered = "aten|prims|<built-in|_c10d_functional.(" + "|".join((*_COLLECTIVES, "wait_tensor")) + r")\."
+    assert all(re.match(lowered, op) for op in ops), "an op with no lowering"
+    groups = [
+        _replica_groups(node) for node in graph.graph.nodes if getattr(node.target, "_opname", "") in _COLLECTIVES
+    ]
     target = os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or device()
     command = (
         f"--target {target} --lnc {os.environ.get('NEURON_LOGICAL_NC_CONFIG', 2)} "
@@ -33,7 +65,7 @@ def _lower(graph, example_inputs):
         + os.environ.get("NEURON_CC_FLAGS", "")
     )
     locations, version = [node.meta.get("stack_trace") for node in graph.graph.nodes], metadata.version("neuronx-cc")
-    key = hashlib.sha256(repr((ops, locations, described, command, version)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((ops, groups, locations, described, command, version)).encode()).hexdigest()[:32]
     path = Path(os.environ["TORCH_NEURONX_NEFF_CACHE_DIR"], key[:2], key[2:4], f"{key}.neff")
     if "STAND_IN_CANT_LOWER" in os.environ:
         raise NotImplementedError("no lowering for aten.tril")
@@ -94,11 +126,15 @@ def wrap_nki(nki_kernel, has_side_effect=False, alias_outputs_in_place=False, **
     return _Wrapped(nki_kernel)
 
 
-_real_to, _real_empty = torch.Tensor.to, torch.empty
+_real_to, _real_empty, _real_new_group = torch.Tensor.to, torch.empty, distributed.new_group
 
 
 def _to(self, *args, **kwargs):
-    return self.clone() if args[:1] == ("neuron",) else _real_to(self, *args, **kwargs)
+    if args[:1] != ("neuron",):
+        return _real_to(self, *args, **kwargs)
+    if not _COMPILE_ONLY:
+        stand_in_runtime.start()
+    return self.clone()
 
 
 def _empty(*args, **kwargs):
@@ -107,8 +143,12 @@ def _empty(*args, **kwargs):
 
 def uninstall():
     del torch.Tensor.to, torch.neuron, registry._COMPILER_FNS["neuron"], registry._BACKENDS["neuron"]
-    torch.empty = _real_empty
+    torch.empty, distributed.new_group = _real_empty, _real_new_group
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 torch.Tensor.to, torch.empty, torch.neuron = _to, _empty, types.SimpleNamespace(synchronize=synchronize)
 registry._BACKENDS["neuron"], registry._COMPILER_FNS["neuron"] = None, neuron_backend
+distributed.new_group = _new_group
+distributed.Backend.register_backend("neuron", _create_group, devices=["cpu"])

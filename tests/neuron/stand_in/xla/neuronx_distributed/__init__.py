@@ -8,7 +8,9 @@ import inspect
 import os
 import pickle
 
+import stand_in_runtime
 import torch
+import torch._higher_order_ops.triton_kernel_wrap  # unpickling a graph needs it, and doesn't import it
 from stand_in_compiler import compile_with, device, record
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -23,6 +25,11 @@ def _platform():
 
 if "NEURON_LOGICAL_NC_CONFIG" not in os.environ:  # as modules/moe/model_utils.py does at import
     _platform()
+
+
+def traced_world_size():
+    """What NxDParallelState has torch.distributed and torch-xla say. It isn't the SDK's."""
+    return _parallel_states[-1].world_size
 
 
 def _describe(tensors):
@@ -40,7 +47,9 @@ class NxDParallelState:
         expert_model_parallel_size=1,
         lnc_size=None,
     ):
-        assert world_size == tensor_model_parallel_size * pipeline_model_parallel_size == 1
+        assert world_size == tensor_model_parallel_size * pipeline_model_parallel_size
+        assert not torch.distributed.is_initialized(), "the real group would be used, whatever world_size says"
+        self.world_size = world_size
         self.lnc_size = lnc_size or 1 + (_platform() in ("trn2", "trn3"))
 
     def __enter__(self):
@@ -54,7 +63,8 @@ class NxDParallelState:
 class ModelBuilder:
     def __init__(self, model, weights_to_skip_layout_optimization=None):
         assert _parallel_states
-        self._model, self._skipped, self._traces = model, weights_to_skip_layout_optimization or set(), {}
+        self._model, self._skipped = model, weights_to_skip_layout_optimization or set()
+        self.world_size, self.trace_artifacts_collection = traced_world_size(), {}
 
     def trace(self, args=None, kwargs=None, tag=None, spmd=True):
         model, parameters = self._model, inspect.signature(self._model.forward).parameters.values()
@@ -82,23 +92,30 @@ class ModelBuilder:
                 raise RuntimeError("In-place updates of a buffer, a parameter or an input are not supported")
         graph.graph.set_codegen(torch.fx.graph.CodeGen())
         graph.recompile()
-        self._traces[tag] = graph, _describe(dict(enumerate(args)))
+        self.trace_artifacts_collection[tag] = graph, *map(_describe, (dict(enumerate(args)), weights, buffers))
         return self
 
     def compile(self, priority_model_key=None, compiler_workdir=None, compiler_args=None, max_workers=None):
-        if priority_model_key and priority_model_key not in self._traces:
+        if priority_model_key and priority_model_key not in self.trace_artifacts_collection:
             raise ValueError(f"Invalid priority_model_key: {priority_model_key}")
-        weights, model = _describe(dict(self._model.named_parameters())), NxDModel(1)
+        results = {}
         try:
-            if not self._skipped <= weights.keys():
+            if not self._skipped <= dict(self._model.named_parameters()).keys():
                 raise ValueError("Invalid weights in skip set")
             if priority_model_key:  # the layout transformer is compiled with no --target, and with --lnc=1
-                compile_with(f"--target {_platform()} --lnc=1", compiler_workdir, skipped=len(self._skipped))
-            for tag in self._traces:
-                options = compile_with(compiler_args[tag], os.path.join(compiler_workdir, tag), tag=tag)
+                flags = f"--target {_platform()} --lnc=1"
+                results["layout_transformer"] = compile_with(flags, compiler_workdir, skipped=len(self._skipped))
+            for tag in self.trace_artifacts_collection:
+                results[tag] = compile_with(compiler_args[tag], os.path.join(compiler_workdir, tag), tag=tag)
+                results[tag].is_laid_out = bool(priority_model_key)
         except Exception as error:
             raise RuntimeError("Compilation process failed") from error
-        model._saved = self._traces, weights, _describe(dict(self._model.named_buffers())), options
+        return self._build_nxd_model(compilation_results=results)
+
+    def _build_nxd_model(self, compilation_results):
+        model = NxDModel(self.world_size, layout_transformer=compilation_results.get("layout_transformer"))
+        for key, traced in self.trace_artifacts_collection.items():
+            model.add(key, traced, compilation_results[key])
         return model
 
 
@@ -112,22 +129,38 @@ class _OnDevice:
 
 
 class NxDModel(torch.nn.Module):
-    def __init__(self, world_size, start_rank=None, local_ranks_size=None):
+    def __init__(
+        self, world_size, start_rank=None, local_ranks_size=None, state_initializer=None, layout_transformer=None
+    ):
         super().__init__()
-        self.loaded_on_neuron = False
+        assert local_ranks_size in (None, world_size) if start_rank is None else local_ranks_size is not None
+        self.world_size, self.start_rank = world_size, start_rank or 0
+        self.local_ranks_size, self.layout_transformer = local_ranks_size or world_size, layout_transformer
+        self.loaded_on_neuron, self._traces = False, {}
+
+    def add(self, key, trace_artifacts, compilation_artifacts):
+        """Each program keeps the local_ranks_size of this moment, whatever `load` is told."""
+        assert compilation_artifacts.is_laid_out == (self.layout_transformer is not None)
+        self._traces[key] = trace_artifacts[:2]
+        self._saved = self._traces, *trace_artifacts[2:], compilation_artifacts, self.local_ranks_size
+        return self
 
     def save(self, path_to_save, save_weights=False):
         with open(path_to_save, "wb") as file:
-            pickle.dump(self._saved, file)
+            pickle.dump((self.world_size, self._saved), file)
 
     @classmethod
     def load(cls, path_to_model, start_rank=None, local_ranks_size=None):
-        model = cls(1)
         with open(path_to_model, "rb") as file:
-            model._saved = pickle.load(file)
+            world_size, saved = pickle.load(file)
+        model = cls(world_size, start_rank, local_ranks_size)
+        model._saved = saved
         return model
 
     def set_weights(self, sharded_checkpoint):
+        if not len(sharded_checkpoint) == self.local_ranks_size == self._saved[-1]:
+            raise RuntimeError(f"The programs were built for {self._saved[-1]} local ranks")
+        stand_in_runtime.start()
         (weights,) = sharded_checkpoint
         if _describe(weights) != self._saved[1]:
             raise RuntimeError("The weights aren't those that were traced")
@@ -136,11 +169,13 @@ class NxDModel(torch.nn.Module):
             self.weights[0][name] *= 1.2
 
     def to_neuron(self):
-        *_, buffers, options = self._saved
+        *_, buffers, options, _ = self._saved
         cores = int(os.environ.get("NEURON_LOGICAL_NC_CONFIG", 1 + (device() in ("trn2", "trn3"))))
         if (options.target, options.lnc) != (device(), cores):
             raise RuntimeError("The PyTorch Neuron Runtime could not be initialized for this NEFF")
         self.states = [{name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in buffers.items()}]
+        if self.world_size > 1:
+            stand_in_runtime.join(self.start_rank, self.world_size)
         self.loaded_on_neuron = True
 
     def read_from_neuron_buffer(self, buffer_key, rank):

@@ -1,0 +1,2 @@
+class ModelBuilderConstants:
+    LAYOUT_TRANSFORMER_KEY = "layout_transformer"
