@@ -88,6 +88,8 @@ def test_the_collectives_reach_the_hlo_with_their_groups_and_dtypes(machine, tmp
     steps, route = steps_of(make_plan(tmp_path, settings)), importlib.import_module("optimum_ext.backends.neuron.xla")
     stage, teams = "{0,1,2,3}", "{0,1},{2,3}"
     for program, graph in steps.graphs().items():
+        # The token that orders collectives would bring the last trace's along.
+        torch_xla._XLAC._set_all_reduce_token(torch_xla._XLAC._xla_get_default_device(), None)
         module = route.Module(steps).to(torch_xla.device())
         module.step = route.for_torch_xla(graph, 1, 4)
         results = module(*(own.to(torch_xla.device()) for own in steps.idle_inputs(program)))

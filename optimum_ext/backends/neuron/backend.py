@@ -18,7 +18,7 @@ from ..builds import Builds, short_digest, traced_digest
 from ..eager import EagerBackend
 from .flags import CompilerFlags, environment
 from .host import Sdk
-from .seats import Seat
+from .seats import Seat, seats_kept
 from .session import Session
 from .steps import Steps
 
@@ -92,7 +92,8 @@ class NeuronBackend(EagerBackend):
     def _import(self, route: str) -> ModuleType:
         """With no device, importing neuronx-distributed fails unless it is told the platform."""
         opening = f"The Neuron SDK's {route} route can't be imported"
-        with _explained(DeviceError, opening, "`doctor` shows what is installed"), environment(self._flags.platform):
+        advice = "`doctor` shows what is installed"
+        with _explained(DeviceError, opening, advice), environment(self._flags.platform), seats_kept():
             return importlib.import_module(f"{__package__}.{route}")
 
     def _build(self, route: str, steps: Steps, what: str, kept: Path | None, folder: Path) -> Path:
@@ -100,7 +101,7 @@ class NeuronBackend(EagerBackend):
         with writing(workdir, "choose another compiler_workdir"):
             workdir.mkdir(parents=True, exist_ok=True)
         advice = f"The compiler's logs are in {kept}" if kept else "compiler_workdir keeps the compiler's logs"
-        with _explained(CompilationError, f"Compiling {what} failed", advice):
+        with _explained(CompilationError, f"Compiling {what} failed", advice), seats_kept():
             return module.build(steps, graphs, self._flags, workdir, folder)
 
 

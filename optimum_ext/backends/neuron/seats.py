@@ -47,6 +47,13 @@ class Seat:
             _held.append(self.core)
 
 
+@contextmanager
+def seats_kept() -> Iterator[None]:
+    """torch-xla's Neuron plug-in fills these variables in, and its defaults would later pass for the user's."""
+    with environment({name: os.environ.get(name) for name in (VISIBLE_VARIABLE, ROOT_VARIABLE)}):
+        yield
+
+
 def check_free(core: int | None, has_peers: bool) -> None:
     """That this process's runtime can still be given this core, and peers."""
     if _held and (has_peers or core not in (None, _held[0])):

@@ -164,8 +164,9 @@ class Steps:
         nodes: dict[int | str, fx.Node] = {at: graph.placeholder(f"weight{at}") for at in range(len(self.weights))}
         nodes.update({f"kv{index}": graph.placeholder(f"kv{index}") for index in range(len(self.blocks))})
         flat = [graph.placeholder(name) for name in ("integers", "floats")]
-        device = graph.call_function(getattr, (flat[0], "device"))
         nodes.update(_unpack(graph, self.inputs(program), flat).items())
+        # Just before its first use, where unpickling would move it. The native key depends on the order of nodes.
+        device = graph.call_function(getattr, (flat[0], "device"))
         whole: dict[str, Any] = {"dtype": torch.int32, "device": device}
         nodes["every_token"] = graph.call_function(aten.arange.default, (program.tokens,), whole)
         if self.by_position:

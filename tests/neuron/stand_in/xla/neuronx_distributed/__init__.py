@@ -53,6 +53,7 @@ class NxDParallelState:
         self.lnc_size = lnc_size or 1 + (_platform() in ("trn2", "trn3"))
 
     def __enter__(self):
+        os.environ.setdefault("NEURON_RT_ROOT_COMM_ID", "localhost:62182")  # as torch-xla's Neuron plug-in may
         _parallel_states.append(self)
         return self
 
