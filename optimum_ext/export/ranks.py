@@ -80,6 +80,15 @@ def _team(config: NeuronConfig, decoder: Decoder) -> int:
     return team
 
 
+def warn_if_alone(config: NeuronConfig) -> None:
+    if config.world_size == 1 and (torchrun := Torchrun.find()) and torchrun.world_size > 1 and not torchrun.rank:
+        warnings.warn(
+            f"torchrun started {torchrun.world_size} ranks, but tp_degree, pp_degree and ep_degree are 1, so they "
+            "don't work together.",
+            stacklevel=2,
+        )
+
+
 def check_ranks(config: NeuronConfig, options: LoadOptions, must_run: bool) -> None:
     """That this host can have the ranks that the config gives it."""
     world, ids, torchrun = config.world_size, options.device_ids, Torchrun.find()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
@@ -58,9 +59,7 @@ class _Cutter:
     def block(self, stage: Stage[Block]) -> Stage[Block]:
         block, weights = stage.layer, stage.weights
         attention, first = self._attention(block.attention, weights["attention"]["layer"])
-        mlp, second = (self._mixture if isinstance(block.mlp, Mixture) else self._mlp)(
-            block.mlp, weights["mlp"]["layer"]
-        )  # type: ignore[operator]
+        mlp, second = self._feed_forward(block.mlp, weights["mlp"]["layer"])
         own = {
             name: weights[name] | self._group | {"layer": cut} for name, cut in (("attention", first), ("mlp", second))
         }
@@ -81,7 +80,7 @@ class _Cutter:
         own, size, team = each[self._index], attention.head_size, Ranks(self._config.num_cores_per_group)
         takes = {"heads": own.queries.times(size), "kv_heads": own.kv.times(size)}
         cut = self.cut({name: weights[name] for name in ("qkv", "output")}, takes) | {"norms": list(weights["norms"])}
-        norms = {}
+        norms: dict[str, Any] = {}
         for at, name in enumerate(("query_norm", "key_norm", "value_norm")):
             if _spans_heads(norm := getattr(attention, name), size):
                 columns = tuple((heads.kv if at else heads.queries).times(size) for heads in each)
@@ -94,7 +93,10 @@ class _Cutter:
         positions = self._positions(attention.positions, attending)
         return replace(
             attention, heads=own.queries.size, kv_heads=own.kv.size, positions=positions, team=team, **norms
-        ), cut  # type: ignore[arg-type]
+        ), cut
+
+    def _feed_forward(self, layer: MLP | Mixture, weights: Weights) -> tuple[MLP | Mixture, Weights]:
+        return self._mixture(layer, weights) if isinstance(layer, Mixture) else self._mlp(layer, weights)
 
     def _mlp(self, mlp: MLP, weights: Weights) -> tuple[MLP, Weights]:
         take = Take.share(mlp.width, self._ranks.count, self._index)

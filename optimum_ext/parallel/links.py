@@ -39,7 +39,7 @@ class Party:
     def __init__(self, name: str, members: Sequence[int], rank: int, meeting: Meeting, pulse: Pulse) -> None:
         self.index, self.size, self._pulse = members.index(rank), len(members), pulse
         self._is_local = all(member in meeting.neighbours for member in members)
-        self._store = distributed.PrefixStore(f"{name} of {members[0]}", meeting.store)
+        self._store = distributed.PrefixStore(f"{name} of {members[0]}", meeting.store)  # type: ignore[attr-defined]
         self._has_nccl, self._sending = meeting.has_nccl, None
         self._store.set_timeout(FOREVER)
         self._group = self._waiting(partial(self._connect, meeting))
@@ -74,6 +74,13 @@ class Party:
         self._wait(lambda: self._group.recv([arriving], self.index - 1, 0))
         return arriving.to(like.device)
 
+    def greet(self, device: torch.device, is_pipe: bool) -> "Party":
+        """NCCL connects at its first call of each kind, and the store may be gone by the first step."""
+        if self._has_nccl:
+            word = torch.zeros(1, 1, device=device)
+            (self.sum if not is_pipe else self.receive if self.index else self.send)(word)
+        return self
+
     def pause(self) -> bool:
         return self._pulse.pause()
 
@@ -96,10 +103,10 @@ class Party:
 
     def _connect(self, meeting: Meeting) -> Any:
         if self._has_nccl:
-            options: Any = distributed.ProcessGroupNCCL.Options()  # type: ignore[attr-defined]
+            options: Any = distributed.ProcessGroupNCCL.Options()
             options._timeout = FOREVER
-            return distributed.ProcessGroupNCCL(self._store, self.index, self.size, options)  # type: ignore[attr-defined]
-        gloo: Any = distributed.ProcessGroupGloo  # type: ignore[attr-defined]
+            return distributed.ProcessGroupNCCL(self._store, self.index, self.size, options)
+        gloo: Any = distributed.ProcessGroupGloo
         interface = None if self._is_local else os.environ.get("GLOO_SOCKET_IFNAME")
         where = (
             {"interface": interface.split(",")[0]}
@@ -131,14 +138,14 @@ class Links:
     def __init__(self, place: Place, team: int, meeting: Meeting, backend: Backend, pulse: Pulse) -> None:
         """`team` is the ranks that share a KV head under flash decoding."""
         self.place, self.meeting, self.pulse = place, meeting, pulse
-        rank, width = place.rank, place.width
+        rank, width, device = place.rank, place.width, backend.device
         party = partial(Party, rank=rank, meeting=meeting, pulse=pulse)
         self.groups: dict[int, Tensor] = {}  # by their size, as the graphs take them
         for size in sorted({width, team} - {1}):
             first = rank - rank % size
-            self.groups[size] = backend.group(party(f"{size} ranks", range(first, first + size)))
-        self.before = None if place.is_first else party("pipe", (rank - width, rank))
-        self.after = None if place.is_last else party("pipe", (rank, rank + width))
+            self.groups[size] = backend.group(party(f"{size} ranks", range(first, first + size)).greet(device, False))
+        self.before = None if place.is_first else party("pipe", (rank - width, rank)).greet(device, True)
+        self.after = None if place.is_last else party("pipe", (rank, rank + width)).greet(device, True)
 
     @property
     def stage(self) -> Collectives:

@@ -17,6 +17,7 @@ from ..export.writing import write_artifact
 from ..validation.comparison import Report
 from ..validation.finding import reference_for_export
 from .companions import Companions
+from .ranks.joining import excusing
 from .ranks.spread import Loading
 from .verification import Verifier
 
@@ -33,8 +34,9 @@ def export_artifact(
     plan: Plan, folder: str | os.PathLike[str], overwrite: bool, validate: bool, defer_compile: bool = False
 ) -> Exported:
     """Only validation holds the model, once the reference has gone. Whatever is quick to refuse is refused first."""
-    check_runnable(plan, must_run=False, defer_compile=defer_compile)
-    check_neuron_fit(plan)
+    with excusing():
+        check_runnable(plan, must_run=False, defer_compile=defer_compile)
+        check_neuron_fit(plan)
     source, report = plan.source, None
     with Loading(plan, defer_compile, is_needed=validate) as loading:
         destination = check_destination(folder, overwrite, plan.weight_bytes)

@@ -21,6 +21,7 @@ from ..engine.request import Drafter
 from ..errors import DeviceError, InputError, UnsupportedSettingError
 from ..export.compilation import check_runnable, compile_plan
 from ..export.plan import Plan, make_plan
+from ..export.ranks import warn_if_alone
 from ..export.sizing import check_neuron_fit
 from ..export.tensors import CheckedTensors
 from ..export.writing import write_artifact
@@ -35,6 +36,7 @@ from .generation_options import GenerationOptions, engine_defaults, merge_option
 from .inputs import PaddedBatch
 from .loaded import Loaded
 from .prefixes import PrefixFiles
+from .ranks.joining import excusing
 from .ranks.spread import Loading
 from .speculation import DEFAULT_DRAFTS, check_speculation, check_vocabularies, draft_with, plan_draft
 from .verification import Verifier
@@ -57,10 +59,11 @@ class NeuronModelForCausalLM:
         defer_compile: bool = False,
         checks_programs: bool = True,
     ) -> None:
-        check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
-        check_neuron_fit(plan)
-        loading = Loading(plan, defer_compile)
-        check_fit(loading.plan)
+        with excusing():
+            check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
+            check_neuron_fit(plan)
+            loading = Loading(plan, defer_compile)
+            check_fit(loading.plan)
         with loading:
             self._load(plan, loading, draft_model, defer_compile, checks_programs)
 
@@ -373,7 +376,9 @@ def _only_for_saving(target: str) -> DeviceError:
 
 
 def _plan(model: ModelName, base: NeuronConfig | None, config: Any, settings: dict[str, Any]) -> Plan:
-    plan = make_plan(model, settings, base)
+    with excusing():
+        plan = make_plan(model, settings, base)
+    warn_if_alone(plan.config)
     if config is not None:  # optimum-neuron's callers pass the checkpoint's own
         own = Companions(plan.source, plan.config.torch_dtype).config.to_dict()
         incidental = ("dtype", "torch_dtype", "transformers_version")

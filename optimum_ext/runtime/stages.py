@@ -87,12 +87,11 @@ class Stages:
         if self._embedding:
             self._show(0, hidden := self._embedding(batch.tokens, batch.positions), rows, batch)
             return hidden
-        assert self._links and self._links.before
-        hidden = self._links.before.receive(
-            batch.tokens.new_empty((len(batch.tokens), self._width), dtype=torch.float32)
-        )
+        before = self._links.before if self._links else None
+        assert before is not None
+        hidden = before.receive(batch.tokens.new_empty((len(batch.tokens), self._width), dtype=torch.float32))
         if caps:
-            caps[1].copy_(self._links.before.receive(caps[1]))
+            caps[1].copy_(before.receive(caps[1]))
         return hidden
 
     def _show(self, number: int, hidden: Tensor, rows: Sequence[Row], batch: Batch) -> None:

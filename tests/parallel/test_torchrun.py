@@ -118,3 +118,13 @@ def test_a_rank_that_never_joins_is_named(llama, cli, monkeypatch):
     assert (code, "Rank 1 didn't join within worker_timeout=0.5" in error) == (7, True), error
     code, _, error = cli("generate", "-m", llama, *EAGER, *ANSWER, "--tp_degree=4")
     assert (code, "make 4 ranks, but torchrun started 2" in error) == (2, True), error
+
+
+@pytest.mark.full
+def test_a_rank_that_fails_before_it_joins_is_not_waited_for(llama, tmp_path):
+    port, commands = free_port(), []
+    for node, folder in enumerate((llama, tmp_path / "absent")):
+        torchrun = ["--nnodes=2", f"--node_rank={node}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+        generate = ["-m", "optimum_ext", "generate", "-m", folder, "--tp_degree=2", *EAGER, *ANSWER]
+        commands.append(["-m", "torch.distributed.run", *torchrun, *generate])
+    assert f"Rank 1 failed: The folder {tmp_path / 'absent'} doesn't exist" in run_all(commands)[0][2]

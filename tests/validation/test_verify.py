@@ -29,10 +29,10 @@ def plant_in_weight(monkeypatch, name, change):
     """As it is read for the graphs."""
     place = weights.PlacedWeights.__init__
 
-    def place_wrongly(self, plan, backend, tensors):
+    def place_wrongly(self, plan, backend, tensors, links):
         read = tensors.read
         monkeypatch.setattr(tensors, "read", lambda part: change(read(part)) if part.name == name else read(part))
-        place(self, plan, backend, tensors)
+        place(self, plan, backend, tensors, links)
 
     monkeypatch.setattr(weights.PlacedWeights, "__init__", place_wrongly)
 

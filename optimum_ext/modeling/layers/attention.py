@@ -65,7 +65,7 @@ class Attention:
         reading = (kv, *rows[1:], slopes, self.scale or self.head_size**-0.5, self.window, self.chunk)
         ops.write_kv(kv, keys.contiguous(), values.contiguous(), self._own_slots(weights, rows.slots))
         if self.team.count == 1:
-            attended = ops.paged_attention(queries.contiguous(), *reading)  # type: ignore[arg-type]
+            attended = ops.paged_attention(queries.contiguous(), *reading)
         else:
             attended = self._attend_together(weights, queries, reading)
         return linear(weights["output"], attended, self.hidden)

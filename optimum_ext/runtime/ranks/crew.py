@@ -22,11 +22,12 @@ from ...export.plan import Plan
 from ...parallel.pulse import IDLE, WAITING, Pulse
 from ...parallel.torchrun import Torchrun
 from .channel import Channel, Header
+from .failures import error_of, failure_of
 from .heartbeat import BEAT_SECONDS
 from .identity import describe, identify
 from .joining import await_ranks, start_worker
 from .messages import Message
-from .rank import Rank, error_of, failure_of
+from .rank import Rank
 from .watch import Watch
 
 _ECHO_SECONDS = 3.0  # for which a rank's loss of another waits for the cause to show
@@ -103,7 +104,7 @@ class Crew:
     def close(self, cause: BaseException | None = None) -> None:
         """No process is left when it returns. torchrun's ranks are told of a cause."""
         if os.getpid() == self._owner:
-            self._end(closed, failure_of(cause, self._pulse) if isinstance(cause, Exception) else None)
+            self._end(closed, failure_of(cause) if isinstance(cause, Exception) else None)
             if not threading.current_thread().name.startswith("optimum-ext"):
                 self._watching.join()
 
@@ -113,13 +114,16 @@ class Crew:
                 self._failure, self._report = failure, report
                 self._ending.set()
 
-    def _fail(self, error: OptimumExtError) -> None:
+    def _fail(self, error: OptimumExtError, delay: float = 0.0) -> None:
+        """The first failure is the one that is reported."""
+
         def again() -> Exception:
             copy = type(error)(str(error))
             copy.__cause__ = error.__cause__
             return copy
 
-        self._end(again, failure_of(error, self._pulse))
+        self._ending.wait(delay)
+        self._end(again, failure_of(error))
 
     def _serve(self, own: Rank) -> None:
         while (command := self._commands.get()) is not None:
@@ -130,7 +134,7 @@ class Crew:
                 if answer := own.run(command(0)):
                     self._take(0, answer)
             except Exception as error:
-                self._take(0, Message(failure_of(error, self._pulse)), error)
+                self._take(0, Message(failure_of(error, self._pulse.has_lost_a_peer)), error)
                 break
 
     def _listen(self, rank: int) -> None:
@@ -145,7 +149,7 @@ class Crew:
             if not self._ending.is_set():
                 self._fail(StepError(f"Rank {rank} has died: {self._fate(rank)}. {_AGAIN}"))
         except Exception as error:
-            self._take(0, Message(failure_of(error, self._pulse)), error)
+            self._take(0, Message(failure_of(error, self._pulse.has_lost_a_peer)), error)
 
     def _show(self, message: Message) -> Tensor:
         show = self._asked[message.header["shows"]].show
@@ -160,7 +164,7 @@ class Crew:
             error = error_of(header, f"Rank {rank} failed")
             error.__cause__ = cause
             if header["is_echo"]:
-                _thread("echo", lambda: self._ending.wait(_ECHO_SECONDS) or self._fail(error))
+                _thread("echo", self._fail, error, _ECHO_SECONDS)
             else:
                 self._fail(error)
         else:

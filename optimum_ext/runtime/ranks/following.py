@@ -13,11 +13,12 @@ from ...export.plan import Plan
 from ...parallel.pulse import IDLE, Pulse
 from ...parallel.torchrun import Torchrun
 from .channel import Channel, Header
+from .failures import error_of, failure_of
 from .heartbeat import start_heartbeat
 from .identity import identify
 from .joining import call_rank_0
 from .messages import Message
-from .rank import Rank, error_of, failure_of
+from .rank import Rank
 
 _GONE = "Rank 0 has stopped, so this rank does too. Its own output says why."
 _GRACE_SECONDS = 1.0
@@ -38,7 +39,7 @@ def follow(channel: Channel, pulse: Pulse, plan: Callable[[], Plan], *meeting: A
         rank = Rank(plan(), pulse, show, *meeting)
         channel.send({"answers": 0, "facts": identify(rank.plan)})
     except Exception as error:
-        channel.send(failure_of(error, pulse))
+        channel.send(failure_of(error, pulse.has_lost_a_peer))
     while True:
         pulse.state = IDLE
         command = backlog.popleft() if backlog else Message.receive(channel)
@@ -49,7 +50,7 @@ def follow(channel: Channel, pulse: Pulse, plan: Callable[[], Plan], *meeting: A
                 answer.send(channel)
         except Exception as error:
             rank = None  # it is out of step with the others for good
-            channel.send(failure_of(error, pulse))
+            channel.send(failure_of(error, pulse.has_lost_a_peer))
 
 
 def follow_torchrun(plan: Plan, torchrun: Torchrun) -> NoReturn:

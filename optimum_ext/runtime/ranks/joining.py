@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -19,18 +20,19 @@ from ...configs.validated import require
 from ...errors import StepError
 from ...parallel.torchrun import Torchrun
 from .channel import Channel
+from .failures import error_of, failure_of
 
 _ENTRY = (
     f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; main(*map(int, sys.argv[1:3]))"
 )
-_GREETING_SECONDS, _SECRET_BYTES = 2.0, 16
+_GREETING_SECONDS, _POLL_SECONDS, _SECRET_BYTES = 2.0, 0.25, 16
 
 
 def start_worker(rank: int) -> tuple[Channel, subprocess.Popen[bytes]]:
     """It is in a session of its own, so that Ctrl-C reaches only rank 0. On Linux it dies with the calling thread."""
     ours, theirs = socket.socketpair()
     paths = [*map(os.path.abspath, sys.path), str(PACKAGE.parent)]
-    environment = os.environ | {"NCCL_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-c", _ENTRY, str(rank), str(theirs.fileno()), *paths],
@@ -61,14 +63,11 @@ def await_ranks(torchrun: Torchrun, timeout: float) -> tuple[dict[int, Channel],
     with socket.create_server((address, 0), family=family, dualstack_ipv6=both, backlog=torchrun.world_size) as server:
         store.set("rank 0", json.dumps([address or torchrun.address, server.getsockname()[1], secret.hex()]))
         while missing := [rank for rank in range(1, torchrun.world_size) if rank not in channels]:
-            if (left := deadline - time.monotonic()) <= 0:
+            if (failure := _absence(store, missing, timeout, time.monotonic() > deadline)) is not None:
                 for channel in channels.values():
                     channel.close()
-                raise StepError(
-                    f"Rank {', '.join(map(str, missing))} didn't join within worker_timeout={timeout:g} seconds. See "
-                    "its host's output, and check that it can reach this one."
-                )
-            server.settimeout(left)
+                raise failure
+            server.settimeout(_POLL_SECONDS)
             with suppress(OSError):
                 connection, _ = server.accept()
                 connection.settimeout(_GREETING_SECONDS)
@@ -79,9 +78,34 @@ def await_ranks(torchrun: Torchrun, timeout: float) -> tuple[dict[int, Channel],
     return channels, store
 
 
+def _absence(store: Any, missing: list[int], timeout: float, is_late: bool) -> Exception | None:
+    for rank in missing:
+        if store.check([f"excuse {rank}"]):
+            return error_of(json.loads(store.get(f"excuse {rank}")), f"Rank {rank} failed")
+    if not is_late:
+        return None
+    return StepError(
+        f"Rank {', '.join(map(str, missing))} didn't join within worker_timeout={timeout:g} seconds. See its host's "
+        "output, and check that it can reach this one."
+    )
+
+
+@contextmanager
+def excusing() -> Iterator[None]:
+    """Under torchrun, a rank that fails before it has joined leaves its error for rank 0, which would wait for it."""
+    try:
+        yield
+    except Exception as error:
+        with suppress(Exception):
+            if (torchrun := Torchrun.find()) and torchrun.rank:
+                _store(torchrun, _GREETING_SECONDS).set(f"excuse {torchrun.rank}", json.dumps(failure_of(error)))
+        raise
+
+
 def call_rank_0(torchrun: Torchrun, timeout: float) -> tuple[Channel, Any]:
     try:
         store = _store(torchrun, timeout)
+        store.delete_key(f"excuse {torchrun.rank}")
         address, port, secret = json.loads(store.get("rank 0"))
         connection = socket.create_connection((address, port), timeout)
         connection.sendall(bytes.fromhex(secret) + torchrun.rank.to_bytes(4, "little"))

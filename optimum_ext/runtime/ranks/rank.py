@@ -77,6 +77,8 @@ class Rank:
         plan, config, (backend, tensors) = self.plan, self.plan.config, self.prepared.pop()
         if backend.device.type == "cuda":
             torch.cuda.set_device(backend.device)
+        if has_nccl and folder:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         store = distributed.FileStore(os.path.join(folder, "store"), -1) if folder else self._store  # type: ignore[attr-defined]
         neighbours = range(config.start_rank_id, config.start_rank_id + config.local_ranks_size)
         meeting = Meeting(store, self._address, neighbours, has_nccl)
@@ -132,16 +134,3 @@ class Rank:
                 hidden.copy_(self._show(Message({"shows": number, "stage": stage, "spans": own}, [hidden.cpu()])))
         if links.place.width > 1:
             hidden.copy_(links.stage.gather(hidden)[: len(hidden)])
-
-
-def failure_of(error: BaseException, pulse: Pulse) -> Header:
-    """For rank 0."""
-    if isinstance(error, errors.OptimumExtError):
-        return {"failed": type(error).__name__, "reason": str(error), "is_echo": pulse.has_lost_a_peer}
-    return {"failed": errors.StepError.__name__, "reason": repr(error), "is_echo": pulse.has_lost_a_peer}
-
-
-def error_of(failure: Header, opening: str) -> errors.OptimumExtError:
-    kind = getattr(errors, failure["failed"], None)
-    is_ours = isinstance(kind, type) and issubclass(kind, errors.OptimumExtError)
-    return (kind if is_ours else errors.StepError)(f"{opening}: {failure['reason']}")  # type: ignore[misc]

@@ -70,6 +70,10 @@ class Loading:
         """Without a device, a Neuron model is only checked: on the CPU, and as one rank if it has more than cores."""
         config, self._is_needed = plan.config, is_needed
         self._stands_in = config._is_neuron and (defer_compile or not has_device(plan))
+        if config._is_neuron and not Torchrun.find():  # an export may be for one host of several, and is checked whole
+            whole = {"start_rank_id": 0, "local_ranks_size": config.world_size}
+            if config.model_dump(include={*whole}) != whole:
+                plan = replace(plan, config=config.model_copy(update=whole))
         if self._stands_in and config.world_size > len(cores()) and not Torchrun.find():
             alone = dict.fromkeys((*DEGREES, "local_ranks_size", "num_cores_per_group"), 1) | {"start_rank_id": 0}
             plan = replace(plan, config=config.model_copy(update=alone))
