@@ -4,6 +4,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -57,6 +58,9 @@ def follow_torchrun(plan: Plan, torchrun: Torchrun) -> NoReturn:
     """The rest of the program is rank 0's alone, so this process exits when the model is closed."""
     channel, store = call_rank_0(torchrun, plan.source.options.worker_timeout)
     pulse = Pulse(IDLE)
+    with suppress(OSError):
+        sys.stdout.flush()
+        os.dup2(2, 1)  # stdout is rank 0's, but an older gloo writes to it
 
     def leave() -> None:
         """The main thread may be waiting for a rank that will never come."""

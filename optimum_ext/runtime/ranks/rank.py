@@ -73,8 +73,8 @@ class Rank:
         gpu = str(torch.cuda.get_device_properties(plan.device).uuid) if plan.device != "cpu" else None
         return Message({"back end": backend.name, "digests": digests, "gpu": gpu})
 
-    def _do_load(self, folder: str | None, has_nccl: bool, threads: int | None) -> Message:
-        plan, config, (backend, tensors) = self.plan, self.plan.config, self.prepared.pop()
+    def _do_connect(self, folder: str | None, has_nccl: bool) -> Message:
+        plan, config, ((backend, _),) = self.plan, self.plan.config, self.prepared
         if backend.device.type == "cuda":
             torch.cuda.set_device(backend.device)
         if has_nccl and folder:
@@ -82,9 +82,13 @@ class Rank:
         store = distributed.FileStore(os.path.join(folder, "store"), -1) if folder else self._store  # type: ignore[attr-defined]
         neighbours = range(config.start_rank_id, config.start_rank_id + config.local_ranks_size)
         meeting = Meeting(store, self._address, neighbours, has_nccl)
-        links = Links(plan.place, config.num_cores_per_group, meeting, backend, self.pulse)
-        take_share(neighbours.index(plan.rank), len(neighbours), threads)
-        self._loaded = loaded = Loaded.place(plan, backend, tensors, links)
+        self._links = Links(plan.place, config.num_cores_per_group, meeting, backend, self.pulse)
+        return Message({})
+
+    def _do_load(self, threads: int | None) -> Message:
+        neighbours = self._links.meeting.neighbours
+        take_share(neighbours.index(self.plan.rank), len(neighbours), threads)
+        self._loaded = loaded = Loaded.place(self.plan, *self.prepared.pop(), self._links)
         assert isinstance(loaded.weights, PlacedWeights)
         return Message({"digests": loaded.weights.digests, "bytes": loaded.weights.nbytes})
 
@@ -125,8 +129,7 @@ class Rank:
 
     def _tap(self, core: int, stage: int, hidden: Tensor, spans: Spans) -> None:
         """A stage's ranks all have the same output. The first shows it, and then all go on from what it got back."""
-        number, rows, links = self._number, self._rows, self._loaded.links
-        assert links is not None
+        number, rows, links = self._number, self._rows, self._links
         if links.place.index == 0:
             places = {id(row): index for index, row in enumerate(rows)}
             own = [(places[id(row)], span.start, span.stop) for row, span in spans]

@@ -1,9 +1,11 @@
 """Loading a model: in this process alone, or spread over its ranks."""
 
+import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -25,6 +27,8 @@ from .executor import CrewExecutor
 from .following import follow_torchrun
 from .identity import check_same, merge_digests
 from .messages import Message
+
+_ONE_STDOUT = threading.Lock()
 
 
 class _Owner:
@@ -58,6 +62,19 @@ class Spread(Loaded):
 
     def close(self) -> None:
         self.owner.crew.close()
+
+
+@contextmanager
+def _gloo_off_stdout() -> Iterator[None]:
+    """In older versions it announces each connection there, ahead of a command's result."""
+    with ExitStack() as stack:
+        if torch.__version__ < "2.13":
+            stack.enter_context(_ONE_STDOUT)
+            with suppress(OSError):
+                stack.callback(os.close, kept := os.dup(1))
+                stack.callback(os.dup2, kept, 1)
+                os.dup2(2, 1)
+        yield
 
 
 class Loading:
@@ -107,8 +124,9 @@ class Loading:
             stack.callback(torch.set_num_threads, threads)  # rank 0's thread changes the default for new ones too
             folder = None if crew.torchrun else stack.enter_context(tempfile.TemporaryDirectory(prefix="optimum-ext-"))
             share = None if crew.torchrun else max(1, threads // len(crew.everyone))
-            command = Message({"do": "load", "folder": folder, "has_nccl": has_nccl, "threads": share})
-            loaded = dict(sorted(crew.ask(command, crew.everyone).wait().items()))
+            with _gloo_off_stdout():
+                crew.ask(Message({"do": "connect", "folder": folder, "has_nccl": has_nccl}), crew.everyone).wait()
+            loaded = dict(sorted(crew.ask(Message({"do": "load", "threads": share}), crew.everyone).wait().items()))
         weights = StoredWeights(self.plan, merge_digests({rank: own.header["digests"] for rank, own in loaded.items()}))
         sizes = [own.header["bytes"] for own in loaded.values()]
         return Spread(self.plan, backend, weights, owner=self._owner, bytes_by_rank=sizes)
