@@ -26,7 +26,8 @@ def start_session(plan: Plan, backend: NeuronBackend, weights: Sequence[Tensor],
 def _meet(links: Links) -> World:
     """The stage's first rank chooses where its runtime will listen."""
     place, meeting = links.place, links.meeting
-    first, store = place.rank - place.index, distributed.PrefixStore(f"neuron {place.stage}", meeting.store)
+    store = distributed.PrefixStore(f"neuron {place.stage}", meeting.store)  # type: ignore[attr-defined]
+    first = place.rank - place.index
     local = range(max(meeting.neighbours.start - first, 0), min(meeting.neighbours.stop - first, place.width))
     if place.index == 0:
         store.set("root", _free_address("127.0.0.1" if len(local) == place.width else meeting.address))

@@ -85,7 +85,7 @@ def for_torch_xla(graph: fx.GraphModule, cores: int, ranks: int) -> Any:
     return substitute(graph, functions).forward
 
 
-class _Builder(ModelBuilder):
+class _Builder(ModelBuilder):  # type: ignore[misc]
     """The SDK's own makes a model for one process that drives every rank, which `NxDModel.load` can't undo."""
 
     def _build_nxd_model(self, compilation_results: dict[str, Any]) -> Any:
