@@ -33,15 +33,12 @@ def run(arguments: argparse.Namespace) -> None:
     from ..export.neuron import has_device
     from ..export.plan import make_plan
     from ..export.ranks import warn_if_alone
-    from ..parallel.torchrun import Torchrun
     from ..runtime.exporting import export_artifact
     from ..runtime.ranks.joining import excusing
 
     with excusing():
         plan = make_plan(arguments.model, keywords)
-    warn_if_alone(plan.config)
-    if plan.config.world_size == 1 and (torchrun := Torchrun.find()) and torchrun.rank:
-        return  # rank 0 writes it
+        warn_if_alone(plan.config)
     done = export_artifact(
         plan, arguments.output, arguments.overwrite, not arguments.disable_validation, arguments.defer_compile
     )

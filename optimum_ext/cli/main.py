@@ -14,6 +14,7 @@ from .._files import is_disk_full
 from .._progress import logger
 from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
+from ..parallel.torchrun import AloneWarning
 from . import benchmark, chat, doctor, export, generate, plan, verify
 from .flags import refuse_unknown_flags
 
@@ -90,6 +91,7 @@ def _reporting() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
+            warnings.simplefilter("error", AloneWarning)
             yield
     finally:
         signal.signal(signal.SIGTERM, on_terminate)

@@ -15,7 +15,7 @@ from ..errors import DeviceError, UnsupportedSettingError
 from ..modeling.decoder import Decoder
 from ..parallel.cores import cores
 from ..parallel.layout import copies_of
-from ..parallel.torchrun import Torchrun
+from ..parallel.torchrun import AloneWarning, Torchrun
 
 OF_THE_HOST = ("start_rank_id", "local_ranks_size")
 _WITHIN_A_STAGE = ("vocab_parallel", "sequence_parallel_enabled", "flash_decoding_enabled")
@@ -81,10 +81,11 @@ def _team(config: NeuronConfig, decoder: Decoder) -> int:
 
 
 def warn_if_alone(config: NeuronConfig) -> None:
-    if config.world_size == 1 and (torchrun := Torchrun.find()) and torchrun.world_size > 1 and not torchrun.rank:
+    if config.world_size == 1 and (torchrun := Torchrun.find()) and torchrun.world_size > 1:
         warnings.warn(
             f"torchrun started {torchrun.world_size} ranks, but tp_degree, pp_degree and ep_degree are 1, so they "
-            "don't work together.",
+            f"don't work together. Use degrees whose product is {torchrun.world_size}.",
+            AloneWarning,
             stacklevel=2,
         )
 

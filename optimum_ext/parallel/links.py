@@ -3,6 +3,7 @@
 import mmap
 import os
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from .pulse import WAITING, PeerLostError, Pulse
 
 FOREVER = timedelta(days=20)  # torch's limit on one wait. Rank 0 is what notices a hang, and it names the rank.
 _SHARED_FOLDER = Path("/dev/shm")
+_MEETING_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Party:
         self._store = distributed.PrefixStore(f"{name} of {members[0]}", meeting.store)  # type: ignore[attr-defined]
         self._has_nccl, self._sending = meeting.has_nccl, None
         self._store.set_timeout(FOREVER)
+        self._waiting(self._meet)
         self._group = self._waiting(partial(self._connect, meeting))
 
     def sum(self, x: Tensor) -> Tensor:
@@ -100,6 +103,13 @@ class Party:
             with suppress(OSError):
                 path.unlink()
         return memory if (seen == seen[0]).all() else None
+
+    def _meet(self) -> None:
+        """Unlike torch's own wait for the members, this one ends when the ranks are stopped."""
+        self._store.add("present", 1)
+        while self._store.add("present", 0) < self.size:
+            time.sleep(_MEETING_SECONDS)
+            self._pulse.check()
 
     def _connect(self, meeting: Meeting) -> Any:
         if self._has_nccl:

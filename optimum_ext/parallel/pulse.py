@@ -29,6 +29,9 @@ class Pulse:
 
     def tick(self) -> None:
         self._ticks += 1
+        self.check()
+
+    def check(self) -> None:
         if self.is_stopped:
             raise PeerLostError("the ranks were stopped")
 

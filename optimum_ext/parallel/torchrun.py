@@ -3,7 +3,11 @@
 import os
 from dataclasses import dataclass
 
-from ..errors import ConfigError
+from ..errors import ConfigError, IncompatibleConfigError
+
+
+class AloneWarning(IncompatibleConfigError, UserWarning):
+    """torchrun started several ranks for a model that has one. A script may want a copy on each; no command does."""
 
 
 @dataclass(frozen=True)

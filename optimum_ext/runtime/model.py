@@ -378,7 +378,7 @@ def _only_for_saving(target: str) -> DeviceError:
 def _plan(model: ModelName, base: NeuronConfig | None, config: Any, settings: dict[str, Any]) -> Plan:
     with excusing():
         plan = make_plan(model, settings, base)
-    warn_if_alone(plan.config)
+        warn_if_alone(plan.config)
     if config is not None:  # optimum-neuron's callers pass the checkpoint's own
         own = Companions(plan.source, plan.config.torch_dtype).config.to_dict()
         incidental = ("dtype", "torch_dtype", "transformers_version")

@@ -103,7 +103,7 @@ def test_stages_with_different_weights_refuse_to_start(kind, llama, checkpoint, 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("statement", "message"), [("os._exit(9)", "Rank 1 has died"), ("time.sleep(600)", "Rank 1 hangs")]
+    ("statement", "message"), [("os._exit(9)", "Rank 1 has died"), ("time.sleep(600)", "Rank 1 hung")]
 )
 def test_another_hosts_failure_is_named_and_ends_every_rank(statement, message, llama, tmp_path):
     path, flags = spoil_rank(tmp_path, 1, *in_a_step(statement)), ["-m", llama, "--tp_degree=3", "--worker_timeout=20"]
@@ -118,6 +118,8 @@ def test_a_rank_that_never_joins_is_named(llama, cli, monkeypatch):
     assert (code, "Rank 1 didn't join within worker_timeout=0.5" in error) == (7, True), error
     code, _, error = cli("generate", "-m", llama, *EAGER, *ANSWER, "--tp_degree=4")
     assert (code, "make 4 ranks, but torchrun started 2" in error) == (2, True), error
+    code, _, error = cli("generate", "-m", llama, *EAGER, *ANSWER)
+    assert (code, "Use degrees whose product is 2" in error) == (2, True), error
 
 
 @pytest.mark.full

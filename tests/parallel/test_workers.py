@@ -84,9 +84,9 @@ def test_ctrl_c_in_a_step_leaves_the_ranks_in_step(eager, llama, reference):
     ("lines", "message"),
     [
         (["os._exit(3)"], "Rank 2 has died: its process exited with status 3"),
-        (["time.sleep(600)"], "Rank 2 hangs"),
+        (["time.sleep(600)"], "Rank 2 hung"),
         (in_a_step("os.kill(os.getpid(), 9)"), "Rank 2 has died: its process got SIGKILL"),
-        (in_a_step("time.sleep(600)"), f"Rank 2 hangs.*worker_timeout={TIMEOUT} "),
+        (in_a_step("time.sleep(600)"), f"Rank 2 hung.*worker_timeout={TIMEOUT} "),
         pytest.param(in_a_step("1 / 0"), "Rank 2 failed: ZeroDivisionError", marks=pytest.mark.full),
     ],
     ids=["dies at start", "hangs at start", "dies in a step", "hangs in a step", "raises in a step"],
@@ -96,12 +96,12 @@ def test_a_worker_that_fails_is_named_and_the_others_end(lines, message, eager, 
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
     with pytest.raises(errors.StepError, match=message):  # a death is never left to the timeout
-        generate(eager(llama, tp_degree=3, worker_timeout=TIMEOUT * (1 if "hangs" in message else 100)))
+        generate(eager(llama, tp_degree=3, worker_timeout=TIMEOUT * (1 if "hung" in message else 100)))
     assert len(started) >= 2
     assert not any(is_alive(process.pid) for process in started)
 
 
-@pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "hangs")])
+@pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "hung")])
 def test_a_compiled_graph_stops_waiting_for_a_rank_that_is_gone(number, message, llama):
     with NeuronModelForCausalLM.from_pretrained(llama, tp_degree=2, target="cpu", worker_timeout=TIMEOUT) as model:
         pid, crew = workers_of(model)[1], model._loaded.owner.crew

@@ -136,6 +136,7 @@ class Crew:
             except Exception as error:
                 self._take(0, Message(failure_of(error, self._pulse.has_lost_a_peer)), error)
                 break
+        own.close()
 
     def _listen(self, rank: int) -> None:
         channel = self._channels[rank]
@@ -208,7 +209,7 @@ class Crew:
             elif hung := self._watch.hung_after(passed):
                 self._fail(
                     StepError(
-                        f"Rank {', '.join(map(str, hung))} hangs: it has got nowhere for worker_timeout="
+                        f"Rank {', '.join(map(str, hung))} hung: it got nowhere for worker_timeout="
                         f"{self._timeout:g} seconds. {_AGAIN} If the rank is only slow, raise worker_timeout."
                     )
                 )

@@ -6,8 +6,8 @@ from .channel import Header
 
 def failure_of(error: BaseException, is_echo: bool = False) -> Header:
     """An echo only follows from another rank's failure."""
-    is_ours = isinstance(error, errors.OptimumExtError)
-    kind, reason = (type(error), str(error)) if is_ours else (errors.StepError, repr(error))
+    ours = [kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__]
+    kind, reason = (ours[0], str(error)) if ours else (errors.StepError, repr(error))
     return {"failed": kind.__name__, "reason": reason, "is_echo": is_echo}
 
 

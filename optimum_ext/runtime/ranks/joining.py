@@ -111,8 +111,8 @@ def call_rank_0(torchrun: Torchrun, timeout: float) -> tuple[Channel, Any]:
         connection.sendall(bytes.fromhex(secret) + torchrun.rank.to_bytes(4, "little"))
     except (OSError, RuntimeError) as cause:
         raise StepError(
-            f"Rank 0, at {torchrun.address}, didn't answer within worker_timeout={timeout:g} seconds: "
-            f"{str(cause).partition(chr(10))[0].rstrip('.')}. See its own output."
+            f"Rank 0, at {torchrun.address}, has stopped, or didn't answer within worker_timeout={timeout:g} seconds. "
+            f"See its own output. ({str(cause).partition(chr(10))[0].rstrip('.')}.)"
         ) from cause
     return Channel(connection), store
 

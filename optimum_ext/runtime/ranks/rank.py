@@ -45,6 +45,7 @@ class Rank:
         self.plan, self.pulse, self._show, self._store, self._address = plan, pulse, show, store, address
         self.prepared: list[tuple[Backend, CheckedTensors]] = []  # until it loads. Rank 0 is given its own.
         self.timelines: dict[int, Timeline] = {}  # on rank 0, the engines' own
+        self._fetched: list[CheckedTensors] = []
         self._cores: dict[int, _Running] = {}
         self._number, self._rows = 0, list[Row]()  # of the command that is being run
         self._borrowing = ExitStack()
@@ -58,12 +59,22 @@ class Rank:
         self.pulse.state = IDLE
         return answer and Message(answer.header | {"answers": self._number}, answer.tensors)
 
+    def close(self) -> None:
+        """A core's tap refers back to this, so its weights would otherwise wait for the garbage collector."""
+        self._cores.clear()
+
+    def _do_fetch(self) -> None:
+        """Rank 0 fetches its own, as one process does."""
+        if self.plan.rank:
+            with self.pulse.during(PATIENT):
+                self._fetched.append(CheckedTensors(self.plan, only_own=True))
+
     def _do_prepare(self, stands_in: bool) -> Message:
         """`stands_in` says that the CPU is to check a Neuron model."""
         plan, digests = self.plan, {}
         with self.pulse.during(PATIENT):
             if not self.prepared:
-                tensors = CheckedTensors(plan, only_own=True)
+                tensors = self._fetched.pop() if self._fetched else CheckedTensors(plan, only_own=True)
                 self.prepared.append((EagerBackend("cpu") if stands_in else compile_plan(plan), tensors))
         ((backend, tensors),) = self.prepared
         if self._store is not None and plan.source.manifest is None:  # nothing else tells two fine-tunes apart

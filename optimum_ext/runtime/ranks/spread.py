@@ -102,6 +102,8 @@ class Loading:
             follow_torchrun(self.plan, torchrun)
         if self.plan.config.world_size > 1 and (self._is_needed or Torchrun.find()):
             self._owner = _Owner(Crew(self.plan))
+            if self._is_needed and Torchrun.find():  # so that all hosts download at once
+                self._owner.crew.tell({"do": "fetch"})
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
