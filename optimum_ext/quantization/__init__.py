@@ -1,0 +1,1 @@
+"""Quantized matrices: their formats, and rounding to them."""

@@ -1,0 +1,102 @@
+"""A quantized matrix, as an artifact stores it and the portable ops take it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import register_pytree_node
+
+from .scheme import Scheme
+
+Part = TypeVar("Part")
+Other = TypeVar("Other")
+
+
+@dataclass(frozen=True)
+class Quantized(Generic[Part]):
+    """[columns, depth], or a stack of those. Its parts are tensors, or descriptions of them, and a pytree's leaves.
+
+    A back end that packs it may put all into `codes`.
+    """
+
+    scheme: Scheme
+    depth: int
+    codes: Part  # uint8 [columns, code bytes]. Of two 4-bit codes the first is the low half
+    scales: Part | None = None  # [columns, groups]
+    zeros: Part | None = None  # uint8 [columns, groups]
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        named = {"codes": self.codes, "scales": self.scales, "zeros": self.zeros}
+        return {name: part for name, part in named.items() if part is not None}
+
+    def map(self, change: Callable[[Part], Other]) -> "Quantized[Other]":
+        return Quantized(self.scheme, self.depth, *map(change, self.parts.values()))
+
+
+def _flatten(matrix: Quantized[Any]) -> tuple[list[Any], tuple[Scheme, int]]:
+    return list(matrix.parts.values()), (matrix.scheme, matrix.depth)
+
+
+register_pytree_node(Quantized, _flatten, lambda parts, context: Quantized(*context, *parts))
+
+Matrix = Tensor | Quantized[Tensor]
+
+
+def describe(scheme: Scheme, shape: Sequence[int]) -> Quantized[tuple[tuple[int, ...], torch.dtype]]:
+    """Each part's shape and dtype."""
+    *rows, depth = shape
+    groups = (*rows, scheme.groups(depth))
+    scales = groups, torch.float32 if scheme.wide_scales else torch.bfloat16
+    zeros = (groups, torch.uint8) if scheme.has_zeros else None
+    return Quantized(scheme, depth, ((*rows, scheme.code_bytes(depth)), torch.uint8), scales, zeros)
+
+
+def from_codes(scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Quantized[Tensor]:
+    """From a byte for each code, [columns, depth]."""
+    depth = codes.shape[-1]
+    if scheme.bits == 4:
+        pairs = functional.pad(codes, (0, depth % 2)).contiguous().view(torch.int16)
+        codes = (pairs | pairs >> 4).to(torch.uint8)
+    return Quantized(scheme, depth, codes, scales, zeros).map(Tensor.contiguous)
+
+
+def codes_of(matrix: Quantized[Tensor]) -> Tensor:
+    """A byte for each code."""
+    if matrix.scheme.bits == 8:
+        return matrix.codes
+    pairs = matrix.codes.to(torch.int16)
+    return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)[..., : matrix.depth]
+
+
+def join_rows(pieces: Sequence[Quantized[Tensor]]) -> Quantized[Tensor]:
+    joined = map(torch.cat, zip(*(piece.parts.values() for piece in pieces), strict=True))
+    return Quantized(pieces[0].scheme, pieces[0].depth, *joined)
+
+
+def dequantize(matrix: Quantized[Tensor]) -> Tensor:
+    """-> float32. All of it is arithmetic on floats, which any device has, whatever it makes of 4 and 8 bits."""
+    scheme, depth, values = matrix.scheme, matrix.depth, matrix.codes.float()
+    assert matrix.scales is not None
+    if scheme.kind == "int4":
+        high = (values * (1 / 16)).floor()
+        values = torch.stack((values - 16 * high, high), -1).flatten(-2)[..., :depth]
+    elif scheme.kind == "fp8":
+        values = _e4m3(values)
+    if depth % scheme.group:
+        values = functional.pad(values, (0, -depth % scheme.group))
+    zeros = scheme.middle if matrix.zeros is None else matrix.zeros.float()[..., None]
+    return ((values.unflatten(-1, (-1, scheme.group)) - zeros) * matrix.scales.float()[..., None]).flatten(-2)[
+        ..., :depth
+    ]
+
+
+def _e4m3(codes: Tensor) -> Tensor:
+    is_negative = codes >= 128
+    size = torch.where(is_negative, codes - 128, codes)
+    exponent = ((size * (1 / 8)).floor() - 1).clamp(min=0)  # the two lowest have the same step
+    size = (size - 8 * exponent) * torch.exp2(exponent).round() * 2.0**-9
+    return torch.where(is_negative, -size, size)

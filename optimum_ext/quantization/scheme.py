@@ -1,0 +1,49 @@
+"""The format of a quantized matrix."""
+
+from dataclasses import dataclass, replace
+
+from ..configs.precision import Quantization
+
+# Measured on SmolLM2-360M: the largest groups that keep its KL within 0.006 and 0.12. 0 is a whole row.
+_DEFAULT_GROUPS = {"int8": 64, "int4": 32, "fp8": 0}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A weight is (code - zero) * scale, or for fp8 its e4m3 code's value * scale."""
+
+    kind: Quantization
+    group: int  # consecutive weights of a row that share a scale and a zero. The last group may be shorter
+    has_zeros: bool = False  # otherwise every zero is `middle`
+    wide_scales: bool = False  # float32, which holds any published scale exactly, and not bfloat16
+
+    @classmethod
+    def ours(cls, kind: Quantization, group: int | None, depth: int) -> "Scheme":
+        """What an export rounds a matrix with rows of this length to."""
+        return cls(kind, group or _DEFAULT_GROUPS[kind] or depth, has_zeros=kind == "int4").within(depth)
+
+    def within(self, depth: int) -> "Scheme":
+        return replace(self, group=min(self.group, depth))
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.kind == "int4" else 8
+
+    @property
+    def middle(self) -> int:
+        return 0 if self.kind == "fp8" else 1 << (self.bits - 1)
+
+    def groups(self, depth: int) -> int:
+        return -(-depth // self.group)
+
+    def code_bytes(self, depth: int) -> int:
+        """Of a row."""
+        return -(-depth * self.bits // 8)
+
+    @property
+    def group_bytes(self) -> int:
+        """Of a group's scale and zero."""
+        return (4 if self.wide_scales else 2) + self.has_zeros
+
+    def row_bytes(self, depth: int) -> int:
+        return self.code_bytes(depth) + self.groups(depth) * self.group_bytes
