@@ -1,56 +1,19 @@
 """Each tuned kernel against its portable form, on ragged sizes, for each instruction set that this CPU runs."""
 
 from functools import partial
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import silu
 
 from optimum_ext import errors, ops
-from optimum_ext.artifact.cache import CompileCache
-from optimum_ext.backends.builds import source_digest
 from optimum_ext.backends.cpu.collectives import kernel_group
-from optimum_ext.backends.cpu.kernels import SOURCES, Kernels, build_kernels
-from optimum_ext.backends.cpu.toolchain import find_compiler, runnable_instruction_sets
 from optimum_ext.ops.sampling import noise_width
+from tests.backends.kernels import attention_by_definition, experts_by_definition, first_seen, ints, random
 from tests.threads import on_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-INSTRUCTION_SETS, EMULATED = runnable_instruction_sets(), "emulated_avx512"
-EMULATING = ["-O1", "-D__AVX2__", "-D__AVX512F__", "-D__AVX512BF16__", f"-I{Path(__file__).with_name(EMULATED)}"]
-
-
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS + ([] if "avx512_bf16" in INSTRUCTION_SETS else [EMULATED]))
-def kernels(request):
-    def build(folder):
-        if request.param != EMULATED:
-            return build_kernels(find_compiler(), request.param, key, folder)
-        with mock.patch("optimum_ext.backends.cpu.kernels.instruction_flags", return_value=EMULATING):
-            return build_kernels(find_compiler(), EMULATED, key, folder)
-
-    key = f"{request.param}-{source_digest(SOURCES, '*')}"
-    return Kernels(CompileCache("tests").build(key, build))
-
-
-@pytest.fixture(scope="module", params=[1, 3])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
-def random(*shape, dtype=torch.float32):
-    """Values that bfloat16 holds exactly, so that a kernel loses nothing by rounding them."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().to(dtype)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def packed(kernels, weight):
@@ -95,23 +58,6 @@ def test_every_float16_value_widens_exactly(kernels):
     torch.testing.assert_close(result[0], values[:, 0].float(), atol=0, rtol=0, equal_nan=True)
 
 
-def first_seen(position, window, chunk):
-    return max(0, position + 1 - window if window else 0, position // chunk * chunk if chunk else 0)
-
-
-def attention_by_definition(queries, keys, values, slopes, window, chunk):
-    """The last len(queries) tokens of a sequence."""
-    group, results = queries.shape[1] // keys.shape[1], []
-    for position, query in enumerate(queries.double(), len(keys) - len(queries)):
-        seen = torch.arange(first_seen(position, window, chunk), position + 1)
-        k, v = (half[seen].double().repeat_interleave(group, 1) for half in (keys, values))
-        scores = torch.einsum("hd,khd->kh", query, k) * 0.3
-        if slopes is not None:
-            scores -= (position - seen)[:, None] * slopes
-        results.append(torch.einsum("kh,khd->hd", scores.softmax(0), v).flatten())
-    return torch.stack(results).float()
-
-
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=40)
@@ -153,15 +99,6 @@ def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of
     torch.testing.assert_close(
         kernels.call(ops.paged_attention, queries, tuned, *layout), expected, atol=rounding, rtol=0
     )
-
-
-def experts_by_definition(x, gates, gate, up, down, scales_input):
-    result = torch.zeros_like(x)
-    for token, expert in gates.nonzero().tolist():
-        inside, outside = (gates[token, expert], 1) if scales_input else (1, gates[token, expert])
-        inner = silu(gate[expert] @ x[token] * inside) * (up[expert] @ x[token] * inside)
-        result[token] += outside * down[expert] @ inner
-    return result
 
 
 def assert_experts_follow_their_definition(kernels, dtype, gates, hidden, width, pack, scales_input):

@@ -9,7 +9,7 @@ RUN_KERNEL_TESTS = """
 import sys, pytest
 from optimum_ext.backends.cpu import kernels
 kernels._FLAGS += ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-sys.exit(pytest.main([sys.argv[1], "-q", "-x", "-s", "-p", "no:cacheprovider"]))
+sys.exit(pytest.main([*sys.argv[1:], "-m", "", "-q", "-x", "-s", "-p", "no:cacheprovider"]))
 """
 
 

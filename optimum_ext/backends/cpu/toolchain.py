@@ -17,10 +17,16 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # The features that each build of the kernels needs, as Linux names them. Best first.
-INSTRUCTION_SETS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "generic": ()}
+INSTRUCTION_SETS = {
+    "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
+    "avx512_vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
+    "avx2_vnni": (*_AVX2, "avx_vnni"),
+    "avx2": _AVX2,
+    "generic": (),
+}
 
-# Columns in a strip of a packed weight, and what its depth is rounded up to, as in vec.h and weight.h.
-_LANES, _DEPTH_MULTIPLE = {"avx512_bf16": 16, "avx512": 16, "avx2": 8, "generic": 4}, 32
+_DEPTH_MULTIPLE = 32  # that a packed weight's depth is rounded up to, as in weight.h
 
 # Graphs are built for the machine's own CPU, so every feature that a compiler may use is part of their key.
 _CODE_FEATURES = ("sse", "ssse", "avx", "fma", "f16c", "bmi", "amx", "apx", "gfni", "vaes", "abm", "movbe", "popcnt")
@@ -74,9 +80,15 @@ def best_instruction_set(compiler: Compiler | None) -> str:
     return "generic"
 
 
+def lanes_of(instruction_set: str) -> int:
+    """Columns in a strip of a packed weight, as in vec.h."""
+    features = INSTRUCTION_SETS[instruction_set]
+    return 16 if "avx512f" in features else 8 if "avx2" in features else 4
+
+
 def packed_elements(instruction_set: str, shape: tuple[int, ...]) -> int:
     """Of a matrix, or a stack of them, with its padding. Unlike asking the kernels, this takes no build."""
-    (*stack, columns, depth), lanes = shape, _LANES[instruction_set]
+    (*stack, columns, depth), lanes = shape, lanes_of(instruction_set)
     return math.prod(stack) * (columns + -columns % lanes) * (depth + -depth % _DEPTH_MULTIPLE)
 
 

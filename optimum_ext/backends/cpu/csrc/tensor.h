@@ -61,8 +61,13 @@ class Tensor {
   int64_t size(int axis) const { return sizes_[axis]; }
 
   template <class T>
+  bool holds() const {
+    return dtype_ == dtype_of<T>();
+  }
+
+  template <class T>
   T* data() const {
-    require(dtype_ == dtype_of<T>(), name_, "has the wrong dtype");
+    require(holds<T>(), name_, "has the wrong dtype");
     return static_cast<T*>(data_);
   }
 
@@ -89,6 +94,8 @@ class Tensor {
     if (std::is_same_v<T, float>) return aoti_torch_dtype_float32();
     if (std::is_same_v<T, c10::BFloat16>) return aoti_torch_dtype_bfloat16();
     if (std::is_same_v<T, c10::Half>) return aoti_torch_dtype_float16();
+    if (std::is_same_v<T, int8_t>) return aoti_torch_dtype_int8();
+    if (std::is_same_v<T, uint8_t>) return aoti_torch_dtype_uint8();
     return aoti_torch_dtype_int32();
   }
 

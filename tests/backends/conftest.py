@@ -1,0 +1,40 @@
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from optimum_ext.artifact.cache import CompileCache
+from optimum_ext.backends.builds import source_digest
+from optimum_ext.backends.cpu.kernels import SOURCES, Kernels, build_kernels
+from optimum_ext.backends.cpu.toolchain import find_compiler, runnable_instruction_sets
+
+INSTRUCTION_SETS, EMULATED = runnable_instruction_sets(), "emulated_avx512"
+EMULATING = ["-O1", "-D__AVX2__", "-D__AVX512F__", "-D__AVX512BF16__", f"-I{Path(__file__).with_name(EMULATED)}"]
+# Each takes a build, so the quick tests leave out the two that differ from another by one instruction.
+BUILDS = [
+    pytest.param(
+        name, marks=[pytest.mark.full] * (name in ("avx512_vnni", "avx2_vnni") and name != INSTRUCTION_SETS[0])
+    )
+    for name in INSTRUCTION_SETS + [EMULATED] * ("avx512_bf16" not in INSTRUCTION_SETS)
+]
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def kernels(request):
+    def build(folder):
+        if request.param != EMULATED:
+            return build_kernels(find_compiler(), request.param, key, folder)
+        with mock.patch("optimum_ext.backends.cpu.kernels.instruction_flags", return_value=EMULATING):
+            return build_kernels(find_compiler(), EMULATED, key, folder)
+
+    key = f"{request.param}-{source_digest(SOURCES, '*')}"
+    return Kernels(CompileCache("tests").build(key, build))
+
+
+@pytest.fixture(scope="module", params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)

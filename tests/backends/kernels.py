@@ -1,0 +1,39 @@
+"""Inputs for the kernels' tests, and the ops by their definitions."""
+
+import torch
+from torch.nn.functional import silu
+
+
+def random(*shape, dtype=torch.float32):
+    """Values that bfloat16 holds exactly, so that a kernel loses nothing by rounding them."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().to(dtype)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def first_seen(position, window, chunk):
+    return max(0, position + 1 - window if window else 0, position // chunk * chunk if chunk else 0)
+
+
+def attention_by_definition(queries, keys, values, slopes, window, chunk):
+    """The last len(queries) tokens of a sequence."""
+    group, results = queries.shape[1] // keys.shape[1], []
+    for position, query in enumerate(queries.double(), len(keys) - len(queries)):
+        seen = torch.arange(first_seen(position, window, chunk), position + 1)
+        k, v = (half[seen].double().repeat_interleave(group, 1) for half in (keys, values))
+        scores = torch.einsum("hd,khd->kh", query, k) * 0.3
+        if slopes is not None:
+            scores -= (position - seen)[:, None] * slopes
+        results.append(torch.einsum("kh,khd->hd", scores.softmax(0), v).flatten())
+    return torch.stack(results).float()
+
+
+def experts_by_definition(x, gates, gate, up, down, scales_input):
+    result = torch.zeros_like(x)
+    for token, expert in gates.nonzero().tolist():
+        inside, outside = (gates[token, expert], 1) if scales_input else (1, gates[token, expert])
+        inner = silu(gate[expert] @ x[token] * inside) * (up[expert] @ x[token] * inside)
+        result[token] += outside * down[expert] @ inner
+    return result
