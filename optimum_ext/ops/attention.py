@@ -1,12 +1,20 @@
-"""Ops on a layer's KV pool, [pages, 2, KV heads, page size, head size], where keys come before values."""
+"""Ops on a layer's KV pool, [pages, 2, KV heads, page size, head size], where keys come before values.
+
+In an int8 pool each key or value is followed by two more signed bytes, m and e, and stands for its bytes times m * 2^e.
+One that wasn't finite is zeros with m = e = 127: in float32 that scale is infinite, so it reads as NaN.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import StepError
 from .library import op, quotient
 
+SCALE_BYTES = 2  # that follow each key and value of an int8 pool
+
+_LARGEST_BYTE, _LEAST_EXPONENT = 127, -64
 _QUERIES_AT_ONCE = 256  # bounds the scores, which would otherwise grow with the square of the prompt
 _MASKED = -1e30
 
@@ -23,12 +31,45 @@ class Rows(NamedTuple):
 
 @op(lambda *_: None, mutates=("kv",))
 def write_kv(kv: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    """Store keys and values, [tokens, KV heads, head size], in their slots."""
+    """Store keys and values, [tokens, KV heads, head size], in their slots. An int8 pool gets a scale for each."""
+    both = torch.stack((keys, values), dim=1)
+    _store(kv, _as_bytes(both, *_fitted_scale(both)) if kv.dtype == torch.int8 else both, slots)
+
+
+@op(lambda *_: None, mutates=("kv",))
+def write_scaled_kv(kv: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    """`write_kv` to an int8 pool, for a caller who has divided by scales of its own. The stored scales are 1."""
+    if kv.dtype != torch.int8:
+        raise StepError(f"write_scaled_kv: kv has the wrong dtype. It is {kv.dtype}, and must be torch.int8.")
+    both = torch.stack((keys, values), dim=1)
+    one = torch.ones_like(both[..., :1])
+    _store(kv, _as_bytes(both, one, one - 1), slots)
+
+
+def _fitted_scale(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """The m and e of the least scale that clips nothing, with m from 64 up unless the vector is next to zero."""
+    step = vectors.abs().amax(-1, keepdim=True) / _LARGEST_BYTE
+    unit = (step / _LARGEST_BYTE).clamp(min=2.0 ** (_LEAST_EXPONENT - 1))
+    # The comparison settles the power of two above the unit, so that the last digits of log2 don't matter.
+    nearest = unit.log2().round()
+    exponent = torch.where(unit < nearest.exp2(), nearest, nearest + 1)
+    return (step / exponent.exp2()).ceil().clamp(1, _LARGEST_BYTE), exponent
+
+
+def _as_bytes(vectors: Tensor, mantissa: Tensor, exponent: Tensor) -> Tensor:
+    """[..., head size] -> [..., head size + SCALE_BYTES], whole numbers that are still floats."""
+    finite = (vectors.abs() <= torch.finfo(torch.float32).max).all(-1, keepdim=True)
+    rounded = (vectors / (mantissa * exponent.exp2())).round().clamp(-_LARGEST_BYTE, _LARGEST_BYTE)
+    scale = torch.cat((mantissa, exponent), -1)
+    return torch.cat((torch.where(finite, rounded, 0.0), torch.where(finite, scale, _LARGEST_BYTE)), -1)
+
+
+def _store(kv: Tensor, both: Tensor, slots: Tensor) -> None:
     (_, _, heads, page_size, _), slots = kv.shape, slots[:, None, None]
     # Every leading axis is indexed: across a gap between indices, XLA would transpose the whole pool.
     half, head = (torch.arange(size, dtype=torch.int32, device=kv.device) for size in (2, heads))
     page, place = quotient(slots, page_size), slots % page_size
-    kv[page, half[:, None], head, place] = torch.stack((keys, values), dim=1).to(kv.dtype)
+    kv[page, half[:, None], head, place] = both.to(kv.dtype)
 
 
 @op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * queries.shape[2])))
@@ -53,7 +94,7 @@ def paged_attention(
 
     This portable form needs the rows at a fixed stride; a tuned one also takes them packed.
     """
-    rows, (_, _, kv_heads, _, size) = offset.shape[0], kv.shape
+    rows, kv_heads, size = offset.shape[0], kv.shape[2], queries.shape[2]
     stride, reach = queries.shape[0] // rows, min(window or chunk, chunk or window)
     index, end = torch.arange(stride, dtype=torch.int32, device=kv.device), start + length
     positions, earliest = _sight(index, length, start, window, chunk)
@@ -98,7 +139,7 @@ def partial_attention(
     After a head's values comes the log of its softmax's denominator, by which the ranks' results are weighed. It is
     very low where a token sees none of this rank's positions. Padding gives zeros.
     """
-    rows, (_, _, kv_heads, _, size), rank = offset.shape[0], kv.shape, group[:1]
+    rows, kv_heads, size, rank = offset.shape[0], kv.shape[2], queries.shape[2], group[:1]
     stride = queries.shape[0] // rows
     index = torch.arange(stride, dtype=torch.int32, device=kv.device)
     positions, earliest = _sight(index, length, start, window, chunk)
@@ -142,6 +183,8 @@ def gather_pages(kv: Tensor, page_table: Tensor, first: Tensor, end: Tensor, spa
     first_page = quotient(first[:, None], page_size)
     table = page_table.gather(1, (first_page + steps[:count]).clamp(max=width - 1).long())
     pages = kv[table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4).float()
+    if kv.dtype == torch.int8:
+        pages = pages[..., :-SCALE_BYTES] * (pages[..., -2:-1] * pages[..., -1:].exp2())
     position = first_page * page_size + steps
     # Select, don't multiply: what lies outside a sequence is stale, and may be NaN.
     held = (position >= first[:, None]) & (position < end[:, None])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...ops.attention import gather_pages
@@ -33,7 +34,8 @@ def through_kernel(
     rows, stride = offset.shape[0], queries.shape[0] // offset.shape[0]
     keys, values, _ = gather_pages(kv, page_table, start, length, None)
     by_head = (queries * scale).unflatten(0, (rows, stride)).transpose(1, 2)
-    operands = (own[:, :, :stride].flatten(0, 1).to(kv.dtype).contiguous() for own in (by_head, keys, values))
+    dtype = torch.bfloat16 if kv.dtype == torch.int8 else kv.dtype
+    operands = (own[:, :, :stride].flatten(0, 1).to(dtype).contiguous() for own in (by_head, keys, values))
     attended = causal_attention(*operands, window if window < stride else 0)
     return attended.float().unflatten(0, (rows, -1)).transpose(1, 2).flatten(2).flatten(0, 1)
 
