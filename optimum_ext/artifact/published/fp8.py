@@ -1,0 +1,55 @@
+"""fp8 e4m3, as DeepSeek, transformers, AutoFP8 and FBGEMM write it."""
+
+from torch import Tensor
+
+from ...quantization.matrix import Quantized
+from .declaration import Declaration, Grid, is_projection
+from .module import SCALE_DTYPES, Module, Parts
+from .packing import ONE_VALUE, spread
+from .section import Section
+
+_DEFAULT_BLOCK = 128, 128
+
+
+class Fp8(Declaration):
+    """Under either of its names, a scale multiplies the codes."""
+
+    marks = ("weight_scale", "weight_scale_inv")
+
+    def __init__(self, section: Section, method: str) -> None:
+        section.choice("fmt", ("e4m3",), "e4m3")
+        section.choice("expert_dtype", ("fp8",), "fp8")
+        self.method = method
+        self._block = section.block("weight_block_size") if "weight_block_size" in section.values else None
+        self._skipped = section.names("modules_to_not_convert") + section.names("ignored_layers")
+        self._added = section.names("modules_to_convert")
+
+    def open(self, parts: Parts) -> Module:
+        columns, depth = parts.matrix("weight", "F8_E4M3")
+        is_inverse = "weight_scale_inv" in parts or ("weight_scale" not in parts and self._block)
+        scales = "weight_scale_inv" if is_inverse else "weight_scale"
+        shape = parts.shape(scales, SCALE_DTYPES)
+        height, width = self._block or _DEFAULT_BLOCK
+        if shape != (blocks := (-(-columns // height), -(-depth // width))) or not self._block:
+            if shape in ONE_VALUE:
+                height, width = columns, depth
+            elif not self._block and (shape in (by_row := ((columns, 1), (columns,))) or not is_inverse):
+                parts.expect(scales, SCALE_DTYPES, *by_row)
+                height, width = 1, depth
+            else:
+                parts.expect(scales, SCALE_DTYPES, blocks)
+        scheme = Grid("fp8", width).scheme(depth)
+
+        def read() -> Quantized[Tensor]:
+            spread_scales = spread(parts.read_scales(scales), height, columns, scheme.groups(depth))
+            return Quantized(scheme, depth, parts.read_fp8("weight"), spread_scales)
+
+        return Module(scheme, columns, depth, read)
+
+    def _expect(self, module: str) -> Grid | None:
+        is_chosen = _is_among(module, self._added) or (is_projection(module) and not _is_among(module, self._skipped))
+        return Grid("fp8", self._block[1] if self._block else None) if is_chosen else None
+
+
+def _is_among(module: str, names: list[str]) -> bool:
+    return any(f".{name}." in f".{module}." for name in names)
