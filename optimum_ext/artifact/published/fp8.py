@@ -19,6 +19,7 @@ class Fp8(Declaration):
     def __init__(self, section: Section, method: str) -> None:
         section.choice("fmt", ("e4m3",), "e4m3")
         section.choice("expert_dtype", ("fp8",), "fp8")
+        section.refuse("weight_scale_semantics", "GPTQModel's fp8 scales divide the codes, and ours multiply them.")
         self.method = method
         self._block = section.block("weight_block_size") if "weight_block_size" in section.values else None
         self._skipped = section.names("modules_to_not_convert") + section.names("ignored_layers")

@@ -14,7 +14,7 @@ def words(count: int, bits: int) -> int:
 
 def _bytes(packed: Tensor) -> Tensor:
     # Through a flat view, since an axis of length 1 may have any stride.
-    return packed.contiguous().view(-1, 1).view(torch.uint8).view(len(packed), -1)
+    return packed.contiguous().as_strided((packed.numel(),), (1,)).view(torch.uint8).view(len(packed), -1)
 
 
 def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
