@@ -35,7 +35,7 @@ class Declaration(ABC):
         """The scheme that the checkpoint's matrix of this name probably has. Only its tensors can tell for sure."""
         module, _, last = name.rpartition(".")
         grid = self._expect(module) if last == "weight" and not _STACK.search(module) else None
-        return grid and grid.scheme(depth)
+        return grid.scheme(depth) if grid else None
 
     @abstractmethod
     def open(self, parts: Parts) -> Module:

@@ -55,7 +55,7 @@ class PublishedTensors:
         return self._modules[name].read().map(Tensor.contiguous)
 
     def _quantized_modules(self) -> list[str]:
-        modules = {}
+        modules: dict[str, None] = {}
         for name in self.headers:
             module, _, part = name.rpartition(".")
             if _STACK_SCALES.search(name):
