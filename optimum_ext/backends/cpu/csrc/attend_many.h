@@ -1,55 +1,99 @@
 // Attention for a run of tokens, as in context encoding. Each lane is one query, so both products are register tiles
 // and the softmax never crosses lanes. Keys come a block at a time under a running softmax: memory doesn't grow with
-// the sequence.
+// the sequence. A block is laid out once for several panels of queries.
 #pragma once
 
+#include <optional>
+
 #include "pages.h"
+#include "threads.h"
 #include "tile.h"
 
 namespace oe {
 
 constexpr int kQueryStrips = 3, kQueries = kQueryStrips * kLanes;
-constexpr int kAttentionRows = kRegisters == 32 ? 8 : 4;
+constexpr int kAttentionRows = kRegisters == 32 ? 8 : 4, kMostPanels = 4;
 
 inline int64_t floats_to_attend_many(int64_t head_size) {
-  return (2 * kQueries + 2 * kKeysPerBlock) * round_up(head_size, 2 * kLanes) + kKeysPerBlock * kQueries;
+  return 2 * (kMostPanels * kQueries + kKeysPerBlock) * round_up(head_size, 2 * kLanes) + kKeysPerBlock * kQueries;
 }
 
-template <class F>
+// A block of keys and values in M, the format to multiply in, and room for one panel's scores.
+template <class M>
+struct StagedBlock {
+  static constexpr int kPer = M::kValuesPerWord;
+
+  StagedBlock(int64_t head_size, float* scratch)
+      : width(round_up(head_size, std::max(kPer * kLanes, kAttentionRows))),
+        keys(scratch),
+        values(keys + kKeysPerBlock * width),
+        scores(values + kKeysPerBlock * width) {}
+
+  template <class F>
+  void stage(const Attending<F>& task, int64_t key, int64_t count) const {
+    if constexpr (kPer == 1) {
+      task.widen(kKey, key, count, width, keys);
+      task.widen(kValue, key, count, width, values);
+    } else {
+      const int64_t size = task.pool.head_size, padded = width;
+      task.each(kKey, key, count, [&, to = keys](int64_t i, const auto* vector) {
+        for (int64_t d = 0; d < padded; d += kLanes) M::put(to + (i * padded + d) / 2, task.read(vector, d, size));
+      });
+      const typename F::Stored* vectors[kKeysPerBlock];
+      task.each(kValue, key, count, [&](int64_t i, const auto* vector) { vectors[i] = vector; });
+      float* to = values;
+      for (int64_t i = 0; i < count; i += 2, to += padded) {
+        const bool alone = i + 1 == count;  // its partner has no weight, so it may be any finite vector
+        const auto *even = vectors[i], *odd = vectors[alone ? i : i + 1];
+        for (int64_t d = 0; d < size; d += kLanes) {
+          const Bits low = (Bits)task.read(even, d, size) + 0x8000, high = (Bits)task.read(odd, d, size) + 0x8000;
+          store(to + d, low >> 16 | (high & 0xffff0000));
+        }
+      }
+    }
+    std::fill(keys + count * width / kPer, keys + round_up(count, kAttentionRows) * width / kPer, 0.f);
+  }
+
+  const int64_t width;
+  float* const keys;    // [key, word of the head], padded with zeros to whole tiles
+  float* const values;  // [word of keys, head]
+  float* const scores;
+};
+
+template <class M>
 class QueryPanel {
-  // The format to multiply in: the pool's own where the CPU has a dot product for it, else float32.
-  static constexpr bool kNative = F::kValuesPerWord == 2;
-  using M = std::conditional_t<kNative, F, Float32>;
   static constexpr int kPer = M::kValuesPerWord;
   using Tile = Vec[kAttentionRows][kQueryStrips];
 
  public:
   // Queries `first` onwards of the task, counted token by token and within a token head by head.
-  QueryPanel(const Attending<F>& task, int64_t first, float* scratch)
+  QueryPanel(const Queries& task, int64_t first, const StagedBlock<M>& block, float* scratch)
       : task_(task),
         first_(first),
         count_(std::min<int64_t>(kQueries, task.tokens * task.group - first)),
-        size_(task.pool.head_size),
-        width_(round_up(size_, std::max(kPer * kLanes, kAttentionRows))),
+        size_(task.head_size),
+        width_(block.width),
         queries_(scratch),
         sums_(queries_ + kQueries * width_),
-        keys_(sums_ + kQueries * width_),
-        values_(keys_ + kKeysPerBlock * width_),
-        scores_(values_ + kKeysPerBlock * width_) {}
-
-  void run() {
+        keys_(block.keys),
+        values_(block.values),
+        scores_(block.scores) {
     stage_queries();
-    const int64_t earliest = position(0), latest = position(count_ - 1);
-    for (int64_t key = task_.first_key(earliest); key <= latest; key += kKeysPerBlock) {
-      const int64_t count = std::min(kKeysPerBlock, latest + 1 - key);
-      stage_keys(key, count);
-      task_.prefetch(kValue, key, count);
-      const bool all_seen = key + round_up(count, kAttentionRows) - 1 <= earliest && key >= task_.first_key(latest);
-      score(key, count, task_.slopes || !all_seen);
-      stage_values(key, count);
-      task_.prefetch(kKey, key + count, std::min(kKeysPerBlock, latest + 1 - key - count));
-      accumulate(count);
-    }
+  }
+
+  int64_t earliest() const { return position(0); }
+  int64_t latest() const { return position(count_ - 1); }
+
+  // Takes in what it sees of the staged block.
+  void take(int64_t key, int64_t count) {
+    count = std::min(count, latest() + 1 - key);
+    if (count <= 0 || key + count <= task_.first_key(earliest())) return;
+    const bool all_seen = key + round_up(count, kAttentionRows) - 1 <= earliest() && key >= task_.first_key(latest());
+    score(key, count, task_.slopes || !all_seen);
+    accumulate(count);
+  }
+
+  void finish() const {
     for (int s = 0; s * kLanes < count_; ++s) {
       const Vec share = 1.f / total_[s];
       for (int64_t d = 0; d < size_; d += kLanes) {
@@ -74,7 +118,7 @@ class QueryPanel {
       positions_[q / kLanes][q % kLanes] = task_.position + token;
       seen_[q / kLanes][q % kLanes] = position(q) + 1 - task_.first_key(position(q));
       slopes_[q / kLanes][q % kLanes] = task_.slopes ? task_.slopes[head] * kLog2E / task_.scale : 0.f;
-      places_[q] = token * task_.token_stride() + head * size_;
+      places_[q] = token * task_.token_stride + head * size_;
       for (int64_t d = 0; d < size_; d += 16) {
         prefetch(task_.queries + places_[q] + d);
         prefetch(task_.out + places_[q] + d);
@@ -93,43 +137,6 @@ class QueryPanel {
     }
     std::fill_n(sums_, kQueries * width_, 0.f);
     for (int s = 0; s < kQueryStrips; ++s) peak_[s] = splat(kMasked / 2), total_[s] = Vec{};
-  }
-
-  // As [key, word of the head], padded with zeros to whole tiles.
-  void stage_keys(int64_t key, int64_t count) {
-    const int64_t size = size_, width = width_;
-    if constexpr (kNative) {
-      auto* keys = reinterpret_cast<typename F::Stored*>(keys_);
-      task_.each(kKey, key, count, [&](int64_t i, const auto* vector) {
-        int64_t d = 0;
-        for (; d + 2 * kLanes <= size; d += 2 * kLanes) store(keys + i * width + d, load(vector + d));
-        if (d < width)
-          std::fill(std::copy(vector + d, vector + size, keys + i * width + d), keys + (i + 1) * width, 0.f);
-      });
-    } else {
-      task_.widen(kKey, key, count, width, keys_);
-    }
-    std::fill(keys_ + count * width / kPer, keys_ + round_up(count, kAttentionRows) * width / kPer, 0.f);
-  }
-
-  // As [word of keys, head].
-  void stage_values(int64_t key, int64_t count) {
-    if constexpr (kNative) {
-      const int64_t size = size_, width = width_;
-      float* values = values_;
-      const typename F::Stored* vectors[kKeysPerBlock];
-      task_.each(kValue, key, count, [&](int64_t i, const auto* vector) { vectors[i] = vector; });
-      for (int64_t i = 0; i < count; i += 2) {
-        const bool alone = i + 1 == count;  // its partner has no weight, so it may be any finite vector
-        const auto *even = vectors[i], *odd = vectors[alone ? i : i + 1];
-        for (int64_t d = 0; d < size; d += kLanes) {
-          const Bits low = (Bits)widen_first<F>(even + d, size - d) >> 16;
-          store(values + i / 2 * width + d, low | (Bits)widen_first<F>(odd + d, size - d));
-        }
-      }
-    } else {
-      task_.widen(kValue, key, count, width_, values_);
-    }
   }
 
   // Leaves the block's softmax weights in scores_, as words, and in fade_ what earlier blocks' sums shrink by.
@@ -194,7 +201,7 @@ class QueryPanel {
     }
   }
 
-  const Attending<F>& task_;
+  const Queries& task_;
   const int64_t first_, count_, size_, width_;
   float *const queries_, *const sums_, *const keys_, *const values_, *const scores_;
   int64_t places_[kQueries];  // of each query among the task's
@@ -202,5 +209,31 @@ class QueryPanel {
   Bits seen_[kQueryStrips];  // how many keys each query sees
   Vec slopes_[kQueryStrips], peak_[kQueryStrips], total_[kQueryStrips], fade_[kQueryStrips];
 };
+
+// Up to `count` panels, from the task's query `first`.
+template <class F>
+void attend_many(const Attending<F>& task, int64_t first, int64_t count, float* scratch) {
+  // Where the CPU has a dot product for bfloat16, that is precise enough for int8 too.
+  constexpr bool kPaired = BFloat16::kValuesPerWord == 2 && (std::is_same_v<F, BFloat16> || kScaled<F>);
+  using M = std::conditional_t<kPaired, BFloat16, Float32>;
+  const StagedBlock<M> block(task.head_size, scratch);
+  std::optional<QueryPanel<M>> panels[kMostPanels];
+  count = std::min(count, ceil_div(task.tokens * task.group - first, kQueries));
+  for (int64_t p = 0; p < count; ++p) {
+    panels[p].emplace(task, first + p * kQueries, block,
+                      block.scores + (kKeysPerBlock + 2 * p * block.width) * kQueries);
+  }
+  const int64_t end = panels[count - 1]->latest() + 1;
+  for (int64_t key = task.first_key(panels[0]->earliest()); key < end; key += kKeysPerBlock) {
+    const int64_t keys = std::min(kKeysPerBlock, end - key), following = std::min(kKeysPerBlock, end - key - keys);
+    block.stage(task, key, keys);
+    for (int64_t p = 0; p < count; ++p) {
+      const Share share(following, count, p);
+      for (int half : {kKey, kValue}) task.prefetch(half, key + keys + share.begin, share.size);
+      panels[p]->take(key, keys);
+    }
+  }
+  for (int64_t p = 0; p < count; ++p) panels[p]->finish();
+}
 
 }  // namespace oe

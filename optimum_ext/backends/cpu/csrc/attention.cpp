@@ -1,4 +1,6 @@
 // Writing KV to its pages, and attention over them.
+#include <memory>
+
 #include "attend_many.h"
 #include "attend_one.h"
 #include "threads.h"
@@ -10,10 +12,8 @@ struct Rows {
   const int32_t *offset, *length, *start, *page_table;
   int64_t count, table_width;
 
-  // Returns the most keys that a row reads.
-  int64_t check(int64_t tokens, int64_t pages, int64_t page_size, Reach reach) const {
-    int64_t longest = 0, taken = 0;
-    for (int64_t row = 0; row < count; ++row) {
+  void check(int64_t tokens, int64_t pages, int64_t page_size, Reach reach) const {
+    for (int64_t row = 0, taken = 0; row < count; ++row) {
       require(offset[row] >= taken && length[row] >= 0, "rows", "must be in order and must not overlap");
       taken = int64_t(offset[row]) + length[row];
       require(taken <= tokens, "a row", "runs past the last token");
@@ -25,9 +25,7 @@ struct Rows {
         const int32_t page = page_table[row * table_width + index];
         require(page >= 0 && page < pages, "a page", "is out of range");
       }
-      longest = std::max(longest, end - first);
     }
-    return longest;
   }
 };
 
@@ -47,35 +45,60 @@ Rows read_rows(AtenTensorHandle offset, AtenTensorHandle length, AtenTensorHandl
 // Returns the slopes, if there are any.
 template <class F>
 const float* check_attention(const Tensor& q, const Pool<F>& pool, AtenTensorHandle* alibi, double scale, Reach reach) {
+  q.shaped({kAny, kAny, pool.head_size});
   require(q.size(1) % pool.heads == 0, "the query heads", "must be a multiple of the KV heads");
   require(reach.window >= 0 && reach.chunk >= 0, "the window or the chunk", "is negative");
   require(scale > 0, "the scale", "must be positive");
   return alibi ? Tensor(*alibi, "slopes").shaped({q.size(1)}).data<float>() : nullptr;
 }
 
+// A lone token's keys are cut at each multiple of this, so that a few KV heads keep all threads busy. The cuts don't
+// depend on the threads or on the other rows, so neither does the result.
+constexpr int64_t kKeysPerStretch = 8 * kKeysPerBlock;
+
+// Through one KV head, some panels of a row's queries or one stretch of a lone token's keys.
+struct Piece {
+  int64_t row, head;
+  int64_t first;  // the query, or the token
+  int64_t panels;
+  int64_t stretch = 0, stretches = 1;
+  int64_t place = 0;  // of a cut token's first stretch among the partial results
+};
+
+// In the order of the tokens, so that a thread mostly gets those that are already in its cache. Counts `partials`.
+std::vector<Piece> cut_into_pieces(const Rows& rows, int64_t heads, int64_t group, Reach reach, int64_t& partials) {
+  std::vector<Piece> pieces;
+  for (int64_t row = 0; row < rows.count; ++row) {
+    const int64_t length = rows.length[row], queries = length * group;
+    if (length > 1 && queries >= kLanes) {
+      const int64_t panels = std::clamp<int64_t>(queries * heads / (kQueries * 16 * thread_count()), 1, kMostPanels);
+      for (int64_t first = 0; first < queries; first += panels * kQueries) {
+        for (int64_t head = 0; head < heads; ++head) pieces.push_back({row, head, first, panels});
+      }
+      continue;
+    }
+    for (int64_t token = 0, position = rows.start[row]; token < length; ++token, ++position) {
+      const int64_t stretches = position / kKeysPerStretch - reach.first_key(position) / kKeysPerStretch + 1;
+      for (int64_t head = 0; head < heads; ++head, partials += stretches > 1 ? stretches : 0) {
+        for (int64_t i = 0; i < stretches; ++i) pieces.push_back({row, head, token, 0, i, stretches, partials});
+      }
+    }
+  }
+  return pieces;
+}
+
 template <class F>
 void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTensorHandle* alibi, double scale, Reach reach,
             AtenTensorHandle* result) {
-  const int64_t tokens = q.size(0), group = q.size(1) / pool.heads, stride = q.size(1) * pool.head_size;
   const float* slopes = check_attention(q, pool, alibi, scale, reach);
-  const int64_t longest = rows.check(tokens, pool.pages, pool.page_size, reach);
+  const int64_t tokens = q.size(0), group = q.size(1) / pool.heads, size = pool.head_size, stride = q.size(1) * size;
+  rows.check(tokens, pool.pages, pool.page_size, reach);
   const float* queries = q.data<float>();
-  const Scratch scratch(
-      4 * std::max(floats_to_attend_one(group, pool.head_size, longest), floats_to_attend_many(pool.head_size)));
-
-  // A piece is one token, or one panel of queries, through one KV head. In the order of the tokens, so that a thread
-  // mostly gets those that are already in its cache.
-  struct Piece {
-    int64_t row, head, first;
-    bool panel;
-  };
-  std::vector<Piece> pieces;
-  for (int64_t row = 0; row < rows.count; ++row) {
-    const bool panel = rows.length[row] > 1 && rows.length[row] * group >= kLanes;
-    for (int64_t first = 0; first < rows.length[row] * (panel ? group : 1); first += panel ? kQueries : 1) {
-      for (int64_t head = 0; head < pool.heads; ++head) pieces.push_back({row, head, first, panel});
-    }
-  }
+  const Scratch scratch(4 * std::max(floats_to_attend_one(group, size), floats_to_attend_many(size)));
+  int64_t partial_count = 0;
+  const std::vector<Piece> pieces = cut_into_pieces(rows, pool.heads, group, reach, partial_count);
+  const std::unique_ptr<float[]> partials(new float[partial_count * group * (size + 1)]);
+  std::vector<std::atomic<int64_t>> finished(partial_count);
 
   float* out = Tensor::allocate(tokens, stride, result);
   for (int64_t row = 0, done = 0; row <= rows.count; ++row) {  // tokens of no row are padding
@@ -83,24 +106,28 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTensorHa
     if (row < rows.count) done = rows.offset[row] + rows.length[row];
   }
   const auto task_of = [&](const Piece& piece) {
-    const int64_t row = piece.row, token = piece.panel ? 0 : piece.first;
-    const int64_t at = (rows.offset[row] + token) * stride + piece.head * group * pool.head_size;
-    return Attending<F>{pool,
+    const int64_t row = piece.row, token = piece.panels ? 0 : piece.first, position = rows.start[row] + token;
+    const int64_t at = (rows.offset[row] + token) * stride + piece.head * group * size;
+    const int64_t first = reach.first_key(position), cut = (first / kKeysPerStretch + piece.stretch) * kKeysPerStretch;
+    return Attending<F>{{group, size, stride, position, piece.panels ? rows.length[row] : 1, reach,
+                         float(scale * kLog2E), slopes ? slopes + piece.head * group : nullptr, queries + at, out + at},
+                        pool,
                         rows.page_table + row * rows.table_width,
                         piece.head,
-                        group,
-                        rows.start[row] + token,
-                        piece.panel ? rows.length[row] : 1,
-                        reach,
-                        float(scale * kLog2E),
-                        slopes ? slopes + piece.head * group : nullptr,
-                        queries + at,
-                        out + at};
+                        std::max(first, cut),
+                        std::min(position + 1, cut + kKeysPerStretch)};
   };
   for_each_item<int>(pieces.size(), [&](int64_t item, int64_t next, int) {
-    const Attending<F> task = task_of(pieces[item]);
-    if (pieces[item].panel) return QueryPanel<F>(task, pieces[item].first, scratch.mine()).run();
-    attend_one(task, next == kNoItem ? task : task_of(pieces[next]), scratch.mine());
+    const Piece& piece = pieces[item];
+    Attending<F> task = task_of(piece);
+    if (piece.panels) return attend_many(task, piece.first, piece.panels, scratch.mine());
+    const Attending<F> following = next == kNoItem ? task : task_of(pieces[next]);
+    if (piece.stretches == 1) return attend_one(task, following, scratch.mine());
+    float* stretches = &partials[piece.place * group * (size + 1)];
+    float* joined = std::exchange(task.out, stretches + piece.stretch * group * (size + 1));
+    task.logs = task.out + group * size;
+    attend_one(task, following, scratch.mine());
+    if (++finished[piece.place] == piece.stretches) join_stretches(stretches, piece.stretches, group, size, joined);
   });
 }
 
@@ -109,11 +136,11 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTensorHa
 template <class F>
 void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTensorHandle* alibi, double scale,
                  Reach reach, int64_t rank, int64_t ranks, AtenTensorHandle* result) {
-  const int64_t tokens = q.size(0), heads = q.size(1), group = heads / pool.heads, size = pool.head_size;
   require(rank >= 0 && rank < ranks, "the rank", "is outside its group");
   const float* slopes = check_attention(q, pool, alibi, scale, reach);
-  const int64_t longest = rows.check(tokens, pool.pages, pool.page_size * ranks, reach) / ranks + 1;
-  const int64_t working = floats_to_attend_one(group, size, longest);
+  const int64_t tokens = q.size(0), heads = q.size(1), group = heads / pool.heads, size = pool.head_size;
+  rows.check(tokens, pool.pages, pool.page_size * ranks, reach);
+  const int64_t working = floats_to_attend_one(group, size);
   const Scratch scratch(4 * (working + group * (size + 1)));
   std::vector<float> steeper(heads);
   for (int64_t head = 0; slopes && head < heads; ++head) steeper[head] = slopes[head] * ranks;
@@ -131,18 +158,22 @@ void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTen
     const int64_t position = rows.start[row] + token, last = held_before(position + 1) - 1;
     const int64_t keys = last + 1 - held_before(reach.first_key(position));
     float *values = scratch.mine() + working, *logs = values + group * size, *to = out + at * (size + 1);
-    const Attending<F> task{pool,
+    const Attending<F> task{{group,
+                             size,
+                             heads * size,
+                             last,
+                             1,
+                             {},
+                             float(scale * kLog2E),
+                             slopes ? &steeper[head * group] : nullptr,
+                             queries + at * size,
+                             values,
+                             logs},
+                            pool,
                             rows.page_table + row * rows.table_width,
                             head,
-                            group,
-                            last,
-                            1,
-                            {keys, 0},
-                            float(scale * kLog2E),
-                            slopes ? &steeper[head * group] : nullptr,
-                            queries + at * size,
-                            values,
-                            logs};
+                            last + 1 - keys,
+                            last + 1};
     if (keys) attend_one(task, task, scratch.mine());
     for (int64_t g = 0; g < group; ++g, to += size + 1) {
       const float fall = slopes ? slopes[head * group + g] * (position - last * ranks - rank) : 0.f;
@@ -152,8 +183,9 @@ void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTen
   });
 }
 
+// `fitted` says whether an int8 pool's scales follow the values, or are 1.
 template <class F>
-void write(const Pool<F>& pool, const Tensor& keys, const Tensor& values, const Tensor& slot_tensor) {
+void write(const Pool<F>& pool, const Tensor& keys, const Tensor& values, const Tensor& slot_tensor, bool fitted) {
   const int64_t tokens = slot_tensor.shaped({kAny}).size(0), size = pool.head_size;
   const float* halves[] = {keys.shaped({tokens, pool.heads, size}).template data<float>(),
                            values.shaped({tokens, pool.heads, size}).template data<float>()};
@@ -166,7 +198,12 @@ void write(const Pool<F>& pool, const Tensor& keys, const Tensor& values, const 
     const int64_t page = slots[i] / pool.page_size, slot = slots[i] % pool.page_size;
     for (int half : {kKey, kValue}) {
       for (int64_t head = 0; head < pool.heads; ++head) {
-        std::copy_n(halves[half] + (i * pool.heads + head) * size, size, pool.at(page, half, head, slot));
+        const float* from = halves[half] + (i * pool.heads + head) * size;
+        if constexpr (kScaled<F>) {
+          F::encode(from, size, fitted, pool.at(page, half, head, slot));
+        } else {
+          std::copy_n(from, size, pool.at(page, half, head, slot));
+        }
       }
     }
   }
@@ -174,44 +211,45 @@ void write(const Pool<F>& pool, const Tensor& keys, const Tensor& values, const 
 
 }  // namespace
 
-OE_EXPORT AOTITorchError aoti_torch_cpu_write_kv(AtenTensorHandle kv_handle, AtenTensorHandle keys,
-                                                 AtenTensorHandle values, AtenTensorHandle slots, AtenTensorHandle*) {
+OE_EXPORT AOTITorchError aoti_torch_cpu_write_kv(AtenTensorHandle kv, AtenTensorHandle keys, AtenTensorHandle values,
+                                                 AtenTensorHandle slots, AtenTensorHandle*) {
   return guarded("write_kv", [&] {
-    const Tensor kv(kv_handle, "kv");
-    kv.with_format(
-        [&](auto format) { write(Pool<decltype(format)>(kv), {keys, "keys"}, {values, "values"}, {slots, "slots"}); });
+    with_pool(kv, [&](const auto& pool) { write(pool, {keys, "keys"}, {values, "values"}, {slots, "slots"}, true); });
   });
 }
 
-OE_EXPORT AOTITorchError aoti_torch_cpu_paged_attention(AtenTensorHandle queries, AtenTensorHandle kv_handle,
+OE_EXPORT AOTITorchError aoti_torch_cpu_write_scaled_kv(AtenTensorHandle kv, AtenTensorHandle keys,
+                                                        AtenTensorHandle values, AtenTensorHandle slots,
+                                                        AtenTensorHandle*) {
+  return guarded("write_scaled_kv", [&] {
+    write(Pool<ScaledBytes>({kv, "kv"}), {keys, "keys"}, {values, "values"}, {slots, "slots"}, false);
+  });
+}
+
+OE_EXPORT AOTITorchError aoti_torch_cpu_paged_attention(AtenTensorHandle queries, AtenTensorHandle kv,
                                                         AtenTensorHandle offset, AtenTensorHandle length,
                                                         AtenTensorHandle start, AtenTensorHandle page_table,
                                                         AtenTensorHandle* slopes, double scale, int64_t window,
                                                         int64_t chunk, AtenTensorHandle* result) {
   return guarded("paged_attention", [&] {
-    const Tensor kv(kv_handle, "kv");
     const Rows rows = read_rows(offset, length, start, page_table);
-    kv.with_format([&](auto format) {
-      const Pool<decltype(format)> pool(kv);
-      attend(Tensor(queries, "queries").shaped({kAny, kAny, pool.head_size}), pool, rows, slopes, scale,
-             {window, chunk}, result);
+    with_pool(kv, [&](const auto& pool) {
+      attend({queries, "queries"}, pool, rows, slopes, scale, {window, chunk}, result);
     });
   });
 }
 
-OE_EXPORT AOTITorchError aoti_torch_cpu_partial_attention(AtenTensorHandle queries, AtenTensorHandle kv_handle,
+OE_EXPORT AOTITorchError aoti_torch_cpu_partial_attention(AtenTensorHandle queries, AtenTensorHandle kv,
                                                           AtenTensorHandle offset, AtenTensorHandle length,
                                                           AtenTensorHandle start, AtenTensorHandle page_table,
                                                           AtenTensorHandle* slopes, double scale, int64_t window,
                                                           int64_t chunk, AtenTensorHandle group, int64_t ranks,
                                                           AtenTensorHandle* result) {
   return guarded("partial_attention", [&] {
-    const Tensor kv(kv_handle, "kv");
     const Rows rows = read_rows(offset, length, start, page_table);
-    kv.with_format([&](auto format) {
-      const Pool<decltype(format)> pool(kv);
-      attend_part(Tensor(queries, "queries").shaped({kAny, kAny, pool.head_size}), pool, rows, slopes, scale,
-                  {window, chunk}, *Tensor(group, "group").data<int32_t>(), ranks, result);
+    with_pool(kv, [&](const auto& pool) {
+      attend_part({queries, "queries"}, pool, rows, slopes, scale, {window, chunk},
+                  *Tensor(group, "group").data<int32_t>(), ranks, result);
     });
   });
 }

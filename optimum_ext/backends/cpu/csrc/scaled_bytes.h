@@ -1,0 +1,69 @@
+// A key or value of an int8 pool: its bytes, and then the m and e of its scale, m * 2^e. ops/attention.py defines it.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "formats.h"
+
+namespace oe {
+
+struct ScaledBytes {
+  using Stored = int8_t;
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  typedef int16_t SignedShorts __attribute__((vector_size(kLanes * 2)));
+  static constexpr int kScaleBytes = 2, kLargest = 127, kLeastExponent = -64;
+
+  // Without the scale.
+  static OE_INLINE Vec widen(const Stored* from) {
+#if defined(__AVX512BW__)
+    const Ints values = (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+    const Ints values = (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+#else
+    const Ints values = __builtin_convertvector(__builtin_convertvector(load<Bytes>(from), SignedShorts), Ints);
+#endif
+    return __builtin_convertvector(values, Vec);
+  }
+
+  static OE_INLINE float scale(const Stored* pair) {
+    return pair[0] * __builtin_bit_cast(float, (pair[1] + 127) << 23);
+  }
+
+  // `scale` in each lane, of a pair that was read as an int16_t.
+  static OE_INLINE Vec scales(Ints pairs) {
+    return __builtin_convertvector((Ints)((Bits)pairs << 24) >> 24, Vec) * (Vec)(((pairs >> 8) + 127) << 23);
+  }
+
+  // With the least scale that clips nothing if `fitted`, and otherwise with 1.
+  static void encode(const float* from, int64_t size, bool fitted, Stored* to) {
+    int32_t bits = 0;  // as integers, magnitudes keep their order and NaN is the largest
+    for (int64_t d = 0; d < size; ++d) bits = std::max(bits, load<int32_t>(from + d) & INT32_MAX);
+    const float peak = __builtin_bit_cast(float, bits), step = peak / kLargest;
+    Stored* pair = to + size;
+    if (!(peak <= FLT_MAX)) {
+      std::fill_n(to, size, 0);
+      pair[0] = pair[1] = kLargest;
+      return;
+    }
+    pair[0] = 1, pair[1] = 0;
+    if (fitted) {
+      pair[1] = std::max((__builtin_bit_cast(int32_t, step / kLargest) >> 23) - 126, kLeastExponent);
+      pair[0] = std::clamp<float>(std::ceil(step / scale(pair)), 1, kLargest);
+    }
+    const float divisor = scale(pair);
+    for (int64_t d = 0; d < size; d += kLanes) {
+      const Vec steps = max(load_first(from + d, size - d) / divisor, splat(-kLargest));
+      // Adding 1.5 * 2^23 rounds to even, and leaves the whole number in the low bits.
+      const Ints rounded = (Ints)((steps < kLargest ? steps : splat(kLargest)) + 12582912.f);
+      const Bytes bytes = __builtin_convertvector(rounded, Bytes);
+      size - d >= kLanes ? store(to + d, bytes) : void(std::memcpy(to + d, &bytes, size - d));
+    }
+  }
+};
+
+template <class F>
+constexpr bool kScaled = std::is_same_v<F, ScaledBytes>;
+
+}  // namespace oe
