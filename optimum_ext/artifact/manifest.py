@@ -4,16 +4,19 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import xxhash
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, PositiveInt, ValidationError, field_validator
 
 from .._files import dump_json, parse_json
 from .._version import __version__
+from ..configs.precision import Quantization
 from ..errors import ArtifactError
+from ..quantization.scheme import Scheme
 
 MANIFEST_NAME = "manifest.json"
 FORMAT_NAME, FORMAT_VERSION = "optimum-ext", 1
 WEIGHTS_FOLDER, GRAPHS_FOLDER = "weights", "graphs"
 REFERENCE_NAME = "reference/logits.safetensors"
+KV_SCALES_NAME = "kv_scales.safetensors"
 
 
 def digest(data: bytes) -> str:
@@ -43,12 +46,28 @@ class Provenance(BaseModel):
     config_overrides: list[dict[str, Any]] = []  # in the order in which they were applied
 
 
+class QuantizedEntry(BaseModel):
+    """Matrices that have one scheme and one length of row."""
+
+    kind: Quantization
+    group: PositiveInt
+    has_zeros: bool
+    wide_scales: bool
+    depth: PositiveInt
+    tensors: list[str]
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.kind, self.group, self.has_zeros, self.wide_scales)
+
+
 class Manifest(BaseModel):
     format: str = FORMAT_NAME
     format_version: int = FORMAT_VERSION
     written_by: str = __version__
     toolchains: dict[str, dict[str, str]] = {}  # for each back end with graphs here, what they were built with
     provenance: Provenance = Provenance()
+    quantized: list[QuantizedEntry] = []
     files: dict[str, Entry]
 
     @field_validator("files")

@@ -16,7 +16,7 @@ from .adapter import Adapter, MergedTensors
 from .cache import Shipped
 from .checkpoint import find_tokenizer, find_weights
 from .location import Location
-from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Manifest, Provenance
+from .manifest import GRAPHS_FOLDER, KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Manifest, Provenance
 from .names import (
     ADAPTER_CONFIG_NAME,
     GENERATION_CONFIG_NAME,
@@ -27,6 +27,8 @@ from .names import (
     is_small_file,
     is_tokenizer_file,
 )
+from .published import Declaration, PublishedTensors, read_declaration
+from .quantized import QuantizedFiles
 from .tensors import TensorFiles, Tensors
 
 _FIRST_FILES = (*SMALL_FILES, "model.safetensors.index.json", ADAPTER_CONFIG_NAME, MANIFEST_NAME, CONFIG_NAME)
@@ -108,13 +110,24 @@ class Source:
         if self.manifest is None:
             named = self.options.weight_file
             label = f"{self.label} with {named}" if named else self.label
-            return TensorFiles(find_weights(self.location, named), label, self.error)
+            files = TensorFiles(find_weights(self.location, named), label, self.error)
+            return PublishedTensors(files, declaration) if (declaration := self.declaration()) else files
         names = self.manifest.under(WEIGHTS_FOLDER)
         names = [name for name in names if stages is None or Path(name).name.partition(".")[0] in stages]
         tensors = TensorFiles([self._need(name) for name in names], self.label, self.error)
         for name in names:
             self._need_intact(name)
-        return tensors
+        return QuantizedFiles(tensors, self.manifest.quantized) if self.manifest.quantized else tensors
+
+    def declaration(self) -> Declaration | None:
+        """How it was published quantized, if it was."""
+        return read_declaration(self.json(MODEL_CONFIG_NAME), self.label)
+
+    def own_kv_scales(self) -> str:
+        """The folder of those that an artifact was made with."""
+        if self.manifest is None or KV_SCALES_NAME not in self.manifest.files:
+            raise ArtifactError(f"{CONFIG_NAME} of {self.label} has a kv_scale_dir, but it was made without KV scales.")
+        return str(self._need_intact(KV_SCALES_NAME).parent)
 
     def kept_reference(self) -> bytes | None:
         """The reference logits of an artifact that has some, unless overrides have made it another model."""
@@ -159,6 +172,8 @@ class Source:
             base = Source(name, options.elsewhere(revision, weight_file=own and str(own)))
             if base.manifest:
                 raise CheckpointError(f"{name} is an artifact, not a checkpoint.")
+            if declaration := base.declaration():
+                raise CheckpointError(f"{name} is quantized by {declaration.method}, so nothing can be merged into it.")
         except CheckpointError as cause:
             raise CheckpointError(
                 f"The base of the adapter {self.label} can't be read: {cause} Name another with base_model."

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import xxhash
@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import OptimumExtError
+from ..quantization.matrix import Matrix, Quantized
+from ..quantization.scheme import Scheme
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
@@ -36,8 +38,19 @@ class Tensors(Protocol):
         """Often a view of a file. Dropping it gives the memory back."""
 
 
-def digest_tensor(tensor: Tensor) -> str:
-    """Of the bytes of its values, in row-major order."""
+@runtime_checkable
+class QuantizedTensors(Tensors, Protocol):
+    """In `headers` and for `read`, a quantized matrix is the floats that it stands for."""
+
+    schemes: dict[str, Scheme]
+
+    def read_quantized(self, name: str) -> Quantized[Tensor]: ...
+
+
+def digest_tensor(tensor: Matrix) -> str:
+    """Of the bytes of its values, in row-major order, or of its parts' digests."""
+    if isinstance(tensor, Quantized):
+        return xxhash.xxh3_128_hexdigest("".join(map(digest_tensor, tensor.parts.values())).encode())
     return xxhash.xxh3_128_hexdigest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 

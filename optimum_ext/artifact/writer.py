@@ -5,6 +5,7 @@ import shutil
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import safetensors.torch
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from .._files import write_synced, writing
 from ..errors import ArtifactError, DestinationError, DiskFullError
+from ..quantization.matrix import Matrix, Quantized
 from .atomic import recover, staging, swap_in
-from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Entry, Manifest, digest
+from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Entry, Manifest, QuantizedEntry, digest
 from .names import is_small_file
 
 _FILE_BYTES = 128 << 20  # tensors are held until they fill a file, so this bounds the memory of an export
@@ -33,15 +35,25 @@ class ArtifactWriter:
             self.add(f"{GRAPHS_FOLDER}/{backend}/{name}", data)
             self.manifest.toolchains[backend] = toolchain
 
-    def add_weights(self, stage: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        for index, group in enumerate(_fill_files(tensors)):
+    def add_weights(self, stage: str, tensors: Iterable[tuple[str, Matrix]]) -> None:
+        for index, group in enumerate(_fill_files(self._parts_of(*named) for named in tensors)):
             self.add(f"{WEIGHTS_FOLDER}/{stage}.{index}.safetensors", safetensors.torch.save(group, {"format": "pt"}))
 
+    def _parts_of(self, name: str, tensor: Matrix) -> dict[str, Tensor]:
+        if not isinstance(tensor, Quantized):
+            return {name: tensor}
+        entries = self.manifest.quantized
+        entry = next((own for own in entries if (own.scheme, own.depth) == (tensor.scheme, tensor.depth)), None)
+        if entry is None:
+            entries.append(entry := QuantizedEntry(**asdict(tensor.scheme), depth=tensor.depth, tensors=[]))
+        entry.tensors.append(name)
+        return {f"{name}.{kind}": part for kind, part in tensor.parts.items()}
 
-def _fill_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+
+def _fill_files(tensors: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     group: dict[str, Tensor] = {}
-    for name, tensor in tensors:
-        group[name] = tensor
+    for parts in tensors:
+        group |= parts
         if sum(held.nbytes for held in group.values()) >= _FILE_BYTES:
             yield group
             group = {}

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..ops.collectives import Collectives
 from ..ops.graph import Graph, Operand, Weights
 from ..ops.sampling import HostKernel
+from ..quantization.matrix import Matrix
 
 
 class Peers(Collectives, Protocol):
@@ -40,8 +41,8 @@ class Backend(Protocol):
     def group(self, peers: Peers) -> Tensor:
         """These ranks in the form that the graphs take. All of them call this together."""
 
-    def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
+    def place(self, pieces: Iterable[Matrix], operand: Operand) -> Matrix:
         """A copy of a weight in the form that the graphs take. A stack comes a matrix at a time, the rest whole."""
 
-    def restore(self, placed: Tensor, operand: Operand, rows: range) -> Tensor:
+    def restore(self, placed: Matrix, operand: Operand, rows: range) -> Matrix:
         """Rows of a placed weight, or of one matrix of a placed stack, on the host, as they were before."""

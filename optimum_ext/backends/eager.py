@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ..ops.collectives import group_tensor
 from ..ops.graph import Graph, Operand, Weights
 from ..ops.sampling import HostKernel
+from ..quantization.matrix import Matrix
 from .backend import Peers
 
 
@@ -33,11 +35,14 @@ class EagerBackend:
     def group(self, peers: Peers) -> Tensor:
         return group_tensor(peers, self.device)
 
-    def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
-        placed = torch.empty(operand.sizes, dtype=operand.dtype, device=self.device)
-        for home, piece in zip(placed if operand.is_stack else [placed], pieces, strict=True):
-            home.copy_(piece)
+    def place(self, pieces: Iterable[Matrix], operand: Operand) -> Matrix:
+        placed = tree_map(lambda own: torch.empty(own.sizes, dtype=own.dtype, device=self.device), operand.portable)
+        for index, piece in enumerate(pieces):
+            for home, part in zip(
+                tree_leaves(placed[index] if operand.is_stack else placed), tree_leaves(piece), strict=True
+            ):
+                home.copy_(part)
         return placed
 
-    def restore(self, placed: Tensor, operand: Operand, rows: range) -> Tensor:
-        return placed[rows.start : rows.stop].to("cpu", copy=True)
+    def restore(self, placed: Matrix, operand: Operand, rows: range) -> Matrix:
+        return tree_map(lambda part: part[rows.start : rows.stop].to("cpu", copy=True), placed)

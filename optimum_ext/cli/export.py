@@ -6,6 +6,7 @@ import time
 
 from ..errors import UnsupportedSettingError
 from .flags import add_model_flags, model_keywords, spellings
+from .plan import precision
 from .verify import as_json
 
 USAGE = "-m MODEL [flags] OUTPUT"
@@ -48,6 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     on_host = plan.config._is_neuron and (arguments.defer_compile or not has_device(plan))
     if arguments.json:
         report = {"output": str(folder), "backend": backend.name, "parameters": plan.parameters, "bytes": size}
+        report["weight_bytes"] = plan.weight_bytes
         report["validation"] = done.report and as_json(done.report)
         report["validated_on"] = done.report and ("cpu" if on_host else plan.config.target)
         print(json.dumps(report | {"compiled": backend.built, "seconds": seconds, "neuron_config": settings}, indent=2))
@@ -55,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
         if done.report:
             print(done.report)
         print(
-            f"Wrote {folder} in {seconds:.0f} s: {size / 1e6:,.0f} MB, {settings['torch_dtype']}, batch_size "
+            f"Wrote {folder} in {seconds:.0f} s: {size / 1e6:,.0f} MB, {precision(settings)}, batch_size "
             f"{settings['batch_size']}, sequence_length {settings['sequence_length']}, {backend.name} back end."
         )
         if on_host:

@@ -15,13 +15,14 @@ from .._progress import logger
 from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
 from ..parallel.torchrun import AloneWarning
-from . import benchmark, chat, doctor, export, generate, plan, verify
+from . import benchmark, calibrate, chat, doctor, export, generate, plan, verify
 from .flags import refuse_unknown_flags
 
 COMMANDS = {
     "export": export,
     "generate": generate,
     "chat": chat,
+    "calibrate": calibrate,
     "verify": verify,
     "benchmark": benchmark,
     "plan": plan,

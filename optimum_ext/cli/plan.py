@@ -67,12 +67,19 @@ def _named_instance(keywords: dict[str, Any]) -> Instance | None:
     return None
 
 
+def precision(settings: dict[str, Any]) -> str:
+    """As in "bfloat16, int8 weights, int4 experts"."""
+    dense, experts, kv = (settings[name] for name in ("quantization", "expert_quantization", "kv_cache_dtype"))
+    kinds = {"weights": dense, "experts": experts != dense and (experts or "unquantized"), "KV": kv}
+    return ", ".join((settings["torch_dtype"], *(f"{kind} {name}" for name, kind in kinds.items() if kind)))
+
+
 def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     settings, target = report["neuron_config"], report["target"]
-    shown = ("torch_dtype", "batch_size", "sequence_length", "tp_degree", "pp_degree", "ep_degree")
+    shown = ("batch_size", "sequence_length", "tp_degree", "pp_degree", "ep_degree")
     rows = [
         ("model", f"{report['model']}, {report['parameters']:,} parameters"),
-        ("settings", ", ".join((target, *(f"{name} {settings[name]}" for name in shown)))),
+        ("settings", ", ".join((target, precision(settings), *(f"{name} {settings[name]}" for name in shown)))),
         *_graph_rows(report["graphs"]),
         (
             "a rank",

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..backends.neuron import attention
 from ..backends.neuron.backend import NeuronBackend, check_cores
@@ -21,7 +22,8 @@ from ..configs.validated import require
 from ..errors import DeviceError, UnsupportedSettingError
 from ..modeling.decoder import AnyStage, Decoder
 from ..modeling.layers.positions import Alibi
-from ..modeling.weights import Group
+from ..modeling.weights import Group, Weight
+from ..ops.graph import Operand
 from ..ops.sampling import FEW_BIASES
 from ..parallel.torchrun import Torchrun
 from .plan import Plan
@@ -174,11 +176,15 @@ def compile_for_neuron(plan: Plan, defer_compile: bool) -> NeuronBackend:
 def steps_of(plan: Plan) -> Steps:
     """Of the rank's pipeline stage."""
     config, own, place, schemes = plan.config, plan.own, plan.place, plan.own.schemes
-    places = {weight: index for index, weight in enumerate(plan.weights)}
+    operands, places = list[Operand](), dict[Weight | Group, Sequence[int | str]]()
+    for weight in plan.weights:
+        first = len(operands)
+        operands += tree_leaves(plan.operand(weight).portable)
+        places[weight] = range(first, len(operands))
 
     def call(name: str, stage: AnyStage, table: int = 0) -> Call:
-        leaves = (group_name(leaf.size) if isinstance(leaf, Group) else places[leaf] for leaf in stage.leaves)
-        return Call(name, plan.graph(stage), tuple(leaves), table)
+        leaves = ([group_name(leaf.size)] if isinstance(leaf, Group) else places[leaf] for leaf in stage.leaves)
+        return Call(name, plan.graph(stage), tuple(each for leaf in leaves for each in leaf), table)
 
     def blocks(decoder: Decoder, layers: Sequence[int]) -> tuple[tuple[Call, ...], dict[int, Call]]:
         def block(index: int, stage: AnyStage) -> Call:
@@ -194,7 +200,7 @@ def steps_of(plan: Plan) -> Steps:
         by_position = ByPosition(scatter, *blocks(split, layers), rejoin)
     return Steps(
         plan.programs,
-        tuple(map(plan.operand, places)),
+        tuple(operands),
         call("the embedding", own.embedding) if place.is_first else None,
         *blocks(own, plan.layers),
         by_position,

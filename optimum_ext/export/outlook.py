@@ -15,7 +15,7 @@ from .neuron import check_neuron_settings
 from .plan import Plan
 from .rules import refuse_unbuilt
 
-_NOT_COUNTED = ("quantization", "expert_quantization", "kv_cache_dtype", "embedding_on_disk")
+_NOT_COUNTED = ("embedding_on_disk",)
 _TYPICAL_PROMPT = 1024
 
 

@@ -30,6 +30,7 @@ from ..parallel.cutting import cut_decoder
 from ..parallel.layout import Place
 from ..parallel.torchrun import Torchrun
 from .foreign_code import foreign_code
+from .precision import apply_precision
 from .rules import check_against_model, check_overrides, check_tokenizer
 from .settings import settle_config
 
@@ -98,6 +99,11 @@ class Plan:
                     f"weights_to_skip_layout_optimization names {pattern!r}, but the model has no such weight."
                     + suggest(pattern, names),
                 )
+            if any(part.scheme and part.name in matches for part in self.decoder.stored()):
+                raise IncompatibleConfigError(
+                    f"weights_to_skip_layout_optimization names {pattern!r}, but a quantized weight has only one "
+                    "layout. Leave it out."
+                )
             found.update(matches)
         return frozenset(found)
 
@@ -107,7 +113,9 @@ class Plan:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(math.prod(part.shape) * self.dtype_of(part).itemsize for part in self.decoder.stored())
+        return sum(
+            Operand(part.shape, self.dtype_of(part), scheme=part.scheme).nbytes for part in self.decoder.stored()
+        )
 
     @property
     def weights(self) -> list[Weight]:
@@ -117,7 +125,7 @@ class Plan:
     @property
     def own_bytes(self) -> int:
         """Of this rank's weights, unpacked."""
-        return sum(math.prod(weight.shape) * self.operand(weight).dtype.itemsize for weight in self.weights)
+        return sum(self.operand(weight).nbytes for weight in self.weights)
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -141,6 +149,12 @@ class Plan:
         layer = SamplingHead(head.layer, min(config.max_topk, head.layer.vocabulary), with_logits)
         return Stage(head.name, layer, head.weights) if config.on_device_sampling else None
 
+    def kept_reference(self) -> bytes | None:
+        """An artifact's reference logits, unless quantizing it has made it another model."""
+        manifest = self.source.manifest
+        is_changed = manifest and not manifest.quantized and any(part.scheme for part in self.decoder.stored())
+        return None if is_changed else self.source.kept_reference()
+
     def dtype_of(self, part: Stored) -> torch.dtype:
         return torch.float32 if part.float32 else self.config.torch_dtype
 
@@ -148,7 +162,7 @@ class Plan:
         if isinstance(weight, Group):
             return Operand((GROUP_WORDS,), torch.int32)
         packed = weight.is_matrix and not any(part.name in self.unpacked for part in weight.parts)
-        return Operand(weight.shape, self.dtype_of(weight.parts[0]), packed)
+        return Operand(weight.shape, self.dtype_of(weight.parts[0]), packed, weight.scheme)
 
     def graph(self, stage: AnyStage) -> Graph:
         layer, weights = stage.layer, tree_map(self.operand, stage.weights)
@@ -191,6 +205,7 @@ def make_plan(
     check_tokenizer(source, decoder)
     check_overrides(source, hyperparameters)
     config = settle_config(source, decoder, base, settings, reads_weights)
+    decoder = apply_precision(source, decoder, config, reads_weights)
     check_against_model(config, decoder, values["model_type"])
     torchrun = Torchrun.find() if config.world_size > 1 and reads_weights else None
     return Plan(source, decoder, config, torchrun.rank if torchrun else 0)

@@ -16,7 +16,6 @@ from ..modeling.layers.norm import LayerNorm, PlainRMSNorm
 
 _NOT_BUILT = {
     "split prefill and decode": ("role",),
-    "quantization": ("quantization", "expert_quantization", "kv_cache_dtype"),
     "a memory-mapped embedding": ("embedding_on_disk",),
 }
 

@@ -8,6 +8,7 @@ import torch
 
 from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.source import Source
+from ..artifact.tensors import QuantizedTensors
 from ..backends.neuron.host import find_devices, usable_chip
 from ..configs.automatic import choose
 from ..configs.neuron_config import NeuronConfig
@@ -60,6 +61,8 @@ def settle_config(
     given = {name: value for name, value in given.items() if name in named or name not in stale}
     if notes:
         warnings.warn(" ".join(notes), stacklevel=2)
+    if given.get("kv_scale_dir") is not None and "kv_scale_dir" not in named:  # an artifact has its own copy
+        given["kv_scale_dir"] = source.own_kv_scales() if given.get("kv_cache_dtype") else None
     if source.manifest is None:
         chosen |= {"checkpoint_id": source.location.id, "checkpoint_revision": source.location.commit}
         if source.location.commit:  # the record is of what was really read
@@ -91,5 +94,7 @@ def _checkpoint_dtype(source: Source, reads_weights: bool) -> str:
     if not reads_weights:
         warnings.warn(f"{source.label} names no dtype, so bfloat16 is assumed. Set it with torch_dtype.", stacklevel=2)
         return "bfloat16"
-    matrices = [header.dtype for header in source.open_tensors().headers.values() if len(header.shape) == 2]
+    files = source.open_tensors()
+    quantized = files.schemes if isinstance(files, QuantizedTensors) else {}
+    matrices = [own.dtype for name, own in files.headers.items() if len(own.shape) == 2 and name not in quantized]
     return _DTYPES_IN_FILES.get(matrices[0] if matrices else "", "float32")

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..backends.cpu.toolchain import best_instruction_set, find_compiler, packed_elements
+from ..backends.cpu.packing import packed_bytes
+from ..backends.cpu.toolchain import best_instruction_set, find_compiler
 from ..configs.hardware import CHIPS, GIB, INSTANCES, Instance
 from ..configs.neuron_config import NeuronConfig
 from ..configs.parallel import DEGREES
@@ -16,7 +17,6 @@ from ..modeling.decoder import AnyStage
 from ..modeling.layers.block import Block
 from ..modeling.layers.experts import Mixture
 from ..modeling.weights import Weight
-from ..ops.graph import Operand
 from .compilation import choose_backend
 from .plan import Plan
 
@@ -40,9 +40,7 @@ def footprint(plan: Plan) -> Footprint:
     packing = best_instruction_set(find_compiler()) if choose_backend(config)[0] == "cpu" else None
 
     def weight_bytes(weight: Weight) -> int:
-        operand = plan.operand(weight)
-        elements = packed_elements(packing, weight.shape) if packing and operand.packed else math.prod(weight.shape)
-        return elements * operand.dtype.itemsize
+        return packed_bytes(plan.operand(weight), packing) if packing else plan.operand(weight).nbytes
 
     def of(own: Plan) -> Footprint:
         kv = (config._pages + 1) * sum(_page_bytes(own, stage) for stage in own.stages)
@@ -55,10 +53,8 @@ def footprint(plan: Plan) -> Footprint:
 def _page_bytes(plan: Plan, stage: AnyStage) -> int:
     if not isinstance(stage.layer, Block):
         return 0
-    page = Operand(stage.layer.attention.state, plan.config.torch_dtype).sized(
-        {"pages": 1, "page_slots": plan.page_slots}
-    )
-    return math.prod(page.sizes) * page.dtype.itemsize
+    state = stage.layer.attention.state(plan.config.torch_dtype)
+    return state.sized({"pages": 1, "page_slots": plan.page_slots}).nbytes
 
 
 def _ranks_a_chip(config: NeuronConfig) -> int:
@@ -167,7 +163,7 @@ def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple
             if weight.stacked and isinstance(layer, Block) and isinstance(layer.mlp, Mixture):
                 used *= layer.mlp.router.top_k / layer.mlp.router.experts  # at best, all tokens choose alike
             count = rows * (1 if weight in late else tokens) * weight.is_matrix
-            yield 2 * used * count, used * plan.operand(weight).dtype.itemsize
+            yield 2 * used * count, used / math.prod(weight.shape) * plan.operand(weight).nbytes
         if isinstance(layer, Block):
             attention, ends = layer.attention, torch.arange(earlier + 1, earlier + tokens + 1, device="cpu")
             seen = (ends - 1) % attention.chunk + 1 if attention.chunk else ends

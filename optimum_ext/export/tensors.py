@@ -1,14 +1,20 @@
-"""A source's tensors, checked against what the architecture declares, and converted to the config's dtype."""
+"""A source's tensors, checked against what the architecture declares, and converted to its dtype or quantized."""
 
+import math
 from fnmatch import fnmatchcase
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from ..artifact.tensors import FLOATS
+from ..artifact.kv_scales import read_kv_scales
+from ..artifact.published import PublishedTensors
+from ..artifact.tensors import FLOATS, QuantizedTensors
 from ..errors import IncompatibleConfigError
-from ..modeling.layout import Layout, Origin
+from ..modeling.layout import Layout, Origin, best_layout
 from ..modeling.weights import Stored
+from ..quantization.matrix import Matrix
+from ..quantization.rounding import quantize
 from .plan import Plan
 
 
@@ -21,22 +27,41 @@ class CheckedTensors:
             stages = by_stage = {name: parts for name, parts in by_stage.items() if held.intersection(parts)}
         self._plan, self._files = plan, plan.source.open_tensors(stages)
         layouts = [Layout()] if plan.source.manifest else plan.decoder.layouts
-        candidates = [layout.locate(part for parts in by_stage.values() for part in parts) for layout in layouts]
-        self._origins = max(candidates, key=lambda origins: sum(bool(self._names(own)) for own in origins.values()))
-        needed = [origin for part, origin in self._origins.items() if not part.optional]
-        others = self._files.headers.keys() - {name for origin in self._origins.values() for name in origin.names}
+        self.origins = best_layout(
+            layouts, [part for parts in by_stage.values() for part in parts], self._files.headers
+        )
+        self._schemes = self._files.schemes if isinstance(self._files, QuantizedTensors) else {}
+        self._is_quantized = any(part.scheme for part in self.origins)
+        shapes, folder = {part.name: part.shape for part in plan.decoder.calibrated}, plan.config.kv_scale_dir
+        self._kv_scales = read_kv_scales(folder, shapes) if folder is not None and shapes else {}
+        needed = [origin for part, origin in self.origins.items() if not part.optional]
+        others = self._files.headers.keys() - {name for origin in self.origins.values() for name in origin.names}
+        if others and isinstance(self._files, PublishedTensors):
+            others -= self._files.droppable
         extra = sorted(name for name in others if not any(fnmatchcase(name, glob) for glob in plan.decoder.unused))
         instead = f". It holds others, such as {extra[0]}" if extra else ""
         missing = [origin.names[0] for origin in needed if not self._names(origin)]
         self._report("lacks", missing, f"config.json calls for{instead}")
-        for origin in {origin.names: origin for origin in self._origins.values()}.values():
+        for origin in {origin.names: origin for origin in self.origins.values()}.values():
             self._check(origin)
         self._report("holds", extra, "config.json has no place for")
 
-    def read(self, part: Stored) -> Tensor:
-        origin, dtype = self._origins[part], self._plan.dtype_of(part)
+    def read(self, part: Stored) -> Matrix:
+        if part.is_calibrated:
+            return self._kv_scales[part.name]
+        origin, files = self.origins[part], self._files
         if not (names := self._names(origin)):
-            return torch.zeros(part.shape, dtype=dtype, device="cpu")
+            return torch.zeros(part.shape, dtype=self._plan.dtype_of(part), device="cpu")
+        if part.scheme and self._schemes.get(names[0]) == part.scheme:
+            return cast(QuantizedTensors, files).read_quantized(names[0])[origin.index]
+        floats = self._read_floats(origin, names, self._plan.dtype_of(part))
+        if self._is_quantized and not all(map(math.isfinite, floats.aminmax())):
+            raise files.error(
+                f"{names[0]} of {files.label} holds NaN or infinite values, so the model can't be quantized."
+            )
+        return quantize(floats, part.scheme) if part.scheme else floats
+
+    def _read_floats(self, origin: Origin, names: list[str], dtype: torch.dtype) -> Tensor:
         stored = origin.cut(self._files.read(names[0]))
         converted = stored.to(dtype).contiguous()
         if dtype == torch.float16 != stored.dtype and converted.isinf().any() and not stored.isinf().any():

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
-
-from torch import Tensor
+from typing import Any
 
 from .._files import dump_json
 from .._progress import track
-from ..artifact.manifest import REFERENCE_NAME, Manifest
+from ..artifact.kv_scales import dump_kv_scales
+from ..artifact.manifest import KV_SCALES_NAME, REFERENCE_NAME, Manifest
 from ..artifact.writer import new_artifact
 from ..backends.backend import Backend
 from ..configs.files import CONFIG_NAME
@@ -18,7 +18,7 @@ from .plan import Plan
 def write_artifact(
     plan: Plan,
     backend: Backend,
-    read: Callable[[Stored], Tensor],
+    read: Callable[[Stored], Any],
     small_files: dict[str, bytes],
     kept_reference: bytes | None,
     destination: Path,
@@ -29,6 +29,8 @@ def write_artifact(
             artifact.add(name, data)
         if kept_reference is not None:
             artifact.add(REFERENCE_NAME, kept_reference)
+        if calibrated := plan.decoder.calibrated:
+            artifact.add(KV_SCALES_NAME, dump_kv_scales({part.name: read(part) for part in calibrated}))
         artifact.manifest.provenance = plan.source.provenance
         artifact.add_graphs(backend.name, backend.toolchain, backend.compiled_files)
         for stage, parts in track(plan.decoder.stored_by_stage().items(), "Converting weights"):

@@ -122,7 +122,8 @@ class Decoder:
         for stage in self.stages:
             for weight in stage.declared:
                 for part in weight.parts:
-                    owners.setdefault(part, stage.name)
+                    if not part.is_calibrated:
+                        owners.setdefault(part, stage.name)
         by_stage: dict[str, list[Stored]] = {}
         for part, name in owners.items():
             by_stage.setdefault(name, []).append(part)
@@ -130,6 +131,11 @@ class Decoder:
 
     def stored(self) -> list[Stored]:
         return [part for parts in self.stored_by_stage().values() for part in parts]
+
+    @property
+    def calibrated(self) -> list[Stored]:
+        """The static KV scales, if it has any."""
+        return [part for stage in self.blocks for own in stage.declared for part in own.parts if part.is_calibrated]
 
 
 def stack(

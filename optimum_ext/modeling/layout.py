@@ -1,7 +1,7 @@
 """Where a family's checkpoints keep the tensors that its layers declare."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -70,6 +70,12 @@ class Layout:
         for pattern, replacement in self.renames.items():
             name = re.sub(pattern, replacement, name)
         return name
+
+
+def best_layout(layouts: Iterable[Layout], parts: Sequence[Stored], names: Container[str]) -> dict[Stored, Origin]:
+    """Where the parts are, in the first layout that finds most of them among these names."""
+    candidates = (layout.locate(parts) for layout in layouts)
+    return max(candidates, key=lambda found: sum(any(name in names for name in own.names) for own in found.values()))
 
 
 # How transformers 5 holds experts, and saves them when it isn't asked for the original form.

@@ -38,11 +38,6 @@ def registered_in(model_type: str) -> str | None:
 
 def build_decoder(config: Hyperparameters) -> Decoder:
     build = _find(config)
-    if "quantization_config" in config:
-        raise UnsupportedArchitectureError(
-            "config.json has a quantization_config, and quantized checkpoints aren't supported. "
-            "Use the checkpoint that it was made from."
-        )
     config.only(is_causal=True)
     decoder = build(config)
     if not isinstance(decoder, Decoder):

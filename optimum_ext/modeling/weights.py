@@ -1,7 +1,10 @@
 """How a layer declares its weights. Names and shapes are Llama's; a `Layout` says where other checkpoints differ."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+from ..quantization.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,8 @@ class Stored:
     tied_name: str | None = None  # another name that the same tensor may be stored under, instead or as well
     float32: bool = False  # whatever the model's dtype
     optional: bool = False  # zeros where a checkpoint lacks it
+    scheme: Scheme | None = None  # if it is quantized
+    is_calibrated: bool = False  # it comes from a folder of KV scales, and not with the model
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class Weight:
         return (len(shapes), *shapes[0]) if self.stacked else (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     @property
+    def scheme(self) -> Scheme | None:
+        return self.parts[0].scheme
+
+    @property
     def is_matrix(self) -> bool:
         """Whether only the linear ops read it, so that a back end may pack it."""
         return len(self.parts[0].axes) == 2 and "hidden" in self.parts[0].axes
@@ -46,14 +55,15 @@ class Take:
     start: int
     stop: int
     size: int
+    grain: int = field(default=1, compare=False)  # that every rank's start is a multiple of
 
     @classmethod
-    def share(cls, count: int, parts: int, index: int) -> "Take":
-        size = -(-count // parts)
-        return cls(min(index * size, count), min((index + 1) * size, count), size)
+    def share(cls, count: int, parts: int, index: int, multiple: int = 1) -> "Take":
+        size = -(-count // (parts * multiple)) * multiple
+        return cls(min(index * size, count), min((index + 1) * size, count), size, size)
 
     def times(self, unit: int) -> "Take":
-        return Take(self.start * unit, self.stop * unit, self.size * unit)
+        return Take(self.start * unit, self.stop * unit, self.size * unit, self.grain * unit)
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -68,6 +78,14 @@ class Cut(Weight):
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         return [tuple(take.size for take in takes) for takes in self.takes]
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """Where a rank's rows may begin inside a group, groups are cut into parts that repeat the scale."""
+        whole, depth, take = self.parts[0].scheme, self.parts[0].shape[-1], self.takes[0][-1]
+        if whole is None or whole.group == depth:
+            return whole and replace(whole, group=take.size)
+        return replace(whole, group=whole.group if take.size >= depth else math.gcd(whole.group, take.grain))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Each is a `torch.library` op whose body is its portable form: plain torch on sta
 what executes. Under `torch.export` the op stays one node, which a back end may bind to a tuned kernel.
 """
 
-from .attention import Rows, paged_attention, partial_attention, write_kv
+from .attention import Rows, paged_attention, partial_attention, write_kv, write_scaled_kv
 from .collectives import all_gather, all_reduce, reduce_scatter
 from .experts import admit, routed_experts
 from .linear import embed, project, swiglu
@@ -24,4 +24,5 @@ __all__ = [
     "routed_experts",
     "swiglu",
     "write_kv",
+    "write_scaled_kv",
 ]

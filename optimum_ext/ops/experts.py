@@ -1,6 +1,7 @@
 """Ops of a mixture of experts. Routing is a matrix, [tokens, experts], that is 0 where a token doesn't go."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -48,21 +49,43 @@ def routed_experts(
     The last arguments only size this portable form's buffers. A token has at most `top_k` experts. With `capacity`,
     [rows], the gates have been through `admit`, and an expert has at most `share` of a row, rounded up.
     """
+
+    def matrices_of(expert: int | Tensor) -> list[Tensor]:
+        return [pick(stack, expert) for stack in (gate, up, down)]
+
+    return run_experts(x, gates, matrices_of, top_k, scales_input, capacity, share)
+
+
+def pick(stack: Tensor, expert: int | Tensor) -> Tensor:
+    """By a number, or by a tensor that holds one."""
+    return stack[expert] if isinstance(expert, int) else stack.index_select(0, expert)[0]
+
+
+def run_experts(
+    x: Tensor,
+    gates: Tensor,
+    matrices_of: Callable[[int | Tensor], list[Tensor]],
+    top_k: int,
+    scales_input: int,
+    capacity: Tensor | None,
+    share: float,
+) -> Tensor:
     tokens, experts = gates.shape
 
-    def run(rows: Tensor, weights: Tensor, *matrices: Tensor) -> Tensor:
+    def run(rows: Tensor, weights: Tensor, expert: int | Tensor) -> Tensor:
         """rows[n, hidden], weights[n, 1] -> [n, hidden]"""
+        gate, up, down = matrices_of(expert)
         narrow = (rows * weights if scales_input else rows).to(gate.dtype)
-        inner = functional.silu(functional.linear(narrow, matrices[0]).float()) * functional.linear(narrow, matrices[1])
-        result = functional.linear(inner.to(down.dtype), matrices[2]).float()
+        inner = functional.silu(functional.linear(narrow, gate).float()) * functional.linear(narrow, up)
+        result = functional.linear(inner.to(down.dtype), down).float()
         return torch.where(weights != 0, result if scales_input else result * weights, 0.0)
 
     if tokens * top_k < experts:  # few assignments: fetch the weights of each
         best, which = gates.topk(top_k)
         results = []
         for token in range(tokens):
-            picked = ([w.index_select(0, which[token, k, None])[0] for w in (gate, up, down)] for k in range(top_k))
-            results.append(sum(run(x[token, None], best[token, k, None, None], *m) for k, m in enumerate(picked)))
+            each = (run(x[token, None], best[token, k, None, None], which[token, k, None]) for k in range(top_k))
+            results.append(sum(each))
         return torch.cat(results)  # type: ignore[arg-type]
 
     slots = tokens
@@ -71,7 +94,7 @@ def routed_experts(
     total = torch.zeros_like(x)
     if slots >= tokens:  # every expert takes every token
         for expert in range(experts):
-            total = total + run(x, gates[:, expert, None], gate[expert], up[expert], down[expert])
+            total = total + run(x, gates[:, expert, None], expert)
         return total
 
     # Each expert takes a buffer of its own tokens. One more slot catches those that aren't its own.
@@ -80,7 +103,7 @@ def routed_experts(
     index = torch.arange(tokens, dtype=torch.float32, device=x.device)  # Neuron scatters only floats
     for expert in range(experts):
         members = index.new_zeros(slots + 1).index_put((slot[:, expert],), index)[:slots].int()
-        result = run(x[members], gates[members, expert, None], gate[expert], up[expert], down[expert])
+        result = run(x[members], gates[members, expert, None], expert)
         total = total + functional.pad(result, (0, 0, 0, 1))[slot[:, expert]]
     return total
 

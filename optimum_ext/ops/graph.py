@@ -1,10 +1,14 @@
 """What passes from a model to a back end: a pure function over the ops, and the shapes that it takes."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+
+from ..quantization.matrix import Quantized, describe
+from ..quantization.scheme import Scheme
 
 Weights = dict[str, Any]  # nested by layer, with tensors, or their descriptions, as leaves
 
@@ -16,6 +20,20 @@ class Operand:
     shape: tuple[int | str, ...]
     dtype: torch.dtype
     packed: bool = False  # a weight matrix, or a stack of them, that the back end lays out as it likes
+    scheme: Scheme | None = None  # if it is quantized. The shape and the dtype are then those that it stands for
+
+    @property
+    def portable(self) -> "Operand | Quantized[Operand]":
+        """The tensors that the portable ops take for it."""
+        if self.scheme is None:
+            return self
+        return replace(describe(self.scheme, self.sizes).map(lambda part: Operand(*part)), dtype=self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """Of those."""
+        *rows, depth = self.sizes
+        return math.prod(rows) * (self.scheme.row_bytes(depth) if self.scheme else depth * self.dtype.itemsize)
 
     @property
     def is_stack(self) -> bool:

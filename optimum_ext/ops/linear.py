@@ -10,24 +10,24 @@ from torch.nn import functional
 from .library import op
 
 
-def _rows_of(rows: Tensor, *arguments: Tensor | int | None) -> Tensor:
+def rows_of(rows: Tensor, *arguments: Tensor | int | None) -> Tensor:
     return rows.new_empty((rows.shape[0], arguments[-1]), dtype=torch.float32)  # type: ignore[arg-type]
 
 
-@op(_rows_of)
+@op(rows_of)
 def embed(tokens: Tensor, table: Tensor, vocabulary: int, width: int) -> Tensor:
     """tokens[n], table[vocabulary, width] -> [n, width]"""
     return table.index_select(0, tokens).float()
 
 
-@op(_rows_of)
+@op(rows_of)
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, columns: int) -> Tensor:
     """x[n, depth], weight[columns, depth], bias[columns] -> [n, columns]"""
     product = functional.linear(x.to(weight.dtype), weight).float()
     return product if bias is None else product + bias
 
 
-@op(_rows_of)
+@op(rows_of)
 def swiglu(x: Tensor, gate: Tensor, up: Tensor, columns: int) -> Tensor:
     """x[n, depth], gate[columns, depth], up[columns, depth] -> silu(x gate) * (x up), [n, columns]"""
     x = x.to(gate.dtype)

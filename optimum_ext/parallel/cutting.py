@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map
@@ -19,7 +20,11 @@ from ..modeling.layers.norm import AcrossRanks, Norm
 from ..modeling.layers.ranks import Ranks
 from ..modeling.weights import Cut, Group, Stored, Take, Weight
 from ..ops.graph import Weights
+from ..quantization.matrix import Quantized, codes_of, from_codes
+from ..quantization.scheme import Scheme
 from .layout import Heads
+
+_BLOCK = 32  # codes that an integer kernel takes at once
 
 
 def cut_decoder(decoder: Decoder, config: NeuronConfig, index: int) -> Decoder:
@@ -46,6 +51,22 @@ def take_from(whole: Tensor, takes: Sequence[Take]) -> Tensor:
     own = whole[tuple(slice(take.start, take.stop) for take in takes)]
     padding = [amount for take in reversed(takes) for amount in (0, take.size - len(take))]
     return (functional.pad(own, padding) if any(padding) else own).contiguous()
+
+
+def take_quantized(whole: Quantized[Tensor], takes: Sequence[Take], scheme: Scheme) -> Quantized[Tensor]:
+    """In the slice's own scheme, and with the same values. Padding has a scale of 0."""
+    rows, own = takes
+    whole = whole.map(lambda part: take_from(part, [rows, Take(0, part.shape[1], part.shape[1])]))
+    if len(own) == own.size == whole.depth:
+        return whole
+    assert whole.scales is not None
+    at = (own.start + torch.arange(own.size, device="cpu")).clamp(max=whole.depth - 1)
+    groups, is_held = at[:: scheme.group] // whole.scheme.group, torch.arange(own.size, device="cpu") < len(own)
+    zeros = None if whole.zeros is None else whole.zeros[:, groups]
+    codes = take_from(codes_of(whole), [Take(0, rows.size, rows.size), own])
+    last = len(own) // scheme.group  # the group in which the padding begins
+    codes[:, len(own) :] = scheme.middle if zeros is None else zeros[:, min(last, len(groups) - 1), None]
+    return from_codes(scheme, codes, whole.scales[:, groups] * is_held[:: scheme.group], zeros)
 
 
 class _Cutter:
@@ -79,7 +100,8 @@ class _Cutter:
         each = [Heads.of(attention, self._ranks.count, index) for index in range(self._ranks.count)]
         own, size, team = each[self._index], attention.head_size, Ranks(self._config.num_cores_per_group)
         takes = {"heads": own.queries.times(size), "kv_heads": own.kv.times(size)}
-        cut = self.cut({name: weights[name] for name in ("qkv", "output")}, takes) | {"norms": list(weights["norms"])}
+        cut = self.cut({name: held for name, held in weights.items() if name != "norms"}, takes)
+        cut["norms"] = list(weights["norms"])
         norms: dict[str, Any] = {}
         for at, name in enumerate(("query_norm", "key_norm", "value_norm")):
             if _spans_heads(norm := getattr(attention, name), size):
@@ -99,18 +121,18 @@ class _Cutter:
         return self._mixture(layer, weights) if isinstance(layer, Mixture) else self._mlp(layer, weights)
 
     def _mlp(self, mlp: MLP, weights: Weights) -> tuple[MLP, Weights]:
-        take = Take.share(mlp.width, self._ranks.count, self._index)
+        take = _share_width(mlp.width, self._ranks.count, self._index, weights)
         return replace(mlp, width=take.size), self.cut(weights, {"mlp": take})
 
     def _mixture(self, mixture: Mixture, weights: Weights) -> tuple[Mixture, Weights]:
         """Every rank has the whole router."""
         tp_degree, ep_degree = self._config.tp_degree, self._config.ep_degree
-        width = Take.share(mixture.width, tp_degree, self._index % tp_degree)
+        width = _share_width(mixture.width, tp_degree, self._index % tp_degree, weights["experts"])
         own = Take.share(mixture.router.experts, ep_degree, self._index // tp_degree)
 
         def held(stack: Weight) -> Cut:
             (takes,) = self.cut({"one": Weight(stack.parts[:1])}, {"mlp": width})["one"].takes
-            nothing, blanks = tuple(Take(0, 0, take.size) for take in takes), own.size - len(own)
+            nothing, blanks = tuple(replace(take, start=0, stop=0) for take in takes), own.size - len(own)
             parts = stack.parts[own.start : own.stop] + stack.parts[:1] * blanks
             return Cut(parts, True, (takes,) * len(own) + (nothing,) * blanks)
 
@@ -119,6 +141,12 @@ class _Cutter:
             shared, cut["shared"] = self._mlp(mixture.shared, weights["shared"])
             mixture = replace(mixture, shared=shared)  # type: ignore[arg-type]
         return replace(mixture, width=width.size, holders=(ep_degree, tp_degree)), cut
+
+
+def _share_width(width: int, ranks: int, index: int, weights: Any) -> Take:
+    """Of quantized weights, in whole blocks where that pads little."""
+    in_blocks = ranks > 1 and width >= 4 * _BLOCK * ranks and any(own.scheme for own in tree_leaves(weights))
+    return Take.share(width, ranks, index, _BLOCK if in_blocks else 1)
 
 
 def _spans_heads(norm: Norm, head_size: int) -> bool:

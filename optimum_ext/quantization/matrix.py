@@ -1,7 +1,7 @@
 """A quantized matrix, as an artifact stores it and the portable ops take it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -27,21 +27,29 @@ class Quantized(Generic[Part]):
     codes: Part  # uint8 [columns, code bytes]. Of two 4-bit codes the first is the low half
     scales: Part | None = None  # [columns, groups]
     zeros: Part | None = None  # uint8 [columns, groups]
+    dtype: torch.dtype = field(default=torch.float32, kw_only=True)  # that it is widened to for a product
 
     @property
     def parts(self) -> dict[str, Part]:
         named = {"codes": self.codes, "scales": self.scales, "zeros": self.zeros}
         return {name: part for name, part in named.items() if part is not None}
 
+    @property
+    def nbytes(self: "Quantized[Tensor]") -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def __getitem__(self: "Quantized[Tensor]", rows: Any) -> "Quantized[Tensor]":
+        return self.map(lambda part: part[rows])
+
     def map(self, change: Callable[[Part], Other]) -> "Quantized[Other]":
-        return Quantized(self.scheme, self.depth, *map(change, self.parts.values()))
+        return Quantized(self.scheme, self.depth, *map(change, self.parts.values()), dtype=self.dtype)
 
 
-def _flatten(matrix: Quantized[Any]) -> tuple[list[Any], tuple[Scheme, int]]:
-    return list(matrix.parts.values()), (matrix.scheme, matrix.depth)
+def _flatten(matrix: Quantized[Any]) -> tuple[list[Any], tuple[Scheme, int, torch.dtype]]:
+    return list(matrix.parts.values()), (matrix.scheme, matrix.depth, matrix.dtype)
 
 
-register_pytree_node(Quantized, _flatten, lambda parts, context: Quantized(*context, *parts))
+register_pytree_node(Quantized, _flatten, lambda parts, context: Quantized(*context[:2], *parts, dtype=context[2]))
 
 Matrix = Tensor | Quantized[Tensor]
 
@@ -72,7 +80,10 @@ def codes_of(matrix: Quantized[Tensor]) -> Tensor:
     return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)[..., : matrix.depth]
 
 
-def join_rows(pieces: Sequence[Quantized[Tensor]]) -> Quantized[Tensor]:
+def join_rows(pieces: Sequence[Any]) -> Any:
+    """Matrices, all quantized alike or all not."""
+    if not isinstance(pieces[0], Quantized):
+        return torch.cat(list(pieces))
     joined = map(torch.cat, zip(*(piece.parts.values() for piece in pieces), strict=True))
     return Quantized(pieces[0].scheme, pieces[0].depth, *joined)
 
@@ -89,9 +100,8 @@ def dequantize(matrix: Quantized[Tensor]) -> Tensor:
     if depth % scheme.group:
         values = functional.pad(values, (0, -depth % scheme.group))
     zeros = scheme.middle if matrix.zeros is None else matrix.zeros.float()[..., None]
-    return ((values.unflatten(-1, (-1, scheme.group)) - zeros) * matrix.scales.float()[..., None]).flatten(-2)[
-        ..., :depth
-    ]
+    groups = (values.unflatten(-1, (-1, scheme.group)) - zeros) * matrix.scales.float()[..., None]
+    return groups.flatten(-2)[..., :depth]
 
 
 def _e4m3(codes: Tensor) -> Tensor:

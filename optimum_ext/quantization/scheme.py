@@ -22,6 +22,9 @@ class Scheme:
         """What an export rounds a matrix with rows of this length to."""
         return cls(kind, group or _DEFAULT_GROUPS[kind] or depth, has_zeros=kind == "int4").within(depth)
 
+    def __str__(self) -> str:
+        return f"{self.kind} in groups of {self.group}{' with zero points' * self.has_zeros}"
+
     def within(self, depth: int) -> "Scheme":
         return replace(self, group=min(self.group, depth))
 

@@ -43,7 +43,7 @@ def export_artifact(
         source.check_json()
         tensors = CheckedTensors(plan)
         backend = compile_plan(plan, defer_compile)
-        reference, kept = None, source.kept_reference()
+        reference, kept = None, plan.kept_reference()
         if validate:
             reference, kept = reference_for_export(
                 plan, Companions(source, plan.config.torch_dtype).working_tokenizer()

@@ -10,19 +10,15 @@ from ..backends.memory import untouched
 from ..engine.executor import Limits
 from ..errors import DeviceError
 from ..export.plan import Plan
-from ..ops.graph import Operand
 
 
 def allocate_pools(plan: Plan, limits: Limits, device: torch.device) -> list[Tensor]:
-    sizes, dtype = (
-        {"pages": limits.pages + 1, "page_slots": limits.page_size // plan.config.num_cores_per_group},
-        plan.config.torch_dtype,
-    )
-    shapes = [Operand(plan.own.blocks[index].layer.attention.state, dtype).sized(sizes).sizes for index in plan.layers]
+    sizes = {"pages": limits.pages + 1, "page_slots": limits.page_size // plan.config.num_cores_per_group}
+    pools = [plan.own.blocks[i].layer.attention.state(plan.config.torch_dtype).sized(sizes) for i in plan.layers]
     try:
-        return [_empty(shape, dtype, device) for shape in shapes]
+        return [_empty(pool.sizes, pool.dtype, device) for pool in pools]
     except (OSError, OverflowError, RuntimeError) as cause:
-        needed = sum(map(math.prod, shapes)) * dtype.itemsize
+        needed = sum(pool.nbytes for pool in pools)
         raise DeviceError(
             f"A KV pool of {limits.pages:,} pages takes {needed / 1e9:,.1f} GB, which the {device.type} "
             "doesn't have. Use a smaller batch_size, sequence_length or pa_num_blocks."

@@ -79,7 +79,7 @@ class NeuronModelForCausalLM:
         if checks_programs:
             Verifier(loaded).check_programs()
         self._loaded: Loaded | None = loaded
-        self._is_validated, self._kept_logits = False, plan.source.kept_reference()
+        self._is_validated, self._kept_logits = False, plan.kept_reference()
         self._backend_name, self._device = backend.name, backend.device
         self._core = loaded.new_core()
         if config._is_neuron and not loaded.is_on_neuron:

@@ -30,6 +30,7 @@ _REGIMES = {False: "short", True: "long"}
 class PrefixFiles:
     def __init__(self, plan: Plan, weights_digest: str) -> None:
         self._plan, self._weights_digest = plan, weights_digest
+        self._kv_dtype = plan.config.kv_cache_dtype or dtype_name(plan.config.torch_dtype)
 
     def check_destination(self, path: FileName) -> None:
         path = _path(path)
@@ -45,7 +46,7 @@ class PrefixFiles:
             "format": FORMAT_NAME,
             "format_version": str(FORMAT_VERSION),
             "written_by": __version__,
-            "kv_dtype": dtype_name(self._plan.config.torch_dtype),
+            "kv_dtype": self._kv_dtype,
             "weights": self._weights_digest,
             "config": json.dumps(self._plan.source.json(MODEL_CONFIG_NAME)),
             "messages": json.dumps(prefix.messages, default=str),
@@ -65,14 +66,15 @@ class PrefixFiles:
         return Prefix(tensors["tokens"].tolist(), kv, json.loads(metadata["messages"]))
 
     def _check_model(self, path: Path, metadata: dict[str, str]) -> None:
-        plan, dtype = self._plan, dtype_name(self._plan.config.torch_dtype)
+        plan, dtype = self._plan, self._kv_dtype
         advice = "Delete it or name another file, and make the prefix again with this model."
         if metadata["kv_dtype"] != dtype:
             raise InputError(f"{path} holds KV in {metadata['kv_dtype']}, but this model keeps it in {dtype}. {advice}")
         if metadata["weights"] != self._weights_digest:
-            raise InputError(f"{path} was made with other weights than those of {plan.source.label}. {advice}")
+            others = ", or with another quantization or other KV scales"
+            raise InputError(f"{path} was made with other weights than those of {plan.source.label}{others}. {advice}")
         theirs, ours = json.loads(metadata["config"]), plan.source.json(MODEL_CONFIG_NAME)
-        if not _compute_alike(theirs, plan.decoder):
+        if not _compute_alike(theirs, build_decoder(Hyperparameters(ours))):
             names = sorted(name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name))
             raise InputError(f"{path} was made with another {', '.join(names)} in {MODEL_CONFIG_NAME}. {advice}")
 

@@ -51,7 +51,7 @@ class Verifier:
         loaded, plan = self.loaded, self.loaded.plan
         if not (loaded.is_on_neuron and plan.source.manifest) or self._neuron.has_passed(loaded.weights.digest):
             return
-        data = plan.source.kept_reference()
+        data = plan.kept_reference()
         kept = None if data is None else fit_kept(plan, read_kept(plan, data), plan.config.sequence_length)
         if kept is None or not kept.probe.cases:
             warnings.warn(

@@ -1,10 +1,11 @@
 """A model's weights in memory, as its back end lays them out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from .._progress import track
 from ..artifact.manifest import digest
@@ -15,10 +16,11 @@ from ..errors import CheckpointError, DeviceError, OptimumExtError
 from ..export.plan import Plan
 from ..export.tensors import CheckedTensors
 from ..modeling.decoder import AnyStage
-from ..modeling.weights import Cut, Group, Stored, Weight
+from ..modeling.weights import Cut, Group, Stored, Take, Weight
 from ..ops.graph import Weights
-from ..parallel.cutting import take_from
+from ..parallel.cutting import take_from, take_quantized
 from ..parallel.links import Links
+from ..quantization.matrix import Matrix, join_rows
 
 
 def check_fit(plan: Plan) -> None:
@@ -26,7 +28,12 @@ def check_fit(plan: Plan) -> None:
     config, device = plan.config, "cuda" if plan.config.target == "cuda" else "cpu"
     needed = plan.own_bytes * (config.local_ranks_size if device == "cpu" else 1)
     if needed > (memory := memory_of(device) or 0):
-        advice = "torch_dtype='bfloat16'" if config.torch_dtype == torch.float32 else "a smaller model"
+        smaller = {None: "quantization='int8'", "int4": "a smaller model"}.get(
+            config.quantization, "quantization='int4'"
+        )
+        advice = (
+            "torch_dtype='bfloat16'" if config.torch_dtype == torch.float32 and not config.quantization else smaller
+        )
         raise DeviceError(
             f"The weights take {needed / 1e9:,.1f} GB, but the {device} has {memory / 1e9:,.1f} GB of memory. "
             f"Use {advice}."
@@ -44,7 +51,7 @@ class StoredWeights:
         """The same for a checkpoint and its artifacts. Saved prefixes hold it, so it must never change its meaning."""
         return digest("".join(f"{name} {self.digests[name]}\n" for name in sorted(self.digests)).encode())
 
-    def read(self, part: Stored) -> Tensor:
+    def read(self, part: Stored) -> Matrix:
         """A stored tensor again."""
         self._files = self._files or CheckedTensors(self._plan)
         if digest_tensor(tensor := self._files.read(part)) != self.digests[part.name]:
@@ -58,12 +65,12 @@ class PlacedWeights(StoredWeights):
     def __init__(self, plan: Plan, backend: Backend, tensors: CheckedTensors, links: Links | None = None) -> None:
         super().__init__(plan, {})
         self._backend = backend
-        self._placed: dict[Weight | Group, Tensor] = {
+        self._placed: dict[Weight | Group, Matrix] = {
             Group(size): own for size, own in (links.groups if links else {}).items()
         }
         self._homes: dict[Stored, tuple[Weight, int, range]] = {}
 
-        def read(part: Stored) -> Tensor:
+        def read(part: Stored) -> Matrix:
             self.digests[part.name] = digest_tensor(tensor := tensors.read(part))
             if links:
                 links.pulse.tick()
@@ -93,9 +100,9 @@ class PlacedWeights(StoredWeights):
     def hand_over(self, files: CheckedTensors) -> list[Tensor]:
         """In the plan's order, for a device that can't give them back. From here on the host holds none."""
         self._files = files
-        return [self._placed.pop(weight) for weight in self._plan.weights]
+        return tree_leaves([self._placed.pop(weight) for weight in self._plan.weights])
 
-    def read(self, part: Stored) -> Tensor:
+    def read(self, part: Stored) -> Matrix:
         """While the whole is held, saving doesn't depend on the files that the model came from."""
         if self._files is not None:
             return super().read(part)
@@ -104,8 +111,11 @@ class PlacedWeights(StoredWeights):
         return self._backend.restore(placed, self._plan.operand(weight), rows)
 
 
-def _pieces(weight: Weight, read: Callable[[Stored], Tensor]) -> Iterator[Tensor]:
-    pieces: Iterator[Tensor] = map(read, weight.parts)
+def _pieces(weight: Weight, read: Callable[[Stored], Matrix]) -> Iterator[Matrix]:
+    def take(whole: Any, takes: Sequence[Take]) -> Matrix:
+        return take_quantized(whole, takes, weight.scheme) if weight.scheme else take_from(whole, takes)
+
+    pieces: Iterator[Matrix] = map(read, weight.parts)
     if isinstance(weight, Cut):
-        pieces = map(take_from, pieces, weight.takes)
-    return pieces if weight.stacked or len(weight.parts) == 1 else iter([torch.cat(list(pieces))])
+        pieces = map(take, pieces, weight.takes)
+    return pieces if weight.stacked or len(weight.parts) == 1 else iter([join_rows(list(pieces))])

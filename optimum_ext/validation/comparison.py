@@ -38,6 +38,8 @@ class Report:
     first_difference: str | None
     """On failure, if the checkpoint was there to tell: "embedding", "layer 3" or "head"."""
     failure: str | None
+    quantization_kl: float | None = None
+    """The mean KL from the checkpoint as it was before we quantized it."""
 
     def __str__(self) -> str:
         ties = f", {self.routing_ties} routing ties" if self.routing_ties else ""
@@ -46,12 +48,19 @@ class Report:
             if self.dropped_share is None
             else f" The capacity factor dropped {self.dropped_share:.1%} of a prompt's assignments to experts."
         )
+        kl = self.quantization_kl
+        lost = "" if kl is None else f" Mean KL from the unquantized checkpoint: {kl:.2g}."
         return (
             f"{self.failure or f'The logits match {self.reference}.'} Over {self.positions} positions of "
             f"{self.prompts} sequences of up to {self.longest:,} tokens: worst error {self.worst_error:.2g}, mean KL "
             f"{self.mean_kl:.2g}, top-1 agreement {self.top1_agreement:.1%}, relative error "
-            f"{self.relative_error:.2g} where {self.tolerance:.2g} is allowed{ties}.{dropped}"
+            f"{self.relative_error:.2g} where {self.tolerance:.2g} is allowed{ties}.{dropped}{lost}"
         )
+
+
+def _mean_kl(expected: Tensor, actual: Tensor) -> float:
+    log_expected, log_actual = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
+    return (log_expected.exp() * (log_expected - log_actual)).sum(-1).mean().clamp(min=0).item()
 
 
 class Comparison:
@@ -111,7 +120,7 @@ class Comparison:
         stage, failure = self._explain(failed, errors[failed[0]], allowed[failed[0]]) if failed else self._strays()
 
         ours, theirs = torch.cat(list(actual.values())), torch.cat([logits for logits, _ in expected.values()])
-        log_ours, log_theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
+        unquantized = [logits for case in actual for logits in reference.unquantized(case)]
         return Report(
             passed=failure is None,
             reference=reference.description,
@@ -121,12 +130,13 @@ class Comparison:
             worst_error=(ours - theirs).abs().max().item(),
             relative_error=errors[nearest].median().item(),
             tolerance=allowed[nearest].typical,
-            mean_kl=(log_theirs.exp() * (log_theirs - log_ours)).sum(-1).mean().clamp(min=0).item(),
+            mean_kl=_mean_kl(theirs, ours),
             top1_agreement=(ours.argmax(-1) == theirs.argmax(-1)).float().mean().item(),
             routing_ties=self._ties,
             dropped_share=dropped_share,
             first_difference=stage,
             failure=failure,
+            quantization_kl=_mean_kl(torch.stack(unquantized), ours) if unquantized else None,
         )
 
     def _explain(self, failed: list[Case], errors: Tensor, allowed: Tolerance) -> tuple[str | None, str]:

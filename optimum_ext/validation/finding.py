@@ -10,6 +10,7 @@ from ..export.plan import Plan
 from .kept import fit_kept, keep, read_kept
 from .origin import Whereabouts, source_checkpoint
 from .probe import make_probe
+from .quantized import rounds_to_int8
 from .recording import record_reference
 from .reference import Reference, coarsest
 from .transformers_model import NoReferenceError
@@ -17,13 +18,14 @@ from .transformers_model import NoReferenceError
 
 def find_reference(plan: Plan, tokenizer: Any, given: Whereabouts, max_length: int | None) -> Reference:
     """With no `max_length`, for the short check. Nothing stands in for a checkpoint that was named."""
-    data = plan.source.kept_reference()
+    data = plan.kept_reference()
     kept = None if data is None else read_kept(plan, data)
     # An artifact's weights stay as coarse as they have ever been.
     configs = [config for config in (plan.config, plan.source.saved_config) if config]
     dtype = coarsest(*(config.torch_dtype for config in configs), kept.dtype if kept else torch.float32)
+    dtype = torch.bfloat16 if rounds_to_int8(plan) else dtype
     try:
-        return record_reference(source_checkpoint(plan, given), make_probe(plan, tokenizer, max_length), dtype)
+        return record_reference(source_checkpoint(plan, given), plan, make_probe(plan, tokenizer, max_length), dtype)
     except (CheckpointError, NoReferenceError) as cause:
         if given != Whereabouts():
             raise
@@ -43,5 +45,5 @@ def reference_for_export(plan: Plan, tokenizer: Any) -> tuple[Reference | None, 
         reference = find_reference(plan, tokenizer, Whereabouts(), None)
     except NoReferenceError as cause:
         warnings.warn(f"The export is not validated, since it has no reference: {cause}.", stacklevel=4)
-        return None, plan.source.kept_reference()
-    return reference, keep(reference) if reference.columns is None else plan.source.kept_reference()
+        return None, plan.kept_reference()
+    return reference, keep(reference) if reference.columns is None else plan.kept_reference()

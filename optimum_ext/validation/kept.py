@@ -57,6 +57,7 @@ def read_kept(plan: Plan, data: bytes) -> Reference:
 def fit_kept(plan: Plan, kept: Reference, max_length: int) -> Reference:
     """With the cases that these settings have room for, and the noise that they add."""
     config, dtype = plan.config, coarsest(kept.dtype, plan.config.torch_dtype)
+    dtype = torch.bfloat16 if config.kv_cache_dtype else dtype  # which adds about as much
     longest = min(plan.longest_check, max_length)
     cases = [
         replace(case, steps=min(case.steps, longest - case.prompt))
@@ -64,4 +65,6 @@ def fit_kept(plan: Plan, kept: Reference, max_length: int) -> Reference:
         if case.prompt <= min(config.max_context_length, longest)
     ]
     fitted = replace(kept, probe=replace(kept.probe, cases=cases), dtype=dtype)
-    return fitted.logits_alone(plan.decoder, _ASSUMED_NOISE[dtype] * (dtype != kept.dtype))
+    return fitted.logits_alone(
+        plan.decoder, _ASSUMED_NOISE[dtype] * (dtype != kept.dtype or bool(config.kv_cache_dtype))
+    )

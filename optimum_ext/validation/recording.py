@@ -20,12 +20,14 @@ from ..export.tensors import CheckedTensors
 from ..modeling.decoder import Decoder
 from ..modeling.layers.positions import Rope
 from .probe import Probe
+from .quantized import AsQuantized, activation_rounding, kv_rounding
 from .reference import Reference, Track, TrackKey, track_key
 from .tolerance import hidden_errors, logit_errors, routing_ties
 from .transformers_model import NoReferenceError, TransformersModel
 
 
-def record_reference(checkpoint: Plan, probe: Probe, dtype: torch.dtype) -> Reference:
+def record_reference(checkpoint: Plan, plan: Plan, probe: Probe, dtype: torch.dtype) -> Reference:
+    """`plan` is the model's that will be held to it."""
     decoder, label = checkpoint.decoder, checkpoint.source.label
     if decoder.counterpart.ignores:
         raise NoReferenceError(f"transformers ignores this model's {' and '.join(decoder.counterpart.ignores)}")
@@ -43,7 +45,10 @@ def record_reference(checkpoint: Plan, probe: Probe, dtype: torch.dtype) -> Refe
             own = wanted.setdefault(track_key(case.sequence, length, decoder.long_beyond), {})
             own[position] = max(length, own.get(position, 0))
 
+    is_quantized = any(part.scheme for part in plan.decoder.stored())
+    own_tensors = AsQuantized(tensors, checked.origins, plan) if is_quantized else tensors
     tracks: dict[TrackKey, Track] = {}
+    unquantized: dict[TrackKey, Tensor] = {}
     for is_long in sorted({key[1] for key in wanted}):
         inputs = {
             key: (probe.sequences[key[0]][: max(own.values())], sorted(own))
@@ -53,13 +58,22 @@ def record_reference(checkpoint: Plan, probe: Probe, dtype: torch.dtype) -> Refe
         longest = max(len(tokens) for tokens, _ in inputs.values())
         values = decoder.counterpart.config(checkpoint.source.json(MODEL_CONFIG_NAME), longest)
         states = 4 * longest * decoder.embedding.layer.hidden * len(decoder.stages)
-        recorder = _Recorder(TransformersModel(values, tensors, decoder, states), decoder, routers)
+        if is_quantized and checkpoint.source.declaration() is None:
+            model = TransformersModel(values, tensors, decoder, states)
+            unquantized |= {key: model.logits(*own) for key, own in inputs.items()}
+            del model
+            gc.collect()
+        recorder = _Recorder(TransformersModel(values, own_tensors, decoder, states), decoder, routers)
         how = "" if recorder.model.is_whole else ", a layer at a time"
         announce(f"Running the reference on {longest:,} tokens{how}")
-        tracks |= recorder.record(inputs, dtype)
+        tracks |= recorder.record(inputs, dtype, plan)
         del recorder
         gc.collect()  # its hooks hold the model in cycles
-    merged = ", as merged here" if isinstance(tensors, MergedTensors) else ""
+    for key, logits in unquantized.items():
+        tracks[key].unquantized_logits = logits
+    merged = (
+        ", as merged here" * isinstance(tensors, MergedTensors) + ", with the same quantized weights" * is_quantized
+    )
     return Reference(
         f"transformers {transformers.__version__} on {label}{merged}", probe, decoder.long_beyond, dtype, tracks
     )
@@ -70,7 +84,9 @@ class _Recorder:
         self.model, self._decoder, self._router_weights = model, decoder, router_weights
         _check_rotation(model, decoder)
 
-    def record(self, inputs: dict[TrackKey, tuple[list[int], list[int]]], dtype: torch.dtype) -> dict[TrackKey, Track]:
+    def record(
+        self, inputs: dict[TrackKey, tuple[list[int], list[int]]], dtype: torch.dtype, plan: Plan
+    ) -> dict[TrackKey, Track]:
         """Every exact pass comes first, because rounding changes the model for good."""
         decoder = self._decoder
         routed: dict[int, Tensor] = {}  # the last pass's router logits, by block
@@ -83,18 +99,18 @@ class _Recorder:
             tracks[key] = Track(positions, logits, torch.zeros(len(positions)), hidden, quiet, noisy_logits=logits)
             exact_routed[key] = dict(routed)
         if dtype != torch.float32:
-            self.model.prepare(partial(_round, decoder, dtype))
+            self.model.prepare(partial(_round, decoder, dtype, activation_rounding(plan)))
         for key, track in tracks.items():
             if dtype != torch.float32:
                 track.hidden_noise = []
-                track.noisy_logits = self._run(*inputs[key], partial(_add_hidden_noise, track))
+                track.noisy_logits = self._run(*inputs[key], partial(_add_hidden_noise, track), kv_rounding(plan))
                 track.noise = logit_errors(track.noisy_logits, track.logits)
             for index, logits in exact_routed[key].items():
                 noisy = logits if dtype == torch.float32 else routed[index]
                 track.ties[index] = routing_ties(decoder.routers[index], self._router_weights[index], logits, noisy)
         return tracks
 
-    def _run(self, tokens: list[int], positions: list[int], see: Callable[[Tensor], None]) -> Tensor:
+    def _run(self, tokens: list[int], positions: list[int], see: Callable[[Tensor], None], cache: Any = None) -> Tensor:
         """`see` is shown what goes into the first block, and what comes out of each."""
 
         def before(block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -107,7 +123,7 @@ class _Recorder:
             hooks.enter_context(self.model.blocks[0].register_forward_pre_hook(before, with_kwargs=True))
             for block in self.model.blocks:
                 hooks.enter_context(block.register_forward_hook(after))
-            logits = self.model.logits(tokens, positions)
+            logits = self.model.logits(tokens, positions, cache)
         if not logits.isfinite().all():
             raise ValidationError(
                 "The checkpoint gives logits that aren't finite in transformers too. Check its weights."
@@ -132,7 +148,9 @@ def _watch_router(decoder: Decoder, routed: dict[int, Tensor], module: nn.Module
         module.register_forward_pre_hook(lambda own, x: routed.update({block: x[0].flatten(0, -2) @ own.weight.T}))
 
 
-def _round(decoder: Decoder, dtype: torch.dtype, module: nn.Module, block: int | None) -> None:
+def _round(
+    decoder: Decoder, dtype: torch.dtype, round_input: Callable[[nn.Module], None], module: nn.Module, block: int | None
+) -> None:
     """Round a module's weights and its output, but for a router's, which are float32 in every dtype."""
 
     def rounded(x: Any) -> Any:
@@ -145,6 +163,7 @@ def _round(decoder: Decoder, dtype: torch.dtype, module: nn.Module, block: int |
     if own and not _is_router(decoder, module, block):
         for weight in own:
             weight.data = rounded(weight.data)
+        round_input(module)
         module.register_forward_hook(lambda _, __, output: rounded(output))
 
 

@@ -24,6 +24,7 @@ class Track:
     hidden_noise: list[Tensor] = field(default_factory=list)  # [tokens]
     ties: dict[int, Tensor] = field(default_factory=dict)  # [tokens], by the index of a block with experts
     noisy_logits: Tensor | None = None
+    unquantized_logits: Tensor | None = None  # if `logits` are from weights that we quantized
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,16 @@ class Reference:
 
     def expected(self, case: Case) -> tuple[Tensor, Tensor]:
         """The logits and the noise at the case's positions."""
-        tracks = [self.track(case.sequence, case.length_at(position)) for position in case.positions]
-        found = [(track, track.positions.index(at)) for track, at in zip(tracks, case.positions, strict=True)]
+        found = self._places(case)
         return torch.stack([track.logits[i] for track, i in found]), torch.stack([track.noise[i] for track, i in found])
+
+    def unquantized(self, case: Case) -> list[Tensor]:
+        """The checkpoint's own logits at those positions, if they are others."""
+        return [track.unquantized_logits[i] for track, i in self._places(case) if track.unquantized_logits is not None]
+
+    def _places(self, case: Case) -> list[tuple[Track, int]]:
+        tracks = [self.track(case.sequence, case.length_at(position)) for position in case.positions]
+        return [(track, track.positions.index(at)) for track, at in zip(tracks, case.positions, strict=True)]
 
 
 def track_key(sequence: int, length: int, long_beyond: int | None) -> TrackKey:

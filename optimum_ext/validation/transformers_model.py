@@ -64,11 +64,13 @@ class TransformersModel:
             for module in block.modules():
                 change(module, index)
 
-    def logits(self, tokens: list[int], positions: list[int]) -> torch.Tensor:
+    def logits(self, tokens: list[int], positions: list[int], cache: Any = None) -> torch.Tensor:
         """[positions, vocabulary]"""
         head = self.model.get_output_embeddings()
         with _running_transformers(), head.register_forward_pre_hook(lambda _, x: x[0][:, positions]):
-            return self.model(torch.tensor([tokens]), use_cache=False).logits[0].float()
+            return (
+                self.model(torch.tensor([tokens]), past_key_values=cache, use_cache=cache is not None).logits[0].float()
+            )
 
     def _fits_whole(self, reserved: int) -> bool:
         headers, free = self._tensors.headers, available_memory()

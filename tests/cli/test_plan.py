@@ -99,16 +99,25 @@ def held_bytes(model):
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "phimoe", "mpt", "gpt2"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "precision",
+    [
+        {"torch_dtype": "float32"},
+        {"torch_dtype": "bfloat16"},
+        {"quantization": "int4", "kv_cache_dtype": "int8"},
+        {"quantization": "fp8", "quantization_group_size": 7},
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("backend", ["eager", "cpu"])
-def test_its_bytes_are_what_a_loaded_model_holds(plan, tmp_path, monkeypatch, family, dtype, backend):
+def test_its_bytes_are_what_a_loaded_model_holds(plan, tmp_path, monkeypatch, family, precision, backend):
     from optimum_ext.backends.cpu.backend import CpuBackend
 
     # The real kernels pack the weights. Compiling the graphs would add minutes, and no bytes.
     monkeypatch.setattr(CpuBackend, "compile", lambda *_: None)
     monkeypatch.setattr(CpuBackend, "bind", lambda *_: None)
     build_family(tmp_path, family)
-    settings = {"target": "cpu", "torch_dtype": dtype, "batch_size": 3, "sequence_length": 100}
+    settings = {"target": "cpu", **precision, "batch_size": 3, "sequence_length": 100}
     model = NeuronModelForCausalLM.from_pretrained(tmp_path, enforce_eager=backend == "eager", **settings)
     report = plan(tmp_path, *["--enforce_eager"] * (backend == "eager"), **settings)
     assert model.backend == backend
@@ -142,7 +151,7 @@ def test_it_reads_no_weights_even_to_learn_a_dtype(cli, tmp_path):
     [
         (("--instance_type", "trn2.48xlarg"), 2, "Did you mean 'trn2.48xlarge'"),
         (("--instance_type", "trn2.3xlarge", "--target", "inf2"), 2, "disagree"),
-        (("--quantization", "int8"), 2, "can't count the memory of quantization"),
+        (("--embedding_on_disk",), 2, "can't count the memory of embedding_on_disk"),
         (("--tp_degree", 4, "--nnodes", 3), 2, "nnodes=3 doesn't divide the 4 ranks"),
         (("--prompt_tokens", 5000), 2, "beyond the 4095"),
         (("--target", "trn1", "--tp_degree", 4), 0, "not among those that AWS runs on trn1"),

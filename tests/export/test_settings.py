@@ -52,8 +52,6 @@ def test_optimum_neurons_keywords_are_understood(llama):
     [
         {"neuron_route": "xla"},
         {"role": "prefill"},
-        {"quantization": "int8"},
-        {"kv_cache_dtype": "int8"},
         {"embedding_on_disk": True},
         {"logical_nc_config": 2},
         {"cc_pipeline_tiling_factor": 4},

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import ops
 from ..._files import is_disk_full
@@ -17,11 +18,13 @@ from ...artifact.cache import Shipped
 from ...errors import CompilationError, StepError
 from ...ops.graph import Graph, Operand, Weights
 from ...ops.sampling import HostKernel
+from ...quantization.matrix import Matrix, Quantized
 from ..backend import Peers
 from ..builds import Builds, short_digest, source_digest, traced_digest
 from ..memory import Arena
 from .collectives import kernel_group
 from .kernels import SOURCES, Kernels, build_kernels
+from .packing import Packing
 from .toolchain import Compiler, best_instruction_set, describe_machine, find_compiler
 
 _SMALL_STEP_TOKENS = 16
@@ -97,31 +100,42 @@ class CpuBackend:
     def group(self, peers: Peers) -> Tensor:
         return kernel_group(self.kernels, peers)
 
-    def place(self, pieces: Iterable[Tensor], operand: Operand) -> Tensor:
-        placed = self._arena.empty(tuple(map(int, self._shape_of(operand))), operand.dtype)
-        for home, piece in zip(placed if operand.is_stack else [placed], pieces, strict=True):
-            if operand.packed:
+    def place(self, pieces: Iterable[Matrix], operand: Operand) -> Matrix:
+        held = self._held(operand)
+        placed = tree_map(lambda own: self._arena.empty(own.sizes, own.dtype), held)
+        (whole,) = tree_leaves(placed)
+        for home, piece in zip(whole if operand.is_stack else [whole], pieces, strict=True):
+            if isinstance(piece, Quantized):
+                Packing.of(operand, self.kernels.lanes).pack(piece, home)
+            elif operand.packed:
                 self.kernels.pack(piece, home)
             else:
                 home.copy_(piece)
         return placed
 
-    def restore(self, placed: Tensor, operand: Operand, rows: range) -> Tensor:
+    def restore(self, placed: Matrix, operand: Operand, rows: range) -> Matrix:
+        if isinstance(placed, Quantized):
+            return Packing.of(operand, self.kernels.lanes).unpack(placed.codes)[rows.start : rows.stop]
         if not operand.packed:
             return placed[rows.start : rows.stop].clone()
         pieces, size = torch.arange(rows.start, rows.stop, dtype=torch.int32).split(1024), operand.shape[-2:]
         return torch.cat([self.kernels.call(ops.embed, piece, placed, *size).to(placed.dtype) for piece in pieces])
 
-    def _shape_of(self, operand: Operand) -> tuple[int | str, ...]:
-        if not operand.packed:
-            return operand.shape
-        *stack, columns, depth = map(int, operand.shape)
-        return (*stack, *self.kernels.packed_shape(columns, depth, operand.dtype))
+    def _held(self, weight: Operand) -> Operand | Quantized[Operand]:
+        """The one tensor that a weight is here."""
+        if not weight.packed:
+            return weight
+        *stack, columns, depth = weight.sizes
+        if weight.scheme is None:
+            return Operand((*stack, *self.kernels.packed_shape(columns, depth, weight.dtype)), weight.dtype)
+        codes = Operand((*stack, *Packing.of(weight, self.kernels.lanes).shape), torch.uint8)
+        return Quantized(weight.scheme, depth, codes, dtype=weight.dtype)
 
     def _build(self, graph: Graph, compiler: Compiler, folder: Path) -> Path:
         from .inductor import compile_graph
 
-        return compile_graph(graph, self._shape_of, compiler, self.kernels.path, folder)
+        held = replace(graph, weights=tree_map(self._held, graph.weights))
+        return compile_graph(held, compiler, self.kernels.path, folder)
 
     def _obtain(self, key: str, what: str, build: Callable[[Compiler, Path], Path]) -> Path:
         if (path := self._builds.obtain(key, what, partial(self._run_build, what, build))) is None:

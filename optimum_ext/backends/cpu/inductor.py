@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,6 @@ from ...ops.library import PORTABLE
 from .kernels import c_declaration
 from .toolchain import Compiler
 
-ShapeOf = Callable[[Operand], tuple[int | str, ...]]
-
 _EXAMPLE_SIZE = 512  # inductor decides from the example's sizes which loops are worth threading
 _ONE_AT_A_TIME = threading.Lock()  # inductor's settings are the whole process's
 
@@ -43,17 +41,17 @@ class _Flat(torch.nn.Module):
         return self.function(*tree_unflatten(tensors, self.structure))
 
 
-def compile_graph(graph: Graph, shape_of: ShapeOf, compiler: Compiler, library: Path, folder: Path) -> Path:
+def compile_graph(graph: Graph, compiler: Compiler, library: Path, folder: Path) -> Path:
     """Leave in the folder a shared library that takes any value of each named size."""
     # inductor doesn't quote the paths in its commands, so all of them must lead through a folder with a plain name.
     parent = None if shlex.quote(tempfile.gettempdir()) == tempfile.gettempdir() else "/tmp"
     with tempfile.TemporaryDirectory(prefix="optimum-ext-", dir=parent) as scratch:
-        return Path(shutil.copy(_compile(graph, shape_of, compiler, library, Path(scratch)), folder))
+        return Path(shutil.copy(_compile(graph, compiler, library, Path(scratch)), folder))
 
 
-def _compile(graph: Graph, shape_of: ShapeOf, compiler: Compiler, library: Path, folder: Path) -> Path:
+def _compile(graph: Graph, compiler: Compiler, library: Path, folder: Path) -> Path:
     module = _Flat(graph)
-    shapes = [shape_of(operand) for operand in module.operands]
+    shapes = [operand.shape for operand in module.operands]
     names = sorted({size for shape in shapes for size in shape if isinstance(size, str)}, reverse=True)
     dims = {name: Dim(name, min=1) for name in names}
     sizes = {name: _EXAMPLE_SIZE if name == "tokens" else 3 + index for index, name in enumerate(names)}

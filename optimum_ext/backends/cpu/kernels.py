@@ -74,6 +74,7 @@ class Kernels:
             ) from cause
         self._library.oe_take_error.restype = ctypes.c_char_p
         self._library.oe_draw.argtypes = [ctypes.c_int64] * 5 + [ctypes.c_void_p] * 9
+        self.lanes: int = self._library.oe_lanes()  # columns in a strip of a packed weight
         self.seat_bytes: int = self._library.oe_seat_bytes()  # of shared memory, for each rank of a group
         # Between these two, only the kernels use more than one thread.
         self.begin_small_step = self._library.oe_begin_small_step

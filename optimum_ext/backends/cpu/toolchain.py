@@ -1,6 +1,5 @@
 """This machine's compiler and instruction set: what compiled code depends on besides its source."""
 
-import math
 import os
 import platform
 import shutil
@@ -25,8 +24,6 @@ INSTRUCTION_SETS = {
     "avx2": _AVX2,
     "generic": (),
 }
-
-_DEPTH_MULTIPLE = 32  # that a packed weight's depth is rounded up to, as in weight.h
 
 # Graphs are built for the machine's own CPU, so every feature that a compiler may use is part of their key.
 _CODE_FEATURES = ("sse", "ssse", "avx", "fma", "f16c", "bmi", "amx", "apx", "gfni", "vaes", "abm", "movbe", "popcnt")
@@ -84,12 +81,6 @@ def lanes_of(instruction_set: str) -> int:
     """Columns in a strip of a packed weight, as in vec.h."""
     features = INSTRUCTION_SETS[instruction_set]
     return 16 if "avx512f" in features else 8 if "avx2" in features else 4
-
-
-def packed_elements(instruction_set: str, shape: tuple[int, ...]) -> int:
-    """Of a matrix, or a stack of them, with its padding. Unlike asking the kernels, this takes no build."""
-    (*stack, columns, depth), lanes = shape, lanes_of(instruction_set)
-    return math.prod(stack) * (columns + -columns % lanes) * (depth + -depth % _DEPTH_MULTIPLE)
 
 
 def instruction_flags(name: str) -> list[str]:

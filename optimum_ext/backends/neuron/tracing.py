@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from ... import ops
 from ...ops.graph import Graph, Operand
@@ -31,7 +31,7 @@ class _Inline(TorchFunctionMode):
 
 def trace(graph: Graph, inputs: Sequence[Operand], with_kernel: bool) -> fx.GraphModule:
     """(*the weights' leaves, *inputs) -> a list. It holds no weights, and tracing it takes no memory for them."""
-    weights, layout = tree_flatten(graph.weights)
+    weights, layout = tree_flatten(tree_map(lambda weight: weight.portable, graph.weights))
     bodies = PORTABLE | BODIES | ({ops.paged_attention: through_kernel} if with_kernel else {})
 
     def run(*tensors: Tensor) -> list[Tensor]:

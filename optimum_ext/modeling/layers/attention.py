@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops.graph import Weights
+from ...ops.attention import SCALE_BYTES
+from ...ops.graph import Operand, Weights
 from ...ops.library import quotient
-from ..weights import join
+from ..weights import Stored, Weight, join
 from .linear import declare_linear, linear
 from .norm import Norm
 from .positions import NO_POSITIONS, Positions
@@ -32,6 +33,7 @@ class Attention:
     key_norm: Norm = Norm()  # noqa: RUF009
     value_norm: Norm = Norm()  # noqa: RUF009
     team: Ranks = ALONE  # that have the same KV head, and under flash decoding take its positions in turn
+    kv_dtype: torch.dtype | None = None  # int8, or None for the model's
 
     def declare(self, name: str) -> Weights:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -44,10 +46,16 @@ class Attention:
             "output": declare_linear(f"{name}.o_proj", self.output_bias, hidden=self.hidden, heads=queries),
         }
 
-    @property
-    def state(self) -> tuple[int | str, ...]:
-        """The shape of what this layer keeps between steps. A team's ranks each have their share of a page's slots."""
-        return ("pages", 2, self.kv_heads, "page_slots", self.head_size)
+    def declare_kv_scales(self, layer: int) -> Weight:
+        """Static ones, for each channel of the keys and then of the values."""
+        shape = (self.kv_heads * self.head_size,)
+        names = (f"layers.{layer}.{half}" for half in ("keys", "values"))
+        return Weight(tuple(Stored(own, shape, ("kv_heads",), float32=True, is_calibrated=True) for own in names))
+
+    def state(self, dtype: torch.dtype) -> Operand:
+        """What this layer keeps between steps. A team's ranks each have their share of a page's slots."""
+        size = self.head_size + SCALE_BYTES * (self.kv_dtype is not None)
+        return Operand(("pages", 2, self.kv_heads, "page_slots", size), self.kv_dtype or dtype)
 
     @property
     def _norms(self) -> tuple[Norm, ...]:
@@ -63,12 +71,24 @@ class Attention:
         )
         queries, keys, slopes = self.positions(queries, keys, table)
         reading = (kv, *rows[1:], slopes, self.scale or self.head_size**-0.5, self.window, self.chunk)
-        ops.write_kv(kv, keys.contiguous(), values.contiguous(), self._own_slots(weights, rows.slots))
+        write = ops.write_kv
+        if is_scaled := "kv_scales" in weights:  # a rank's padding has zeros for scales
+            key_scales, value_scales = weights["kv_scales"].view(2, self.kv_heads, -1).clamp(min=1e-20)
+            queries, write = self._times(queries, key_scales), ops.write_scaled_kv
+            keys, values = keys / key_scales, values / value_scales
+        write(kv, keys.contiguous(), values.contiguous(), self._own_slots(weights, rows.slots))
         if self.team.count == 1:
             attended = ops.paged_attention(queries.contiguous(), *reading)
         else:
             attended = self._attend_together(weights, queries, reading)
+        if is_scaled:
+            attended = self._times(attended, value_scales).flatten(1)
         return linear(weights["output"], attended, self.hidden)
+
+    def _times(self, x: Tensor, scales: Tensor) -> Tensor:
+        """Each head by the scales of its KV head, [KV heads, head size] -> [tokens, heads, head size]"""
+        by_kv_head = x.flatten(1).unflatten(1, (self.kv_heads, -1, self.head_size))
+        return (by_kv_head * scales[:, None]).flatten(1, 2)
 
     def _own_slots(self, weights: Weights, slots: Tensor) -> Tensor:
         """Another rank's token goes to the scratch page."""

@@ -48,7 +48,7 @@ class Block:
     def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
         hidden = Operand(("own" if self.by_position else "tokens", self.attention.hidden), torch.float32)
         table = Operand(self.attention.positions.table_shape, torch.float32)
-        return (hidden, Operand(self.attention.state, dtype), table, Operand(("kept",), torch.int32), *_ROWS)
+        return (hidden, self.attention.state(dtype), table, Operand(("kept",), torch.int32), *_ROWS)
 
     def __call__(self, weights: Weights, x: Tensor, kv: Tensor, table: Tensor, keep: Tensor, *rows: Tensor) -> Tensor:
         """[tokens, hidden] -> [kept, hidden]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ...ops import either
 from ...ops.graph import Operand, Weights
 from ...ops.sampling import RULED_OUT, Draws, draw_from_slices, noise_width
 from ..weights import declare
@@ -38,16 +39,16 @@ class Embedding:
         """tokens[tokens], positions[tokens] -> [tokens, hidden]"""
         x = self._look_up(weights, tokens) * self.scale
         if self.learned_positions:
-            x = x + ops.embed(positions, weights["positions"], self.learned_positions, self.hidden)
+            x = x + either.embed(positions, weights["positions"], self.learned_positions, self.hidden)
         return x
 
     def _look_up(self, weights: Weights, tokens: Tensor) -> Tensor:
         if self.ranks.count == 1:
-            return ops.embed(tokens, weights["table"], self.vocabulary, self.hidden)
+            return either.embed(tokens, weights["table"], self.vocabulary, self.hidden)
         share = self.ranks.share(self.vocabulary)
         wanted = tokens - self.ranks.index(weights) * share
         own = wanted.clamp(0, share - 1)
-        x = ops.embed(own, weights["table"], share, self.hidden)
+        x = either.embed(own, weights["table"], share, self.hidden)
         return self.ranks.sum(weights, torch.where((own == wanted)[:, None], x, 0.0))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import ops
+from ...ops import either
 from ...ops.graph import Weights
 from ...ops.library import quotient
 from ..weights import declare, pile
@@ -87,7 +88,7 @@ class Mixture:
             chosen = ops.admit(chosen, cap.rows.offset, cap.rows.length, cap.capacity, cap.dropped)
         gates = self._own(weights, router.weigh(Choice(chosen, gates)))
         top_k = min(router.top_k, gates.shape[1])
-        routed = ops.routed_experts(
+        routed = either.routed_experts(
             x, gates, gate, up, down, self.width, top_k, int(self.scales_input), capacity, share
         )
         return routed + self.shared(weights["shared"], x) if self.shared else routed

@@ -65,8 +65,9 @@ class CrewExecutor:
         """As one rank would hold it, so that it can be loaded under any degrees."""
         team, blocks, held = self._team, self._plan.decoder.blocks, -(-length // self._team)
         command = Message({"do": "read_kv", "core": self._id, "pages": list(pages), "length": held})
-        sizes = [(2, own.kv_heads, held * team, own.head_size) for own in (stage.layer.attention for stage in blocks)]
-        whole = [torch.empty(size, dtype=self._plan.config.torch_dtype, device="cpu") for size in sizes]
+        states = (stage.layer.attention.state(self._plan.config.torch_dtype) for stage in blocks)
+        pages_of_all = (state.sized({"pages": 1, "page_slots": held * team}) for state in states)
+        whole = [torch.empty(page.sizes[1:], dtype=page.dtype, device="cpu") for page in pages_of_all]
         for rank, answer in self._crew.ask(command, self._crew.everyone).wait().items():
             for (index, heads), own in zip(self._heads_of(rank), answer.tensors, strict=True):
                 whole[index][:, heads.start : heads.stop, rank % team :: team] = own[:, : len(heads)]

@@ -14,6 +14,7 @@ from ...configs.nxd import NxDNeuronConfig
 from ...configs.validated import require
 from ...errors import IncompatibleConfigError
 from ...export.plan import Plan
+from ...export.precision import apply_precision
 from ...export.ranks import OF_THE_HOST
 from ...modeling.hyperparameters import Hyperparameters
 from ...modeling.registry import build_decoder, registered_in
@@ -51,7 +52,8 @@ def plan_from(description: Mapping[str, Any], rank: int) -> Plan:
         importlib.import_module(description["module"])
     source = Source(description["model"], LoadOptions(**description["options"]))
     decoder = build_decoder(Hyperparameters(source.json(MODEL_CONFIG_NAME)))
-    return Plan(source, decoder, Config(**description["config"]), rank)
+    config = Config(**description["config"])
+    return Plan(source, apply_precision(source, decoder, config, reads_weights=True), config, rank)
 
 
 def identify(plan: Plan) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def identify(plan: Plan) -> dict[str, Any]:
     files = sorted(manifest.files[name].xxh3_128 for name in manifest.under(WEIGHTS_FOLDER)) if manifest else None
     values = {f"{name} in {MODEL_CONFIG_NAME}": value for name, value in source.json(MODEL_CONFIG_NAME).items()}
     facts = {"optimum-ext": __version__, "artifact": files and digest("".join(files).encode()), **values}
-    own = (*OF_THE_HOST, "checkpoint_id", "checkpoint_revision")
+    own = (*OF_THE_HOST, "checkpoint_id", "checkpoint_revision", "kv_scale_dir")
     return facts | {name: value for name, value in _settings(plan).items() if name not in own}
 
 

@@ -1,7 +1,7 @@
 // Routed experts as a grouped product: each expert's weights are read once, for its own tokens, or not at all.
-#include <memory>
+#include <optional>
 
-#include "product.h"
+#include "integer.h"
 
 namespace oe {
 namespace {
@@ -41,95 +41,100 @@ struct Routing {
   }
 };
 
-template <class F, int Strips>
-struct Experts {
-  using Sums = const Vec (*)[Strips];
-
-  const Routing& routing;
-  int64_t hidden;
-  Weight<F> gate, up, down;
-  bool scales_input;
-
-  // Each group's silu(gate) * up, already weighted, and staged as the second product reads it.
-  void widen(const float* x, float* inner) const {
-    const Deal<F, Strips, true> deal(gate, up, routing.largest);
-    const int64_t sheaves = deal.count, staged_words = routing.largest * gate.words();
-    const Scratch scratch(staged_words * 4 + std::max(spare_bytes(gate), spare_bytes(up)));
-    const auto sheaf = [&](int64_t item) { return deal.sheaf(item % sheaves, routing.groups[item / sheaves].expert); };
-    for_each_item<Held>(routing.groups.size() * sheaves, [&](int64_t item, int64_t next, Held& held) {
-      const Routing::Group group = routing.groups[item / sheaves];
-      const Routing::Assignment* own = &routing.assignments[group.first];
-      const Staged<F> staged{scratch.mine(), group.size, gate.words()};
-      if (held.changes_to(item / sheaves)) staged.fill(hidden, [&](int64_t r) { return x + own[r].token * hidden; });
-      const auto finish = [&](Share tile, Sums sums) {
-        float* to = inner + (group.first + tile.begin) * down.words();
-        for (int o = 0; o < deal.kOutputs; ++o) {
-          keep(sums, o, own + tile.begin, tile.size, deal.strip(item % sheaves, o), to);
+// Each group's silu(gate) * up, already weighted. Calls keep(first, rows, row, strip, values) for each row of each
+// tile, where `first` is among the assignments.
+template <int Strips, class F, class Keep>
+void widen(const Routing& routing, const float* x, int64_t hidden, const Weight<F>& gate, const Weight<F>& up,
+           bool scales_input, Keep keep) {
+  const Deal<F, Strips, true> deal(gate, up, routing.largest);
+  const int64_t sheaves = deal.count, staged_words = routing.largest * gate.words();
+  const Scratch scratch(staged_words * 4 + std::max(spare_bytes(gate), spare_bytes(up)));
+  const auto sheaf = [&](int64_t item) { return deal.sheaf(item % sheaves, routing.groups[item / sheaves].expert); };
+  for_each_item<Held>(routing.groups.size() * sheaves, [&](int64_t item, int64_t next, Held& held) {
+    const Routing::Group group = routing.groups[item / sheaves];
+    const Routing::Assignment* own = &routing.assignments[group.first];
+    const Staged<F> staged{scratch.mine(), group.size, gate.words()};
+    if (held.changes_to(item / sheaves)) stage(gate, staged, [&](int64_t r) { return x + own[r].token * hidden; });
+    const auto finish = [&](Share tile, const Vec(*sums)[Strips]) {
+      for (int o = 0; o < deal.kOutputs; ++o) {
+        const int64_t strip = deal.strip(item % sheaves, o);
+        for (int64_t r = 0; r < tile.size && strip < gate.strips(); ++r) {
+          const float weight = own[tile.begin + r].gate;
+          const Vec inside = scales_input ? sums[r][2 * o] * weight : sums[r][2 * o];
+          keep(group.first + tile.begin, tile.size, r, strip, silu(inside) * sums[r][2 * o + 1] * weight);
         }
-      };
-      multiply_sheaf(staged, sheaf(item), sheaf(next == kNoItem ? item : next), staged.data + staged_words, finish);
-    });
-  }
-
-  void keep(Sums sums, int output, const Routing::Assignment* own, int64_t rows, int64_t strip, float* to) const {
-    constexpr int kWords = kLanes / F::kValuesPerWord;  // that one strip of a row takes
-    if (strip >= gate.strips()) return;
-    const auto place = [&](int64_t word) { return to + word / kLanes * rows * kLanes + word % kLanes; };
-    for (int64_t r = 0; r < rows; ++r) {
-      const Vec inside = scales_input ? sums[r][2 * output] * own[r].gate : sums[r][2 * output];
-      F::put(place(strip * kWords) + r * kLanes, silu(inside) * sums[r][2 * output + 1] * own[r].gate);
-    }
-    if (strip + 1 < gate.strips()) return;
-    for (int64_t word = gate.strips() * kWords; word < down.words(); word += kWords) {  // the depth's padding
-      for (int64_t r = 0; r < rows; ++r) F::put(place(word) + r * kLanes, Vec{});
-    }
-  }
-
-  // An item is a band of the result's columns, through every expert in turn. So no two threads add to one value, and
-  // the order of the sum is the same in every run.
-  void narrow(float* inner, int64_t tokens, float* out) const {
-    const Deal<F, Strips, false> deal(down, down, routing.largest);
-    const int64_t groups = routing.groups.size(), bands = std::min<int64_t>(deal.count, 4 * thread_count());
-    const Scratch scratch(spare_bytes(down));
-    const auto sheaf = [&](int64_t group, int64_t index) { return deal.sheaf(index, routing.groups[group].expert); };
-    const auto each_strip = [&](int64_t index, auto visit) {
-      for (int s = 0; s < Strips; ++s) {
-        if (const int64_t column = deal.strip(index, s) * kLanes; column < hidden) visit(s, column, hidden - column);
       }
     };
-    for_each_item<int>(bands, [&](int64_t item, int64_t next, int) {
-      const Share band(deal.count, bands, item), after(deal.count, bands, next == kNoItem ? item : next);
-      const int64_t end = band.begin + band.size;
-      for (float* row = out; row < out + tokens * hidden; row += hidden) {
-        for (int64_t i = band.begin; i < end; ++i) {
-          each_strip(i, [&](int, int64_t column, int64_t left) { store_first(row + column, Vec{}, left); });
-        }
+    multiply_sheaf(staged, sheaf(item), sheaf(next == kNoItem ? item : next), staged.data + staged_words, finish);
+  });
+}
+
+// An item is a band of the result's columns, through every expert in turn. So no two threads add to one value, and
+// the order of the sum is the same in every run.
+template <int Strips, class F>
+void narrow(const Routing& routing, float* inner, const Weight<F>& down, int64_t tokens, int64_t hidden, float* out) {
+  using Sums = const Vec(*)[Strips];
+  const Deal<F, Strips, false> deal(down, down, routing.largest);
+  const int64_t groups = routing.groups.size(), bands = std::min<int64_t>(deal.count, 4 * thread_count());
+  const Scratch scratch(spare_bytes(down));
+  const auto sheaf = [&](int64_t group, int64_t index) { return deal.sheaf(index, routing.groups[group].expert); };
+  const auto each_strip = [&](int64_t index, auto visit) {
+    for (int s = 0; s < Strips; ++s) {
+      if (const int64_t column = deal.strip(index, s) * kLanes; column < hidden) visit(s, column, hidden - column);
+    }
+  };
+  for_each_item<int>(bands, [&](int64_t item, int64_t next, int) {
+    const Share band(deal.count, bands, item), after(deal.count, bands, next == kNoItem ? item : next);
+    const int64_t end = band.begin + band.size;
+    for (float* row = out; row < out + tokens * hidden; row += hidden) {
+      for (int64_t i = band.begin; i < end; ++i) {
+        each_strip(i, [&](int, int64_t column, int64_t left) { store_first(row + column, Vec{}, left); });
       }
-      for (int64_t g = 0; g < groups; ++g) {
-        const Routing::Group group = routing.groups[g];
-        const Routing::Assignment* own = &routing.assignments[group.first];
-        const Staged<F> staged{inner + group.first * down.words(), group.size, down.words()};
-        for (int64_t i = band.begin; i < end; ++i) {
-          const auto following = i + 1 < end      ? sheaf(g, i + 1)
-                                 : g + 1 < groups ? sheaf(g + 1, band.begin)
-                                                  : sheaf(0, after.begin);
-          multiply_sheaf(staged, sheaf(g, i), following, scratch.mine(), [&](Share tile, Sums sums) {
-            each_strip(i, [&](int s, int64_t column, int64_t left) {
-              for (int64_t r = 0; r < tile.size; ++r) {
-                float* to = out + own[tile.begin + r].token * hidden + column;
-                store_first(to, load_first(to, left) + sums[r][s], left);
-              }
-            });
-            // The tokens' rows are scattered, so the next tile's are fetched while it is multiplied.
-            for (int64_t r = tile.begin + tile.size; r < std::min(group.size, tile.begin + tile.size + kRows); ++r) {
-              prefetch(out + own[r].token * hidden + deal.strip(i, 0) * kLanes);
+    }
+    for (int64_t g = 0; g < groups; ++g) {
+      const Routing::Group group = routing.groups[g];
+      const Routing::Assignment* own = &routing.assignments[group.first];
+      const Staged<F> staged{inner + group.first * down.words(), group.size, down.words()};
+      for (int64_t i = band.begin; i < end; ++i) {
+        const auto following = i + 1 < end      ? sheaf(g, i + 1)
+                               : g + 1 < groups ? sheaf(g + 1, band.begin)
+                                                : sheaf(0, after.begin);
+        multiply_sheaf(staged, sheaf(g, i), following, scratch.mine(), [&](Share tile, Sums sums) {
+          each_strip(i, [&](int s, int64_t column, int64_t left) {
+            for (int64_t r = 0; r < tile.size; ++r) {
+              float* to = out + own[tile.begin + r].token * hidden + column;
+              store_first(to, load_first(to, left) + sums[r][s], left);
             }
           });
-        }
+          // The tokens' rows are scattered, so the next tile's are fetched while it is multiplied.
+          for (int64_t r = tile.begin + tile.size; r < std::min(group.size, tile.begin + tile.size + kRows); ++r) {
+            prefetch(out + own[r].token * hidden + deal.strip(i, 0) * kLanes);
+          }
+        });
       }
-    });
-  }
+    }
+  });
+}
+
+// A row for each assignment, in torch's memory.
+class Inner {
+ public:
+  Inner(const Routing& routing, int64_t width)
+      : data(Tensor::allocate(routing.assignments.size() + 1, width, &handle_)) {}
+  Inner(const Inner&) = delete;
+  ~Inner() { aoti_torch_delete_tensor_object(handle_); }
+
+  float* const data;
+
+ private:
+  AtenTensorHandle handle_;
 };
+
+template <class F>
+Routing route(const Tensor& gates, const Weight<F>& gate) {
+  const int64_t most_rows = std::max<int64_t>(4 * kRows, kBlockBytes / (gate.words() * 4));
+  return {gates.data<float>(), gates.size(0), gates.size(1), most_rows};
+}
 
 }  // namespace
 
@@ -146,16 +151,63 @@ OE_EXPORT AOTITorchError aoti_torch_cpu_routed_experts(AtenTensorHandle x_handle
       using F = decltype(format);
       const Weight<F> gate_weight({gate, "gate"}, count, width, hidden), up_weight({up, "up"}, count, width, hidden);
       const Weight<F> down_weight({down, "down"}, count, hidden, width);
-      const int64_t most_rows = std::max<int64_t>(4 * kRows, kBlockBytes / (gate_weight.words() * 4));
-      const Routing routing(gates.data<float>(), tokens, count, most_rows);
-      AtenTensorHandle handle;
-      float* inner = Tensor::allocate(routing.assignments.size() + 1, down_weight.words(), &handle);
-      const std::unique_ptr<AtenTensorOpaque, decltype(&aoti_torch_delete_tensor_object)> owner(
-          handle, aoti_torch_delete_tensor_object);
+      const Routing routing = route(gates, gate_weight);
+      const int64_t words = down_weight.words(), last = gate_weight.strips() - 1;
+      const Inner inner(routing, words);
+      // Straight into the form that the second product reads.
+      const auto keep = [=, data = inner.data](int64_t first, int64_t rows, int64_t row, int64_t strip, Vec values) {
+        constexpr int kWords = kLanes / F::kValuesPerWord;  // that one strip of a row takes
+        const auto place = [&](int64_t at) {
+          return data + first * words + (at / kLanes * rows + row) * kLanes + at % kLanes;
+        };
+        F::put(place(strip * kWords), values);
+        for (int64_t at = (last + 1) * kWords; strip == last && at < words; at += kWords) F::put(place(at), Vec{});
+      };
       with_strips(routing.largest, [&](auto strips) {
-        const Experts<F, strips> experts{routing, hidden, gate_weight, up_weight, down_weight, scales_input != 0};
-        experts.widen(x.data<float>(), inner);
-        experts.narrow(inner, tokens, Tensor::allocate(tokens, hidden, result));
+        widen<strips>(routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
+        narrow<strips>(routing, inner.data, down_weight, tokens, hidden, Tensor::allocate(tokens, hidden, result));
+      });
+    });
+  });
+}
+
+OE_EXPORT AOTITorchError aoti_torch_cpu_routed_codes(AtenTensorHandle x_handle, AtenTensorHandle gates_handle,
+                                                     AtenTensorHandle gate, Unused, Unused, int64_t form,
+                                                     AtenTensorHandle up, Unused, Unused, int64_t up_form,
+                                                     AtenTensorHandle down, Unused, Unused, int64_t down_form,
+                                                     int64_t width, int64_t /* top_k */, int64_t scales_input,
+                                                     AtenTensorHandle* /* capacity */, double /* share */,
+                                                     AtenTensorHandle* result) {
+  return guarded("routed_codes", [&] {
+    const Tensor x = Tensor(x_handle, "x").shaped({kAny, kAny});
+    const Tensor gates = Tensor(gates_handle, "gates").shaped({x.size(0), kAny});
+    const int64_t tokens = x.size(0), hidden = x.size(1), count = gates.size(1), padded = round_up(width, kLanes);
+    require(up_form == form, "up", "has another form than gate");
+    const Codes gate_codes({gate, "gate"}, form, count, width, hidden),
+        up_codes({up, "up"}, form, count, width, hidden);
+    const Codes down_codes({down, "down"}, down_form, count, hidden, width);
+    std::optional<Routing> routing;
+    std::optional<Inner> plain;  // a block is rounded as a whole, so not until all its strips are there
+    with_format(gate_codes, [&](auto format) {
+      const Weight<decltype(format)> gate_weight(gate_codes), up_weight(up_codes);
+      plain.emplace(routing.emplace(route(gates, gate_weight)), padded);
+      const auto keep = [=, data = plain->data](int64_t first, int64_t, int64_t row, int64_t strip, Vec values) {
+        store(data + (first + row) * padded + strip * kLanes, values);
+      };
+      with_strips(routing->largest, [&](auto strips) {
+        widen<strips>(*routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
+      });
+    });
+    with_format(down_codes, [&](auto format) {
+      const Weight<decltype(format)> weight(down_codes);
+      const Inner inner(*routing, weight.words());
+#pragma omp parallel for schedule(dynamic) if (routing->largest > kFewRows) num_threads(thread_count())
+      for (const Routing::Group& group : routing->groups) {
+        stage(weight, {inner.data + group.first * weight.words(), group.size, weight.words()},
+              [&](int64_t r) { return plain->data + (group.first + r) * padded; });
+      }
+      with_strips(routing->largest, [&](auto strips) {
+        narrow<strips>(*routing, inner.data, weight, tokens, hidden, Tensor::allocate(tokens, hidden, result));
       });
     });
   });

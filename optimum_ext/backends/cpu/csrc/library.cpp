@@ -10,6 +10,8 @@ OE_EXPORT const char* oe_take_error() {
   return taken.c_str();
 }
 
+OE_EXPORT int oe_lanes() { return kLanes; }
+
 OE_EXPORT void oe_begin_small_step() {
   threads_set_aside = thread_count();
   omp_set_num_threads(1);

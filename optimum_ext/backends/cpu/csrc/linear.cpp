@@ -1,5 +1,5 @@
 // Linear layers: x[rows, depth] times a weight, plain or as silu(gate) * up.
-#include "product.h"
+#include "integer.h"
 
 namespace oe {
 namespace {
@@ -36,7 +36,8 @@ struct Linear {
     for_each_item<Held>(blocks * sheaves, [&](int64_t item, int64_t next, Held& held) {
       const Share block(rows, blocks, item / sheaves);
       const Staged<F> staged{scratch.mine(), block.size, words};
-      if (held.changes_to(item / sheaves)) staged.fill(depth, [&](int64_t r) { return x + (block.begin + r) * depth; });
+      if (held.changes_to(item / sheaves))
+        stage(weight, staged, [&](int64_t r) { return x + (block.begin + r) * depth; });
       multiply_sheaf(staged, deal.sheaf(item % sheaves), deal.sheaf((next == kNoItem ? item : next) % sheaves),
                      staged.data + staged_words, [&](Share tile, const Vec(*sums)[Strips]) {
                        for (int o = 0; o < deal.kOutputs; ++o) {
@@ -66,7 +67,42 @@ void multiply(const Tensor& x, const Tensor& weight, const Tensor& up, AtenTenso
   });
 }
 
+template <bool Gated>
+void multiply_codes(const Tensor& x, const Tensor& weight, const Tensor& up, int64_t form, int64_t columns,
+                    AtenTensorHandle* result) {
+  const int64_t rows = x.shaped({kAny, kAny}).size(0), depth = x.size(1);
+  const Codes codes(weight, form, 0, columns, depth), up_codes(up, form, 0, columns, depth);
+  with_format(codes, [&](auto format) {
+    using F = decltype(format);
+    const Linear<F, Gated> linear{x.data<float>(),
+                                  rows,
+                                  depth,
+                                  columns,
+                                  Weight<F>(codes),
+                                  Weight<F>(up_codes),
+                                  nullptr,
+                                  Tensor::allocate(rows, columns, result)};
+    with_strips(rows, [&](auto strips) { linear.template run<strips>(); });
+  });
+}
+
 }  // namespace
+
+OE_EXPORT AOTITorchError aoti_torch_cpu_project_codes(AtenTensorHandle x, AtenTensorHandle weight, Unused, Unused,
+                                                      int64_t form, int64_t columns, AtenTensorHandle* result) {
+  return guarded("project_codes", [&] {
+    multiply_codes<false>({x, "x"}, {weight, "weight"}, {weight, "weight"}, form, columns, result);
+  });
+}
+
+OE_EXPORT AOTITorchError aoti_torch_cpu_swiglu_codes(AtenTensorHandle x, AtenTensorHandle gate, Unused, Unused,
+                                                     int64_t form, AtenTensorHandle up, Unused, Unused, int64_t up_form,
+                                                     int64_t columns, AtenTensorHandle* result) {
+  return guarded("swiglu_codes", [&] {
+    require(up_form == form, "up", "has another form than gate");
+    multiply_codes<true>({x, "x"}, {gate, "gate"}, {up, "up"}, form, columns, result);
+  });
+}
 
 OE_EXPORT AOTITorchError aoti_torch_cpu_project(AtenTensorHandle x, AtenTensorHandle weight, AtenTensorHandle* bias,
                                                 int64_t columns, AtenTensorHandle* result) {

@@ -22,28 +22,28 @@ struct Staged {
 
   int64_t tiles() const { return ceil_div(rows, kRows); }
 
-  // Calls visit(row, first, stride): the row's words lie in vectors `stride` apart.
+  // Calls visit(row, first, stride): the row's words lie in runs of `run`, which are `stride` apart.
   template <class Visit>
-  OE_INLINE void each_row(Visit visit) const {
+  OE_INLINE void each_row(int64_t run, Visit visit) const {
     for (int64_t t = 0, count = tiles(); t < count; ++t) {
       const Share part(rows, count, t);
       for (int64_t r = 0; r < part.size; ++r) {
-        visit(part.begin + r, data + part.begin * words + r * kLanes, part.size * kLanes);
+        visit(part.begin + r, data + part.begin * words + r * run, part.size * run);
       }
     }
   }
-
-  // `source(row)` points to `depth` floats.
-  template <class Source>
-  void fill(int64_t depth, Source source) const {
-    each_row([&, count = words](int64_t row, float* to, int64_t stride) {
-      const float* from = source(row);
-      for (int64_t word = 0; word < count; word += kLanes, to += stride) {
-        store(to, F::words(from + word * F::kValuesPerWord, depth - word * F::kValuesPerWord));
-      }
-    });
-  }
 };
+
+// `source(row)` points to as many floats as the weight is deep.
+template <class F, class Source>
+void stage(const Weight<F>& weight, const Staged<F>& x, Source source) {
+  x.each_row(kLanes, [&, count = x.words, depth = weight.depth()](int64_t row, float* to, int64_t stride) {
+    const float* from = source(row);
+    for (int64_t word = 0; word < count; word += kLanes, to += stride) {
+      store(to, F::words(from + word * F::kValuesPerWord, depth - word * F::kValuesPerWord));
+    }
+  });
+}
 
 // The strips that one pass over the rows covers.
 template <class F, int Strips>

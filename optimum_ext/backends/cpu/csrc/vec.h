@@ -78,6 +78,35 @@ OE_INLINE Bits zero_extend(Shorts value) {
 #endif
 }
 
+OE_INLINE Bits zero_extend_bytes(const uint8_t* from) {
+#if defined(__AVX512BW__)
+  return (Bits)_mm512_cvtepu8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(from), Bits);
+#endif
+}
+
+// Lane i of the result is lane i ^ Distance.
+template <int Distance, int... Lane>
+OE_INLINE Ints swap_lanes(Ints a, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, a, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(a, Ints{(Lane ^ Distance)...});
+#endif
+}
+
+// All lanes combined, in every lane.
+template <int Distance = kLanes / 2, class Combine>
+OE_INLINE Ints across_lanes(Ints a, Combine combine) {
+  a = combine(a, swap_lanes<Distance>(a, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (Distance > 1) a = across_lanes<Distance / 2>(a, combine);
+  return a;
+}
+
 // Lanes First, First + 2, ... of a followed by b.
 template <int First, int... Lane>
 OE_INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, Lane...>) {

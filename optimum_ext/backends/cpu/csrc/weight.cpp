@@ -23,13 +23,23 @@ OE_EXPORT AOTITorchError oe_pack(AtenTensorHandle plain_handle, AtenTensorHandle
   });
 }
 
+namespace {
+
+const int32_t* checked_ids(const Tensor& tokens, int64_t vocabulary) {
+  const int32_t* ids = tokens.shaped({kAny}).data<int32_t>();
+  for (int64_t i = 0; i < tokens.size(0); ++i)
+    require(ids[i] >= 0 && ids[i] < vocabulary, "a token", "is out of range");
+  return ids;
+}
+
+}  // namespace
+
 OE_EXPORT AOTITorchError aoti_torch_cpu_embed(AtenTensorHandle tokens_handle, AtenTensorHandle table_handle,
                                               int64_t vocabulary, int64_t width, AtenTensorHandle* result) {
   return guarded("embed", [&] {
-    const Tensor tokens = Tensor(tokens_handle, "tokens").shaped({kAny}), table(table_handle, "table");
-    const int32_t* ids = tokens.data<int32_t>();
+    const Tensor tokens(tokens_handle, "tokens"), table(table_handle, "table");
+    const int32_t* ids = checked_ids(tokens, vocabulary);
     const int64_t count = tokens.size(0);
-    for (int64_t i = 0; i < count; ++i) require(ids[i] >= 0 && ids[i] < vocabulary, "a token", "is out of range");
     table.with_format([&](auto format) {
       const Weight<decltype(format)> weight(table, vocabulary, width);
       float* out = Tensor::allocate(count, width, result);
@@ -38,5 +48,26 @@ OE_EXPORT AOTITorchError aoti_torch_cpu_embed(AtenTensorHandle tokens_handle, At
         for (int64_t k = 0; k < width; ++k) out[i * width + k] = weight.at(ids[i], k);
       }
     });
+  });
+}
+
+OE_EXPORT AOTITorchError aoti_torch_cpu_embed_codes(AtenTensorHandle tokens_handle, AtenTensorHandle table, Unused,
+                                                    Unused, int64_t form, int64_t vocabulary, int64_t width,
+                                                    AtenTensorHandle* result) {
+  return guarded("embed_codes", [&] {
+    const Tensor tokens(tokens_handle, "tokens");
+    const int32_t* ids = checked_ids(tokens, vocabulary);
+    const int64_t count = tokens.size(0);
+    const Codes codes({table, "table"}, form, 0, vocabulary, width);
+    float* out = Tensor::allocate(count, width, result);
+#pragma omp parallel for
+    for (int64_t i = 0; i < count; ++i) {
+      float* row = out + i * width;
+      const int lane = ids[i] % kLanes;
+      codes.each_pair(codes.data + ids[i] / kLanes * codes.strip_bytes, [=](int64_t k, Vec a, Vec b, bool has_second) {
+        row[k] = a[lane];
+        if (has_second) row[k + 1] = b[lane];
+      });
+    }
   });
 }

@@ -1,8 +1,9 @@
 // A weight matrix [columns, depth], as stored in a checkpoint or packed into the order in which the tile reads it:
 // [strips, padded depth / kPair, kLanes, kPair]. Experts' matrices are stacked along one more axis in front.
+// A quantized one is widened into that order, a strip at a time.
 #pragma once
 
-#include "tensor.h"
+#include "codes.h"
 
 namespace oe {
 
@@ -26,27 +27,37 @@ class Weight {
     packed_ ? tensor.shaped({count, strips(), steps(), kLanes, F::kPair}) : tensor.shaped({count, columns, depth});
   }
 
+  explicit Weight(const Codes& codes)
+      : data_(nullptr), columns_(codes.strips * kLanes), depth_(codes.depth), packed_(false), codes_(&codes) {}
+
   Weight of_expert(int64_t index) const {
     Weight other = *this;
-    other.data_ += index * (packed_ ? strips() * strip_size() : columns_ * depth_);
+    other.first_ = index * (codes_    ? strips() * codes_->strip_bytes
+                            : packed_ ? strips() * strip_size()
+                                      : columns_ * depth_);
     return other;
   }
 
   bool packed() const { return packed_; }
+  int64_t depth() const { return depth_; }
   int64_t strips() const { return ceil_div(columns_, kLanes); }
   int64_t steps() const { return round_up(depth_, kDepthMultiple) / F::kPair; }
   int64_t words() const { return steps() * F::kWordsPerStep; }
   int64_t strip_size() const { return steps() * kLanes * F::kPair; }
 
   // Where a strip begins, or the rows that it is made from.
-  const Stored* address(int64_t strip) const { return data_ + strip * (packed_ ? strip_size() : kLanes * depth_); }
+  const void* address(int64_t strip) const {
+    if (codes_) return codes_->data + first_ + strip * codes_->strip_bytes;
+    return data_ + first_ + strip * (packed_ ? strip_size() : kLanes * depth_);
+  }
 
   // A strip in packed order: in place, or written to `spare` if the weight was left unpacked.
   const Stored* strip(int64_t index, Stored* spare) const {
-    if (packed_) return address(index);
+    if (codes_) return widen(static_cast<const uint8_t*>(address(index)), spare);
+    const Stored* rows = static_cast<const Stored*>(address(index));
+    if (packed_) return rows;
     const int64_t lanes = std::min<int64_t>(kLanes, columns_ - index * kLanes), whole = depth_ / F::kPair;
     if (lanes * depth_ != strip_size()) std::fill_n(spare, strip_size(), Stored(0.f));
-    const Stored* rows = address(index);
     for (int64_t step = 0; step < whole; ++step) {
       for (int64_t lane = 0; lane < lanes; ++lane) {
         std::memcpy(spare + offset(lane, step * F::kPair), rows + lane * depth_ + step * F::kPair,
@@ -60,10 +71,25 @@ class Weight {
   }
 
   Stored at(int64_t column, int64_t k) const {
-    return packed_ ? address(column / kLanes)[offset(column % kLanes, k)] : data_[column * depth_ + k];
+    return packed_ ? data_[column / kLanes * strip_size() + offset(column % kLanes, k)] : data_[column * depth_ + k];
   }
 
  private:
+  const Stored* widen(const uint8_t* strip, Stored* spare) const {
+    std::fill(spare + depth_ / F::kPair * F::kPair * kLanes, spare + strip_size(), Stored(0.f));
+    if constexpr (std::is_same_v<F, Float32>) {
+      codes_->each_pair(strip, [=](int64_t k, Vec first, Vec second, bool has_second) {
+        store(spare + k * kLanes, first);
+        if (has_second) store(spare + (k + 1) * kLanes, second);
+      });
+    } else if constexpr (F::kValuesPerWord == 2) {
+      codes_->each_pair(strip, [=](int64_t k, Vec first, Vec second, bool) {
+        store(spare + k * kLanes, ((Bits)first + 0x8000) >> 16 | (((Bits)second + 0x8000) & 0xffff0000));
+      });
+    }
+    return spare;
+  }
+
   void check_size() const {
     require(columns_ > 0 && depth_ > 0 && (columns_ | depth_) < INT32_MAX, "the weight's size", "is out of range");
   }
@@ -73,6 +99,8 @@ class Weight {
   const Stored* data_;
   int64_t columns_, depth_;
   bool packed_;
+  const Codes* codes_ = nullptr;
+  int64_t first_ = 0;  // where the expert begins
 };
 
 }  // namespace oe

@@ -1,0 +1,85 @@
+// Products in integers: activations are rounded to int8 a block at a time, and each block's sum is scaled as a float.
+#pragma once
+
+#include "product.h"
+
+namespace oe {
+
+struct Integer : Float32 {};
+
+// What one tile of the result is made from. Meanwhile it fetches `stride` bytes of `next` at each of its turns.
+struct IntegerTile {
+  const Codes& codes;
+  const float* staged;
+  const uint8_t *const *strips, *const *next;
+  int64_t fetched, stride;
+};
+
+// For one size of code and of block. A tile's rows are staged as [blocks, rows, words of a block].
+struct IntegerKernel {
+  int64_t block, words, turns;  // the last two for each block
+  void (*stage)(const float* row, int64_t depth, float* to, int64_t stride);
+  void (*multiply)(const IntegerTile& tile, int64_t rows, int strips, Vec* results);
+
+  // Null if such codes have to be widened.
+  static const IntegerKernel* of(const Codes& codes);
+};
+
+template <>
+class Weight<Integer> {
+ public:
+  explicit Weight(const Codes& codes)
+      : codes(codes), kernel(*IntegerKernel::of(codes)), blocks(ceil_div(codes.depth, kernel.block)) {}
+
+  int64_t strips() const { return codes.strips; }
+  int64_t words() const { return blocks * kernel.words; }
+  const uint8_t* address(int64_t expert, int64_t strip) const {
+    return codes.data + (expert * codes.strips + strip) * codes.strip_bytes;
+  }
+
+  const Codes& codes;
+  const IntegerKernel& kernel;
+  const int64_t blocks;
+};
+
+inline int64_t spare_bytes(const Weight<Integer>&) { return 0; }
+
+template <class Source>
+void stage(const Weight<Integer>& weight, const Staged<Integer>& x, Source source) {
+  const IntegerKernel& kernel = weight.kernel;
+  x.each_row(kernel.words, [&](int64_t row, float* to, int64_t stride) {
+    kernel.stage(source(row), weight.codes.depth, to, stride);
+  });
+}
+
+template <int Strips, class Finish>
+OE_INLINE void multiply_sheaf(const Staged<Integer>& x, const Sheaf<Integer, Strips>& sheaf,
+                              const Sheaf<Integer, Strips>& following, float*, Finish finish) {
+  const Weight<Integer>& weight = *sheaf.weights[0];
+  const uint8_t *strips[Strips], *next[Strips];
+  for (int s = 0; s < Strips; ++s) {
+    strips[s] = sheaf.weights[s]->address(sheaf.expert, sheaf.strips[s]);
+    next[s] = following.weights[s]->address(following.expert, following.strips[s]);
+  }
+  const int64_t tiles = x.tiles(), size = weight.codes.strip_bytes;
+  const int64_t stride = ceil_div(size, tiles * weight.blocks * weight.kernel.turns);
+  for (int64_t t = 0; t < tiles; ++t) {
+    const Share part(x.rows, tiles, t);
+    Vec sums[kRows][Strips];
+    weight.kernel.multiply({weight.codes, x.data + part.begin * x.words, strips, next, t * size / tiles, stride},
+                           part.size, Strips, sums[0]);
+    finish(part, sums);
+  }
+}
+
+// Calls `body` with the format that these codes are multiplied in.
+template <class Body>
+void with_format(const Codes& codes, Body body) {
+  if (IntegerKernel::of(codes)) return body(Integer{});
+  if constexpr (BFloat16::kValuesPerWord == 2) {
+    if (codes.is_bfloat16 && codes.group % 2 == 0) return body(BFloat16{});
+  }
+  body(Float32{});
+}
+
+}  // namespace oe

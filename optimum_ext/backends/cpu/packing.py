@@ -1,0 +1,89 @@
+"""Laying a quantized matrix out as codes.h reads it, and back; and the size of any packed weight."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...ops.graph import Operand
+from ...quantization.matrix import Quantized, codes_of, describe, from_codes
+from ...quantization.scheme import Scheme
+from .toolchain import lanes_of
+
+_DEPTH_MULTIPLE = 32  # that the depth of a matrix of floats is rounded up to, as in weight.h
+
+
+@dataclass(frozen=True)
+class Packing:
+    scheme: Scheme
+    columns: int
+    depth: int
+    lanes: int
+
+    @classmethod
+    def of(cls, weight: Operand, lanes: int) -> "Packing":
+        assert weight.scheme is not None
+        return cls(weight.scheme, weight.sizes[-2], weight.sizes[-1], lanes)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Strips, and the bytes of each."""
+        groups = self.scheme.groups(self.depth)
+        codes = (groups - 1) * self._code_bytes(self.scheme.group) + self._code_bytes(self._last)
+        return -(-self.columns // self.lanes), self.lanes * (groups * self.scheme.group_bytes + codes)
+
+    def pack(self, matrix: Quantized[Tensor], packed: Tensor) -> None:
+        scheme, (strips, size), groups = self.scheme, self.shape, self.scheme.groups(self.depth)
+        if scheme.group * scheme.bits == 8 * (width := self._code_bytes(scheme.group)) or groups == 1:
+            codes = _padded(matrix.codes, groups * width)
+        else:
+            by_group = _padded(codes_of(matrix), groups * scheme.group).unflatten(1, (groups, -1))
+            codes = from_codes(scheme, _padded(by_group, width * 8 // scheme.bits), by_group).codes
+        _, *heads = matrix.parts.values()
+        runs = []
+        for part in (*heads, codes.reshape(self.columns, -1).view(torch.int32)):
+            if spare := strips * self.lanes - self.columns:
+                part = functional.pad(part, (0, 0, 0, spare))
+            by_lane = part.view(strips, self.lanes, -1).mT.contiguous()
+            runs.append(by_lane.view(strips, -1).view(torch.uint8).view(strips, groups, -1))
+        packed.copy_(torch.cat(runs, dim=2).flatten(1)[:, :size])
+
+    def unpack(self, packed: Tensor) -> Quantized[Tensor]:
+        scheme, groups, width = self.scheme, self.scheme.groups(self.depth), self._code_bytes(self.scheme.group)
+        _, *heads = (dtype for _, dtype in describe(scheme, (self.columns, self.depth)).parts.values())
+        sizes = [self.lanes * size for size in (*(dtype.itemsize for dtype in heads), width)]
+        runs = _padded(packed, groups * sum(sizes)).unflatten(1, (groups, -1)).split(sizes, dim=2)
+        *others, words = (
+            run.flatten().clone().view(dtype).view(len(packed), -1, self.lanes).mT.flatten(0, 1)[: self.columns]
+            for run, dtype in zip(runs, (*heads, torch.int32), strict=True)
+        )
+        padded = Quantized(
+            scheme, width * 8 // scheme.bits, words.contiguous().view(torch.uint8).unflatten(1, (groups, -1))
+        )
+        return from_codes(scheme, codes_of(padded)[:, :, : scheme.group].flatten(1)[:, : self.depth], *others)
+
+    @property
+    def _last(self) -> int:
+        return (self.depth - 1) % self.scheme.group + 1
+
+    def _code_bytes(self, count: int) -> int:
+        """Of so many codes of one group and one column."""
+        group, is_alone = self.scheme.group, self.scheme.group == self.depth
+        unit = 64 if group % 64 == 0 and not is_alone else 32 if group % 32 == 0 or is_alone else 8
+        return (count + -count % unit) * self.scheme.bits // 8
+
+
+def packed_bytes(weight: Operand, instruction_set: str) -> int:
+    """With its padding. Unlike asking the kernels, this takes no build."""
+    if not weight.packed:
+        return weight.nbytes
+    (*stack, columns, depth), lanes = weight.sizes, lanes_of(instruction_set)
+    if weight.scheme:
+        return math.prod((*stack, *Packing.of(weight, lanes).shape))
+    return math.prod((*stack, columns + -columns % lanes, depth + -depth % _DEPTH_MULTIPLE, weight.dtype.itemsize))
+
+
+def _padded(tensor: Tensor, size: int) -> Tensor:
+    return tensor if tensor.shape[-1] == size else functional.pad(tensor, (0, size - tensor.shape[-1]))

@@ -1,0 +1,70 @@
+"""Measure static scales for an int8 KV cache on a text, and write them to a folder for kv_scale_dir."""
+
+import argparse
+import json
+from pathlib import Path
+
+from .._files import check_writable, read_text, replace_file
+from ..configs.validated import Positive, Validated, require
+from ..errors import DestinationError, InputError
+from .flags import add_flags, add_model_flags, given, model_keywords, spellings
+
+USAGE = "-m MODEL --input_file FILE [flags] OUTPUT"
+_LONGEST_PIECE = 1024
+_MOST_CHARACTERS_A_TOKEN = 64
+
+
+class Calibration(Validated):
+    max_tokens: Positive = 16384
+    """How much of the text to use. By default 16384."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output", type=Path, metavar="OUTPUT", help="The folder for the scales.")
+    parser.add_argument(
+        *spellings("input_file"), type=Path, required=True, metavar="FILE", help="Text like what the model will see."
+    )
+    parser.add_argument("--overwrite", action="store_true", help="Replace the scales in OUTPUT.")
+    add_flags(parser, "calibration", Calibration, {})
+    add_model_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    most, keywords = Calibration(**given(arguments, Calibration)).max_tokens, model_keywords(arguments)
+    require(
+        "kv_scale_dir" not in vars(arguments),
+        "calibrate makes KV scales, and takes no kv_scale_dir. Name it as OUTPUT.",
+    )
+    if not (text := read_text(arguments.input_file.expanduser(), "The input file").strip()):
+        raise InputError(f"The input file {arguments.input_file} is empty.")
+
+    from ..artifact.kv_scales import dump_kv_scales
+    from ..artifact.manifest import KV_SCALES_NAME, MANIFEST_NAME
+    from ..runtime.calibration import calibrate
+    from ..runtime.model import NeuronModelForCausalLM
+
+    path = arguments.output.expanduser() / KV_SCALES_NAME
+    check_writable(path)
+    if path.with_name(MANIFEST_NAME).exists():
+        raise DestinationError(f"{arguments.output} is an artifact. Write the scales to a folder of their own.")
+    if path.exists() and not arguments.overwrite:
+        raise DestinationError(f"{path} exists. Add --overwrite to replace it.")
+
+    exact = {"kv_cache_dtype": None, "kv_scale_dir": None}  # what is measured is the KV before any rounding
+    with NeuronModelForCausalLM.from_pretrained(arguments.model, **keywords | exact) as model:
+        if (tokenizer := model.tokenizer) is None:
+            raise InputError(f"{arguments.model} has no tokenizer to read the text with. Name one with --tokenizer.")
+        config, opening = model.neuron_config, tokenizer("").input_ids[:1]
+        longest = min(_LONGEST_PIECE, config.max_context_length, max(config.sequence_length - 1, 1))
+        ids = tokenizer(text[: most * _MOST_CHARACTERS_A_TOKEN], add_special_tokens=False, verbose=False).input_ids[
+            :most
+        ]
+        step = max(1, longest - len(opening))
+        pieces = [(opening + ids[first : first + step])[:longest] for first in range(0, len(ids), step)]
+        if not pieces:
+            raise InputError(f"The input file {arguments.input_file} holds no tokens.")
+        replace_file(path, dump_kv_scales(calibrate(model._core, model._plan.decoder, pieces)))
+    if arguments.json:
+        print(json.dumps({"output": str(arguments.output), "tokens": len(ids)}, indent=2))
+    else:
+        print(f"Wrote {path} from {len(ids):,} tokens. Use its folder as kv_scale_dir, with kv_cache_dtype int8.")

@@ -1,0 +1,98 @@
+"""The ops that read a weight matrix, for a quantized one. It comes as four arguments: codes, scales, zeros and form.
+
+These portable forms widen a matrix for the time of its product. A tuned one may round the activations too.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..configs.precision import Quantization
+from ..quantization.matrix import Quantized, dequantize
+from ..quantization.scheme import Scheme
+from .experts import pick, run_experts
+from .library import op
+from .linear import rows_of
+
+_KINDS = get_args(Quantization)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def flatten(*arguments: Any) -> list[Any]:
+    """As the ops take them."""
+    flat = []
+    for own in arguments:
+        flat += [own.codes, own.scales, own.zeros, _form(own)] if isinstance(own, Quantized) else [own]
+    return flat
+
+
+def _form(matrix: Quantized[Tensor]) -> int:
+    """The scheme and the dtype as one number, which the CPU's codes.h reads too."""
+    scheme = matrix.scheme
+    flags = scheme.has_zeros << 2 | scheme.wide_scales << 3 | _DTYPES.index(matrix.dtype) << 4
+    return _KINDS.index(scheme.kind) | flags | scheme.group << 8
+
+
+def _matrix(codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, depth: int) -> Quantized[Tensor]:
+    scheme = Scheme(_KINDS[form & 3], form >> 8, bool(form & 4), bool(form & 8))
+    return Quantized(scheme, depth, codes, scales, zeros, dtype=_DTYPES[form >> 4 & 3])
+
+
+def _widen(matrix: Quantized[Tensor], select: Callable[[Tensor], Tensor] = lambda part: part) -> Tensor:
+    return dequantize(matrix.map(select)).to(matrix.dtype)
+
+
+def _product(x: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int) -> Tensor:
+    weight = _widen(_matrix(codes, scales, zeros, form, x.shape[1]))
+    return functional.linear(x.to(weight.dtype), weight).float()
+
+
+@op(rows_of)
+def embed_codes(
+    tokens: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, vocabulary: int, width: int
+) -> Tensor:
+    return dequantize(
+        _matrix(codes, scales, zeros, form, width).map(lambda part: part.index_select(0, tokens))
+    ).contiguous()
+
+
+@op(rows_of)
+def project_codes(
+    x: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, columns: int
+) -> Tensor:
+    return _product(x, codes, scales, zeros, form)
+
+
+@op(rows_of)
+def swiglu_codes(
+    x: Tensor,
+    gate: Tensor, gate_scales: Tensor | None, gate_zeros: Tensor | None, gate_form: int,
+    up: Tensor, up_scales: Tensor | None, up_zeros: Tensor | None, up_form: int,
+    columns: int,
+) -> Tensor:  # fmt: skip
+    gates = _product(x, gate, gate_scales, gate_zeros, gate_form)
+    return functional.silu(gates) * _product(x, up, up_scales, up_zeros, up_form)
+
+
+@op(lambda x, *_: torch.empty_like(x))
+def routed_codes(
+    x: Tensor, gates: Tensor,
+    gate: Tensor, gate_scales: Tensor | None, gate_zeros: Tensor | None, gate_form: int,
+    up: Tensor, up_scales: Tensor | None, up_zeros: Tensor | None, up_form: int,
+    down: Tensor, down_scales: Tensor | None, down_zeros: Tensor | None, down_form: int,
+    width: int, top_k: int, scales_input: int, capacity: Tensor | None, share: float,
+) -> Tensor:  # fmt: skip
+    stacks = (
+        _matrix(gate, gate_scales, gate_zeros, gate_form, x.shape[1]),
+        _matrix(up, up_scales, up_zeros, up_form, x.shape[1]),
+        _matrix(down, down_scales, down_zeros, down_form, width),
+    )
+
+    def matrices_of(expert: int | Tensor) -> list[Tensor]:
+        return [_widen(stack, partial(pick, expert=expert)) for stack in stacks]
+
+    return run_experts(x, gates, matrices_of, top_k, scales_input, capacity, share)

@@ -1,0 +1,113 @@
+"""What a quantized model is held to: transformers on the very weights that it has, and the noise of int8 arithmetic.
+
+A check against the unquantized weights would have to allow all that quantizing changes, which would hide most faults.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import DynamicCache
+
+from ..artifact.tensors import Tensors
+from ..errors import ValidationError
+from ..export.plan import Plan
+from ..export.tensors import CheckedTensors
+from ..modeling.layers.positions import Rope
+from ..modeling.layout import Origin
+from ..modeling.weights import Stored
+from ..quantization.matrix import Quantized, dequantize
+
+_ACTIVATION_BLOCK = 64  # the most that a kernel rounds with one scale
+_ROWS_AT_ONCE = 1024
+
+
+def rounds_to_int8(plan: Plan) -> bool:
+    """Whether a back end may round its activations or its KV so."""
+    return plan.config.kv_cache_dtype is not None or _has_integer_weights(plan)
+
+
+def _has_integer_weights(plan: Plan) -> bool:
+    return any(part.scheme and part.scheme.kind != "fp8" for part in plan.decoder.stored())
+
+
+class AsQuantized:
+    """A checkpoint's tensors with a model's quantized values put in, each of which must be a rounding of its own."""
+
+    def __init__(self, files: Tensors, origins: dict[Stored, Origin], model: Plan) -> None:
+        self.label, self.error, self.headers = files.label, files.error, files.headers
+        self._files, self._own, self._model = files, CheckedTensors(model), model.source.label
+        quantized = {part.name: part for part in model.decoder.stored() if part.scheme}
+        self._inside: dict[str, list[tuple[Stored, Origin]]] = {}
+        for part, origin in origins.items():
+            for name in origin.names if part.name in quantized else ():
+                self._inside.setdefault(name, []).append((quantized[part.name], origin))
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._inside:
+            return self._files.read(name)
+        whole = self._files.read(name).to(torch.float32, copy=True)
+        for part, origin in self._inside[name]:
+            matrix: Any = self._own.read(part)
+            for index, rows in enumerate(origin.cut(whole).split(_ROWS_AT_ONCE)):
+                own = matrix[index * _ROWS_AT_ONCE : (index + 1) * _ROWS_AT_ONCE]
+                if not ((values := dequantize(own)) - rows).abs_().le_(_most_error(own, rows)).all():
+                    raise ValidationError(
+                        f"{part.name} of {self._model} is further from {name} of {self.label} than rounding to "
+                        f"{matrix.scheme} explains."
+                    )
+                rows.copy_(values)
+        return whole
+
+
+def _most_error(matrix: Quantized[Tensor], exact: Tensor) -> Tensor:
+    """Half a step, and the error of having been bfloat16 before."""
+    assert matrix.scales is not None
+    steps = matrix.scales.float().abs().repeat_interleave(matrix.scheme.group, 1)[:, : matrix.depth]
+    share, of_a_scale = (0.07, 2**-9) if matrix.scheme.kind == "fp8" else (2**-7, 0.51)
+    return steps.mul_(of_a_scale).add_(exact.abs(), alpha=share).add_(2**-24)
+
+
+def activation_rounding(plan: Plan) -> Callable[[nn.Module], None]:
+    """For each module that has weights, but for a router."""
+
+    def before(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if not inputs or not inputs[0].is_floating_point():
+            return None
+        x, *others = inputs
+        blocks = functional.pad(x, (0, -x.shape[-1] % _ACTIVATION_BLOCK)).unflatten(-1, (-1, _ACTIVATION_BLOCK))
+        return _to_int8(blocks).flatten(-2)[..., : x.shape[-1]].contiguous(), *others
+
+    def prepare(module: nn.Module) -> None:
+        if is_rounded and any(weight.dim() > 1 for weight in module.parameters(recurse=False)):
+            module.register_forward_pre_hook(before)
+
+    is_rounded = _has_integer_weights(plan)
+    return prepare
+
+
+def kv_rounding(plan: Plan) -> Any:
+    """A cache for transformers that keeps nothing, and gives keys and values back as an int8 pool would. Or None."""
+    if plan.config.kv_cache_dtype is None:
+        return None
+    static: list[Any] = list(map(CheckedTensors(plan).read, parts)) if (parts := plan.decoder.calibrated) else []
+
+    class Rounding(DynamicCache):
+        def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+            if not static:
+                return _to_int8(keys), _to_int8(values)
+            of_keys, of_values = (own.view(-1, 1, keys.shape[-1]) for own in static[2 * layer : 2 * layer + 2])
+            rope = plan.decoder.blocks[layer].layer.attention.positions
+            if isinstance(rope, Rope) and rope.interleaved:  # our pool has the pairs as halves
+                paired = torch.stack(of_keys[..., : rope.size].chunk(2, -1), -1).flatten(-2)
+                of_keys = torch.cat((paired, of_keys[..., rope.size :]), -1)
+            return _to_int8(keys, of_keys), _to_int8(values, of_values)
+
+    return Rounding()
+
+
+def _to_int8(x: Tensor, scales: Tensor | None = None) -> Tensor:
+    scales = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127 if scales is None else scales
+    return (x / scales).round().clamp(-127, 127) * scales

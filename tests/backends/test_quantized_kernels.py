@@ -1,0 +1,154 @@
+"""The kernels for quantized weights against their portable forms, and those against the formats' definition."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import silu
+
+from optimum_ext import errors
+from optimum_ext.backends.cpu.packing import Packing
+from optimum_ext.ops import either
+from optimum_ext.ops.quantized import embed_codes, flatten, project_codes, routed_codes, swiglu_codes
+from optimum_ext.quantization.matrix import Quantized, from_codes
+from optimum_ext.quantization.scheme import Scheme
+from tests.backends.kernels import experts_by_definition, ints, random
+
+KINDS = ["int8", "int4", "fp8"]
+GROUPS = st.sampled_from([32, 32, 64, 128, 96, 1000, 1, 7, 16, 50])
+
+
+def any_codes(scheme, *shape):
+    """A matrix or a stack with codes from the whole range, and its values by the definition."""
+    generator, scheme = torch.Generator().manual_seed(sum(shape)), scheme.within(shape[-1])
+    groups = (*shape[:-1], -(-shape[-1] // scheme.group))
+    codes, zeros = (
+        torch.randint(2**scheme.bits, own, generator=generator, dtype=torch.uint8) for own in (shape, groups)
+    )
+    scales = (0.5 + torch.rand(groups, generator=generator)) * (-1.0) ** zeros / 2**scheme.bits
+    scales, zeros = scales if scheme.wide_scales else scales.bfloat16(), zeros if scheme.has_zeros else None
+    own = torch.arange(shape[-1]) // scheme.group
+    if scheme.kind == "fp8":
+        codes[codes % 128 == 127] = 0  # NaN
+        values = codes.view(torch.float8_e4m3fn).float()
+    else:
+        values = codes.float() - (2**scheme.bits / 2 if zeros is None else zeros[..., own].float())
+    return from_codes(scheme, codes, scales, zeros), values * scales[..., own].float()
+
+
+def packed(kernels, matrix):
+    if matrix.codes.dim() == 3:
+        each = [packed(kernels, matrix.map(lambda part, at=at: part[at])) for at in range(len(matrix.codes))]
+        return replace(each[0], codes=torch.stack([own.codes for own in each]))
+    packing = Packing(matrix.scheme, len(matrix.codes), matrix.depth, kernels.lanes)
+    packing.pack(matrix, codes := torch.empty(packing.shape, dtype=torch.uint8))
+    torch.testing.assert_close(packing.unpack(codes).parts, matrix.parts, atol=0, rtol=0)
+    return Quantized(matrix.scheme, matrix.depth, codes, dtype=matrix.dtype)
+
+
+def whole_numbers(rows, depth):
+    """Activations that rounding to int8 leaves as they are, with another scale for each 64."""
+    x = (40 * random(rows, depth)).round().clamp(-127, 127)
+    x[:, ::32] = 127 * (-1.0) ** torch.arange(rows)[:, None]
+    return x * 2.0 ** (-6 - (torch.arange(rows)[:, None] + torch.arange(depth) // 64) % 3)
+
+
+def assert_near(actual, expected, share):
+    torch.testing.assert_close(actual, expected, atol=share * expected.abs().max().item(), rtol=0)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=60)
+@given(
+    rows=st.integers(1, 13) | st.integers(1, 130),
+    columns=st.integers(1, 100),
+    depth=st.integers(1, 300),
+    group=GROUPS,
+    has_zeros=st.booleans(),
+    wide=st.booleans(),
+)
+@example(rows=3, columns=20, depth=576, group=128, has_zeros=True, wide=False)
+@example(rows=400, columns=20, depth=1500, group=64, has_zeros=False, wide=False)
+def test_linear_layers_follow_the_definition(kernels, kind, rows, columns, depth, group, has_zeros, wide):
+    both, (gate_values, up_values) = any_codes(
+        Scheme(kind, group, has_zeros and kind != "fp8", wide), 2, columns, depth
+    )
+    gate, up = (both.map(lambda part, at=at: part[at]) for at in range(2))
+    x, own_gate, own_up = whole_numbers(rows, depth), packed(kernels, gate), packed(kernels, up)
+    product, tokens = x @ gate_values.T, ints([columns - 1, 0, columns // 2])
+    for op, expected, portable, tuned in (
+        (project_codes, product, (x, gate, columns), (x, own_gate, columns)),
+        (swiglu_codes, silu(product) * (x @ up_values.T), (x, gate, up, columns), (x, own_gate, own_up, columns)),
+        (embed_codes, gate_values[tokens], (tokens, gate, columns, depth), (tokens, own_gate, columns, depth)),
+    ):
+        assert_near(op(*flatten(*portable)), expected, 2e-5)
+        assert_near(kernels.call(op, *flatten(*tuned)), expected, 2e-5)
+    narrow = flatten(x, replace(own_gate, dtype=torch.bfloat16), columns)  # a weight may then be rounded to that
+    assert ((kernels.call(project_codes, *narrow) - product).abs() <= 2**-8 * (x.abs() @ gate_values.abs().T)).all()
+
+
+@pytest.mark.parametrize("scheme", [Scheme("int8", 64), Scheme("int8", 32), Scheme("int4", 64, True)], ids=repr)
+def test_the_largest_codes_and_activations_overflow_nothing(kernels, scheme):
+    top, x = 2**scheme.bits - 1, torch.tensor([[1.0], [-1.0]]).repeat(1, 128)
+    codes, groups = torch.tensor([[top], [0]], dtype=torch.uint8).repeat(1, 128), 128 // scheme.group
+    zeros = top - codes[:, :groups] if scheme.has_zeros else None
+    matrix = packed(kernels, from_codes(scheme, codes, torch.ones(2, groups).bfloat16(), zeros))
+    values = torch.tensor([15.0, -15.0] if scheme.has_zeros else [127.0, -128.0])
+    assert_near(kernels.call(project_codes, *flatten(x, matrix, 2)), 128 * x[:, :1] * values, 1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_outlier_coarsens_only_its_own_block_and_nan_reaches_the_result(kernels, kind):
+    (matrix, values), x = any_codes(Scheme.ours(kind, None, 256), 30, 256), random(4, 256)
+    x[0, 5], x[1], x[2, 200], x[3, 9] = 1000, 0, torch.nan, torch.inf
+    steps = x[0].abs().view(-1, 64).amax(1).repeat_interleave(64) / 127
+    result = kernels.call(project_codes, *flatten(x, packed(kernels, matrix), 30))
+    assert ((result[0] - values @ x[0]).abs() <= values.abs() @ steps / 2).all()
+    assert (result[1].count_nonzero(), result[2:].isfinite().any()) == (0, False)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=30)
+@given(
+    tokens=st.sampled_from([1, 1, 2, 13, 70]),
+    count=st.integers(1, 6),
+    hidden=st.integers(8, 150),
+    width=st.integers(8, 100),
+    groups=st.tuples(GROUPS, GROUPS),
+    scales_input=st.integers(0, 1),
+)
+@example(tokens=500, count=2, hidden=1500, width=40, groups=(32, 32), scales_input=0)
+def test_experts_follow_their_definition(kernels, kind, tokens, count, hidden, width, groups, scales_input):
+    first, second = (Scheme(kind, group, kind == "int4") for group in groups)
+    (both, values), (down, down_values) = (
+        any_codes(first, 2, count, width, hidden),
+        any_codes(second, count, hidden, width),
+    )
+    stacks = [both.map(lambda part: part[0]), both.map(lambda part: part[1]), down]
+    x, gates = whole_numbers(tokens, hidden), (random(tokens, count) + 0.2).clamp(min=0)
+    rest = (width, max(1, int((gates != 0).sum(1).max())), scales_input, None, 1.0)
+    expected = experts_by_definition(x, gates, *values, down_values, scales_input)
+    assert_near(either.routed_experts(x, gates, *stacks, *rest), expected, 2e-5)
+    tuned = kernels.call(routed_codes, *flatten(x, gates, *(packed(kernels, stack) for stack in stacks), *rest))
+    # Rounding to int8 moves each inner activation by at most half a step of its largest.
+    inner = silu(x @ values[0].mT * (gates.T[:, :, None] if scales_input else 1)) * (x @ values[1].mT)
+    moved = (inner.abs().amax(2) * gates.T).T @ down_values.abs().sum(2) / 254
+    assert ((tuned - expected).abs() <= moved * (kind != "fp8") + 2e-5 * expected.abs().max()).all()
+
+
+def test_a_matrix_of_another_size_or_form_is_an_error_not_a_crash(kernels):
+    x, codes, _, _, form = flatten(random(2, 64), packed(kernels, any_codes(Scheme("int4", 32), 20, 64)[0]))
+    for call, message in (
+        ((project_codes, x, codes, None, None, form, 200), "weight has the wrong shape"),
+        ((project_codes, x, codes, None, None, form ^ 1, 20), "weight has the wrong shape"),
+        ((project_codes, x, codes, None, None, form % 256, 20), "form is not valid"),
+        ((project_codes, x, codes.float(), None, None, form, 20), "weight has the wrong dtype"),
+        ((swiglu_codes, x, codes, None, None, form, codes, None, None, form ^ 1, 20), "up has another form"),
+        ((embed_codes, ints([20]), codes, None, None, form, 20, 64), "a token is out of range"),
+    ):
+        with pytest.raises(errors.StepError, match=message):
+            kernels.call(*call)
