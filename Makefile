@@ -55,8 +55,16 @@ format: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --format int8
+	$(BIN)/python -m benchmarks --format int4
+	$(BIN)/python -m benchmarks --format fp8
+	$(BIN)/python -m benchmarks.long
+	$(BIN)/python -m benchmarks.long --format int8
+	$(BIN)/python -m benchmarks.kv
 	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks.footprint.quantized
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.parallel
 	$(BIN)/python -m benchmarks --model granite-moe --no-kl
+	$(BIN)/python -m benchmarks --model granite-moe --format int4 --no-kl
 	$(BIN)/python -m benchmarks.footprint --model granite-moe

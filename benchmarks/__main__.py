@@ -3,25 +3,33 @@
 import argparse
 
 from benchmarks.formats import BF16, FORMATS, LIMITS, OURS
+from benchmarks.method import add_rounds_option
 from benchmarks.models import MODELS, add_model_option
 from benchmarks.peers import add_cache_option
 from benchmarks.report import as_json, as_markdown
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [LIMITS, *BF16.settings]
+    names = [LIMITS, OURS, *BF16.peers]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add_model_option(parser)
     parser.add_argument("--format", choices=FORMATS, default=BF16.name, help="of the weights (default: %(default)s)")
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help="measure only these of: %(choices)s")
     parser.add_argument("--no-kl", action="store_true", help="measure speed alone, which is quicker")
     parser.add_argument("--json", action="store_true", help="print one JSON value instead of the table")
+    add_rounds_option(parser)
     add_cache_option(parser)
     arguments = parser.parse_args()
-    offered = [LIMITS, OURS, *MODELS[arguments.model].peers]
+    model = MODELS[arguments.model]
+    if arguments.format not in model.targets:
+        parser.error(f"{model.name} is not measured in {arguments.format}. Choose from {', '.join(model.targets)}.")
+    offered = [LIMITS, *FORMATS[arguments.format].settings(model)]
     arguments.only = arguments.only or offered
     if others := [name for name in arguments.only if name not in offered]:
-        parser.error(f"{arguments.model} is not measured with {', '.join(others)}. Choose from {', '.join(offered)}.")
+        parser.error(
+            f"{model.name} in {arguments.format} is not measured with {', '.join(others)}. "
+            f"Choose from {', '.join(offered)}."
+        )
     return arguments
 
 
@@ -31,7 +39,9 @@ def main() -> None:
     from benchmarks.suite import run_suite
 
     model, weight_format = MODELS[arguments.model], FORMATS[arguments.format]
-    results = run_suite(model, weight_format, arguments.only, arguments.cache_dir, with_kl=not arguments.no_kl)
+    results = run_suite(
+        model, weight_format, arguments.only, arguments.cache_dir, arguments.rounds, with_kl=not arguments.no_kl
+    )
     print(as_json(results) if arguments.json else as_markdown(results))
 
 

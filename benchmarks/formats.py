@@ -1,32 +1,70 @@
 """For each weight format: its size, and the settings in which each engine is tried."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from benchmarks.job import Setting
+from benchmarks.models import Model
 
 OURS = "optimum-ext"
 LIMITS = "limits"
+
+# With a bfloat16 scale for 64 weights in int8, and for 32 in int4, which has a byte of zero point too.
+# fp8 has one scale a row, which is too little to count.
+BITS_A_WEIGHT = {None: 16, "int8": 8 + 16 / 64, "int4": 4 + 24 / 32, "fp8": 8}
+FLOAT_INSTRUCTIONS = ("fp32_fma", "avx512_bf16", "amx_bf16")
+ALL_INSTRUCTIONS = (*FLOAT_INSTRUCTIONS, "maddubs", "avx_vnni", "avx512_vnni", "amx_int8")
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    bytes_a_weight: int
     instructions: tuple[str, ...]
-    # Which setting wins differs by CPU and by workload, so a peer runs in all of them.
-    settings: dict[str, list[Setting]]
+    quantization: Setting
+    # Which setting wins differs by CPU and by workload, so a peer runs in all of them. The first gives its KL.
+    peers: dict[str, list[Setting]]
+    quantization_with_experts: Setting = field(default_factory=dict)
+
+    def ours(self, model: Model) -> Setting:
+        with_experts = self.quantization_with_experts if model.expert_parameters else {}
+        return {"torch_dtype": "bfloat16", **self.quantization, **with_experts}
+
+    def settings(self, model: Model) -> dict[str, list[Setting]]:
+        return {OURS: [self.ours(model)]} | {name: own for name, own in self.peers.items() if name in model.peers}
+
+    def bytes_read(self, model: Model, rows: int) -> float:
+        """Of our weights, by one decode step. Norms and routers, under 1% of it, count as the dense layers do."""
+        setting = self.ours(model)
+        dense = setting.get("quantization")
+        parts = (
+            (model.parameters - model.head_parameters - model.expert_parameters, dense),
+            (model.head_parameters, "int8" if dense == "int4" else dense),
+            (model.expert_parameters_read(rows), setting.get("expert_quantization", dense)),
+        )
+        return sum(parameters * BITS_A_WEIGHT[kind] for parameters, kind in parts) / 8
+
+
+def openvino_and_llama_cpp(openvino: str, *ggufs: str) -> dict[str, list[Setting]]:
+    return {
+        "openvino": [{"weights": openvino, "attention": attention} for attention in ("sdpa", "paged")],
+        "llama.cpp": [{"weights": weights, "flash": flash} for weights in ggufs for flash in ("on", "off")],
+    }
 
 
 BF16 = Format(
     name="bf16",
-    bytes_a_weight=2,
-    instructions=("fp32_fma", "avx512_bf16", "amx_bf16"),
-    settings={
-        OURS: [{"torch_dtype": "bfloat16"}],
-        "openvino": [{"weights": "fp16", "attention": attention} for attention in ("paged", "sdpa")],
-        "llama.cpp": [{"weights": weights, "flash": flash} for weights in ("f16", "bf16") for flash in ("on", "off")],
-        "transformers": [{"dtype": "float32"}, {"dtype": "bfloat16"}],
-    },
+    instructions=FLOAT_INSTRUCTIONS,
+    quantization={},
+    peers=openvino_and_llama_cpp("fp16", "bf16", "f16")
+    | {"transformers": [{"dtype": "bfloat16"}, {"dtype": "float32"}]},
 )
+INT8 = Format("int8", ALL_INSTRUCTIONS, {"quantization": "int8"}, openvino_and_llama_cpp("int8", "Q8_0"))
+INT4 = Format(
+    name="int4",
+    instructions=ALL_INSTRUCTIONS,
+    quantization={"quantization": "int4"},
+    peers=openvino_and_llama_cpp("int4", "Q4_0"),
+    quantization_with_experts={"quantization": "int8", "expert_quantization": "int4"},
+)
+FP8 = Format("fp8", FLOAT_INSTRUCTIONS, {"quantization": "fp8"}, peers={})
 
-FORMATS = {BF16.name: BF16}
+FORMATS = {each.name: each for each in (BF16, INT8, INT4, FP8)}

@@ -6,12 +6,13 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from benchmarks.method import Rows, Seconds
+from benchmarks.method import Rows
 from benchmarks.processes import run
 
 Setting = dict[str, Any]
+Workloads = Literal["short", "long", "none"]
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,14 @@ class Job:
     setting: Setting
     cache: Path
     threads: int
+    workloads: Workloads
     pieces: Rows | None
     logits_file: Path
 
 
 @dataclass(frozen=True)
 class Outcome:
-    seconds: Seconds
+    seconds: tuple[float, ...]  # `Seconds`, `LongSeconds` or empty, by the job's workloads
     version: str
 
 

@@ -2,7 +2,8 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 BATCH_SIZE = 16
@@ -15,6 +16,10 @@ DECODE_STEPS = NEW_TOKENS - 1
 # Engines take turns, one timed run a round: a shared host's speed drifts by more than they differ.
 ROUNDS = 3
 WARM_UP_TOKENS = 8
+
+LONG_PROMPT_TOKENS = 4096
+LONG_SEQUENCE_LENGTH = LONG_PROMPT_TOKENS + NEW_TOKENS
+LONG_WARM_UP_TOKENS = 128
 
 PIECES = 4
 PIECE_TOKENS = 512
@@ -42,7 +47,28 @@ class Seconds(NamedTuple):
     batch_16_last: float
 
 
-def best_speeds(rounds: Iterable[Seconds]) -> Speeds:
+class LongSeconds(NamedTuple):
+    """Both from one run: to the first token, and from there to the last."""
+
+    prefill: float
+    decode: float
+
+
+class LongSpeeds(NamedTuple):
+    prefill: float
+    decode: float
+
+
+def add_rounds_option(parser: ArgumentParser) -> None:
+    def count(text: str) -> int:
+        if int(text) < 1:
+            raise ArgumentTypeError(f"needs at least 1, but got {text}")
+        return int(text)
+
+    parser.add_argument("--rounds", type=count, default=ROUNDS, help="of which the best counts (default: %(default)s)")
+
+
+def best_speeds(rounds: Iterable[Sequence[float]]) -> Speeds:
     # The best of each term, not the best difference, which would reward a disturbed first token.
     best = Seconds(*map(min, zip(*rounds, strict=True)))
     return Speeds(
@@ -67,6 +93,17 @@ def time_workloads(generate: Generate, tokens: range) -> Seconds:
 
     seconds(1, PREFILL_TOKENS, 1)  # warms up
     return Seconds(seconds(1, PREFILL_TOKENS, 1), *decode(1), *decode(BATCH_SIZE))
+
+
+def best_long_speeds(rounds: Iterable[Sequence[float]]) -> LongSpeeds:
+    best = LongSeconds(*map(min, zip(*rounds, strict=True)))
+    return LongSpeeds(LONG_PROMPT_TOKENS / best.prefill, DECODE_STEPS / best.decode)
+
+
+def time_long_context(generate: Callable[[Rows, int], LongSeconds], tokens: range) -> LongSeconds:
+    """Here `generate` times itself, as the difference of two long runs would be mostly their prompts' noise."""
+    generate([random.choices(tokens, k=LONG_WARM_UP_TOKENS)], WARM_UP_TOKENS)
+    return generate([random.choices(tokens, k=LONG_PROMPT_TOKENS)], NEW_TOKENS)
 
 
 def check_new_tokens(produced: Iterable[int], wanted: int) -> None:

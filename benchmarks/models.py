@@ -21,6 +21,7 @@ class Model:
     architecture: str
     ordinary_tokens: range  # the vocabulary without its special tokens
     parameters: int
+    head_parameters: int  # which the embedding shares
     # Two operations a weight used. Prefill applies the head to its last token only, decode to every token.
     prefill_operations: float
     decode_operations: float
@@ -30,9 +31,9 @@ class Model:
     expert_parameters: int = 0
     share_of_experts_a_token: float = 1.0
 
-    def parameters_read(self, rows: int) -> float:
+    def expert_parameters_read(self, rows: int) -> float:
         """By one decode step, on average, if each row picks its experts evenly and independently of the others."""
-        return self.parameters - self.expert_parameters * (1 - self.share_of_experts_a_token) ** rows
+        return self.expert_parameters * (1 - (1 - self.share_of_experts_a_token) ** rows)
 
     def checkpoint(self) -> Path:
         return Path(snapshot_download(self.id, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
@@ -44,11 +45,17 @@ SMOLLM2 = Model(
     architecture="LlamaForCausalLM",
     ordinary_tokens=range(17, 49_152),
     parameters=361_821_120,
+    head_parameters=49_152 * 960,
     prefill_operations=0.63e9,
     decode_operations=0.72e9,
     kv_values_a_token=32 * 2 * 5 * 64,  # layers, keys and values, heads, head size
     peers=("openvino", "llama.cpp", "transformers"),
-    targets={"bf16": Targets({"prefill": 1.2, "decode": 1.3, "batch_16": 1.5}, max_share_of_limit=0.85, max_kl=0.002)},
+    targets={
+        "bf16": Targets({"prefill": 1.2, "decode": 1.3, "batch_16": 1.5}, max_share_of_limit=0.85, max_kl=0.002),
+        "int8": Targets({"prefill": 1.6, "decode": 1.5, "batch_16": 1.8}, max_share_of_limit=0.85, max_kl=0.006),
+        "int4": Targets({"prefill": 1.5, "decode": 1.3, "batch_16": 1.5}, max_share_of_limit=0.85, max_kl=0.12),
+        "fp8": Targets({}),
+    },
 )
 
 GRANITE_MOE = Model(
@@ -57,11 +64,12 @@ GRANITE_MOE = Model(
     architecture="GraniteMoeForCausalLM",
     ordinary_tokens=range(19, 49_152),
     parameters=1_334_628_352,
+    head_parameters=49_155 * 1024,
     prefill_operations=0.757e9,
     decode_operations=0.857e9,
     kv_values_a_token=24 * 2 * 8 * 64,
     peers=("llama.cpp", "transformers"),
-    targets={"bf16": Targets({"prefill": 1.5, "decode": 1.3})},
+    targets={"bf16": Targets({"prefill": 1.5, "decode": 1.3}), "int4": Targets({"prefill": 2.0, "decode": 1.0})},
     expert_parameters=24 * 32 * 3 * 1024 * 512,  # layers, experts, matrices, hidden size, an expert's width
     share_of_experts_a_token=8 / 32,
 )

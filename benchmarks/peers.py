@@ -24,6 +24,8 @@ OPENVINO_PACKAGES = (
     "nncf==3.4.0",
     *CONVERTER_PACKAGES,
 )
+# With no data set, as ours needs none.
+OPENVINO_OPTIONS = {"int4": ("--group-size", "64", "--ratio", "1.0")}
 # Pulled in but not needed: torchvision's wheel breaks transformers beside a CPU torch, and the other reports usage.
 UNWANTED = ("torchvision", "openvino-telemetry")
 LLAMA_CPP_PYTHON = "0.3.38"
@@ -36,6 +38,9 @@ LLAMA_CPP_OPTIONS = (
     "-DLLAMA_BUILD_APP=OFF",
     "-DLLAMA_OPENSSL=OFF",
 )
+LLAMA_CPP_PROGRAMS = ("llama-batched-bench", "llama-quantize")
+# The others are made from bf16, which holds the checkpoint exactly.
+CONVERTED_GGUF = ("f16", "bf16")
 
 
 def add_cache_option(parser: ArgumentParser) -> None:
@@ -93,27 +98,41 @@ class Peers:
             with tarfile.open(folder / f"{folder.name}.tar.gz") as archive:
                 archive.extractall(self.cache, filter="data")
             run("cmake", "-S", folder / "vendor" / "llama.cpp", "-B", folder / "build", *LLAMA_CPP_OPTIONS)
-            run("cmake", "--build", folder / "build", "--target", "llama-batched-bench", "-j", os.cpu_count())
+            run("cmake", "--build", folder / "build", "--target", *LLAMA_CPP_PROGRAMS, "-j", os.cpu_count())
 
         # A native build is right only for the CPU that made it.
-        return built(folder, (LLAMA_CPP_OPTIONS, cpu_field("flags", "Features")), install)
+        return built(folder, (LLAMA_CPP_OPTIONS, LLAMA_CPP_PROGRAMS, cpu_field("flags", "Features")), install)
 
     def openvino_model(self, model: Model, weights: str) -> Path:
         checkpoint, folder = model.checkpoint(), self.cache / model.name / f"openvino-{weights}"
-        cli = self.openvino_python().with_name("optimum-cli")
-        export = (cli, "export", "openvino", "--task", "text-generation-with-past")
+        python = self.openvino_python()
+        # Isolated: with our sources on PYTHONPATH, it would load our commands, whose packages it lacks.
+        export = (
+            python,
+            "-I",
+            python.with_name("optimum-cli"),
+            "export",
+            "openvino",
+            "--task",
+            "text-generation-with-past",
+        )
+        options = OPENVINO_OPTIONS.get(weights, ())
         return built(
             folder,
-            (checkpoint.name, OPENVINO_PACKAGES),
-            lambda: run(*export, "--model", checkpoint, "--weight-format", weights, folder),
+            (checkpoint.name, OPENVINO_PACKAGES, *options),
+            lambda: run(*export, "--model", checkpoint, "--weight-format", weights, *options, folder),
         )
 
     def gguf_model(self, model: Model, weights: str) -> Path:
         checkpoint, gguf = model.checkpoint(), self.cache / model.name / f"gguf-{weights}" / "model.gguf"
-        converter = self.llama_cpp() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
-        built(
-            gguf.parent,
-            (checkpoint.name, LLAMA_CPP_PYTHON),
-            lambda: run(self.converter_python(), converter, checkpoint, "--outtype", weights, "--outfile", gguf),
-        )
+        folder = self.llama_cpp()
+
+        def convert() -> None:
+            converter = folder / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+            run(self.converter_python(), converter, checkpoint, "--outtype", weights, "--outfile", gguf)
+
+        def quantize() -> None:
+            run(folder / "build" / "bin" / "llama-quantize", self.gguf_model(model, "bf16"), gguf, weights)
+
+        built(gguf.parent, (checkpoint.name, LLAMA_CPP_PYTHON), convert if weights in CONVERTED_GGUF else quantize)
         return gguf

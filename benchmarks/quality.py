@@ -1,5 +1,6 @@
 """Mean KL divergence of an engine's predictions from those of float32 transformers."""
 
+from importlib.metadata import version
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -7,19 +8,27 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.method import PIECE_TOKENS, PIECES, SCORED_TOKENS, Rows
+from benchmarks.models import Model
+from benchmarks.peers import built
 
 
 class Reference:
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, model: Model, cache: Path) -> None:
+        checkpoint, file = model.checkpoint(), cache / model.name / "reference" / "log_probs.pt"
         text = "\n".join(topics[name] for name in sorted(topics))
         tokenizer = AutoTokenizer.from_pretrained(checkpoint)
         ids = tokenizer(text, add_special_tokens=False, truncation=True, max_length=PIECES * PIECE_TOKENS).input_ids
         pieces = torch.tensor(ids).view(PIECES, PIECE_TOKENS)
-        model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-        with torch.inference_mode():
-            logits = model(pieces[:, :-1], logits_to_keep=SCORED_TOKENS, use_cache=False).logits
         self.pieces: Rows = pieces.tolist()
-        self.log_probs = logits.log_softmax(-1)
+
+        @torch.inference_mode()
+        def compute() -> None:
+            exact = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+            logits = exact(pieces[:, :-1], logits_to_keep=SCORED_TOKENS, use_cache=False).logits
+            torch.save(logits.log_softmax(-1), file)
+
+        built(file.parent, (checkpoint.name, version("transformers"), self.pieces, SCORED_TOKENS), compute)
+        self.log_probs = torch.load(file)
 
     def divergence(self, logits_file: Path) -> float:
         """In nats a token. The file holds raw float32, `[pieces, scored tokens, vocab]`."""

@@ -39,6 +39,8 @@ def table(results: Results) -> list[str]:
         lines.append(target_row(results.targets, results.target))
     if results.ratio:
         lines.append(row(f"{OURS} / fastest peer", *(f"{ratio:.2f}" for ratio in results.ratio), ""))
+    if results.share_of_limit:
+        lines.append(row(f"{OURS} / limit", *(f"{share:.0%}" for share in results.share_of_limit), ""))
     if results.met:
         words = {name: "yes" if met else "no" for name, met in results.met.items()}
         lines.append(row("target met", *(words.get(name, "") for name in (*Speeds._fields, "kl"))))
@@ -49,7 +51,8 @@ def as_markdown(results: Results) -> str:
     notes = [f"- {results.model.id} in {results.weight_format.name}, on {results.threads} cores of {results.cpu}."]
     if limits := results.limits:
         notes.append(
-            f"- Memory reads at {limits.bytes_per_second / 1e9:.1f} GB/s. The best dot product, {limits.instruction}, "
+            f"- Memory reads at {limits.bytes_per_second / 1e9:.1f} GB/s, and a decode step reads "
+            f"{limits.bytes_a_step / 1e6:,.0f} MB of our weights. The best dot product, {limits.instruction}, "
             f"does {limits.operations_per_second / 1e9:,.0f} G operations/s."
         )
     versions = {each.engine: each.version for each in results.measurements}
@@ -68,5 +71,6 @@ def plain(value: Any) -> Any:
 
 
 def as_json(results: Results) -> str:
-    derived = {name: plain(getattr(results, name)) for name in ("fastest_peer", "targets", "target", "ratio", "met")}
+    names = ("fastest_peer", "targets", "target", "ratio", "share_of_limit", "met")
+    derived = {name: plain(getattr(results, name)) for name in names}
     return json.dumps({**plain(results), "model": results.model.id, **derived}, indent=2)

@@ -65,6 +65,12 @@ class Results:
         return Speeds(*(ours / peer for ours, peer in zip(self.ours.speeds, self.fastest_peer, strict=True)))
 
     @property
+    def share_of_limit(self) -> Speeds | None:
+        if not (self.ours and self.limits):
+            return None
+        return Speeds(*(ours / limit for ours, limit in zip(self.ours.speeds, self.limits.speeds, strict=True)))
+
+    @property
     def met(self) -> dict[str, bool]:
         verdicts = {}
         if self.ours and self.target:

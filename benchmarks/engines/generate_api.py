@@ -1,12 +1,13 @@
 """Measures any model that has transformers' `generate`."""
 
+import time
 from typing import Any
 
 import torch
 from transformers import LogitsProcessorList
 
 from benchmarks.job import Job
-from benchmarks.method import SCORED_TOKENS, Rows, Seconds, check_new_tokens, time_workloads
+from benchmarks.method import SCORED_TOKENS, LongSeconds, Rows, check_new_tokens, time_long_context, time_workloads
 
 
 def greedy(model: Any, prompts: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -33,12 +34,35 @@ def forced_logits(model: Any, pieces: torch.Tensor) -> torch.Tensor:
     return torch.stack(steps[-SCORED_TOKENS:], dim=1)
 
 
-def measure_model(model: Any, job: Job) -> Seconds:
-    def generate(prompts: Rows, new_tokens: int) -> None:
-        output = greedy(model, torch.tensor(prompts), max_new_tokens=new_tokens, min_new_tokens=new_tokens)
+class Stopwatch:
+    """A streamer, which is given the prompt and then each new token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def measure_model(model: Any, job: Job) -> tuple[float, ...]:
+    def generate(prompts: Rows, new_tokens: int, **options: Any) -> None:
+        output = greedy(model, torch.tensor(prompts), max_new_tokens=new_tokens, min_new_tokens=new_tokens, **options)
         check_new_tokens([output.shape[1] - len(prompts[0])], new_tokens)
 
-    seconds = time_workloads(generate, job.ordinary_tokens)
+    def generate_timed(prompts: Rows, new_tokens: int) -> LongSeconds:
+        stopwatch, start = Stopwatch(), time.perf_counter()
+        generate(prompts, new_tokens, streamer=stopwatch)
+        _, first, *_, last = stopwatch.times
+        return LongSeconds(first - start, last - first)
+
+    seconds: tuple[float, ...] = ()
+    if job.workloads == "short":
+        seconds = time_workloads(generate, job.ordinary_tokens)
+    elif job.workloads == "long":
+        seconds = time_long_context(generate_timed, job.ordinary_tokens)
     if job.pieces:
         forced_logits(model, torch.tensor(job.pieces)).numpy().tofile(job.logits_file)
     return seconds

@@ -2,36 +2,46 @@
 
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import openvino
 import openvino_genai
 
+from benchmarks import method
 from benchmarks.job import Job, Outcome, serve
-from benchmarks.method import BATCH_SIZE, PREFILL_TOKENS, SCORED_TOKENS, Rows, Seconds, check_new_tokens, time_workloads
 
 
-def attention_properties(attention: str) -> dict[str, object]:
+def attention_properties(attention: str, prompt_tokens: int) -> dict[str, object]:
     if attention == "sdpa":
         return {"ATTENTION_BACKEND": "SDPA"}
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.enable_prefix_caching = False
-    scheduler.max_num_seqs = BATCH_SIZE
+    scheduler.max_num_seqs = method.BATCH_SIZE
     # The default would cut the prompt into chunks.
-    scheduler.max_num_batched_tokens = PREFILL_TOKENS
+    scheduler.max_num_batched_tokens = prompt_tokens
     return {"scheduler_config": scheduler}
 
 
-def pipeline_seconds(job: Job) -> Seconds:
-    pipeline = openvino_genai.LLMPipeline(job.model, "CPU", **attention_properties(job.setting["attention"]))
+def pipeline_seconds(job: Job) -> tuple[float, ...]:
+    prompt_tokens = method.LONG_PROMPT_TOKENS if job.workloads == "long" else method.PREFILL_TOKENS
+    properties = attention_properties(job.setting["attention"], prompt_tokens)
+    pipeline = openvino_genai.LLMPipeline(job.model, "CPU", **properties)
 
-    def generate(prompts: Rows, new_tokens: int) -> None:
+    def generate(prompts: method.Rows, new_tokens: int) -> Any:
         ids = np.array(prompts, dtype=np.int64)
         inputs = openvino_genai.TokenizedInputs(openvino.Tensor(ids), openvino.Tensor(np.ones_like(ids)))
         output = pipeline.generate(inputs, max_new_tokens=new_tokens, min_new_tokens=new_tokens, do_sample=False)
-        check_new_tokens(map(len, output.tokens), new_tokens)
+        method.check_new_tokens(map(len, output.tokens), new_tokens)
+        return output
 
-    return time_workloads(generate, job.ordinary_tokens)
+    def generate_timed(prompts: method.Rows, new_tokens: int) -> method.LongSeconds:
+        metrics = generate(prompts, new_tokens).perf_metrics  # in milliseconds
+        return method.LongSeconds(metrics.get_ttft().mean / 1e3, metrics.get_tpot().mean / 1e3 * (new_tokens - 1))
+
+    if job.workloads == "long":
+        return method.time_long_context(generate_timed, job.ordinary_tokens)
+    return method.time_workloads(generate, job.ordinary_tokens)
 
 
 def forced_logits(model: Path, pieces: np.ndarray) -> np.ndarray:
@@ -47,11 +57,11 @@ def forced_logits(model: Path, pieces: np.ndarray) -> np.ndarray:
             "beam_idx": np.arange(rows, dtype=np.int32),
         }
         steps.append(request.infer(inputs)["logits"])
-    return np.concatenate(steps[-SCORED_TOKENS:], axis=1, dtype=np.float32)
+    return np.concatenate(steps[-method.SCORED_TOKENS :], axis=1, dtype=np.float32)
 
 
 def measure(job: Job) -> Outcome:
-    seconds = pipeline_seconds(job)
+    seconds = () if job.workloads == "none" else pipeline_seconds(job)
     # GenAI gives no logits. The plain runtime does, but it runs only the SDPA form of the model.
     if job.pieces and job.setting["attention"] == "sdpa":
         forced_logits(Path(job.model), np.array(job.pieces, dtype=np.int64)).tofile(job.logits_file)

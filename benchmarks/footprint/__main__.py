@@ -1,40 +1,21 @@
 """Measures export time, start-up time and memory beside their bounds, and prints a table."""
 
 import argparse
-import json
 import os
 import shutil
-import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import load_file, save_file
 
 from benchmarks.cpu import cpu_model
-from benchmarks.formats import BF16
+from benchmarks.footprint.commands import BATCH_SIZE, export, probe
 from benchmarks.method import NEW_TOKENS, PROMPT_TOKENS, SEQUENCE_LENGTH
 from benchmarks.models import MODELS, SMOLLM2, Model, add_model_option
-from benchmarks.processes import progress, run
 from benchmarks.report import row
 
-BATCH_SIZE, PAGE_SIZE = 4, 32
+PAGE_SIZE, BF16_BYTES = 32, 2
 PROMPT_LENGTHS = (1024, 2048, 4096)
-
-
-def probe(name: str, model: Model, *arguments: object) -> Any:
-    progress(f"probing {name}")
-    return json.loads(run(sys.executable, "-m", "benchmarks.footprint.probes", name, model.name, *arguments))
-
-
-def export(checkpoint: Path, artifact: Path) -> tuple[float, int]:
-    """The whole command's seconds, and how many things it compiled."""
-    progress(f"exporting {artifact.name}")
-    flags = ("--batch_size", BATCH_SIZE, "--sequence_length", SEQUENCE_LENGTH, "--json")
-    started = time.perf_counter()
-    report = json.loads(run(sys.executable, "-m", "optimum_ext", "export", "-m", checkpoint, *flags, artifact))
-    return time.perf_counter() - started, len(report["compiled"])
 
 
 def fine_tune(checkpoint: Path, folder: Path) -> Path:
@@ -46,13 +27,13 @@ def fine_tune(checkpoint: Path, folder: Path) -> Path:
 
 def memory_bound(model: Model) -> float:
     kv_values = BATCH_SIZE * (PROMPT_TOKENS + NEW_TOKENS) * model.kv_values_a_token
-    return (1.2 * model.parameters + kv_values) * BF16.bytes_a_weight + 700e6
+    return (1.2 * model.parameters + kv_values) * BF16_BYTES + 700e6
 
 
 def measure(model: Model, folder: Path) -> list[tuple[str, ...]]:
     os.environ["OPTIMUM_EXT_CACHE"] = str(folder / "cache")
     checkpoint, artifact = model.checkpoint(), folder / "first"
-    first_seconds, first_built = export(checkpoint, artifact)
+    first_seconds, first_built, _ = export(checkpoint, artifact)
     ours = probe("start", model, "optimum-ext", artifact, BATCH_SIZE)
     peer = probe("start", model, "transformers", checkpoint, BATCH_SIZE)
 
@@ -67,7 +48,7 @@ def measure(model: Model, folder: Path) -> list[tuple[str, ...]]:
     if model is not SMOLLM2:
         return [(*first, ""), (*start, ""), (*peak, bound)]
 
-    other_seconds, other_built = export(fine_tune(checkpoint, folder / "fine-tune"), folder / "second")
+    other_seconds, other_built, _ = export(fine_tune(checkpoint, folder / "fine-tune"), folder / "second")
     pool = probe("pool", model, artifact, BATCH_SIZE * SEQUENCE_LENGTH // PAGE_SIZE)
     rows: list[tuple[str, ...]] = [
         (*first, "120 s"),

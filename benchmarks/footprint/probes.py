@@ -44,6 +44,13 @@ def start(facts: Model, engine: str, folder: str, rows: str) -> dict[str, float]
     return {"seconds": seconds, "peak": peak_bytes()}
 
 
+def weights(facts: Model, folder: str) -> int:
+    """The bytes that the loaded weights hold."""
+    from optimum_ext import NeuronModelForCausalLM
+
+    return NeuronModelForCausalLM.from_pretrained(folder)._open().weights.nbytes
+
+
 def pool(facts: Model, folder: str, pages: str) -> float:
     """A decode step's time with ten times the pages, over its time with that many. The two take turns."""
     from optimum_ext import NeuronModelForCausalLM, SamplingParams

@@ -9,9 +9,13 @@ from benchmarks.method import BATCH_SIZE, Speeds
 from benchmarks.models import Model
 from benchmarks.processes import compile_native, progress, run
 
+# Whatever the format: a buffer as small as quantized weights would be read partly from a large cache.
+BUFFER_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
 class Limits:
+    bytes_a_step: float  # at batch 1
     bytes_per_second: float
     instruction: str
     operations_per_second: float
@@ -36,7 +40,7 @@ class LimitSampler:
 
     def sample(self) -> None:
         progress("sampling the machine's limits")
-        self.bandwidths.append(float(probe("bandwidth", self.model.parameters * self.weight_format.bytes_a_weight)))
+        self.bandwidths.append(float(probe("bandwidth", BUFFER_BYTES)))
         rates = (line.split() for line in probe("dot_rate").splitlines())
         self.dot_rates += [(float(rate), name) for name, rate in rates if name in self.weight_format.instructions]
 
@@ -45,8 +49,8 @@ class LimitSampler:
         rate, instruction = max(self.dot_rates)
 
         def decode(rows: int) -> float:
-            step_bytes = self.model.parameters_read(rows) * self.weight_format.bytes_a_weight
+            step_bytes = self.weight_format.bytes_read(self.model, rows)
             return min(rows * bandwidth / step_bytes, rate / self.model.decode_operations)
 
         speeds = Speeds(rate / self.model.prefill_operations, decode(1), decode(BATCH_SIZE))
-        return Limits(bandwidth, instruction, rate, speeds)
+        return Limits(self.weight_format.bytes_read(self.model, 1), bandwidth, instruction, rate, speeds)

@@ -27,27 +27,30 @@ void report(const char* name, double operations_per_step, Work work) {
   std::printf("%s %.0f\n", name, operations_per_step * kSteps * omp_get_max_threads() / best_seconds(kRuns, work));
 }
 
-template <typename Dot>
+using Integers = long long __attribute__((vector_size(kVectorBytes)));
+
+template <typename Vector = Floats, typename Dot>
 void accumulate(Dot dot) {
-  Floats sums[kSums] = {};
-  Floats factor = Floats{} + 0.001f;
+  Vector sums[kSums] = {};
+  Vector factor = (Vector)(Floats{} + 0.001f);
   for (long step = 0; step < kSteps; ++step) {
 #pragma GCC unroll 24
-    for (Floats& sum : sums) {
+    for (Vector& sum : sums) {
       opaque(factor);
-      Floats next = dot(sum, factor);
+      Vector next = dot(sum, factor);
       opaque(next);
       sum = next;
     }
   }
 }
 
-#if defined(__AMX_BF16__)
+#if defined(__AMX_BF16__) && defined(__AMX_INT8__)
 bool request_tiles() {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
+template <bool IsInteger>
 void accumulate_tiles() {
   alignas(64) static constexpr struct {
     unsigned char palette, start_row, reserved[14];
@@ -56,10 +59,17 @@ void accumulate_tiles() {
   } config = {1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
   _tile_loadconfig(&config);
   for (long step = 0; step < kSteps; ++step) {
-    _tile_dpbf16ps(0, 4, 6);
-    _tile_dpbf16ps(1, 4, 7);
-    _tile_dpbf16ps(2, 5, 6);
-    _tile_dpbf16ps(3, 5, 7);
+    if constexpr (IsInteger) {
+      _tile_dpbusd(0, 4, 6);
+      _tile_dpbusd(1, 4, 7);
+      _tile_dpbusd(2, 5, 6);
+      _tile_dpbusd(3, 5, 7);
+    } else {
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_dpbf16ps(1, 4, 7);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
   }
   _tile_release();
 }
@@ -75,7 +85,31 @@ int main() {
     accumulate([](Floats sum, Floats x) -> Floats { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); });
   });
 #endif
-#if defined(__AMX_BF16__)
-  if (request_tiles()) report("amx_bf16", 4 * 2 * 16 * 16 * 32, accumulate_tiles);
+#if defined(__AVX512VNNI__)
+  report("avx512_vnni", 8 * kLanes * kSums, [] {
+    accumulate<Integers>([](Integers sum, Integers x) -> Integers { return _mm512_dpbusd_epi32(sum, x, x); });
+  });
+#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
+  report("avx_vnni", 8 * kLanes * kSums, [] {
+    accumulate<Integers>([](Integers sum, Integers x) -> Integers { return _mm256_dpbusd_avx_epi32(sum, x, x); });
+  });
+#elif defined(__AVX512BW__)
+  report("maddubs", 8 * kLanes * kSums, [] {
+    accumulate<Integers>([](Integers sum, Integers x) -> Integers {
+      return _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(x, x), _mm512_set1_epi16(1)));
+    });
+  });
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  report("maddubs", 8 * kLanes * kSums, [] {
+    accumulate<Integers>([](Integers sum, Integers x) -> Integers {
+      return _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(x, x), _mm256_set1_epi16(1)));
+    });
+  });
+#endif
+#if defined(__AMX_BF16__) && defined(__AMX_INT8__)
+  if (request_tiles()) {
+    report("amx_bf16", 4 * 2 * 16 * 16 * 32, accumulate_tiles<false>);
+    report("amx_int8", 4 * 2 * 16 * 16 * 64, accumulate_tiles<true>);
+  }
 #endif
 }

@@ -1,0 +1,50 @@
+"""An engine in one of its settings: getting it ready, and one visit to it."""
+
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.formats import OURS
+from benchmarks.job import Job, Outcome, Setting, Workloads, submit
+from benchmarks.models import Model
+from benchmarks.peers import Peers
+from benchmarks.quality import Reference
+
+
+def threads() -> int:
+    """torch and OpenVINO take one for each physical core by themselves; llama.cpp is told the same number."""
+    return torch.get_num_threads()
+
+
+@dataclass(frozen=True)
+class Entry:
+    engine: str
+    setting: Setting
+    model: Model
+    cache: Path
+    module: str
+    source: str
+    python: Path = Path(sys.executable)
+
+    def visit(self, workloads: Workloads, reference: Reference | None = None) -> tuple[Outcome, float | None]:
+        """One round, and with a reference the KL divergence."""
+        with tempfile.TemporaryDirectory() as folder:
+            pieces, file = reference.pieces if reference else None, Path(folder) / "logits.f32"
+            tokens = self.model.ordinary_tokens
+            job = Job(self.source, tokens, self.setting, self.cache, threads(), workloads, pieces, file)
+            outcome = submit(job, self.python, f"benchmarks.engines.{self.module}")
+            return outcome, reference.divergence(file) if reference else None
+
+
+def prepare(engine: str, setting: Setting, model: Model, cache: Path) -> Entry:
+    peers, common = Peers(cache), (engine, setting, model, cache)
+    if engine == "openvino":
+        folder = peers.openvino_model(model, setting["weights"])
+        return Entry(*common, "run_openvino", str(folder), peers.openvino_python())
+    if engine == "llama.cpp":
+        return Entry(*common, "run_llama_cpp", str(peers.gguf_model(model, setting["weights"])))
+    model.checkpoint()
+    return Entry(*common, "run_optimum_ext" if engine == OURS else "run_transformers", model.id)
