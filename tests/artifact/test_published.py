@@ -152,6 +152,11 @@ def test_gpt2s_matrices_have_their_inputs_first_as_floats(opened):
     assert torch.equal(dequantize(tensors.read_quantized("h.0.attn.c_attn.weight")), expected)
 
 
+def test_gpt2_is_refused_in_the_other_formats():
+    with pytest.raises(UnsupportedArchitectureError, match=r'quant_method="fp8".*Conv1D'):
+        declared(BLOCKS, model_type="gpt2")
+
+
 def test_other_tensors_pass_through_but_for_the_scales_of_activations_and_the_cache(opened):
     others = {"lm_head.weight": torch.rand(3, 4), "model.norm.weight": torch.rand(4), f"{MODULE}.bias": torch.zeros(24)}
     scales = {

@@ -20,14 +20,14 @@ class Gptq(Declaration):
     marks = ("qweight", "qzeros", "scales", "g_idx")
     adds_biases = True
 
-    def __init__(self, section: Section, model_type: object) -> None:
+    def __init__(self, section: Section, has_conv1d: bool) -> None:
         layout = "checkpoint_format" if "checkpoint_format" in section.values else "format"
         self._zeros_are_less_one = section.choice(layout, ("gptq", "gptq_v2"), "gptq") == "gptq"
         section.choice("pack_dtype", ("int32", "torch.int32"), "int32")
         section.refuse("is_marlin_format", "Marlin's layout isn't read.")
         section.refuse("rotation", "Rotations aren't applied.")
         section.refuse("adapter", "An adapter that corrects the rounding isn't applied.")
-        self._grid, self._has_conv1d = _grid(section), model_type == "gpt2"
+        self._grid, self._has_conv1d = _grid(section), has_conv1d
         self._has_head, self._only = section.flag("lm_head"), tuple(section.names("modules_in_block_to_quantize"))
         self._is_reordered = section.flag("desc_act") and not section.flag("static_groups")
         self._borrows = "gptqmodel" in str(section.section("meta").values.get("quantizer"))

@@ -23,12 +23,14 @@ def read_declaration(config: Mapping[str, Any], label: str) -> Declaration | Non
         for flag in ("load_in_4bit", "load_in_8bit"):
             section.refuse(flag, "bitsandbytes' formats aren't read.")
         section.refuse("quantization_config", "This early form of compressed-tensors isn't read.")
-        if key == "compression_config":
-            return CompressedTensors(section)
-        raise section.unsupported("quant_method", f"Supported: {', '.join(_METHODS)}.")
-    method = section.choice("quant_method", _METHODS)
+        if key != "compression_config":
+            raise section.unsupported("quant_method", f"Supported: {', '.join(_METHODS)}.")
+    method = section.choice("quant_method", _METHODS, "compressed-tensors")
+    has_conv1d = config.get("model_type") == "gpt2"
     if method == "gptq":
-        return Gptq(section, config.get("model_type"))
+        return Gptq(section, has_conv1d)
+    if has_conv1d:  # the others would have grouped its outputs
+        raise section.unsupported("quant_method", "GPT-2's Conv1D layers are read from gptq alone.")
     if method == "awq":
         return Awq(section)
     return CompressedTensors(section) if method == "compressed-tensors" else Fp8(section, method)
