@@ -47,8 +47,11 @@ def start(facts: Model, engine: str, folder: str, rows: str) -> dict[str, float]
 def weights(facts: Model, folder: str) -> int:
     """The bytes that the loaded weights hold."""
     from optimum_ext import NeuronModelForCausalLM
+    from optimum_ext.runtime.weights import PlacedWeights
 
-    return NeuronModelForCausalLM.from_pretrained(folder)._open().weights.nbytes
+    placed = NeuronModelForCausalLM.from_pretrained(folder)._open().weights
+    assert isinstance(placed, PlacedWeights)
+    return placed.nbytes
 
 
 def pool(facts: Model, folder: str, pages: str) -> float:
