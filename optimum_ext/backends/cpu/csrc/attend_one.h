@@ -32,15 +32,22 @@ struct KeyPlaces {
   }
 };
 
-// A block to fetch. Pages are scattered, so the hardware can't guess it.
+// Fetches a block in steps, as four streams: the keys and the values of each half. Pages are scattered, so the hardware
+// can't guess them.
 struct Ahead {
   const char* const* keys;
-  int64_t count, to_value, tile_bytes;
+  int64_t count, to_value, bytes;
+  int64_t done = 0;
 
-  OE_INLINE void fetch(int half, int64_t i) const {
-    if (i >= count) return;
-    const char* tile = keys[i] + half * to_value;
-    for (int64_t byte = 0; byte < tile_bytes; byte += 64) prefetch(tile + byte);
+  bool finished() const { return 2 * done >= count; }
+
+  OE_INLINE void step() {
+    if (finished()) return;
+    const char *early = keys[done], *late = keys[count / 2 + done];
+    for (int64_t at = 0; at < bytes; at += 64) {
+      prefetch(early + at), prefetch(early + to_value + at), prefetch(late + at), prefetch(late + to_value + at);
+    }
+    ++done;
   }
 };
 
@@ -51,102 +58,126 @@ struct Running {
   float *query, *sums, *peak, *totals;
 };
 
-template <class F, int Queries>
-OE_INLINE void score_block(const KeyPlaces<F>& block, Ahead ahead, float* states, int64_t width,
-                           float (&scores)[Queries][kKeysPerBlock]) {
-  for (int64_t at = 0; at < block.count; at += kLanes) {
-    Vec parts[Queries][kLanes / kAcross];
-    for (int part = 0; part < kLanes / kAcross; ++part) {
-      const auto* keys = block.keys + at + part * kAcross;
-      ahead.fetch(kKey, at + part * kAcross);
-      Vec dots[Queries][kAcross] = {};
+// Takes one block, whose heads are whole vectors, into the running softmax of `Count` queries. The loops over
+// keys stay rolled up: unrolled, they take seconds longer to compile and gain nothing.
+template <class F, int Count>
+class BlockPass {
+ public:
+  BlockPass(const KeyPlaces<F>& block, Ahead& ahead, float* states, int64_t width)
+      : block_(block), ahead_(ahead), states_(states), width_(width) {}
+
+  void run(const float* slopes, int64_t position) { score(), weigh(slopes, position - block_.first), sum(); }
+
+ private:
+  Running state(int q) const { return {states_, width_, q}; }
+  Vec scales(int half, int64_t at) const { return ScaledBytes::scales(load<Ints>(scales_[half] + at)); }
+
+  OE_INLINE void score() {
+    const int64_t padded = round_up(block_.count, kLanes);
+    Vec parts[Count][kKeysPerBlock / kAcross];
+    for (int64_t at = 0; at < padded; at += kAcross) {
+      const auto* keys = block_.keys + at;
+      ahead_.step();
+      Vec dots[Count][kAcross] = {};
       int64_t d = 0;
       do {
         OE_UNROLL for (int k = 0; k < kAcross; ++k) {
           const Vec key = F::widen(keys[k] + d);
-          OE_UNROLL for (int q = 0; q < Queries; ++q) dots[q][k] += key * load(Running(states, width, q).query + d);
+          OE_UNROLL for (int q = 0; q < Count; ++q) dots[q][k] += key * load(state(q).query + d);
         }
-      } while ((d += kLanes) < width);
-      OE_UNROLL for (int q = 0; q < Queries; ++q) parts[q][part] = sum_each<kAcross>(dots[q]);
+      } while ((d += kLanes) < width_);
+      OE_UNROLL for (int q = 0; q < Count; ++q) parts[q][at / kAcross] = sum_each<kAcross>(dots[q]);
+      OE_UNROLL for (int k = 0; kScaled<F> && k < kAcross; ++k) {
+        for (int half : {kKey, kValue})
+          scales_[half][at + k] = load<int16_t>(keys[k] + half * block_.to_value + width_);
+      }
     }
-    OE_UNROLL for (int q = 0; q < Queries; ++q) store(scores[q] + at, sum_each<kLanes / kAcross>(parts[q]));
-  }
-}
-
-// Turns one query's scores into weights, and returns what its earlier sums shrink by. `behind` is the first key's.
-template <bool Scaled>
-OE_INLINE Vec weigh_block(Running state, float* scores, int64_t count, float slope, int32_t behind,
-                          const int32_t (&scales)[2][kKeysPerBlock]) {
-  Ints lane;
-  for (int i = 0; i < kLanes; ++i) lane[i] = i;
-  Vec peak = load(state.peak);
-  for (int32_t at = 0; at < count; at += kLanes) {
-    Vec score = load(scores + at);
-    if (Scaled) score *= ScaledBytes::scales(load<Ints>(scales[kKey] + at));
-    if (slope) score -= slope * __builtin_convertvector(behind - at - lane, Vec);
-    store(scores + at, score = lane < int32_t(count - at) ? score : splat(kMasked));
-    peak = max(peak, score);
-  }
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-  for (int n = 1; n < kLanes; n *= 2) peak = max(every_other<0>(peak, peak, lanes), every_other<1>(peak, peak, lanes));
-  const Vec fade = exp2(load(state.peak) - peak);
-  Vec totals = load(state.totals) * fade;
-  for (int64_t at = 0; at < count; at += kLanes) {
-    const Vec weights = exp2(load(scores + at) - peak);
-    totals += weights;
-    store(scores + at, Scaled ? weights * ScaledBytes::scales(load<Ints>(scales[kValue] + at)) : weights);
-  }
-  store(state.peak, peak), store(state.totals, totals);
-  return fade;
-}
-
-template <class F, int Queries>
-OE_INLINE void sum_block(const KeyPlaces<F>& block, Ahead ahead, float* states, int64_t width,
-                         const float (&weights)[Queries][kKeysPerBlock], const Vec (&fades)[Queries]) {
-  for (int64_t d = 0; d < width; d += kAcross * kLanes, ahead.count = 0) {
-    int64_t places[kAcross];  // past the head's end, its last vector is summed again
-    Vec sums[Queries][kAcross];
-    OE_UNROLL for (int v = 0; v < kAcross; ++v) {
-      places[v] = std::min(d + v * kLanes, width - kLanes);
-      OE_UNROLL for (int q = 0; q < Queries; ++q) sums[q][v] =
-          load(Running(states, width, q).sums + places[v]) * fades[q];
+#pragma GCC unroll 1
+    for (int64_t at = 0; at < padded; at += kLanes) {
+      OE_UNROLL for (int q = 0; q < Count; ++q)
+          store(scores_[q] + at, sum_each<kLanes / kAcross>(parts[q] + at / kAcross));
     }
-    for (int64_t i = 0; i < block.count; ++i) {
-      if (i % kAcross == 0) ahead.fetch(kValue, i);
+  }
+
+  // Turns the scores into weights. `behind` is the first key's distance.
+  OE_INLINE void weigh(const float* slopes, int32_t behind) {
+    const int32_t count = block_.count;
+    Ints lane;
+    for (int i = 0; i < kLanes; ++i) lane[i] = i;
+    Vec peaks[Count], totals[Count];
+    OE_UNROLL for (int q = 0; q < Count; ++q) peaks[q] = load(state(q).peak);
+#pragma GCC unroll 1
+    for (int32_t at = 0; at < count; at += kLanes) {
+      const Vec scale = kScaled<F> ? scales(kKey, at) : splat(1.f);
+      OE_UNROLL for (int q = 0; q < Count; ++q) {
+        Vec score = load(scores_[q] + at) * scale;
+        if (slopes) score -= slopes[q] * kLog2E * __builtin_convertvector(behind - at - lane, Vec);
+        store(scores_[q] + at, score = lane < count - at ? score : splat(kMasked));
+        peaks[q] = max(peaks[q], score);
+      }
+    }
+    OE_UNROLL for (int q = 0; q < Count; ++q) {
+      constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+      Vec& peak = peaks[q];
+      for (int n = 1; n < kLanes; n *= 2)
+        peak = max(every_other<0>(peak, peak, lanes), every_other<1>(peak, peak, lanes));
+      fades_[q] = exp2(load(state(q).peak) - peak);
+      totals[q] = load(state(q).totals) * fades_[q];
+    }
+#pragma GCC unroll 1
+    for (int64_t at = 0; at < count; at += kLanes) {
+      const Vec scale = kScaled<F> ? scales(kValue, at) : splat(1.f);
+      OE_UNROLL for (int q = 0; q < Count; ++q) {
+        const Vec weights = exp2(load(scores_[q] + at) - peaks[q]);
+        totals[q] += weights;
+        store(scores_[q] + at, weights * scale);
+      }
+    }
+    OE_UNROLL for (int q = 0; q < Count; ++q) store(state(q).peak, peaks[q]), store(state(q).totals, totals[q]);
+  }
+
+  OE_INLINE void sum() {
+    for (int64_t d = 0; d < width_; d += kAcross * kLanes) {
+      int64_t places[kAcross];  // past the head's end, its last vector is summed again
+      Vec sums[Count][kAcross];
       OE_UNROLL for (int v = 0; v < kAcross; ++v) {
-        const Vec value = F::widen(block.keys[i] + block.to_value + places[v]);
-        OE_UNROLL for (int q = 0; q < Queries; ++q) sums[q][v] += value * weights[q][i];
+        places[v] = std::min(d + v * kLanes, width_ - kLanes);
+        OE_UNROLL for (int q = 0; q < Count; ++q) sums[q][v] = load(state(q).sums + places[v]) * fades_[q];
+      }
+      for (int64_t at = 0; at < block_.count; at += kAcross) {
+        ahead_.step();
+#pragma GCC unroll 1
+        for (int64_t i = at; i < at + kAcross; ++i) {
+          OE_UNROLL for (int v = 0; v < kAcross; ++v) {
+            const Vec value = F::widen(block_.keys[i] + block_.to_value + places[v]);
+            OE_UNROLL for (int q = 0; q < Count; ++q) sums[q][v] += value * scores_[q][i];
+          }
+        }
+      }
+      OE_UNROLL for (int v = 0; v < kAcross; ++v) {
+        OE_UNROLL for (int q = 0; q < Count; ++q) store(state(q).sums + places[v], sums[q][v]);
       }
     }
-    OE_UNROLL for (int v = 0; v < kAcross; ++v) OE_UNROLL for (int q = 0; q < Queries; ++q) {
-      store(Running(states, width, q).sums + places[v], sums[q][v]);
-    }
   }
-}
 
-// Takes a block, whose heads are whole vectors, into the running softmax of each query of the group.
+  const KeyPlaces<F>& block_;
+  Ahead& ahead_;
+  float* const states_;
+  const int64_t width_;
+  alignas(64) float scores_[Count][kKeysPerBlock];
+  int32_t scales_[2][kKeysPerBlock];
+  Vec fades_[Count];  // what the earlier blocks' sums shrink by
+};
+
 template <class F>
-void take_block(const KeyPlaces<F>& block, Ahead ahead, float* states, int64_t width, int64_t group,
-                const float* slopes, int64_t position) {
-  alignas(64) int32_t scales[2][kKeysPerBlock];
-  for (int64_t i = 0; kScaled<F> && i < round_up(block.count, kLanes); ++i) {
-    for (int half : {kKey, kValue}) scales[half][i] = load<int16_t>(block.keys[i] + half * block.to_value + width);
-  }
-  for (int64_t part = 0, parts = ceil_div(group, kQueriesAtOnce); part < parts; ++part, ahead.count = 0) {
-    const Share share(group, parts, part);
-    float* own = Running(states, width, share.begin).query;
-    with_constant<kQueriesAtOnce>(share.size, [&](auto queries) {
-      alignas(64) float scores[queries][kKeysPerBlock];
-      Vec fades[queries];
-      score_block(block, ahead, own, width, scores);
-      for (int q = 0; q < queries; ++q) {
-        const float slope = slopes ? slopes[share.begin + q] * kLog2E : 0.f;
-        fades[q] =
-            weigh_block<kScaled<F>>({own, width, q}, scores[q], block.count, slope, position - block.first, scales);
-      }
-      sum_block(block, ahead, own, width, scores, fades);
+void take_block(const KeyPlaces<F>& block, Ahead& ahead, const Queries& task, float* states, int64_t width) {
+  for (int64_t done = 0; done < task.group; done += kQueriesAtOnce) {
+    with_constant<kQueriesAtOnce>(std::min<int64_t>(kQueriesAtOnce, task.group - done), [&](auto queries) {
+      BlockPass<F, queries>(block, ahead, Running(states, width, done).query, width)
+          .run(task.slopes ? task.slopes + done : nullptr, task.position);
     });
   }
+  while (!ahead.finished()) ahead.step();
 }
 
 // `next` is the task that this thread runs after this one.
@@ -167,14 +198,10 @@ void attend_one(const Attending<F>& task, const Attending<F>& next, float* scrat
     key += block->count;
     key < task.end ? after->find(task, key) : after->find(next, next.first);
     constexpr int64_t kBytes = sizeof(typename F::Stored);
-    const Ahead ahead{reinterpret_cast<const char* const*>(after->keys), after->count, after->to_value * kBytes,
-                      kAcross * task.pool.pitch * kBytes};
-    for (int64_t i = round_up(block->count, kAcross); i < ahead.count;
-         i += kAcross) {  // that a short block won't reach
-      ahead.fetch(kKey, i), ahead.fetch(kValue, i);
-    }
+    Ahead ahead{reinterpret_cast<const char* const*>(after->keys), after->count, after->to_value * kBytes,
+                task.pool.pitch * kBytes};
     if (size == width && group <= 2 * kQueriesAtOnce) {
-      take_block(*block, ahead, scratch, width, group, task.slopes, task.position);
+      take_block(*block, ahead, task, scratch, width);
       continue;
     }
     // A ragged head needs padding, and a large group would widen everything many times.
@@ -182,7 +209,7 @@ void attend_one(const Attending<F>& task, const Attending<F>& next, float* scrat
     KeyPlaces<Float32> copy{{}, block->first, block->count, kKeysPerBlock * width};
     for (int half : {kKey, kValue}) task.widen(half, copy.first, copy.count, width, widened + half * copy.to_value);
     for (int64_t i = 0; i < kKeysPerBlock; ++i) copy.keys[i] = widened + std::min(i, copy.count - 1) * width;
-    take_block(copy, ahead, scratch, width, group, task.slopes, task.position);
+    take_block(copy, ahead, task, scratch, width);
   }
   for (int64_t g = 0; g < group; ++g) {
     const Running state(scratch, width, g);

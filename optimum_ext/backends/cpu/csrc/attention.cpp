@@ -79,9 +79,12 @@ std::vector<Piece> cut_into_pieces(const Rows& rows, int64_t heads, int64_t grou
     }
     for (int64_t token = 0, position = rows.start[row]; token < length; ++token, ++position) {
       const int64_t stretches = position / kKeysPerStretch - reach.first_key(position) / kKeysPerStretch + 1;
-      for (int64_t head = 0; head < heads; ++head, partials += stretches > 1 ? stretches : 0) {
-        for (int64_t i = 0; i < stretches; ++i) pieces.push_back({row, head, token, 0, i, stretches, partials});
+      for (int64_t i = 0; i < stretches; ++i) {
+        for (int64_t head = 0; head < heads; ++head) {
+          pieces.push_back({row, head, token, 0, i, stretches, partials + head * stretches});
+        }
       }
+      if (stretches > 1) partials += heads * stretches;
     }
   }
   return pieces;

@@ -12,19 +12,21 @@ namespace oe {
 struct ScaledBytes {
   using Stored = int8_t;
   typedef int8_t Bytes __attribute__((vector_size(kLanes)));
-  typedef int16_t SignedShorts __attribute__((vector_size(kLanes * 2)));
   static constexpr int kScaleBytes = 2, kLargest = 127, kLeastExponent = -64;
 
   // Without the scale.
   static OE_INLINE Vec widen(const Stored* from) {
 #if defined(__AVX512BW__)
-    const Ints values = (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-    const Ints values = (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+    return __builtin_convertvector((Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)), Vec);
+#elif defined(__AVX512F__)
+    return __builtin_convertvector(load<Bytes>(from), Vec);
+#elif defined(__AVX2__)
+    return __builtin_convertvector((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))), Vec);
 #else
-    const Ints values = __builtin_convertvector(__builtin_convertvector(load<Bytes>(from), SignedShorts), Ints);
+    // GCC would convert four bytes one at a time. So each lane keeps its own byte in place, the low three biased.
+    const Bits own = (load<uint32_t>(from) ^ 0x808080) & Bits{0xff, 0xff00, 0xff0000, 0xff000000};
+    return __builtin_convertvector((Ints)own, Vec) * Vec{1, 0x1p-8f, 0x1p-16f, 0x1p-24f} - Vec{128, 128, 128, 0};
 #endif
-    return __builtin_convertvector(values, Vec);
   }
 
   static OE_INLINE float scale(const Stored* pair) {
