@@ -36,8 +36,8 @@ class CheckedTensors:
         self._kv_scales = read_kv_scales(folder, shapes) if folder is not None and shapes else {}
         needed = [origin for part, origin in self.origins.items() if not part.optional]
         others = self._files.headers.keys() - {name for origin in self.origins.values() for name in origin.names}
-        if others and isinstance(self._files, PublishedTensors):
-            others -= self._files.droppable
+        self.passed_over = others & self._files.droppable if others and isinstance(self._files, PublishedTensors) else set()
+        others -= self.passed_over
         extra = sorted(name for name in others if not any(fnmatchcase(name, glob) for glob in plan.decoder.unused))
         instead = f". It holds others, such as {extra[0]}" if extra else ""
         missing = [origin.names[0] for origin in needed if not self._names(origin)]

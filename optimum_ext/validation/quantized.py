@@ -36,12 +36,13 @@ def _has_integer_weights(plan: Plan) -> bool:
 class AsQuantized:
     """A checkpoint's tensors with a model's quantized values put in, each of which must be a rounding of its own."""
 
-    def __init__(self, files: Tensors, origins: dict[Stored, Origin], model: Plan) -> None:
-        self.label, self.error, self.headers = files.label, files.error, files.headers
+    def __init__(self, files: Tensors, checked: CheckedTensors, model: Plan) -> None:
+        self.label, self.error = files.label, files.error
+        self.headers = {name: header for name, header in files.headers.items() if name not in checked.passed_over}
         self._files, self._own, self._model = files, CheckedTensors(model), model.source.label
         quantized = {part.name: part for part in model.decoder.stored() if part.scheme}
         self._inside: dict[str, list[tuple[Stored, Origin]]] = {}
-        for part, origin in origins.items():
+        for part, origin in checked.origins.items():
             for name in origin.names if part.name in quantized else ():
                 self._inside.setdefault(name, []).append((quantized[part.name], origin))
 

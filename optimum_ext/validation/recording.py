@@ -46,7 +46,7 @@ def record_reference(checkpoint: Plan, plan: Plan, probe: Probe, dtype: torch.dt
             own[position] = max(length, own.get(position, 0))
 
     is_quantized = any(part.scheme for part in plan.decoder.stored())
-    own_tensors = AsQuantized(tensors, checked.origins, plan) if is_quantized else tensors
+    own_tensors = AsQuantized(tensors, checked, plan)
     tracks: dict[TrackKey, Track] = {}
     unquantized: dict[TrackKey, Tensor] = {}
     for is_long in sorted({key[1] for key in wanted}):

@@ -26,6 +26,7 @@ from ..modeling.decoder import Decoder
 
 _BLOCK = re.compile(r"\.(\d+)\.")  # the first number in a tensor's name
 _HEADROOM = 1.5  # for the tensors that are being converted, and the activations
+_NOT_OF_FLOAT32 = ("dtype", "torch_dtype", "quantization_config", "compression_config")
 _MOST_MAPPINGS = 4000  # each tensor that is held maps its whole file
 
 
@@ -46,7 +47,7 @@ class TransformersModel:
         self.is_whole = self._fits_whole(reserved)
         self._preparations: list[Callable[[nn.Module, int | None], None]] = []
         with _running_transformers():
-            values = {key: value for key, value in values.items() if key not in ("dtype", "torch_dtype")}
+            values = {key: value for key, value in values.items() if key not in _NOT_OF_FLOAT32}
             self._config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
             self.model = self._load(self._config, set(self._names) if self.is_whole else {None})
             self.blocks = self._find_blocks(self.model)

@@ -28,7 +28,8 @@ def assert_runs_and_reloads(folder, reference):
     model, ids, artifact = load(folder), prompt(19), folder.with_name("artifact")
     logits = model(ids).logits
     torch.testing.assert_close(logits, reference(ids).logits, atol=TOLERANCE, rtol=0)
-    model.save_pretrained(artifact)
+    assert model.verify(max_length=20).passed
+    model.save_pretrained(artifact, disable_validation=True)
     assert torch.equal(NeuronModelForCausalLM.from_pretrained(artifact, **EAGER)(ids).logits, logits)
     stored = [tensor for path in artifact.rglob("*.safetensors") for tensor in load_file(path).values()]
     assert any(tensor.dtype == torch.uint8 for tensor in stored)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from optimum_ext import errors, ops
 from optimum_ext.backends.cpu.collectives import kernel_group
@@ -50,6 +51,11 @@ def test_more_rows_than_fit_the_cache_are_cut_into_blocks(kernels):
     x, weight = random(500, 1500), random(70, 1500, dtype=torch.bfloat16)
     result = kernels.call(ops.project, x, packed(kernels, weight), None, 70)
     torch.testing.assert_close(result, x @ weight.float().T, atol=1e-3, rtol=1e-4)
+
+
+def test_a_result_is_freed_with_its_last_reference(kernels):
+    storage = StorageWeakRef(kernels.call(ops.project, random(2, 4), random(3, 4), None, 3).untyped_storage())
+    assert storage.expired()
 
 
 def test_every_float16_value_widens_exactly(kernels):

@@ -114,7 +114,8 @@ class Kernels:
         self._invoke(_symbol(op), typed, ctypes.byref(result))
         if not result:
             return None
-        return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(_capsule_of_pointer(result, None, None))
+        # The function for a single tensor never frees its handle.
+        return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs([_capsule_of_pointer(result, None, None)])[0]
 
     def _invoke(self, symbol: str, typed: list[tuple[str, Any]], *results: Any) -> None:
         capsules = []

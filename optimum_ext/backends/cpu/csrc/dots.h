@@ -58,13 +58,10 @@ struct Dot {
   }
 
   static OE_INLINE Ints add(Ints sum, Ints codes, Ints values) {
-    // Through the intrinsics, GCC copies every sum at every step.
 #if defined(__AVX512VNNI__)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(values));
-    return sum;
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)values);
 #elif defined(__AVXVNNI__)
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(values));
-    return sum;
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)values);
 #else
     return kSumsHalves ? (Ints)((Halves)sum + dot_bytes(codes, values)) : sum + dot_halves(codes, values);
 #endif

@@ -76,7 +76,7 @@ struct Blocks {
         sums[r][s] = D::kSumsHalves ? Ints{} : offset(r, s);
       }
       fetched += stride;
-      _Pragma("GCC unroll 4") for (int step = 0; step < kSteps; ++step, at += sizeof(Bits)) {
+      OE_UNROLL for (int step = 0; step < kSteps; ++step, at += sizeof(Bits)) {
         if (step % kStepsPerLine == 0) {
           OE_UNROLL for (int s = 0; s < Strips; ++s) prefetch(ahead[s] + fetched);
           fetched += stride;
