@@ -36,7 +36,9 @@ class CheckedTensors:
         self._kv_scales = read_kv_scales(folder, shapes) if folder is not None and shapes else {}
         needed = [origin for part, origin in self.origins.items() if not part.optional]
         others = self._files.headers.keys() - {name for origin in self.origins.values() for name in origin.names}
-        self.passed_over = others & self._files.droppable if others and isinstance(self._files, PublishedTensors) else set()
+        self.passed_over = (
+            others & self._files.droppable if others and isinstance(self._files, PublishedTensors) else set()
+        )
         others -= self.passed_over
         extra = sorted(name for name in others if not any(fnmatchcase(name, glob) for glob in plan.decoder.unused))
         instead = f". It holds others, such as {extra[0]}" if extra else ""

@@ -7,16 +7,14 @@ import torch
 from optimum_ext.artifact.cache import CompileCache
 from optimum_ext.backends.builds import source_digest
 from optimum_ext.backends.cpu.kernels import SOURCES, Kernels, build_kernels
-from optimum_ext.backends.cpu.toolchain import find_compiler, runnable_instruction_sets
+from optimum_ext.backends.cpu.toolchain import find_compiler
+from tests.backends.kernels import ALL_BUILDS, EMULATED
 
-INSTRUCTION_SETS, EMULATED = runnable_instruction_sets(), "emulated_avx512"
 EMULATING = ["-O1", "-D__AVX2__", "-D__AVX512F__", "-D__AVX512BF16__", f"-I{Path(__file__).with_name(EMULATED)}"]
 # Each takes a build, so the quick tests leave out the two that differ from another by one instruction.
 BUILDS = [
-    pytest.param(
-        name, marks=[pytest.mark.full] * (name in ("avx512_vnni", "avx2_vnni") and name != INSTRUCTION_SETS[0])
-    )
-    for name in INSTRUCTION_SETS + [EMULATED] * ("avx512_bf16" not in INSTRUCTION_SETS)
+    pytest.param(name, marks=[pytest.mark.full] * (name in ("avx512_vnni", "avx2_vnni") and name != ALL_BUILDS[0]))
+    for name in ALL_BUILDS
 ]
 
 

@@ -3,6 +3,11 @@
 import torch
 from torch.nn.functional import silu
 
+from optimum_ext.backends.cpu.toolchain import runnable_instruction_sets
+
+EMULATED = "emulated_avx512"
+ALL_BUILDS = runnable_instruction_sets() + [EMULATED] * ("avx512_bf16" not in runnable_instruction_sets())
+
 
 def random(*shape, dtype=torch.float32):
     """Values that bfloat16 holds exactly, so that a kernel loses nothing by rounding them."""

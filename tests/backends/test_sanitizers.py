@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from optimum_ext.backends.cpu.toolchain import find_compiler
+from tests.backends.kernels import ALL_BUILDS
 
 RUN_KERNEL_TESTS = """
 import sys, pytest
@@ -14,12 +15,21 @@ sys.exit(pytest.main([*sys.argv[1:], "-m", "", "-q", "-x", "-s", "-p", "no:cache
 
 
 @pytest.mark.full
-def test_the_kernels_are_clean_under_the_sanitizers(python, tmp_path):
+@pytest.mark.parametrize("instruction_set", ALL_BUILDS)
+def test_the_kernels_are_clean_under_the_sanitizers(python, tmp_path, instruction_set):
     libraries = [
         subprocess.check_output([find_compiler().command, f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    tests = Path(__file__).with_name("test_kernels.py")
-    done = python("-c", RUN_KERNEL_TESTS, tests, OPTIMUM_EXT_TEST_CACHE=str(tmp_path), **environment)
+    tests = [Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "quantized_kernels", "quantized_kv")]
+    done = python(
+        "-c",
+        RUN_KERNEL_TESTS,
+        *tests,
+        "-k",
+        f"-{instruction_set}- or -{instruction_set}] or [{instruction_set}- or [{instruction_set}]",
+        OPTIMUM_EXT_TEST_CACHE=str(tmp_path),
+        **environment,
+    )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -12,6 +12,7 @@ from ...quantization.matrix import Quantized, codes_of, describe, from_codes
 from ...quantization.scheme import Scheme
 from .toolchain import lanes_of
 
+_RUN = 4  # groups whose scales and zeros lie together
 _DEPTH_MULTIPLE = 32  # that the depth of a matrix of floats is rounded up to, as in weight.h
 
 
@@ -32,7 +33,9 @@ class Packing:
         """Strips, and the bytes of each."""
         groups = self.scheme.groups(self.depth)
         codes = (groups - 1) * self._code_bytes(self.scheme.group) + self._code_bytes(self._last)
-        return -(-self.columns // self.lanes), self.lanes * (groups * self.scheme.group_bytes + codes)
+        return -(-self.columns // self.lanes), self.lanes * (
+            (groups + -groups % _RUN) * self.scheme.group_bytes + codes
+        )
 
     def pack(self, matrix: Quantized[Tensor], packed: Tensor) -> None:
         scheme, (strips, size), groups = self.scheme, self.shape, self.scheme.groups(self.depth)
@@ -48,13 +51,22 @@ class Packing:
                 part = functional.pad(part, (0, 0, 0, spare))
             by_lane = part.view(strips, self.lanes, -1).mT.contiguous()
             runs.append(by_lane.view(strips, -1).view(torch.uint8).view(strips, groups, -1))
-        packed.copy_(torch.cat(runs, dim=2).flatten(1)[:, :size])
+        all_heads, words = torch.cat(runs[:-1], dim=2).flatten(1), runs[-1].flatten(1)
+        of_heads, of_codes = _RUN * self.lanes * scheme.group_bytes, _RUN * self.lanes * width
+        whole = (groups - 1) // _RUN  # runs before the last, whose codes are cut short
+        body = packed[:, : (at := whole * (of_heads + of_codes))].view(strips, whole, of_heads + of_codes)
+        body[:, :, :of_heads] = all_heads[:, : whole * of_heads].view(strips, whole, of_heads)
+        body[:, :, of_heads:] = words[:, : whole * of_codes].view(strips, whole, of_codes)
+        packed[:, at : at + of_heads] = _padded(all_heads[:, whole * of_heads :], of_heads)
+        packed[:, at + of_heads :] = words[:, whole * of_codes :][:, : size - at - of_heads]
 
     def unpack(self, packed: Tensor) -> Quantized[Tensor]:
         scheme, groups, width = self.scheme, self.scheme.groups(self.depth), self._code_bytes(self.scheme.group)
         _, *heads = (dtype for _, dtype in describe(scheme, (self.columns, self.depth)).parts.values())
-        sizes = [self.lanes * size for size in (*(dtype.itemsize for dtype in heads), width)]
-        runs = _padded(packed, groups * sum(sizes)).unflatten(1, (groups, -1)).split(sizes, dim=2)
+        sizes, count = [self.lanes * _RUN * size for size in (scheme.group_bytes, width)], -(-groups // _RUN)
+        both = _padded(packed, count * sum(sizes)).unflatten(1, (count, -1)).split(sizes, dim=2)
+        all_heads, codes = (own.reshape(len(packed), count * _RUN, -1)[:, :groups] for own in both)
+        runs = (*all_heads.split([self.lanes * dtype.itemsize for dtype in heads], dim=2), codes)
         *others, words = (
             run.flatten().clone().view(dtype).view(len(packed), -1, self.lanes).mT.flatten(0, 1)[: self.columns]
             for run, dtype in zip(runs, (*heads, torch.int32), strict=True)

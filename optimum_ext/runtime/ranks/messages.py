@@ -16,7 +16,9 @@ from ...errors import StepError
 from ..sampler import penalised_counts
 from .channel import Channel, Header
 
-_DTYPES = {str(own): own for own in (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8)}
+_DTYPES = {
+    str(own): own for own in (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8)
+}
 # What a draw depends on, but for the biases.
 _FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _COUNTS = ("top_k", "repeat_last_n", "min_tokens", "logprobs")

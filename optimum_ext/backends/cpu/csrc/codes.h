@@ -1,5 +1,6 @@
-// A quantized matrix [columns, depth], or a stack of them, as packing.py lays it out. Each strip is one stream: for
-// each group, every lane's scale, then their zeros if it has any, and then vectors that hold a word of codes a lane.
+// A quantized matrix [columns, depth], or a stack of them, as packing.py lays it out. Each strip is one stream of
+// runs of kRun groups: first each one's head, which is every lane's scale and then any zeros, and then each one's
+// codes, as vectors that hold a word a lane. So many heads fill whole vectors, which keeps the codes aligned.
 #pragma once
 
 #include "tensor.h"
@@ -12,6 +13,7 @@ using Unused = AtenTensorHandle*;
 class Codes {
  public:
   enum Kind { kInt8, kInt4, kFp8 };
+  static constexpr int kRun = 4;
 
   // `form` is as ops/quantized.py makes it. `count` is 0 for a lone matrix.
   Codes(const Tensor& tensor, int64_t form, int64_t count, int64_t columns, int64_t depth)
@@ -27,13 +29,25 @@ class Codes {
     const int64_t groups = ceil_div(depth, group);
     unit = groups > 1 && group % 64 == 0 ? 64 : groups == 1 || group % 32 == 0 ? 32 : 8;
     head_bytes = kLanes * ((wide_scales ? 4 : 2) + has_zeros);
-    group_bytes = head_bytes + code_bytes(group);
-    strip_bytes = (groups - 1) * group_bytes + head_bytes + code_bytes(depth - (groups - 1) * group);
+    group_bytes = code_bytes(group);
+    strip_bytes =
+        round_up(groups, kRun) * head_bytes + (groups - 1) * group_bytes + code_bytes(depth - (groups - 1) * group);
     strips = ceil_div(columns, kLanes);
     count ? tensor.shaped({count, strips, strip_bytes}) : tensor.shaped({strips, strip_bytes});
   }
 
-  // `head` is where a group begins.
+  // Where a group's head and codes lie in a strip. Each call of `next` moves to a group.
+  struct Cursor {
+    int64_t head = 0, at = 0;
+    unsigned index = 0;
+
+    // `at` must have been moved past the codes of the group before.
+    OE_INLINE void next(int64_t head_bytes) {
+      head += head_bytes;
+      if (index++ % kRun == 0) head = at, at += kRun * head_bytes;
+    }
+  };
+
   OE_INLINE Vec scales(const uint8_t* head) const {
     return wide_scales ? load(head) : (Vec)(zero_extend(load<Shorts>(head)) << 16);
   }
@@ -67,10 +81,12 @@ class Codes {
   template <Kind K, class Visit>
   OE_INLINE void each_pair_of(const uint8_t* strip, Visit visit) const {
     constexpr int kBits = K == kInt4 ? 4 : 8, kPerWord = 32 / kBits;
-    for (int64_t first = 0; first < depth; first += group, strip += group_bytes) {
-      const Vec scale = scales(strip);
-      const Ints zero = zeros(strip);
-      const uint8_t* words = strip + head_bytes;
+    Cursor cursor;
+    for (int64_t first = 0; first < depth; first += group, cursor.at += group_bytes) {
+      cursor.next(head_bytes);
+      const Vec scale = scales(strip + cursor.head);
+      const Ints zero = zeros(strip + cursor.head);
+      const uint8_t* words = strip + cursor.at;
       for (int64_t k = first, end = std::min(depth, first + group); k < end; k += kPerWord, words += sizeof(Bits)) {
         prefetch(words + 4096);
         const Bits word = load<Bits>(words);

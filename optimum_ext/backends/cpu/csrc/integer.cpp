@@ -11,7 +11,6 @@ struct Blocks {
   using D = Dot<CodeBits>;
   using Value = typename D::Value;
   static constexpr int kSteps = Block / D::kPerWord, kVectors = Block / kLanes;
-  static constexpr int kStepsPerLine = 64 / sizeof(Bits), kTurns = ceil_div(kSteps, kStepsPerLine) + 1;
 
   // One block of one row.
   struct Rounded {
@@ -48,7 +47,6 @@ struct Blocks {
     }
   }
 
-  // The integer sums take all the registers, so the floats' stay in `results`.
   template <int Rows, int Strips>
   static __attribute__((noinline)) void multiply_rows(const IntegerTile& tile, Vec* __restrict results) {
     const Codes codes = tile.codes;
@@ -56,34 +54,35 @@ struct Blocks {
     const int64_t stride = tile.stride, turn = codes.strip_bytes - bytes_ahead(Strips);
     const uint8_t* strips[Strips];
     OE_UNROLL for (int s = 0; s < Strips; ++s) strips[s] = tile.strips[s];
-    OE_UNROLL for (int i = 0; i < Rows * Strips; ++i) results[i] = Vec{};
-    int64_t head = 0, at = 0, fetched = tile.fetched;
+    Vec held[Rows * Strips];
+    Vec* totals = kRegisters == 32 ? held : results;
+    OE_UNROLL for (int i = 0; i < Rows * Strips; ++i) totals[i] = Vec{};
+    Codes::Cursor cursor;
+    int64_t fetched = tile.fetched;
     for (int64_t k = 0, left = 0; k < codes.depth; k += Block, left -= Block, blocks += Rows) {
-      if (left <= 0) head = at, at += codes.head_bytes, left = codes.group;
+      if (left <= 0) cursor.next(codes.head_bytes), left = codes.group;
       const uint8_t* ahead[Strips];
-      Ints sums[Rows][Strips];
+      Ints sums[Rows][Strips], zeros[Strips];
       const auto offset = [&](int r, int s) {
         const Ints own = Ints{} + blocks[r].offset;
-        return CodeBits == 8 ? own : multiply_small(codes.zeros(strips[s] + head), own);
+        return CodeBits == 8 ? own : multiply_small(zeros[s], own);
       };
       OE_UNROLL for (int s = 0; s < Strips; ++s) {
+        zeros[s] = CodeBits == 8 ? Ints{} : codes.zeros(strips[s] + cursor.head);
         ahead[s] = Rows > kFewRows  ? tile.next[s]
                    : fetched < turn ? strips[s] + bytes_ahead(Strips)
                                     : tile.next[s] - turn;
-        prefetch(ahead[s] + fetched);
+      }
+      for (int64_t i = 0; i < tile.turns; ++i, fetched += stride) {
+        OE_UNROLL for (int s = 0; s < Strips; ++s) prefetch(ahead[s] + fetched);
       }
       OE_UNROLL for (int r = 0; r < Rows; ++r) OE_UNROLL for (int s = 0; s < Strips; ++s) {
         sums[r][s] = D::kSumsHalves ? Ints{} : offset(r, s);
       }
-      fetched += stride;
-      OE_UNROLL for (int step = 0; step < kSteps; ++step, at += sizeof(Bits)) {
-        if (step % kStepsPerLine == 0) {
-          OE_UNROLL for (int s = 0; s < Strips; ++s) prefetch(ahead[s] + fetched);
-          fetched += stride;
-        }
+      OE_UNROLL for (int step = 0; step < kSteps; ++step, cursor.at += sizeof(Bits)) {
         OE_UNROLL for (int part = 0; part < D::kParts; ++part) {
           Ints right[Strips];
-          OE_UNROLL for (int s = 0; s < Strips; ++s) right[s] = D::part(load<Bits>(strips[s] + at), part);
+          OE_UNROLL for (int s = 0; s < Strips; ++s) right[s] = D::part(load<Bits>(strips[s] + cursor.at), part);
           OE_UNROLL for (int r = 0; r < Rows; ++r) {
             const Ints left = Ints{} + blocks[r].words[part][step];
             OE_UNROLL for (int s = 0; s < Strips; ++s) sums[r][s] = D::add(sums[r][s], right[s], left);
@@ -91,23 +90,24 @@ struct Blocks {
         }
       }
       Vec scales[Strips];
-      OE_UNROLL for (int s = 0; s < Strips; ++s) scales[s] = codes.scales(strips[s] + head);
+      OE_UNROLL for (int s = 0; s < Strips; ++s) scales[s] = codes.scales(strips[s] + cursor.head);
       OE_UNROLL for (int r = 0; r < Rows; ++r) OE_UNROLL for (int s = 0; s < Strips; ++s) {
         const Ints sum = D::kSumsHalves ? dot_halves(sums[r][s], Ints{} + 0x10001) + offset(r, s) : sums[r][s];
-        results[r * Strips + s] += __builtin_convertvector(sum, Vec) * (scales[s] * blocks[r].scale);
+        totals[r * Strips + s] += __builtin_convertvector(sum, Vec) * (scales[s] * blocks[r].scale);
       }
     }
+    OE_UNROLL for (int i = 0; i < Rows * Strips; ++i) results[i] = totals[i];
   }
 
   static void multiply(const IntegerTile& tile, int64_t rows, int strips, Vec* results) {
     if (strips == kStrips) {
-      with_constant<kRows>(rows, [&](auto count) { multiply_rows<count, kStrips>(tile, results); });
+      with_constant<kRowsOf<Integer>>(rows, [&](auto count) { multiply_rows<count, kStrips>(tile, results); });
     } else {
       with_constant<kFewRows>(rows, [&](auto count) { multiply_rows<count, kStreams>(tile, results); });
     }
   }
 
-  static constexpr IntegerKernel kKernel = {Block, sizeof(Rounded) / 4, kTurns, stage, multiply};
+  static constexpr IntegerKernel kKernel = {Block, sizeof(Rounded) / 4, stage, multiply};
 };
 
 }  // namespace

@@ -7,17 +7,22 @@ namespace oe {
 
 struct Integer : Float32 {};
 
-// What one tile of the result is made from. Meanwhile it fetches `stride` bytes of `next` at each of its turns.
+// With 32 registers, a tile's integer sums and its floats then both stay in them.
+template <>
+inline constexpr int kRowsOf<Integer> = 6;
+
+// What one tile of the result is made from. Meanwhile it fetches its share of `next`: `turns` lines a block, `stride`
+// apart.
 struct IntegerTile {
   const Codes& codes;
   const float* staged;
   const uint8_t *const *strips, *const *next;
-  int64_t fetched, stride;
+  int64_t fetched, turns, stride;
 };
 
 // For one size of code and of block. A tile's rows are staged as [blocks, rows, words of a block].
 struct IntegerKernel {
-  int64_t block, words, turns;  // the last two for each block
+  int64_t block, words;  // the values in a block, and the words that they are staged in
   void (*stage)(const float* row, int64_t depth, float* to, int64_t stride);
   void (*multiply)(const IntegerTile& tile, int64_t rows, int strips, Vec* results);
 
@@ -62,11 +67,12 @@ OE_INLINE void multiply_sheaf(const Staged<Integer>& x, const Sheaf<Integer, Str
     next[s] = following.weights[s]->address(following.expert, following.strips[s]);
   }
   const int64_t tiles = x.tiles(), size = weight.codes.strip_bytes;
-  const int64_t stride = ceil_div(size, tiles * weight.blocks * weight.kernel.turns);
+  const int64_t turns = ceil_div(size, tiles * weight.blocks * 64),
+                stride = ceil_div(size, tiles * weight.blocks * turns);
   for (int64_t t = 0; t < tiles; ++t) {
     const Share part(x.rows, tiles, t);
-    Vec sums[kRows][Strips];
-    weight.kernel.multiply({weight.codes, x.data + part.begin * x.words, strips, next, t * size / tiles, stride},
+    Vec sums[kRowsOf<Integer>][Strips];
+    weight.kernel.multiply({weight.codes, x.data + part.begin * x.words, strips, next, t * size / tiles, turns, stride},
                            part.size, Strips, sums[0]);
     finish(part, sums);
   }

@@ -14,13 +14,16 @@ constexpr int kFewRows = 2, kStreams = kLanes == 16 ? 2 : 4;
 constexpr int bytes_ahead(int strips) { return kLanes == 16 ? 4096 : strips == kStreams ? 256 : 1024; }
 constexpr int64_t kBlockBytes = 512 << 10;  // a thread's rows stay in its L2 cache while the weights pass by
 
+template <class F>
+constexpr int kRowsOf = kRows;
+
 // A block of rows as words. Each tile's are laid out [words / kLanes, rows, kLanes], to be read through one pointer.
 template <class F>
 struct Staged {
   float* data;
   int64_t rows, words;
 
-  int64_t tiles() const { return ceil_div(rows, kRows); }
+  int64_t tiles() const { return ceil_div(rows, kRowsOf<F>); }
 
   // Calls visit(row, first, stride): the row's words lie in runs of `run`, which are `stride` apart.
   template <class Visit>
