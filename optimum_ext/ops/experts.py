@@ -100,9 +100,9 @@ def run_experts(
     # Each expert takes a buffer of its own tokens. One more slot catches those that aren't its own.
     own = gates != 0
     slot = torch.where(own, _count_before(own.float()[None])[0].int(), slots)
-    index = torch.arange(tokens, dtype=torch.float32, device=x.device)  # Neuron scatters only floats
+    index = torch.arange(tokens, dtype=torch.int32, device=x.device)
     for expert in range(experts):
-        members = index.new_zeros(slots + 1).index_put((slot[:, expert],), index)[:slots].int()
+        members = index.new_zeros(slots + 1).index_put((slot[:, expert],), index)[:slots]
         result = run(x[members], gates[members, expert, None], expert)
         total = total + functional.pad(result, (0, 0, 0, 1))[slot[:, expert]]
     return total

@@ -48,8 +48,10 @@ def cut_decoder(decoder: Decoder, config: NeuronConfig, index: int) -> Decoder:
 
 
 def take_from(whole: Tensor, takes: Sequence[Take]) -> Tensor:
+    """Of its leading axes."""
     own = whole[tuple(slice(take.start, take.stop) for take in takes)]
-    padding = [amount for take in reversed(takes) for amount in (0, take.size - len(take))]
+    padding = [0, 0] * (whole.dim() - len(takes))
+    padding += [amount for take in reversed(takes) for amount in (0, take.size - len(take))]
     return (functional.pad(own, padding) if any(padding) else own).contiguous()
 
 

@@ -67,8 +67,9 @@ def from_codes(scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | No
     """From a byte for each code, [columns, depth]."""
     depth = codes.shape[-1]
     if scheme.bits == 4:
-        pairs = functional.pad(codes, (0, depth % 2)).contiguous().view(torch.int16)
-        codes = (pairs | pairs >> 4).to(torch.uint8)
+        even = functional.pad(codes, (0, depth % 2))
+        pairs = even.reshape(-1).view(torch.int16)
+        codes = (pairs | pairs >> 4).to(torch.uint8).view(*even.shape[:-1], even.shape[-1] // 2)
     return Quantized(scheme, depth, codes, scales, zeros).map(Tensor.contiguous)
 
 

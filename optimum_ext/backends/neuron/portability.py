@@ -23,7 +23,8 @@ _MOST_FOLDED = 1 << 24  # elements of a value that is worked out for `check_valu
 _MASKING = -1e4  # a score this low has been masked
 _NOT_AT_FAULT = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
-_SCATTERS = ("index_put", "index_copy", "index_add", "index_fill", "scatter", "scatter_add", "scatter_reduce")
+_SUMMING_SCATTERS = ("index_add", "scatter_add", "scatter_reduce")
+_SCATTERS = ("index_put", "index_copy", "index_fill", "scatter", *_SUMMING_SCATTERS)
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot")
 _SOFTMAXES = ("softmax", "log_softmax", "safe_softmax")
 _KEEPS_A_MASK = ("where", "masked_fill", "add", "sub", "mul", "div", "to_copy", "clone")
@@ -83,7 +84,8 @@ def _problem(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None
         return f"sorts {size:,} elements, but Neuron sorts at most {LONGEST_SORT:,}. Use topk"
     if name == "topk" and args[1] > LARGEST_TOP_K:
         return f"has k={args[1]:,}, but on Neuron k is at most {LARGEST_TOP_K:,}"
-    if name in ("topk", *_PRODUCTS, *_SCATTERS) and not args[0].is_floating_point():
+    sums = name in _SUMMING_SCATTERS or "reduce" in kwargs or (name == "index_put" and any(args[3:]))
+    if (sums or name in ("topk", *_PRODUCTS)) and not args[0].is_floating_point():
         return f"works on {args[0].dtype}, but Neuron does that on floats only"
     if any(isinstance(value, float) and not math.isfinite(value) for value in leaves):
         return "takes a value that isn't finite. Mask with one such as -1e30"
