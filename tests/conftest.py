@@ -6,6 +6,7 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 from hypothesis import settings
 
 from optimum_ext import NeuronModelForCausalLM
@@ -15,6 +16,7 @@ from tests.neuron.machine import Machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))  # before Triton is imported
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and tests send it
 
 
@@ -81,7 +83,7 @@ def artifact(model, tmp_path):
 @pytest.fixture(params=["eager", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def load(request):
     """`from_pretrained` on each back end."""
-    how = {"require_compiled": True} if request.param == "cpu" else {"enforce_eager": True}
+    how = {"enforce_eager": True} if request.param == "eager" else {"require_compiled": True}
     return partial(NeuronModelForCausalLM.from_pretrained, target="cuda" if request.param == "cuda" else "cpu", **how)
 
 

@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -46,3 +46,17 @@ class Backend(Protocol):
 
     def restore(self, placed: Matrix, operand: Operand, rows: range) -> Matrix:
         """Rows of a placed weight, or of one matrix of a placed stack, on the host, as they were before."""
+
+
+Recording = Callable[[], Sequence[Tensor | None]]  # does a function's work again, on the same memory
+Recorder = Callable[[Recording], Recording]  # from a function that has run before. Recording it does none of its work
+
+
+@runtime_checkable
+class Replaying(Protocol):
+    """A back end whose device is quicker than the host that launches its work."""
+
+    def new_recorder(self) -> Recorder: ...
+
+    def sampler(self, vocabulary: int, most: int) -> Callable[..., Tensor] | None:
+        """`ops.draw_tokens` without its last argument, and with any top_k. It gives `most` log-probabilities."""

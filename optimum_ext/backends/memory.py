@@ -29,6 +29,11 @@ def memory_of(device: str) -> int | None:
     return torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else None
 
 
+def free_on_gpu(device: str) -> int:
+    """With what torch holds and doesn't use."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def available_memory() -> int:
     """What this process can still take."""
     total = host_memory()

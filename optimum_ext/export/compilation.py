@@ -8,6 +8,7 @@ import torch
 from ..backends.backend import Backend
 from ..backends.cpu.backend import CpuBackend, NoCompilerError
 from ..backends.cpu.toolchain import find_compiler
+from ..backends.cuda.backend import CudaBackend, why_not_cuda
 from ..backends.eager import EagerBackend
 from ..backends.neuron.host import Sdk
 from ..configs.neuron_config import NeuronConfig
@@ -43,16 +44,20 @@ def choose_backend(config: NeuronConfig) -> tuple[str, str]:
         return "neuron", "neuronx-cc compiles its programs."
     if config.enforce_eager:
         return "eager", "enforce_eager asks for it."
-    if problem := _why_not_cpu(config):
+    if config.target == "cuda":
+        return (
+            ("eager", problem)
+            if (problem := why_not_cuda("cuda"))
+            else ("cuda", "Inductor and Triton compile its graphs.")
+        )
+    if problem := _why_not_cpu():
         return "eager", problem
     if (compiler := find_compiler()) is None:
         return "eager", "No C++ compiler was found, so only graphs that are already built can run. Install g++."
     return "cpu", f"{compiler.version} compiles its graphs."
 
 
-def _why_not_cpu(config: NeuronConfig) -> str | None:
-    if config.target == "cuda":
-        return "This version compiles no graphs for CUDA."
+def _why_not_cpu() -> str | None:
     return None if sys.platform == "linux" else f"This version compiles graphs on Linux only, not on {sys.platform}."
 
 
@@ -62,7 +67,11 @@ def compile_plan(plan: Plan, defer_compile: bool = False) -> Backend:
         return compile_for_neuron(plan, defer_compile)
     if config.enforce_eager:
         return EagerBackend(plan.device)
-    if (problem := _why_not_cpu(config)) is None:
+    if config.target == "cuda":
+        if (problem := why_not_cuda(plan.device)) is None:
+            (gpu := CudaBackend(plan.device, config.torch_dtype)).compile(plan.graphs())
+            return gpu
+    elif (problem := _why_not_cpu()) is None:
         try:
             backend = CpuBackend(shipped := source.shipped_graphs(CpuBackend.name))
             backend.compile(plan.graphs())

@@ -1,9 +1,10 @@
 """Turning a portable function into an op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 Portable = TypeVar("Portable", bound=Callable[..., Any])
 
@@ -31,6 +32,32 @@ def op(result: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[P
         return declared
 
     return register
+
+
+def twin(of: Any, prefix: str, body: Callable[..., Any]) -> Any:
+    """An op like another, with a back end's body. Its result has the dtype of its first argument."""
+
+    def result(first: torch.Tensor, *others: Any) -> torch.Tensor | None:
+        return None if (own := of(first, *others)) is None else own.to(first.dtype)
+
+    declared = declare(f"{prefix}_{str(of._schema).partition('::')[2]}", result)
+    _LIBRARY.impl(declared, body, "CompositeExplicitAutograd")
+    return declared
+
+
+class _Substituting(TorchFunctionMode):
+    def __init__(self, bodies: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._bodies = bodies
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._bodies.get(function, function)(*args, **(kwargs or {}))
+
+
+def substituting(bodies: Mapping[Any, Callable[..., Any]], function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the function with a body in place of each of these ops."""
+    with _Substituting(bodies):
+        return function(*arguments)
 
 
 def quotient(counts: torch.Tensor, divisor: int) -> torch.Tensor:

@@ -37,7 +37,7 @@ def _form(matrix: Quantized[Tensor]) -> int:
     return _KINDS.index(scheme.kind) | flags | scheme.group << 8
 
 
-def _matrix(codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, depth: int) -> Quantized[Tensor]:
+def unflatten(codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, depth: int) -> Quantized[Tensor]:
     scheme = Scheme(_KINDS[form & 3], form >> 8, bool(form & 4), bool(form & 8))
     return Quantized(scheme, depth, codes, scales, zeros, dtype=_DTYPES[form >> 4 & 3])
 
@@ -47,7 +47,7 @@ def _widen(matrix: Quantized[Tensor], select: Callable[[Tensor], Tensor] = lambd
 
 
 def _product(x: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int) -> Tensor:
-    weight = _widen(_matrix(codes, scales, zeros, form, x.shape[1]))
+    weight = _widen(unflatten(codes, scales, zeros, form, x.shape[1]))
     return functional.linear(x.to(weight.dtype), weight).float()
 
 
@@ -56,7 +56,7 @@ def embed_codes(
     tokens: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, vocabulary: int, width: int
 ) -> Tensor:
     return dequantize(
-        _matrix(codes, scales, zeros, form, width).map(lambda part: part.index_select(0, tokens))
+        unflatten(codes, scales, zeros, form, width).map(lambda part: part.index_select(0, tokens))
     ).contiguous()
 
 
@@ -87,9 +87,9 @@ def routed_codes(
     width: int, top_k: int, scales_input: int, capacity: Tensor | None, share: float,
 ) -> Tensor:  # fmt: skip
     stacks = (
-        _matrix(gate, gate_scales, gate_zeros, gate_form, x.shape[1]),
-        _matrix(up, up_scales, up_zeros, up_form, x.shape[1]),
-        _matrix(down, down_scales, down_zeros, down_form, width),
+        unflatten(gate, gate_scales, gate_zeros, gate_form, x.shape[1]),
+        unflatten(up, up_scales, up_zeros, up_form, x.shape[1]),
+        unflatten(down, down_scales, down_zeros, down_form, width),
     )
 
     def matrices_of(expert: int | Tensor) -> list[Tensor]:

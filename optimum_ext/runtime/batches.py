@@ -62,18 +62,28 @@ class Buckets:
         generating: list[int] = []
         for index, row in enumerate(rows):
             is_capped = self.prompts_apart and row.is_prompt
-            is_one_token = len(row.tokens) == 1 + row.drafts and row.start > 0
-            (generating if is_one_token and not is_capped else encoding[is_capped]).append(index)
+            (generating if self._generates(row) else encoding[is_capped]).append(index)
         for members in (*_cut(encoding[True], self.context_rows), *_cut(encoding[False], self.context_rows)):
             stride = _smallest(self.context_encoding, max(len(rows[index].tokens) for index in members))
             from_start = all(rows[index].start == 0 for index in members)
             yield members, Shape(self.context_rows, stride, stride if from_start else self._reach(rows, members))
         for members in _cut(generating, self.generation_rows):
-            drafts = max(rows[index].drafts for index in members)
-            stride = 1 + (drafts and max(drafts, self.drafts))
-            yield members, Shape(self.generation_rows, stride, self._reach(rows, members))
+            yield members, self._generating(self.generation_rows, rows, members)
 
-    def _reach(self, rows: Sequence[Row], members: list[int]) -> int:
+    def for_replay(self, rows: Sequence[Row], batch_size: int) -> Shape | None:
+        """If all of them generate: a power of two of rows, or the whole batch."""
+        if len(rows) > batch_size or not all(map(self._generates, rows)):
+            return None
+        return self._generating(min(1 << (len(rows) - 1).bit_length(), batch_size), rows, range(len(rows)))
+
+    def _generates(self, row: Row) -> bool:
+        return len(row.tokens) == 1 + row.drafts and row.start > 0 and not (self.prompts_apart and row.is_prompt)
+
+    def _generating(self, count: int, rows: Sequence[Row], members: Sequence[int]) -> Shape:
+        drafts = max(rows[index].drafts for index in members)
+        return Shape(count, 1 + (drafts and max(drafts, self.drafts)), self._reach(rows, members))
+
+    def _reach(self, rows: Sequence[Row], members: Sequence[int]) -> int:
         return _smallest(self.token_generation, max(rows[index].end for index in members))
 
 

@@ -11,6 +11,7 @@ from ..engine.executor import Limits, Row, Want
 from ..engine.timeline import Timeline
 from ..export.plan import Plan
 from ..modeling.decoder import AnyStage
+from ..ops.sampling import Draws
 from ..parallel.links import Links
 from .batches import Batch, Buckets, Call, Shape, build_batch, build_capacities, is_capped, packed_calls, wants_logits
 from .draws import build_draws
@@ -79,27 +80,12 @@ class LocalExecutor:
 
     @torch.inference_mode()
     def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
-        limits, span = self._limits, self._timeline.span
         step = LaunchedStep(
-            rows, limits.vocabulary, self._assignments_a_token, self._timeline, self._host_sampler, self._slices
+            rows, self._limits.vocabulary, self._assignments_a_token, self._timeline, self._host_sampler, self._slices
         )
         for members, shape, samples in self._split(rows):
-            own = [rows[index] for index in members]
-            with span("inputs"):
-                batch = build_batch(own, shape, limits.page_size, limits.reencode_beyond, self._device)
-                if after is not None:
-                    self._fill_blanks(own, batch, after)
-                caps = self._caps(own, batch)
-            with span("blocks", rows=len(own), tokens=len(batch.tokens)):
-                hidden = self._stages.forward(own, batch, caps)
-            if self._head is None:
-                continue
-            step.calls.append(call := Called(members, batch.logit_ranges))
-            call.dropped = HostCopy(caps[1]) if caps else None
-            if any(row.want is not Want.NOTHING for row in own):
-                logits = self._sample(own, shape, batch, hidden, call) if samples else self._score(hidden)
-                if logits is not None and wants_logits(own, samples):
-                    call.logits = HostCopy(logits)
+            if call := self._call([rows[index] for index in members], members, shape, samples, after):
+                step.calls.append(call)
         return step
 
     def read_kv(self, pages: Sequence[int], length: int) -> list[Tensor]:
@@ -119,6 +105,26 @@ class LocalExecutor:
             calls: Iterator[Call] = self._calls([rows[index] for index in group])
             for members, shape in calls:
                 yield [group[member] for member in members], shape, samples
+
+    def _call(
+        self, rows: Sequence[Row], members: list[int], shape: Shape | None, samples: bool, after: LaunchedStep | None
+    ) -> Called | None:
+        limits, span = self._limits, self._timeline.span
+        with span("inputs"):
+            batch = build_batch(rows, shape, limits.page_size, limits.reencode_beyond, self._device)
+            if after is not None:
+                self._fill_blanks(rows, batch, after)
+            caps = self._caps(rows, batch)
+        with span("blocks", rows=len(rows), tokens=len(batch.tokens)):
+            hidden = self._stages.forward(rows, batch, caps)
+        if self._head is None:
+            return None
+        call = Called(members, batch.logit_ranges, dropped=HostCopy(caps[1]) if caps else None)
+        if any(row.want is not Want.NOTHING for row in rows):
+            logits = self._sample(rows, shape, batch, hidden, call) if samples else self._score(hidden)
+            if logits is not None and wants_logits(rows, samples):
+                call.logits = HostCopy(logits)
+        return call
 
     def _fill_blanks(self, rows: Sequence[Row], batch: Batch, after: LaunchedStep) -> None:
         blanks = {at: row.follows for at, row in zip(batch.offsets, rows, strict=True) if row.follows is not None}
@@ -140,14 +146,20 @@ class LocalExecutor:
 
     def _sample(self, rows: Sequence[Row], shape: Shape | None, batch: Batch, hidden: Tensor, call: Called) -> Any:
         """Returns the logits too, if the head gives them."""
-        assert self._sampling_head is not None
         with self._timeline.span("inputs"):
             wanting = [row.draw for row in rows if row.want is not Want.NOTHING]
             draws = build_draws(wanting, shape, self._limits.vocabulary, self._device)
-            if any(draw.unread for draw in wanting):
-                draws.history[:, 0] = batch.tokens.index_select(0, batch.logit_index)
+            self._fill_history(rows, batch, draws)
         with self._timeline.span("head"):
-            result = self._sampling_head(hidden, *draws)
-        drawn, logits = (result, None) if isinstance(result, Tensor) else result
-        call.drawn, call.draws = drawn, HostCopy(drawn)
+            call.drawn, logits = self._draw(hidden, draws)
+        call.draws = HostCopy(call.drawn)
         return logits
+
+    def _fill_history(self, rows: Sequence[Row], batch: Batch, draws: Draws) -> None:
+        if any(row.draw.unread for row in rows if row.want is not Want.NOTHING):
+            draws.history[:, 0] = batch.tokens.index_select(0, batch.logit_index)
+
+    def _draw(self, hidden: Tensor, draws: Draws) -> tuple[Tensor, Tensor | None]:
+        assert self._sampling_head is not None
+        result = self._sampling_head(hidden, *draws)
+        return (result, None) if isinstance(result, Tensor) else (result[0], result[1])

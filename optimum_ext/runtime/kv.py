@@ -2,19 +2,57 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..backends.memory import untouched
+from .._progress import logger
+from ..backends.memory import free_on_gpu, untouched
 from ..engine.executor import Limits
 from ..errors import DeviceError
 from ..export.plan import Plan
+from ..ops.graph import Operand
+
+_SHARE_OF_FREE = 0.85  # the rest is for CUDA graphs, libraries' workspaces and the pool of a check
+_ROOM_FOR_PREFIXES = 4  # times what the sequences in flight can hold
+_BYTES_AN_ACTIVATION = 16  # a few tensors as wide as a block's widest are alive at once
+
+
+def pages_with_room(plan: Plan) -> int | None:
+    """On this rank's GPU, beside the weights that it holds by now and the largest step. None off a GPU."""
+    if (config := plan.config).target != "cuda":
+        return None
+    widest = max(max(weight.shape) for i in plan.layers for weight in plan.own.blocks[i].declared)
+    step = config._chunk * config.ctx_batch_size * widest + config.batch_size * plan.own.head.layer.vocabulary
+    sharing = (plan.source.options.device_ids or [plan.device_id]).count(plan.device_id)
+    room = free_on_gpu(plan.device) * _SHARE_OF_FREE / sharing - step * _BYTES_AN_ACTIVATION
+    return max(0, int(room // sum(pool.nbytes for pool in _pools(plan, 1, config.pa_block_size))) - 1)
+
+
+def fit_pool(plan: Plan, limits: Limits, room: int | None) -> Limits:
+    """With as many pages as are of use and have room, unless the user has named a number."""
+    if room is None or plan.config.pa_num_blocks:
+        return limits
+    if (tokens := room * limits.page_size) < limits.sequence_length:
+        shorter = f"sequence_length={tokens}, " * (tokens > 0)
+        raise DeviceError(
+            f"Beside the weights and a step, the GPU has room for the KV of {tokens:,} tokens, but sequence_length="
+            f"{limits.sequence_length}. Use {shorter}is_chunked_prefill=True, kv_cache_dtype='int8', quantization or "
+            "a higher tp_degree."
+        )
+    if room < limits.pages:
+        logger.info("The GPU has room for the KV of %s tokens. Requests beyond that wait.", f"{tokens:,}")
+    return replace(limits, pages=min(room, limits.pages * (_ROOM_FOR_PREFIXES if limits.prefix_caching else 1)))
+
+
+def _pools(plan: Plan, pages: int, page_size: int) -> list[Operand]:
+    sizes = {"pages": pages, "page_slots": page_size // plan.config.num_cores_per_group}
+    return [plan.own.blocks[i].layer.attention.state(plan.config.torch_dtype).sized(sizes) for i in plan.layers]
 
 
 def allocate_pools(plan: Plan, limits: Limits, device: torch.device) -> list[Tensor]:
-    sizes = {"pages": limits.pages + 1, "page_slots": limits.page_size // plan.config.num_cores_per_group}
-    pools = [plan.own.blocks[i].layer.attention.state(plan.config.torch_dtype).sized(sizes) for i in plan.layers]
+    pools = _pools(plan, limits.pages + 1, limits.page_size)
     try:
         return [_empty(pool.sizes, pool.dtype, device) for pool in pools]
     except (OSError, OverflowError, RuntimeError) as cause:

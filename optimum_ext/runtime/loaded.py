@@ -6,7 +6,7 @@ from typing import Any
 
 from typing_extensions import Self
 
-from ..backends.backend import Backend
+from ..backends.backend import Backend, Replaying
 from ..backends.neuron.backend import NeuronBackend
 from ..backends.neuron.session import Session
 from ..engine.core import Core
@@ -16,7 +16,9 @@ from ..export.plan import Plan
 from ..export.tensors import CheckedTensors
 from ..parallel.links import Links
 from .executor import LocalExecutor, limits_of
+from .kv import fit_pool, pages_with_room
 from .program_executor import ProgramExecutor
+from .replay import ReplayExecutor
 from .seating import start_session
 from .stages import Tap
 from .weights import PlacedWeights, StoredWeights
@@ -52,9 +54,12 @@ class Loaded:
         """On the same graphs, so only for settings that switch something off."""
         return replace(self, plan=replace(self.plan, config=self.plan.config.model_copy(update=settings)))
 
+    def pages_with_room(self) -> int | None:
+        return pages_with_room(self.plan)
+
     def new_core(self, limits: Limits | None = None, tap: Tap | None = None) -> Core:
         """With a KV pool of its own. But a Neuron device has one, for one core at a time, and its programs no tap."""
-        limits, timeline = limits or limits_of(self.plan), Timeline()
+        limits, timeline = limits or fit_pool(self.plan, limits_of(self.plan), self.pages_with_room()), Timeline()
         if self.is_on_neuron:
             limits, tap = replace(limits, pages=min(limits.pages, self.plan.config._pages)), None
         return Core(self.new_executor(limits, timeline, tap), limits, timeline)
@@ -63,7 +68,8 @@ class Loaded:
         if self.session is not None:
             return ProgramExecutor(self.plan, self.session, limits, timeline, self.links)
         assert isinstance(self.weights, PlacedWeights)
-        return LocalExecutor(self.plan, self.backend, self.weights, limits, timeline, tap, self.links)
+        executor = ReplayExecutor if isinstance(self.backend, Replaying) else LocalExecutor
+        return executor(self.plan, self.backend, self.weights, limits, timeline, tap, self.links)
 
     def close(self) -> None:
         """What one process holds goes with the last reference to it."""

@@ -173,7 +173,7 @@ class NeuronModelForCausalLM:
 
     @property
     def backend(self) -> str:
-        """What runs the graphs: "cpu", "eager" or "neuron"."""
+        """What runs the graphs: "cpu", "cuda", "eager" or "neuron"."""
         return self._backend_name
 
     @property

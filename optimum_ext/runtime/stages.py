@@ -62,37 +62,48 @@ class Stages:
 
     def forward(self, rows: Sequence[Row], batch: Batch, caps: tuple[Tensor, ...]) -> Tensor:
         """-> [wanted, hidden], on the last pipeline stage"""
-        tables = {scheme: scheme.table(batch.positions, batch.regimes) for scheme in self._schemes}
-        hidden, is_split, links = self._enter(rows, batch, caps), False, self._links
+        self.send(hidden := self.run(rows, batch, caps, self.tables(batch), self.receive(batch, caps)), caps)
+        return hidden
+
+    def tables(self, batch: Batch) -> list[Tensor]:
+        return [scheme.table(batch.positions, batch.regimes) for scheme in self._schemes]
+
+    def receive(self, batch: Batch, caps: tuple[Tensor, ...]) -> Tensor | None:
+        """The counts of what was dropped travel down the pipeline too."""
+        if (before := self._links.before if self._links else None) is None:
+            return None
+        hidden = before.receive(batch.tokens.new_empty((len(batch.tokens), self._width), dtype=torch.float32))
+        if caps:
+            caps[1].copy_(before.receive(caps[1]))
+        return hidden
+
+    def run(
+        self, rows: Sequence[Row], batch: Batch, caps: tuple[Tensor, ...], tables: list[Tensor], hidden: Tensor | None
+    ) -> Tensor:
+        """What lies between receiving and sending."""
+        if hidden is None:
+            assert self._embedding is not None
+            self._show(0, hidden := self._embedding(batch.tokens, batch.positions), rows, batch)
+        table_of, is_split, links = dict(zip(self._schemes, tables, strict=True)), False, self._links
         has_prompt = links is not None and any(len(row.tokens) > 1 + row.drafts for row in rows)
         for number, plain, capped, kv, scheme, by_position in self._prompt_layers if has_prompt else self._layers:
             if by_position != is_split:
                 hidden = self._scatter(hidden) if by_position else self._rejoin(hidden, batch.rows.slots)
                 is_split = by_position
             keep = batch.every_token[: len(hidden)] if is_split else batch.every_token
-            inputs = (hidden, kv, tables[scheme], batch.logit_index if number == self._last else keep, *batch.rows)
+            inputs = (hidden, kv, table_of[scheme], batch.logit_index if number == self._last else keep, *batch.rows)
             hidden = capped(*inputs, *caps) if caps and capped else plain(*inputs)
             if links:
                 links.pulse.tick()
             if self._tap:
                 hidden, is_split = self._rejoin(hidden, batch.rows.slots) if is_split else hidden, False
                 self._show(number, hidden, rows, batch)
-        if links and links.after:
-            for tensor in (self._rejoin(hidden, batch.rows.slots) if is_split else hidden, *caps[1:]):
-                links.after.send(tensor)
-        return hidden
+        return self._rejoin(hidden, batch.rows.slots) if is_split and links and links.after else hidden
 
-    def _enter(self, rows: Sequence[Row], batch: Batch, caps: tuple[Tensor, ...]) -> Tensor:
-        """The counts of what was dropped travel down the pipeline too."""
-        if self._embedding:
-            self._show(0, hidden := self._embedding(batch.tokens, batch.positions), rows, batch)
-            return hidden
-        before = self._links.before if self._links else None
-        assert before is not None
-        hidden = before.receive(batch.tokens.new_empty((len(batch.tokens), self._width), dtype=torch.float32))
-        if caps:
-            caps[1].copy_(before.receive(caps[1]))
-        return hidden
+    def send(self, hidden: Tensor, caps: tuple[Tensor, ...]) -> None:
+        if self._links and self._links.after:
+            for tensor in (hidden, *caps[1:]):
+                self._links.after.send(tensor)
 
     def _show(self, number: int, hidden: Tensor, rows: Sequence[Row], batch: Batch) -> None:
         if self._tap:

@@ -34,6 +34,10 @@ def check_fit(plan: Plan) -> None:
         advice = (
             "torch_dtype='bfloat16'" if config.torch_dtype == torch.float32 and not config.quantization else smaller
         )
+        if device == "cuda":
+            advice += (
+                f", or {config.world_size * -(-needed // max(1, int(0.8 * memory)))} GPUs with tp_degree or pp_degree"
+            )
         raise DeviceError(
             f"The weights take {needed / 1e9:,.1f} GB, but the {device} has {memory / 1e9:,.1f} GB of memory. "
             f"Use {advice}."
@@ -86,7 +90,7 @@ class PlacedWeights(StoredWeights):
             except (OSError, MemoryError, torch.OutOfMemoryError) as cause:
                 raise DeviceError(
                     f"The {backend.device.type} ran out of memory for {plan.own_bytes / 1e9:,.1f} GB of weights. "
-                    "Free some, or use a smaller model."
+                    "Free some, or use quantization or a smaller model."
                 ) from cause
             first = 0
             for index, part in enumerate(weight.parts):

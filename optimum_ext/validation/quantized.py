@@ -33,6 +33,13 @@ def _has_integer_weights(plan: Plan) -> bool:
     return any(part.scheme and part.scheme.kind != "fp8" for part in plan.decoder.stored())
 
 
+def _multiplies_in_fp8(plan: Plan) -> bool:
+    """Whether a GPU may round the activations to fp8 too."""
+    config = plan.config
+    is_compiled = config.target == "cuda" and not config.enforce_eager
+    return is_compiled and config.quantization == "fp8" and config.torch_dtype == torch.bfloat16
+
+
 class AsQuantized:
     """A checkpoint's tensors with a model's quantized values put in, each of which must be a rounding of its own."""
 
@@ -78,6 +85,9 @@ def activation_rounding(plan: Plan) -> Callable[[nn.Module], None]:
         if not inputs or not inputs[0].is_floating_point():
             return None
         x, *others = inputs
+        if not _has_integer_weights(plan):
+            steps = x.abs().amax(-1, keepdim=True).clamp(min=1e-20) / torch.finfo(torch.float8_e4m3fn).max
+            return (x / steps).to(torch.float8_e4m3fn).to(x.dtype) * steps, *others
         blocks = functional.pad(x, (0, -x.shape[-1] % _ACTIVATION_BLOCK)).unflatten(-1, (-1, _ACTIVATION_BLOCK))
         return _to_int8(blocks).flatten(-2)[..., : x.shape[-1]].contiguous(), *others
 
@@ -85,7 +95,7 @@ def activation_rounding(plan: Plan) -> Callable[[nn.Module], None]:
         if is_rounded and any(weight.dim() > 1 for weight in module.parameters(recurse=False)):
             module.register_forward_pre_hook(before)
 
-    is_rounded = _has_integer_weights(plan)
+    is_rounded = _has_integer_weights(plan) or _multiplies_in_fp8(plan)
     return prepare
 
 

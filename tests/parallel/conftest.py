@@ -16,7 +16,7 @@ def _closing():
 
 
 def _load(models, backend, folder, **settings):
-    how = {"require_compiled": True} if backend == "cpu" else {"enforce_eager": True}
+    how = {"enforce_eager": True} if backend == "eager" else {"require_compiled": True}
     if backend == "cuda":  # all on one GPU, so that any machine with one can run this
         ranks = settings.get("tp_degree", 1) * settings.get("pp_degree", 1) * settings.get("ep_degree", 1)
         how["device_ids"] = [0] * ranks

@@ -221,11 +221,12 @@ def test_pages_that_a_nan_spoiled_reach_neither_logits_nor_a_pin(pins, load, lla
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", ["llama", "mpt", "mixtral"])
-def test_on_a_gpu_launching_never_waits_for_the_device(family, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_on_a_gpu_launching_never_waits_for_the_device(is_eager, family, tmp_path, monkeypatch):
     reference = build_family(tmp_path, family)
-    model = NeuronModelForCausalLM.from_pretrained(
-        tmp_path, target="cuda", enforce_eager=True, async_mode=True, **SMALL
-    )
+    settings = {"target": "cuda", "enforce_eager": is_eager, "async_mode": True}
+    model = NeuronModelForCausalLM.from_pretrained(tmp_path, **settings, **SMALL)
+    assert_greedy(model, reference)  # the first use checks the kernels
     launch, waits = model._core.executor.launch, []
 
     def watched(rows, after):

@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import tempfile
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,31 +13,16 @@ from unittest import mock
 
 import torch
 import torch._inductor
-from torch import Tensor
 from torch._inductor.utils import fresh_cache
-from torch.export import Dim
 from torch.utils import cpp_extension
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ...ops.graph import Graph, Operand
+from ...ops.graph import Graph
 from ...ops.library import PORTABLE
+from ..tracing import ONE_AT_A_TIME, export_graph
 from .kernels import c_declaration
 from .toolchain import Compiler
 
 _EXAMPLE_SIZE = 512  # inductor decides from the example's sizes which loops are worth threading
-_ONE_AT_A_TIME = threading.Lock()  # inductor's settings are the whole process's
-
-
-class _Flat(torch.nn.Module):
-    """A graph as a function of plain tensors: its weights, then its inputs."""
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__()
-        self.function = graph.function
-        self.operands, self.structure = tree_flatten((graph.weights, *graph.inputs))
-
-    def forward(self, *tensors: Tensor) -> Tensor:
-        return self.function(*tree_unflatten(tensors, self.structure))
 
 
 def compile_graph(graph: Graph, compiler: Compiler, library: Path, folder: Path) -> Path:
@@ -50,17 +34,6 @@ def compile_graph(graph: Graph, compiler: Compiler, library: Path, folder: Path)
 
 
 def _compile(graph: Graph, compiler: Compiler, library: Path, folder: Path) -> Path:
-    module = _Flat(graph)
-    shapes = [operand.shape for operand in module.operands]
-    names = sorted({size for shape in shapes for size in shape if isinstance(size, str)}, reverse=True)
-    dims = {name: Dim(name, min=1) for name in names}
-    sizes = {name: _EXAMPLE_SIZE if name == "tokens" else 3 + index for index, name in enumerate(names)}
-
-    def example(shape: tuple[int | str, ...], operand: Operand) -> Tensor:
-        concrete = [sizes[size] if isinstance(size, str) else size for size in shape]
-        return torch.empty(concrete, dtype=operand.dtype, device="cpu")
-
-    dynamic = tuple({axis: dims[size] for axis, size in enumerate(shape) if isinstance(size, str)} for shape in shapes)
     (folder / "libkernels.so").symlink_to(library)
     options: dict[str, Any] = {
         "aot_inductor.output_path": str(folder / "graph.so"),
@@ -71,9 +44,8 @@ def _compile(graph: Graph, compiler: Compiler, library: Path, folder: Path) -> P
         "cpp.dynamic_threads": True,
         "cpp.vec_isa_ok": True,  # skips trial builds that take longer than the graph's own
     }
-    with _ONE_AT_A_TIME, _working_in(folder), torch.inference_mode(False), torch.no_grad():
-        examples = tuple(map(example, shapes, module.operands))
-        program = torch.export.export(module, examples, dynamic_shapes=(dynamic,))
+    with ONE_AT_A_TIME, _working_in(folder), torch.inference_mode(False), torch.no_grad():
+        program, examples = export_graph(graph, torch.device("cpu"), _EXAMPLE_SIZE)
         return Path(str(torch._inductor.aot_compile(program.module(), examples, options=options)))
 
 

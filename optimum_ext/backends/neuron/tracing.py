@@ -1,32 +1,19 @@
 """One stage on one static shape, traced to torch's own ops and checked on the way."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from ... import ops
 from ...ops.graph import Graph, Operand
-from ...ops.library import PORTABLE
+from ...ops.library import PORTABLE, substituting
 from .attention import causal_attention, through_kernel
 from .collectives import BODIES, COLLECTIVES
 from .portability import OpRules, check_boundary
-
-
-class _Inline(TorchFunctionMode):
-    """Runs a body in place of each of our ops."""
-
-    def __init__(self, bodies: Mapping[Any, Callable[..., Any]]) -> None:
-        super().__init__()
-        self._bodies = bodies
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._bodies.get(function, function)(*args, **(kwargs or {}))
 
 
 def trace(graph: Graph, inputs: Sequence[Operand], with_kernel: bool) -> fx.GraphModule:
@@ -35,8 +22,9 @@ def trace(graph: Graph, inputs: Sequence[Operand], with_kernel: bool) -> fx.Grap
     bodies = PORTABLE | BODIES | ({ops.paged_attention: through_kernel} if with_kernel else {})
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        with OpRules([causal_attention, *COLLECTIVES]), _Inline(bodies):
-            results = graph.function(tree_unflatten(tensors[: len(weights)], layout), *tensors[len(weights) :])
+        with OpRules([causal_attention, *COLLECTIVES]):
+            own = tree_unflatten(tensors[: len(weights)], layout)
+            results = substituting(bodies, graph.function, own, *tensors[len(weights) :])
         check_boundary("output", results)
         return tree_leaves(results)
 

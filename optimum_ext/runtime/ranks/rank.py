@@ -101,7 +101,8 @@ class Rank:
         take_share(neighbours.index(self.plan.rank), len(neighbours), threads)
         self._loaded = loaded = Loaded.place(self.plan, *self.prepared.pop(), self._links)
         assert isinstance(loaded.weights, PlacedWeights)
-        return Message({"digests": loaded.weights.digests, "bytes": loaded.weights.nbytes})
+        weights = loaded.weights
+        return Message({"digests": weights.digests, "bytes": weights.nbytes, "pages": loaded.pages_with_room()})
 
     def _do_open(self, core: int, limits: Header, settings: Header, is_tapped: bool) -> Message:
         timeline, tap = self.timelines.pop(core, None) or Timeline(), partial(self._tap, core) if is_tapped else None

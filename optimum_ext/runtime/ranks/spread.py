@@ -43,6 +43,7 @@ class _Owner:
 class Spread(Loaded):
     owner: _Owner = field(kw_only=True)
     bytes_by_rank: list[int] = field(kw_only=True)  # of the weights that each has placed
+    pages: int | None = field(kw_only=True)  # that every rank's GPU has room for
 
     @property
     def is_on_neuron(self) -> bool:
@@ -56,6 +57,9 @@ class Spread(Loaded):
                 yield
             finally:
                 self.owner.crew.tell({"do": "give_back"})
+
+    def pages_with_room(self) -> int | None:
+        return self.pages
 
     def new_executor(self, limits: Limits, timeline: Timeline, tap: Tap | None) -> Executor:
         return CrewExecutor(self.plan, self.owner.crew, self.owner, limits, timeline, tap)
@@ -131,4 +135,5 @@ class Loading:
             loaded = dict(sorted(crew.ask(Message({"do": "load", "threads": share}), crew.everyone).wait().items()))
         weights = StoredWeights(self.plan, merge_digests({rank: own.header["digests"] for rank, own in loaded.items()}))
         sizes = [own.header["bytes"] for own in loaded.values()]
-        return Spread(self.plan, backend, weights, owner=self._owner, bytes_by_rank=sizes)
+        pages = min(own.header["pages"] for own in loaded.values()) if self.plan.config.target == "cuda" else None
+        return Spread(self.plan, backend, weights, owner=self._owner, bytes_by_rank=sizes, pages=pages)

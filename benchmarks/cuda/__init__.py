@@ -1,0 +1,1 @@
+"""The cuda back end beside transformers, on models with random weights."""

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: compiled blocks around Triton kernels, and CUDA graphs."""

@@ -1,0 +1,178 @@
+"""Paged attention under a running softmax.
+
+A tile is consecutive queries of one row and KV head, token by token and within a token head by head, so the heads that
+share a key read it once. Where tiles are too few to fill the GPU, as in token generation, each is split over its
+positions, and a second kernel merges the parts.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....ops import write_kv
+from . import kernel
+from .kernel import Kernel, noise, whole
+from .kv import power_of_two
+
+_PROGRAMS = 512  # that fill a GPU
+_MOST_SPLITS = 32
+_LEAST_POSITIONS = 256  # of a split: fewer would save less than the merge takes
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    splits: int
+    warps: int
+
+
+@triton.jit
+def _find_row(offset, rows, tile, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+    """Row r's tiles begin at offset[r] * GROUP // QUERIES + r, which leaves each row enough."""
+    row = -1
+    for first in range(0, rows, 128):
+        each = first + tl.arange(0, 128)
+        begins = tl.load(offset + each, each < rows, 0) * GROUP // QUERIES + each
+        row += tl.sum(((each < rows) & (begins <= tile)).to(tl.int32))
+    return row
+
+
+@triton.jit
+def _read(at, is_held, dtype: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr):
+    """What lies outside a sequence is stale, and may be NaN."""
+    across = tl.arange(0, PADDED)
+    x = tl.load(at[:, None] + across[None, :], is_held[:, None] & (across < SIZE)[None, :], 0)
+    if at.dtype.element_ty == tl.int8:
+        scale = tl.load(at + SIZE, is_held, 0).to(tl.float32) * power_of_two(tl.load(at + SIZE + 1, is_held, 0))
+        x = x.to(tl.float32) * scale[:, None]
+    return x.to(dtype)
+
+
+@triton.jit(do_not_specialize=["tokens", "rows", "width"])
+def _attend(
+    queries, kv, offset, length, start, page_table, slopes, group, out, logs, scale, tokens, rows, width,
+    WINDOW: tl.constexpr, CHUNK: tl.constexpr, RANKS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    PAGE: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    row = _find_row(offset, rows, tile, GROUP, QUERIES)
+    first_token = tl.load(offset + row)
+    span = tl.load(offset + row + 1, row + 1 < rows, tokens) - first_token  # with its padding
+    first_query = (tile - first_token * GROUP // QUERIES - row) * QUERIES
+    if first_query >= span * GROUP:
+        return
+    query, across, count = first_query + tl.arange(0, QUERIES), tl.arange(0, PADDED), tl.load(length + row)
+    index, head = query // GROUP, kv_head * GROUP + query % GROUP
+    line = (first_token + index).to(tl.int64) * (KV_HEADS * GROUP) + head
+    is_inside = (index < span)[:, None] & (across < SIZE)[None, :]
+    q = tl.load(queries + line[:, None] * SIZE + across[None, :], is_inside, 0.0)
+    if kv.dtype.element_ty != tl.int8:
+        q = q.to(kv.dtype.element_ty)
+
+    position = tl.load(start + row) + tl.minimum(index, tl.maximum(count - 1, 0))
+    earliest = tl.zeros_like(position)
+    if WINDOW > 0:
+        earliest = tl.maximum(position - WINDOW + 1, 0)
+    if CHUNK > 0:
+        earliest = tl.maximum(earliest, position - position % CHUNK)
+    rank = 0
+    if RANKS > 1:
+        rank = tl.load(group)
+    low = (tl.min(earliest) + RANKS - 1 - rank) // RANKS
+    high = tl.where(first_query < count * GROUP, (tl.max(position) + RANKS - rank) // RANKS, low)
+    share = tl.cdiv(high - low, tl.num_programs(2) * KEYS) * KEYS
+    low += split * share
+    high = tl.minimum(high, low + share)
+
+    peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    result = tl.zeros((QUERIES, PADDED), tl.float32)
+    for first in range(low, high, KEYS):
+        place = first + tl.arange(0, KEYS)
+        is_held = place < high
+        page = tl.load(page_table + row * width + place // PAGE, is_held, 0).to(tl.int64)
+        at = kv + ((page * 2 * KV_HEADS + kv_head) * PAGE + place % PAGE) * STORED
+        keys = _read(at, is_held, q.dtype, SIZE, PADDED)
+        values = _read(at + KV_HEADS * PAGE * STORED, is_held, q.dtype, SIZE, PADDED)
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
+        key_position = (place * RANKS + rank)[None, :]
+        if slopes is not None:
+            scores -= tl.load(slopes + head)[:, None] * (position[:, None] - key_position)
+        is_seen = is_held[None, :] & (key_position <= position[:, None]) & (key_position >= earliest[:, None])
+        scores = tl.where(is_seen, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        result = tl.dot(weights.to(q.dtype), values, result * fading[:, None], input_precision="ieee")
+        peak, total = higher, total * fading + tl.sum(weights, 1)
+
+    total = tl.maximum(total, 1.0)
+    line += split.to(tl.int64) * tokens * (KV_HEADS * GROUP)
+    result = tl.where((index < count)[:, None], result / total[:, None], 0.0)
+    tl.store(out + line[:, None] * SIZE + across[None, :], result.to(out.dtype.element_ty), is_inside)
+    of_padding = tl.where(split == 0, 0.0, -1e30)  # which merge to 0
+    tl.store(logs + line, tl.where(index < count, peak + tl.log(total), of_padding), index < span)
+
+
+@triton.jit
+def _merge(parts, part_logs, out, logs, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr):
+    line, across = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    each = tl.arange(0, SPLITS) * tl.num_programs(0) + line
+    own = tl.load(part_logs + each)
+    peak = tl.max(own)
+    weights = tl.exp(own - peak)
+    values = tl.load(parts + each[:, None] * SIZE + across[None, :], (across < SIZE)[None, :], 0.0)
+    result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + line * SIZE + across, result.to(out.dtype.element_ty), across < SIZE)
+    tl.store(logs + line, peak + tl.log(tl.sum(weights)))
+
+
+def _choose(queries: Tensor, kv: Tensor, offset: Tensor, _: Tensor, __: Tensor, table: Tensor, *rest: Any) -> Tiles:
+    (tokens, heads, size), rows, kv_heads = queries.shape, len(offset), kv.shape[2]
+    row_bytes = triton.next_power_of_2(size) * queries.itemsize  # what shared memory limits
+    keys = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    if tokens * (heads // kv_heads) > 32 * rows:
+        return Tiles(2 * keys, keys, 1, 8 if keys == 64 else 4)
+    reach = min(filter(None, (table.shape[1] * kv.shape[3], *rest[2:4])))
+    splits = max(1, min(reach // _LEAST_POSITIONS, _PROGRAMS // (rows * kv_heads), _MOST_SPLITS))
+    return Tiles(16, keys, 1 << splits.bit_length() - 1, 4)
+
+
+def _run(
+    tiles: Tiles, queries: Tensor, kv: Tensor, offset: Tensor, length: Tensor, start: Tensor, table: Tensor,
+    slopes: Tensor | None, scale: float, window: int, chunk: int, group: Tensor | None = None, ranks: int = 1,
+) -> Tensor:  # fmt: skip
+    (tokens, heads, size), (kv_heads, page, stored), rows = queries.shape, kv.shape[2:], len(offset)
+    out, logs = torch.empty_like(queries), queries.new_empty((tokens, heads), dtype=torch.float32)
+    parts = [logs.new_empty((tiles.splits, *own.shape)) if tiles.splits > 1 else own for own in (out, logs)]
+    sizes = {"SIZE": size, "PADDED": max(16, triton.next_power_of_2(size))}
+    kernel.launch(
+        _attend, (tokens * (heads // kv_heads) // tiles.queries + rows, kv_heads, tiles.splits),
+        queries, kv, offset, length, start, table, slopes, group, *parts, scale, tokens, rows, table.shape[1],
+        WINDOW=window, CHUNK=chunk, RANKS=ranks, KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=page, STORED=stored,
+        **sizes, QUERIES=tiles.queries, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=2,
+    )  # fmt: skip
+    if tiles.splits > 1:
+        kernel.launch(_merge, (tokens * heads,), *parts, out, logs, **sizes, SPLITS=tiles.splits, num_warps=1)
+    return (out if group is None else torch.cat((out, logs[:, :, None]), 2)).flatten(1)
+
+
+def _trial(queries: Tensor, kv: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """Two rows at a stride of 5, over more than a tile of keys, on pages in another order."""
+    heads, page = kv.shape[2:4]
+    pages, size = -(-80 // page), queries.shape[2]
+    pool, both = kv.new_zeros((2 * pages, *kv.shape[1:])), noise(kv, 2, 2 * pages * page, heads, size).float()
+    write_kv(pool, both[0], both[1], whole(kv, range(2 * pages * page)))
+    rows = ([0, 5], [5, 2], [70, 0], [range(2 * pages - 1, 0, -2), range(0, 2 * pages, 2)])
+    return noise(queries, 10, *queries.shape[1:]) / 4, pool, *(whole(kv, own) for own in rows), *rest[4:]
+
+
+def _agrees_in_part(actual: Tensor, expected: Tensor, _: Tiles) -> bool:
+    """A log that is very low would hide every error. The result is float32 whatever the pool is."""
+    return kernel.is_near(actual.clamp(min=-10), expected.clamp(min=-10), share=0.01)
+
+
+ATTEND = Kernel(_choose, _run, _trial)
+ATTEND_IN_PART = Kernel(_choose, _run, _trial, _agrees_in_part)

@@ -1,0 +1,145 @@
+"""Steps on a device where launching takes longer than running.
+
+All of a call's inputs travel in one copy. A call that only generates is padded to a bucket, whose inputs lie in fixed
+buffers. Its first run is recorded, and every later one is a replay.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.backend import Recorder, Recording, Replaying
+from ..engine.executor import Limits, Row, Want
+from ..engine.timeline import Timeline
+from ..export.plan import Plan
+from ..ops import Rows
+from ..ops.sampling import Draws
+from ..parallel.links import Links
+from .batches import Batch, Buckets, Shape, build_batch, wants_logits
+from .draws import build_draws
+from .executor import LocalExecutor
+from .launched import Called, LaunchedStep
+from .sampler import penalised_counts
+from .stages import Tap
+from .transfer import Buffers, HostCopy
+from .weights import PlacedWeights
+
+_HOST = torch.device("cpu")
+_MOST_LOGPROBS = 32  # that the device gives unasked. A call that wants more is sampled on the host
+
+
+@dataclass
+class _Bucket:
+    buffers: Buffers
+    batch: Batch
+    tables: list[Tensor]
+    draws: Draws | None
+    received: Tensor | None = None  # from the pipeline stage before
+    replay: Recording | None = None
+
+
+class ReplayExecutor(LocalExecutor):
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Any,
+        weights: PlacedWeights,
+        limits: Limits,
+        timeline: Timeline,
+        tap: Tap | None = None,
+        links: Links | None = None,
+    ) -> None:
+        super().__init__(plan, backend, weights, limits, timeline, tap, links)
+        replaying: Replaying = backend
+        self._shapes, self._buckets = Buckets.of(plan.config), dict[Hashable, _Bucket]()
+        through_the_host = tap is not None or (links is not None and links.groups and not links.meeting.has_nccl)
+        self._record: Recorder | None = None if through_the_host else replaying.new_recorder()
+        self._most_logprobs, self._draws_unasked = min(_MOST_LOGPROBS, limits.vocabulary), False
+        if not plan.config.on_device_sampling and self._slices is None:
+            sampler = replaying.sampler(limits.vocabulary, self._most_logprobs)
+            self._draws_unasked = sampler is not None
+            if sampler and (head := self._head):
+                self._sampling_head = lambda hidden, *draws: sampler(head(hidden), *draws)
+
+    def _split(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Shape | None, bool]]:
+        for members, shape, samples in super()._split(rows):
+            own = [rows[index] for index in members]
+            samples = samples or (self._draws_unasked and all(map(self._suits_the_device, own)))
+            yield members, self._shapes.for_replay(own, self._limits.batch_size) or shape, samples
+
+    def _suits_the_device(self, row: Row) -> bool:
+        """It draws the token that the host would."""
+        is_plain = row.want is Want.TOKEN and not row.drafts and (row.draw.params.logprobs or 0) <= self._most_logprobs
+        return is_plain or row.want is Want.NOTHING
+
+    def _call(
+        self, rows: Sequence[Row], members: list[int], shape: Shape | None, samples: bool, after: LaunchedStep | None
+    ) -> Called | None:
+        limits, span = self._limits, self._timeline.span
+        is_wanted, keeps_logits = any(row.want is not Want.NOTHING for row in rows), wants_logits(rows, samples)
+        is_replayed = self._shapes.for_replay(rows, limits.batch_size) is not None
+        with span("inputs"):
+            host = build_batch(rows, shape, limits.page_size, limits.reencode_beyond, _HOST)
+            draws = self._build_draws(rows, shape) if samples and is_wanted else ()
+            inputs = [*host[:3], *host.rows, host.logit_index, host.every_token, *self._stages.tables(host), *draws]
+            # No part of it depends on the rank: NCCL wants all of them to record the same calls.
+            key = shape, is_wanted, keeps_logits, *(own.shape for own in draws)
+            bucket = self._buckets.get(key) if is_replayed else None
+            if bucket is None:
+                bucket = self._new_bucket(inputs, bool(draws))
+                self._buckets |= {key: bucket} if is_replayed else {}
+            bucket.buffers.fill(inputs)
+            batch = bucket.batch._replace(logit_ranges=host.logit_ranges, offsets=host.offsets)
+            if after is not None:
+                self._fill_blanks(rows, batch, after)
+            if bucket.draws:
+                self._fill_history(rows, batch, bucket.draws)
+            caps = self._caps(rows, batch)
+        if (received := self._stages.receive(batch, caps)) is not None:
+            bucket.received = received if bucket.received is None else bucket.received.copy_(received)
+
+        def run() -> tuple[Tensor | None, ...]:
+            hidden = self._stages.run(rows, batch, caps, bucket.tables, bucket.received)
+            if self._head is None or not is_wanted:
+                return hidden, None, None
+            drawn, logits = self._draw(hidden, bucket.draws) if bucket.draws else (None, self._head(hidden))
+            return None, drawn, logits if keeps_logits else None
+
+        with span("blocks", rows=len(rows), tokens=len(batch.tokens)):
+            hidden, drawn, logits = self._run(bucket, run, is_replayed)
+        if hidden is not None:
+            self._stages.send(hidden, caps)
+        if self._head is None:
+            return None
+        copies = (None if own is None else HostCopy(own) for own in (drawn, logits, caps[1] if caps else None))
+        return Called(members, host.logit_ranges, drawn, *copies)
+
+    def _build_draws(self, rows: Sequence[Row], shape: Shape | None) -> Draws:
+        wanting = [row.draw for row in rows if row.want is not Want.NOTHING]
+        if shape and not any(any(penalised_counts(draw)) for draw in wanting):
+            shape = shape._replace(positions=1)  # which is the width of the histories
+        return build_draws(wanting, shape, self._limits.vocabulary, _HOST)
+
+    def _new_bucket(self, inputs: Sequence[Tensor], has_draws: bool) -> _Bucket:
+        buffers = Buffers(inputs, self._device)
+        own, end = buffers.tensors, len(inputs) - len(Draws._fields) * has_draws
+        batch = Batch(own[0], own[1], own[2], Rows(*own[3:8]), own[8], own[9], [], [])
+        return _Bucket(buffers, batch, own[10:end], Draws(*own[end:]) if has_draws else None)
+
+    def _run(self, bucket: _Bucket, run: Callable[[], Sequence[Any]], is_replayed: bool) -> Sequence[Tensor | None]:
+        if bucket.replay:  # the next one overwrites its results, which a step in flight may still want
+            return [None if own is None else own.clone() for own in bucket.replay()]
+        results = run()  # which also compiles and checks the kernels, as can't be done while recording
+        if is_replayed and self._record:
+            try:
+                bucket.replay = self._record(run)
+            except RuntimeError as error:
+                self._record, reason = None, str(error).strip().partition("\n")[0]
+                warnings.warn(
+                    f"A step can't be recorded as a CUDA graph, so generating is slower: {reason}", stacklevel=2
+                )
+        return results

@@ -1,0 +1,115 @@
+"""Fixed buffers, buckets and replay, with a stand-in for CUDA graphs."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
+from optimum_ext.export.plan import make_plan
+from optimum_ext.runtime import kv
+from optimum_ext.runtime.executor import limits_of
+from optimum_ext.runtime.transfer import Buffers
+from tests.checkpoints import assert_each_row_as_if_alone, prompt, reference_steps
+from tests.cuda.stand_in import TapeBackend
+from tests.families import build_family
+
+SHAPES = {"batch_size": 3, "sequence_length": 64, "token_generation_buckets": [16, 64], "pa_block_size": 4}
+greedy = partial(SamplingParams, temperature=0, ignore_eos=True)
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    own = TapeBackend()
+    monkeypatch.setattr("optimum_ext.runtime.model.compile_plan", lambda *_: own)
+    return own
+
+
+def load(folder, **settings):
+    return NeuronModelForCausalLM.from_pretrained(folder, target="cpu", enforce_eager=True, **SHAPES | settings)
+
+
+def test_buffers_stay_where_they_are_and_are_aligned():
+    def values(seed):
+        return [torch.arange(3, dtype=torch.int32) + seed, torch.full((2, 5), seed / 4).T, torch.ones(1) * seed]
+
+    buffers = Buffers(values(0), torch.device("cpu"))
+    addresses = [own.data_ptr() for own in buffers.tensors]
+    for seed in (1, 7):
+        buffers.fill(values(seed))
+        torch.testing.assert_close(buffers.tensors, values(seed), atol=0, rtol=0)
+    assert [own.data_ptr() for own in buffers.tensors] == addresses
+    assert {address % 16 for address in addresses} == {0}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"async_mode": True}, {"speculation_length": 2}, {"prefill_chunk_size": 5, "is_prefix_caching": True}],
+    ids=str,
+)
+def test_rows_come_and_go_across_buckets_and_give_transformers_tokens(backend, llama, reference, settings):
+    prompts, counts = [prompt(3), prompt(11), prompt(4).repeat(1, 5), prompt(6), prompt(2)], [22, 9, 14, 4, 7]
+    model, expected = (
+        load(llama, **settings),
+        [reference_steps(reference, *each)[0] for each in zip(prompts, counts, strict=True)],
+    )
+    for _ in range(2):
+        recorded = backend.recorded
+        outputs = model.engine.generate([ids[0].tolist() for ids in prompts], [greedy(max_tokens=n) for n in counts])
+        assert [own.token_ids for own in outputs] == expected
+    assert backend.replayed > 2 * backend.recorded > 2
+    assert backend.recorded == recorded or "is_prefix_caching" in settings
+
+
+def test_each_bucket_is_recorded_once(backend, llama):
+    engine, counts = load(llama, batch_size=6).engine, []
+    for rows, length in ((1, 3), (2, 3), (3, 3), (4, 3), (5, 3), (6, 3), (1, 5), (1, 20), (1, 40)):
+        engine.generate([prompt(length, seed)[0].tolist() for seed in range(rows)], greedy(max_tokens=9))
+        counts.append(backend.recorded)
+    assert counts == [1, 2, 3, 3, 4, 4, 4, 5, 5]
+
+
+@pytest.mark.parametrize("family", ["mpt", "mixtral", "gemma3_text", "phi3"])
+def test_positions_and_routing_are_not_recorded_as_constants(backend, tmp_path, family):
+    reference = build_family(tmp_path, family)
+    assert_each_row_as_if_alone(load(tmp_path), reference, [prompt(3), prompt(13), prompt(30)], count=8)
+    assert backend.replayed
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_replay_draws_what_the_host_does(backend, llama, monkeypatch, is_async):
+    params = [
+        SamplingParams(max_tokens=12, ignore_eos=True, seed=seed, temperature=1.2, **options)
+        for seed, options in enumerate(({"top_p": 0.9}, {"frequency_penalty": 1.5}, {"top_k": 5, "logprobs": 2}))
+    ]
+    prompts, model = [prompt(5, seed)[0].tolist() for seed in range(3)], load(llama, async_mode=is_async, max_topk=256)
+    monkeypatch.undo()
+    expected = load(llama).engine.generate(prompts, params)
+    monkeypatch.setattr("optimum_ext.runtime.launched.sample", None)
+    assert [own.token_ids for own in model.engine.generate(prompts, params)] == [own.token_ids for own in expected]
+
+
+def test_a_step_that_cannot_be_recorded_still_runs(backend, llama, reference, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("operation not permitted when stream is capturing\nmore")
+
+    monkeypatch.setattr(backend, "record", refuse)
+    with pytest.warns(UserWarning, match="can't be recorded as a CUDA graph.*is capturing$") as caught:
+        assert_each_row_as_if_alone(load(llama), reference, [prompt(3), prompt(13)])
+    assert len(caught) == 1
+
+
+def test_the_pool_takes_what_is_of_use_and_has_room(llama, monkeypatch):
+    def pages(free, **settings):
+        monkeypatch.setattr(kv, "free_on_gpu", lambda _: free)
+        plan = make_plan(llama, {"batch_size": 8, "sequence_length": 512, "prefill_chunk_size": 16} | settings)
+        plan = replace(plan, config=plan.config.model_copy(update={"target": "cuda"}))
+        return kv.fit_pool(plan, limits_of(plan), kv.pages_with_room(plan)).pages
+
+    page = 2 * 2 * 2 * 32 * 12 * 4  # layers, keys and values, KV heads, tokens, head size, float32
+    assert (pages(1 << 30), pages(1 << 30, is_prefix_caching=True)) == (8 * 16, 4 * 8 * 16)
+    assert 70 < pages(100 * page) < 85
+    assert pages(100 * page, pa_num_blocks=200) == 200
+    with pytest.raises(errors.DeviceError, match=r"room for the KV of (\d+) tokens, .* Use sequence_length=\1, "):
+        pages(15 * page)
