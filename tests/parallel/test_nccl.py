@@ -17,7 +17,7 @@ def test_each_collective_runs_in_a_group_of_one():
     party = Party("alone", [0], 0, meeting, Pulse(WORKING)).greet(x.device, False)
     for collective in (party.sum, party.gather, party.sum_own):
         assert torch.equal(collective(x), x)
-        replay = CudaRecorder(x.device)(lambda collective=collective: [collective(x)])
+        replay = CudaRecorder(x.device)(lambda collective=collective, x=x: [collective(x)])
         x += 1
         assert torch.equal(replay()[0], x)
 

@@ -69,7 +69,7 @@ def _weigh(scores, top, temperature, least):
 
 @triton.jit
 def _best_after(scores, vocabulary, value, id_, TILE: tl.constexpr):
-    """The next in order of score and then of id. It also gives the best at each place of a tile, and whether one is NaN."""
+    """The next in order of score and then of id. Also the best at each place of a tile, and whether one is NaN."""
     best, ids = tl.full((TILE,), float("-inf"), tl.float32), tl.full((TILE,), vocabulary - 1, tl.int32)
     has_nan = tl.zeros((TILE,), tl.int32)
     for first in range(0, vocabulary, TILE):
