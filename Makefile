@@ -7,7 +7,7 @@ CPP := $(shell find optimum_ext benchmarks tests -name '*.cpp' -o -name '*.h')
 # Most of the tests' time is the compiler's, on one core. Threads that spin would starve the other worker's.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: setup demo test test-full test-xla test-neuron lint format benchmark
+.PHONY: setup demo test test-full test-xla test-neuron test-cuda lint format benchmark benchmark-cuda
 
 setup: $(READY)
 
@@ -47,6 +47,14 @@ test-xla: $(XLA_VENV)/.ready
 test-neuron:
 	$(PYTHON) -m pip install --quiet hypothesis pytest
 	$(PYTHON) -m pytest -m neuron -rsx tests/neuron
+
+# These two run in an environment that holds torch's CUDA build, and this package.
+test-cuda:
+	$(PYTHON) -m pip install --quiet hypothesis peft pytest pytest-xdist
+	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -m cuda --numprocesses logical --maxprocesses 12 -rsx
+
+benchmark-cuda:
+	$(PYTHON) -m benchmarks.cuda
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
