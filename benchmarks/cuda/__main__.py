@@ -86,7 +86,7 @@ def measure(shape: str, names: Sequence[str], rounds: int, limit: float) -> Iter
         for name in names:
             progress(f"{shape}: {name}")
             gc.collect()
-            shapes = {"batch_size": BATCH_SIZE, "sequence_length": 2048, "torch_dtype": "bfloat16"}
+            shapes: dict[str, Any] = {"batch_size": BATCH_SIZE, "sequence_length": 2048, "torch_dtype": "bfloat16"}
             with NeuronModelForCausalLM.from_pretrained(
                 folder, target="cuda", require_compiled=True, **shapes, **SETTINGS[name]
             ) as model:

@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from .._files import check_writable, read_text, replace_file
 from ..configs.validated import Positive, Validated, require
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     if path.exists() and not arguments.overwrite:
         raise DestinationError(f"{path} exists. Add --overwrite to replace it.")
 
-    exact = {"kv_cache_dtype": None, "kv_scale_dir": None}  # what is measured is the KV before any rounding
+    exact: dict[str, Any] = {"kv_cache_dtype": None, "kv_scale_dir": None}  # so the KV is measured unrounded
     with NeuronModelForCausalLM.from_pretrained(arguments.model, **keywords | exact) as model:
         if (tokenizer := model.tokenizer) is None:
             raise InputError(f"{arguments.model} has no tokenizer to read the text with. Name one with --tokenizer.")

@@ -23,7 +23,7 @@ def calibrate(core: Core, decoder: Decoder, pieces: Sequence[Sequence[int]]) -> 
     for piece in track(pieces, "Calibrating"):
         for layers in core.compute_kv(piece).values():
             peaks = [peak.maximum(_reach(own, kv)) for peak, own, kv in zip(peaks, attentions, layers, strict=True)]
-    scales = {}
+    scales: dict[str, Tensor] = {}
     for index, (attention, peak) in enumerate(zip(attentions, peaks, strict=True)):
         if not peak.isfinite().all():
             raise StepError(f"Layer {index} has keys or values that aren't finite on this text. Run verify.")

@@ -28,6 +28,13 @@ def cpu_client():
     return get_backend("cpu")
 
 
+def as_array(tensor):
+    import ml_dtypes
+
+    is_bfloat16 = tensor.dtype == torch.bfloat16
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat16 else tensor.numpy()
+
+
 class Functional(torch.nn.Module):
     """Returns the pools, since StableHLO writes nothing in place."""
 
@@ -57,7 +64,7 @@ class ThroughText(Session):
             module = Functional(self._graphs[program], len(self._pools))
             self.texts[program] = str(export_and_import(module, *operands, output_type="stablehlo"))
             self._executables[program] = client.compile_and_load(self.texts[program], client.devices()[:1])
-        arrays = self._executables[program].execute([jax.device_put(own.numpy()) for own in operands])
+        arrays = self._executables[program].execute([jax.device_put(as_array(own)) for own in operands])
         results = [torch.from_numpy(np.array(array)) for array in arrays]
         self._pools = results[-len(self._pools) :]
         return results[: -len(self._pools)]

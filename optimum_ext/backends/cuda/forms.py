@@ -45,7 +45,8 @@ def _checked(op: Any, kernel: Any) -> Checked:
 
 
 CHECKED = {op: _checked(op, kernel) for op, kernel in (_IN_THE_MODELS_DTYPE | _AS_THEY_COME).items()}
-_TWINS = {op: twin(op, "cuda", body) for op, body in (*CHECKED.items(), (ops.admit, packed.admit))}
+_TWINS = {op: twin(op, "cuda", body) for op, body in CHECKED.items()}
+_TWINS[ops.admit] = twin(ops.admit, "cuda", packed.admit)
 
 
 def forms(dtype: torch.dtype) -> dict[Any, Callable[..., Any]]:

@@ -7,11 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....ops.quantized import unflatten
 from ....quantization.matrix import Matrix
 from . import kernel
 from .kernel import Kernel, noise
-from .tile import Routing, Tiles, multiply, tiles_for
+from .tile import Routing, Tiles, matrix_at, multiply, tiles_for
 
 _OTHERS = 5  # the ops' arguments after the weights: width, top_k, scales_input, capacity and share
 
@@ -36,15 +35,11 @@ def _choose(x: Tensor, gates: Tensor, *rest: Any) -> Tiles:
 
 
 def _run(tiles: Tiles, x: Tensor, gates: Tensor, *rest: Any) -> Tensor:
-    (tokens, hidden), experts, flat, (width, top_k, scales_input) = (
-        x.shape,
-        gates.shape[1],
-        rest[:-_OTHERS],
-        rest[-5:-2],
-    )
+    (tokens, hidden), experts = x.shape, gates.shape[1]
+    flat, (width, top_k, scales_input) = rest[:-_OTHERS], rest[-5:-2]
     stacks: Any = flat
     if len(flat) > 3:
-        stacks = [unflatten(*flat[4 * at : 4 * at + 4], depth) for at, depth in enumerate((hidden, hidden, width))]
+        stacks = [matrix_at(flat, at, depth) for at, depth in enumerate((hidden, hidden, width))]
     gate, up, down = stacks
     routing = _route(gates, top_k, experts, is_sorted=tiles.rows > 1)
     inner = multiply(tiles, x, x.new_empty((tokens * top_k, width)), gate, up, routing, bool(scales_input))

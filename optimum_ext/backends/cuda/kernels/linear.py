@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ....ops.quantized import flatten, unflatten
+from ....ops.quantized import flatten
 from ....quantization.matrix import Quantized
 from .kernel import Kernel, is_near, noise
-from .tile import Tiles, multiply, tiles_for
+from .tile import Tiles, matrix_at, multiply, tiles_for
 
 _THROUGH_TORCH = "torch's fp8 product"
 _LEAST_FP8_ROWS = 65  # fewer wait for memory, and would gain nothing from being rounded
@@ -17,7 +17,7 @@ _TRIAL_COLUMNS = 80
 
 
 def _matrices(x: Tensor, flat: tuple[Any, ...]) -> list[Quantized[Tensor]]:
-    return [unflatten(*flat[first : first + 4], x.shape[1]) for first in range(0, len(flat) - 1, 4)]
+    return [matrix_at(flat, index, x.shape[1]) for index in range(len(flat) // 4)]
 
 
 def _choose(x: Tensor, *flat: Any) -> Tiles | str:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ....ops.quantized import unflatten
 from ....quantization.matrix import Matrix, Quantized
 from . import kernel
 
@@ -152,6 +153,12 @@ def multiply(
         num_warps=tiles.warps, num_stages=3,
     )  # fmt: skip
     return out
+
+
+def matrix_at(flat: tuple[Any, ...], index: int, depth: int) -> Quantized[Tensor]:
+    """Of an op's arguments, which give each matrix as four."""
+    codes, scales, zeros, form = flat[4 * index : 4 * index + 4]
+    return unflatten(codes, scales, zeros, form, depth)
 
 
 def _parts(weight: Matrix | None) -> tuple[Any, ...]:
