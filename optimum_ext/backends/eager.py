@@ -21,7 +21,7 @@ class EagerBackend:
     host_sampler: HostKernel | None = None
 
     def __init__(self, device: str) -> None:
-        self.device = torch.device(device)
+        self.device = torch.empty(0, device=device).device  # with its index, since each thread has a current GPU
         self.toolchain: dict[str, str] = {}
         self.compiled_files: dict[str, bytes] = {}
         self.built: list[str] = []

@@ -23,10 +23,10 @@ def host_memory() -> int:
 
 
 def memory_of(device: str) -> int | None:
-    """Of the "cpu", or of "cuda" if there is a GPU."""
+    """Of the "cpu", or of a CUDA device if there is one."""
     if device == "cpu":
         return host_memory()
-    return torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else None
+    return torch.cuda.mem_get_info(device)[1] if torch.cuda.is_available() else None
 
 
 def free_on_gpu(device: str) -> int:

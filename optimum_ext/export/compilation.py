@@ -45,11 +45,8 @@ def choose_backend(config: NeuronConfig) -> tuple[str, str]:
     if config.enforce_eager:
         return "eager", "enforce_eager asks for it."
     if config.target == "cuda":
-        return (
-            ("eager", problem)
-            if (problem := why_not_cuda("cuda"))
-            else ("cuda", "Inductor and Triton compile its graphs.")
-        )
+        problem = why_not_cuda("cuda") if torch.cuda.is_available() else None  # `plan` asks without a GPU too
+        return ("eager", problem) if problem else ("cuda", "Inductor and Triton compile its graphs.")
     if problem := _why_not_cpu():
         return "eager", problem
     if (compiler := find_compiler()) is None:

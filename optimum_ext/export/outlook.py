@@ -27,6 +27,7 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
     tokens = prompt_tokens or min(longest, _TYPICAL_PROMPT)
     require(tokens <= longest, f"prompt_tokens={tokens} is beyond the {longest} that these settings admit. Use fewer.")
     needs, memory = sizing.footprint(plan), _memory_a_rank(plan)
+    least = _least_footprint(plan)
     plans = [plan] if config._is_neuron else [_on(plan, target) for target in CHIPS]
     choices = [(own, [named] if named else sizing.instances_for(own.config)) for own in plans]
     fitting = [(found, own) for own, among in choices if (found := sizing.smallest_instance(own, among))]
@@ -40,7 +41,7 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
         "weight_bytes_per_rank": needs.weights,
         "kv_bytes_per_rank": needs.kv,
         "memory_bytes_per_rank": memory,
-        "fits": instance is not None if config._is_neuron else memory is not None and needs.total <= memory,
+        "fits": instance is not None if config._is_neuron else memory is not None and least.total <= memory,
         "instance": instance and instance.name,
         "bound": instance and asdict(sizing.roofline(there, tokens)),
         "problem": None,
@@ -49,7 +50,7 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
         "neuron_config": config.model_dump(mode="json"),
     }
     if not report["fits"]:
-        report["problem"] = _problem(plan, needs, memory, choices[0][1][-1])
+        report["problem"] = _problem(plan, least, memory, choices[0][1][-1])
     if instance is None:
         wider = [(own, sizing.instances_for(own.config)) for own in plans]
         report["suggestion"] = _suggestion(choices) or _suggestion(wider)
@@ -92,6 +93,13 @@ def _size(instance: Instance) -> int:
     return instance.chips * CHIPS[instance.target].memory
 
 
+def _least_footprint(plan: Plan) -> sizing.Footprint:
+    """On a GPU the pool shrinks to what has room, down to one sequence."""
+    if plan.config.target == "cuda":
+        plan = replace(plan, config=plan.config.model_copy(update={"max_batch_size": 1}))
+    return sizing.footprint(plan)
+
+
 def _memory_a_rank(plan: Plan) -> int | None:
     """None for a GPU that this machine lacks. A CPU's ranks share its memory."""
     config = plan.config
@@ -107,7 +115,7 @@ def _graphs(plan: Plan) -> list[dict[str, Any]]:
             {"name": own.kind, "rows": own.rows, "tokens": own.stride, "positions": own.positions}
             for own in plan.programs
         ]
-    return [{"name": graph.name} for graph in plan.graphs()] if choose_backend(plan.config)[0] == "cpu" else []
+    return [{"name": graph.name} for graph in plan.graphs()] if choose_backend(plan.config)[0] != "eager" else []
 
 
 def _problem(plan: Plan, needs: sizing.Footprint, memory: int | None, largest: Instance) -> str | None:

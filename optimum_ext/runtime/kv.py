@@ -19,15 +19,25 @@ _ROOM_FOR_PREFIXES = 4  # times what the sequences in flight can hold
 _BYTES_AN_ACTIVATION = 16  # a few tensors as wide as a block's widest are alive at once
 
 
-def pages_with_room(plan: Plan) -> int | None:
-    """On this rank's GPU, beside the weights that it holds by now and the largest step. None off a GPU."""
-    if (config := plan.config).target != "cuda":
+def pages_with_room(plan: Plan, coming: Plan | None = None) -> int | None:
+    """On this rank's GPU, beside the weights that it holds by now and the largest step. None off a GPU.
+
+    `coming` is a model that is yet to be loaded there, with as many pages.
+    """
+    if plan.config.target != "cuda":
         return None
-    widest = max(max(weight.shape) for i in plan.layers for weight in plan.own.blocks[i].declared)
-    step = config._chunk * config.ctx_batch_size * widest + config.batch_size * plan.own.head.layer.vocabulary
+    plans = [plan, *([coming] if coming and coming.config.target == "cuda" else [])]
     sharing = (plan.source.options.device_ids or [plan.device_id]).count(plan.device_id)
-    room = free_on_gpu(plan.device) * _SHARE_OF_FREE / sharing - step * _BYTES_AN_ACTIVATION
-    return max(0, int(room // sum(pool.nbytes for pool in _pools(plan, 1, config.pa_block_size))) - 1)
+    free = free_on_gpu(plan.device) - sum(own.own_bytes for own in plans[1:])
+    room = free * _SHARE_OF_FREE / sharing - max(map(_step_bytes, plans))
+    page = sum(pool.nbytes for own in plans for pool in _pools(own, 1, plan.config.pa_block_size))
+    return max(0, int(room // page) - 1)
+
+
+def _step_bytes(plan: Plan) -> int:
+    config, widest = plan.config, max(max(weight.shape) for i in plan.layers for weight in plan.own.blocks[i].declared)
+    values = config._chunk * config.ctx_batch_size * widest + config.batch_size * plan.own.head.layer.vocabulary
+    return values * _BYTES_AN_ACTIVATION
 
 
 def fit_pool(plan: Plan, limits: Limits, room: int | None) -> Limits:

@@ -335,7 +335,7 @@ class NeuronModelForCausalLM:
             )
         sizes = draft._core.limits.vocabulary, limits.vocabulary
         check_vocabularies(name, sizes, *(model._companions.working_tokenizer() for model in (draft, self)))
-        return draft_with(draft._open(), limits, length)
+        return draft_with(draft._open(), limits, length, self._plan if name == "draft_model" else None)
 
     def _validate(self) -> None:
         if not self._is_validated:

@@ -51,6 +51,8 @@ def pipeline(
     else:
         if isinstance(device, torch.device):
             loading.setdefault("target", device.type)
+            if device.type == "cuda" and device.index:
+                loading.setdefault("device_ids", [device.index])
         if isinstance(tokenizer, str | os.PathLike):
             loading["tokenizer"], tokenizer = tokenizer, None
         model = NeuronModelForCausalLM.from_pretrained(model, **(model_kwargs or {}), **loading)

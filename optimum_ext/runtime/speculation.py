@@ -12,6 +12,7 @@ from ..engine.executor import Limits
 from ..errors import InputError
 from ..export.plan import Plan, make_plan
 from .executor import limits_of
+from .kv import pages_with_room
 from .loaded import Loaded
 
 DEFAULT_DRAFTS = 4
@@ -74,21 +75,31 @@ def plan_draft(name: Any, target: Plan) -> Plan:
         )
         if config.world_size > 1 or options.device_ids:  # a process has one core
             keywords["device_ids"] = [target.device_id]
+    elif config.target == "cuda":  # its own engine is never used, so that pool is the smallest
+        keywords |= {"batch_size": 1, "device_ids": [target.device_id] if target.device != "cuda" else None}
     plan = make_plan(name, keywords)
     wanted = min(config.sequence_length, plan.decoder.longest_sequence)
     is_right = wanted == plan.config.sequence_length if config._is_neuron else wanted <= plan.config.sequence_length
     return plan if is_right else make_plan(name, keywords | {"sequence_length": wanted})
 
 
-def draft_with(draft: Loaded, target: Limits, length: int) -> DraftModel:
-    """In a KV pool of its own, for as many requests as the target holds, however the draft was loaded."""
-    plain = draft.with_settings(on_device_sampling=False, async_mode=False, capacity_factor=None)
+def draft_with(draft: Loaded, target: Limits, length: int, coming: Plan | None) -> DraftModel:
+    """In a KV pool of its own, for as many requests as the target holds, however the draft was loaded.
+
+    On a GPU, for as many as have room, and one at least. `coming` is the target, if it has yet to be loaded.
+    """
+    plain = draft.with_settings(
+        on_device_sampling=False, async_mode=False, capacity_factor=None, pa_block_size=target.page_size
+    )
+    pages = target.pages
+    if (room := pages_with_room(plain.plan, coming)) is not None:
+        pages = min(pages, max(room, -(-target.sequence_length // target.page_size)))
     own = replace(
         limits_of(plain.plan),
         batch_size=target.batch_size,
         max_batch_size=target.max_batch_size,
         continuous_batching=True,
-        pages=target.pages,
+        pages=pages,
         page_size=target.page_size,
         prefix_caching=target.prefix_caching,
     )

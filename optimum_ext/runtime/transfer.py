@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 4  # in words. A compiled graph copies an input that isn't aligned to 16 bytes
+_MOST_PINNED_BYTES = 1 << 28  # torch never gives pinned memory back, so a long prompt's logits are waited for
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -40,7 +41,7 @@ class HostCopy:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._done = tensor, None
         if tensor.is_cuda:
-            self._tensor = tensor.to("cpu", non_blocking=True)
+            self._tensor = tensor.to("cpu", non_blocking=tensor.nbytes <= _MOST_PINNED_BYTES)
             self._done = torch.cuda.current_stream(tensor.device).record_event()
 
     def read(self) -> Tensor:

@@ -27,7 +27,7 @@ def check_fit(plan: Plan) -> None:
     """Refuse weights that would only get a process killed. A GPU holds one rank's, and a host all of its ranks'."""
     config, device = plan.config, "cuda" if plan.config.target == "cuda" else "cpu"
     needed = plan.own_bytes * (config.local_ranks_size if device == "cpu" else 1)
-    if needed > (memory := memory_of(device) or 0):
+    if needed > (memory := memory_of(plan.device) or 0):
         smaller = {None: "quantization='int8'", "int4": "a smaller model"}.get(
             config.quantization, "quantization='int4'"
         )

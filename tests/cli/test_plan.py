@@ -160,3 +160,12 @@ def test_it_reads_no_weights_even_to_learn_a_dtype(cli, tmp_path):
 def test_what_it_cant_plan_is_named(cli, flags, code, message):
     result, _, error = cli("plan", "-m", LLAMA, *flags)
     assert (result, message in error) == (code, True), error
+
+
+@pytest.mark.parametrize(("gigabytes", "fits"), [(None, False), (80, False), (90, True)])
+def test_a_gpu_fits_the_weights_and_one_sequence(plan, monkeypatch, gigabytes, fits):
+    """They take 83.7 and 1.1 GB, and 64 sequences would take 69."""
+    monkeypatch.setattr("optimum_ext.export.outlook.memory_of", lambda _: gigabytes and gigabytes * 10**9)
+    report = plan(PHI, target="cuda", batch_size=64, sequence_length=8192)
+    assert (report["fits"], report["problem"] is None) == (fits, fits)
+    assert [graph["name"] for graph in report["graphs"]] == ["embedding", "block", "head"]

@@ -100,6 +100,22 @@ def test_a_step_that_cannot_be_recorded_still_runs(backend, llama, reference, mo
     assert len(caught) == 1
 
 
+def test_a_draft_leaves_room_for_the_weights_and_pages_of_its_target(llama, monkeypatch):
+    plan = make_plan(llama, {"sequence_length": 512, "prefill_chunk_size": 16})
+    plan = replace(plan, config=plan.config.model_copy(update={"target": "cuda"}))
+    page = 2 * 2 * 2 * 32 * 12 * 4
+    monkeypatch.setattr(kv, "free_on_gpu", lambda _: plan.weight_bytes + 2000 * page)
+    assert 840 < kv.pages_with_room(plan, coming=plan) < 850
+
+
+def test_a_draft_with_room_for_one_sequence_serves_a_batch(llama, reference, monkeypatch):
+    monkeypatch.setattr("optimum_ext.runtime.speculation.pages_with_room", lambda *_: 0)
+    settings = {"batch_size": 3, "sequence_length": 64, "pa_block_size": 16, "enforce_eager": True, "target": "cpu"}
+    model = NeuronModelForCausalLM.from_pretrained(llama, draft_model=llama, **settings)
+    assert (model._drafter._core.limits.pages, model._core.limits.pages) == (4, 12)
+    assert_each_row_as_if_alone(model, reference, [prompt(30, seed) for seed in range(3)])
+
+
 def test_the_pool_takes_what_is_of_use_and_has_room(llama, monkeypatch):
     def pages(free, **settings):
         monkeypatch.setattr(kv, "free_on_gpu", lambda _: free)

@@ -47,13 +47,12 @@ class CudaBackend(EagerBackend):
     def compile(self, graphs: Sequence[Graph]) -> None:
         from .inductor import compile_graph
 
-        device = torch.empty(0, device=self.device).device  # with its index
         for graph in graphs:
-            if (key := (repr(graph), self._dtype, device)) not in _COMPILED:
+            if (key := (repr(graph), self._dtype, self.device)) not in _COMPILED:
                 announce(f"Compiling the {graph.name} graph")
                 self.built.append(f"the {graph.name} graph")
                 try:
-                    _COMPILED[key] = compile_graph(graph, self._dtype, device)
+                    _COMPILED[key] = compile_graph(graph, self._dtype, self.device)
                 except Exception as cause:
                     reason = (str(cause).strip().splitlines() or [repr(cause)])[0]
                     raise CompilationError(
@@ -70,7 +69,7 @@ class CudaBackend(EagerBackend):
         most_tokens = 2**31 // max(max(own.sizes) for own in tree_leaves(graph.weights))
 
         def call(*inputs: Tensor) -> Any:
-            if len(inputs[0]) >= most_tokens:
+            if max(len(own) for own in inputs if own.dim() <= 3) >= most_tokens:  # all but the pool
                 return plain(weights, *inputs)
             results = compiled(*leaves, *inputs)
             return results[0] if len(results) == 1 else results

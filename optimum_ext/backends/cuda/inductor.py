@@ -19,7 +19,7 @@ _EXAMPLE_TOKENS = 32  # Inductor shapes its kernels for the example, and token g
 _OPTIONS = {
     "compile_threads": 1,  # a pool of processes takes longer to start than these few kernels to compile
     "shape_padding": False,  # it would copy weights at each call
-    "triton.autotune_pointwise": False,  # so that every run adds in the same order
+    "triton.autotune_pointwise": False,  # timing these small kernels would only slow the first step
 }
 
 

@@ -1,12 +1,22 @@
 """CUDA graphs."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
 from ..backend import Recording
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Have cuBLAS take its memory from the graphs' pool. A stream's goes with any graph that was recorded on it."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 class CudaRecorder:
@@ -18,8 +28,7 @@ class CudaRecorder:
     def __call__(self, function: Callable[[], Sequence[Tensor | None]]) -> Recording:
         # Not torch.cuda.graph, which waits for the device and empties the allocator's cache each time.
         graph, device = torch.cuda.CUDAGraph(), self._stream.device
-        with torch.cuda.device(device), torch.cuda.stream(self._stream):
-            torch.cuda.current_blas_handle()  # cuBLAS takes memory for each stream, which must outlive the graphs
+        with torch.cuda.device(device), torch.cuda.stream(self._stream), _own_workspaces():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 results = function()
