@@ -111,7 +111,14 @@ class Source:
             named = self.options.weight_file
             label = f"{self.label} with {named}" if named else self.label
             files = TensorFiles(find_weights(self.location, named), label, self.error)
-            return PublishedTensors(files, declaration) if (declaration := self.declaration()) else files
+            if declaration := self.declaration():
+                return PublishedTensors(files, declaration)
+            if packed := next((name for name in files.headers if name.endswith(".qweight")), None):
+                raise self.error(
+                    f"{packed} of {label} is packed by GPTQ or AWQ, but config.json has no quantization_config. Copy "
+                    "it there from quantize_config.json or quant_config.json, with its quant_method."
+                )
+            return files
         names = self.manifest.under(WEIGHTS_FOLDER)
         names = [name for name in names if stages is None or Path(name).name.partition(".")[0] in stages]
         tensors = TensorFiles([self._need(name) for name in names], self.label, self.error)

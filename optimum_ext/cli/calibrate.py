@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..errors import DestinationError, InputError
 from .flags import add_flags, add_model_flags, given, model_keywords, spellings
 
 USAGE = "-m MODEL --input_file FILE [flags] OUTPUT"
+_FEW_TOKENS = 256
 _LONGEST_PIECE = 1024
 _MOST_CHARACTERS_A_TOKEN = 64
 
@@ -64,6 +66,10 @@ def run(arguments: argparse.Namespace) -> None:
         pieces = [(opening + ids[first : first + step])[:longest] for first in range(0, len(ids), step)]
         if not pieces:
             raise InputError(f"The input file {arguments.input_file} holds no tokens.")
+        if len(ids) < _FEW_TOKENS:
+            warnings.warn(
+                f"Scales from only {len(ids)} tokens may clip other text. Use {_FEW_TOKENS} or more.", stacklevel=1
+            )
         replace_file(path, dump_kv_scales(calibrate(model._core, model._plan.decoder, pieces)))
     if arguments.json:
         print(json.dumps({"output": str(arguments.output), "tokens": len(ids)}, indent=2))

@@ -57,8 +57,9 @@ def run(arguments: argparse.Namespace) -> None:
         if done.report:
             print(done.report)
         print(
-            f"Wrote {folder} in {seconds:.0f} s: {size / 1e6:,.0f} MB, {precision(settings)}, batch_size "
-            f"{settings['batch_size']}, sequence_length {settings['sequence_length']}, {backend.name} back end."
+            f"Wrote {folder} in {seconds:.0f} s: {size / 1e6:,.0f} MB ({plan.weight_bytes / 1e6:,.0f} of weights), "
+            f"{precision(settings)}, batch_size {settings['batch_size']}, sequence_length "
+            f"{settings['sequence_length']}, {backend.name} back end."
         )
         if on_host:
             state = "not compiled" if arguments.defer_compile else "compiled, but have not run"

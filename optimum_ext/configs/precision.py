@@ -62,10 +62,11 @@ class PrecisionSection(Validated):
         require(
             not self.quantization_group_size or bool(self.quantization or self.expert_quantization),
             f"quantization_group_size={self.quantization_group_size} needs quantized weights, but quantization=None. "
-            "Use quantization_group_size=None.",
+            "Use quantization='int8'.",
         )
         require(
             self.kv_scale_dir is None or self.kv_cache_dtype is not None,
-            f"kv_scale_dir={self.kv_scale_dir!r} needs quantized KV, but kv_cache_dtype=None. Use kv_scale_dir=None.",
+            f"kv_scale_dir={self.kv_scale_dir!r} needs quantized KV, but kv_cache_dtype=None. "
+            "Use kv_cache_dtype='int8'.",
         )
         return self

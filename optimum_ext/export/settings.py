@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..artifact.kv_scales import OWN_SCALES
 from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.source import Source
 from ..artifact.tensors import QuantizedTensors
@@ -61,7 +62,9 @@ def settle_config(
     given = {name: value for name, value in given.items() if name in named or name not in stale}
     if notes:
         warnings.warn(" ".join(notes), stacklevel=2)
-    if given.get("kv_scale_dir") is not None and "kv_scale_dir" not in named:  # an artifact has its own copy
+    if named.get("quantization", True) is None and "quantization_group_size" not in named:
+        given.pop("quantization_group_size", None)  # an artifact's, which isn't what to complain of
+    if given.get("kv_scale_dir") == OWN_SCALES:
         given["kv_scale_dir"] = source.own_kv_scales() if given.get("kv_cache_dtype") else None
     if source.manifest is None:
         chosen |= {"checkpoint_id": source.location.id, "checkpoint_revision": source.location.commit}

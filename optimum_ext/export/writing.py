@@ -6,7 +6,7 @@ from typing import Any
 
 from .._files import dump_json
 from .._progress import track
-from ..artifact.kv_scales import dump_kv_scales
+from ..artifact.kv_scales import OWN_SCALES, dump_kv_scales
 from ..artifact.manifest import KV_SCALES_NAME, REFERENCE_NAME, Manifest
 from ..artifact.writer import new_artifact
 from ..backends.backend import Backend
@@ -24,8 +24,9 @@ def write_artifact(
     destination: Path,
     overwrite: bool,
 ) -> Manifest:
+    config = plan.config.to_dict() | ({"kv_scale_dir": OWN_SCALES} if plan.decoder.calibrated else {})
     with new_artifact(destination, overwrite) as artifact:
-        for name, data in (small_files | {CONFIG_NAME: dump_json(plan.config.to_dict())}).items():
+        for name, data in (small_files | {CONFIG_NAME: dump_json(config)}).items():
             artifact.add(name, data)
         if kept_reference is not None:
             artifact.add(REFERENCE_NAME, kept_reference)

@@ -146,8 +146,8 @@ class _Cutter:
 
 
 def _share_width(width: int, ranks: int, index: int, weights: Any) -> Take:
-    """Of quantized weights, in whole blocks where that pads little."""
-    in_blocks = ranks > 1 and width >= 4 * _BLOCK * ranks and any(own.scheme for own in tree_leaves(weights))
+    """Of quantized weights, in whole blocks: a share that began inside one would need a scale for each few codes."""
+    in_blocks = ranks > 1 and 2 * width >= _BLOCK * ranks and any(own.scheme for own in tree_leaves(weights))
     return Take.share(width, ranks, index, _BLOCK if in_blocks else 1)
 
 

@@ -90,9 +90,12 @@ class Verifier:
         if loaded.plan.config.on_device_sampling:
             _check_sampling_head(dropless, reference.probe.sequences[cases[0].sequence][: cases[0].prompt], advice)
         if report.tolerance > _WEAK_TOLERANCE:
+            config = loaded.plan.config
+            is_int8 = config.kv_cache_dtype or {config.quantization, config.expert_quantization} & {"int8", "int4"}
             warnings.warn(
-                f"Rounding to {reference.dtype} changes this model's logits so much, in transformers too, that the "
-                "check says little. Use torch_dtype='float32' for a sharp one.",
+                f"Rounding to {'int8' if is_int8 else reference.dtype} changes this model's logits so much, in "
+                "transformers too, that the check says little. Use torch_dtype='float32' for a sharp one"
+                f"{', in verify, with enforce_eager=True and no kv_cache_dtype' if is_int8 else ''}.",
                 stacklevel=5,
             )
         return report

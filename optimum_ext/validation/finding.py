@@ -10,7 +10,7 @@ from ..export.plan import Plan
 from .kept import fit_kept, keep, read_kept
 from .origin import Whereabouts, source_checkpoint
 from .probe import make_probe
-from .quantized import rounds_to_int8
+from .quantized import rounded_activations
 from .recording import record_reference
 from .reference import Reference, coarsest
 from .transformers_model import NoReferenceError
@@ -23,9 +23,11 @@ def find_reference(plan: Plan, tokenizer: Any, given: Whereabouts, max_length: i
     # An artifact's weights stay as coarse as they have ever been.
     configs = [config for config in (plan.config, plan.source.saved_config) if config]
     dtype = coarsest(*(config.torch_dtype for config in configs), kept.dtype if kept else torch.float32)
-    dtype = torch.bfloat16 if rounds_to_int8(plan) else dtype
+    activations = rounded_activations(plan, on_any_cpu=max_length is None)  # an artifact keeps the short check's noise
+    dtype = torch.bfloat16 if activations or plan.config.kv_cache_dtype else dtype
     try:
-        return record_reference(source_checkpoint(plan, given), plan, make_probe(plan, tokenizer, max_length), dtype)
+        checkpoint = source_checkpoint(plan, given)
+        return record_reference(checkpoint, plan, make_probe(plan, tokenizer, max_length), dtype, activations)
     except (CheckpointError, NoReferenceError) as cause:
         if given != Whereabouts():
             raise

@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from ..artifact.tensors import Tensors
 from ..errors import ValidationError
+from ..export.compilation import choose_backend
 from ..export.plan import Plan
 from ..export.tensors import CheckedTensors
 from ..modeling.layers.positions import Rope
@@ -22,22 +23,16 @@ from ..quantization.matrix import Quantized, dequantize
 
 _ACTIVATION_BLOCK = 64  # the most that a kernel rounds with one scale
 _ROWS_AT_ONCE = 1024
+_MOST_STATIC, _LEAST_CLIPPING = 3, 0.2  # static scales fail beyond so many times the usual noise, and beyond this
 
 
-def rounds_to_int8(plan: Plan) -> bool:
-    """Whether a back end may round its activations or its KV so."""
-    return plan.config.kv_cache_dtype is not None or _has_integer_weights(plan)
-
-
-def _has_integer_weights(plan: Plan) -> bool:
-    return any(part.scheme and part.scheme.kind != "fp8" for part in plan.decoder.stored())
-
-
-def _multiplies_in_fp8(plan: Plan) -> bool:
-    """Whether a GPU may round the activations to fp8 too."""
-    config = plan.config
-    is_compiled = config.target == "cuda" and not config.enforce_eager
-    return is_compiled and config.quantization == "fp8" and config.torch_dtype == torch.bfloat16
+def rounded_activations(plan: Plan, on_any_cpu: bool) -> str | None:
+    """What the back end rounds them to: "int8", "fp8" or nothing. `on_any_cpu` allows for the cpu back end too."""
+    config, backend = plan.config, choose_backend(plan.config)[0]
+    has_integers = any(part.scheme and part.scheme.kind != "fp8" for part in plan.decoder.stored())
+    if backend == "cuda" and config.quantization == "fp8" and config.torch_dtype == torch.bfloat16:
+        return "fp8"
+    return "int8" if has_integers and (on_any_cpu or backend == "cpu") else None
 
 
 class AsQuantized:
@@ -78,32 +73,32 @@ def _most_error(matrix: Quantized[Tensor], exact: Tensor) -> Tensor:
     return steps.mul_(of_a_scale).add_(exact.abs(), alpha=share).add_(2**-24)
 
 
-def activation_rounding(plan: Plan) -> Callable[[nn.Module], None]:
+def activation_rounding(kind: str | None) -> Callable[[nn.Module], None]:
     """For each module that has weights, but for a router."""
 
     def before(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not inputs or not inputs[0].is_floating_point():
             return None
         x, *others = inputs
-        if not _has_integer_weights(plan):
+        if kind == "fp8":
             steps = x.abs().amax(-1, keepdim=True).clamp(min=1e-20) / torch.finfo(torch.float8_e4m3fn).max
             return (x / steps).to(torch.float8_e4m3fn).to(x.dtype) * steps, *others
         blocks = functional.pad(x, (0, -x.shape[-1] % _ACTIVATION_BLOCK)).unflatten(-1, (-1, _ACTIVATION_BLOCK))
         return _to_int8(blocks).flatten(-2)[..., : x.shape[-1]].contiguous(), *others
 
     def prepare(module: nn.Module) -> None:
-        if is_rounded and any(weight.dim() > 1 for weight in module.parameters(recurse=False)):
+        if kind and any(weight.dim() > 1 for weight in module.parameters(recurse=False)):
             module.register_forward_pre_hook(before)
 
-    is_rounded = _has_integer_weights(plan) or _multiplies_in_fp8(plan)
     return prepare
 
 
-def kv_rounding(plan: Plan) -> Any:
+def kv_rounding(plan: Plan, with_static_scales: bool = True) -> Any:
     """A cache for transformers that keeps nothing, and gives keys and values back as an int8 pool would. Or None."""
     if plan.config.kv_cache_dtype is None:
         return None
-    static: list[Any] = list(map(CheckedTensors(plan).read, parts)) if (parts := plan.decoder.calibrated) else []
+    parts = plan.decoder.calibrated if with_static_scales else ()
+    static: list[Any] = list(map(CheckedTensors(plan).read, parts)) if parts else []
 
     class Rounding(DynamicCache):
         def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -117,6 +112,16 @@ def kv_rounding(plan: Plan) -> Any:
             return _to_int8(keys, of_keys), _to_int8(values, of_values)
 
     return Rounding()
+
+
+def check_static_scales(plan: Plan, noise: Tensor, noise_without: Tensor) -> None:
+    """Scales that clip would otherwise widen the very tolerance that should catch them."""
+    if (error := noise.median().item()) > max(_LEAST_CLIPPING, _MOST_STATIC * (usual := noise_without.median().item())):
+        raise ValidationError(
+            f"The scales of kv_scale_dir={plan.config.kv_scale_dir!r} give the logits a relative error of {error:.2g}, "
+            f"where scales that are computed as it goes give {usual:.2g}. Run calibrate on this model with more "
+            "text, or use kv_scale_dir=None."
+        )
 
 
 def _to_int8(x: Tensor, scales: Tensor | None = None) -> Tensor:

@@ -20,14 +20,16 @@ from ..export.tensors import CheckedTensors
 from ..modeling.decoder import Decoder
 from ..modeling.layers.positions import Rope
 from .probe import Probe
-from .quantized import AsQuantized, activation_rounding, kv_rounding
+from .quantized import AsQuantized, activation_rounding, check_static_scales, kv_rounding
 from .reference import Reference, Track, TrackKey, track_key
 from .tolerance import hidden_errors, logit_errors, routing_ties
 from .transformers_model import NoReferenceError, TransformersModel
 
 
-def record_reference(checkpoint: Plan, plan: Plan, probe: Probe, dtype: torch.dtype) -> Reference:
-    """`plan` is the model's that will be held to it."""
+def record_reference(
+    checkpoint: Plan, plan: Plan, probe: Probe, dtype: torch.dtype, activations: str | None
+) -> Reference:
+    """`plan` is the model's that will be held to it, whose activations may be rounded further than to the dtype."""
     decoder, label = checkpoint.decoder, checkpoint.source.label
     if decoder.counterpart.ignores:
         raise NoReferenceError(f"transformers ignores this model's {' and '.join(decoder.counterpart.ignores)}")
@@ -66,7 +68,7 @@ def record_reference(checkpoint: Plan, plan: Plan, probe: Probe, dtype: torch.dt
         recorder = _Recorder(TransformersModel(values, own_tensors, decoder, states), decoder, routers)
         how = "" if recorder.model.is_whole else ", a layer at a time"
         announce(f"Running the reference on {longest:,} tokens{how}")
-        tracks |= recorder.record(inputs, dtype, plan)
+        tracks |= recorder.record(inputs, dtype, activations, plan)
         del recorder
         gc.collect()  # its hooks hold the model in cycles
     for key, logits in unquantized.items():
@@ -85,7 +87,11 @@ class _Recorder:
         _check_rotation(model, decoder)
 
     def record(
-        self, inputs: dict[TrackKey, tuple[list[int], list[int]]], dtype: torch.dtype, plan: Plan
+        self,
+        inputs: dict[TrackKey, tuple[list[int], list[int]]],
+        dtype: torch.dtype,
+        activations: str | None,
+        plan: Plan,
     ) -> dict[TrackKey, Track]:
         """Every exact pass comes first, because rounding changes the model for good."""
         decoder = self._decoder
@@ -99,7 +105,7 @@ class _Recorder:
             tracks[key] = Track(positions, logits, torch.zeros(len(positions)), hidden, quiet, noisy_logits=logits)
             exact_routed[key] = dict(routed)
         if dtype != torch.float32:
-            self.model.prepare(partial(_round, decoder, dtype, activation_rounding(plan)))
+            self.model.prepare(partial(_round, decoder, dtype, activation_rounding(activations)))
         for key, track in tracks.items():
             if dtype != torch.float32:
                 track.hidden_noise = []
@@ -108,6 +114,12 @@ class _Recorder:
             for index, logits in exact_routed[key].items():
                 noisy = logits if dtype == torch.float32 else routed[index]
                 track.ties[index] = routing_ties(decoder.routers[index], self._router_weights[index], logits, noisy)
+        if plan.decoder.calibrated:
+            without = [
+                logit_errors(self.model.logits(*inputs[key], kv_rounding(plan, with_static_scales=False)), track.logits)
+                for key, track in tracks.items()
+            ]
+            check_static_scales(plan, torch.cat([track.noise for track in tracks.values()]), torch.cat(without))
         return tracks
 
     def _run(self, tokens: list[int], positions: list[int], see: Callable[[Tensor], None], cache: Any = None) -> Tensor:

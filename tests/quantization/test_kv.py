@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
+from optimum_ext import NeuronConfig, NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.cli.main import main
 from tests.checkpoints import byte_tokenizer, prompt
 from tests.families import build_family
@@ -63,6 +63,13 @@ def test_static_scales_follow_keys_that_rope_reorders(tmp_path):
     assert report.relative_error < report.tolerance < 0.3
 
 
+def test_scales_from_too_little_text_are_warned_of_and_fail_the_check(cli, llama, tmp_path):
+    (tmp_path / "one.txt").write_text("a")
+    assert "may clip" in cli("calibrate", "-m", llama, *EAGER, "--input_file", tmp_path / "one.txt", tmp_path)[2]
+    with pytest.raises(errors.ValidationError, match=r"scales of kv_scale_dir=.* more text"):
+        eager(llama, kv_cache_dtype="int8", kv_scale_dir=tmp_path, sequence_length=64).verify()
+
+
 def test_however_the_text_was_saved_the_scales_are_the_same(llama, tmp_path):
     plain = load_file(calibrate(llama, tmp_path / "plain", "One line,\nand é.\n") / NAME)
     for encoding in ("utf-8-sig", "utf-16"):
@@ -77,6 +84,7 @@ def test_an_artifact_keeps_its_scales_and_can_take_others_or_none(llama, referen
     save_file({name: 8 * each for name, each in load_file(scales / NAME).items()}, own / NAME)
     eager(artifact).save_pretrained(tmp_path / "again")
     assert torch.equal(eager(tmp_path / "again")(ids).logits, expected)
+    assert torch.equal(eager(artifact, neuron_config=NeuronConfig.from_pretrained(artifact))(ids).logits, expected)
     assert mean_kl(expected, eager(artifact, kv_scale_dir=own)(ids).logits) > MOST_KL
     torch.testing.assert_close(
         eager(artifact, kv_cache_dtype=None)(ids).logits, reference(ids).logits, atol=2e-3, rtol=0

@@ -97,14 +97,14 @@ def test_export_prints_the_size_and_the_kl_from_the_checkpoint(cli, llama, refer
     output, report = cli("export", *flags)[1], json.loads(cli("export", "--json", *flags)[1])
     kl, ids = report["validation"]["quantization_kl"], prompt(100)
     assert f"KL from the unquantized checkpoint: {kl:.2g}." in output
-    assert " MB, float32, int4 weights" in output
+    assert " of weights), float32, int4 weights" in output
     assert 0.5 < kl / mean_kl(reference(ids).logits, in_transformers(tmp_path / "out")(ids).logits) < 2
     assert 0.9 < report["weight_bytes"] / sum(path.stat().st_size for path in (tmp_path / "out/weights").iterdir()) < 1
 
 
 def test_verify_sees_a_fault_far_smaller_than_int4s_own_error_and_names_its_layer(llama, monkeypatch):
     product = quantized._product
-    monkeypatch.setattr(quantized, "_product", lambda x, *rest: product(x, *rest) * (1.15 if x.shape[1] == 100 else 1))
+    monkeypatch.setattr(quantized, "_product", lambda x, *rest: product(x, *rest) * (1.02 if x.shape[1] == 100 else 1))
     with pytest.raises(errors.ValidationError, match="first to differ is layer 0"):
         eager(llama, quantization="int4", sequence_length=64).verify()
 
@@ -132,13 +132,27 @@ def test_a_quantized_artifact_is_verified_by_its_kept_logits_once_its_checkpoint
 
 @pytest.mark.parametrize("change", [{"quantization": "int4"}, {"quantization": None}, {"quantization_group_size": 16}])
 def test_changing_a_quantized_artifact_is_refused_with_an_export_that_works(cli, llama, tmp_path, change):
-    artifact = export(llama, tmp_path / "artifact", quantization="int8")
+    artifact = export(llama, tmp_path / "artifact", quantization="int8", quantization_group_size=64)
     assert eager(artifact, quantization="int8", quantization_group_size=64, torch_dtype="bf16").dtype == torch.bfloat16
     with pytest.raises(errors.IncompatibleConfigError, match=f"{next(iter(change))}=.*already quantized") as caught:
         eager(artifact, **change)
     *words, _ = shlex.split(str(caught.value).partition("optimum-cli export neuron")[2])
     assert cli("export", *words, "--target=cpu", "--enforce_eager", "--disable_validation", tmp_path / "new")[0] == 0
     assert NeuronConfig.from_pretrained(tmp_path / "new").model_dump(include={*change}) == change
+
+
+def test_packed_weights_that_config_json_does_not_declare_are_named(checkpoint):
+    edit_tensors(checkpoint, lambda all_: all_.update({UP.replace(".weight", ".qweight"): all_.pop(UP).int()}))
+    with pytest.raises(errors.CheckpointError, match=r"up_proj.qweight of .* no quantization_config"):
+        eager(checkpoint)
+
+
+def test_a_width_that_the_ranks_split_unevenly_keeps_its_groups(cli, tmp_path):
+    sizes = {"hidden_size": 320, "intermediate_size": 512, "num_attention_heads": 5, "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 64, **sizes}))
+    flags = ["plan", "-m", tmp_path, "--json", "--target=trn2", "--tp_degree=5", "--torch_dtype=bf16"]
+    plain, int8 = (json.loads(cli(*flags, *more)[1])["weight_bytes_per_rank"] for more in ([], ["--quantization=int8"]))
+    assert int8 < 0.65 * plain
 
 
 @pytest.mark.parametrize(("name", "value"), [(UP, torch.nan), (UP, -torch.inf), ("model.norm.weight", torch.inf)])
