@@ -47,7 +47,8 @@ def test_a_dense_model_matches_transformers(device, monkeypatch, llama, referenc
     assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(20)], count=3)
 
 
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_quantized_mixture_matches_transformers(device, monkeypatch, tmp_path, is_compiled):
     build_family(tmp_path / "in", "qwen3_moe")
     artifact = export(tmp_path / "in", tmp_path / "out", **MIXED)

@@ -13,6 +13,7 @@ from torch._decomp import core_aten_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ...ops import library
 from .collectives import COLLECTIVES
 
 aten = torch.ops.aten
@@ -21,7 +22,7 @@ LONGEST_SORT = 16_384
 LARGEST_TOP_K = 1024
 _MOST_FOLDED = 1 << 24  # elements of a value that is worked out for `check_values`
 _MASKING = -1e4  # a score this low has been masked
-_NOT_AT_FAULT = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_NOT_AT_FAULT = (str(Path(torch.__file__).parent), str(Path(__file__).parent), library.__file__)
 
 _SUMMING_SCATTERS = ("index_add", "scatter_add", "scatter_reduce")
 _SCATTERS = ("index_put", "index_copy", "index_fill", "scatter", *_SUMMING_SCATTERS)
