@@ -52,6 +52,7 @@ struct Blocks {
     const Codes codes = tile.codes;
     const Rounded* blocks = reinterpret_cast<const Rounded*>(tile.staged);
     const int64_t stride = tile.stride, turn = codes.strip_bytes - bytes_ahead(Strips);
+    const int64_t turns = Rows > kFewRows || kFewRowsFetch ? tile.turns : 0;
     const uint8_t* strips[Strips];
     OE_UNROLL for (int s = 0; s < Strips; ++s) strips[s] = tile.strips[s];
     Vec held[Rows * Strips];
@@ -73,7 +74,7 @@ struct Blocks {
                    : fetched < turn ? strips[s] + bytes_ahead(Strips)
                                     : tile.next[s] - turn;
       }
-      for (int64_t i = 0; i < tile.turns; ++i, fetched += stride) {
+      for (int64_t i = 0; i < turns; ++i, fetched += stride) {
         OE_UNROLL for (int s = 0; s < Strips; ++s) prefetch(ahead[s] + fetched);
       }
       OE_UNROLL for (int r = 0; r < Rows; ++r) OE_UNROLL for (int s = 0; s < Strips; ++s) {

@@ -12,6 +12,8 @@ constexpr int kRows = kRegisters == 32 ? 12 : 6, kStrips = 2;
 // each: what did best on Zen 5 and on Zen 3.
 constexpr int kFewRows = 2, kStreams = kLanes == 16 ? 2 : 4;
 constexpr int bytes_ahead(int strips) { return kLanes == 16 ? 4096 : strips == kStreams ? 256 : 1024; }
+// But on Zen 4, AMD's family 25 with AVX-512, the CPU's own fetching of two streams is a third faster if left alone.
+inline const bool kFewRowsFetch = kLanes != 16 || cpu_family() != 25;
 constexpr int64_t kBlockBytes = 512 << 10;  // a thread's rows stay in its L2 cache while the weights pass by
 
 template <class F>
@@ -97,6 +99,7 @@ __attribute__((noinline)) void multiply_rows(const float* staged, const typename
                                              int64_t stride, Vec (*results)[Strips]) {
   constexpr int kStepsPerVector = kLanes / F::kWordsPerStep, kStepValues = kLanes * F::kPair;
   constexpr int kStepsPerLine = std::max<int>(1, 64 / (kStepValues * sizeof(typename F::Stored)));
+  const bool fetches = Rows > kFewRows || kFewRowsFetch;
   Vec sums[Rows][Strips] = {};
   const typename F::Stored* strips[Strips];
   OE_UNROLL for (int s = 0; s < Strips; ++s) strips[s] = from[s];
@@ -110,7 +113,7 @@ __attribute__((noinline)) void multiply_rows(const float* staged, const typename
     }
     _Pragma("GCC unroll 4") for (int i = 0; i < kStepsPerVector; ++i, fetched += stride) {
       OE_UNROLL for (int s = 0; s < Strips; ++s) {
-        if (i % kStepsPerLine == 0) prefetch(ahead[s] + fetched);
+        if (i % kStepsPerLine == 0 && fetches) prefetch(ahead[s] + fetched);
       }
       multiply_tile<F>(sums, word, strips, i, i + 1);
     }

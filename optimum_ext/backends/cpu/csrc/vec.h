@@ -8,6 +8,9 @@
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #define OE_INLINE inline __attribute__((always_inline))
 #define OE_UNROLL _Pragma("GCC unroll 16")
@@ -42,6 +45,16 @@ OE_INLINE V load(const void* from) {
 template <class V>
 OE_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+// As x86 numbers them, and elsewhere 0.
+inline int cpu_family() {
+  unsigned version = 0;
+#if defined(__x86_64__)
+  unsigned unused[3];
+  __get_cpuid(1, &version, unused, unused + 1, unused + 2);
+#endif
+  return (version >> 8 & 0xf) + (version >> 20 & 0xff);
 }
 
 // Without the empty asm, GCC drops a loop that does nothing else.
