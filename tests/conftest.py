@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))  # before Triton is imported
+
 from optimum_ext import NeuronModelForCausalLM
 from optimum_ext.cli.main import main
 from tests import checkpoints
@@ -16,7 +18,6 @@ from tests.neuron.machine import Machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))  # before Triton is imported
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and tests send it
 
 

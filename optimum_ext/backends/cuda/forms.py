@@ -1,7 +1,7 @@
 """What stands in a compiled graph for each of the ops.
 
 An op with a kernel becomes a twin that the compiler can't see into, between casts that it fuses with their neighbours.
-Plain products and lookups are traced through, and so reach cuBLAS. Collectives stay as they are.
+Plain products and lookups are traced through, and so reach cuBLAS. The others stay as they are.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,8 @@ _AS_THEY_COME: dict[Any, Any] = {
     ops.partial_attention: ATTEND_IN_PART,
     ops.draw_tokens: DRAW,
 }
-_TRACED = (ops.embed, ops.project, ops.swiglu, quantized.embed_codes)
+# Not embed_codes: of a row whose last group is short, Inductor's code for the CPU has left values unwritten.
+_TRACED = (ops.embed, ops.project, ops.swiglu)
 
 
 def _checked(op: Any, kernel: Any) -> Checked:
