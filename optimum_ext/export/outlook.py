@@ -27,7 +27,7 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
     tokens = prompt_tokens or min(longest, _TYPICAL_PROMPT)
     require(tokens <= longest, f"prompt_tokens={tokens} is beyond the {longest} that these settings admit. Use fewer.")
     needs, memory = sizing.footprint(plan), _memory_a_rank(plan)
-    least = _least_footprint(plan)
+    least = _one_sequence(plan) if config.target == "cuda" else needs  # a GPU's pool shrinks to what has room
     plans = [plan] if config._is_neuron else [_on(plan, target) for target in CHIPS]
     choices = [(own, [named] if named else sizing.instances_for(own.config)) for own in plans]
     fitting = [(found, own) for own, among in choices if (found := sizing.smallest_instance(own, among))]
@@ -93,11 +93,8 @@ def _size(instance: Instance) -> int:
     return instance.chips * CHIPS[instance.target].memory
 
 
-def _least_footprint(plan: Plan) -> sizing.Footprint:
-    """On a GPU the pool shrinks to what has room, down to one sequence."""
-    if plan.config.target == "cuda":
-        plan = replace(plan, config=plan.config.model_copy(update={"max_batch_size": 1}))
-    return sizing.footprint(plan)
+def _one_sequence(plan: Plan) -> sizing.Footprint:
+    return sizing.footprint(replace(plan, config=plan.config.model_copy(update={"max_batch_size": 1})))
 
 
 def _memory_a_rank(plan: Plan) -> int | None:
