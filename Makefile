@@ -31,8 +31,13 @@ lint: $(READY)
 test: lint
 	$(PYTEST)
 
-test-full: lint test-xla
+test-full: lint test-xla .venv-lm-eval/.ready
 	$(PYTEST) -m 'not cuda and not torch_xla'
+
+.venv-lm-eval/.ready:
+	$(PYTHON) -m venv .venv-lm-eval
+	.venv-lm-eval/bin/pip install --quiet torch==2.13.0 'lm_eval[api,hf]'
+	touch $@
 
 # The torch that the Neuron SDK's xla route has. PyPI's torch 2.9 brings CUDA along: 7 GB.
 $(XLA_VENV)/.ready: pyproject.toml
@@ -72,6 +77,7 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.footprint.quantized
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.server
 	$(BIN)/python -m benchmarks.parallel
 	$(BIN)/python -m benchmarks --model granite-moe --no-kl
 	$(BIN)/python -m benchmarks --model granite-moe --format int4 --no-kl

@@ -13,15 +13,16 @@ from .errors import DestinationError, DiskFullError, InputError, OptimumExtError
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def decode(data: bytes) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, and drop a byte order mark."""
-    return data.decode(json.detect_encoding(data))
+def decode(data: bytes, strict: bool = True) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, and drop a byte order mark. Unless strict, a stray byte becomes a surrogate."""
+    encoding = json.detect_encoding(data)
+    return data.decode(encoding, "surrogateescape" if not strict and encoding.startswith("utf-8") else "strict")
 
 
-def read_text(path: Path, what: str) -> str:
+def read_text(path: Path, what: str, strict: bool = True) -> str:
     """A user's file, with every line ending as a line feed."""
     try:
-        return decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+        return decode(path.read_bytes(), strict).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as cause:
         raise InputError(f"{what} {path} can't be read: {cause.strerror}.") from cause
     except UnicodeError as cause:

@@ -2,12 +2,16 @@
 
 import logging
 import sys
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Collection, Iterable, Iterator
 from typing import TypeVar
 
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 logger = logging.getLogger("optimum_ext")
+
+_SECONDS_A_LINE = 10.0
 
 Item = TypeVar("Item")
 
@@ -29,6 +33,20 @@ def track(items: Collection[Item], action: str) -> Iterator[Item]:
         yield item
         if done * 4 // len(items) > (done - 1) * 4 // len(items):
             logger.info("%s: %d%%", action, done * 100 // len(items))
+
+
+def count_off(items: Iterable[Item], total: int, action: str) -> Iterator[Item]:
+    """As `track`, for work that may take hours: a log gets a line every few seconds."""
+    if _is_watched():
+        with logging_redirect_tqdm([logger]):
+            yield from tqdm(items, desc=action, total=total)
+        return
+    logged = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if done == total or time.monotonic() > logged + _SECONDS_A_LINE:
+            logger.info("%s: %d of %d", action, done, total)
+            logged = time.monotonic()
 
 
 def _is_watched() -> bool:

@@ -17,13 +17,11 @@ def main() -> None:
     # Late, so that --help doesn't wait for torch.
     import torch
 
-    from benchmarks.serving.comparisons import batching, prefix, speculation
+    from benchmarks.serving.comparisons import batching, prefix, print_lines, speculation
     from benchmarks.serving.overhead import overhead
 
-    print("| | measured | figure | target | met |\n|---|---|--:|--:|---|")
-    for part in (prefix, batching, speculation, overhead):
-        for line in part(Peers(arguments.cache_dir)) if part.__name__ in arguments.only else ():
-            print("|", " | ".join((*line[:-1], {True: "yes", False: "no", None: ""}[line.is_met])), "|", flush=True)
+    chosen = [part for part in (prefix, batching, speculation, overhead) if part.__name__ in arguments.only]
+    print_lines(line for part in chosen for line in part(Peers(arguments.cache_dir)))
     print(f"\n- {SMOLLM2.id} in bf16, on {torch.get_num_threads()} cores of {cpu_model()}.")
 
 

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,12 @@ class Line(NamedTuple):
     figure: str = ""
     target: str = ""
     is_met: bool | None = None
+
+
+def print_lines(lines: Iterable[Line]) -> None:
+    print("| | measured | figure | target | met |\n|---|---|--:|--:|---|")
+    for line in lines:
+        print("|", " | ".join((*line[:-1], {True: "yes", False: "no", None: ""}[line.is_met])), "|", flush=True)
 
 
 def load(**settings: Any) -> NeuronModelForCausalLM:

@@ -22,24 +22,28 @@ def add_answer_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         *spellings("logit_bias"), action="append", metavar="ID=BIAS", help="Add to a token's logit. May be repeated."
     )
+    add_draft_flag(parser)
+    aliases = {"min_new_tokens": "min_tokens"}
+    add_flags(parser, "sampling", SamplingParams, aliases, skip=("max_tokens", "stop", "logit_bias"))
+
+
+def add_draft_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         *spellings("draft_model"),
         metavar="MODEL",
         help="A smaller model whose guesses are checked several at a time. Without one, --speculation_length guesses "
         "from the text so far.",
     )
-    aliases = {"min_new_tokens": "min_tokens"}
-    add_flags(parser, "sampling", SamplingParams, aliases, skip=("max_tokens", "stop", "logit_bias"))
 
 
-def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
+def sampling_params(arguments: argparse.Namespace, writes_json: bool) -> SamplingParams:
     values = given(arguments, SamplingParams)
     if arguments.logit_bias:
         if wrong := [item for item in arguments.logit_bias if "=" not in item]:
             raise ConfigError(f"--logit_bias takes ID=BIAS, as in 42=-1.5, not {wrong[0]!r}.")
         values["logit_bias"] = dict(item.split("=", 1) for item in arguments.logit_bias)
     params = SamplingParams(**values)
-    if params.logprobs is not None and not arguments.json:
+    if params.logprobs is not None and not writes_json:
         raise ConfigError("--logprobs has nowhere to go in plain text. Add --json.")
     return params
 

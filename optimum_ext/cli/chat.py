@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    params, keywords, system = sampling_params(arguments), model_keywords(arguments), SystemPrompt(arguments)
+    params, keywords = sampling_params(arguments, arguments.json), model_keywords(arguments)
+    system = SystemPrompt(arguments)
 
     from ..export.plan import make_plan
     from ..runtime.model import NeuronModelForCausalLM

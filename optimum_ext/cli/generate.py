@@ -1,25 +1,32 @@
-"""Stream a model's continuation of a prompt."""
+"""Stream a model's continuation of a prompt, or answer a file of prompts."""
 
 import argparse
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._files import check_writable, replace_file
+from .._files import check_writable
 from .._progress import logger
-from ..engine.timeline import Timeline
+from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
 from .answering import add_answer_flags, sampling_params, stream, write
+from .batch import run_batch
 from .flags import add_model_flags, model_keywords, spellings
+from .tracing import tracing
 
-USAGE = "-m MODEL --prompt TEXT [flags]"
+USAGE = "-m MODEL (--prompt TEXT | --input_file FILE --output_file FILE) [flags]"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="The text to continue.")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT", help="The text to continue.")
+    source.add_argument(
+        *spellings("input_file"), type=Path, metavar="FILE", help="JSON Lines, a JSON array, or a prompt a line."
+    )
+    parser.add_argument(
+        *spellings("output_file"), type=Path, metavar="FILE", help="Its results, as JSON Lines. A job resumes from it."
+    )
     parser.add_argument(
         "--chat", action="store_true", help="Send the prompt as a user's message, in the chat template."
     )
@@ -36,11 +43,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    params, keywords = sampling_params(arguments), model_keywords(arguments)
-    if arguments.chat and not arguments.prompt:
-        raise InputError("The prompt is empty: it has 0 tokens, but needs at least 1.")
+    is_batch = arguments.input_file is not None
+    if is_batch != (arguments.output_file is not None):
+        raise InputError("--input_file and --output_file go together.")
+    if is_batch and arguments.verbose_prompt:
+        raise InputError("--verbose_prompt lists one --prompt's tokens, and not an --input_file's.")
+    params, keywords = sampling_params(arguments, arguments.json or is_batch), model_keywords(arguments)
     if arguments.trace:
         check_writable(arguments.trace.expanduser())
+    (run_batch if is_batch else _answer_one)(arguments, params, keywords)
+
+
+def _answer_one(arguments: argparse.Namespace, params: SamplingParams, keywords: dict[str, Any]) -> None:
+    if arguments.chat and not arguments.prompt:
+        raise InputError("The prompt is empty: it has 0 tokens, but needs at least 1.")
 
     from ..runtime.model import NeuronModelForCausalLM
 
@@ -52,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.verbose_prompt:
             _list_tokens(tokens, model.tokenizer)
         model.engine.add_request(tokens, params)
-        with _tracing(model._core.timeline, arguments.trace):
+        with tracing(model._core.timeline, arguments.trace):
             started, first = time.perf_counter(), None
             for output in stream(model.engine, shows=not arguments.json):  # noqa: B007  (the last one is used)
                 first = first or time.perf_counter()
@@ -72,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(report | counts | {"seconds_to_first_token": wait, "tokens_per_second": speed}))
     else:
         write("\n")
-    if output.finish_reason == "length" and new_tokens != params.max_tokens:
+    if output.finish_reason == "length" and new_tokens != params.max_tokens and model.neuron_config.role != "prefill":
         logger.warning(
             "warning: the output stopped at %d tokens in all, which is as many as the model holds.",
             len(tokens) + new_tokens,
@@ -90,15 +106,3 @@ def _list_tokens(tokens: list[int], tokenizer: Any) -> None:
     for token in tokens:
         text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
         logger.info("%7d  %r", token, tokenizer.convert_ids_to_tokens(token) if "\ufffd" in text else text)
-
-
-@contextmanager
-def _tracing(timeline: Timeline, path: Path | None) -> Iterator[None]:
-    """A run that fails or is interrupted leaves its trace too."""
-    timeline.events = [] if path else None
-    try:
-        yield
-    finally:
-        if path:
-            trace = {"traceEvents": timeline.events, "displayTimeUnit": "ms"}
-            replace_file(path.expanduser(), json.dumps(trace).encode())

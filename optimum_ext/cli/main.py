@@ -1,35 +1,31 @@
 """What all commands share: their parsers, and how they end."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import ModuleType
 
 from .._files import is_disk_full
 from .._progress import logger
 from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
-from ..parallel.torchrun import AloneWarning
-from . import benchmark, calibrate, chat, doctor, export, generate, plan, verify
+from . import benchmark, calibrate, chat, doctor, export, generate, plan, serve, verify
 from .flags import refuse_unknown_flags
+from .reporting import SIGNALLED, reporting
 
 COMMANDS = {
     "export": export,
     "generate": generate,
     "chat": chat,
+    "serve": serve,
     "calibrate": calibrate,
     "verify": verify,
     "benchmark": benchmark,
     "plan": plan,
     "doctor": doctor,
 }
-
-_SIGNALLED = 128  # a shell's exit code for a signal is this plus its number
 
 
 def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
@@ -43,16 +39,16 @@ def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
 
 def run(command: ModuleType, arguments: argparse.Namespace) -> int:
     """Returns the exit code."""
-    with _reporting():
+    with reporting():
         try:
             command.run(arguments)
             sys.stdout.flush()
         except KeyboardInterrupt:
             print("\nInterrupted.", file=sys.stderr)
-            return _SIGNALLED + signal.SIGINT
+            return SIGNALLED + signal.SIGINT
         except BrokenPipeError:  # the reader has seen enough, as `head` does
             _drop_output()
-            return _SIGNALLED + signal.SIGPIPE
+            return SIGNALLED + signal.SIGPIPE
         except Exception as error:
             code, message = _explain(error)
             logger.error("error: %s", message, exc_info=arguments.debug)
@@ -72,33 +68,6 @@ def _explain(error: Exception) -> tuple[int, str]:
 def _drop_output() -> None:
     """Or Python would try to flush it again at exit, and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-@contextmanager
-def _reporting() -> Iterator[None]:
-    """Progress and warnings go to stderr as plain lines, and SIGTERM unwinds, so that nothing half-written stays.
-
-    Under torchrun, ranks other than 0 print only errors.
-    """
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    handler, level, propagates = logging.StreamHandler(), logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(
-        logging.ERROR if os.environ.get("RANK", "0") != "0" and "MASTER_PORT" in os.environ else logging.INFO
-    )
-    logger.propagate = False
-    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
-            warnings.simplefilter("error", AloneWarning)
-            yield
-    finally:
-        signal.signal(signal.SIGTERM, on_terminate)
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagates
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import PrivateAttr
+from pydantic import PrivateAttr, model_validator
 from typing_extensions import Self
 
 from .._files import dump_json, replace_file
@@ -20,6 +20,7 @@ from .precision import PrecisionSection
 from .saved import CLASS_KEY, read_saved, to_saved
 from .shapes import BucketingSection
 from .target import SourceSection, TargetSection
+from .validated import require
 
 _CLASSES: dict[str, type["NeuronConfig"]] = {}
 
@@ -66,6 +67,15 @@ class NeuronConfig(
         if field is None or name == "expert_quantization":  # there None says that the experts stay unquantized
             return False
         return field.default_factory is not None or name in AUTOMATIC
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        require(
+            not (self.speculation_length and self.role == "prefill"),
+            f"speculation_length={self.speculation_length} speeds up token generation, but role='prefill' has none. "
+            "Use speculation_length=0.",
+        )
+        return self
 
     @property
     def weights_to_skip_layout_optimization(self) -> list[str]:

@@ -56,7 +56,8 @@ def programs_of(config: NeuronConfig, share: Fraction | None) -> tuple[Program, 
         programs += [Program("chunk", rows, stride, size, False, samples, share) for size in lengths if size >= stride]
     if share is not None:  # a preempted sequence's own tokens are encoded again, and none of those may be dropped
         programs.append(Program("undropped_chunk", rows, chunk, lengths[-1], False, samples))
-    programs += [Program("token_generation", config.tkg_batch_size, 1, size, False, samples) for size in lengths]
+    if config.role != "prefill":
+        programs += [Program("token_generation", config.tkg_batch_size, 1, size, False, samples) for size in lengths]
     if drafts := config.speculation_length:
         programs += [Program("speculation", config.tkg_batch_size, 1 + drafts, size, True) for size in lengths]
     programs = list(dict.fromkeys(programs))

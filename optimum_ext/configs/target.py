@@ -37,7 +37,7 @@ class TargetSection(Validated):
     neuron_route: Literal["xla", "native"] | None = None
     """Which Neuron SDK compiles the graphs. By default the one installed."""
     role: Literal["both", "prefill", "decode"] = "both"
-    """The half of a split server that this model serves."""
+    """The half of a split server that this model serves. prefill gives only a prompt's first token."""
 
     @property
     def _is_neuron(self) -> bool:

@@ -45,6 +45,15 @@ def check_params(params: SamplingParams, limits: Limits) -> SamplingParams:
     return params if (params.top_k or 0) > 0 else params.model_copy(update={"top_k": most})
 
 
+def check_first_token_only(params: SamplingParams) -> SamplingParams:
+    if (params.max_tokens or 1) > 1:
+        raise InputError(
+            f"max_tokens={params.max_tokens} needs token generation, but role='prefill' gives only a prompt's first "
+            "token. Ask for 1, or load the model with role='both'."
+        )
+    return params.model_copy(update={"max_tokens": 1})
+
+
 def check_room(length: int, reach: int, allocator: Allocator) -> None:
     """`reach` is the most tokens whose KV the request could hold."""
     if length > reach:

@@ -34,6 +34,9 @@ class Allocator:
             request.computed = request.launched = len(cached) * self._size
             if request.cached_tokens is None:
                 request.cached_tokens = request.computed
+            if request.is_long in (request.received or ()):  # the stepper writes it before anything reads it
+                request.computed = request.launched = request.prompt_length
+                request.has_borrowed = True
         request.pages += cached + [pool.take() for _ in range(needed)]
         return True
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..errors import InputError
-from .admission import check_params, check_prompt, check_room, check_tokens
+from .admission import check_first_token_only, check_params, check_prompt, check_room, check_tokens
 from .executor import Executor, Limits, Want
 from .pages import extend_keys
 from .request import Request
@@ -67,15 +67,31 @@ class Core:
             pages = pool.free, pool.total, len(pool.pinned), self._scheduler.preemptions, pool.evictions
             return Stats(*pages, stepper.draft_tokens, stepper.accepted_tokens, stepper.assignments, stepper.dropped)
 
+    @property
+    def admitted(self) -> list[Request]:
+        """The requests that are no longer queued."""
+        with self.lock:
+            return self._scheduler.admitted
+
     def create(self, prompt: Sequence[int], params: SamplingParams, **fields: Any) -> Request:
         """A request to `add`. `fields` are its own. With ALL_LOGITS it only reads its prompt."""
         limits, generates = self.limits, fields.get("want") is not Want.ALL_LOGITS
         check_prompt(prompt, generates, limits)
+        if limits.prefill_only:
+            params = check_first_token_only(params)
         max_length = min(limits.sequence_length, len(prompt) + (params.max_tokens or limits.sequence_length))
         return Request(-1, list(prompt), check_params(params, limits), max_length, **fields)
 
     def add(self, requests: Sequence[Request]) -> None:
-        """Queue them all, or none if the pool could never hold one. One with no max_tokens ends where the pool does."""
+        """Queue them all, or none if the pool could never hold one."""
+        with self.lock:
+            self.fit(requests)
+            for request in requests:
+                request.id = next(self._ids)
+                self._scheduler.add(request)
+
+    def fit(self, requests: Sequence[Request]) -> None:
+        """Refuse one that the pool could never hold. One with no max_tokens ends where the pool does."""
         with self.lock:
             _ = self.executor
             for request in requests:
@@ -84,9 +100,6 @@ class Core:
                 if request.params.max_tokens is None and request.max_length < math.inf:
                     request.max_length = min(request.max_length, reach + 1)
                 check_room(_most_held(request), reach, self._allocator)
-            for request in requests:
-                request.id = next(self._ids)
-                self._scheduler.add(request)
 
     def longest(self, prompt: Sequence[int]) -> int:
         """A length that a sequence with this beginning is sure of reaching."""
@@ -107,6 +120,9 @@ class Core:
 
     def append(self, request: Request, token: int) -> None:
         self._change(lambda: self._stepper.append(request, token))
+
+    def fail(self, request: Request, error: Exception) -> None:
+        self._change(lambda: self._stepper.fail(request, error))
 
     def resume(self, request: Request, kept: int, tokens: Sequence[int], count: int) -> None:
         """Put these tokens after a paused request's first `kept`, and have it pause again after `count` more."""

@@ -26,6 +26,7 @@ class Limits:
     stages: int = 1  # of a pipeline: so many steps are in flight, none of which follows a token that is unread
     reencode_beyond: int | None = None  # KV made while a sequence was at most this long doesn't hold once it is longer
     prompts_apart: bool = False  # no row may hold both prompt tokens and generated ones
+    prefill_only: bool = False  # a request ends with its first token
 
 
 class Want(Enum):

@@ -63,6 +63,7 @@ class Request:
     detokenizer: Detokenizer | None = None
     stops_at: Callable[[list[int]], bool] | None = None  # asked after each token, with all of them
     on_change: Callable[["Request"], None] | None = None  # told before it gains a token or fails
+    received: Mapping[bool, Any] | None = None  # its prompt's KV from elsewhere, in whole pages, by `is_long`
 
     prompt_length: int = field(init=False)
     pages: list[int] = field(default_factory=list)  # another list whenever it loses some

@@ -28,6 +28,10 @@ class Scheduler:
     def requests(self) -> list[Request]:
         return list((self._admitted | self._queued).values())
 
+    @property
+    def admitted(self) -> list[Request]:
+        return list(self._admitted.values())
+
     def add(self, request: Request) -> None:
         self._queued[request.id] = request
 

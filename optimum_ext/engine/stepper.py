@@ -64,6 +64,14 @@ class Stepper:
             request.drafter.forget(request)
         self.scheduler.remove(request)
 
+    def fail(self, request: Request, error: Exception) -> None:
+        if not isinstance(error, OptimumExtError):
+            cause, error = error, StepError(f"A step failed: {str(error) or type(error).__name__}")
+            error.__cause__ = cause
+        request.error, request.finish_reason = error, "error"
+        self.allocator.pool.uncache(request.pages)
+        self.remove(request)
+
     def mend(self) -> None:
         """Rebuild the accounts from what can't be torn, the requests' tokens and the cache. KV is computed again."""
         self._flights.clear()
@@ -82,6 +90,7 @@ class Stepper:
         executor, before = self.executor, self._flights[-1] if self._flights else None
         with self._timeline.span("schedule"):
             chosen = self.scheduler.schedule()
+        self._write_received()
         self._draft(chosen)
         places = {request: place for place, request in enumerate(before.rows)} if before else {}
         rows = {request: self.scheduler.row(request, places.get(request)) for request in chosen}
@@ -140,6 +149,14 @@ class Stepper:
         if not is_explained:
             warnings.warn(f"A step failed, so its rows ran one at a time: {cause!r}", stacklevel=2)
 
+    def _write_received(self) -> None:
+        """Only once: after a preemption, or NaN, a request computes its prompt itself."""
+        for request in self.scheduler.admitted:
+            if request.received is not None and request.pages:
+                kv, request.received = request.received.get(request.is_long), None
+                for index in range(request.offered, self.allocator.pages_for(request.computed)):
+                    self.executor.write_kv(kv, index, request.pages[index])
+
     def _draft(self, chosen: list[Request]) -> None:
         """Drafts take only pages that are left over, and never reach across a change of regime."""
         rooms: dict[Drafter, dict[Request, int]] = {}
@@ -184,7 +201,7 @@ class Stepper:
         if (outcome.error or outcome.is_nan) and request.has_borrowed:
             self._start_over(request)
         elif outcome.error:
-            self._fail(request, outcome.error)
+            self.fail(request, outcome.error)
         elif row.want is Want.ALL_LOGITS:
             request.chunk_logits[row.start] = outcome.logits
             if row.end == len(request.tokens):
@@ -196,7 +213,7 @@ class Stepper:
         try:
             request.judge_last_token()
         except Exception as error:  # a tokenizer or a criterion may raise anything
-            self._fail(request, error)
+            self.fail(request, error)
         if request.finish_reason:
             self.remove(request)
 
@@ -207,11 +224,3 @@ class Stepper:
         request.is_wary, request.has_borrowed, request.unread, request.cached_tokens = True, False, 0, None
         for flight in self._flights:
             flight.void.add(request)
-
-    def _fail(self, request: Request, error: Exception) -> None:
-        if not isinstance(error, OptimumExtError):
-            cause, error = error, StepError(f"A step failed: {str(error) or type(error).__name__}")
-            error.__cause__ = cause
-        request.error, request.finish_reason = error, "error"
-        self.allocator.pool.uncache(request.pages)
-        self.remove(request)

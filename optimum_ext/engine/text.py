@@ -52,6 +52,17 @@ def tokenize_prefix(prompt: Any, tokenizer: Tokenizer, add_special_tokens: bool)
     return one[: next((at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), None)]
 
 
+def without_beginnings(text: str, marks: Sequence[str]) -> str:
+    """Less its longest tail that is the beginning of a mark."""
+    end = len(text)
+    for mark in marks:
+        at = text.find(mark[0], max(0, len(text) - len(mark) + 1), end)
+        while at >= 0 and not mark.startswith(text[at:]):
+            at = text.find(mark[0], at + 1, end)
+        end = end if at < 0 else at
+    return text[:end]
+
+
 class Detokenizer:
     """The text of a growing output. What it has shown is never taken back."""
 
@@ -80,8 +91,7 @@ class Detokenizer:
 
     def text(self, final: bool) -> str:
         """Until the end, less any tail that may turn out to begin a stop string."""
-        tails = [n for stop in self._stop if not final for n in range(1, len(stop)) if self._text.endswith(stop[:n])]
-        return self._text[: len(self._text) - max(tails, default=0)]
+        return self._text if final else without_beginnings(self._text, self._stop)
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -15,7 +15,6 @@ from ..modeling.layers.mlp import GatedMLP
 from ..modeling.layers.norm import LayerNorm, PlainRMSNorm
 
 _NOT_BUILT = {
-    "split prefill and decode": ("role",),
     "a memory-mapped embedding": ("embedding_on_disk",),
 }
 

@@ -49,12 +49,13 @@ class Buckets:
     token_generation: tuple[int, ...]
     drafts: int
     prompts_apart: bool  # a capped graph has no room for tokens that may not be dropped
+    only_encodes: bool  # there is no token-generation graph
 
     @classmethod
     def of(cls, config: NeuronConfig) -> "Buckets":
         context, generation = config._context_lengths, config._generation_lengths
-        apart = config.capacity_factor is not None
-        return cls(config.ctx_batch_size, context, config.tkg_batch_size, generation, config.speculation_length, apart)
+        rules = config.speculation_length, config.capacity_factor is not None, config.role == "prefill"
+        return cls(config.ctx_batch_size, context, config.tkg_batch_size, generation, *rules)
 
     def calls(self, rows: Sequence[Row]) -> Iterator[Call]:
         """Context encoding, then token generation or speculation, each in the smallest bucket that fits."""
@@ -77,7 +78,8 @@ class Buckets:
         return self._generating(min(1 << (len(rows) - 1).bit_length(), batch_size), rows, range(len(rows)))
 
     def _generates(self, row: Row) -> bool:
-        return len(row.tokens) == 1 + row.drafts and row.start > 0 and not (self.prompts_apart and row.is_prompt)
+        must_encode = self.only_encodes or (self.prompts_apart and row.is_prompt)
+        return len(row.tokens) == 1 + row.drafts and row.start > 0 and not must_encode
 
     def _generating(self, count: int, rows: Sequence[Row], members: Sequence[int]) -> Shape:
         drafts = max(rows[index].drafts for index in members)

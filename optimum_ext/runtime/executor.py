@@ -42,6 +42,7 @@ def limits_of(plan: Plan) -> Limits:
         stages=config.pp_degree,
         reencode_beyond=plan.decoder.long_beyond,
         prompts_apart=config.capacity_factor is not None,
+        prefill_only=config.role == "prefill",
     )
 
 

@@ -82,6 +82,10 @@ def page_of(sequence: Tensor, index: int, page_size: int) -> Tensor:
     return sequence[:, :, index * page_size : (index + 1) * page_size]
 
 
+def in_whole_pages(sequence: Tensor, page_size: int) -> Tensor:
+    return torch.nn.functional.pad(sequence, (0, 0, 0, -sequence.shape[2] % page_size))
+
+
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """On the host a page takes memory only once it is written, so a pool costs what is in use."""
     if device.type != "cpu":

@@ -71,6 +71,10 @@ class Loaded:
         executor = ReplayExecutor if isinstance(self.backend, Replaying) else LocalExecutor
         return executor(self.plan, self.backend, self.weights, limits, timeline, tap, self.links)
 
+    def failure(self) -> Exception | None:
+        """What has ended it for good, such as a rank's death."""
+        return None
+
     def close(self) -> None:
         """What one process holds goes with the last reference to it."""
 

@@ -85,12 +85,13 @@ class NeuronModelForCausalLM:
         if config._is_neuron and not loaded.is_on_neuron:
             self._core.close(partial(_only_for_saving, str(config.target)))
         self._slots = Slots(self._core, config.output_logits)
+        self._prefix_files = PrefixFiles(plan, loaded.weights.digest)
         self.engine = Engine(
             self._core,
             lambda: companions.tokenizer,
             lambda: engine_defaults(companions.generation_config),
             new_seed,
-            PrefixFiles(plan, loaded.weights.digest),
+            self._prefix_files,
             self._drafter,
         )
 

@@ -2,12 +2,13 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from .._files import check_writable, replace_file
@@ -31,6 +32,8 @@ class PrefixFiles:
     def __init__(self, plan: Plan, weights_digest: str) -> None:
         self._plan, self._weights_digest = plan, weights_digest
         self._kv_dtype = plan.config.kv_cache_dtype or dtype_name(plan.config.torch_dtype)
+        self._capacity = plan.config.capacity_factor and json.dumps([plan.config.capacity_factor, plan.config._chunk])
+        self._config_seen: str | None = None  # and found to compute alike
 
     def check_destination(self, path: FileName) -> None:
         path = _path(path)
@@ -39,7 +42,22 @@ class PrefixFiles:
         check_writable(path)
 
     def write(self, prefix: Prefix, path: FileName) -> None:
-        tensors = {"tokens": torch.tensor(prefix.tokens, dtype=torch.int32, device="cpu")}
+        replace_file(_path(path), self.encode(prefix, {}))
+
+    def read(self, path: FileName) -> Prefix:
+        path = _path(path)
+        if not path.exists():
+            raise InputError(f"The prefix {path} doesn't exist.")
+        if not _is_prefix_file(path):
+            raise InputError(f"{path} is not a saved prefix, or can't be read. Make one with save_prefix.")
+        try:
+            return self.decode(path.read_bytes(), str(path))[0]
+        except InputError as cause:
+            advice = "Delete it or name another file, and make the prefix again with this model."
+            raise InputError(f"{cause} {advice}") from cause
+
+    def encode(self, prefix: Prefix, others: Mapping[str, Tensor]) -> bytes:
+        tensors = {"tokens": torch.tensor(prefix.tokens, dtype=torch.int32, device="cpu"), **others}
         for is_long, layers in prefix.kv.items():
             tensors |= {f"kv.{_REGIMES[is_long]}.{index}": layer for index, layer in enumerate(layers)}
         metadata = {
@@ -51,32 +69,38 @@ class PrefixFiles:
             "config": json.dumps(self._plan.source.json(MODEL_CONFIG_NAME)),
             "messages": json.dumps(prefix.messages, default=str),
         }
-        replace_file(_path(path), safetensors.torch.save(tensors, metadata | {"xxh3_128": _digest(tensors, metadata)}))
+        if self._capacity:
+            metadata["capacity"] = self._capacity
+        return safetensors.torch.save(tensors, metadata | {"xxh3_128": _digest(tensors, metadata)})
 
-    def read(self, path: FileName) -> Prefix:
-        path = _path(path)
-        metadata, tensors = _read_intact(path)
-        self._check_model(path, metadata)
+    def decode(self, data: bytes, label: str) -> tuple[Prefix, dict[str, Tensor]]:
+        """With all of its tensors."""
+        metadata, tensors = _intact(data, label)
+        self._check_model(label, metadata)
         layers = range(len(self._plan.decoder.blocks))
         kv = {
             is_long: [tensors[f"kv.{name}.{index}"] for index in layers]
             for is_long, name in _REGIMES.items()
             if f"kv.{name}.0" in tensors
         }
-        return Prefix(tensors["tokens"].tolist(), kv, json.loads(metadata["messages"]))
+        return Prefix(tensors["tokens"].tolist(), kv, json.loads(metadata["messages"])), tensors
 
-    def _check_model(self, path: Path, metadata: dict[str, str]) -> None:
+    def _check_model(self, label: str, metadata: dict[str, str]) -> None:
         plan, dtype = self._plan, self._kv_dtype
-        advice = "Delete it or name another file, and make the prefix again with this model."
         if metadata["kv_dtype"] != dtype:
-            raise InputError(f"{path} holds KV in {metadata['kv_dtype']}, but this model keeps it in {dtype}. {advice}")
+            raise InputError(f"{label} holds KV in {metadata['kv_dtype']}, but this model keeps it in {dtype}.")
         if metadata["weights"] != self._weights_digest:
             others = ", or with another quantization or other KV scales"
-            raise InputError(f"{path} was made with other weights than those of {plan.source.label}{others}. {advice}")
+            raise InputError(f"{label} was made with other weights than those of {plan.source.label}{others}.")
+        if metadata.get("capacity") != self._capacity:
+            raise InputError(f"{label} was made with another capacity_factor, or under one with another chunk.")
+        if metadata["config"] == self._config_seen:
+            return
         theirs, ours = json.loads(metadata["config"]), plan.source.json(MODEL_CONFIG_NAME)
         if not _compute_alike(theirs, build_decoder(Hyperparameters(ours))):
             names = sorted(name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name))
-            raise InputError(f"{path} was made with another {', '.join(names)} in {MODEL_CONFIG_NAME}. {advice}")
+            raise InputError(f"{label} was made with another {', '.join(names)} in {MODEL_CONFIG_NAME}.")
+        self._config_seen = metadata["config"]
 
 
 def _path(path: Any) -> Path:
@@ -94,25 +118,20 @@ def _is_prefix_file(path: Path) -> bool:
         return size < 1 << 27 and f'"format":"{FORMAT_NAME}"'.encode() in file.read(size)
 
 
-def _read_intact(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
-    if not path.exists():
-        raise InputError(f"The prefix {path} doesn't exist.")
-    if not _is_prefix_file(path):
-        raise InputError(f"{path} is not a saved prefix, or can't be read. Make one with save_prefix.")
+def _intact(data: bytes, label: str) -> tuple[dict[str, str], dict[str, Tensor]]:
     try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata()
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+        tensors = safetensors.torch.load(data)
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
         version = int(metadata["format_version"])
-    except (SafetensorError, OSError, KeyError, ValueError) as cause:
-        raise ArtifactError(f"The prefix {path} is damaged ({cause}). Delete it, and make it again.") from cause
+    except (SafetensorError, KeyError, ValueError) as cause:
+        raise ArtifactError(f"The prefix {label} is damaged ({cause}). Delete it, and make it again.") from cause
     if version > FORMAT_VERSION:
         raise ArtifactError(
-            f"The prefix {path} has format {version}, but this version reads up to {FORMAT_VERSION}. "
+            f"The prefix {label} has format {version}, but this version reads up to {FORMAT_VERSION}. "
             "Upgrade optimum-ext."
         )
     if metadata.pop("xxh3_128", None) != _digest(tensors, metadata):
-        raise ArtifactError(f"The prefix {path} doesn't match its digest. Delete it, and make it again.")
+        raise ArtifactError(f"The prefix {label} doesn't match its digest. Delete it, and make it again.")
     return metadata, tensors
 
 

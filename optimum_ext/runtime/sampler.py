@@ -24,18 +24,21 @@ class _Kept(NamedTuple):
     weights: Scores  # the best token's is 1
 
 
-def sample(logits: NDArray[np.float32], draw: Draw, drafts: Sequence[int] = ()) -> Outcome:
+def sample(
+    logits: NDArray[np.float32], draw: Draw, drafts: Sequence[int] = (), allowed: NDArray[np.bool_] | None = None
+) -> Outcome:
     """logits[1 + drafts, vocabulary]. A draft is right if it is the token that would have been drawn without it."""
     tokens: list[int] = []
     logprobs: list[dict[int, float]] = []
     for own, draft in zip(logits, (*drafts, None), strict=True):
         here = draw._replace(tokens=[*draw.tokens, *tokens]) if tokens else draw
+        scores = penalise(own, here)
         try:
-            tokens.append(pick(penalise(own, here), here))
+            tokens.append(pick(scores if allowed is None else np.where(allowed, scores, -np.inf), here))
         except StepError as error:
             return Outcome(tokens, logprobs, error=error)
         if draw.params.logprobs is not None:
-            logprobs.append(_logprobs(own, tokens[-1], draw.params.logprobs))
+            logprobs.append(logprobs_of(own, tokens[-1], draw.params.logprobs))
         if tokens[-1] != draft:
             break
     return Outcome(tokens, logprobs)
@@ -150,7 +153,7 @@ def _best(scores: Scores, count: int) -> NDArray[np.intp]:
     return ids[own >= np.partition(own, -count)[-count]]
 
 
-def _logprobs(logits: Scores, token: int, count: int) -> dict[int, float]:
+def logprobs_of(logits: Scores, token: int, count: int) -> dict[int, float]:
     """Under the model's own distribution, before penalties and filters."""
     top = logits.max()
     normaliser = top + np.log(np.exp(logits - top).sum())

@@ -20,6 +20,7 @@ DEFAULT_DRAFTS = 4
 
 def check_speculation(config: NeuronConfig, name: str, length: int) -> None:
     """`name` is the option that asks for it."""
+    require(config.role != "prefill", f"{name} speeds up token generation, but role='prefill' has none. Leave it out.")
     rival = "async_mode" if config.async_mode else "on_device_sampling"
     require(
         not config.on_device_sampling,

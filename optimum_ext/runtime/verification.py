@@ -104,7 +104,8 @@ class Verifier:
 def _limits_for(loaded: Loaded, longest: int) -> Limits:
     """One more position, so that the last one is run: a sequence's final token is never fed back."""
     limits = limits_of(loaded.plan)
-    return replace(limits, pages=limits.batch_size * -(-longest // limits.page_size), sequence_length=longest + 1)
+    pages = limits.batch_size * -(-longest // limits.page_size)
+    return replace(limits, pages=pages, sequence_length=longest + 1, prefill_only=False)
 
 
 def _check_sampling_head(loaded: Loaded, prompt: list[int], advice: str) -> None:

@@ -51,7 +51,6 @@ def test_optimum_neurons_keywords_are_understood(llama):
     "setting",
     [
         {"neuron_route": "xla"},
-        {"role": "prefill"},
         {"embedding_on_disk": True},
         {"logical_nc_config": 2},
         {"cc_pipeline_tiling_factor": 4},

@@ -115,3 +115,14 @@ def test_the_default_config_has_one_shape_a_phase():
         "token_generation_4x1_over_128",
         "scoring_1x128_over_128",
     ]
+
+
+def test_a_prefill_node_has_no_token_generation_program(device, llama, reference):
+    settings = {"sequence_length": 16, "batch_size": 2, "prefill_chunk_size": 4}
+    model = NeuronModelForCausalLM.export(llama, role="prefill", **settings)
+    assert {program.kind for program in model._plan.programs} == {"context_encoding", "chunk", "scoring"}
+    prompts = [prompt(5, seed) for seed in range(2)]  # whose last chunks are one token
+    outputs = model.engine.generate([own[0].tolist() for own in prompts])
+    assert [own.token_ids for own in outputs] == [reference_steps(reference, own, 1)[0] for own in prompts]
+    with pytest.raises(errors.InputError, match="role='prefill' gives only a prompt's first token"):
+        model.generate(prompts[0], max_new_tokens=2)

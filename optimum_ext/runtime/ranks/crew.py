@@ -101,6 +101,9 @@ class Crew:
         """As `ask` with no answer, and safe in a finalizer."""
         self._commands.put(lambda _: Message(header | {"number": -1}))
 
+    def failure(self) -> Exception | None:
+        return self._failure() if self._failure else None
+
     def close(self, cause: BaseException | None = None) -> None:
         """No process is left when it returns. torchrun's ranks are told of a cause."""
         if os.getpid() == self._owner:

@@ -64,6 +64,9 @@ class Spread(Loaded):
     def new_executor(self, limits: Limits, timeline: Timeline, tap: Tap | None) -> Executor:
         return CrewExecutor(self.plan, self.owner.crew, self.owner, limits, timeline, tap)
 
+    def failure(self) -> Exception | None:
+        return self.owner.crew.failure()
+
     def close(self) -> None:
         self.owner.crew.close()
 

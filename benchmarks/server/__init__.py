@@ -1,0 +1,1 @@
+"""The OpenAI server, against its own engine."""

@@ -1,0 +1,129 @@
+"""The measurements. The server and the engine alone take turns."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import Iterator
+from statistics import mean, median
+from typing import Any
+
+from benchmarks.method import BATCH_SIZE
+from benchmarks.models import SMOLLM2
+from benchmarks.processes import progress
+from benchmarks.server.client import Server, Streamed, serving
+from benchmarks.serving.comparisons import Line, greedy, timed
+from benchmarks.serving.workloads import DRAFT_MODEL
+from optimum_ext import NeuronModelForCausalLM
+
+SETTINGS: dict[str, Any] = {"target": "cpu", "require_compiled": True, "batch_size": BATCH_SIZE}
+SETTINGS |= {"is_prefix_caching": True, "is_chunked_prefill": True}
+ROUNDS = 7
+PROMPT, NEW, LEAST_SHARE = 16, 128, 0.9
+LONG_PROMPT, MOST_WAIT = 2048, 1.25
+REQUESTS, CLIENTS, HANGING_UP, MOST_GROWTH = 2000, 200, 0.2, 0.02
+
+
+def _prompts(count: int, length: int = PROMPT) -> list[list[int]]:
+    return [random.choices(SMOLLM2.ordinary_tokens, k=length) for _ in range(count)]
+
+
+def _spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def throughput() -> Iterator[Line]:
+    """Short prompts and long answers, where the server's share is largest."""
+    engine = NeuronModelForCausalLM.from_pretrained(SMOLLM2.id, **SETTINGS).engine
+
+    async def ask(server: Server) -> None:
+        streams = [Streamed() for _ in range(BATCH_SIZE)]
+        await asyncio.gather(*map(server.stream, _prompts(BATCH_SIZE), itertools.repeat(NEW), streams))
+        if {own.tokens for own in streams} != {NEW}:
+            raise SystemExit("A stream was cut short.")
+
+    with serving(SMOLLM2.id, SETTINGS) as server:
+        sides = lambda: engine.generate(_prompts(BATCH_SIZE), greedy(NEW)), lambda: asyncio.run(ask(server))
+        rounds = [[BATCH_SIZE * NEW / timed(side) for side in sides] for _ in range(1 + ROUNDS)][1:]
+    alone, served = map(median, zip(*rounds, strict=True))
+    ratios = [ours / theirs for theirs, ours in rounds]
+    name, measured = (
+        f"{BATCH_SIZE} streaming clients, against the engine alone",
+        f"{served:.0f} and {alone:.0f} tokens/s",
+    )
+    yield Line(name, measured, _spread(ratios), f"at least {LEAST_SHARE}", median(ratios) >= LEAST_SHARE)
+
+
+def stall() -> Iterator[Line]:
+    engine, others = NeuronModelForCausalLM.from_pretrained(SMOLLM2.id, **SETTINGS).engine, BATCH_SIZE - 1
+
+    def steps(prompts: list[list[int]], new: int) -> list[float]:
+        for prompt in prompts:
+            engine.add_request(prompt, greedy(new))
+        return [timed(engine.step) for _ in iter(engine.has_unfinished, False)]
+
+    async def longest_wait(server: Server) -> float:
+        streams, arrival = [Streamed() for _ in range(others)], Streamed()
+        running = asyncio.gather(*map(server.stream, _prompts(others), itertools.repeat(48), streams))
+        while min(len(own.times) for own in streams) < 8:
+            await asyncio.sleep(0.01)
+        sent = time.perf_counter()
+        await server.stream(_prompts(1, LONG_PROMPT)[0], 1, arrival)
+        await running
+        # Of the streams that got a chunk for every token: part of a character waits for the next step by design.
+        whole = [own.times for own in streams if len(own.times) == own.tokens]
+        return max(b - a for times in whole for a, b in itertools.pairwise(times) if b > sent and a < arrival.times[0])
+
+    rounds = []
+    with serving(SMOLLM2.id, SETTINGS) as server:
+        for _ in range(1 + ROUNDS):
+            chunks, step = steps(_prompts(1, LONG_PROMPT), 1), median(steps(_prompts(others), 16))
+            rounds.append((asyncio.run(longest_wait(server)), max(chunks), mean(chunks), step))
+    wait, slowest, usual, step = (1e3 * median(own) for own in zip(*rounds[1:], strict=True))
+    ratios = [own[0] / (own[1] + own[3]) for own in rounds[1:]]
+    yield Line(
+        f"longest wait of {others} streams while {LONG_PROMPT:,} tokens arrive, over its slowest chunk and a step",
+        f"{wait:.0f} ms, over {slowest:.0f} + {step:.0f} (the mean chunk takes {usual:.0f})",
+        _spread(ratios),
+        f"at most {MOST_WAIT}",
+        median(ratios) <= MOST_WAIT,
+    )
+
+
+def crowd() -> Iterator[Line]:
+    """In float32, where a reply doesn't depend on what shares its steps, so that each can be held to the engine's."""
+    settings: dict[str, Any] = SETTINGS | {"torch_dtype": "float32", "sequence_length": 128}
+    chance = random.Random(0)
+    prompts = [chance.choices(SMOLLM2.ordinary_tokens, k=chance.randint(4, 40)) for _ in range(REQUESTS)]
+    counts = [chance.randint(8, 16) for _ in prompts]
+    patience = [chance.randrange(4) if index % round(1 / HANGING_UP) == 0 else None for index in range(REQUESTS)]
+    streams, memory = [Streamed() for _ in prompts], dict[int, float]()
+    progress("The engine's own replies")
+    with NeuronModelForCausalLM.from_pretrained(DRAFT_MODEL, **settings) as model:
+        expected = [own.text or "" for own in model.engine.generate(prompts, list(map(greedy, counts)))]
+
+    async def run(server: Server) -> None:
+        waiting, ended = iter(range(REQUESTS)), itertools.count(1)
+
+        async def client() -> None:
+            for index in waiting:
+                await server.stream(prompts[index], counts[index], streams[index], patience[index])
+                memory[next(ended)] = server.megabytes()
+
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        await asyncio.sleep(1)
+
+    with serving(DRAFT_MODEL, settings) as server:
+        asyncio.run(run(server))
+        held = server.metric("kv_pages") - server.metric("kv_free_pages")
+    lost = sum(own.tokens != count for own, count, left in zip(streams, counts, patience, strict=True) if left is None)
+    wrong = sum(
+        own.text != (text if own.tokens else text[: len(own.text)]) for own, text in zip(streams, expected, strict=True)
+    )
+    name = f"{REQUESTS:,} requests from {CLIENTS} clients, {HANGING_UP:.0%} hanging up"
+    faults = f"{lost} lost, {wrong} not the engine's own reply, {held:.0f} pages still held"
+    yield Line(name, faults, f"{lost + wrong + held:.0f}", "0", not (lost or wrong or held))
+    sizes = [memory[REQUESTS * quarter // 4] for quarter in range(1, 5)]
+    growth = sizes[-1] / sizes[0] - 1
+    measured = ", ".join(f"{size:,.0f}" for size in sizes) + " MiB"
+    yield Line("its memory after each quarter", measured, f"{growth:+.1%}", "flat", growth < MOST_GROWTH)

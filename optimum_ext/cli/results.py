@@ -1,0 +1,106 @@
+"""A batch job's output: a line for each row, in the input's order. It is also the record from which a job resumes."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from .._files import check_writable, decode, replace_file, writing
+from ..errors import DestinationError
+from .rows import Row
+
+_LINE_BEGINS = b'{"index": '
+
+
+class Results:
+    """A row that has an error there is run again, so a mended input completes its output."""
+
+    def __init__(self, path: Path, rows: Sequence[Row]) -> None:
+        self._path, self._rows = path, rows
+        self._kept, self._is_clean = self._read()
+        self.to_do = [index for index in range(len(rows)) if index >= len(self._kept) or "error" in self._kept[index]]
+        self._written, self._waiting = 0, dict[int, dict[str, Any]]()
+
+    @property
+    def unwritten(self) -> int:
+        return len(self._waiting)
+
+    def check_fingerprints(self, fingerprints: Sequence[str]) -> None:
+        for kept, own in zip(self._kept, fingerprints, strict=False):
+            if "error" not in kept and kept.get("fingerprint") != own:
+                raise self._foreign(f"row {kept['index'] + 1} was made by another model or with other parameters")
+
+    def put(self, index: int, result: dict[str, Any]) -> None:
+        """It is written once all before it have been."""
+        self._waiting[index] = {"index": index, **self._rows[index].echo, **result}
+        ready = []
+        while self._written < len(self.to_do) and (index := self.to_do[self._written]) in self._waiting:
+            self._written += 1
+            if index < len(self._kept):
+                self._kept[index], self._is_clean = self._waiting.pop(index), False
+            else:
+                ready.append(self._waiting.pop(index))
+        if ready:
+            self.settle()
+            with writing(self._path), self._path.open("ab") as file:
+                file.write(_lines(ready))
+                file.flush()
+                os.fsync(file.fileno())
+
+    def settle(self) -> None:
+        """Write what has changed among the lines that were there."""
+        if not self._is_clean:
+            replace_file(self._path, _lines(self._kept))
+            self._is_clean = True
+
+    def _read(self) -> tuple[list[dict[str, Any]], bool]:
+        """And whether the file is just as we would write those lines."""
+        with writing(self._path):
+            data = self._path.read_bytes() if self._path.exists() else b""
+        whole, _, tail = data.rpartition(b"\n")
+        is_torn = _LINE_BEGINS.startswith(tail[: len(_LINE_BEGINS)].rstrip(b"\0"))
+        try:
+            text = decode(whole + b"\n" if is_torn and json.detect_encoding(data).startswith("utf-8") else data)
+            kept = [json.loads(line) for line in text.split("\n") if line.strip()]
+        except (ValueError, RecursionError) as cause:
+            raise self._foreign("it isn't JSON Lines") from cause
+        if len(kept) > len(self._rows):
+            raise self._foreign(f"it has {len(kept)} rows, and the input {len(self._rows)}")
+        for index, (own, row) in enumerate(zip(kept, self._rows, strict=False)):
+            is_ours = isinstance(own, dict) and own.get("index") == index and "finish_reason" in own
+            if not is_ours or ("error" not in own and Row(0, own).echo != row.echo):
+                raise self._foreign(f"row {index + 1} doesn't answer line {row.line} of the input")
+        return kept, _lines(kept) == data
+
+    def _foreign(self, why: str) -> DestinationError:
+        return DestinationError(
+            f"{self._path} exists, and isn't this job's output to go on with: {why}. Delete it or name another file."
+        )
+
+
+@contextmanager
+def open_results(path: Path, rows: Sequence[Row]) -> Iterator[Results]:
+    path = Path(os.path.realpath(path))
+    check_writable(path)
+    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout as cause:
+            raise DestinationError(f"Another job is writing {path}. Wait for it, or name another file.") from cause
+    try:
+        yield Results(path, rows)
+    finally:
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
+
+
+def _lines(results: Sequence[dict[str, Any]]) -> bytes:
+    """Characters that some readers take for a line's end are escaped, as is what isn't Unicode."""
+    text = "".join(json.dumps(result, ensure_ascii=False) + "\n" for result in results)
+    return text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}).encode(errors="backslashreplace")

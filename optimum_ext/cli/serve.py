@@ -1,0 +1,163 @@
+"""Serve a model through the OpenAI API."""
+
+import argparse
+import json
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from .._progress import logger
+from ..configs.validated import Count, Number, Positive, Validated, require
+from ..errors import ConfigError
+from ..parallel.torchrun import Torchrun
+from ..server.address import is_loopback, reserve, url_of
+from ..server.prefill_node import PrefillNode
+from .answering import add_draft_flag
+from .flags import add_flags, add_model_flags, given, model_keywords, spellings
+from .reporting import reporting
+from .system_prompt import SystemPrompt, add_system_prompt_flags
+
+if TYPE_CHECKING:
+    from ..export.plan import Plan
+    from ..runtime.model import NeuronModelForCausalLM
+
+USAGE = "-m MODEL [flags]"
+
+KEY_VARIABLE = "OPTIMUM_EXT_API_KEY"
+
+
+class ServerOptions(Validated):
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address to listen on. By default 127.0.0.1."""
+    port: Annotated[Count, Field(le=65535)] = 8080
+    """By default 8080. 0 takes a free one."""
+    served_model_name: Annotated[str, Field(min_length=1)] | None = None
+    """The model's name in the API. By default what -m says."""
+    max_queue_size: Count = 1024
+    """Sequences that may wait for a place in a batch. A request beyond that gets 429. By default 1024."""
+    data_parallel_size: Positive = 1
+    """Copies of the model behind the one port, each on its share of the cores or devices."""
+    prefill_url: str | None = None
+    """A server with --role prefill, which encodes this one's prompts."""
+    prefill_timeout: Annotated[Number, Field(gt=0, le=1e6)] = 60.0
+    """Seconds to wait for that server before encoding a prompt here. By default 60."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        *spellings("api_key"), metavar="KEY", help=f"Guards every route but /health. By default ${KEY_VARIABLE}."
+    )
+    parser.add_argument(
+        *spellings("allow_non_cached_model"),
+        action="store_true",
+        help="optimum-neuron's permission to compile what isn't cached, which is always given here.",
+    )
+    add_draft_flag(parser)
+    add_system_prompt_flags(parser)
+    add_flags(parser, "server", ServerOptions, {})
+    add_model_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options, key = ServerOptions(**given(arguments, ServerOptions)), _api_key(arguments.api_key)
+    keywords, system, torchrun = model_keywords(arguments), SystemPrompt(arguments), Torchrun.find()
+    node = PrefillNode(options.prefill_url, key, options.prefill_timeout) if options.prefill_url is not None else None
+    require(bool(node) or "prefill_timeout" not in options.model_fields_set, "--prefill_timeout needs --prefill_url.")
+    count = options.data_parallel_size
+    require(count == 1 or not torchrun, "--data_parallel_size starts its own processes. Run it without torchrun.")
+    with ExitStack() as stack:
+        if torchrun and torchrun.rank:  # torchrun signals every rank, and rank 0 needs the others to finish its work
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+        else:
+            listener = stack.enter_context(reserve(options.host, options.port))
+            if not key and not is_loopback(listener):
+                logger.warning(
+                    "warning: anyone who can reach %s can use this server. Set --api_key or $%s.",
+                    url_of(listener),
+                    KEY_VARIABLE,
+                )
+
+        from ..export.serving import plan_for_serving
+        from ..runtime.companions import Companions
+        from ..server.hosting import InThisProcess, Replicas, in_processes
+        from ..server.running import Server
+        from ..server.vocabulary import Vocabulary
+
+        plan = plan_for_serving(arguments.model, keywords, count)
+        _check_role(plan, node)
+        replicas: Replicas
+        if count == 1:
+            replicas = own = InThisProcess(*stack.enter_context(_load(plan, arguments.draft_model, system)), node)
+            vocabulary = own.vocabulary
+        else:
+            companions = Companions(plan.source, plan.config.torch_dtype)
+            vocabulary = Vocabulary(companions, plan.decoder.embedding.layer.vocabulary)
+            loads = [
+                partial(_load_replica, arguments.model, keywords | devices, count, arguments.draft_model, system)
+                for devices in _share_devices(plan, count)
+            ]
+            replicas = stack.enter_context(in_processes(loads, node))
+        name = options.served_model_name or arguments.model
+        server = Server(name, replicas, vocabulary, key, options.max_queue_size)
+        server.run(listener, partial(_announce, name, url_of(listener), plan, count, arguments.json))
+
+
+def _api_key(flag: str | None) -> str | None:
+    """An empty one is more likely a secret that failed to arrive than a wish for an open server."""
+    key = os.environ.get(KEY_VARIABLE) if flag is None else flag
+    if key is not None and not (key.strip() and key.isascii() and key.strip().isprintable()):
+        raise ConfigError(f"{f'${KEY_VARIABLE}' if flag is None else '--api_key'} is empty, or isn't printable ASCII.")
+    return key and key.strip()
+
+
+def _check_role(plan: "Plan", node: PrefillNode | None) -> None:
+    role = plan.config.role
+    require(role != "decode" or bool(node), "role='decode' needs --prefill_url. Give it, or use --role both.")
+    require(role == "decode" or not node, f"--prefill_url is for a decode node, but role={role!r}. Use --role decode.")
+
+
+def _share_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
+    if plan.config.target == "cpu":
+        return [{}] * count
+    ranks = plan.config.world_size
+    ids = plan.source.options.device_ids or range(ranks * count)
+    require(
+        len(ids) == ranks * count,
+        f"device_ids={list(ids)} names {len(ids)} devices, but {count} replicas have {ranks * count} ranks.",
+    )
+    return [{"device_ids": list(ids[index * ranks : (index + 1) * ranks])} for index in range(count)]
+
+
+@contextmanager
+def _load(plan: "Plan", draft: str | None, system: SystemPrompt) -> Iterator[tuple["NeuronModelForCausalLM", Any]]:
+    from ..runtime.model import NeuronModelForCausalLM
+
+    with NeuronModelForCausalLM(plan, draft) as model:
+        system.pin(model.engine, plan.config.capacity_factor is None)
+        yield model, system.messages
+
+
+@contextmanager
+def _load_replica(
+    model: str, keywords: dict[str, Any], count: int, draft: str | None, system: SystemPrompt
+) -> Iterator[tuple["NeuronModelForCausalLM", Any]]:
+    """In a new process."""
+    from ..export.serving import plan_for_serving
+
+    with reporting(), _load(plan_for_serving(model, keywords, count), draft, system) as loaded:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        yield loaded
+
+
+def _announce(name: str, url: str, plan: "Plan", count: int, as_json: bool) -> None:
+    shown = ("batch_size", "sequence_length", "prefill_chunk_size", "is_prefix_caching", "role")
+    settings = {own: getattr(plan.config, own) for own in shown} | {"data_parallel_size": count}
+    logger.info("Serving %r at %s/v1, with %s.", name, url, ", ".join(f"{own}={settings[own]}" for own in settings))
+    if as_json:
+        print(json.dumps({"url": url, "model": name} | settings), flush=True)

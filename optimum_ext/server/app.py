@@ -1,0 +1,127 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from .._version import __version__
+from . import bodies, prefill_node
+from .choices import ChatChoices, CompletionChoices
+from .dispatch import Dispatcher, Exchange
+from .guard import GuardedRoute, Keyed
+from .intake import Intake
+from .jobs import Job, Prefilled
+from .refusals import Refusal
+from .responses import json_response, refusal_response, respond
+
+
+class _Routes:
+    def __init__(self, name: str, intake: Intake, dispatcher: Dispatcher) -> None:
+        self._name, self._intake, self._dispatcher = name, intake, dispatcher
+        self._created, self._watchers = int(time.time()), set[asyncio.Task[None]]()
+
+    async def completions(self, body: bodies.Completion, request: Request) -> Response:
+        arrived = self._arrive(body)
+        jobs = await asyncio.to_thread(self._intake.completion, body)
+        choices = CompletionChoices(body, jobs, self._intake.vocabulary)
+        return await respond(self._submit(jobs, arrived, request), choices, body, self._name)
+
+    async def chat_completions(self, body: bodies.Chat, request: Request) -> Response:
+        arrived = self._arrive(body)
+        asked = await asyncio.to_thread(self._intake.chat, body)
+        choices = ChatChoices(body, asked, self._intake.vocabulary)
+        return await respond(self._submit([asked.job], arrived, request), choices, body, self._name)
+
+    async def prefill(self, body: bodies.Prefill, request: Request) -> Response:
+        arrived = self._arrive(body)
+        exchange = self._submit([await asyncio.to_thread(self._intake.prefill, body)], arrived, request)
+        (data,) = [update.data async for _, update in exchange.updates() if isinstance(update, Prefilled)]
+        return Response(data, media_type="application/octet-stream")
+
+    async def tokenize(self, body: bodies.Tokenize) -> Response:
+        self._check_name(body.model)
+        tokens = await asyncio.to_thread(self._intake.tokenize, body)
+        longest = self._intake.limits.sequence_length
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
+
+    async def detokenize(self, body: bodies.Detokenize) -> Response:
+        self._check_name(body.model)
+        return json_response({"prompt": await asyncio.to_thread(self._intake.detokenize, body)})
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._card()]})
+
+    async def model(self, name: str) -> Response:
+        self._check_name(name)
+        return json_response(self._card())
+
+    async def health(self) -> Response:
+        """It needs no key, so the cause is left to the log."""
+        if self._dispatcher.death:
+            raise Refusal("An engine is dead. Restart the server.", None, 503, "engine_dead")
+        return json_response({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._dispatcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _card(self) -> dict[str, Any]:
+        card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "optimum-ext"}
+        return card | {"max_model_len": self._intake.limits.sequence_length}
+
+    def _check_name(self, name: str | None) -> None:
+        if name is not None and name.rstrip("/") != self._name.rstrip("/"):
+            message = f"The model {name!r:.200} isn't here. This server has {self._name!r}."
+            raise Refusal(message, "model", 404, "model_not_found")
+
+    def _arrive(self, body: bodies.Sampling) -> float:
+        self._check_name(body.model)
+        if isinstance(body, bodies.Generating) and body.stream_options and not body.stream:
+            raise Refusal("It needs stream to be true.", "stream_options")
+        self._dispatcher.check_room(1)
+        return time.perf_counter()
+
+    def _submit(self, jobs: Sequence[Job], arrived: float, request: Request) -> Exchange:
+        exchange = self._dispatcher.submit(jobs, arrived)
+
+        async def watch() -> None:
+            """ASGI also reports a disconnection once the response is complete, so nothing outlives its request."""
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            self._dispatcher.hang_up(exchange)
+
+        self._watchers.add(watcher := asyncio.create_task(watch()))
+        watcher.add_done_callback(self._watchers.discard)
+        return exchange
+
+
+def build_app(name: str, intake: Intake, dispatcher: Dispatcher, api_key: str | None) -> FastAPI:
+    routes, router = _Routes(name, intake, dispatcher), APIRouter(route_class=GuardedRoute)
+    router.post("/v1/completions")(routes.completions)
+    router.post("/v1/chat/completions")(routes.chat_completions)
+    router.get("/v1/models")(routes.models)
+    router.get("/v1/models/{name:path}")(routes.model)
+    router.post("/tokenize")(routes.tokenize)
+    router.post("/detokenize")(routes.detokenize)
+    router.get("/health")(routes.health)
+    router.get("/metrics")(routes.metrics)
+    if intake.limits.prefill_only:
+        router.post(prefill_node.ROUTE)(routes.prefill)
+    app = FastAPI(title="optimum-ext", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.include_router(router)
+    app.add_exception_handler(HTTPException, _no_route)
+    if api_key:
+        app.add_middleware(Keyed, api_key=api_key)
+    return app
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{request.method} {request.scope['path']!r:.200}: {error.detail}. /openapi.json lists the routes."
+    response = refusal_response(Refusal(message, None, error.status_code))
+    response.headers.update(error.headers or {})
+    return response

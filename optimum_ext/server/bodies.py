@@ -1,0 +1,201 @@
+"""The bodies of requests. A field that isn't here is refused, and null is the same as leaving one out."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+MOST_BODY_BYTES = 16 << 20
+MOST_SCHEMA_BYTES = 256 << 10
+MOST_CHOICES, MOST_SEQUENCES = 128, 1024
+MOST_STOPS, LONGEST_STOP = 64, 256
+MOST_LOGPROBS, MOST_BIASES = 20, 1024
+MOST_MESSAGES, MOST_TOOLS = 8192, 128
+LONGEST_TEXT = 1 << 21  # in characters or tokens, for /tokenize and /detokenize
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _small(schema: dict[str, Any]) -> dict[str, Any]:
+    if (size := len(json.dumps(schema))) > MOST_SCHEMA_BYTES:
+        raise ValueError(f"it has {size:,} bytes, and the limit is {MOST_SCHEMA_BYTES:,}")
+    return schema
+
+
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
+Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
+Reach = Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_whole)]
+Logprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS), BeforeValidator(_whole)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+Tokens = Annotated[list[int], Field(fail_fast=True, max_length=LONGEST_TEXT)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Biases = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=MOST_BIASES)]
+Schema = Annotated[dict[str, Any], AfterValidator(_small)]
+Several = Field(min_length=1, max_length=MOST_SEQUENCES, fail_fast=True)
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: Any) -> Any:
+        return {name: own for name, own in values.items() if own is not None} if isinstance(values, dict) else values
+
+
+class ForModel(Body):
+    model: str | None = None
+
+
+class Sampling(ForModel):
+    """SamplingParams' fields, but for the length and the logprobs, within OpenAI's bounds where it has any."""
+
+    min_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_k: Reach | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
+    ignore_eos: bool = False
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repeat_last_n: Reach | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Biases | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    schema_: Schema = Field(alias="schema")
+    strict: bool | None = None
+    """The schema is enforced either way."""
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Generating(Sampling):
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES), BeforeValidator(_whole)] = 1
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    user: str | None = None
+    """A label, which changes nothing."""
+
+
+class Completion(Generating):
+    prompt: str | Tokens | Annotated[list[str], Several] | Annotated[list[Tokens], Several]
+    add_special_tokens: bool = True
+    max_tokens: Count | None = None
+    logprobs: Logprobs | None = None
+    echo: bool = False
+    best_of: Positive | None = None
+    """Only as many as n."""
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str
+    parsed_arguments: Any = None
+    """The openai package's own reading of `arguments`, which comes back with them."""
+
+
+class ToolCall(Body):
+    id: str | None = None
+    index: int | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MOST_SEQUENCES, fail_fast=True)] | None = None
+    tool_call_id: str | None = None
+    annotations: Annotated[list[Any], Field(max_length=0)] | None = None
+    parsed: Any = None
+    """The openai package's own reading of `content`, which comes back with it."""
+
+
+class Named(Body):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+
+
+class Function(Named):
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class ChosenTool(Body):
+    type: Literal["function"]
+    function: Named
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
+
+
+class Templated(Body):
+    """What the chat template takes besides the messages."""
+
+    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class Chat(Generating, Templated):
+    messages: Messages
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: Logprobs | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
+    parallel_tool_calls: bool = True
+    store: Literal[False] = False
+    modalities: list[Literal["text"]] | None = None
+    service_tier: Literal["auto", "default"] = "auto"
+    safety_identifier: str | None = None
+    """A label, which changes nothing."""
+    prompt_cache_key: str | None = None
+    """A label, which changes nothing: prefixes are found by their tokens."""
+
+
+class Prefill(Sampling):
+    prompt: str | Tokens
+    add_special_tokens: bool = True
+
+
+class Tokenize(ForModel, Templated):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True
+
+
+class Detokenize(ForModel):
+    tokens: Tokens

@@ -1,0 +1,85 @@
+"""What a request allows its reply to be, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from .bodies import Chat, Function, ResponseFormat
+from .jobs import Grammar
+from .refusals import Refusal
+from .replies import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK
+from .templates import Rendered
+from .vocabulary import Vocabulary
+
+# Given the freedom, a small model writes white space for ever. This also replaces options in the user's schema.
+_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_NO_ARGUMENTS = {"additionalProperties": False}
+_TERMINALS = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,4}/"]
+
+
+def completion_grammar(wanted: ResponseFormat | None) -> Grammar | None:
+    return Grammar(f"start: {answer}", "response_format") if (answer := _answer(wanted)) else None
+
+
+def chat_grammar(body: Chat, tools: Sequence[Function], prompt: Rendered, vocabulary: Vocabulary) -> Grammar | None:
+    """`tools` are those that may be called. None if the model is free to write anything."""
+    answer, is_forced = _answer(body.response_format), body.tool_choice not in ("auto", "none")
+    is_bound = any(tool.strict for tool in tools) or (bool(tools) and not body.parallel_tool_calls)
+    if not (answer or is_forced or is_bound):
+        return None
+    rules, ways = [*_TERMINALS, *[f"answer: {answer}"] * bool(answer)], ["answer"] * bool(answer and not is_forced)
+    if tools:
+        key = "parameters" if prompt.calls_bare else "arguments"
+        for index, tool in enumerate(tools):
+            schema = (tool.parameters or _NO_ARGUMENTS) if is_forced or tool.strict else {}
+            head = json.dumps(f'{{"name": "{tool.name}", "{key}": ')
+            rules.append(f'tool{index}: {head} arguments{index} "}}"')
+            rules.append(f"arguments{index}: {_json({'type': 'object'} | schema)}")
+        rules.append("call: " + " | ".join(f"tool{index}" for index in range(len(tools))))
+        several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
+        calls = _bare_calls if prompt.calls_bare else _marked_calls
+        ways += calls(rules, several, not (is_forced or answer), vocabulary)
+    rules.append("reply: " + " | ".join(ways))
+    rules.append(f"start: {_thought(rules, prompt, vocabulary)}reply")
+    return Grammar("\n".join(rules), "response_format" if answer and not is_forced else "tools")
+
+
+def _answer(wanted: ResponseFormat | None) -> str | None:
+    if wanted is None:
+        return None
+    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        raise Refusal("It goes with the type json_schema, and only with that.", "response_format.json_schema")
+    if wanted.type == "text":
+        return None
+    return _json(wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"})
+
+
+def _json(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | _LAYOUT)}"
+
+
+def _until(rules: list[str], name: str, mark: str, vocabulary: Vocabulary) -> str:
+    """Any text, and then the mark."""
+    laziness = "[lazy]" if vocabulary.token_of(mark) is None else ""
+    rules.append(f"{name}{laziness}: TEXT {vocabulary.in_lark(mark)}")
+    return name
+
+
+def _thought(rules: list[str], prompt: Rendered, vocabulary: Vocabulary) -> str:
+    if not (prompt.is_thinking or prompt.may_think):
+        return ""
+    thought = f"{_until(rules, 'thought', END_THINK, vocabulary)} GAP?"
+    return f"{thought} " if prompt.is_thinking else f"({vocabulary.in_lark(THINK)} {thought})? "
+
+
+def _marked_calls(rules: list[str], several: bool, may_talk: bool, vocabulary: Vocabulary) -> list[str]:
+    rules.append(f'rest: "\\n" call "\\n" {vocabulary.in_lark(END_CALL)}')
+    first = _until(rules, "opening", CALL, vocabulary) if may_talk else vocabulary.in_lark(CALL)
+    more = f' ("\\n" {vocabulary.in_lark(CALL)} rest)*' * several
+    return [f"{first} rest{more}", *["TEXT"] * may_talk]
+
+
+def _bare_calls(rules: list[str], several: bool, may_talk: bool, vocabulary: Vocabulary) -> list[str]:
+    tag = "" if vocabulary.token_of(PYTHON_TAG) is None else f"{vocabulary.in_lark(PYTHON_TAG)}? "
+    more = ' ("; " call)*' * several
+    return [f"{tag}call{more}", *[r"/\s*[^{\s](?s:.*)/"] * may_talk]

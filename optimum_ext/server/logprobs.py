@@ -1,0 +1,80 @@
+"""Log-probabilities in OpenAI's two forms."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .jobs import Piece
+from .vocabulary import Vocabulary
+
+_LEAST = -9999.0  # OpenAI's word for minus infinity, which JSON lacks
+
+
+class Entry(NamedTuple):
+    token: int
+    ranked: dict[int, float] | None  # None for a prompt's first token
+    start: int  # in the text
+    end: int
+
+
+class Ledger:
+    """One choice's tokens. Each waits until its text has been shown, so that none gives a stop string away."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._decoder = vocabulary, codecs.getincrementaldecoder("utf-8")("replace")
+        self._waiting: deque[Entry] = deque()
+        self._length = self._shown = 0
+
+    def of_prompt(self, tokens: Sequence[int], scores: Sequence[dict[int, float]], text: str) -> list[Entry]:
+        entries = [self._entry(*pair) for pair in zip(tokens, [None, *scores], strict=True)]
+        self._length = self._shown = len(text)
+        return entries
+
+    def of_piece(self, piece: Piece) -> list[Entry]:
+        self._waiting += (self._entry(*pair) for pair in zip(piece.tokens, piece.logprobs, strict=True))
+        self._shown += len(piece.text)
+        if piece.finish_reason:
+            return [entry for entry in self._waiting if entry.start < self._shown or not piece.is_cut]
+        entries = []
+        while self._waiting and max(self._waiting[0].start + 1, self._waiting[0].end) <= self._shown:
+            entries.append(self._waiting.popleft())
+        return entries
+
+    def _entry(self, token: int, ranked: dict[int, float] | None) -> Entry:
+        start = self._length
+        if token not in self._vocabulary.special:
+            self._length += len(self._decoder.decode(self._vocabulary.bytes_of(token)))
+        return Entry(token, ranked, start, self._length)
+
+
+def for_completion(entries: Sequence[Entry], vocabulary: Vocabulary) -> dict[str, Any]:
+    def top(ranked: dict[int, float]) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, value in _best_first(ranked):
+            named.setdefault(vocabulary.name_of(token), value)
+        return named
+
+    return {
+        "tokens": [vocabulary.name_of(entry.token) for entry in entries],
+        "token_logprobs": [entry.ranked and max(entry.ranked[entry.token], _LEAST) for entry in entries],
+        "top_logprobs": [entry.ranked and top(entry.ranked) for entry in entries],
+        "text_offset": [entry.start for entry in entries],
+    }
+
+
+def for_chat(entries: Sequence[Entry], count: int, vocabulary: Vocabulary) -> dict[str, Any]:
+    def shown(token: int, value: float) -> dict[str, Any]:
+        name, data = vocabulary.name_of(token), vocabulary.bytes_of(token)
+        return {"token": name, "logprob": max(value, _LEAST), "bytes": list(data)}
+
+    content = [
+        shown(token, ranked[token]) | {"top_logprobs": [shown(*pair) for pair in _best_first(ranked)[:count]]}
+        for token, ranked, _, _ in entries
+        if ranked
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _best_first(ranked: dict[int, float]) -> list[tuple[int, float]]:
+    return sorted(((token, max(value, _LEAST)) for token, value in ranked.items()), key=lambda pair: -pair[1])

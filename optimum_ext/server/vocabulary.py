@@ -1,0 +1,99 @@
+"""The tokens, as the API shows them and as llguidance constrains them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.hf import from_tokenizer
+from numpy.typing import NDArray
+
+from ..engine.engine import token_list
+from ..errors import InputError
+from ..runtime.companions import Companions
+from ..runtime.generation_options import engine_defaults
+from .jobs import Grammar
+from .refusals import Refusal
+from .replies import MARKS
+
+
+class Vocabulary:
+    def __init__(self, companions: Companions, size: int) -> None:
+        if (tokenizer := companions.tokenizer) is None:
+            raise InputError("A server needs a tokenizer, and this model has none. Name one with --tokenizer.")
+        self.tokenizer, self.size = tokenizer, size
+        self.defaults = engine_defaults(companions.generation_config)
+        tokenizer.model_max_length = 1 << 62  # or it logs a warning for a prompt that we go on to refuse
+        tokenizer.encode("a")  # the first call may change its settings, which two threads can't do at once
+        self.longest_token = max(map(len, tokenizer.get_vocab()))
+        added = tokenizer.added_tokens_decoder
+        self._added = {token: own.content for token, own in added.items()}
+        self.special = {*tokenizer.all_special_ids, *(token for token, own in added.items() if own.special)}
+        self._unmarked = {token for token in self.special if self._added.get(token) not in MARKS}
+        ends = [*token_list(self.defaults.get("eos_token_id")), *token_list(tokenizer.eos_token_id)]
+        self.eos = [token for token in dict.fromkeys(ends) if 0 <= token < size]
+        self._guidance: LLTokenizer | None = None
+        try:
+            self._guidance = from_tokenizer(tokenizer, max(size, len(tokenizer)), self.eos or None)
+        except ValueError as error:
+            self._why_unguided = str(error)
+
+    def decode(self, token_ids: list[int], **options: Any) -> str:
+        """As the tokenizer's, but it never skips the marks of thoughts and tool calls."""
+        kept = [token for token in token_ids if token not in self._unmarked]
+        return self.tokenizer.decode(kept, **(options | {"skip_special_tokens": False}))
+
+    def bytes_of(self, token: int) -> bytes:
+        if token in self._added:
+            return self._added[token].encode()
+        if self._guidance is None:
+            return self.tokenizer.decode([token]).encode()
+        return self._guidance.decode_bytes([token])
+
+    def name_of(self, token: int) -> str:
+        """Its text, or OpenAI's spelling of a part of a character."""
+        data = self.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def token_of(self, mark: str) -> int | None:
+        """If llguidance takes it for a special token, which no text in a grammar matches."""
+        token = next((token for token, content in self._added.items() if content == mark), None)
+        return token if token is not None and self._guidance and self._guidance.is_special_token(token) else None
+
+    def constraints(self, grammar: Grammar, count: int) -> Sequence["Constraint"]:
+        if self._guidance is None:
+            raise Refusal(f"llguidance can't read this model's tokenizer: {self._why_unguided}", grammar.field)
+        matcher = LLMatcher(self._guidance, grammar.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        Constraint(matcher, grammar.field, self.size).allowed()  # some faults show only in the first mask
+        return [Constraint(matcher.deep_copy(), grammar.field, self.size) for _ in range(count)]
+
+    def in_lark(self, mark: str) -> str:
+        return json.dumps(mark) if (token := self.token_of(mark)) is None else f"<[{token}]>"
+
+
+class Constraint:
+    """One sequence's way through a grammar."""
+
+    def __init__(self, matcher: LLMatcher, field: str, size: int) -> None:
+        self._matcher, self._field, self._size = matcher, field, size
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+
+    def take(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def is_complete(self, tokens: list[int]) -> bool:
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().strip().partition("\n")[0]
+            raise Refusal(f"The schema can't be enforced: {reason}", self._field, code="invalid_schema")

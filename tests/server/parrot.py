@@ -1,0 +1,44 @@
+"""A real checkpoint that says what a test wants: each token's successor is set in its weights."""
+
+import itertools
+
+import torch
+from tokenizers import AddedToken
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.checkpoints import EOS, SIZES, byte_tokenizer
+
+TURNS = (
+    "{% for m in messages %}[{{ m.role }}] {{ m.content }}"
+    "{% for call in m.tool_calls %} calls {{ call.function.name }} for {{ call.function.arguments.city }}{% endfor %}|"
+    "{% endfor %}{% if tools %}Tools: {{ tools | map(attribute='function.name') | join }}. {% endif %}"
+)
+# The cue is the prompt's last token, and so picks the script.
+HERMES = "{# <think> <tool_call> #}" + TURNS + "{{ cue }}"
+LLAMA = "{# ipython #}" + TURNS + "{{ cue }}"
+
+
+def build_parrot(folder, scripts, special, template):
+    """A script is a cue and then the tokens that follow it, each of which must always have the one successor.
+
+    A string is one token, and a tuple of one is spelt in bytes.
+    """
+    tokenizer = byte_tokenizer()
+    words = [word for script in scripts for word in script if isinstance(word, str)]
+    spelt = {word: tokenizer.encode(word[0], add_special_tokens=False) for own in scripts for word in own}
+    tokenizer.add_tokens([AddedToken(word, special=word in special, normalized=False) for word in words])
+    tokenizer.chat_template = template
+    size = len(tokenizer)
+    config = AutoConfig.for_model("llama", **SIZES | {"vocab_size": size, "hidden_size": 384, "num_hidden_layers": 1})
+    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    model.model.embed_tokens.weight.copy_(torch.eye(size, 384))
+    model.lm_head.weight[EOS] = 0.1  # so a grammar that forces it off its script lets it end when it may
+    for script in scripts:
+        each = ([tokenizer.convert_tokens_to_ids(word)] if word in words else spelt[word] for word in script)
+        for token, successor in itertools.pairwise([*itertools.chain(*each), EOS]):
+            model.lm_head.weight[successor, token] = 1
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,0 +1,151 @@
+import json
+import socket
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.server.served import KEY
+
+pytestmark = pytest.mark.xdist_group("server")
+
+SECRET = "a private matter"
+TOOL = {"type": "function", "function": {"name": "f"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "file:///nowhere"}}
+
+
+def schema(own):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": own}}}
+
+
+EITHER = [
+    ({"model": "other"}, "model"),
+    ({"temperature": -1}, "temperature"),
+    ({"temperature": "1"}, "temperature"),
+    ({"temprature": 1}, "temprature"),
+    ({"n": True}, "n"),
+    ({"n": 129}, "n"),
+    ({"stop": ["a"] * 65}, "stop"),
+    ({"stop": ["a", "b" * 257]}, "stop[1]"),
+    ({"logit_bias": {"a": 1}}, "logit_bias"),
+    ({"logit_bias": {"259": 1}}, "logit_bias"),
+    ({"min_tokens": 5, "max_tokens": 2}, "min_tokens"),
+    ({"stream_options": {"include_usage": True}}, "stream_options"),
+    ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+    (schema({"description": "x" * 300_000}), "response_format.json_schema.schema"),
+    (schema({"type": "nonsense"}) | {"stream": True}, "response_format"),
+    (schema({"$ref": "other.json"}), "response_format"),
+    (schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "response_format"),
+]
+COMPLETIONS = [
+    ({"prompt": None}, "prompt"),
+    ({"prompt": ""}, "prompt"),
+    ({"prompt": []}, "prompt"),
+    ({"prompt": [1, -1]}, "prompt"),
+    ({"prompt": "x" * 600}, "prompt"),
+    ({"prompt": "x" * 10_000_000}, "prompt"),
+    ({"prompt": ["a"] * 9, "n": 128}, "n"),
+    ({"suffix": "a"}, "suffix"),
+    ({"best_of": 2}, "best_of"),
+    ({"logprobs": 21}, "logprobs"),
+]
+CHATS = [
+    ({"messages": []}, "messages"),
+    ({"messages": [{"role": "king", "content": SECRET}]}, "messages[0].role"),
+    ({"messages": [{"role": "user"}]}, "messages[0].content"),
+    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
+    ({"messages": [{"role": "user", "content": "x" * 600}]}, "messages"),
+    ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
+    ({"top_logprobs": 2}, "top_logprobs"),
+    ({"store": True}, "store"),
+    ({"reasoning_effort": "low"}, "reasoning_effort"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+    ({"tools": [TOOL, TOOL]}, "tools"),
+    ({"tools": [{"type": "function", "function": {"name": 'f"'}}]}, "tools[0].function.name"),
+    ({"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
+    ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+]
+CASES = [
+    *(("/v1/completions", {"prompt": SECRET} | body, field) for body, field in EITHER + COMPLETIONS),
+    *(
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": SECRET}]} | body, field)
+        for body, field in EITHER + CHATS
+    ),
+    ("/tokenize", {}, "prompt"),
+    ("/tokenize", {"prompt": "a", "tools": [TOOL]}, "tools"),
+    ("/detokenize", {"tokens": [259]}, "tokens"),
+]
+
+
+@pytest.mark.parametrize(("route", "body", "field"), CASES, ids=[f"{route} {field}" for route, _, field in CASES])
+def test_a_bad_request_names_its_field_and_isnt_logged(route, body, field, server):
+    response = server.send(route, body)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (404 if field == "model" else 400, field)
+    assert (error["type"], field in error["message"], SECRET in server.log) == ("invalid_request_error", True, False)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"", b"{", b"[]", b"\xff{}", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 100_000],
+    ids=lambda data: repr(data[:32]),
+)
+def test_a_body_that_isnt_a_json_object_is_refused(data, server):
+    response = server.send("/v1/completions", data=data)
+    assert (response.status_code, "JSON" in response.json()["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_saved_by_any_editor_reads_the_same(encoding, server):
+    body = {"prompt": "é", "max_tokens": 2.0, "suffix": None}
+    saved = server.send("/v1/completions", data=json.dumps(body, ensure_ascii=False).encode(encoding))
+    assert saved.json()["choices"] == server.send("/v1/completions", body).json()["choices"]
+
+
+def test_a_huge_body_is_refused_before_it_is_read(server):
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), 30) as connection:
+        headers = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
+        connection.sendall(f"POST /tokenize HTTP/1.1\r\n{headers}Content-Length: {2**30}\r\n\r\n".encode())
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    assert server.send("/tokenize", data=(b" " * 2**20 for _ in range(17))).status_code == 413
+
+
+def test_other_routes_methods_and_types_are_refused_in_the_same_form(server):
+    form = {"Content-Type": "text/plain"}
+    responses = [server.send("/prefill", {}), server.send("/tokenize"), server.send("/tokenize", {}, headers=form)]
+    assert [(own.status_code, own.json()["error"]["param"]) for own in responses] == [
+        (status, None) for status in (404, 405, 415)
+    ]
+
+
+@pytest.mark.parametrize("key", [None, "wrong", "é"])
+def test_the_key_guards_all_but_health(key, server):
+    routes = [*server.send("/openapi.json").json()["paths"], "/openapi.json", "/nowhere"]
+    statuses = {route: server.send(route, key=key).status_code for route in routes}
+    assert (statuses.pop("/health"), set(statuses.values()), "/metrics" in statuses) == (200, {401}, True)
+
+
+@pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.full)])
+def test_schemathesis_finds_no_server_error(examples, server):
+    headers, statuses = {"Authorization": f"Bearer {KEY}"}, set()
+    api = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=headers)
+    for operation in (result.ok() for result in api.get_all_operations()):
+        modes = list(schemathesis.GenerationMode)[: 1 + (operation.method.upper() == "POST")]
+
+        @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
+        @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes]), st.booleans())
+        def call(case, is_named_right):
+            if is_named_right and isinstance(case.body, dict):  # or few would get as far as the engine
+                case.body.pop("model", None)
+            response = case.call(headers=headers)
+            statuses.add((case.path, response.status_code))
+            assert response.status_code < 500, response.text
+            assert "server_error" not in response.text
+
+        call()
+    assert {
+        (route, status) for route in ("/v1/completions", "/v1/chat/completions") for status in (200, 400)
+    } < statuses
