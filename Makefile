@@ -78,6 +78,7 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks.footprint.quantized
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.server
+	$(BIN)/python -m benchmarks.artifacts
 	$(BIN)/python -m benchmarks.parallel
 	$(BIN)/python -m benchmarks --model granite-moe --no-kl
 	$(BIN)/python -m benchmarks --model granite-moe --format int4 --no-kl

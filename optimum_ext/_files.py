@@ -74,7 +74,7 @@ def check_writable(path: Path) -> None:
             raise DestinationError(f"Can't write to {path}: {folder} is no writable folder. Choose another place.")
 
 
-def write_synced(path: Path, data: bytes) -> None:
+def write_synced(path: Path, data: bytes | bytearray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         file.write(data)
@@ -82,7 +82,7 @@ def write_synced(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def replace_file(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes | bytearray) -> None:
     """Leave at `path` the old file or the new one, whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):

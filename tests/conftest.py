@@ -14,6 +14,7 @@ os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())
 from optimum_ext import NeuronModelForCausalLM
 from optimum_ext.cli.main import main
 from tests import checkpoints
+from tests.hub import Hub
 from tests.neuron.machine import Machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -36,6 +37,7 @@ def compile_cache(tmp_path_factory):
     folder = os.environ.get("OPTIMUM_EXT_TEST_CACHE") or shared / "compile-cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPTIMUM_EXT_CACHE", str(folder))
+        patch.setenv("CUSTOM_CACHE_REPO", "")
         yield folder
 
 
@@ -105,6 +107,13 @@ def machine(tmp_path_factory, monkeypatch):
     own = Machine(tmp_path_factory.mktemp("machine"), monkeypatch)
     yield own
     own.close()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in for the Hub, which the real client in this process and in new ones is pointed at."""
+    with Hub(tmp_path / "hf-home", monkeypatch) as own:
+        yield own
 
 
 @pytest.fixture

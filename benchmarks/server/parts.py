@@ -44,7 +44,10 @@ def throughput() -> Iterator[Line]:
 
     with serving(SMOLLM2.id, SETTINGS) as server:
         sides = lambda: engine.generate(_prompts(BATCH_SIZE), greedy(NEW)), lambda: asyncio.run(ask(server))
-        rounds = [[BATCH_SIZE * NEW / timed(side) for side in sides] for _ in range(1 + ROUNDS)][1:]
+        rounds = []
+        for order in [1, *[1, -1] * ROUNDS]:  # each goes first as often, after a round that warms both up
+            rounds.append([BATCH_SIZE * NEW / timed(side) for side in sides[::order]][::order])
+    del rounds[0]
     alone, served = map(median, zip(*rounds, strict=True))
     ratios = [ours / theirs for theirs, ours in rounds]
     name, measured = (

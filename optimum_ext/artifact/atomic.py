@@ -8,7 +8,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -17,16 +17,26 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 @contextmanager
 def working_folder(parent: Path, prefix: str) -> Iterator[Path]:
     """A new folder, removed on leaving. Those that killed processes left behind are removed on entering."""
+    sweep(parent, prefix)
+    while True:
+        folder = parent / f"{prefix}{secrets.token_hex(6)}"
+        try:
+            folder.mkdir()
+            with ExitStack() as stack:
+                with suppress(FileNotFoundError):
+                    stack.enter_context(_held(folder, waits=True))
+                if folder.exists():  # or another process has swept it away before it was held
+                    yield folder
+                    return
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def sweep(parent: Path, prefix: str) -> None:
+    """Remove the working folders that no process holds."""
     for stale in parent.glob(f"{glob.escape(prefix)}*"):
         with suppress(OSError), _held(stale):
             shutil.rmtree(stale)
-    folder = parent / f"{prefix}{secrets.token_hex(6)}"
-    folder.mkdir()
-    try:
-        with _held(folder, required=False):
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -101,13 +111,13 @@ def _opened(folder: Path) -> Iterator[int]:
 
 
 @contextmanager
-def _held(folder: Path, required: bool = True) -> Iterator[None]:
+def _held(folder: Path, waits: bool = False) -> Iterator[None]:
     """Lock the folder. The system lets go when the process ends, however it ends."""
     with _opened(folder) as descriptor:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
         except OSError:
-            if required:
+            if not waits:  # one that waits fails only where there are no locks, and there nothing is swept
                 raise
         yield
 

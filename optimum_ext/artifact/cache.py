@@ -1,15 +1,37 @@
-"""The compile cache: files named `<key>-<digest>`, so that each is whole or absent, and damage shows."""
+"""This machine's compile cache: files named `<key>-<digest>`, so that each is whole or absent, and damage shows.
+
+All that is in it was built here, which is why it may run unasked.
+"""
 
 import os
+import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from .._files import writing
-from .atomic import working_folder
+from ..errors import ConfigError
+from .atomic import sweep, working_folder
 from .manifest import digest_file
+
+BACKENDS = ("cpu", "neuron")
+SIZE_VARIABLE, _USUAL_SIZE = "OPTIMUM_EXT_CACHE_SIZE", "20GB"
+_BUILDING = ".building-"
+_IN_USE_SECONDS = 3600  # a model that is loading has found its files, and opens them later
+
+
+class Entry(NamedTuple):
+    path: Path
+    size: int
+    used: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.path.parent.name}/{self.path.name}"
 
 
 def cache_folder() -> Path:
@@ -18,41 +40,88 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "optimum-ext"
 
 
-def first_intact(paths: Iterable[Path], key: str) -> Path | None:
-    """The first file with this key, or a longer one that begins with it, whose content matches its name."""
-    for path in paths:
-        if path.name.startswith(f"{key}-") and path.stem.endswith(digest_file(path)):
-            return path
-    return None
+def read_size(text: str, name: str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        raise ConfigError(f"{name} is {text!r}, but should be a size such as 500MB or 20GB.") from None
 
 
-@dataclass(frozen=True)
-class Shipped:
-    """An artifact's compiled files for one back end."""
+def size_cap() -> int:
+    return read_size(os.environ.get(SIZE_VARIABLE) or _USUAL_SIZE, SIZE_VARIABLE)
 
-    toolchain: dict[str, str]
-    names: list[str]
-    trusted: list[Path]  # all of them if they may run, and else none
 
-    def wants_trust(self, key: str) -> bool:
-        """Whether it holds this file, which may not run."""
-        return not self.trusted and any(name.startswith(f"{key}-") for name in self.names)
+def has_key(name: str, key: str) -> bool:
+    """This key, or a longer one that begins with it."""
+    return name.startswith(f"{key}-")
+
+
+def is_intact(path: Path) -> bool:
+    with suppress(OSError):
+        return path.stem.endswith(digest_file(path))
+    return False
+
+
+def first_intact(paths: Iterable[Path | None]) -> Path | None:
+    return next((path for path in paths if path and is_intact(path)), None)
+
+
+def entries(root: Path) -> list[Entry]:
+    """The least recently used first."""
+    found = []
+    for path in (path for backend in BACKENDS for path in (root / backend).glob("[!.]*-*.*")):
+        with suppress(OSError):  # another process has just removed it
+            found.append(Entry(path, (status := path.stat()).st_size, status.st_mtime))
+    return sorted(found, key=lambda entry: entry.used)
+
+
+def trim(root: Path, cap: int, spared_seconds: float = 0.0) -> list[Entry]:
+    """Remove the least recently used until the rest fit. Returns those removed."""
+    held, removed = entries(root), []
+    size = sum(entry.size for entry in held)
+    for entry in held:
+        if size <= cap or (spared_seconds and entry.used > time.time() - spared_seconds):
+            break
+        entry.path.unlink(missing_ok=True)
+        removed.append(entry)
+        size -= entry.size
+    return removed
+
+
+def clean(root: Path, cap: int) -> list[Entry]:
+    """As `trim`, after removing what is damaged and what killed builds have left."""
+    with writing(root, "set OPTIMUM_EXT_CACHE to another folder"):
+        for backend in BACKENDS:
+            sweep(root / backend, _BUILDING)
+        damaged = [entry for entry in entries(root) if not is_intact(entry.path)]
+        for entry in damaged:
+            entry.path.unlink(missing_ok=True)
+        return damaged + trim(root, cap)
 
 
 class CompileCache:
-    def __init__(self, backend: str) -> None:
-        self._folder = cache_folder() / backend
+    def __init__(self, backend: str, root: Path | None = None) -> None:
+        self._folder = (root or cache_folder()) / backend
+
+    def path_of(self, name: str) -> Path:
+        return self._folder / name
 
     def find(self, key: str) -> Path | None:
-        return first_intact(sorted(self._folder.glob(f"{key}-*")), key)
+        if path := first_intact(sorted(self._folder.glob(f"{key}-*"))):
+            with suppress(OSError):  # a cache may be read-only
+                os.utime(path)
+        return path
 
     def build(self, key: str, make: Callable[[Path], Path]) -> Path:
         """Store the file that `make` leaves in a working folder, unless another process does so first."""
+        cap = size_cap()
         with writing(self._folder, "set OPTIMUM_EXT_CACHE to another folder"):
             (self._folder / "locks").mkdir(parents=True, exist_ok=True)
             with FileLock(self._folder / "locks" / key):
                 if found := self.find(key):
                     return found
-                with working_folder(self._folder, ".building-") as folder:
+                with working_folder(self._folder, _BUILDING) as folder:
                     made = make(folder)
-                    return made.replace(self._folder / f"{key}-{digest_file(made)}{made.suffix}")
+                    path = made.replace(self._folder / f"{key}-{digest_file(made)}{made.suffix}")
+            trim(self._folder.parent, cap, _IN_USE_SECONDS)
+            return path

@@ -8,25 +8,12 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import utils as hub_settings
 
 from .._files import is_disk_full
 from ..configs.loading import LoadOptions
 from ..errors import CheckpointError, DiskFullError, InputError
 from .atomic import recover
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """For the small files. The Hub's client would draw bars even when all of them are already here."""
-    was_on = not hub_settings.are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
-    if was_on:
-        hub_settings.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if was_on:
-            hub_settings.enable_progress_bars()
+from .hub import status_of, without_progress_bars
 
 
 class Location:
@@ -97,7 +84,7 @@ class Location:
 
     def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
         options = self._options
-        with self._reaching_hub(f"{self.id!r} is not a folder"), _without_progress_bars():
+        with self._reaching_hub(f"{self.id!r} is not a folder"), without_progress_bars():
             return Path(
                 huggingface_hub.snapshot_download(
                     self.id,
@@ -121,14 +108,13 @@ class Location:
             raise CheckpointError(f"{lack}, and {self._why(cause)}.") from cause
 
     def _why(self, cause: Exception) -> str:
-        status = getattr(getattr(cause, "response", None), "status_code", None)
         if isinstance(cause, hub_errors.HFValidationError):
             return "not a Hub id either, which has the form owner/name"
         if isinstance(cause, hub_errors.RevisionNotFoundError):
             return f"the Hub has no revision {self._options.revision!r} of it"
         if isinstance(cause, hub_errors.GatedRepoError):
             return "on the Hub it is gated. Accept its terms there, and log in or pass a token"
-        if status in (401, 403, 404):
+        if status_of(cause) in (401, 403, 404):
             return "the Hub has no such model that you can read. Check the name; for a private one, pass a token"
         if self._options.local_files_only:
             return "local_files_only keeps it from being fetched"

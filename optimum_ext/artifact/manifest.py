@@ -1,10 +1,11 @@
 """manifest.json: the format's version, and each file's size and digest."""
 
+import re
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import xxhash
-from pydantic import BaseModel, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
 from .._files import dump_json, parse_json
 from .._version import __version__
@@ -19,7 +20,7 @@ REFERENCE_NAME = "reference/logits.safetensors"
 KV_SCALES_NAME = "kv_scales.safetensors"
 
 
-def digest(data: bytes) -> str:
+def digest(data: bytes | bytearray) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
@@ -61,13 +62,39 @@ class QuantizedEntry(BaseModel):
         return Scheme(self.kind, self.group, self.has_zeros, self.wide_scales)
 
 
+class Encryption(BaseModel):
+    scheme: Literal["aes-256-gcm", "custom"]
+    id: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+
+
+class Pin(BaseModel):
+    """The checkpoint on the Hub that has the weights of an artifact with none."""
+
+    id: str
+    commit: Annotated[str, Field(pattern="^[0-9a-f]{40}$")]
+
+
+class Validation(BaseModel):
+    """The check that the export passed."""
+
+    against_checkpoint: bool
+    ran_on: str
+    positions: int
+    worst_error: float
+    mean_kl: float
+    top1_agreement: float
+
+
 class Manifest(BaseModel):
     format: str = FORMAT_NAME
     format_version: int = FORMAT_VERSION
     written_by: str = __version__
-    toolchains: dict[str, dict[str, str]] = {}  # for each back end with graphs here, what they were built with
+    toolchains: dict[str, dict[str, str]] = {}  # for each folder of graphs, what they were built with
     provenance: Provenance = Provenance()
     quantized: list[QuantizedEntry] = []
+    encryption: Encryption | None = None
+    checkpoint: Pin | None = None
+    validation: Validation | None = None
     files: dict[str, Entry]
 
     @field_validator("files")
@@ -77,6 +104,14 @@ class Manifest(BaseModel):
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
                 raise ValueError(f"{name!r} lies outside the artifact")
         return files
+
+    @field_validator("toolchains")
+    @classmethod
+    def _name_folders(cls, toolchains: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+        for flavour in toolchains:
+            if not re.fullmatch(r"\w+/\w+", flavour):
+                raise ValueError(f"{flavour!r} is not a folder of graphs")
+        return toolchains
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

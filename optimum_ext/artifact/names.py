@@ -2,6 +2,9 @@
 
 from fnmatch import fnmatchcase
 
+from ..configs.files import CONFIG_NAME
+from .manifest import MANIFEST_NAME
+
 MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME = "config.json", "generation_config.json"
 WEIGHT_FILES = (
     "model.safetensors",
@@ -25,6 +28,7 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 SMALL_FILES = (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME, *TOKENIZER_FILES)
+FIRST_FILES = (*SMALL_FILES, "model.safetensors.index.json", ADAPTER_CONFIG_NAME, MANIFEST_NAME, CONFIG_NAME)  # fetched
 
 
 def is_small_file(name: str) -> bool:

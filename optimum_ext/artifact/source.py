@@ -1,8 +1,9 @@
 """What a model is read from: a checkpoint or an artifact."""
 
 import os
-import warnings
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,64 +14,93 @@ from ..configs.neuron_config import NeuronConfig
 from ..configs.overrides import TOKEN_KEYS, apply_overrides
 from ..errors import ArtifactError, CheckpointError, ConfigError, IncompatibleConfigError
 from .adapter import Adapter, MergedTensors
-from .cache import Shipped
 from .checkpoint import find_tokenizer, find_weights
+from .ciphers import Scheme, opening_cipher
+from .edits import check_edits
 from .location import Location
 from .manifest import GRAPHS_FOLDER, KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Manifest, Provenance
+from .migration import read_former_export
 from .names import (
     ADAPTER_CONFIG_NAME,
+    FIRST_FILES,
     GENERATION_CONFIG_NAME,
     MODEL_CONFIG_NAME,
     SMALL_FILES,
     VOCABULARY_FILES,
     WEIGHT_FILES,
-    is_small_file,
     is_tokenizer_file,
 )
 from .published import Declaration, PublishedTensors, read_declaration
 from .quantized import QuantizedFiles
-from .tensors import TensorFiles, Tensors
+from .sealed import Head, SealedFile, SealedTensors
+from .stores import Stores
+from .tensors import TensorFiles, Tensors, check_not_lfs_pointer
 
-_FIRST_FILES = (*SMALL_FILES, "model.safetensors.index.json", ADAPTER_CONFIG_NAME, MANIFEST_NAME, CONFIG_NAME)
+_FETCHED_AT_ONCE = 4
 
 
 def names_artifact(name: str | os.PathLike[str], options: LoadOptions) -> bool:
-    return _holds_artifact(Location(name, options, _FIRST_FILES).folder)
+    return _holds_artifact(Location(name, options, FIRST_FILES).folder)
 
 
 def _holds_artifact(folder: Path) -> bool:
-    """A damaged one counts: any two of its config, its manifest and its weights will do."""
+    """A damaged one counts: any two of its config, its manifest and its folders will do."""
     if any((folder / name).exists() for name in WEIGHT_FILES):
         return False
-    return sum((folder / name).exists() for name in (CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FOLDER)) >= 2
+    parts = (CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FOLDER, GRAPHS_FOLDER, REFERENCE_NAME)
+    return sum((folder / name).exists() for name in parts) >= 2
 
 
 class Source:
     """Opening one reads its small files, and an adapter. The weights are fetched and checked by `open_tensors`."""
 
-    def __init__(self, name: str | os.PathLike[str], options: LoadOptions, base_revision: str | None = None) -> None:
-        self.options = options
-        self.location = Location(name, options, _FIRST_FILES)
-        self.label, folder = self.location.label, self.location.folder
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        options: LoadOptions,
+        base_revision: str | None = None,
+        checkpoint_id: str | None = None,
+    ) -> None:
+        """An export of optimum-neuron's is read as its checkpoint, which `checkpoint_id` names if it has moved."""
+        named = Location(name, options, FIRST_FILES)
+        former = read_former_export(named, options, checkpoint_id)
+        self.location, self.options = (former.checkpoint, former.options) if former else (named, options)
+        self.label, folder = named.label, self.location.folder
         self.error: type[ArtifactError | CheckpointError] = CheckpointError
         self._adapted: tuple[Source, Adapter] | None = None
         try:
             if is_artifact := _holds_artifact(folder):
                 self.error = ArtifactError
             self.manifest = Manifest.read(self._need(MANIFEST_NAME)) if is_artifact else None
-            paths = [path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern))]
-            self.small_files = {path.relative_to(folder).as_posix(): self._read_clean(path) for path in paths}
+            self.small_files = self._read_small_files(folder)
             if not is_artifact and (folder / ADAPTER_CONFIG_NAME).exists() and not self._names_own_weights():
                 self._adapt(base_revision)
             else:
                 self._need(MODEL_CONFIG_NAME)
-            self.saved_config = self._read_saved_config() if is_artifact else None
-            self._compare_small_files()
+            self.saved_config = self._read_saved_config() if is_artifact else former.config if former else None
+            if former:  # its user may have changed the tokenizer or the generation config
+                own = self._read_small_files(named.folder)
+                self._overlay({name: data for name, data in own.items() if name != MODEL_CONFIG_NAME})
+            if self.manifest:
+                check_edits(self.manifest, self.small_files, self._need, self.label)
             is_listed = self.manifest is not None and REFERENCE_NAME in self.manifest.files
             self._kept = self._need_intact(REFERENCE_NAME).read_bytes() if is_listed else None
             self._apply_options()
         except PermissionError as cause:
             raise self.error(f"Can't read {cause.filename}: {cause.strerror}.") from cause
+
+    @property
+    def holds_weights(self) -> bool:
+        """Whether it is an artifact with weights of its own."""
+        return self.manifest is not None and self.manifest.checkpoint is None
+
+    @property
+    def encryption(self) -> Scheme | None:
+        return self.manifest.encryption.scheme if self.manifest and self.manifest.encryption else None
+
+    @cached_property
+    def stores(self) -> Stores:
+        return Stores(self.options, (self.location, self.manifest) if self.manifest else None)
 
     @property
     def provenance(self) -> Provenance:
@@ -119,12 +149,25 @@ class Source:
                     "it there from quantize_config.json or quant_config.json, with its quant_method."
                 )
             return files
+        if self.manifest.checkpoint:
+            return self._pinned.open_tensors()
         names = self.manifest.under(WEIGHTS_FOLDER)
         names = [name for name in names if stages is None or Path(name).name.partition(".")[0] in stages]
-        tensors = TensorFiles([self._need(name) for name in names], self.label, self.error)
-        for name in names:
-            self._need_intact(name)
+        tensors: Tensors
+        if encryption := self.manifest.encryption:
+            cipher = opening_cipher(encryption.scheme, self.options, self.label)
+            head, paths = Head("weights", encryption.scheme, bytes.fromhex(encryption.id)), self._all_intact(names)
+            sealed = [SealedFile(path, cipher, head, name, f"{name} of {self.label}") for name, path in paths.items()]
+            tensors = SealedTensors(sealed, self.label)
+        else:
+            tensors = TensorFiles(list(self._all_intact(names).values()), self.label, self.error)
         return QuantizedFiles(tensors, self.manifest.quantized) if self.manifest.quantized else tensors
+
+    def check_files(self) -> list[str]:
+        """Fetch all of an artifact's files, and hold them to their digests. Returns their names."""
+        assert self.manifest is not None
+        texts = {MANIFEST_NAME, CONFIG_NAME, *self.small_files}
+        return sorted({*texts, *self._all_intact([name for name in self.manifest.files if name not in texts])})
 
     def declaration(self) -> Declaration | None:
         """How it was published quantized, if it was."""
@@ -140,13 +183,21 @@ class Source:
         """The reference logits of an artifact that has some, unless overrides have made it another model."""
         return None if self.options.config_overrides else self._kept
 
-    def shipped_graphs(self, backend: str) -> Shipped | None:
-        """An artifact's compiled files are code, which runs only for a user who trusts it."""
-        if self.manifest is None or backend not in self.manifest.toolchains:
-            return None
-        names = self.manifest.under(f"{GRAPHS_FOLDER}/{backend}")
-        trusted = filter(None, map(self.location.fetch, names)) if self.options.trust_remote_code else ()
-        return Shipped(self.manifest.toolchains[backend], [Path(name).name for name in names], list(trusted))
+    @cached_property
+    def _pinned(self) -> "Source":
+        assert self.manifest is not None
+        assert self.manifest.checkpoint is not None
+        pin, provenance = self.manifest.checkpoint, self.manifest.provenance
+        options = self.options.elsewhere(
+            pin.commit, **provenance.model_dump(exclude={"config_overrides", "base_revision"})
+        )
+        try:
+            source = Source(pin.id, options, provenance.base_revision)
+            if source.location.commit != pin.commit or source.manifest:
+                raise CheckpointError(f"{source.location.folder} has that name, but isn't that checkpoint.")
+        except CheckpointError as cause:
+            raise CheckpointError(f"{self.label} takes its weights from {pin.id} at {pin.commit}: {cause}") from cause
+        return source
 
     def _names_own_weights(self) -> bool:
         """Beside an adapter, whole weights may have it merged in already. Weights from elsewhere don't."""
@@ -172,7 +223,7 @@ class Source:
             raise CheckpointError(f"The adapter {self.label} doesn't say what its base is. Name it with base_model.")
         revision = revision if options.base_model else adapter.options.get("revision")
         try:
-            location = Location(name, options.elsewhere(revision), _FIRST_FILES)
+            location = Location(name, options.elsewhere(revision), FIRST_FILES)
             own = location.fetch_first(WEIGHT_FILES) if location.folder.resolve() == folder.resolve() else None
             if not own and (location.folder / ADAPTER_CONFIG_NAME).exists():
                 raise CheckpointError(f"{name} is an adapter too.")
@@ -193,6 +244,7 @@ class Source:
         options = self.options
         for name, is_unused, reason in (
             ("weight_file", self.manifest is not None, "is an artifact, which has its own weights"),
+            ("decrypt", self.encryption != "custom" and not options.encrypt, "isn't encrypted with a function"),
             ("base_model", self._adapted is None, "is not being read as an adapter"),
         ):
             if is_unused and (value := getattr(options, name)) is not None:
@@ -209,7 +261,7 @@ class Source:
 
     def _need(self, name: str) -> Path:
         path = self.location.folder / name  # a small file came with the first download if there is one
-        if path.is_file() or (name.endswith(".safetensors") and self.location.fetch(name)):
+        if path.is_file() or (name not in FIRST_FILES and self.location.fetch(name)):
             return path
         if self.error is ArtifactError:
             raise ArtifactError(f"The artifact {self.label} has no {name}. Copy or export it again.")
@@ -218,10 +270,23 @@ class Source:
     def _need_intact(self, name: str) -> Path:
         path = self._need(name)
         if self.manifest and not self.manifest.matches(name, path):
-            raise ArtifactError(
-                f"{name} of {self.label} doesn't match the manifest's digest. Copy or export the artifact again."
-            )
+            check_not_lfs_pointer(path, self.label, ArtifactError)
+            advice = f"Delete {path.resolve()} to fetch it" if self.location.commit else "Copy or export the artifact"
+            raise ArtifactError(f"{name} of {self.label} doesn't match the manifest's digest. {advice} again.")
         return path
+
+    def _all_intact(self, names: list[str]) -> dict[str, Path]:
+        pool = ThreadPoolExecutor(_FETCHED_AT_ONCE)
+        try:
+            return dict(zip(names, pool.map(self._need_intact, names), strict=True))
+        except PermissionError as cause:
+            raise self.error(f"Can't read {cause.filename}: {cause.strerror}.") from cause
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _read_small_files(self, folder: Path) -> dict[str, bytes]:
+        paths = [path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern))]
+        return {path.relative_to(folder).as_posix(): self._read_clean(path) for path in paths}
 
     def _read_clean(self, path: Path) -> bytes:
         """Text as UTF-8 with no byte order mark, which is all that transformers reads."""
@@ -243,14 +308,3 @@ class Source:
         except ConfigError as cause:
             raise ArtifactError(str(cause)) from cause
         return NeuronConfig.from_dict(settings)
-
-    def _compare_small_files(self) -> None:
-        if self.manifest is None:
-            return
-        listed = [name for name in self.manifest.files if name == CONFIG_NAME or is_small_file(name)]
-        edits = {name: "changed" for name in listed if not self.manifest.matches(name, self._need(name))}
-        edits |= {name: "added" for name in self.small_files if name not in listed}
-        if edits:
-            self.check_json()
-        for name, what in edits.items():
-            warnings.warn(f"{name} of {self.label} was {what} after export. Using it as it is.", stacklevel=2)

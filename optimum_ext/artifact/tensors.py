@@ -54,10 +54,12 @@ def digest_tensor(tensor: Matrix) -> str:
     return xxhash.xxh3_128_hexdigest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def _is_lfs_pointer(path: Path) -> bool:
+def check_not_lfs_pointer(path: Path, label: str, error: type[OptimumExtError]) -> None:
+    beginning = b""
     with suppress(OSError), path.open("rb") as file:
-        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
-    return False
+        beginning = file.read(len(_LFS_POINTER))
+    if beginning == _LFS_POINTER:
+        raise error(f"{path.name} of {label} is only a Git LFS pointer. Run `git lfs pull` there.")
 
 
 class TensorFiles:
@@ -86,9 +88,11 @@ class TensorFiles:
             self._unpickled, self._bytes_read = {}, 0
         return tensor
 
+    def is_mapped(self, name: str) -> bool:
+        return self._paths[name].suffix not in _PICKLE_SUFFIXES
+
     def _headers(self, path: Path) -> dict[str, Header]:
-        if _is_lfs_pointer(path):
-            raise self.error(f"{path.name} of {self.label} is only a Git LFS pointer. Run `git lfs pull` there.")
+        check_not_lfs_pointer(path, self.label, self.error)
         if path.suffix in _PICKLE_SUFFIXES:
             names = {dtype: name for name, dtype in FLOATS.items()}
             tensors = self._unpickle(path).items()

@@ -1,6 +1,7 @@
 """Writing an artifact."""
 
 import os
+import secrets
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
@@ -15,29 +16,40 @@ from .._files import write_synced, writing
 from ..errors import ArtifactError, DestinationError, DiskFullError
 from ..quantization.matrix import Matrix, Quantized
 from .atomic import recover, staging, swap_in
-from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Entry, Manifest, QuantizedEntry, digest
+from .ciphers import Cipher
+from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Encryption, Entry, Manifest, QuantizedEntry, digest
 from .names import is_small_file
+from .sealed import ID_BYTES, SUFFIX, Head, seal
 
 _FILE_BYTES = 128 << 20  # tensors are held until they fill a file, so this bounds the memory of an export
 
 
 class ArtifactWriter:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.manifest = Manifest(files={})
+    def __init__(self, folder: Path, cipher: Cipher | None) -> None:
+        self._folder, self._cipher = folder, cipher
+        encryption = Encryption(scheme=cipher.scheme, id=secrets.token_hex(ID_BYTES)) if cipher else None
+        self.manifest = Manifest(files={}, encryption=encryption)
 
-    def add(self, name: str, data: bytes) -> None:
+    def add(self, name: str, data: bytes | bytearray) -> None:
         write_synced(self._folder / name, data)
         self.manifest.files[name] = Entry(size=len(data), xxh3_128=digest(data))
 
-    def add_graphs(self, backend: str, toolchain: dict[str, str], files: dict[str, bytes]) -> None:
+    def add_graphs(self, flavour: str, toolchain: dict[str, str], files: dict[str, bytes]) -> None:
         for name, data in files.items():
-            self.add(f"{GRAPHS_FOLDER}/{backend}/{name}", data)
-            self.manifest.toolchains[backend] = toolchain
+            self.add(f"{GRAPHS_FOLDER}/{flavour}/{name}", data)
+            self.manifest.toolchains[flavour] = toolchain
 
     def add_weights(self, stage: str, tensors: Iterable[tuple[str, Matrix]]) -> None:
         for index, group in enumerate(_fill_files(self._parts_of(*named) for named in tensors)):
-            self.add(f"{WEIGHTS_FOLDER}/{stage}.{index}.safetensors", safetensors.torch.save(group, {"format": "pt"}))
+            name, data = (
+                f"{WEIGHTS_FOLDER}/{stage}.{index}.safetensors",
+                safetensors.torch.save(group, {"format": "pt"}),
+            )
+            if self._cipher and (encryption := self.manifest.encryption):
+                head = Head("weights", encryption.scheme, bytes.fromhex(encryption.id))
+                self.add(name + SUFFIX, seal(data, self._cipher, head, name + SUFFIX))
+            else:
+                self.add(name, data)
 
     def _parts_of(self, name: str, tensor: Matrix) -> dict[str, Tensor]:
         if not isinstance(tensor, Quantized):
@@ -98,10 +110,10 @@ def _check_replaceable(destination: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def new_artifact(destination: Path, overwrite: bool) -> Iterator[ArtifactWriter]:
+def new_artifact(destination: Path, overwrite: bool, cipher: Cipher | None = None) -> Iterator[ArtifactWriter]:
     """The artifact appears at its checked destination when the block ends, and not at all if the block fails."""
     with writing(destination), staging(destination) as folder:
-        writer = ArtifactWriter(folder)
+        writer = ArtifactWriter(folder, cipher)
         yield writer
         write_synced(folder / MANIFEST_NAME, writer.manifest.to_bytes())
         if destination.exists():
@@ -117,13 +129,21 @@ def _old_manifest(folder: Path) -> Manifest | None:
         return None
 
 
+def _folders(folder: Path) -> Iterator[Path]:
+    """os.walk would pass over one that it fails to read."""
+    yield folder
+    for path in folder.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            yield from _folders(path)
+
+
 def _keep_users_files(old: Path, new: Path) -> None:
     """Carry over whatever someone put into the old artifact: notes, a model card, a git repository."""
     manifest = _old_manifest(old)
     ours = {old / name for name in (MANIFEST_NAME, *(manifest.files if manifest else ()))}
     ours |= {parent for path in ours for parent in path.parents}
-    for directory, folders, files in os.walk(old):
-        for path in sorted({Path(directory, name) for name in (*folders, *files)} - ours):
+    for directory in _folders(old):
+        for path in sorted(set(directory.iterdir()) - ours):
             name = path.relative_to(old).as_posix()
             target = new / name
             if path.is_dir() and not path.is_symlink():

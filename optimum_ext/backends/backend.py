@@ -11,6 +11,7 @@ from ..ops.collectives import Collectives
 from ..ops.graph import Graph, Operand, Weights
 from ..ops.sampling import HostKernel
 from ..quantization.matrix import Matrix
+from .builds import Builds
 
 
 class Peers(Collectives, Protocol):
@@ -27,8 +28,7 @@ class Backend(Protocol):
     name: str
     device: torch.device
     static_shapes: bool  # whether steps are padded to buckets, with their rows at a fixed stride
-    toolchain: dict[str, str]  # what the compiled files were built with
-    compiled_files: dict[str, bytes]  # for an artifact to carry
+    builds: Builds | None  # its compiled files, if it has any that an artifact can carry
     built: list[str]  # what had to be compiled, because no cache held it
     host_sampler: HostKernel | None
 

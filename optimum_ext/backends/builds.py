@@ -1,4 +1,4 @@
-"""Getting a compiled file: from the cache, from an artifact that is trusted, or by building it."""
+"""Getting a compiled file: from a store that may be trusted, or by building it."""
 
 import errno
 import os
@@ -8,8 +8,8 @@ from pathlib import Path
 
 from .._files import is_disk_full
 from .._progress import announce, logger
-from ..artifact.cache import CompileCache, Shipped, first_intact
 from ..artifact.manifest import digest
+from ..artifact.stores import Stores
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -31,29 +31,54 @@ def traced_digest(backend: str) -> str:
 
 
 class Builds:
-    def __init__(
-        self, backend: str, toolchain: Mapping[str, str], compiler: str | None, shipped: Shipped | None
-    ) -> None:
+    def __init__(self, flavour: str, toolchain: Mapping[str, str], compiler: str | None, stores: Stores) -> None:
         """`compiler` is its version."""
-        self._cache, self._compiler, self._shipped = CompileCache(backend), compiler, shipped
+        self.flavour, self._compiler, self._stores = flavour, compiler, stores
         self.toolchain = {**toolchain, "compiler": compiler or "none"}
-        self.files: dict[str, bytes] = {}
+        self.files: dict[str, bytes] = {}  # for an artifact to carry
         self.built: list[str] = []
 
+    def find(self, key: str) -> Path | None:
+        return self._stores.find(self.flavour, key, self._own_key(key))
+
+    def holders(self, key: str) -> list[str]:
+        return self._stores.holders(self.flavour, key, self._own_key(key))
+
     def obtain(self, key: str, what: str, build: Callable[[Path], Path]) -> Path | None:
-        """None if that takes a compiler that isn't here. Then, and in an artifact, any compiler's build will do."""
-        exact_key = f"{key}-{short_digest(self._compiler)[:8]}" if self._compiler else key
-        path = self._cache.find(exact_key) or first_intact(self._shipped.trusted if self._shipped else (), key)
-        if path is None:
+        """None if that takes a compiler that isn't here."""
+        if (path := self.find(key)) is None:
             if self._compiler is None:
                 return None
-            path = self._cache.build(exact_key, partial(self._run_build, key, what, build))
+            if not self.built and (reason := self.why_not_found(key)):
+                logger.warning("%s: %s.", "Rebuilding the artifact's graphs" if self._shipped else "Compiling", reason)
+            path = self._stores.cache(self.flavour).build(self._own_key(key), partial(self._run_build, what, build))
         self.files[path.name] = path.read_bytes()
         return path
 
-    def _run_build(self, key: str, what: str, build: Callable[[Path], Path], folder: Path) -> Path:
-        if self._shipped is not None and not self.built:
-            logger.warning("Rebuilding the artifact's graphs: %s.", self._why_rebuild(self._shipped, key))
+    def why_not_found(self, key: str) -> str | None:
+        """If one might have expected otherwise."""
+        stores, theirs = self._stores, self._stores.toolchains.get(self.flavour)
+        for name, value in self.toolchain.items():
+            if theirs is not None and theirs.get(name) != value and name != "compiler":
+                return f"they were built with {name} {theirs.get(name)!r}, and this is {value!r}"
+        if not stores.is_trusted and (holders := self.holders(key)):
+            return f"this machine's cache has none, and those of {holders[0]} run only with trust_remote_code"
+        if damaged := stores.shipped(self.flavour, key):
+            return f"{damaged[0]} is missing or damaged"
+        if theirs is not None:
+            return "it has none for these settings"
+        return f"it has them for {', '.join(self._shipped)}, and this is {self.flavour}" if self._shipped else None
+
+    @property
+    def _shipped(self) -> list[str]:
+        """The artifact's flavours for this back end."""
+        return [own for own in self._stores.toolchains if own.partition("/")[0] == self.flavour.partition("/")[0]]
+
+    def _own_key(self, key: str) -> str:
+        """With no compiler, and from elsewhere, any compiler's build will do."""
+        return f"{key}-{short_digest(self._compiler)[:8]}" if self._compiler else key
+
+    def _run_build(self, what: str, build: Callable[[Path], Path], folder: Path) -> Path:
         announce(f"Compiling {what}")
         self.built.append(what)
         try:
@@ -62,11 +87,3 @@ class Builds:
             if is_disk_full(error):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             raise
-
-    def _why_rebuild(self, shipped: Shipped, key: str) -> str:
-        for name, value in self.toolchain.items():
-            if shipped.toolchain.get(name) != value and name != "compiler":
-                return f"they were built with {name} {shipped.toolchain.get(name)!r}, and this is {value!r}"
-        if shipped.wants_trust(key):
-            return "this machine's cache has none for these settings, and its own run only with trust_remote_code"
-        return "it holds none intact for these settings"

@@ -13,6 +13,7 @@ from ..ops.graph import Graph, Operand, Weights
 from ..ops.sampling import HostKernel
 from ..quantization.matrix import Matrix
 from .backend import Peers
+from .builds import Builds
 
 
 class EagerBackend:
@@ -22,8 +23,7 @@ class EagerBackend:
 
     def __init__(self, device: str) -> None:
         self.device = torch.empty(0, device=device).device  # with its index, since each thread has a current GPU
-        self.toolchain: dict[str, str] = {}
-        self.compiled_files: dict[str, bytes] = {}
+        self.builds: Builds | None = None
         self.built: list[str] = []
 
     def compile(self, graphs: Sequence[Graph]) -> None:

@@ -1,5 +1,6 @@
 """Host memory for weights and KV, on huge pages where the system grants them: each token reads all of both."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -42,6 +43,14 @@ def available_memory() -> int:
         return min(_kilobytes("/proc/meminfo", "MemAvailable:") * 1024, total - held * 1024)
     except (OSError, IndexError):  # not Linux
         return total // 2
+
+
+def give_back_freed() -> None:
+    """What glibc and torch keep of freed memory for the next allocation."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def _kilobytes(path: str, label: str) -> int:

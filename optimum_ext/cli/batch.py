@@ -5,6 +5,7 @@ import json
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_hexdigest
@@ -34,10 +35,10 @@ def run_batch(arguments: argparse.Namespace, params: SamplingParams, keywords: d
         if kept := len(rows) - len(results.to_do):
             logger.info("%s already holds %d of the %d rows.", arguments.output_file, kept, len(rows))
         started = time.perf_counter()
-        with tracing(model._core.timeline, arguments.trace):
+        with tracing(model._core.timeline, arguments.trace), ExitStack() as stack:
+            stack.callback(results.settle)
             for index, result in count_off(job.run(results), len(results.to_do), "Rows"):
                 results.put(index, result)
-        results.settle()
     seconds, bad = time.perf_counter() - started, len(job.errors)
     report = {"rows": len(rows), "resumed": kept, "failed": bad, "new_tokens": job.new_tokens, "seconds": seconds}
     if arguments.json:

@@ -4,8 +4,10 @@ import argparse
 import json
 import time
 
-from ..errors import UnsupportedSettingError
-from .flags import add_model_flags, model_keywords, spellings
+from ..configs.bound import Bound
+from ..configs.validated import require
+from ..errors import DestinationError, UnsupportedSettingError
+from .flags import add_flags, add_model_flags, model_keywords, spellings
 from .plan import precision
 from .verify import as_json
 
@@ -23,6 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="For a Neuron target, with no SDK: leave compiling to the artifact's first load on the device.",
     )
+    parser.add_argument(
+        *spellings("no_weights"), action="store_true", help="Leave the weights out, and pin the checkpoint's commit."
+    )
+    parser.add_argument(*spellings("push_to_hub"), metavar="REPO", help="Publish the artifact, with a model card.")
+    parser.add_argument("--private", action="store_true", help="Create that repository as a private one.")
+    add_flags(parser, "the check", Bound, {})
     add_model_flags(parser)
 
 
@@ -30,34 +38,50 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.task not in _TASKS:
         raise UnsupportedSettingError(f"The task {arguments.task!r} isn't supported. Use --task {_TASKS[0]}.")
     started, keywords = time.perf_counter(), model_keywords(arguments)
+    atol = Bound.of(vars(arguments).get("atol"), arguments.disable_validation)
+    require(arguments.push_to_hub is not None or not arguments.private, "--private needs --push_to_hub.")
 
+    from ..artifact.publishing import Repository
     from ..export.neuron import has_device
     from ..export.plan import make_plan
     from ..export.ranks import warn_if_alone
+    from ..export.writing import Output
     from ..runtime.exporting import export_artifact
     from ..runtime.ranks.joining import excusing
 
     with excusing():
         plan = make_plan(arguments.model, keywords)
         warn_if_alone(plan.config)
-    done = export_artifact(
-        plan, arguments.output, arguments.overwrite, not arguments.disable_validation, arguments.defer_compile
-    )
+    repository = None
+    if arguments.push_to_hub is not None:
+        repository = Repository(arguments.push_to_hub, arguments.private or None, token=plan.source.options.token)
+
+    def prepare() -> Output:
+        output = Output.checked(plan, arguments.output, arguments.overwrite, arguments.no_weights, plan.source.options)
+        if repository:
+            repository.prepare()
+        return output
+
+    done = export_artifact(plan, prepare, not arguments.disable_validation, arguments.defer_compile, atol)
+    try:
+        commit = repository and repository.push(done.folder)
+    except DestinationError as cause:
+        raise DestinationError(f"{cause} The artifact is in {done.folder}, and can be given as -m.") from cause
     folder, manifest, backend = done.folder, done.manifest, done.backend
     size, seconds = sum(entry.size for entry in manifest.files.values()), time.perf_counter() - started
-    settings = plan.config.model_dump(mode="json")
+    settings, weight_bytes = plan.config.model_dump(mode="json"), 0 if arguments.no_weights else plan.weight_bytes
     on_host = plan.config._is_neuron and (arguments.defer_compile or not has_device(plan))
     if arguments.json:
         report = {"output": str(folder), "backend": backend.name, "parameters": plan.parameters, "bytes": size}
-        report["weight_bytes"] = plan.weight_bytes
+        report |= {"weight_bytes": weight_bytes, "graphs": list(manifest.toolchains), "commit": commit and commit.oid}
         report["validation"] = done.report and as_json(done.report)
         report["validated_on"] = done.report and ("cpu" if on_host else plan.config.target)
-        print(json.dumps(report | {"compiled": backend.built, "seconds": seconds, "neuron_config": settings}, indent=2))
+        print(json.dumps(report | {"compiled": done.compiled, "seconds": seconds, "neuron_config": settings}, indent=2))
     else:
         if done.report:
             print(done.report)
         print(
-            f"Wrote {folder} in {seconds:.0f} s: {size / 1e6:,.0f} MB ({plan.weight_bytes / 1e6:,.0f} of weights), "
+            f"Wrote {folder} in {seconds:.0f} s: {size / 1e6:,.0f} MB ({weight_bytes / 1e6:,.0f} of weights), "
             f"{precision(settings)}, batch_size {settings['batch_size']}, sequence_length "
             f"{settings['sequence_length']}, {backend.name} back end."
         )
@@ -66,3 +90,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"Its programs for {plan.config.target} are {state}.")
         if on_host and done.report:
             print("The check above ran their ops on the CPU. They are checked at the first load on the device.")
+        ran_on = manifest.validation and manifest.validation.ran_on
+        if unchecked := [own for own in manifest.toolchains if own.startswith("cpu/") and ran_on not in (None, own)]:
+            print(f"The check didn't run the graphs for {', '.join(unchecked)}. `verify` does, on such a CPU.")
+        if commit:
+            print(f"Pushed to {commit.commit_url}")

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from ..configs.files import read_config_file
-from ..configs.loading import ALIASES, NOT_BUILT, LoadOptions
+from ..configs.loading import ALIASES, LoadOptions
 from ..configs.neuron_config import NeuronConfig
 from ..configs.nxd import NxDNeuronConfig
 from ..configs.target import target_name
@@ -44,7 +44,7 @@ def add_flags(
             group.add_argument(*others, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
 
 
-def refuse_unknown_flags(parser: argparse.ArgumentParser) -> None:
+def _refuse_unknown_flags(parser: argparse.ArgumentParser) -> None:
     """By name, with the nearest right one. argparse would only list them, under the root command's usage."""
     parse, known = parser.parse_known_args, parser._option_string_actions
 
@@ -61,8 +61,17 @@ def given(arguments: argparse.Namespace, cls: type[BaseModel]) -> dict[str, Any]
     return {name: value for name, value in vars(arguments).items() if name in cls.model_fields}
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-m", "--model", required=True, help="A checkpoint or an artifact: a folder or a Hub id.")
+def add_common_flags(parser: argparse.ArgumentParser, default: Any = False) -> None:
+    parser.add_argument("--json", action="store_true", default=default, help="Print the result as one JSON value.")
+    parser.add_argument("--debug", action="store_true", default=default, help="On an error, show its traceback.")
+    if not parser._subparsers:
+        _refuse_unknown_flags(parser)
+
+
+def add_model_flags(parser: argparse.ArgumentParser, is_required: bool = True) -> None:
+    parser.add_argument(
+        "-m", "--model", required=is_required, help="A checkpoint or an artifact: a folder or a Hub id."
+    )
     parser.add_argument("--config", type=Path, metavar="FILE", help="A preset, in YAML or JSON. Flags override it.")
     aliases = {alias: name for alias, name in ALIASES.items() if alias != "instance_type"}
     add_flags(parser, "settings (each flag is also spelt with - for _)", NxDNeuronConfig, aliases)
@@ -72,8 +81,6 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "-O", dest="optlevel", default=argparse.SUPPRESS, metavar="LEVEL", help="-O1 to -O3: --optlevel."
     )
     add_flags(parser, "loading", LoadOptions, {})
-    for name in NOT_BUILT:  # taken, so as to be refused by name
-        parser.add_argument(*spellings(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -89,7 +96,7 @@ def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
             raise ConfigError(f"--target {flags['target']} and --instance_type {instance} disagree. Give one.")
         flags["target"] = instance
     flags = {name: None if str(value).lower() in ("none", "null") else value for name, value in flags.items()}
-    flags |= given(arguments, LoadOptions) | {
-        name: value for name, value in vars(arguments).items() if name in NOT_BUILT
-    }
+    if misplaced := sorted(preset.keys() & {"key_file", "decrypt", "encrypt"}):
+        raise ConfigError(f"{misplaced[0]} has no place in a preset, which may be shared. Give it as a flag.")
+    flags |= given(arguments, LoadOptions)
     return {name: value for name, value in preset.items() if ALIASES.get(name, name) not in flags} | flags

@@ -11,8 +11,8 @@ from .._files import is_disk_full
 from .._progress import logger
 from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
-from . import benchmark, calibrate, chat, doctor, export, generate, plan, serve, verify
-from .flags import refuse_unknown_flags
+from . import benchmark, cache, calibrate, chat, doctor, export, generate, inspect, plan, serve, verify
+from .flags import add_common_flags
 from .reporting import SIGNALLED, reporting
 
 COMMANDS = {
@@ -24,7 +24,9 @@ COMMANDS = {
     "verify": verify,
     "benchmark": benchmark,
     "plan": plan,
+    "inspect": inspect,
     "doctor": doctor,
+    "cache": cache,
 }
 
 
@@ -32,9 +34,7 @@ def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
     parser.description, parser.allow_abbrev = command.__doc__, False
     parser.usage = f"%(prog)s {command.USAGE}"
     command.add_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="Print the result as one JSON value.")
-    parser.add_argument("--debug", action="store_true", help="On an error, show its traceback.")
-    refuse_unknown_flags(parser)
+    add_common_flags(parser)
 
 
 def run(command: ModuleType, arguments: argparse.Namespace) -> int:

@@ -111,8 +111,6 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     rows += [(f"host {host}", command) for host, command in enumerate(report["commands"] or ())]
     if report["commands"]:
         rows.append(("", "HOST_0 is host 0's address. Another command can stand in place of generate and its prompt."))
-    if report["unsupported"]:
-        rows.append(("export", f"It refuses this: {report['unsupported']}"))
     return [f"{label:<10}{text}" for label, text in rows]
 
 

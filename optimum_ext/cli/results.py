@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from ..errors import DestinationError
 from .rows import Row
 
 _LINE_BEGINS = b'{"index": '
+_SETTLING_SECONDS = 30.0  # between rewritings of the file, while rows in the midst of it run again
 
 
 class Results:
@@ -24,6 +26,7 @@ class Results:
         self._kept, self._is_clean = self._read()
         self.to_do = [index for index in range(len(rows)) if index >= len(self._kept) or "error" in self._kept[index]]
         self._written, self._waiting = 0, dict[int, dict[str, Any]]()
+        self._settled = time.monotonic()
 
     @property
     def unwritten(self) -> int:
@@ -44,8 +47,9 @@ class Results:
                 self._kept[index], self._is_clean = self._waiting.pop(index), False
             else:
                 ready.append(self._waiting.pop(index))
-        if ready:
+        if ready or time.monotonic() > self._settled + _SETTLING_SECONDS:
             self.settle()
+        if ready:
             with writing(self._path), self._path.open("ab") as file:
                 file.write(_lines(ready))
                 file.flush()
@@ -55,7 +59,7 @@ class Results:
         """Write what has changed among the lines that were there."""
         if not self._is_clean:
             replace_file(self._path, _lines(self._kept))
-            self._is_clean = True
+            self._is_clean, self._settled = True, time.monotonic()
 
     def _read(self) -> tuple[list[dict[str, Any]], bool]:
         """And whether the file is just as we would write those lines."""
@@ -84,8 +88,8 @@ class Results:
 
 @contextmanager
 def open_results(path: Path, rows: Sequence[Row]) -> Iterator[Results]:
-    path = Path(os.path.realpath(path))
     check_writable(path)
+    path = Path(os.path.realpath(path))
     lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._files import read_text
+from .._progress import logger
 from ..configs.validated import suggest
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import is_messages, is_token_ids
@@ -15,6 +15,9 @@ from ..errors import InputError
 
 _ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 _OWN = ("id", "prompt", "messages")
+_ROLES = ("system", "user", "assistant", "tool")
+_TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
+_DEEPEST = 100
 _SPACE = re.compile(r"\s*")
 
 
@@ -36,44 +39,64 @@ class Row(NamedTuple):
         if (prompt is None) == (messages is None):
             near = "".join(filter(None, (suggest(name, ("prompt", "messages")) for name in values)))
             raise InputError(f"A row needs either a prompt or messages.{near}")
-        if messages is not None and not (messages and is_messages(messages) and all(map(_is_message, messages))):
-            raise InputError("messages must be a list of objects, each with a role and its content as text.")
+        if messages is not None:
+            messages = list(map(_message, messages if isinstance(messages, list) and messages else [None]))
         if prompt is not None and not (isinstance(prompt, str) or (is_token_ids(prompt) and not as_chat)):
             raise InputError(f"prompt must be text{'' if as_chat else ' or a list of token ids'}.")
         if not isinstance(inner, dict):
             raise InputError("parameters must be an object.")
         own: dict[str, Any] = {}
         for name, value in (*values.items(), *inner.items()):
-            if own.setdefault(_ALIASES.get(name, name), value) != value:
+            if value is not None and own.setdefault(_ALIASES.get(name, name), value) != value:
                 raise InputError(f"{name} is given twice, with different values.")
         params = SamplingParams(**(defaults.model_dump(exclude_unset=True) | own))
         return messages or ([{"role": "user", "content": prompt}] if as_chat and prompt else prompt), params
 
 
-def _is_message(message: dict[str, Any]) -> bool:
-    return isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+def _message(message: Any) -> dict[str, Any]:
+    """A template may leave out, in silence, a message whose role it doesn't know."""
+    content = message.get("content") if isinstance(message, dict) else None
+    if is_messages(content) and all(isinstance(part.get("text"), str) for part in content or ()):
+        content = "\n".join(part["text"] for part in content or ())
+    if not isinstance(content, str):
+        raise InputError("messages must be a list of objects, each with a role and its content as text.")
+    if (role := message.get("role")) not in _ROLES:
+        raise InputError(f"A message's role is one of {', '.join(_ROLES)}, not {role!r:.40}.")
+    return message | {"content": content}
 
 
 def read_rows(path: Path) -> list[Row]:
+    if path.suffix.lower() in _TABLES:
+        raise InputError(f"The input {path} is a table. Save it as JSON Lines, or as text with a prompt a line.")
+    form, rows = _read(read_text(path, "The input", strict=False), path)
+    logger.info("%s has %d rows, read as %s.", path, len(rows), form)
+    return rows
+
+
+def _read(text: str, path: Path) -> tuple[str, list[Row]]:
     """The content says which form it is. The name decides only what would otherwise be a prompt a line."""
-    text = read_text(path, "The input", strict=False)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    each = (line.removeprefix("\ufeff") for line in text.split("\n"))  # files that were joined have a mark each
+    lines, suffix = [(number, line) for number, line in enumerate(each, 1) if line.strip()], path.suffix.lower()
     if not lines:
         raise InputError(f"The input {path} has no rows.")
-    is_named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    if text.lstrip().startswith("["):
-        try:
-            json.loads(text)
-            return list(_elements(text))
-        except (ValueError, RecursionError) as cause:
-            if path.suffix.lower() == ".json" or re.match(r"\s*\[\s*\{", text):
-                raise InputError(f"The input {path} begins as a JSON array, but isn't one: {cause}.") from cause
-    with suppress(ValueError, RecursionError):
-        if len(lines) > 1 and isinstance(whole := json.loads(text), dict):  # one object, over several lines
-            return [_row(lines[0][0], whole)]
-    if is_named_json or any(re.match(r'\s*\{.*"(prompt|messages)"\s*:', line) for _, line in lines):
-        return [_parsed(number, line) for number, line in lines]
-    return [Row(number, {"prompt": line}) for number, line in lines]
+    try:
+        whole, fault = json.loads(text), None
+    except (ValueError, RecursionError) as cause:
+        whole, fault = None, cause
+    if isinstance(whole, list):
+        return "a JSON array", list(_elements(text))
+    if isinstance(whole, dict):
+        return "one JSON object", [_row(lines[0][0], whole)]
+    objects = sum(bool(re.match(r'\s*\{\s*"', line)) for _, line in lines)
+    objects += sum(line.lstrip().startswith('"') for _, line in lines if objects)  # a row may be a string
+    is_named_lines = suffix in (".jsonl", ".ndjson")
+    if not is_named_lines and any(
+        re.fullmatch(r'\s*\[\s*([{"].*[,\]]\s*)?', line) for _, line in lines[: 1 + 2 * (suffix == ".json")]
+    ):
+        raise InputError(f"The input {path} looks like a JSON array, but isn't one: {fault}.")
+    if is_named_lines or suffix == ".json" or 2 * objects > len(lines):
+        return "JSON Lines", [_parsed(number, line) for number, line in lines]
+    return "a prompt a line", [Row(number, {"prompt": line}) for number, line in lines]
 
 
 def _elements(text: str) -> Iterator[Row]:
@@ -94,13 +117,20 @@ def _past_space(text: str, at: int) -> int:
 
 def _parsed(number: int, line: str) -> Row:
     try:
-        return _row(number, json.loads(line.removeprefix("\ufeff")))  # files that were joined have one each
+        return _row(number, json.loads(line))
     except (ValueError, RecursionError) as cause:
         where = f"{cause.msg} at column {cause.colno}" if isinstance(cause, json.JSONDecodeError) else cause
         return Row(number, {}, f"It is not valid JSON: {where}.")
 
 
+def _is_shallow(value: Any, depth: int) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > 0 and all(_is_shallow(own, depth - 1) for own in inner)
+
+
 def _row(line: int, value: Any) -> Row:
+    if not _is_shallow(value, _DEEPEST):
+        return Row(line, {}, f"It is nested more than {_DEEPEST} deep.")
     if not isinstance(value, str | dict):
         return Row(line, {}, f"A row is an object or a string, not {json.dumps(value):.40}.")
     try:

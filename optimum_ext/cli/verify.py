@@ -6,16 +6,17 @@ import json
 import math
 from typing import Any
 
+from ..configs.bound import Bound
 from ..configs.loading import split_keywords
 from ..configs.precision import Folder
-from ..configs.validated import Positive, Validated
+from ..configs.validated import Positive
 from ..errors import ValidationError
 from .flags import add_flags, add_model_flags, given, model_keywords
 
 USAGE = "-m MODEL [flags]"
 
 
-class Check(Validated):
+class Check(Bound):
     checkpoint: Folder | None = None
     """The checkpoint to compare with. By default the one that the artifact was made from."""
     max_length: Positive | None = None

@@ -1,6 +1,9 @@
 """Neuron chips and instances, from AWS's published figures. Nothing here was measured by this project."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+InstructionSet = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "generic"]  # of CPUs, best first
 
 GIB = 1 << 30
 

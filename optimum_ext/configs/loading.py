@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from ..errors import ConfigError, UnsupportedSettingError
+from ..errors import ConfigError
+from .functions import Function
+from .hardware import InstructionSet
 from .nxd import NxDNeuronConfig
 from .optimum_neuron import OPTIMUM_NEURONS_NAMES
 from .overrides import read_overrides
@@ -13,7 +15,6 @@ from .precision import Folder
 from .shapes import split_list
 from .validated import Count, Number, Validated
 
-NOT_BUILT = ("key_file", "decrypt")
 ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
 
 
@@ -29,9 +30,19 @@ class LoadOptions(Validated):
     local_files_only: bool = False
     """Use only what is already downloaded."""
     trust_remote_code: bool = False
-    """Run code that comes with the model: an artifact's compiled graphs, a custom tokenizer."""
+    """Run code that comes with the model: compiled files from an artifact or the shared cache, a custom tokenizer."""
     require_compiled: bool = False
-    """Fail rather than fall back to the eager back end."""
+    """Fail rather than fall back: to the eager back end, to a portable kernel, or to another target."""
+    cpu_isa: Annotated[tuple[InstructionSet, ...], BeforeValidator(split_list), Field(min_length=1)] | None = None
+    """Instruction sets to build for, with commas between, in place of this CPU's best."""
+    disable_neuron_cache: bool = False
+    """Neither read nor write the compile cache, this machine's or the shared one."""
+    key_file: Folder | None = None
+    """A file with a key of 32 bytes, which decrypts an artifact's weights and encrypts those that are saved."""
+    decrypt: Function | None = None
+    """module:function, from bytes to bytes, that undoes what encrypt did to an artifact's weights."""
+    encrypt: Function | None = None
+    """module:function, from bytes to bytes, that encrypts the weights and prefixes that are saved."""
     tokenizer: Folder | None = None
     """A tokenizer in place of the model's own: a folder, a Hub id or a tokenizer.json."""
     weight_file: Folder | None = None
@@ -49,11 +60,13 @@ class LoadOptions(Validated):
 
     def elsewhere(self, revision: str | None = None, **options: Any) -> "LoadOptions":
         """For another folder or repository: how to reach the Hub, and nothing about this model."""
-        shared = self.model_dump(include={"token", "cache_dir", "local_files_only", "trust_remote_code"})
+        shared = self.model_dump(
+            include={"token", "cache_dir", "local_files_only", "trust_remote_code", "disable_neuron_cache"}
+        )
         return LoadOptions(**shared, revision=revision, **options)
 
 
-KEYWORDS = frozenset((*NxDNeuronConfig.model_fields, *LoadOptions.model_fields, *NOT_BUILT, *ALIASES))
+KEYWORDS = frozenset((*NxDNeuronConfig.model_fields, *LoadOptions.model_fields, *ALIASES))
 
 
 def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, Any]]:
@@ -65,10 +78,8 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, 
         if name in LoadOptions.model_fields:
             if value is not None or name != "worker_timeout":
                 options[name] = value
-        elif value is None and (name in NOT_BUILT or name != keyword):
+        elif value is None and name != keyword:
             continue
-        elif name in NOT_BUILT:
-            raise UnsupportedSettingError(f"The option {name} isn't supported by this version. Leave it out.")
         elif settings.setdefault(name, value) != value:
             raise ConfigError(f"{name} is given twice, as {settings[name]!r} and as {keyword}={value!r}. Give it once.")
     if settings.get("torch_dtype") == "auto":  # transformers' word for the checkpoint's own

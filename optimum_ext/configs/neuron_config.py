@@ -56,7 +56,7 @@ class NeuronConfig(
 
     _chosen: dict[str, Any] = PrivateAttr(default_factory=dict)
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         given = {name: value for name, value in values.items() if value is not None or not self._none_is_unset(name)}
         super().__init__(**(self._implied(given) | given))
         self.model_fields_set.intersection_update(given)

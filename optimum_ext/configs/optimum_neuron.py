@@ -17,6 +17,14 @@ OPTIMUM_NEURONS_NAMES = {
 }
 _RENAMED = OPTIMUM_NEURONS_NAMES | {"fuse_qkv": "fused_qkv", "all_reduce_dtype": "rpl_reduce_dtype"}
 _PROVENANCE = ("_serialized_key", "optimum_neuron_version", "neuronxcc_version", "compiler_type", "compiler_version")
+_OF_THE_CHECKPOINT = ("glu_mlp", "qk_layernorm")  # which it saved whatever the model had
+_UNHONOURED = (  # on some chip or for some model, where they would be refused
+    "attn_kernel_enabled",
+    "qkv_kernel_enabled",
+    "mlp_kernel_enabled",
+    "mlp_kernel_fuse_residual_add",
+    "async_mode",
+)
 
 
 def is_from_optimum_neuron(data: Mapping[str, Any]) -> bool:
@@ -28,8 +36,16 @@ def read_optimum_neuron(data: Mapping[str, Any], cls: type[BaseModel]) -> dict[s
     values = {
         _RENAMED.get(name, name): value
         for name, value in data.get("neuron", data).items()
-        if value is not None and name not in (*_PROVENANCE, "task")
+        if value is not None and name not in (*_PROVENANCE, "task", *_OF_THE_CHECKPOINT)
     }
+    unhonoured = [name for name in _UNHONOURED if values.get(name)]
+    if values.get("speculation_length") and values.get("on_device_sampling"):
+        unhonoured.append("on_device_sampling")
+    if unhonoured:
+        warnings.warn(
+            f"Dropped optimum-neuron's settings that can't be honoured: {', '.join(unhonoured)}.", stacklevel=2
+        )
+    values = {name: value for name, value in values.items() if name not in unhonoured}
     if dropped := sorted(values.keys() - cls.model_fields.keys()):
         warnings.warn(
             f"Dropped optimum-neuron's settings that have no meaning here: {', '.join(dropped)}.", stacklevel=2

@@ -25,10 +25,10 @@ Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_switch
 _MEANT = {"gpu": "cuda", "device": "target", "device_map": "target"}
 
 
-def suggest(word: object, options: Iterable[str]) -> str:
+def suggest(word: object, options: Iterable[str], likeness: float = 0.65) -> str:
     """A sentence that offers the nearest option, or nothing if none is near."""
     word, options = str(word).lower(), list(options)
-    nearest = [_MEANT[word]] if _MEANT.get(word) in options else difflib.get_close_matches(word, options, 1, 0.65)
+    nearest = [_MEANT[word]] if _MEANT.get(word) in options else difflib.get_close_matches(word, options, 1, likeness)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
@@ -40,7 +40,7 @@ def require(holds: bool, message: str) -> None:
 class Validated(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:

@@ -5,24 +5,26 @@ import warnings
 
 import torch
 
+from ..artifact.ciphers import opening_cipher, sealing_cipher
 from ..backends.backend import Backend
-from ..backends.cpu.backend import CpuBackend, NoCompilerError
-from ..backends.cpu.toolchain import find_compiler
+from ..backends.cpu.backend import CpuBackend
+from ..backends.cpu.files import NoCompilerError, choose_files
+from ..backends.cpu.toolchain import find_compiler, runnable_instruction_sets
 from ..backends.cuda.backend import CudaBackend, why_not_cuda
 from ..backends.eager import EagerBackend
 from ..backends.neuron.host import Sdk
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
-from ..errors import CompilationError, DeviceError
+from ..errors import ArtifactError, CompilationError, DeviceError
 from .neuron import check_neuron_host, check_neuron_settings, compile_for_neuron
 from .plan import Plan
 from .ranks import check_ranks
-from .rules import refuse_unbuilt
 
 
 def check_runnable(plan: Plan, *, must_run: bool = True, defer_compile: bool = False) -> None:
     """Everything that can be refused before a weight is fetched or a graph compiled. Neuron compiles with no device."""
-    refuse_unbuilt(plan.config)
+    _check_instruction_sets(plan, must_run)
+    _check_encryption(plan, must_run)
     check_ranks(plan.config, plan.source.options, must_run)
     check_neuron_settings(plan, defer_compile)
     if plan.config._is_neuron and not defer_compile:
@@ -34,6 +36,40 @@ def check_runnable(plan: Plan, *, must_run: bool = True, defer_compile: bool = F
     )
     if plan.config.target == "cuda" and not torch.cuda.is_available():
         raise DeviceError(f"target='cuda' needs a GPU, but torch {torch.__version__} finds none. Use target='cpu'.")
+
+
+def _check_instruction_sets(plan: Plan, must_run: bool) -> None:
+    if (named := plan.source.options.cpu_isa) is None:
+        return
+    require(
+        not plan.config.enforce_eager and not _why_not_cpu(),
+        f"cpu_isa={','.join(named)} asks for compiled graphs, which takes Linux and enforce_eager=False.",
+    )
+    require(
+        not must_run or plan.config.target == "cpu",
+        f"cpu_isa={','.join(named)} is for exporting, or for running on a CPU, but target={plan.config.target!r}.",
+    )
+    if must_run and not set(named) & set(runnable := runnable_instruction_sets()):
+        raise DeviceError(f"cpu_isa={','.join(named)}, but this CPU runs only {', '.join(runnable)}. Leave it out.")
+
+
+def _check_encryption(plan: Plan, must_run: bool) -> None:
+    source, options = plan.source, plan.source.options
+    if source.encryption:
+        opening_cipher(source.encryption, options, source.label)
+    elif must_run and options.key_file is not None:
+        if source.manifest:  # whoever put a plain artifact in an encrypted one's place could choose the weights
+            raise ArtifactError(
+                f"key_file is given, but {source.label} isn't encrypted. Leave it out, or export with it."
+            )
+        warnings.warn(f"{source.label} isn't encrypted, so key_file applies only to what is saved.", stacklevel=2)
+    if is_encrypting := options.key_file is not None or options.encrypt is not None:
+        sealing_cipher(options, source.encryption)
+    require(
+        not (plan.config.embedding_on_disk and (source.encryption or is_encrypting)),
+        "embedding_on_disk=True maps the table from its file, which can't be done with encrypted weights. "
+        "Use embedding_on_disk=False.",
+    )
 
 
 def choose_backend(config: NeuronConfig) -> tuple[str, str]:
@@ -66,17 +102,17 @@ def compile_plan(plan: Plan, defer_compile: bool = False) -> Backend:
         return EagerBackend(plan.device)
     if config.target == "cuda":
         if (problem := why_not_cuda(plan.device)) is None:
-            (gpu := CudaBackend(plan.device, config.torch_dtype)).compile(plan.graphs())
+            (gpu := CudaBackend(plan.device, config.torch_dtype, source.options.require_compiled)).compile(
+                plan.graphs()
+            )
             return gpu
     elif (problem := _why_not_cpu()) is None:
         try:
-            backend = CpuBackend(shipped := source.shipped_graphs(CpuBackend.name))
+            backend = CpuBackend(choose_files(plan.graphs(), source.stores, source.options.cpu_isa))
             backend.compile(plan.graphs())
             return backend
         except NoCompilerError as error:
             problem = str(error)
-            if shipped and not source.options.trust_remote_code:
-                problem += " If you trust the artifact, trust_remote_code lets its own graphs run."
     if source.options.require_compiled:
         raise CompilationError(problem)
     warnings.warn(f"{problem} The model runs on the eager back end, which is slower.", stacklevel=2)

@@ -156,18 +156,22 @@ def _check_peers(plan: Plan) -> None:
         )
 
 
-def compile_for_neuron(plan: Plan, defer_compile: bool) -> NeuronBackend:
-    """Rank 0 gets every pipeline stage's programs, since it is the one that saves them."""
-    config, source, place = plan.config, plan.source, plan.place
+def neuron_backend(plan: Plan) -> NeuronBackend:
+    """With nothing compiled. Rank 0 gets every pipeline stage's programs, since it is the one that saves them."""
+    place = plan.place
     numbers = [place.stage] if plan.rank else range(place.stages)
     stages = {number: steps_of(replace(plan, rank=number * place.width)) for number in numbers}
-    backend = NeuronBackend(stages, place.stage, CompilerFlags.of(config), has_device(plan))
+    return NeuronBackend(stages, place.stage, CompilerFlags.of(plan.config), has_device(plan))
+
+
+def compile_for_neuron(plan: Plan, defer_compile: bool) -> NeuronBackend:
+    config, source, backend = plan.config, plan.source, neuron_backend(plan)
     if defer_compile:
         backend.check_programs()
         return backend
     route, workdir = Sdk.find().route_for(str(config.target), config.neuron_route), source.options.compiler_workdir
     kept = Path(workdir).expanduser().absolute() if workdir else None
-    backend.compile_programs(route, source.shipped_graphs(backend.name), kept)
+    backend.compile_programs(route, source.stores, kept)
     if kept and not backend.built and not plan.rank:
         warnings.warn(f"Nothing had to be compiled, so compiler_workdir, {kept}, gets no files.", stacklevel=2)
     return backend
@@ -201,7 +205,7 @@ def steps_of(plan: Plan) -> Steps:
     return Steps(
         plan.programs,
         tuple(operands),
-        call("the embedding", own.embedding) if place.is_first else None,
+        call("the embedding", own.embedding) if place.is_first and not plan.embeds_on_host else None,
         *blocks(own, plan.layers),
         by_position,
         call("the head", own.head) if place.is_last else None,

@@ -6,16 +6,12 @@ from typing import Any
 
 from ..backends.memory import memory_of
 from ..configs.hardware import CHIPS, Instance
-from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
-from ..errors import UnsupportedSettingError
 from . import sizing
 from .compilation import choose_backend
 from .neuron import check_neuron_settings
 from .plan import Plan
-from .rules import refuse_unbuilt
 
-_NOT_COUNTED = ("embedding_on_disk",)
 _TYPICAL_PROMPT = 1024
 
 
@@ -46,7 +42,6 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
         "bound": instance and asdict(sizing.roofline(there, tokens)),
         "problem": None,
         "suggestion": None,
-        "unsupported": _unsupported(config),
         "neuron_config": config.model_dump(mode="json"),
     }
     if not report["fits"]:
@@ -70,9 +65,6 @@ def on_hosts(plan: Plan, hosts: int) -> Plan:
 
 def _check(plan: Plan) -> None:
     config = plan.config
-    for name in _NOT_COUNTED:
-        if value := getattr(config, name):
-            raise UnsupportedSettingError(f"plan can't count the memory of {name}={value!r}. Leave it out.")
     check_neuron_settings(plan, defer_compile=False)
     if config._is_neuron and config.tp_degree not in (known := CHIPS[str(config.target)].tp_degrees):
         warnings.warn(
@@ -130,11 +122,3 @@ def _suggestion(choices: list[tuple[Plan, list[Instance]]]) -> dict[str, Any] | 
         return None
     degrees, instance = min(found, key=lambda own: _size(own[1]))
     return {**degrees, "instance": instance.name}
-
-
-def _unsupported(config: NeuronConfig) -> str | None:
-    try:
-        refuse_unbuilt(config)
-    except UnsupportedSettingError as error:
-        return str(error)
-    return None

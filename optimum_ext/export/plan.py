@@ -30,7 +30,7 @@ from ..parallel.cutting import cut_decoder
 from ..parallel.layout import Place
 from ..parallel.torchrun import Torchrun
 from .foreign_code import foreign_code
-from .precision import apply_precision
+from .precision import SETTINGS, apply_precision
 from .rules import check_against_model, check_overrides, check_tokenizer
 from .settings import settle_config
 
@@ -56,10 +56,15 @@ class Plan:
         return self.place.layers(len(self.decoder.blocks))
 
     @property
+    def embeds_on_host(self) -> bool:
+        return self.place.is_first and self.config.embedding_on_disk
+
+    @property
     def stages(self) -> list[AnyStage]:
-        """This rank's."""
+        """This rank's, on its device."""
         own, place = self.own, self.place
-        return [*[own.embedding] * place.is_first, *(own.blocks[i] for i in self.layers), *[own.head] * place.is_last]
+        embeds = place.is_first and not self.embeds_on_host
+        return [*[own.embedding] * embeds, *(own.blocks[i] for i in self.layers), *[own.head] * place.is_last]
 
     @cached_property
     def by_position(self) -> Decoder | None:
@@ -151,9 +156,12 @@ class Plan:
 
     def kept_reference(self) -> bytes | None:
         """An artifact's reference logits, unless quantizing it has made it another model."""
-        manifest = self.source.manifest
-        is_changed = manifest and not manifest.quantized and any(part.scheme for part in self.decoder.stored())
-        return None if is_changed else self.source.kept_reference()
+        source, manifest, saved = self.source, self.source.manifest, self.source.saved_config
+        if manifest and source.holds_weights:
+            is_changed = not manifest.quantized and any(part.scheme for part in self.decoder.stored())
+        else:
+            is_changed = saved is not None and any(getattr(saved, own) != getattr(self.config, own) for own in SETTINGS)
+        return None if is_changed else source.kept_reference()
 
     def dtype_of(self, part: Stored) -> torch.dtype:
         return torch.float32 if part.float32 else self.config.torch_dtype
@@ -194,7 +202,8 @@ def make_plan(
     revision = settings.get("checkpoint_revision")
     if isinstance(base, NeuronConfig) and (base.checkpoint_id in (None, model)):
         revision = revision or base.checkpoint_revision
-    source = Source(model, options.model_copy(update={"revision": options.revision or revision}))
+    options = options.model_copy(update={"revision": options.revision or revision})
+    source = Source(model, options, checkpoint_id=settings.get("checkpoint_id"))
     values = source.json(MODEL_CONFIG_NAME)
     try:
         decoder = build_decoder(hyperparameters := Hyperparameters(values))

@@ -62,7 +62,7 @@ def _asked(config: NeuronConfig, parts: Mapping[Stored, str]) -> Schemes:
 
 
 def _held(source: Source, decoder: Decoder, parts: Mapping[Stored, str], reads_weights: bool) -> Schemes:
-    if source.manifest:
+    if source.manifest and source.holds_weights:
         return {name: entry.scheme for entry in source.manifest.quantized for name in entry.tensors}
     if (declaration := source.declaration()) is None:
         return {}

@@ -1,4 +1,4 @@
-"""What a config must agree with beyond itself: the model, and what this version has built."""
+"""What a config must agree with beyond itself: the model."""
 
 import warnings
 
@@ -7,16 +7,12 @@ from ..artifact.source import Source
 from ..configs.neuron_config import NeuronConfig
 from ..configs.overrides import DTYPE_KEYS, TOKEN_KEYS
 from ..configs.validated import require, suggest
-from ..errors import ConfigError, UnsupportedSettingError
+from ..errors import ConfigError
 from ..modeling.decoder import Decoder
 from ..modeling.hyperparameters import Hyperparameters
 from ..modeling.layers.experts import Mixture
 from ..modeling.layers.mlp import GatedMLP
 from ..modeling.layers.norm import LayerNorm, PlainRMSNorm
-
-_NOT_BUILT = {
-    "a memory-mapped embedding": ("embedding_on_disk",),
-}
 
 
 def model_facts(decoder: Decoder) -> dict[str, bool]:
@@ -93,20 +89,3 @@ def check_against_model(config: NeuronConfig, decoder: Decoder, model_type: str)
         f"pp_degree={config.pp_degree} needs a layer for each stage, but the model has {layers}. "
         f"Use pp_degree={layers} or less.",
     )
-
-
-def refuse_unbuilt(config: NeuronConfig) -> None:
-    values, plain = config.model_dump(), NeuronConfig()
-    # Each setting, with the feature that it calls for at any value but one.
-    needs: dict[str, tuple[str, object]] = {
-        name: (feature, getattr(plain, name)) for feature, names in _NOT_BUILT.items() for name in names
-    }
-    refused = [name for name, (_, works) in needs.items() if values[name] != works]
-    if refused:
-        raise UnsupportedSettingError(
-            " ".join(
-                f"{name}={values[name]!r} needs {needs[name][0]}, which this version doesn't have. "
-                f"Use {name}={needs[name][1]!r}."
-                for name in [name for name in refused if name in config.model_fields_set] or refused
-            )
-        )

@@ -16,7 +16,7 @@ from ..configs.neuron_config import NeuronConfig
 from ..configs.nxd import NEURON_ONLY
 from ..configs.precision import DTYPE_NAMES, dtype_name
 from ..configs.target import TargetSection
-from ..errors import ConfigError
+from ..errors import ConfigError, DeviceError
 from ..modeling.decoder import Decoder
 from .ranks import OF_THE_HOST, lowered, work_out
 from .rules import model_facts
@@ -46,11 +46,11 @@ def settle_config(
     notes = []
     if given.get("target") not in (None, *usable) and not named.get("target") and reads_weights:
         made_for = given.pop("target")
-        notes.append(
-            f"{source.label} was made for {made_for}, which can't be used here. Running on {chosen['target']}."
-        )
+        absence = f"{source.label} was made for {made_for}, which can't be used here."
+        if not any(chosen["target"] in flavour.split("/") for flavour in source.stores.toolchains):
+            notes.append(_falling_back(source, absence, chosen["target"]))
     elif not given.get("target") and reads_weights and find_devices() and (chip := usable_chip())[0] is None:
-        notes.append(f"{chip[1]} Running on {chosen['target']}.")
+        notes.append(_falling_back(source, chip[1], chosen["target"]))
     target = TargetSection(target=given.get("target") or chosen["target"]).target
     stale: tuple[str, ...] = (*OF_THE_HOST, "num_cores_per_group")
     if source.saved_config and source.saved_config.target != target:  # these were meant for another chip
@@ -75,6 +75,8 @@ def settle_config(
 
     if not config.on_device_sampling and "max_topk" in named and config.max_topk != NeuronConfig().max_topk:
         warnings.warn(f"max_topk={config.max_topk} has no effect without on_device_sampling=True.", stacklevel=2)
+    if "embedding_on_disk" in named and config.embedding_on_disk and config.pp_degree == 1 and _is_tied(decoder):
+        warnings.warn("embedding_on_disk saves no memory here, since the head is the same table.", stacklevel=2)
     if config.sequence_length > decoder.longest_sequence and not decoder.embedding.layer.learned_positions:
         warnings.warn(
             f"sequence_length={config.sequence_length} is beyond the {decoder.longest_sequence} positions that the "
@@ -84,10 +86,22 @@ def settle_config(
     return config
 
 
+def _falling_back(source: Source, cause: str, target: str) -> str:
+    if source.options.require_compiled:
+        raise DeviceError(
+            f"{cause} require_compiled forbids running on {target} instead, unless it is named as target."
+        )
+    return f"{cause} Running on {target}."
+
+
 def usable_targets(eager: bool = False) -> tuple[str, ...]:
     """Best first."""
     chip = None if eager else usable_chip()[0]
     return (*filter(None, [chip]), *["cuda"] * torch.cuda.is_available(), "cpu")
+
+
+def _is_tied(decoder: Decoder) -> bool:
+    return not set(decoder.embedding.declared).isdisjoint(decoder.head.declared)
 
 
 def _checkpoint_dtype(source: Source, reads_weights: bool) -> str:

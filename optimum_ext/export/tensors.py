@@ -1,6 +1,8 @@
 """A source's tensors, checked against what the architecture declares, and converted to its dtype or quantized."""
 
 import math
+import warnings
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import cast
 
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from ..artifact.kv_scales import read_kv_scales
 from ..artifact.published import PublishedTensors
-from ..artifact.tensors import FLOATS, QuantizedTensors
+from ..artifact.tensors import FLOATS, QuantizedTensors, TensorFiles
 from ..errors import IncompatibleConfigError
 from ..modeling.layout import Layout, Origin, best_layout
 from ..modeling.weights import Stored
@@ -22,11 +24,12 @@ class CheckedTensors:
     def __init__(self, plan: Plan, only_own: bool = False) -> None:
         """With `only_own`, an artifact's files for other pipeline stages are left alone."""
         by_stage, stages = plan.decoder.stored_by_stage(), None
-        if only_own and plan.source.manifest and plan.config.pp_degree > 1:
-            held = {part for weight in plan.weights for part in weight.parts}
+        if only_own and plan.source.holds_weights and plan.config.pp_degree > 1:
+            weights = [*plan.weights, *plan.decoder.embedding.declared * plan.embeds_on_host]
+            held = {part for weight in weights for part in weight.parts}
             stages = by_stage = {name: parts for name, parts in by_stage.items() if held.intersection(parts)}
         self._plan, self._files = plan, plan.source.open_tensors(stages)
-        layouts = [Layout()] if plan.source.manifest else plan.decoder.layouts
+        layouts = [Layout()] if plan.source.holds_weights else plan.decoder.layouts
         self.origins = best_layout(
             layouts, [part for parts in by_stage.values() for part in parts], self._files.headers
         )
@@ -62,6 +65,20 @@ class CheckedTensors:
                 f"{names[0]} of {files.label} holds NaN or infinite values, so the model can't be quantized."
             )
         return quantize(floats, part.scheme) if part.scheme else floats
+
+    def rows_of(self, part: Stored) -> Callable[[Tensor], Matrix]:
+        """As `read`, for some rows at a time, of a matrix that stays mapped from its file if it is stored plainly."""
+        origin, files, name = self.origins[part], self._files, self._names(self.origins[part])[0]
+        if not (self._plan.source.holds_weights or (isinstance(files, TensorFiles) and files.is_mapped(name))):
+            warnings.warn(
+                f"embedding_on_disk may save no memory with {files.label}, whose weights have to be converted. It does "
+                "once they are exported.",
+                stacklevel=2,
+            )
+        if part.scheme and self._schemes.get(name) == part.scheme:
+            return self.read(part).__getitem__
+        table, dtype = origin.cut(files.read(name)), self._plan.dtype_of(part)
+        return lambda rows: quantize(table[rows].to(dtype), part.scheme) if part.scheme else table[rows].to(dtype)
 
     def _read_floats(self, origin: Origin, names: list[str], dtype: torch.dtype) -> Tensor:
         stored = origin.cut(self._files.read(names[0]))

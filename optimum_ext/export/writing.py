@@ -1,39 +1,96 @@
 """From a plan to an artifact on disk."""
 
+import os
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from .._files import dump_json
 from .._progress import track
+from ..artifact.ciphers import Cipher, sealing_cipher
 from ..artifact.kv_scales import OWN_SCALES, dump_kv_scales
-from ..artifact.manifest import KV_SCALES_NAME, REFERENCE_NAME, Manifest
-from ..artifact.writer import new_artifact
-from ..backends.backend import Backend
+from ..artifact.manifest import KV_SCALES_NAME, REFERENCE_NAME, Manifest, Pin, Validation
+from ..artifact.writer import check_destination, new_artifact
 from ..configs.files import CONFIG_NAME
+from ..configs.loading import LoadOptions
+from ..configs.validated import require
+from ..errors import IncompatibleConfigError
 from ..modeling.weights import Stored
+from .carried import Graphs
 from .plan import Plan
 
 
-def write_artifact(
-    plan: Plan,
-    backend: Backend,
-    read: Callable[[Stored], Any],
-    small_files: dict[str, bytes],
-    kept_reference: bytes | None,
-    destination: Path,
-    overwrite: bool,
-) -> Manifest:
+@dataclass(frozen=True)
+class Output:
+    """Where an artifact is to go, and in what form."""
+
+    folder: Path
+    overwrite: bool = False
+    cipher: Cipher | None = None
+    pin: Pin | None = None  # in place of the weights
+
+    @classmethod
+    def checked(
+        cls, plan: Plan, folder: str | os.PathLike[str], overwrite: bool, no_weights: bool, keys: LoadOptions
+    ) -> "Output":
+        """Before any slow work. `keys` say how to encrypt."""
+        is_encrypting = keys.key_file is not None or keys.encrypt is not None
+        require(
+            not (no_weights and (is_encrypting or plan.source.encryption)),
+            "no_weights takes the weights from their checkpoint, which isn't encrypted. Leave out one or the other.",
+        )
+        require(
+            not (is_encrypting and plan.config.embedding_on_disk),
+            "embedding_on_disk=True maps the table from its file, which can't be done with encrypted weights. "
+            "Use embedding_on_disk=False.",
+        )
+        cipher, pin = sealing_cipher(keys, plan.source.encryption), _pin(plan) if no_weights else None
+        return cls(check_destination(folder, overwrite, 0 if no_weights else plan.weight_bytes), overwrite, cipher, pin)
+
+
+@dataclass(frozen=True)
+class Contents:
+    read: Callable[[Stored], Any]
+    small_files: dict[str, bytes]
+    graphs: Graphs = field(default_factory=dict)
+    kept_reference: bytes | None = None
+    validation: Validation | None = None
+
+
+def write_artifact(plan: Plan, contents: Contents, output: Output) -> Manifest:
     config = plan.config.to_dict() | ({"kv_scale_dir": OWN_SCALES} if plan.decoder.calibrated else {})
-    with new_artifact(destination, overwrite) as artifact:
-        for name, data in (small_files | {CONFIG_NAME: dump_json(config)}).items():
+    with new_artifact(output.folder, output.overwrite, output.cipher) as artifact:
+        for name, data in (contents.small_files | {CONFIG_NAME: dump_json(config)}).items():
             artifact.add(name, data)
-        if kept_reference is not None:
-            artifact.add(REFERENCE_NAME, kept_reference)
+        if contents.kept_reference is not None:
+            artifact.add(REFERENCE_NAME, contents.kept_reference)
         if calibrated := plan.decoder.calibrated:
-            artifact.add(KV_SCALES_NAME, dump_kv_scales({part.name: read(part) for part in calibrated}))
-        artifact.manifest.provenance = plan.source.provenance
-        artifact.add_graphs(backend.name, backend.toolchain, backend.compiled_files)
-        for stage, parts in track(plan.decoder.stored_by_stage().items(), "Converting weights"):
-            artifact.add_weights(stage, ((part.name, read(part)) for part in parts))
-    return artifact.manifest
+            artifact.add(KV_SCALES_NAME, dump_kv_scales({part.name: contents.read(part) for part in calibrated}))
+        manifest = artifact.manifest
+        manifest.provenance, manifest.validation = plan.source.provenance, contents.validation
+        manifest.checkpoint = output.pin
+        for flavour, (toolchain, files) in contents.graphs.items():
+            artifact.add_graphs(flavour, toolchain, files)
+        for stage, parts in () if output.pin else track(plan.decoder.stored_by_stage().items(), "Converting weights"):
+            artifact.add_weights(stage, ((part.name, contents.read(part)) for part in parts))
+    return manifest
+
+
+def _pin(plan: Plan) -> Pin:
+    source, config, provenance = plan.source, plan.config, plan.source.provenance
+    if source.manifest and source.manifest.checkpoint:
+        return source.manifest.checkpoint
+    names = config.checkpoint_id, provenance.base_model, provenance.weight_file
+    local = next((name for name in names if name and os.path.isabs(name)), None)
+    try:
+        if local is None and (source.manifest or source.location.commit):
+            return Pin.model_validate({"id": config.checkpoint_id, "commit": config.checkpoint_revision})
+    except ValidationError:
+        pass
+    raise IncompatibleConfigError(
+        f"no_weights pins the weights to a commit on the Hub, but {local or source.label} has none. Export from the "
+        "checkpoint's Hub id, or keep the weights."
+    )

@@ -65,9 +65,9 @@ class Loaded:
         return Core(self.new_executor(limits, timeline, tap), limits, timeline)
 
     def new_executor(self, limits: Limits, timeline: Timeline, tap: Tap | None) -> Executor:
-        if self.session is not None:
-            return ProgramExecutor(self.plan, self.session, limits, timeline, self.links)
         assert isinstance(self.weights, PlacedWeights)
+        if self.session is not None:
+            return ProgramExecutor(self.plan, self.session, limits, timeline, self.links, self.weights.host_embedding)
         executor = ReplayExecutor if isinstance(self.backend, Replaying) else LocalExecutor
         return executor(self.plan, self.backend, self.weights, limits, timeline, tap, self.links)
 

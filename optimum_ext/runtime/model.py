@@ -1,7 +1,9 @@
 """NeuronModelForCausalLM."""
 
 import os
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +12,12 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from typing_extensions import Self
 
+from ..artifact.manifest import MANIFEST_NAME, Validation
 from ..artifact.names import MODEL_CONFIG_NAME
-from ..artifact.writer import check_destination
+from ..backends.memory import give_back_freed
+from ..configs.bound import Bound
+from ..configs.functions import Function
+from ..configs.loading import split_keywords
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
 from ..engine.core import closed
@@ -19,17 +25,19 @@ from ..engine.drafters import DraftModel, PromptLookup
 from ..engine.engine import Engine
 from ..engine.request import Drafter
 from ..errors import DeviceError, InputError, UnsupportedSettingError
+from ..export.carried import graphs_to_carry
 from ..export.compilation import check_runnable, compile_plan
 from ..export.plan import Plan, make_plan
 from ..export.ranks import warn_if_alone
 from ..export.sizing import check_neuron_fit
 from ..export.tensors import CheckedTensors
-from ..export.writing import write_artifact
+from ..export.writing import Contents, Output, write_artifact
 from ..validation.comparison import Report
 from ..validation.finding import reference_for_export
 from ..validation.origin import Whereabouts
 from .companions import Companions
 from .executor import limits_of
+from .exporting import check_export
 from .forward import Slots, score
 from .generation import Hooks, generate, new_seed
 from .generation_options import GenerationOptions, engine_defaults, merge_options
@@ -80,6 +88,7 @@ class NeuronModelForCausalLM:
             Verifier(loaded).check_programs()
         self._loaded: Loaded | None = loaded
         self._is_validated, self._kept_logits = False, plan.kept_reference()
+        self._validation: Validation | None = None
         self._backend_name, self._device = backend.name, backend.device
         self._core = loaded.new_core()
         if config._is_neuron and not loaded.is_on_neuron:
@@ -129,17 +138,18 @@ class NeuronModelForCausalLM:
         disable_validation: bool = False,
         draft_model: "ModelName | NeuronModelForCausalLM | None" = None,
         defer_compile: bool = False,
+        atol: float | None = None,
         **settings: Any,
     ) -> Self:
         """Compile a checkpoint, load it and check its logits. `save_pretrained` then writes the artifact.
 
         For a Neuron target this needs no device, and with `defer_compile` no SDK. The model can then only be saved.
         """
-        plan = _plan(model_id, neuron_config, config, settings)
+        atol, plan = Bound.of(atol, disable_validation), _plan(model_id, neuron_config, config, settings)
         model = cls(plan, draft_model, must_run=False, defer_compile=defer_compile, checks_programs=False)
         try:
             if not disable_validation:
-                model._validate()
+                model._validate(atol)
         except BaseException:
             model.close()
             raise
@@ -281,6 +291,7 @@ class NeuronModelForCausalLM:
         max_length: int = 8200,
         weight_file: ModelName | None = None,
         base_model: ModelName | None = None,
+        atol: float | None = None,
     ) -> Report:
         """Compare the graphs' logits, around every bucket's edge, with the checkpoint's in transformers.
 
@@ -288,21 +299,63 @@ class NeuronModelForCausalLM:
         """
         _ = self._core.executor  # raises unless the model can run
         given = Whereabouts(checkpoint, weight_file, base_model)
-        return Verifier(self._open()).verify(self._companions.working_tokenizer(), given, max_length)
+        return Verifier(self._open(), Bound.of(atol)).verify(self._companions.working_tokenizer(), given, max_length)
 
     def save_pretrained(
-        self, save_directory: ModelName, *, overwrite: bool = False, disable_validation: bool = False
+        self,
+        save_directory: ModelName,
+        *,
+        overwrite: bool = False,
+        disable_validation: bool = False,
+        no_weights: bool = False,
+        key_file: ModelName | None = None,
+        encrypt: Function | None = None,
     ) -> None:
         """Write an artifact, after the check that `export` runs if that hasn't run yet.
 
-        A folder that holds anything is replaced only with `overwrite`, and only if it is an artifact.
+        A folder that holds anything is replaced only with `overwrite`, and only if it is an artifact. `key_file` or
+        `encrypt` take the place of those that the model was loaded with.
         """
-        loaded, plan = self._open(), self._plan
-        destination = check_destination(save_directory, overwrite, plan.weight_bytes)
+        loaded, plan, keys = self._open(), self._plan, self._plan.source.options
+        if key_file is not None or encrypt is not None:
+            keys = split_keywords({"key_file": key_file, "encrypt": encrypt})[0]
+        output = Output.checked(plan, save_directory, overwrite, no_weights, keys)
         if not disable_validation:
             self._validate()
-        files = self._companions.small_files()
-        write_artifact(plan, loaded.backend, loaded.weights.read, files, self._kept_logits, destination, overwrite)
+        files, (graphs, _) = self._companions.small_files(), graphs_to_carry(plan, loaded.backend)
+        write_artifact(plan, Contents(loaded.weights.read, files, graphs, self._kept_logits, self._validation), output)
+
+    def push_to_hub(
+        self,
+        save_directory: ModelName | None = None,
+        repository_id: str | None = None,
+        private: bool | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        endpoint: str | None = None,
+        *,
+        repo_id: str | None = None,
+        subfolder: str | None = None,
+        commit_message: str | None = None,
+        **saving: Any,
+    ) -> Any:
+        """Publish in one commit, with a model card. Returns the Hub client's CommitInfo.
+
+        `push_to_hub(repo_id)` saves the model on the way, and takes `save_pretrained`'s options.
+        `push_to_hub(save_directory, repository_id)` publishes the artifact there, and saves one only if there is none.
+        """
+        from ..artifact.publishing import Repository
+
+        if repository_id is None and repo_id is None:
+            save_directory, repo_id = None, os.fspath(save_directory or "")
+        require(repository_id is None or repo_id is None, "repository_id and repo_id are one thing. Give one.")
+        token = self._plan.source.options.token if token is None else token
+        repository = Repository(repository_id or repo_id or "", private, revision, subfolder, token, endpoint)
+        with tempfile.TemporaryDirectory(prefix="optimum-ext-") as scratch:
+            folder = Path(scratch, "artifact") if save_directory is None else Path(save_directory).expanduser()
+            if saving or not (folder / MANIFEST_NAME).exists():
+                self.save_pretrained(folder, **saving)
+            return repository.push(folder, commit_message)
 
     def _choose_drafter(self, options: GenerationOptions, assistant: Any) -> Drafter | None:
         if length := options.prompt_lookup_num_tokens:
@@ -338,11 +391,11 @@ class NeuronModelForCausalLM:
         check_vocabularies(name, sizes, *(model._companions.working_tokenizer() for model in (draft, self)))
         return draft_with(draft._open(), limits, length, self._plan if name == "draft_model" else None)
 
-    def _validate(self) -> None:
+    def _validate(self, atol: float | None = None) -> None:
         if not self._is_validated:
             reference, kept = reference_for_export(self._plan, self._companions.working_tokenizer())
             if reference:
-                Verifier(self._open()).validate(reference)
+                self._validation = check_export(self._open(), reference, atol)[1]
             self._is_validated, self._kept_logits = True, kept
 
     def _open(self) -> Loaded:
@@ -358,6 +411,7 @@ class NeuronModelForCausalLM:
         if isinstance(self._drafter, DraftModel):
             self._drafter.close()
         self._loaded = None
+        give_back_freed()
 
     def __enter__(self) -> Self:
         return self

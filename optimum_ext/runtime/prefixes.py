@@ -13,8 +13,10 @@ from torch import Tensor
 
 from .._files import check_writable, replace_file
 from .._version import __version__
+from ..artifact.ciphers import Cipher, opening_cipher, sealing_cipher
 from ..artifact.manifest import digest
 from ..artifact.names import MODEL_CONFIG_NAME
+from ..artifact.sealed import ID_BYTES, Head, SealedFile, seal
 from ..artifact.tensors import digest_tensor
 from ..configs.precision import dtype_name
 from ..engine.engine import FileName, Prefix
@@ -40,9 +42,14 @@ class PrefixFiles:
         if os.path.lexists(path) and not _is_prefix_file(path):
             raise DestinationError(f"{path} exists and is not a saved prefix, so it is never replaced. Choose another.")
         check_writable(path)
+        self._cipher()
 
     def write(self, prefix: Prefix, path: FileName) -> None:
-        replace_file(_path(path), self.encode(prefix, {}))
+        data, cipher = self.encode(prefix, {}), self._cipher()
+        if cipher:
+            replace_file(_path(path), seal(data, cipher, Head("prefix", cipher.scheme, os.urandom(ID_BYTES)), ""))
+        else:
+            replace_file(_path(path), data)
 
     def read(self, path: FileName) -> Prefix:
         path = _path(path)
@@ -50,8 +57,13 @@ class PrefixFiles:
             raise InputError(f"The prefix {path} doesn't exist.")
         if not _is_prefix_file(path):
             raise InputError(f"{path} is not a saved prefix, or can't be read. Make one with save_prefix.")
+        if head := Head.of(path):
+            cipher = opening_cipher(head.scheme, self._plan.source.options, label := f"The prefix {path}")
+            data = SealedFile(path, cipher, head, "", label).read_all()
+        else:
+            data = path.read_bytes()
         try:
-            return self.decode(path.read_bytes(), str(path))[0]
+            return self.decode(data, str(path))[0]
         except InputError as cause:
             advice = "Delete it or name another file, and make the prefix again with this model."
             raise InputError(f"{cause} {advice}") from cause
@@ -85,6 +97,9 @@ class PrefixFiles:
         }
         return Prefix(tensors["tokens"].tolist(), kv, json.loads(metadata["messages"])), tensors
 
+    def _cipher(self) -> Cipher | None:
+        return sealing_cipher(self._plan.source.options, self._plan.source.encryption)
+
     def _check_model(self, label: str, metadata: dict[str, str]) -> None:
         plan, dtype = self._plan, self._kv_dtype
         if metadata["kv_dtype"] != dtype:
@@ -113,6 +128,8 @@ def _is_prefix_file(path: Path) -> bool:
     """A damaged one counts."""
     if not path.is_file() or not os.access(path, os.R_OK):
         return False
+    if head := Head.of(path):
+        return head.kind == "prefix"
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         return size < 1 << 27 and f'"format":"{FORMAT_NAME}"'.encode() in file.read(size)

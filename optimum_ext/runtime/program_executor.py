@@ -16,6 +16,7 @@ from ..export.plan import Plan
 from ..parallel.links import Links
 from .batches import Buckets, Shape, build_batch, build_capacities, is_capped, wants_logits
 from .draws import build_draws, fits_static_graph
+from .host_embedding import HostEmbedding
 from .kv import page_of, read_sequence
 from .launched import Called, LaunchedStep
 from .slices import Slices
@@ -29,9 +30,15 @@ class ProgramExecutor:
     """For the whole model or one rank's part. Inputs are made on the host, and launching waits for the results."""
 
     def __init__(
-        self, plan: Plan, session: Session, limits: Limits, timeline: Timeline, links: Links | None = None
+        self,
+        plan: Plan,
+        session: Session,
+        limits: Limits,
+        timeline: Timeline,
+        links: Links | None,
+        host_embedding: HostEmbedding | None,
     ) -> None:
-        decoder, config = plan.decoder, plan.config
+        decoder, config, self._host_embedding = plan.decoder, plan.config, host_embedding
         self._session, self._limits, self._timeline, self._links = session, limits, timeline, links
         *programs, self._scoring = session.steps.programs
         self._programs = sorted(programs, key=lambda own: (own.tokens, own.positions, not own.kernel))
@@ -109,6 +116,8 @@ class ProgramExecutor:
             batch = build_batch(rows, shape, limits.page_size, limits.reencode_beyond, _HOST)
             tensors = {"tokens": batch.tokens, "positions": batch.positions, **batch.rows._asdict(), **self._groups}
             tensors["logit_index"] = functional.pad(batch.logit_index, (0, program.wanted - len(batch.logit_index)))
+            if self._host_embedding:
+                tensors["hidden"] = self._host_embedding(batch.tokens, batch.positions)
             for index, scheme in enumerate(self._schemes):
                 tensors[f"table{index}"] = scheme.table(batch.positions, batch.regimes)
             if program.share is not None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..backends.backend import Recorder, Recording, Replaying
 from ..engine.executor import Limits, Row, Want
 from ..engine.timeline import Timeline
+from ..errors import CompilationError
 from ..export.plan import Plan
 from ..ops import Rows
 from ..ops.sampling import Draws
@@ -55,6 +56,7 @@ class ReplayExecutor(LocalExecutor):
     ) -> None:
         super().__init__(plan, backend, weights, limits, timeline, tap, links)
         replaying: Replaying = backend
+        self._is_strict = plan.source.options.require_compiled
         self._shapes, self._buckets = Buckets.of(plan.config), dict[Hashable, _Bucket]()
         through_the_host = tap is not None or (links is not None and links.groups and not links.meeting.has_nccl)
         self._record: Recorder | None = None if through_the_host else replaying.new_recorder()
@@ -138,7 +140,10 @@ class ReplayExecutor(LocalExecutor):
             try:
                 bucket.replay = self._record(run)
             except RuntimeError as error:
-                self._record, reason = None, str(error).strip().partition("\n")[0]
+                reason = str(error).strip().partition("\n")[0]
+                if self._is_strict:
+                    raise CompilationError(f"A step can't be recorded as a CUDA graph: {reason}") from error
+                self._record = None
                 warnings.warn(
                     f"A step can't be recorded as a CUDA graph, so generating is slower: {reason}", stacklevel=2
                 )

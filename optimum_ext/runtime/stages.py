@@ -50,10 +50,8 @@ class Stages:
             return bound
 
         self._tap, self._links, self._last = tap, links, len(plan.own.blocks)
-        self._embedding, self._width = (
-            bind(plan.own.embedding) if plan.place.is_first else None,
-            plan.own.head.layer.hidden,
-        )
+        self._host_embedding, self._width = weights.host_embedding, plan.own.head.layer.hidden
+        self._embedding = bind(plan.own.embedding) if plan.place.is_first and not plan.embeds_on_host else None
         self._layers = self._prompt_layers = layers(plan.own)
         self._schemes = {layer.scheme for layer in self._layers}
         if plan.by_position:  # these two are an op each, which needs no compiling
@@ -69,7 +67,9 @@ class Stages:
         return [scheme.table(batch.positions, batch.regimes) for scheme in self._schemes]
 
     def receive(self, batch: Batch, caps: tuple[Tensor, ...]) -> Tensor | None:
-        """The counts of what was dropped travel down the pipeline too."""
+        """From the host's embedding, or the stage before. The counts of what was dropped travel with the latter."""
+        if self._host_embedding:
+            return self._host_embedding(batch.tokens, batch.positions)
         if (before := self._links.before if self._links else None) is None:
             return None
         hidden = before.receive(batch.tokens.new_empty((len(batch.tokens), self._width), dtype=torch.float32))
@@ -83,7 +83,9 @@ class Stages:
         """What lies between receiving and sending."""
         if hidden is None:
             assert self._embedding is not None
-            self._show(0, hidden := self._embedding(batch.tokens, batch.positions), rows, batch)
+            hidden = self._embedding(batch.tokens, batch.positions)
+        if self._embedding or self._host_embedding:
+            self._show(0, hidden, rows, batch)
         table_of, is_split, links = dict(zip(self._schemes, tables, strict=True)), False, self._links
         has_prompt = links is not None and any(len(row.tokens) > 1 + row.drafts for row in rows)
         for number, plain, capped, kv, scheme, by_position in self._prompt_layers if has_prompt else self._layers:

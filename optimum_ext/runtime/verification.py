@@ -32,6 +32,7 @@ _WEAK_TOLERANCE = 0.5
 @dataclass(frozen=True)
 class Verifier:
     loaded: Loaded
+    atol: float | None = None  # on every logit, in place of the tolerances that follow from the dtype
 
     def verify(self, tokenizer: Any, given: Whereabouts, max_length: int) -> Report:
         """The whole check. It is an error to have no reference."""
@@ -85,11 +86,13 @@ class Verifier:
         for case in reference.probe.cases[len(cases) :]:
             dropped_share = _Run(loaded, reference, comparison).encode_capped(case)
         report = comparison.report(dropped_share)
+        if self.atol is not None:
+            report = report.held_to(self.atol)
         if not report.passed:
             raise ValidationError(f"{report}{advice}", report)
         if loaded.plan.config.on_device_sampling:
             _check_sampling_head(dropless, reference.probe.sequences[cases[0].sequence][: cases[0].prompt], advice)
-        if report.tolerance > _WEAK_TOLERANCE:
+        if report.tolerance > _WEAK_TOLERANCE and self.atol is None:
             config = loaded.plan.config
             is_int8 = config.kv_cache_dtype or {config.quantization, config.expert_quantization} & {"int8", "int4"}
             warnings.warn(

@@ -21,6 +21,7 @@ from ..ops.graph import Weights
 from ..parallel.cutting import take_from, take_quantized
 from ..parallel.links import Links
 from ..quantization.matrix import Matrix, join_rows
+from .host_embedding import HostEmbedding
 
 
 def check_fit(plan: Plan) -> None:
@@ -67,8 +68,8 @@ class PlacedWeights(StoredWeights):
     """This rank's. A weight that two stages declare, such as a tied embedding and head, is held once."""
 
     def __init__(self, plan: Plan, backend: Backend, tensors: CheckedTensors, links: Links | None = None) -> None:
-        super().__init__(plan, {})
-        self._backend = backend
+        super().__init__(plan, {}, tensors if plan.embeds_on_host else None)
+        self._backend, self._is_handed_over = backend, False
         self._placed: dict[Weight | Group, Matrix] = {
             Group(size): own for size, own in (links.groups if links else {}).items()
         }
@@ -97,18 +98,19 @@ class PlacedWeights(StoredWeights):
                 self._homes[part] = weight, index, range(first, first + part.shape[0])
                 first += 0 if weight.stacked else part.shape[0]
         self.nbytes = sum(self._placed[weight].nbytes for weight in weights)
+        self.host_embedding = HostEmbedding(plan, tensors, read) if plan.embeds_on_host else None
 
     def of(self, stage: AnyStage) -> Weights:
         return tree_map(self._placed.__getitem__, stage.weights)
 
     def hand_over(self, files: CheckedTensors) -> list[Tensor]:
         """In the plan's order, for a device that can't give them back. From here on the host holds none."""
-        self._files = files
+        self._files, self._is_handed_over = files, True
         return tree_leaves([self._placed.pop(weight) for weight in self._plan.weights])
 
     def read(self, part: Stored) -> Matrix:
         """While the whole is held, saving doesn't depend on the files that the model came from."""
-        if self._files is not None:
+        if self._is_handed_over or part not in self._homes:
             return super().read(part)
         weight, index, rows = self._homes[part]
         placed = self._placed[weight][index] if weight.stacked else self._placed[weight]

@@ -108,6 +108,7 @@ def build_app(name: str, intake: Intake, dispatcher: Dispatcher, api_key: str | 
     router.post("/tokenize")(routes.tokenize)
     router.post("/detokenize")(routes.detokenize)
     router.get("/health")(routes.health)
+    router.head("/health", include_in_schema=False)(routes.health)
     router.get("/metrics")(routes.metrics)
     if intake.limits.prefill_only:
         router.post(prefill_node.ROUTE)(routes.prefill)

@@ -1,15 +1,17 @@
 """The bodies of requests. A field that isn't here is refused, and null is the same as leaving one out."""
 
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MOST_BODY_BYTES = 16 << 20
-MOST_SCHEMA_BYTES = 256 << 10
+MOST_SCHEMA_BYTES, DEEPEST_SCHEMA = 256 << 10, 2000
 MOST_CHOICES, MOST_SEQUENCES = 128, 1024
 MOST_STOPS, LONGEST_STOP = 64, 256
 MOST_LOGPROBS, MOST_BIASES = 20, 1024
+MOST_SCORES = 1 << 21  # log-probabilities of the prompts that one response echoes
 MOST_MESSAGES, MOST_TOOLS = 8192, 128
 LONGEST_TEXT = 1 << 21  # in characters or tokens, for /tokenize and /detokenize
 
@@ -19,9 +21,22 @@ def _whole(value: Any) -> Any:
 
 
 def _small(schema: dict[str, Any]) -> dict[str, Any]:
-    if (size := len(json.dumps(schema))) > MOST_SCHEMA_BYTES:
+    if (size := len(schema_text := json.dumps(schema))) > MOST_SCHEMA_BYTES:
         raise ValueError(f"it has {size:,} bytes, and the limit is {MOST_SCHEMA_BYTES:,}")
+    references = list(_references(schema, 1))
+    if (schema_text.count('"$id"') + schema_text.count('"id": "')) <= 1:  # or one $ref could lead to several places
+        references = list(dict(sorted(references)).items())
+    if sum(depth for _, depth in references) > DEEPEST_SCHEMA:
+        raise ValueError(f"its $refs could nest more than {DEEPEST_SCHEMA:,} deep")
     return schema
+
+
+def _references(value: Any, depth: int) -> Iterator[tuple[str, int]]:
+    """llguidance follows them by recursion, and would take the process down with its stack."""
+    if isinstance(value, dict) and isinstance(value.get("$ref"), str):
+        yield value["$ref"], depth
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _references(inner, depth + 1)
 
 
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]

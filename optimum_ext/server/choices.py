@@ -86,7 +86,7 @@ class ChatChoices:
     def __init__(self, body: bodies.Chat, asked: ChatJob, vocabulary: Vocabulary) -> None:
         self._top, self._vocabulary = body.top_logprobs or 0, vocabulary
         self._said = [_Said(Ledger(vocabulary) if body.logprobs else None) for _ in range(body.n)]
-        self._replies = [Reply(asked.tools, asked.is_thinking) for _ in range(body.n)]
+        self._replies = [Reply(asked.tools, asked.is_thinking, asked.form) for _ in range(body.n)]
 
     def begin(self) -> Iterator[Json]:
         for index in range(len(self._said)):

@@ -29,7 +29,7 @@ def chat_grammar(body: Chat, tools: Sequence[Function], prompt: Rendered, vocabu
         return None
     rules, ways = [*_TERMINALS, *[f"answer: {answer}"] * bool(answer)], ["answer"] * bool(answer and not is_forced)
     if tools:
-        key = "parameters" if prompt.calls_bare else "arguments"
+        key = "parameters" if prompt.form == "bare" else "arguments"
         for index, tool in enumerate(tools):
             schema = (tool.parameters or _NO_ARGUMENTS) if is_forced or tool.strict else {}
             head = json.dumps(f'{{"name": "{tool.name}", "{key}": ')
@@ -37,7 +37,7 @@ def chat_grammar(body: Chat, tools: Sequence[Function], prompt: Rendered, vocabu
             rules.append(f"arguments{index}: {_json({'type': 'object'} | schema)}")
         rules.append("call: " + " | ".join(f"tool{index}" for index in range(len(tools))))
         several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
-        calls = _bare_calls if prompt.calls_bare else _marked_calls
+        calls = _bare_calls if prompt.form == "bare" else _marked_calls
         ways += calls(rules, several, not (is_forced or answer), vocabulary)
     rules.append("reply: " + " | ".join(ways))
     rules.append(f"start: {_thought(rules, prompt, vocabulary)}reply")
@@ -74,9 +74,14 @@ def _thought(rules: list[str], prompt: Rendered, vocabulary: Vocabulary) -> str:
 
 def _marked_calls(rules: list[str], several: bool, may_talk: bool, vocabulary: Vocabulary) -> list[str]:
     rules.append(f'rest: "\\n" call "\\n" {vocabulary.in_lark(END_CALL)}')
-    first = _until(rules, "opening", CALL, vocabulary) if may_talk else vocabulary.in_lark(CALL)
+    first, talk = vocabulary.in_lark(CALL), "TEXT"
+    if may_talk and vocabulary.token_of(CALL) is None:
+        first = _until(rules, "opening", CALL, vocabulary)
+    elif may_talk:  # which may not spell the mark out, and so begin a call that is free
+        rules.append(f"TALK: TEXT & ~(TEXT {json.dumps(CALL)} TEXT)")
+        first, talk = f"TALK {first}", "TALK"
     more = f' ("\\n" {vocabulary.in_lark(CALL)} rest)*' * several
-    return [f"{first} rest{more}", *["TEXT"] * may_talk]
+    return [f"{first} rest{more}", *[talk] * may_talk]
 
 
 def _bare_calls(rules: list[str], several: bool, may_talk: bool, vocabulary: Vocabulary) -> list[str]:

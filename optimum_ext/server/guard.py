@@ -27,6 +27,7 @@ _FIELDS = {
     field.alias or name
     for body in vars(bodies).values()
     if isinstance(body, type) and issubclass(body, bodies.Body)
+    if issubclass(body, bodies.ForModel)
     for name, field in body.model_fields.items()
 }
 
@@ -115,7 +116,7 @@ def _explain(problems: Sequence[Any], body: Any) -> Refusal:
     problem = max(own, key=lambda own: (_path(own, body).count("."), not own["type"].endswith("_type")))
     param, name = _path(problem, body), str(problem["loc"][-1])[:80]
     if problem["type"] == "extra_forbidden":
-        advice = suggest(name, _FIELDS - {name})
+        advice = suggest(name, _FIELDS - {name}, 0.85) * (param == name)
         return Refusal(f"This server doesn't support {param}.{advice}", param, code="unsupported_parameter")
     if problem["type"] == "missing":
         return Refusal(f"{param} is required.", param, code="missing_required_parameter")

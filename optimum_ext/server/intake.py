@@ -9,10 +9,11 @@ from ..engine.executor import Limits
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import tokenize
 from . import bodies
-from .bodies import LONGEST_TEXT, MOST_SEQUENCES
+from .bodies import LONGEST_TEXT, MOST_SCORES, MOST_SEQUENCES
 from .grammars import chat_grammar, completion_grammar
 from .jobs import Grammar, Job
 from .refusals import Refusal, blaming
+from .replies import Form
 from .templates import render
 from .vocabulary import Vocabulary
 
@@ -24,6 +25,7 @@ class ChatJob(NamedTuple):
     job: Job
     tools: list[str]  # that may be called
     is_thinking: bool
+    form: Form | None  # of call, if a grammar binds it
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Intake:
         grammar, scores = completion_grammar(body.response_format), body.echo and body.logprobs is not None
         params = self._params(body, most or 1, body.logprobs, grammar)
         each = [self._prompt(prompt, body.add_special_tokens, "prompt", most > 0) for prompt in prompts]
+        if scores and (count := sum(map(len, each)) * body.n * (1 + (body.logprobs or 0))) > MOST_SCORES:
+            raise Refusal(f"It asks for {count:,} log-probabilities, and the limit is {MOST_SCORES:,}.", "echo")
         return [Job(tokens, params, body.n if most else 0, scores, grammar) for tokens in each]
 
     def chat(self, body: bodies.Chat) -> ChatJob:
@@ -59,7 +63,7 @@ class Intake:
         params = self._params(body, body.max_tokens or body.max_completion_tokens, logprobs, grammar)
         tokens = self._prompt(prompt.text, False, "messages", True)  # the template writes BOS, if there is to be one
         job = Job(tokens, params, body.n, grammar=grammar, keeps_marks=True)
-        return ChatJob(job, [tool.name for tool in tools], prompt.is_thinking)
+        return ChatJob(job, [tool.name for tool in tools], prompt.is_thinking, prompt.form if grammar else None)
 
     def prefill(self, body: bodies.Prefill) -> Job:
         tokens = self._prompt(body.prompt, body.add_special_tokens, "prompt", True)

@@ -27,7 +27,7 @@ class Ledger:
         self._length = self._shown = 0
 
     def of_prompt(self, tokens: Sequence[int], scores: Sequence[dict[int, float]], text: str) -> list[Entry]:
-        entries = [self._entry(*pair) for pair in zip(tokens, [None, *scores], strict=True)]
+        entries = [self._entry(*pair, text) for pair in zip(tokens, [None, *scores], strict=True)]
         self._length = self._shown = len(text)
         return entries
 
@@ -41,10 +41,11 @@ class Ledger:
             entries.append(self._waiting.popleft())
         return entries
 
-    def _entry(self, token: int, ranked: dict[int, float] | None) -> Entry:
-        start = self._length
-        if token not in self._vocabulary.special:
-            self._length += len(self._decoder.decode(self._vocabulary.bytes_of(token)))
+    def _entry(self, token: int, ranked: dict[int, float] | None, prompt: str = "") -> Entry:
+        """A special token takes no room, unless the prompt's text spells it out."""
+        start, data = self._length, self._vocabulary.bytes_of(token)
+        if token not in self._vocabulary.special or prompt.startswith(data.decode(errors="replace"), start):
+            self._length += len(self._decoder.decode(data))
         return Entry(token, ranked, start, self._length)
 
 

@@ -12,13 +12,14 @@ from ..engine.sampling_params import SamplingParams
 from ..errors import InputError, OptimumExtError, StepError
 from ..runtime.handoff import Handoff
 from ..runtime.model import NeuronModelForCausalLM
-from .jobs import Accepted, Ended, Order, Report, Update
+from .jobs import Accepted, Ended, Job, Order, Report, Update
 from .prefill_node import PrefillNode
 from .refusals import Refusal
 from .task import Task
 from .vocabulary import Vocabulary
 
 _IDLE_SECONDS = 0.25  # between looks at whether the ranks live
+_GRAMMAR_STACK_BYTES = 256 << 20  # far more than the deepest schema that is admitted takes
 
 
 class Replica:
@@ -34,16 +35,35 @@ class Replica:
         self._unsent: dict[int, Task] = {}  # to the prefill node
         self._fetching, self._prefills = set[int](), [0, 0]
         self._probe: Request | None = None
+        self._expected: set[int] = set()  # orders that are being prepared, and haven't been dropped
+        self._with_grammars: SimpleQueue[tuple[int, Job]] = SimpleQueue()
+        usual = threading.stack_size(_GRAMMAR_STACK_BYTES)
+        threading.Thread(target=self._compile_grammars, name="grammars", daemon=True).start()
+        threading.stack_size(usual)
 
     def receive(self, order: Order) -> None:
-        """From one other thread, which does what is slow."""
+        """From one other thread. A grammar may take seconds to compile, and waits only for other grammars."""
         if order.job is None:
+            self._expected.discard(order.number)
             self._inbox.put(partial(self._drop, order.number))
             return
+        self._expected.add(order.number)
+        if order.job.grammar:
+            self._with_grammars.put((order.number, order.job))
+        else:
+            self._prepare(order.number, order.job)
+
+    def _compile_grammars(self) -> None:
+        while True:
+            self._prepare(*self._with_grammars.get())
+
+    def _prepare(self, number: int, job: Job) -> None:
         try:
-            self._inbox.put(partial(self._accept, Task(order.number, order.job, self._model, self._vocabulary)))
+            if number in self._expected:
+                self._inbox.put(partial(self._accept, Task(number, job, self._model, self._vocabulary)))
         except Exception as error:
-            ended = order.number, Ended(_plain(error))
+            self._expected.discard(number)
+            ended = number, Ended(_plain(error))
             self._inbox.put(lambda: self._updates.append(ended))
 
     def stop(self) -> None:
@@ -81,6 +101,10 @@ class Replica:
         return True
 
     def _accept(self, task: Task) -> None:
+        try:
+            self._expected.remove(task.number)
+        except KeyError:
+            return
         self._tasks[task.number] = task
         try:
             self._core.fit(task.requests)

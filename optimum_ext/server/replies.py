@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..engine.text import without_beginnings
 
@@ -16,6 +16,9 @@ MARKS = (THINK, END_THINK, CALL, END_CALL, PYTHON_TAG)
 _OPENING = re.compile(rf"{CALL}\s*|{FUNCTION}([^>\s]*)>?\s*")
 _NAME_FIRST = re.compile(r'\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _BARE_BEGINNINGS = ('{"name"', '{"type"', '{"parameters"', '{"arguments"')
+
+
+Form = Literal["marked", "bare"]  # Hermes's, and Llama's
 
 
 class Call(NamedTuple):
@@ -32,16 +35,20 @@ class Parts(NamedTuple):
 class Reply:
     """However the text is cut into pieces, the parts that come of them join to the same."""
 
-    def __init__(self, tools: Collection[str], is_thinking: bool) -> None:
-        """`is_thinking` if the prompt has opened a thought."""
-        self._tools, self._text = tools, THINK * is_thinking
+    def __init__(self, tools: Collection[str], is_thinking: bool, only: Form | None = None) -> None:
+        """`is_thinking` if the prompt has opened a thought. Under a grammar, `only` the form that it binds is read."""
+        self._tools, self._text, self._only = tools, THINK * is_thinking, only
         self.whole = Parts("", "", [])
 
     def feed(self, text: str, final: bool) -> Parts:
         """Returns what each part has gained."""
         self._text += text
         reasoning, rest = _part_thought(self._text, final)
-        content, calls = _part_calls(rest, self._tools, final) if self._tools else (rest, [])
+        if rest.lstrip().startswith(PYTHON_TAG):
+            rest = rest.lstrip().removeprefix(PYTHON_TAG)
+        elif PYTHON_TAG.startswith(rest.lstrip()) and not final:
+            rest = ""
+        content, calls = _part_calls(rest, self._tools, final, self._only) if self._tools else (rest, [])
         before, self.whole = self.whole, Parts(reasoning, content, calls)
         return Parts(reasoning[len(before.reasoning) :], content[len(before.content) :], calls[len(before.calls) :])
 
@@ -53,21 +60,19 @@ def _part_thought(text: str, final: bool) -> tuple[str, str]:
     return (thought if ended or final else without_beginnings(thought, [END_THINK])).strip(), rest.lstrip()
 
 
-def _part_calls(text: str, tools: Collection[str], final: bool) -> tuple[str, list[Call]]:
+def _part_calls(text: str, tools: Collection[str], final: bool, only: Form | None) -> tuple[str, list[Call]]:
     """What may be a call is held back until it is whole. If it never is, it was text."""
-    if PYTHON_TAG.startswith(text.lstrip()) and not final:
-        return "", []
-    if text.lstrip().startswith(PYTHON_TAG):
-        text = text.lstrip().removeprefix(PYTHON_TAG)
     beginning = "".join(text.lstrip()[:64].split())
-    if beginning.startswith(_BARE_BEGINNINGS) or any(own.startswith(beginning) for own in _BARE_BEGINNINGS):
+    if only != "marked" and any(own.startswith(beginning[: len(own)]) for own in _BARE_BEGINNINGS):
         if not final:
             return "", []
         if calls := _bare_calls(text.strip(), tools):
             return "", calls
     content, calls, at = "", [], 0
-    while opening := _OPENING.search(text, at):
-        if marked := _marked_call(text, opening, tools, final):
+    while only != "bare" and (opening := _OPENING.search(text, at)):
+        if only and opening[1] is not None:
+            content, at = content + text[at : opening.start() + 1], opening.start() + 1
+        elif marked := _marked_call(text, opening, tools, final):
             content = (content + text[at : opening.start()]).rstrip()
             calls.append(marked[0])
             at = marked[1]

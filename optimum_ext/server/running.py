@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import uvicorn
 
@@ -23,7 +22,7 @@ from .vocabulary import Vocabulary
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
-_LINGER_SECONDS = 5.0  # for clients that neither finish sending nor read, once a stopping server has no work
+_LINGER_SECONDS = 15.0  # for clients that neither finish sending nor read, once a stopping server has no work
 
 
 class Server:
@@ -84,15 +83,17 @@ class Server:
 
     async def _serve(self, listener: socket.socket) -> None:
         serving, busy_at = asyncio.create_task(self._uvicorn.serve([listener])), None
+        unsent: list[int] = []
         while not (await asyncio.wait([serving], timeout=0.2))[0]:
             if not self._uvicorn.should_exit:
                 continue
             if busy_at is None:
                 logger.info("Stopping once the requests in hand have ended. A second signal stops at once.")
-            if busy_at is None or any(self._dispatcher.loads):
+            transports = [connection.transport for connection in self._uvicorn.server_state.connections]
+            before, unsent = unsent, [transport.get_write_buffer_size() for transport in transports]
+            if busy_at is None or any(self._dispatcher.loads) or unsent != before:
                 busy_at = time.monotonic()
             elif time.monotonic() > busy_at + _LINGER_SECONDS:
-                for connection in list(self._uvicorn.server_state.connections):
-                    with suppress(AttributeError):
-                        connection.transport.abort()
+                for transport in transports:
+                    transport.abort()
         serving.result()

@@ -3,14 +3,17 @@
 import inspect
 import json
 import re
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pydantic_core import from_json
+
 from ..configs.validated import suggest
 from .bodies import Message, Templated, Tool
 from .refusals import Refusal
-from .replies import CALL, END_CALL, END_THINK, FUNCTION, THINK
+from .replies import CALL, END_CALL, END_THINK, FUNCTION, THINK, Form
 
 _HOW_TO_CALL = (
     "These functions are at your disposal:\n{tools}\n\nTo use one, answer in this form:\n"
@@ -22,7 +25,7 @@ class Rendered(NamedTuple):
     text: str
     is_thinking: bool  # the text has opened a thought
     may_think: bool
-    calls_bare: bool  # in Llama's form, and not Hermes's
+    form: Form  # in which the model calls tools
 
 
 def render(
@@ -41,6 +44,8 @@ def render(
         messages = [*system, *messages]
     if not knows_tools:
         messages = _in_plain_turns(messages, described)
+    elif is_bare:
+        messages = _one_call_a_turn(messages)
     options = _options(tokenizer, template, body) | ({"tools": described} if knows_tools and tools else {})
     try:
         text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
@@ -48,7 +53,7 @@ def render(
         raise Refusal(f"The model's chat template refuses them: {cause}", "messages") from cause
     end = text[-64:].rstrip()
     may_think = THINK in template and not end.endswith(END_THINK)
-    return Rendered(text, end.endswith(THINK), may_think, is_bare and knows_tools)
+    return Rendered(text, end.endswith(THINK), may_think, "bare" if is_bare and knows_tools else "marked")
 
 
 def _mentions(template: str, word: str) -> bool:
@@ -82,11 +87,32 @@ def _plain(message: Message, where: str, template: str) -> dict[str, Any]:
     plain["content"] = content if isinstance(content, str) else "\n".join(part.text for part in content)
     for call in message.tool_calls or ():
         arguments: Any = call.function.arguments or "{}"
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+        with suppress(ValueError):
+            arguments = from_json(arguments)
         function = {"name": call.function.name, "arguments": arguments}
         plain.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
     return plain
+
+
+def _one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Llama's templates take no more. Each call is followed by its result."""
+    turns, waiting = [], deque(messages)
+    while waiting:
+        if len(calls := (message := waiting.popleft()).get("tool_calls", ())) < 2:
+            turns.append(message)
+            continue
+        results = []
+        while waiting and waiting[0]["role"] == "tool":
+            results.append(waiting.popleft())
+        order = {call["id"]: at for at, call in enumerate(calls)}
+        results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(calls)))
+        for at, call in enumerate(calls):
+            turns += [
+                message | {"tool_calls": [call], "content": message["content"] * (at == 0)},
+                *results[at : at + 1],
+            ]
+        turns += results[len(calls) :]
+    return turns
 
 
 def _in_plain_turns(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:

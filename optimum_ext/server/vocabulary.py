@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from ..runtime.generation_options import engine_defaults
 from .jobs import Grammar
 from .refusals import Refusal
 from .replies import MARKS
+
+_GRAMMARS_KEPT = 8
 
 
 class Vocabulary:
@@ -38,6 +41,8 @@ class Vocabulary:
             self._guidance = from_tokenizer(tokenizer, max(size, len(tokenizer)), self.eos or None)
         except ValueError as error:
             self._why_unguided = str(error)
+        limits = LLParserLimits(verbose_errors=False)
+        self._compile = lru_cache(_GRAMMARS_KEPT)(partial(LLMatcher, self._guidance, log_level=0, limits=limits))  # type: ignore[arg-type]
 
     def decode(self, token_ids: list[int], **options: Any) -> str:
         """As the tokenizer's, but it never skips the marks of thoughts and tool calls."""
@@ -67,8 +72,7 @@ class Vocabulary:
     def constraints(self, grammar: Grammar, count: int) -> Sequence["Constraint"]:
         if self._guidance is None:
             raise Refusal(f"llguidance can't read this model's tokenizer: {self._why_unguided}", grammar.field)
-        matcher = LLMatcher(self._guidance, grammar.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        Constraint(matcher, grammar.field, self.size).allowed()  # some faults show only in the first mask
+        Constraint(matcher := self._compile(grammar.lark), grammar.field, self.size).allowed()  # shows any fault
         return [Constraint(matcher.deep_copy(), grammar.field, self.size) for _ in range(count)]
 
     def in_lark(self, mark: str) -> str:
@@ -95,5 +99,6 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0]
+            first, *others = self._matcher.get_error().strip().splitlines()
+            reason = " ".join([first, *(line for line in others if line.startswith("error:"))])
             raise Refusal(f"The schema can't be enforced: {reason}", self._field, code="invalid_schema")

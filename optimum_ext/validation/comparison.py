@@ -1,6 +1,6 @@
 """Holding what a model computed against the reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -40,6 +40,14 @@ class Report:
     failure: str | None
     quantization_kl: float | None = None
     """The mean KL from the checkpoint as it was before we quantized it."""
+    atol: float | None = None
+    """The bound on `worst_error` that decided, if one was given."""
+
+    def held_to(self, atol: float) -> "Report":
+        if self.worst_error <= atol:
+            return replace(self, passed=True, failure=None, first_difference=None, atol=atol)
+        failure = self.failure or f"The logits differ from {self.reference}."
+        return replace(self, passed=False, failure=failure, atol=atol)
 
     def __str__(self) -> str:
         ties = f", {self.routing_ties} routing ties" if self.routing_ties else ""
@@ -50,11 +58,13 @@ class Report:
         )
         kl = self.quantization_kl
         lost = "" if kl is None else f" Mean KL from the unquantized checkpoint: {kl:.2g}."
+        relative = f" where {self.tolerance:.2g} is allowed" * (self.atol is None)
+        absolute = "" if self.atol is None else f" where atol={self.atol:g}"
         return (
             f"{self.failure or f'The logits match {self.reference}.'} Over {self.positions} positions of "
-            f"{self.prompts} sequences of up to {self.longest:,} tokens: worst error {self.worst_error:.2g}, mean KL "
-            f"{self.mean_kl:.2g}, top-1 agreement {self.top1_agreement:.1%}, relative error "
-            f"{self.relative_error:.2g} where {self.tolerance:.2g} is allowed{ties}.{dropped}{lost}"
+            f"{self.prompts} sequences of up to {self.longest:,} tokens: worst error {self.worst_error:.2g}{absolute}, "
+            f"mean KL {self.mean_kl:.2g}, top-1 agreement {self.top1_agreement:.1%}, relative error "
+            f"{self.relative_error:.2g}{relative}{ties}.{dropped}{lost}"
         )
 
 

@@ -20,7 +20,7 @@ def test_the_manifest_lists_every_file_with_its_size_and_digest(artifact):
     assert manifest["files"] == {
         name: {"size": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)} for name, data in files.items()
     }
-    assert {path.name.split("-")[0] for path in (artifact / "graphs/cpu").iterdir()} == {
+    assert {path.name.split("-")[0] for path in artifact.glob("graphs/cpu/*/*")} == {
         "kernels",
         "embedding",
         "block",
@@ -68,28 +68,6 @@ def test_a_changed_generation_config_is_saved(llama, tmp_path):
     model.generation_config.max_new_tokens = 3
     model.save_pretrained(tmp_path / "saved")
     assert from_pretrained(tmp_path / "saved").generate(prompt(4)).shape == (1, 7)
-
-
-@pytest.mark.parametrize(
-    "name", ["weights/block-1.0.safetensors", "manifest.json", "neuron_config.json", "config.json", "tokenizer.json"]
-)
-@pytest.mark.parametrize("damage", ["deleted", "cut"])
-def test_a_damaged_file_is_named(name, damage, artifact):
-    data = (artifact / name).read_bytes()
-    (artifact / name).unlink()
-    if damage == "cut":
-        (artifact / name).write_bytes(data[: len(data) // 2])
-    with pytest.raises(errors.ArtifactError, match=name.split("/")[-1]):
-        from_pretrained(artifact)
-
-
-def test_one_flipped_bit_of_a_weight_is_noticed(artifact):
-    path = artifact / "weights/head.0.safetensors"
-    data = bytearray(path.read_bytes())
-    data[-100] ^= 1
-    path.write_bytes(data)
-    with pytest.raises(errors.ArtifactError, match=r"head.0.safetensors.*digest"):
-        from_pretrained(artifact)
 
 
 def test_a_text_file_edited_by_hand_is_used_with_a_warning(artifact):

@@ -2,7 +2,6 @@ import errno
 import itertools
 import os
 import resource
-import signal
 
 import pytest
 
@@ -97,18 +96,58 @@ def test_a_failure_at_any_sync_leaves_the_old_artifact_or_the_new(artifact, othe
     assert seen == {4, 7}
 
 
-def test_a_writer_killed_between_its_renames_is_recovered_from(artifact, other, python):
-    code = """
-import os, signal, sys
+STOPPING = """
+import errno, itertools, os, signal, sys
 from pathlib import Path
 from optimum_ext.artifact import atomic
-atomic._exchange, rename, destination = lambda *_: False, os.rename, Path(sys.argv[1])
-Path.rename = lambda *paths: (rename(*paths), os.kill(os.getpid(), signal.SIGKILL))
-with atomic.staging(destination) as folder:
-    atomic.swap_in(folder, destination)
+from optimum_ext.artifact.location import LoadOptions, Location
+from optimum_ext.artifact.manifest import Manifest
+from optimum_ext.artifact.writer import check_destination, new_artifact
+destination, how, swap = Path(sys.argv[1]), *sys.argv[2:]
+if swap == "two renames":
+    atomic._exchange = lambda *_: False
+
+def write(content):
+    with new_artifact(check_destination(destination, True), True) as artifact:
+        for name in ("config.json", "weights/a", f"weights/{content}"):
+            artifact.add(name, content.encode())
+
+def stop(frame, event, function):
+    is_io = event == "c_call" and "posix" in repr(getattr(function, "__self__", None)) + str(function.__module__)
+    is_io = (is_io and function.__name__ != "fspath") or (event == "c_call" and "io." in repr(function))
+    if is_io and next(calls) == last:
+        os.write(1, b"stopped ")
+        if how == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise OSError(errno.EIO, "it failed")
+
+for last in itertools.count():
+    write("old")
+    (destination / "notes").write_text("mine")
+    assert list(destination.parent.iterdir()) == [destination]
+    if not os.fork():
+        calls = itertools.count()
+        try:
+            sys.setprofile(stop)
+            write("new")
+        finally:
+            sys.setprofile(None)
+            os._exit(next(calls) <= last)
+    is_done = os.wait()[1] == 256
+    Location(destination, LoadOptions(), ())  # as loading begins
+    manifest = Manifest.read(destination / "manifest.json")
+    assert all(manifest.matches(name, destination / name) for name in manifest.files)
+    held = {(destination / name).read_text() for name in manifest.files}
+    print(*held, (destination / "notes").read_text(), flush=True)
+    if is_done:
+        break
 """
-    assert python("-c", code, artifact).returncode == -signal.SIGKILL
-    assert not artifact.exists()
-    assert from_pretrained(artifact).neuron_config.batch_size == 4
-    other.save_pretrained(artifact, overwrite=True)
-    assert list(artifact.parent.iterdir()) == [artifact]
+
+
+@pytest.mark.parametrize("how", ["killed", "failing"])
+@pytest.mark.parametrize("swap", ["exchange", "two renames"])
+def test_a_writer_stopped_at_each_io_call_leaves_the_old_artifact_or_the_new(how, swap, python, tmp_path):
+    done = python("-c", STOPPING, tmp_path / "artifact", how, swap)
+    assert done.returncode == 0, done.stderr
+    *stopped, last = done.stdout.splitlines()
+    assert (set(stopped), last, len(stopped) > 100) == ({"stopped old mine", "stopped new mine"}, "new mine", True)

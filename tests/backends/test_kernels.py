@@ -10,6 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from optimum_ext import errors, ops
 from optimum_ext.backends.cpu.collectives import kernel_group
+from optimum_ext.backends.cpu.packing import as_held
+from optimum_ext.ops.graph import Operand
 from optimum_ext.ops.sampling import noise_width
 from tests.backends.kernels import attention_by_definition, experts_by_definition, first_seen, ints, random
 from tests.threads import on_ranks
@@ -18,7 +20,9 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def packed(kernels, weight):
-    result = torch.full(kernels.packed_shape(*weight.shape, weight.dtype), torch.nan, dtype=weight.dtype)
+    result = torch.full(
+        as_held(Operand(weight.shape, weight.dtype, True), kernels.lanes).sizes, torch.nan, dtype=weight.dtype
+    )
     kernels.pack(weight, result)
     return result
 

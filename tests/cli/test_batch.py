@@ -63,6 +63,17 @@ def test_a_bad_row_is_reported_with_its_line_and_runs_once_mended(job, expected)
     assert "already holds 2 of the 8" in error
 
 
+def test_what_a_template_or_the_reader_would_swallow_is_a_bad_row(job, expected):
+    given = [{"messages": [{"role": "User", "content": "A"}]}, {"prompt": "A", "self": 1}]
+    given += [
+        {"prompt": "A", "id": json.loads("[" * 200 + "]" * 200)},
+        {"prompt": "A", "parameters": {"max_tokens": None}},
+    ]
+    code, rows, _ = job("\n".join(map(json.dumps, given)))
+    assert (code, [row["text"] for row in rows]) == (2, [None, None, None, expected("A")])
+    assert "looks like a JSON array" in job('[\n"A"\n"B"]')[2]
+
+
 def test_an_arrays_bad_row_is_reported_with_its_line(job):
     code, rows, _ = job('[\n"A", "B",\n\n7]')
     assert (code, [row.get("line") for row in rows]) == (2, [None, None, 4])

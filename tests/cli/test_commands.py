@@ -69,7 +69,7 @@ def test_flags_override_a_preset(cli, llama, tmp_path):
     assert json.loads(out)["neuron_config"] == config.model_dump(mode="json")
 
 
-def test_an_option_that_is_not_built_is_refused_in_a_preset_too(cli, llama, tmp_path):
+def test_a_key_is_refused_in_a_preset(cli, llama, tmp_path):
     (tmp_path / "preset.yaml").write_text("key_file: secret\n")
     code, _, err = cli("export", "-m", llama, "--config", tmp_path / "preset.yaml", tmp_path / "out")
     assert (code, "key_file" in err) == (2, True)

@@ -151,7 +151,6 @@ def test_it_reads_no_weights_even_to_learn_a_dtype(cli, tmp_path):
     [
         (("--instance_type", "trn2.48xlarg"), 2, "Did you mean 'trn2.48xlarge'"),
         (("--instance_type", "trn2.3xlarge", "--target", "inf2"), 2, "disagree"),
-        (("--embedding_on_disk",), 2, "can't count the memory of embedding_on_disk"),
         (("--tp_degree", 4, "--nnodes", 3), 2, "nnodes=3 doesn't divide the 4 ranks"),
         (("--prompt_tokens", 5000), 2, "beyond the 4095"),
         (("--target", "trn1", "--tp_degree", 4), 0, "not among those that AWS runs on trn1"),

@@ -51,16 +51,14 @@ def test_optimum_neurons_keywords_are_understood(llama):
     "setting",
     [
         {"neuron_route": "xla"},
-        {"embedding_on_disk": True},
         {"logical_nc_config": 2},
         {"cc_pipeline_tiling_factor": 4},
         {"optlevel": 3},
         {"compiler_workdir": "logs"},
-        {"key_file": "key"},
     ],
     ids=lambda setting: next(iter(setting)),
 )
-def test_a_setting_that_is_not_built_or_is_for_another_target_is_refused_by_name(setting, llama):
+def test_a_setting_that_is_for_another_target_is_refused_by_name(setting, llama):
     with pytest.raises(errors.UnsupportedSettingError, match=next(iter(setting))):
         load(llama, **setting)
 

@@ -131,7 +131,7 @@ def test_programs_compiled_with_no_device_travel_in_the_artifact(machine, cli, l
             use()
 
     machine.install("xla", neuronx_cc=None).plug_in("trn1").empty_caches()
-    with pytest.raises(errors.DeviceError, match="trust_remote_code lets its own programs run"):
+    with pytest.raises(errors.DeviceError, match="those of the artifact run only with trust_remote_code"):
         load(tmp_path / "out")
     assert load(tmp_path / "out", trust_remote_code=True).backend == "neuron"
     assert machine.take("compile") == []

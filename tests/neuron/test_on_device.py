@@ -77,7 +77,7 @@ def test_two_ranks_generate_what_transformers_does(chip, llama):
 
 def test_an_export_holds_its_programs_and_loads_on_the_device(chip, exported, loaded):
     manifest = json.loads((exported / "manifest.json").read_text())
-    assert manifest["toolchains"]["neuron"]["target"] == chip
+    assert manifest["toolchains"][f"neuron/{chip}"]["target"] == chip
     assert len([name for name in manifest["files"] if name.startswith("graphs/neuron/")]) == 1
     assert (loaded.backend, loaded.neuron_config.target) == ("neuron", chip)
 

@@ -6,10 +6,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_ext.backends.eager import EagerBackend
 from optimum_ext.export.plan import make_plan
 from optimum_ext.export.tensors import CheckedTensors
-from optimum_ext.export.writing import write_artifact
+from optimum_ext.export.writing import Contents, Output, write_artifact
 
 FORMATS = {
     "int8": {"quantization": "int8"},
@@ -23,7 +22,7 @@ MIXED = {"quantization": "int8", "expert_quantization": "int4"}
 def export(checkpoint, folder, **settings):
     """With no graphs, and for any back end."""
     plan = make_plan(checkpoint, {"target": "cpu", **settings})
-    write_artifact(plan, EagerBackend("cpu"), CheckedTensors(plan).read, plan.source.small_files, None, folder, False)
+    write_artifact(plan, Contents(CheckedTensors(plan).read, plan.source.small_files), Output(folder))
     return folder
 
 

@@ -19,6 +19,11 @@ def schema(own):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": own}}}
 
 
+def chain(length, link=lambda own: {"type": "array", "items": own}):
+    links = {str(index): link({"$ref": f"#/$defs/{index + 1}"}) for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
 EITHER = [
     ({"model": "other"}, "model"),
     ({"temperature": -1}, "temperature"),
@@ -36,6 +41,7 @@ EITHER = [
     ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     (schema({"description": "x" * 300_000}), "response_format.json_schema.schema"),
     (schema({"type": "nonsense"}) | {"stream": True}, "response_format"),
+    (schema(chain(2000)), "response_format.json_schema.schema"),
     (schema({"$ref": "other.json"}), "response_format"),
     (schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "response_format"),
 ]
@@ -47,6 +53,7 @@ COMPLETIONS = [
     ({"prompt": "x" * 600}, "prompt"),
     ({"prompt": "x" * 10_000_000}, "prompt"),
     ({"prompt": ["a"] * 9, "n": 128}, "n"),
+    ({"prompt": ["x" * 500] * 8, "n": 128, "echo": True, "logprobs": 20}, "echo"),
     ({"suffix": "a"}, "suffix"),
     ({"best_of": 2}, "best_of"),
     ({"logprobs": 21}, "logprobs"),
@@ -68,6 +75,8 @@ CHATS = [
     ({"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
 ]
+SOUND = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "n": 2, "max_tokens": 4}
+SOUND |= dict.fromkeys(("model", "best_of", "stream_options", "logit_bias", "min_tokens", "chat_template_kwargs"))
 CASES = [
     *(("/v1/completions", {"prompt": SECRET} | body, field) for body, field in EITHER + COMPLETIONS),
     *(
@@ -105,6 +114,17 @@ def test_a_body_saved_by_any_editor_reads_the_same(encoding, server):
     assert saved.json()["choices"] == server.send("/v1/completions", body).json()["choices"]
 
 
+@pytest.mark.parametrize(
+    "own",
+    [chain(660, dict), chain(495), *(chain(395, lambda own, key=key: {key: [own, own]}) for key in ("anyOf", "allOf"))],
+    ids=["$ref", "items", "anyOf", "allOf"],
+)
+def test_the_deepest_schema_that_is_admitted_leaves_the_server_standing(own, server):
+    response = server.send("/v1/completions", {"prompt": "a"} | schema(own))
+    assert response.status_code == 200 or response.json()["error"]["code"] == "invalid_schema"
+    assert server.send("/v1/completions", {"prompt": "a"}).status_code == 200
+
+
 def test_a_huge_body_is_refused_before_it_is_read(server):
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), 30) as connection:
         headers = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
@@ -137,9 +157,9 @@ def test_schemathesis_finds_no_server_error(examples, server):
 
         @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
         @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes]), st.booleans())
-        def call(case, is_named_right):
-            if is_named_right and isinstance(case.body, dict):  # or few would get as far as the engine
-                case.body.pop("model", None)
+        def call(case, is_helped):
+            if is_helped and isinstance(case.body, dict):  # or few would get as far as the engine
+                case.body = {name: SOUND.get(name, own) for name, own in case.body.items()}
             response = case.call(headers=headers)
             statuses.add((case.path, response.status_code))
             assert response.status_code < 500, response.text

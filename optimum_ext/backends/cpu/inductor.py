@@ -1,6 +1,8 @@
 """Compiling a graph with torch.export and AOTInductor. Importing this takes seconds, so only a cache miss does."""
 
 import os
+import platform
+import re
 import shlex
 import shutil
 import tempfile
@@ -13,6 +15,7 @@ from unittest import mock
 
 import torch
 import torch._inductor
+from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.utils import fresh_cache
 from torch.utils import cpp_extension
 
@@ -20,20 +23,21 @@ from ...ops.graph import Graph
 from ...ops.library import PORTABLE
 from ..tracing import ONE_AT_A_TIME, export_graph
 from .kernels import c_declaration
-from .toolchain import Compiler
+from .toolchain import Compiler, instruction_flags, lanes_of
 
 _EXAMPLE_SIZE = 512  # inductor decides from the example's sizes which loops are worth threading
+_MACHINE_FLAGS = re.compile(r"\s-m(arch=|cpu=|avx|amx|fma|f16c)\S*")
 
 
-def compile_graph(graph: Graph, compiler: Compiler, library: Path, folder: Path) -> Path:
+def compile_graph(graph: Graph, compiler: Compiler, instruction_set: str, library: Path, folder: Path) -> Path:
     """Leave in the folder a shared library that takes any value of each named size."""
     # inductor doesn't quote the paths in its commands, so all of them must lead through a folder with a plain name.
     parent = None if shlex.quote(tempfile.gettempdir()) == tempfile.gettempdir() else "/tmp"
     with tempfile.TemporaryDirectory(prefix="optimum-ext-", dir=parent) as scratch:
-        return Path(shutil.copy(_compile(graph, compiler, library, Path(scratch)), folder))
+        return Path(shutil.copy(_compile(graph, compiler, instruction_set, library, Path(scratch)), folder))
 
 
-def _compile(graph: Graph, compiler: Compiler, library: Path, folder: Path) -> Path:
+def _compile(graph: Graph, compiler: Compiler, instruction_set: str, library: Path, folder: Path) -> Path:
     (folder / "libkernels.so").symlink_to(library)
     options: dict[str, Any] = {
         "aot_inductor.output_path": str(folder / "graph.so"),
@@ -44,9 +48,33 @@ def _compile(graph: Graph, compiler: Compiler, library: Path, folder: Path) -> P
         "cpp.dynamic_threads": True,
         "cpp.vec_isa_ok": True,  # skips trial builds that take longer than the graph's own
     }
-    with ONE_AT_A_TIME, _working_in(folder), torch.inference_mode(False), torch.no_grad():
+    with (
+        ONE_AT_A_TIME,
+        _working_in(folder),
+        _building_for(instruction_set),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         program, examples = export_graph(graph, torch.device("cpu"), _EXAMPLE_SIZE)
         return Path(str(torch._inductor.aot_compile(program.module(), examples, options=options)))
+
+
+@contextmanager
+def _building_for(instruction_set: str) -> Iterator[None]:
+    """Inductor builds for the CPU that it runs on, and has no option for another in every version that we support."""
+    by_lanes = {16: [cpu_vec_isa.VecAVX512()], 8: [cpu_vec_isa.VecAVX2()]}
+    vectors = by_lanes.get(lanes_of(instruction_set), [cpu_vec_isa.VecNEON()] * (platform.machine() == "aarch64"))
+    command_line = cpp_builder.CppBuilder.get_command_line
+
+    def with_our_flags(builder: Any) -> str:
+        return " ".join([_MACHINE_FLAGS.sub("", command_line(builder)), *instruction_flags(instruction_set)])
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", return_value=vectors))
+        stack.enter_context(mock.patch.object(cpp_builder.CppBuilder, "get_command_line", with_our_flags))
+        stack.enter_context(mock.patch.dict(os.environ))
+        os.environ.pop("ATEN_CPU_CAPABILITY", None)
+        yield
 
 
 @contextmanager

@@ -84,12 +84,6 @@ class Kernels:
         """What this thread's last failed call objected to, once."""
         return self._library.oe_take_error().decode()
 
-    def packed_shape(self, columns: int, depth: int, dtype: torch.dtype) -> tuple[int, ...]:
-        shape = (ctypes.c_int64 * 4)()
-        sizes = ctypes.c_int64(columns), ctypes.c_int64(depth)
-        self._library.oe_packed_shape(*sizes, ctypes.c_bool(dtype == torch.bfloat16), shape)
-        return tuple(shape)
-
     def pack(self, plain: Tensor, packed: Tensor) -> None:
         self._invoke("oe_pack", [("Tensor", plain), ("Tensor", packed)])
 

@@ -1,6 +1,5 @@
 """Laying a quantized matrix out as codes.h reads it, and back; and the size of any packed weight."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -87,14 +86,23 @@ class Packing:
         return (count + -count % unit) * self.scheme.bits // 8
 
 
-def packed_bytes(weight: Operand, instruction_set: str) -> int:
-    """With its padding. Unlike asking the kernels, this takes no build."""
+def as_held(weight: Operand, lanes: int) -> Operand | Quantized[Operand]:
+    """The one tensor that a weight is on the cpu back end, with its padding. The kernels check that they agree."""
     if not weight.packed:
-        return weight.nbytes
-    (*stack, columns, depth), lanes = weight.sizes, lanes_of(instruction_set)
+        return weight
+    *stack, columns, depth = weight.sizes
     if weight.scheme:
-        return math.prod((*stack, *Packing.of(weight, lanes).shape))
-    return math.prod((*stack, columns + -columns % lanes, depth + -depth % _DEPTH_MULTIPLE, weight.dtype.itemsize))
+        codes = Operand((*stack, *Packing.of(weight, lanes).shape), torch.uint8)
+        return Quantized(weight.scheme, depth, codes, dtype=weight.dtype)
+    pair = 2 if weight.dtype == torch.bfloat16 else 1
+    return Operand(
+        (*stack, -(-columns // lanes), (depth + -depth % _DEPTH_MULTIPLE) // pair, lanes, pair), weight.dtype
+    )
+
+
+def packed_bytes(weight: Operand, instruction_set: str) -> int:
+    held = as_held(weight, lanes_of(instruction_set))
+    return held.nbytes if isinstance(held, Operand) else held.codes.nbytes
 
 
 def _padded(tensor: Tensor, size: int) -> Tensor:

@@ -10,8 +10,6 @@ from functools import cache
 
 import torch
 
-from ..builds import short_digest
-
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
@@ -24,10 +22,6 @@ INSTRUCTION_SETS = {
     "avx2": _AVX2,
     "generic": (),
 }
-
-# Graphs are built for the machine's own CPU, so every feature that a compiler may use is part of their key.
-_CODE_FEATURES = ("sse", "ssse", "avx", "fma", "f16c", "bmi", "amx", "apx", "gfni", "vaes", "abm", "movbe", "popcnt")
-_CODE_FEATURES_ON_ARM = ("asimd", "sve", "sme", "bf16", "i8mm", "fphp", "atomics", "lrcpc", "ilrcpc", "sha3")
 
 
 @dataclass(frozen=True)
@@ -55,12 +49,12 @@ def _version(command: str) -> str:
 
 @cache
 def cpu_features() -> frozenset[str]:
+    """Of those that we use."""
     if sys.platform != "linux":
         return frozenset()
     with open("/proc/cpuinfo") as lines:
         listed = next((line.partition(":")[2] for line in lines if line.startswith(("flags", "Features"))), "")
-    beginnings = _CODE_FEATURES_ON_ARM if platform.machine() == "aarch64" else _CODE_FEATURES
-    return frozenset(name for name in listed.split() if name.startswith(beginnings))
+    return frozenset(listed.split()).intersection(set[str]().union(*INSTRUCTION_SETS.values()))
 
 
 def runnable_instruction_sets() -> list[str]:
@@ -88,6 +82,6 @@ def instruction_flags(name: str) -> list[str]:
 
 
 def describe_machine(instruction_set: str) -> dict[str, str]:
-    features = short_digest(sorted(cpu_features()))
+    """Code uses no feature beyond its instruction set's, so it suits any CPU that has those."""
     system = " ".join((sys.platform, *platform.libc_ver()))
-    return {"torch": torch.__version__, "CPU": f"{platform.machine()} {instruction_set} {features}", "system": system}
+    return {"torch": str(torch.__version__), "CPU": f"{platform.machine()} {instruction_set}", "system": system}

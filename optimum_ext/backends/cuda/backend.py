@@ -40,8 +40,10 @@ class CudaBackend(EagerBackend):
     name = "cuda"
     static_shapes = False
 
-    def __init__(self, device: str, dtype: torch.dtype) -> None:
+    def __init__(self, device: str, dtype: torch.dtype, is_strict: bool = False) -> None:
+        """If it is strict, a kernel that gives way is an error."""
         super().__init__(device)
+        self._is_strict = is_strict
         self._dtype, self._compiled = dtype, dict[str, Callable[..., Any]]()
 
     def compile(self, graphs: Sequence[Graph]) -> None:
@@ -62,6 +64,7 @@ class CudaBackend(EagerBackend):
             self._compiled[repr(graph)] = _COMPILED[key]
 
     def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
+        from .forms import CHECKED
         from .inductor import with_kernels
 
         compiled, leaves, plain = self._compiled[repr(graph)], tree_leaves(weights), with_kernels(graph, self._dtype)
@@ -72,6 +75,8 @@ class CudaBackend(EagerBackend):
             if max(len(own) for own in inputs if own.dim() <= 3) >= most_tokens:  # all but the pool
                 return plain(weights, *inputs)
             results = compiled(*leaves, *inputs)
+            for fault in filter(None, (own.fault for own in CHECKED.values() if self._is_strict)):
+                raise CompilationError(f"{fault} Without require_compiled its portable form would run.")
             return results[0] if len(results) == 1 else results
 
         return call

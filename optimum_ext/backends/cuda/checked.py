@@ -16,6 +16,7 @@ class Checked:
     def __init__(self, name: str, kernel: Kernel, portable: Callable[..., Any]) -> None:
         self.name, self.kernel, self._portable = name, kernel, portable
         self._verdicts: dict[Hashable, bool] = {}
+        self.fault: str | None = None  # the first
 
     def __call__(self, *arguments: Any) -> Any:
         tiles = self.kernel.choose(*arguments)
@@ -31,10 +32,8 @@ class Checked:
         if key not in self._verdicts:
             problem = self._problem(tiles, (first, *others))
             if problem and all(self._verdicts.values()):
-                warnings.warn(
-                    f"The CUDA kernel for {self.name} {problem}. Its portable form, which is slower, runs instead.",
-                    stacklevel=2,
-                )
+                self.fault = f"The CUDA kernel for {self.name} {problem}."
+                warnings.warn(f"{self.fault} Its portable form, which is slower, runs instead.", stacklevel=2)
             self._verdicts[key] = problem is None
         return self._verdicts[key]
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..._files import is_disk_full, write_synced, writing
-from ...artifact.cache import Shipped, cache_folder
+from ...artifact.cache import cache_folder
+from ...artifact.stores import Stores
 from ...errors import CompilationError, DeviceError, OptimumExtError
 from ..builds import Builds, short_digest, traced_digest
 from ..eager import EagerBackend
@@ -45,26 +46,28 @@ class NeuronBackend(EagerBackend):
         for steps in self._stages.values():
             steps.check()
 
-    def compile_programs(self, route: str, shipped: Shipped | None, workdir: Path | None) -> None:
-        sdk = Sdk.find()
-        versions = dict(sdk.versions)
+    def keys(self, route: str, stores: Stores) -> tuple[Builds, dict[int, str]]:
+        """With each pipeline stage's."""
+        versions = dict(Sdk.find().versions)
         compiler = versions.get("neuronx-cc")
         if route == "xla":  # the native route finds its programs by the compiler's version, so there it is in the key
             versions.pop("neuronx-cc", None)
         toolchain = {"target": self._flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
         toolchain["optimum-ext source"] = traced_digest(self.name)
-        builds, paths = Builds(self.name, toolchain, compiler, shipped), {}
+        keys = {stage: f"{route}-{short_digest(toolchain, self._flags, own)}" for stage, own in self._stages.items()}
+        return Builds(f"{self.name}/{self._flags.target}", toolchain, compiler, stores), keys
+
+    def compile_programs(self, route: str, stores: Stores, workdir: Path | None) -> None:
+        (builds, keys), paths = self.keys(route, stores), {}
         for stage, steps in self._stages.items():
-            key = f"{route}-{short_digest(toolchain, self._flags, steps)}"
-            what, kept = f"{len(steps.programs)} programs for {self._flags.target}", workdir
-            if not (steps.embedding and steps.head):
+            key, what, kept = keys[stage], f"{len(steps.programs)} programs for {self._flags.target}", workdir
+            if len(self._stages) > 1 or stage:
                 what, kept = f"pipeline stage {stage}'s {what}", workdir and workdir / f"stage{stage}"
             if (path := builds.obtain(key, what, partial(self._build, route, steps, what, kept))) is None:
-                trust = " If you trust the artifact, trust_remote_code lets its own programs run."
-                advice = sdk.advice() + (trust if shipped and shipped.wants_trust(key) else "")
-                raise DeviceError(f"Compiling {what} needs the Neuron compiler. {advice}")
+                why = f" They can't be had otherwise: {reason}." if (reason := builds.why_not_found(key)) else ""
+                raise DeviceError(f"Compiling {what} needs the Neuron compiler. {Sdk.find().advice()}{why}")
             paths[stage] = path
-        self.toolchain, self.compiled_files, self.built = builds.toolchain, builds.files, builds.built
+        self.builds, self.built = builds, builds.built
         self._compiled = route, paths
 
     def start(self, weights: Sequence[Tensor], seat: Seat) -> Session:
@@ -87,7 +90,8 @@ class NeuronBackend(EagerBackend):
             write_synced(self._record(weights_digest), b"")
 
     def _record(self, weights_digest: str) -> Path:
-        return cache_folder() / self.name / "passed" / short_digest(sorted(self.compiled_files), weights_digest)
+        assert self.builds is not None
+        return cache_folder() / self.name / "passed" / short_digest(sorted(self.builds.files), weights_digest)
 
     def _import(self, route: str) -> ModuleType:
         """With no device, importing neuronx-distributed fails unless it is told the platform."""

@@ -9,6 +9,7 @@ from ..._version import __version__
 from ...artifact.manifest import WEIGHTS_FOLDER, digest
 from ...artifact.names import MODEL_CONFIG_NAME
 from ...artifact.source import Source
+from ...configs.functions import name_of
 from ...configs.loading import LoadOptions
 from ...configs.nxd import NxDNeuronConfig
 from ...configs.validated import require
@@ -31,7 +32,14 @@ def describe(plan: Plan) -> dict[str, Any]:
         f"The architecture {model_type!r} is registered in the script or notebook itself, which the workers for "
         f"{plan.config.world_size} ranks don't run. Move it into a module, and import that.",
     )
-    options = source.options.model_dump(mode="json") | {"revision": source.location.commit, "tokenizer": None}
+    decrypt = source.options.decrypt if source.encryption == "custom" else None
+    require(
+        decrypt is None or name_of(decrypt) is not None,
+        f"The workers for {plan.config.world_size} ranks must import decrypt, so it can't be a lambda or be defined in "
+        "the script itself. Move it to the top level of a module.",
+    )
+    options = source.options.model_dump(mode="json", exclude={"decrypt", "encrypt", "tokenizer"})
+    options |= {"revision": source.location.commit, "decrypt": decrypt and name_of(decrypt)}
     skipped = plan.config.weights_to_skip_layout_optimization
     return {
         "model": source.location.id,

@@ -77,7 +77,7 @@ class Rank:
                 tensors = self._fetched.pop() if self._fetched else CheckedTensors(plan, only_own=True)
                 self.prepared.append((EagerBackend("cpu") if stands_in else compile_plan(plan), tensors))
         ((backend, tensors),) = self.prepared
-        if self._store is not None and plan.source.manifest is None:  # nothing else tells two fine-tunes apart
+        if self._store is not None and not plan.source.holds_weights:  # nothing else tells two fine-tunes apart
             for part in plan.decoder.stored():
                 digests[part.name] = digest_tensor(tensors.read(part))
                 self.pulse.tick()

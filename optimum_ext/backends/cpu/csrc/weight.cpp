@@ -3,12 +3,6 @@
 
 using namespace oe;
 
-OE_EXPORT void oe_packed_shape(int64_t columns, int64_t depth, bool bfloat16, int64_t shape[4]) {
-  const int64_t pair = bfloat16 ? BFloat16::kPair : 1;
-  shape[0] = ceil_div(columns, kLanes), shape[1] = round_up(depth, kDepthMultiple) / pair;
-  shape[2] = kLanes, shape[3] = pair;
-}
-
 OE_EXPORT AOTITorchError oe_pack(AtenTensorHandle plain_handle, AtenTensorHandle packed_handle) {
   return guarded("pack", [&] {
     const Tensor plain = Tensor(plain_handle, "weight").shaped({kAny, kAny}), packed(packed_handle, "packed");

@@ -1,0 +1,109 @@
+"""Pushing an artifact to the Hub, in one commit."""
+
+import posixpath
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+from .._files import read_text
+from .._progress import announce
+from ..configs.loading import LoadOptions
+from ..errors import ArtifactError, DestinationError
+from .card import write_card
+from .contents import describe_contents
+from .hub import check_repo_id, pushing, status_of, without_progress_bars
+from .manifest import MANIFEST_NAME, Manifest
+from .names import ADAPTER_CONFIG_NAME, MODEL_CONFIG_NAME, WEIGHT_FILES, is_small_file
+from .source import Source
+
+_CARD_NAME = "README.md"
+
+
+@dataclass
+class Repository:
+    """An artifact that is there is replaced, and stays in the history. Other files stay as they are."""
+
+    repo_id: str
+    private: bool | None = None
+    revision: str | None = None
+    subfolder: str | None = None
+    token: str | bool | None = None
+    endpoint: str | None = None
+
+    def prepare(self) -> None:
+        """Create it, which shows before a long export whether we may. Refuse one that holds another kind of model."""
+        self._api = api = HfApi(self.endpoint, self.token)
+        if self.subfolder and (posixpath.isabs(self.subfolder) or ".." in self.subfolder.split("/")):
+            raise DestinationError(f"subfolder={self.subfolder!r} lies outside the repository.")
+        with pushing(check_repo_id(self.repo_id)):
+            self.repo_id = api.create_repo(self.repo_id, private=self.private, exist_ok=True).repo_id
+            if self.revision:
+                api.create_branch(self.repo_id, branch=self.revision, exist_ok=True)
+            found = api.model_info(self.repo_id, revision=self.revision)
+        if self.private and found.private is False:
+            raise DestinationError(f"{self.repo_id} exists and is public, but private was asked for. Name another.")
+        self._commit, prefix = found.sha, self._path("")
+        names = (own.rfilename for own in found.siblings or ())
+        self._there = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+        foreign = {*WEIGHT_FILES, ADAPTER_CONFIG_NAME, *[MODEL_CONFIG_NAME] * (MANIFEST_NAME not in self._there)}
+        if clash := foreign & self._there:
+            raise DestinationError(
+                f"{self.repo_id} holds {min(clash)}, of a model that isn't one of our artifacts, so it is never "
+                "replaced. Name another repository, branch or subfolder."
+            )
+
+    def push(self, folder: Path, message: str | None = None) -> Any:
+        """Returns the client's CommitInfo. Of the folder only the artifact's own files go, and its README.md."""
+        source = Source(folder, LoadOptions())
+        contents, names = describe_contents(source), source.check_files()
+        self.prepare()
+        announce(f"Pushing {contents['bytes'] / 1e6:,.0f} MB to {self.repo_id}")
+        with pushing(self.repo_id), tempfile.TemporaryDirectory() as scratch:
+            earlier = self._earlier_files(scratch) | set(filter(is_small_file, self._there))
+            card = folder / _CARD_NAME if (folder / _CARD_NAME).is_file() else self._download(_CARD_NAME, scratch)
+            where = {name: value for name in ("revision", "subfolder") if (value := getattr(self, name))}
+            text = write_card(read_text(card, "The card") if card else None, contents, self.repo_id, where)
+            operations: list[Any] = [
+                *(CommitOperationAdd(self._path(name), folder / name) for name in names),
+                CommitOperationAdd(self._path(_CARD_NAME), text.encode(errors="replace")),
+                *(CommitOperationDelete(self._path(name)) for name in sorted(earlier - {*names, _CARD_NAME})),
+            ]
+            try:
+                return self._api.create_commit(
+                    self.repo_id,
+                    operations,
+                    commit_message=message or "Export with optimum-ext",
+                    revision=self.revision,
+                    parent_commit=self._commit,
+                )
+            except Exception as cause:
+                if status_of(cause) == 412:
+                    raise DestinationError(f"{self.repo_id} changed while this was pushed. Push again.") from cause
+                raise
+
+    def _earlier_files(self, scratch: str) -> set[str]:
+        try:
+            return (
+                Manifest.read(path).files.keys() & self._there
+                if (path := self._download(MANIFEST_NAME, scratch))
+                else set()
+            )
+        except ArtifactError as cause:
+            raise DestinationError(
+                f"{self.repo_id} has a {MANIFEST_NAME} that this version can't read, so it is never replaced."
+            ) from cause
+
+    def _download(self, name: str, scratch: str) -> Path | None:
+        if name not in self._there:
+            return None
+        with without_progress_bars():
+            return Path(
+                self._api.hf_hub_download(self.repo_id, self._path(name), revision=self._commit, cache_dir=scratch)
+            )
+
+    def _path(self, name: str) -> str:
+        folder = posixpath.normpath(self.subfolder or ".")
+        return name if folder == "." else f"{folder}/{name}"

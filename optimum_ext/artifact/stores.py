@@ -1,0 +1,70 @@
+"""The places that compiled files may come from, and the rule for which of them may run."""
+
+import tempfile
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from ..configs.loading import LoadOptions
+from .cache import CompileCache, first_intact, has_key
+from .location import Location
+from .manifest import GRAPHS_FOLDER, Manifest
+from .shared_cache import SharedCache, chosen_repo
+
+OWN, SHIPPED, SHARED = "this machine's cache", "the artifact", "the shared cache"
+
+
+class Stores:
+    """A compiled file is native code. Unless this machine built it, it runs only with trust_remote_code.
+
+    A flavour is what an artifact's files were built for, such as cpu/avx2 or neuron/trn2.
+    """
+
+    def __init__(self, options: LoadOptions | None = None, artifact: tuple[Location, Manifest] | None = None) -> None:
+        self._options, self._artifact = options or LoadOptions(), artifact
+        self.is_trusted = self._options.trust_remote_code
+        self.toolchains = artifact[1].toolchains if artifact else {}
+        repo_id = None if self._options.disable_neuron_cache else chosen_repo()
+        self.shared = SharedCache(repo_id, self._options) if repo_id else None
+
+    def cache(self, flavour: str) -> CompileCache:
+        root = Path(self._scratch.name) if self._options.disable_neuron_cache else None
+        return CompileCache(_backend(flavour), root)
+
+    def find(self, flavour: str, key: str, own_key: str) -> Path | None:
+        """A file that may run. In this machine's cache it must have `own_key`, which names the compiler too."""
+        if (path := self.cache(flavour).find(own_key)) or not self.is_trusted:
+            return path
+        path = first_intact(map(self._fetch, self.shipped(flavour, key)))
+        return path or (self.shared.fetch(_backend(flavour), key) if self.shared else None)
+
+    def holders(self, flavour: str, key: str, own_key: str) -> list[str]:
+        """Whether trusted or not, and with nothing fetched."""
+        holds = {OWN: self.cache(flavour).find(own_key), SHIPPED: self.shipped(flavour, key)}
+        shared = self.shared and self.shared.holds(_backend(flavour), key)
+        return [name for name, does in holds.items() if does] + [SHARED] * bool(shared)
+
+    def shipped(self, flavour: str, key: str | None = None) -> list[str]:
+        names = self._artifact[1].under(f"{GRAPHS_FOLDER}/{flavour}") if self._artifact else []
+        return [name for name in names if key is None or has_key(PurePosixPath(name).name, key)]
+
+    def vouched_for(self, flavour: str) -> dict[str, bytes] | None:
+        """All of the artifact's files of a flavour, if they may run: only those are passed on to another artifact."""
+        files = {}
+        for name in map(PurePosixPath, self.shipped(flavour)):
+            built_here = first_intact([self.cache(flavour).path_of(name.name)])
+            if not (path := built_here or (self.is_trusted and first_intact([self._fetch(str(name))]))):
+                return None
+            files[name.name] = path.read_bytes()
+        return files
+
+    def _fetch(self, name: str) -> Path | None:
+        assert self._artifact is not None
+        return self._artifact[0].fetch(name)
+
+    @cached_property
+    def _scratch(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(prefix="optimum-ext-")
+
+
+def _backend(flavour: str) -> str:
+    return flavour.partition("/")[0]

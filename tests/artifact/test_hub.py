@@ -1,0 +1,128 @@
+"""The real client, against the stand-in Hub."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from huggingface_hub import ModelCard
+
+from optimum_ext import NeuronModelForCausalLM, errors
+from optimum_ext.export.plan import make_plan
+from optimum_ext.export.tensors import CheckedTensors
+from tests.checkpoints import assert_each_row_as_if_alone, edit_tensors, prompt, reference_steps
+from tests.hub import TOKEN
+
+load = NeuronModelForCausalLM.from_pretrained
+EAGER = {"target": "cpu", "enforce_eager": True}
+
+GENERATE = """
+import sys, warnings, torch
+warnings.simplefilter("ignore")
+from optimum_ext import NeuronModelForCausalLM
+for trusts in (False, True):
+    model = NeuronModelForCausalLM.from_pretrained("ada/tiny", trust_remote_code=trusts)
+    mapped = sum("/hub/" in line and "r-xp" in line for line in open("/proc/self/maps"))
+    print(model.backend, mapped, model.generate(torch.tensor({ids}), max_new_tokens=4)[0, -4:].tolist())
+"""
+
+
+def test_a_pushed_artifact_runs_its_own_code_elsewhere_only_when_trusted(hub, llama, reference, cli, python, tmp_path):
+    source = hub.put("ada/source", llama)
+    code, out, error = cli("export", "-m", "ada/source", "--target=cpu", "--push_to_hub=tiny", "--json", tmp_path / "a")
+    assert code == 0, error
+    files, repo = dict(hub.files("ada/tiny")), hub.repos["ada/tiny"]
+    assert (len(repo.commits), json.loads(out)["commit"], len(hub.parts) > 1) == (2, repo.refs["main"], True)
+    card = ModelCard(files.pop("README.md").decode())
+    local = {path.relative_to(tmp_path / "a").as_posix(): path for path in (tmp_path / "a").rglob("*.*")}
+    assert files == {name: path.read_bytes() for name, path in local.items()} | {".gitattributes": b""}
+    assert card.data.base_model == "ada/source"
+    for fact in (source, "`target=cpu`", "matches transformers", "optimum-cli neuron serve -m ada/tiny"):
+        assert fact in card.text
+
+    bare = {"OPTIMUM_EXT_CACHE": str(tmp_path / "empty"), "CXX": "absent"}
+    done, expected = (
+        python("-c", GENERATE.format(ids=prompt(5).tolist()), **bare),
+        reference_steps(reference, prompt(5), 4),
+    )
+    assert done.stdout.splitlines() == [f"eager 0 {expected[0]}", f"cpu 4 {expected[0]}"], done.stderr
+
+
+def test_only_what_this_target_and_these_stages_need_is_fetched(hub, model, cli):
+    model.push_to_hub("ada/tiny")
+    code, out, _ = cli("inspect", "-m", "ada/tiny", "--json")
+    assert (code, json.loads(out)["has_weights"], json.loads(out)["validation"]["positions"] > 0) == (0, True, True)
+    CheckedTensors(replace(make_plan("ada/tiny", {"pp_degree": 2}), rank=1), only_own=True)
+    large = sorted(name.rpartition("/")[2] for name in hub.downloaded if "/weights/" in name or "/graphs/" in name)
+    assert large == ["block-1.0.safetensors", "head.0.safetensors"]
+    assert load("ada/tiny").backend == "cpu"
+    assert not [name for name in hub.downloaded if "/graphs/" in name]
+
+
+def test_a_private_branch_and_subfolder_load_with_a_token_and_then_offline(
+    hub, llama, reference, monkeypatch, tmp_path
+):
+    monkeypatch.delenv("HF_TOKEN")
+    model, where = load(llama, **EAGER), {"revision": "v/1", "subfolder": "a `b`"}
+    with pytest.raises(errors.DestinationError, match="Log in"):
+        model.push_to_hub("ada/tiny")
+    model.push_to_hub("ada/tiny", private=True, token=TOKEN, **where)
+    assert "--subfolder 'a `b`'" in hub.files("ada/tiny", "v/1")["a `b`/README.md"].decode()
+    assert list(hub.files("ada/tiny")) == [".gitattributes"]
+    where["cache_dir"] = tmp_path / "downloads"
+    for options, message in (({}, "pass a token"), ({"local_files_only": True}, "local_files_only")):
+        with pytest.raises(errors.CheckpointError, match=message):
+            load("ada/tiny", **where, **options)
+    load("ada/tiny", token=TOKEN, **where)
+    hub.repos.clear()
+    assert_each_row_as_if_alone(load("ada/tiny", local_files_only=True, **where), reference, [prompt(5)])
+
+
+def test_a_push_replaces_the_artifact_and_keeps_the_rest(hub, model, artifact, llama, tmp_path):
+    (artifact / "secret.key").write_text("mine")
+    (artifact / "README.md").write_text("---\nlicense: mit\n---\nMy words.\n")
+    first = model.push_to_hub(artifact, "ada/tiny", endpoint=hub.url)
+    hub.files("ada/tiny")["notes.txt"] = b"kept"
+    load(llama, batch_size=7, **EAGER).push_to_hub(save_directory=tmp_path / "new", repository_id="ada/tiny")
+    files = hub.files("ada/tiny")
+    card = files["README.md"].decode()
+    assert ("My words." in card, "batch_size=7" in card, "batch_size=4" in card) == (True, True, False)
+    assert ("notes.txt" in files, "secret.key" in files, any("graphs" in name for name in files)) == (
+        True,
+        False,
+        False,
+    )
+    assert [load("ada/tiny", revision=own).neuron_config.batch_size for own in (first.oid, None)] == [4, 7]
+
+
+def test_a_push_that_would_lose_or_expose_something_is_refused(hub, model, artifact, llama):
+    before = hub.put("ada/source", llama)
+    with pytest.raises(errors.DestinationError, match=r"holds config.json"):
+        model.push_to_hub("ada/source")
+    with pytest.raises(errors.DestinationError, match="is public"):
+        model.push_to_hub("ada/source", private=True, subfolder="export")
+    assert hub.repos["ada/source"].refs["main"] == before
+    hub.before_commit = lambda: hub.record(hub.repos["ada/tiny"], "main", {"theirs": b""})
+    with pytest.raises(errors.DestinationError, match="changed while"):
+        model.push_to_hub("ada/tiny")
+    assert list(hub.files("ada/tiny")) == ["theirs"]
+    (artifact / "weights/head.0.safetensors").write_bytes(b"")
+    with pytest.raises(errors.ArtifactError, match=r"head.0"):
+        model.push_to_hub(artifact, "ada/tiny")
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_without_weights_it_is_pinned_to_the_checkpoints_commit(quantization, hub, checkpoint, tmp_path):
+    commit, model = hub.put("ada/source", checkpoint), load("ada/source", quantization=quantization, **EAGER)
+    model.push_to_hub("ada/tiny", no_weights=True)
+    edit_tensors(checkpoint, lambda all_: all_["lm_head.weight"].neg_())
+    hub.put("ada/source", checkpoint)
+    shutil.rmtree(tmp_path / "hf-home")
+    assert not [name for name in hub.files("ada/tiny") if name.startswith("weights")]
+    pulled = load("ada/tiny")
+    assert (pulled(prompt(9)).logits.equal(model(prompt(9)).logits), pulled.verify(max_length=9).passed) == (True, True)
+    with pytest.raises(errors.IncompatibleConfigError, match="pins the weights to a commit"):
+        load(checkpoint, **EAGER).save_pretrained(tmp_path / "local", no_weights=True)
+    del hub.repos["ada/source"]
+    with pytest.raises(errors.CheckpointError, match=f"takes its weights from ada/source at {commit}"):
+        load("ada/tiny", cache_dir=tmp_path / "another")
