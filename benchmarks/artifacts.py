@@ -54,7 +54,7 @@ def export(folder: Path) -> float:
 
 def loading(folder: Path) -> Iterator[Line]:
     def load(name: str, **options: Any) -> None:
-        NeuronModelForCausalLM.from_pretrained(folder / name, **options).close()
+        NeuronModelForCausalLM.from_pretrained(folder / name, **options)
 
     def unchecked() -> None:
         """With neither the files' digests nor the tensors', which saved prefixes are held to."""

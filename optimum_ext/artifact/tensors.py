@@ -88,9 +88,6 @@ class TensorFiles:
             self._unpickled, self._bytes_read = {}, 0
         return tensor
 
-    def is_mapped(self, name: str) -> bool:
-        return self._paths[name].suffix not in _PICKLE_SUFFIXES
-
     def _headers(self, path: Path) -> dict[str, Header]:
         check_not_lfs_pointer(path, self.label, self.error)
         if path.suffix in _PICKLE_SUFFIXES:

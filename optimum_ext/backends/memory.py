@@ -1,6 +1,7 @@
 """Host memory for weights and KV, on huge pages where the system grants them: each token reads all of both."""
 
 import ctypes
+import gc
 import math
 import mmap
 import os
@@ -12,6 +13,7 @@ from torch import Tensor
 
 _CHUNK_BYTES = 1 << 30
 _ALIGNMENT = 64
+_LIBC = ctypes.CDLL(None)
 
 
 def host_memory() -> int:
@@ -46,9 +48,10 @@ def available_memory() -> int:
 
 
 def give_back_freed() -> None:
-    """What glibc and torch keep of freed memory for the next allocation."""
+    """What Python, glibc and torch keep of freed memory for the next allocation."""
+    gc.collect()
     with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+        _LIBC.malloc_trim(0)
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
@@ -63,6 +66,24 @@ def untouched(size: int) -> Tensor:
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether it lies in a file, as far as the system tells."""
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+            span, _, _, _, inode, *_ = line.split()
+            if tensor.data_ptr() in range(*(int(end, 16) for end in span.split("-"))):
+                return inode != "0"
+    return False
+
+
+def forget_pages(mapped: Tensor) -> None:
+    """Of a tensor that lies in a file and was never written. The system maps far more than is read."""
+    start = mapped.untyped_storage().data_ptr()
+    first, end = start + -start % mmap.PAGESIZE, start + mapped.untyped_storage().nbytes()
+    if (size := (end - first) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        _LIBC.madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class Arena:

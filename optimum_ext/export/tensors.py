@@ -1,8 +1,6 @@
 """A source's tensors, checked against what the architecture declares, and converted to its dtype or quantized."""
 
 import math
-import warnings
-from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import cast
 
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from ..artifact.kv_scales import read_kv_scales
 from ..artifact.published import PublishedTensors
-from ..artifact.tensors import FLOATS, QuantizedTensors, TensorFiles
+from ..artifact.tensors import FLOATS, QuantizedTensors
 from ..errors import IncompatibleConfigError
 from ..modeling.layout import Layout, Origin, best_layout
 from ..modeling.weights import Stored
@@ -66,19 +64,11 @@ class CheckedTensors:
             )
         return quantize(floats, part.scheme) if part.scheme else floats
 
-    def rows_of(self, part: Stored) -> Callable[[Tensor], Matrix]:
-        """As `read`, for some rows at a time, of a matrix that stays mapped from its file if it is stored plainly."""
-        origin, files, name = self.origins[part], self._files, self._names(self.origins[part])[0]
-        if not (self._plan.source.holds_weights or (isinstance(files, TensorFiles) and files.is_mapped(name))):
-            warnings.warn(
-                f"embedding_on_disk may save no memory with {files.label}, whose weights have to be converted. It does "
-                "once they are exported.",
-                stacklevel=2,
-            )
-        if part.scheme and self._schemes.get(name) == part.scheme:
-            return self.read(part).__getitem__
-        table, dtype = origin.cut(files.read(name)), self._plan.dtype_of(part)
-        return lambda rows: quantize(table[rows].to(dtype), part.scheme) if part.scheme else table[rows].to(dtype)
+    def as_stored(self, part: Stored) -> Matrix:
+        """As `read`, but neither converted nor quantized, and so a view of its file wherever that can be."""
+        name = self._names(origin := self.origins[part])[0]
+        is_quantized = part.scheme and self._schemes.get(name) == part.scheme
+        return self.read(part) if is_quantized else origin.cut(self._files.read(name))
 
     def _read_floats(self, origin: Origin, names: list[str], dtype: torch.dtype) -> Tensor:
         stored = origin.cut(self._files.read(names[0]))

@@ -67,6 +67,10 @@ class Companions:
         with suppress(OptimumExtError):
             return self.tokenizer
 
+    def release(self) -> None:
+        """The tokenizer's tens of megabytes. It is made again if it is asked for."""
+        vars(self).pop("tokenizer", None)
+
     def small_files(self) -> dict[str, bytes]:
         """For saving: as they were read, but for changes to the generation config."""
         values = set_values(self.generation_config)

@@ -405,12 +405,14 @@ class NeuronModelForCausalLM:
 
     def close(self) -> None:
         """Give the weights' and the KV's memory back, and end the other ranks."""
-        if self._loaded is not None:
-            self._loaded.close()  # first, so that a step in another thread ends
+        if self._loaded is None:
+            return
+        self._loaded.close()  # first, so that a step in another thread ends
         self._core.close()
         if isinstance(self._drafter, DraftModel):
             self._drafter.close()
         self._loaded = None
+        self._companions.release()
         give_back_freed()
 
     def __enter__(self) -> Self:
