@@ -7,7 +7,7 @@ CPP := $(shell find optimum_ext benchmarks tests -name '*.cpp' -o -name '*.h')
 # Most of the tests' time is the compiler's, on one core. Threads that spin would starve the other worker's.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: setup demo test test-full test-xla test-neuron test-cuda lint format benchmark benchmark-cuda
+.PHONY: setup demo test test-full test-xla test-neuron test-cuda lint format docs benchmark benchmark-cuda
 
 setup: $(READY)
 
@@ -65,6 +65,9 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CPP)
+
+docs: $(READY)
+	$(BIN)/python docs/generate.py
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks

@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         commit = repository and repository.push(done.folder)
     except DestinationError as cause:
-        raise DestinationError(f"{cause} The artifact is in {done.folder}, and can be given as -m.") from cause
+        raise DestinationError(f"{cause} The artifact is in {done.folder}, and `push` tries again.") from cause
     folder, manifest, backend = done.folder, done.manifest, done.backend
     size, seconds = sum(entry.size for entry in manifest.files.values()), time.perf_counter() - started
     settings, weight_bytes = plan.config.model_dump(mode="json"), 0 if arguments.no_weights else plan.weight_bytes

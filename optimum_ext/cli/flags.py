@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..configs.files import read_config_file
-from ..configs.loading import ALIASES, LoadOptions
+from ..configs.files import read_config_file, refuse_unknown
+from ..configs.loading import ALIASES, KEYWORDS, LoadOptions
 from ..configs.neuron_config import NeuronConfig
 from ..configs.nxd import NxDNeuronConfig
 from ..configs.target import target_name
@@ -90,6 +90,7 @@ def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         if not arguments.config.expanduser().exists():
             raise ConfigError(f"The preset {arguments.config} doesn't exist.")
         preset = NeuronConfig._read(read_config_file(arguments.config))[1]
+        refuse_unknown(preset, KEYWORDS, arguments.config)
     flags = given(arguments, NxDNeuronConfig)
     if instance := vars(arguments).get("instance_type"):
         if target_name(flags.get("target", instance)) != target_name(instance):

@@ -11,7 +11,7 @@ from .._files import is_disk_full
 from .._progress import logger
 from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
-from . import benchmark, cache, calibrate, chat, doctor, export, generate, inspect, plan, serve, verify
+from . import benchmark, cache, calibrate, chat, doctor, export, generate, inspect, plan, push, serve, verify
 from .flags import add_common_flags
 from .reporting import SIGNALLED, reporting
 
@@ -25,6 +25,7 @@ COMMANDS = {
     "benchmark": benchmark,
     "plan": plan,
     "inspect": inspect,
+    "push": push,
     "doctor": doctor,
     "cache": cache,
 }

@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+from collections.abc import Collection, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ import yaml
 
 from .._files import decode
 from ..errors import ConfigError
+from .validated import suggest
 
 CONFIG_NAME = "neuron_config.json"
 _OLDEST_NAME = "config.json"  # optimum-neuron 0.1 kept its settings there, under "neuron"
@@ -41,21 +45,36 @@ def parse_settings(data: bytes, path: Path) -> dict[str, Any]:
     try:
         text = decode(data)
         if path.suffix.lower() == ".json" or (not path.suffix and text.lstrip().startswith("{")):
-            settings = json.loads(text, object_pairs_hook=_unique)
+            settings = json.loads(text, object_pairs_hook=partial(_unique, text))
         else:
             settings = _plain(node) if (node := yaml.compose(text, yaml.SafeLoader)) else {}
     except (ValueError, yaml.YAMLError, RecursionError) as cause:
         raise ConfigError(f"Can't read the config {path}: {' '.join(str(cause).split())}.") from cause
     if not isinstance(settings, dict):
         raise ConfigError(f"The config {path} must map names to values, as in `batch_size: 4`.")
+    settings.pop("$schema", None)  # for an editor
     return settings
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def refuse_unknown(names: Iterable[str], known: Collection[str], name_or_path: str | os.PathLike[str]) -> None:
+    """If they come from a file that is named, which gives the line."""
+    path = Path(name_or_path).expanduser()
+    for name in (name for name in names if name not in known and path.is_file()):
+        where = "".join(f", on line {line}" for line in _lines_of(name, decode(path.read_bytes()))[:1])
+        raise ConfigError(f"{path} has the unknown setting {name!r}{where}.{suggest(name, known)}")
+
+
+def _lines_of(key: str, text: str) -> list[int]:
+    found = re.finditer(rf"""(?:^|[{{,])[ \t]*["']?{re.escape(key)}["']?\s*:""", text, re.MULTILINE)
+    return [text.count("\n", 0, own.start()) + 1 for own in found]
+
+
+def _unique(text: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
         if name in found:
-            raise ValueError(f"{name!r} is given twice")
+            where = "".join(f", again on line {line}" for line in _lines_of(name, text)[1:2])
+            raise ValueError(f"{name!r} is given twice{where}")
         found[name] = value
     return found
 

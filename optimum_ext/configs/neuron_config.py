@@ -13,7 +13,7 @@ from ..errors import ConfigError
 from .architecture import ExpertsSection, ModelSection
 from .automatic import AUTOMATIC, give_way
 from .batching import SamplingSection
-from .files import CONFIG_NAME, read_config_file
+from .files import CONFIG_NAME, read_config_file, refuse_unknown
 from .optimum_neuron import is_from_optimum_neuron, read_optimum_neuron
 from .parallel import ParallelSection
 from .precision import PrecisionSection
@@ -137,7 +137,9 @@ class NeuronConfig(
     ) -> "NeuronConfig":
         """Read a folder, a JSON or YAML file, or a Hub repository."""
         hub = {"revision": revision, "token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
-        return cls.from_dict(read_config_file(name_or_path, subfolder, **hub))
+        config_class, given, chosen = cls._read(read_config_file(name_or_path, subfolder, **hub))
+        refuse_unknown(given, config_class.model_fields, name_or_path)
+        return config_class._assemble(given, chosen)
 
     @classmethod
     def _read(cls, data: Mapping[str, Any]) -> tuple[type["NeuronConfig"], dict[str, Any], dict[str, Any]]:

@@ -1,0 +1,14 @@
+#!/bin/sh
+# Takes a preset through plan, export, verify and, if REPO is set, publishing.
+#
+#     export/one_host.sh configs/laptop.yaml HuggingFaceTB/SmolLM2-360M-Instruct smol/ [settings that override it]
+set -eu
+preset=$1 model=$2 output=$3
+shift 3
+
+optimum-cli neuron plan -m "$model" --config "$preset" "$@"
+optimum-cli export neuron -m "$model" --config "$preset" "$@" "$output"
+optimum-cli neuron verify -m "$output"
+if [ -n "${REPO:-}" ]; then
+    optimum-cli neuron push -m "$output" --private "$REPO"
+fi

@@ -1,0 +1,24 @@
+#!/bin/sh
+# As one_host.sh, with ranks that torchrun starts. Run it on every host, each with its NODE_RANK.
+#
+#     NODES=2 RANKS_A_NODE=4 NODE_RANK=0 MASTER_ADDR=host-0 \
+#         export/torchrun.sh configs/phi-3.5-moe.yaml microsoft/Phi-3.5-MoE-instruct /shared/phi
+#
+# Host 0 writes the artifact, to a folder that all the hosts can read.
+set -eu
+preset=$1 model=$2 output=$3
+shift 3
+node=${NODE_RANK:-0}
+
+on_every_rank() {
+    torchrun --nnodes "${NODES:-1}" --node_rank "$node" --nproc_per_node "$RANKS_A_NODE" \
+        --master_addr "${MASTER_ADDR:-127.0.0.1}" --master_port "${MASTER_PORT:-29500}" -m optimum_ext "$@"
+}
+
+optimum-cli neuron plan --model "$model" --config "$preset" --nnodes "${NODES:-1}" "$@"
+on_every_rank export --model "$model" --config "$preset" "$@" "$output"
+# The other hosts' ranks end while host 0 is still writing. They wait for it here.
+on_every_rank verify --model "$output"
+if [ -n "${REPO:-}" ] && [ "$node" = 0 ]; then
+    optimum-cli neuron push --model "$output" --private "$REPO"
+fi
