@@ -7,7 +7,7 @@ CPP := $(shell find optimum_ext benchmarks tests -name '*.cpp' -o -name '*.h')
 # Most of the tests' time is the compiler's, on one core. Threads that spin would starve the other worker's.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: setup demo test test-full test-xla test-neuron test-cuda lint format docs benchmark benchmark-cuda
+.PHONY: setup demo test test-full test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
 
 setup: $(READY)
 
@@ -68,6 +68,10 @@ format: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py
+
+notebooks: $(READY)
+	$(BIN)/pip install --quiet ipykernel nbclient
+	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute notebooks/*.ipynb
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
