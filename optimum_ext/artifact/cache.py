@@ -4,6 +4,7 @@ All that is in it was built here, which is why it may run unasked.
 """
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from .manifest import digest_file
 
 BACKENDS = ("cpu", "neuron")
 SIZE_VARIABLE, _USUAL_SIZE = "OPTIMUM_EXT_CACHE_SIZE", "20GB"
+_NAME = re.compile(r"\w[\w-]*-[0-9a-f]{32}\.\w+")
 _BUILDING = ".building-"
 _IN_USE_SECONDS = 3600  # a model that is loading has found its files, and opens them later
 
@@ -69,7 +71,8 @@ def first_intact(paths: Iterable[Path | None]) -> Path | None:
 def entries(root: Path) -> list[Entry]:
     """The least recently used first."""
     found = []
-    for path in (path for backend in BACKENDS for path in (root / backend).glob("[!.]*-*.*")):
+    paths = (path for backend in BACKENDS for path in (root / backend).glob("*"))
+    for path in (path for path in paths if _NAME.fullmatch(path.name) and path.is_file()):
         with suppress(OSError):  # another process has just removed it
             found.append(Entry(path, (status := path.stat()).st_size, status.st_mtime))
     return sorted(found, key=lambda entry: entry.used)

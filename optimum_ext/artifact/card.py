@@ -21,6 +21,8 @@ def write_card(existing: str | None, contents: dict[str, Any], repo_id: str, whe
     before, begun, rest = existing.partition(_BEGIN)
     if begun and _END in rest:
         return before + section + rest.rpartition(_END)[2]
+    if not existing.lstrip().startswith("---"):
+        existing = f"---\n{_metadata(contents)}---\n\n{existing}"
     return f"{existing.rstrip()}\n\n{section}\n"
 
 

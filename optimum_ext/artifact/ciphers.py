@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -99,7 +100,8 @@ def _read_key(name: str) -> bytes:
             data = file.read(_LONGEST_KEY_FILE)
     except (OSError, ValueError) as cause:
         raise InputError(f"key_file={name!r} can't be read: {getattr(cause, 'strerror', cause)}.") from cause
-    if len(data) >= _KEY_BYTES and data[_KEY_BYTES:] in (b"", b"\n", b"\r\n"):
+    is_short_line = re.fullmatch(rb"[ -~]{0,31}\r?\n", data)  # whose end would pass for part of the key
+    if len(data) >= _KEY_BYTES and data[_KEY_BYTES:] in (b"", b"\n", b"\r\n") and not is_short_line:
         return data[:_KEY_BYTES]
     readers: tuple[Callable[[str], bytes], ...] = (bytes.fromhex, base64.urlsafe_b64decode)
     for read in readers:

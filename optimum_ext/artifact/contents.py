@@ -20,6 +20,7 @@ def describe_contents(source: Source) -> dict[str, Any]:
     formats = Counter[str]()
     for entry in manifest.quantized:
         formats[entry.kind] += len(entry.tensors)
+    validation = None if MODEL_CONFIG_NAME in source.edited else manifest.validation  # which was of another model
     settings, pinned = config.model_dump(mode="json"), manifest.checkpoint
     return {
         "format_version": manifest.format_version,
@@ -36,7 +37,8 @@ def describe_contents(source: Source) -> dict[str, Any]:
             flavour: {"bytes": size(f"{GRAPHS_FOLDER}/{flavour}"), **toolchain}
             for flavour, toolchain in manifest.toolchains.items()
         },
-        "validation": manifest.validation and manifest.validation.model_dump(),
+        "validation": validation and validation.model_dump(),
+        "edited": source.edited,
         "files": len(manifest.files),
         "bytes": sum(entry.size for entry in manifest.files.values()),
         "set_by_user": sorted(config.model_fields_set),
@@ -54,7 +56,7 @@ def main_settings(contents: dict[str, Any]) -> dict[str, Any]:
 
 def validation_in_words(validation: dict[str, Any] | None) -> str:
     if validation is None:
-        return "not checked at export"
+        return "none for the model as it is now"
     return (
         f"matches {'transformers' if validation['against_checkpoint'] else 'the logits kept from an earlier export'} "
         f"over {validation['positions']:,} positions: worst logit error {validation['worst_error']:.2g}, mean KL "

@@ -17,8 +17,8 @@ _AGAIN = "Copy or export the artifact again."
 _OF_TRANSFORMERS = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
 
-def check_edits(manifest: Manifest, files: Mapping[str, bytes], need: Callable[[str], Path], label: str) -> None:
-    """`files` are the small ones that are there, as UTF-8."""
+def check_edits(manifest: Manifest, files: Mapping[str, bytes], need: Callable[[str], Path], label: str) -> list[str]:
+    """Returns their names. `files` are the small ones that are there, as UTF-8."""
     listed = [name for name in manifest.files if name == CONFIG_NAME or is_small_file(name)]
     edits = {name: "changed" for name in listed if not manifest.matches(name, need(name))}
     edits |= {name: "added" for name in files if name not in listed}
@@ -26,6 +26,7 @@ def check_edits(manifest: Manifest, files: Mapping[str, bytes], need: Callable[[
         _validate(name, files[name], manifest.files[name].size if name in listed else None, f"{name} of {label}")
     for name, what in edits.items():
         warnings.warn(f"{name} of {label} was {what} after export. Using it as it is.", stacklevel=2)
+    return list(edits)
 
 
 def _validate(name: str, data: bytes, size: int | None, label: str) -> None:

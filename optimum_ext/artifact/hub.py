@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from huggingface_hub import HfApi
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import utils as hub_settings
 
@@ -52,3 +53,12 @@ def pushing(repo_id: str) -> Iterator[None]:
         raise
     except Exception as cause:  # the Hub's HTTP client, and so its errors, differ between versions
         raise DestinationError(f"Can't push to {repo_id}: {explain(cause)}.") from cause
+
+
+def create_if_absent(api: HfApi, repo_id: str, private: bool | None) -> str:
+    """Returns its whole name."""
+    with pushing(check_repo_id(repo_id)):
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if private and api.model_info(repo_id).private is False:
+            raise DestinationError(f"{repo_id} exists and is public, but a private one was asked for. Name another.")
+    return repo_id

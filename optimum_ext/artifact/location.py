@@ -1,5 +1,6 @@
 """A model's folder, on disk or on the Hub."""
 
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -89,7 +90,10 @@ class Location:
                 huggingface_hub.snapshot_download(
                     self.id,
                     revision=revision,
-                    allow_patterns=["config.json", *(os.path.join(options.subfolder or "", name) for name in patterns)],
+                    allow_patterns=[
+                        "config.json",
+                        *(os.path.join(glob.escape(options.subfolder or ""), name) for name in patterns),
+                    ],
                     token=options.token,
                     cache_dir=options.cache_dir,
                     local_files_only=options.local_files_only,

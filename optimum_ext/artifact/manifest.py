@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 import xxhash
-from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator, model_validator
 
 from .._files import dump_json, parse_json
 from .._version import __version__
@@ -18,6 +18,7 @@ FORMAT_NAME, FORMAT_VERSION = "optimum-ext", 1
 WEIGHTS_FOLDER, GRAPHS_FOLDER = "weights", "graphs"
 REFERENCE_NAME = "reference/logits.safetensors"
 KV_SCALES_NAME = "kv_scales.safetensors"
+_LONGEST_PATH = 255
 
 
 def digest(data: bytes | bytearray) -> str:
@@ -103,6 +104,8 @@ class Manifest(BaseModel):
         for name in files:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
                 raise ValueError(f"{name!r} lies outside the artifact")
+            if len(name.encode(errors="replace")) > _LONGEST_PATH:
+                raise ValueError(f"{name:.40}... is too long a path")
         return files
 
     @field_validator("toolchains")
@@ -112,6 +115,12 @@ class Manifest(BaseModel):
             if not re.fullmatch(r"\w+/\w+", flavour):
                 raise ValueError(f"{flavour!r} is not a folder of graphs")
         return toolchains
+
+    @model_validator(mode="after")
+    def _have_one_origin(self) -> "Manifest":
+        if self.encryption and self.checkpoint:
+            raise ValueError("it has encrypted weights, and also takes them from a checkpoint")
+        return self
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -128,7 +137,7 @@ class Manifest(BaseModel):
             return cls.model_validate(data)
         except ValidationError as cause:
             problem = cause.errors()[0]
-            where = ".".join(map(str, problem["loc"]))
+            where = ".".join(map(str, problem["loc"])) or "its top"
             raise ArtifactError(f"{path} is damaged at {where}: {problem['msg']}. Export to a new folder.") from None
 
     def to_bytes(self) -> bytes:

@@ -1,5 +1,6 @@
 """optimum-neuron's exports. Their compiled files are of no use here, so we take their settings and their checkpoint."""
 
+import warnings
 from typing import Any, NamedTuple
 
 from .._files import parse_json
@@ -20,12 +21,18 @@ class Former(NamedTuple):
     options: LoadOptions  # for that
 
 
-def read_former_export(export: Location, options: LoadOptions, moved_to: str | None) -> Former | None:
-    """None if it isn't one. `moved_to` is where the user says that its checkpoint is."""
+def read_former_export(
+    export: Location, options: LoadOptions, moved_to: str | None, revision: str | None
+) -> Former | None:
+    """None if it isn't one. `moved_to` and `revision` are what the user says of its checkpoint."""
     if (saved := _saved_settings(export)) is None:
         return None
     config = NeuronConfig.from_dict(saved)
-    name, revision = (moved_to, None) if moved_to else (config.checkpoint_id, config.checkpoint_revision)
+    name, recorded = moved_to or config.checkpoint_id, config.checkpoint_revision
+    if name == config.checkpoint_id:
+        revision = revision or recorded
+    elif recorded and not revision:
+        warnings.warn(f"{export.label} was made from the commit {recorded}. Check that {name} is that.", stacklevel=2)
     config = config.replace(checkpoint_id=None, checkpoint_revision=None)
     if not moved_to and (export.has_any(WEIGHT_FILES) or (options.weight_file and not name)):
         return Former(config, export, options)

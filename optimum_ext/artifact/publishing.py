@@ -10,13 +10,13 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from .._files import read_text
 from .._progress import announce
-from ..configs.loading import LoadOptions
+from ..configs.loading import LoadOptions, read_token
 from ..errors import ArtifactError, DestinationError
 from .card import write_card
 from .contents import describe_contents
-from .hub import check_repo_id, pushing, status_of, without_progress_bars
+from .hub import create_if_absent, pushing, status_of, without_progress_bars
 from .manifest import MANIFEST_NAME, Manifest
-from .names import ADAPTER_CONFIG_NAME, MODEL_CONFIG_NAME, WEIGHT_FILES, is_small_file
+from .names import ADAPTER_CONFIG_NAME, WEIGHT_FILES, is_small_file
 from .source import Source
 
 _CARD_NAME = "README.md"
@@ -35,20 +35,22 @@ class Repository:
 
     def prepare(self) -> None:
         """Create it, which shows before a long export whether we may. Refuse one that holds another kind of model."""
-        self._api = api = HfApi(self.endpoint, self.token)
+        self._api = api = HfApi(self.endpoint, read_token(self.token))
         if self.subfolder and (posixpath.isabs(self.subfolder) or ".." in self.subfolder.split("/")):
             raise DestinationError(f"subfolder={self.subfolder!r} lies outside the repository.")
-        with pushing(check_repo_id(self.repo_id)):
-            self.repo_id = api.create_repo(self.repo_id, private=self.private, exist_ok=True).repo_id
+        self.repo_id = create_if_absent(api, self.repo_id, self.private)
+        with pushing(self.repo_id):
             if self.revision:
                 api.create_branch(self.repo_id, branch=self.revision, exist_ok=True)
             found = api.model_info(self.repo_id, revision=self.revision)
-        if self.private and found.private is False:
-            raise DestinationError(f"{self.repo_id} exists and is public, but private was asked for. Name another.")
         self._commit, prefix = found.sha, self._path("")
         names = (own.rfilename for own in found.siblings or ())
         self._there = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
-        foreign = {*WEIGHT_FILES, ADAPTER_CONFIG_NAME, *[MODEL_CONFIG_NAME] * (MANIFEST_NAME not in self._there)}
+        foreign = {
+            *WEIGHT_FILES,
+            ADAPTER_CONFIG_NAME,
+            *filter(is_small_file, () if MANIFEST_NAME in self._there else self._there),
+        }
         if clash := foreign & self._there:
             raise DestinationError(
                 f"{self.repo_id} holds {min(clash)}, of a model that isn't one of our artifacts, so it is never "
@@ -56,14 +58,14 @@ class Repository:
             )
 
     def push(self, folder: Path, message: str | None = None) -> Any:
-        """Returns the client's CommitInfo. Of the folder only the artifact's own files go, and its README.md."""
+        """Returns the client's CommitInfo. Only the artifact's own files go, and a README.md if the Hub has none."""
         source = Source(folder, LoadOptions())
         contents, names = describe_contents(source), source.check_files()
         self.prepare()
         announce(f"Pushing {contents['bytes'] / 1e6:,.0f} MB to {self.repo_id}")
         with pushing(self.repo_id), tempfile.TemporaryDirectory() as scratch:
-            earlier = self._earlier_files(scratch) | set(filter(is_small_file, self._there))
-            card = folder / _CARD_NAME if (folder / _CARD_NAME).is_file() else self._download(_CARD_NAME, scratch)
+            earlier = self._earlier_files(scratch) | set(filter(is_small_file, self._there))  # which would be read
+            card = self._download(_CARD_NAME, scratch) or next(folder.glob(_CARD_NAME), None)
             where = {name: value for name in ("revision", "subfolder") if (value := getattr(self, name))}
             text = write_card(read_text(card, "The card") if card else None, contents, self.repo_id, where)
             operations: list[Any] = [

@@ -10,9 +10,9 @@ from huggingface_hub import CommitOperationAdd, HfApi, constants, hf_hub_downloa
 from huggingface_hub.file_download import repo_folder_name
 
 from .._files import read_text, replace_file, writing
-from ..configs.loading import LoadOptions
+from ..configs.loading import LoadOptions, read_token
 from .cache import entries, first_intact, has_key, is_intact
-from .hub import check_repo_id, explain, pushing, without_progress_bars
+from .hub import check_repo_id, create_if_absent, explain, pushing, without_progress_bars
 
 REPO_VARIABLE = "CUSTOM_CACHE_REPO"
 _LISTING_SECONDS = 10
@@ -39,13 +39,12 @@ def choose_repo(repo_id: str | None) -> None:
 
 def create_repo(repo_id: str, private: bool, token: str | None) -> str:
     """Returns its whole name."""
-    with pushing(check_repo_id(repo_id)):
-        return HfApi(token=token).create_repo(repo_id, private=private, exist_ok=True).repo_id
+    return create_if_absent(HfApi(token=read_token(token)), repo_id, private)
 
 
 def synchronize(repo_id: str, root: Path, token: str | None) -> list[str]:
     """Upload, in one commit, what was built here and isn't there. Returns those files' names."""
-    api = HfApi(token=token)
+    api = HfApi(token=read_token(token))
     with pushing(check_repo_id(repo_id)):
         there = {own.rfilename for own in api.model_info(repo_id).siblings or ()}
         new = [entry for entry in entries(root) if entry.name not in there and is_intact(entry.path)]

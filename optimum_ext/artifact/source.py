@@ -59,11 +59,11 @@ class Source:
         name: str | os.PathLike[str],
         options: LoadOptions,
         base_revision: str | None = None,
-        checkpoint_id: str | None = None,
+        checkpoint: tuple[str | None, str | None] = (None, None),
     ) -> None:
-        """An export of optimum-neuron's is read as its checkpoint, which `checkpoint_id` names if it has moved."""
+        """An export of optimum-neuron's is read as its checkpoint, whose id and revision `checkpoint` may replace."""
         named = Location(name, options, FIRST_FILES)
-        former = read_former_export(named, options, checkpoint_id)
+        former = read_former_export(named, options, *checkpoint)
         self.location, self.options = (former.checkpoint, former.options) if former else (named, options)
         self.label, folder = named.label, self.location.folder
         self.error: type[ArtifactError | CheckpointError] = CheckpointError
@@ -81,8 +81,7 @@ class Source:
             if former:  # its user may have changed the tokenizer or the generation config
                 own = self._read_small_files(named.folder)
                 self._overlay({name: data for name, data in own.items() if name != MODEL_CONFIG_NAME})
-            if self.manifest:
-                check_edits(self.manifest, self.small_files, self._need, self.label)
+            self.edited = check_edits(self.manifest, self.small_files, self._need, self.label) if self.manifest else []
             is_listed = self.manifest is not None and REFERENCE_NAME in self.manifest.files
             self._kept = self._need_intact(REFERENCE_NAME).read_bytes() if is_listed else None
             self._apply_options()
@@ -244,7 +243,7 @@ class Source:
         options = self.options
         for name, is_unused, reason in (
             ("weight_file", self.manifest is not None, "is an artifact, which has its own weights"),
-            ("decrypt", self.encryption != "custom" and not options.encrypt, "isn't encrypted with a function"),
+            ("decrypt", self.encryption != "custom", "isn't encrypted with a function"),
             ("base_model", self._adapted is None, "is not being read as an adapter"),
         ):
             if is_unused and (value := getattr(options, name)) is not None:
@@ -307,4 +306,7 @@ class Source:
             settings = parse_settings(path.read_bytes(), path)
         except ConfigError as cause:
             raise ArtifactError(str(cause)) from cause
-        return NeuronConfig.from_dict(settings)
+        try:
+            return NeuronConfig.from_dict(settings)
+        except ConfigError as cause:
+            raise type(cause)(f"In {path}: {cause}") from cause

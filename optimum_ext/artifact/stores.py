@@ -1,10 +1,12 @@
 """The places that compiled files may come from, and the rule for which of them may run."""
 
 import tempfile
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ..configs.loading import LoadOptions
+from ..errors import CheckpointError
 from .cache import CompileCache, first_intact, has_key
 from .location import Location
 from .manifest import GRAPHS_FOLDER, Manifest
@@ -59,7 +61,9 @@ class Stores:
 
     def _fetch(self, name: str) -> Path | None:
         assert self._artifact is not None
-        return self._artifact[0].fetch(name)
+        with suppress(CheckpointError):  # it can't be downloaded, and graphs are only a cache
+            return self._artifact[0].fetch(name)
+        return None
 
     @cached_property
     def _scratch(self) -> "tempfile.TemporaryDirectory[str]":

@@ -40,6 +40,8 @@ def _in_words(contents: dict[str, Any], is_checked: bool) -> str:
         ("graphs", f"{name}: " + ", ".join(f"{key} {value}" for key, value in own.items() if key != "bytes"))
         for name, own in contents["graphs"].items()
     ]
+    edited = ", ".join(contents["edited"])
+    state = f"; edited: {edited}" + "; the rest intact" * is_checked if edited else ", all intact" * is_checked
     rows = [
         ("format", f"{contents['format_version']}, written by optimum-ext {contents['written_by']}"),
         ("model", contents["model_type"]),
@@ -49,7 +51,7 @@ def _in_words(contents: dict[str, Any], is_checked: bool) -> str:
         ("weights", weights if contents["has_weights"] else "none; they come from the source"),
         *(graphs or [("graphs", "none")]),
         ("validation", validation_in_words(validation) + (f", run on {validation['ran_on']}" if validation else "")),
-        ("files", f"{contents['files']}, {contents['bytes'] / 1e6:,.1f} MB" + ", all intact" * is_checked),
+        ("files", f"{contents['files']}, {contents['bytes'] / 1e6:,.1f} MB" + state),
     ]
     return "\n".join(f"{name:<11} {_printable(str(value))}" for name, value in rows)
 

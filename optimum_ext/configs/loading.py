@@ -1,9 +1,10 @@
 """The options of loading, which say where a model comes from and are no part of its NeuronConfig."""
 
+import posixpath
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ..errors import ConfigError
 from .functions import Function
@@ -17,13 +18,24 @@ from .validated import Count, Number, Validated
 
 ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
 
+Subfolder = Annotated[Folder, AfterValidator(lambda path: "" if (own := posixpath.normpath(path)) == "." else own)]
+
+
+def read_token(token: Any) -> Any:
+    """Without the line end that a file gives it. The HTTP client would refuse a bad one by quoting it."""
+    if isinstance(token, bool | None):
+        return token
+    if not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
+        raise ConfigError("token is not valid: it should be one line of ASCII text.")
+    return token.strip() or None
+
 
 class LoadOptions(Validated):
     revision: str | None = None
     """A branch, tag or commit on the Hub."""
     token: str | bool | None = None
     """A Hugging Face access token. By default the one that you logged in with."""
-    subfolder: str | None = None
+    subfolder: Subfolder | None = None
     """The model's folder within the repository or folder."""
     cache_dir: Folder | None = None
     """Where downloads from the Hub are kept."""
@@ -58,6 +70,9 @@ class LoadOptions(Validated):
     worker_timeout: Annotated[Number, Field(gt=0, le=1e6)] = 300.0
     """Seconds that a rank may go without progress before it counts as hung. Compiling and fetching don't count."""
 
+    def __init__(self, /, **values: Any) -> None:
+        super().__init__(**(values | {"token": read_token(values.get("token"))}))
+
     def elsewhere(self, revision: str | None = None, **options: Any) -> "LoadOptions":
         """For another folder or repository: how to reach the Hub, and nothing about this model."""
         shared = self.model_dump(
@@ -69,6 +84,11 @@ class LoadOptions(Validated):
 KEYWORDS = frozenset((*NxDNeuronConfig.model_fields, *LoadOptions.model_fields, *ALIASES))
 
 
+def _has_no_none(name: str) -> bool:
+    field = NxDNeuronConfig.model_fields.get(name)
+    return field is not None and field.default is not None and not NxDNeuronConfig._none_is_unset(name)
+
+
 def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, Any]]:
     """Part a call's keywords into the options of loading and the config's settings, under our names."""
     options: dict[str, Any] = {}
@@ -76,9 +96,9 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, 
     for keyword, value in keywords.items():
         name = ALIASES.get(keyword, keyword)
         if name in LoadOptions.model_fields:
-            if value is not None or name != "worker_timeout":
+            if value is not None:
                 options[name] = value
-        elif value is None and name != keyword:
+        elif value is None and (name != keyword or _has_no_none(name)):  # as a caller's optional argument comes
             continue
         elif settings.setdefault(name, value) != value:
             raise ConfigError(f"{name} is given twice, as {settings[name]!r} and as {keyword}={value!r}. Give it once.")

@@ -35,7 +35,7 @@ def read_optimum_neuron(data: Mapping[str, Any], cls: type[BaseModel]) -> dict[s
     """The values that its user must have set: those that differ from what we would derive."""
     values = {
         _RENAMED.get(name, name): value
-        for name, value in data.get("neuron", data).items()
+        for name, value in (data["neuron"] if isinstance(data.get("neuron"), dict) else data).items()
         if value is not None and name not in (*_PROVENANCE, "task", *_OF_THE_CHECKPOINT)
     }
     unhonoured = [name for name in _UNHONOURED if values.get(name)]

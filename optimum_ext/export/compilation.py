@@ -6,6 +6,7 @@ import warnings
 import torch
 
 from ..artifact.ciphers import opening_cipher, sealing_cipher
+from ..artifact.manifest import MANIFEST_NAME
 from ..backends.backend import Backend
 from ..backends.cpu.backend import CpuBackend
 from ..backends.cpu.files import NoCompilerError, choose_files
@@ -58,7 +59,7 @@ def _check_encryption(plan: Plan, must_run: bool) -> None:
     if source.encryption:
         opening_cipher(source.encryption, options, source.label)
     elif must_run and options.key_file is not None:
-        if source.manifest:  # whoever put a plain artifact in an encrypted one's place could choose the weights
+        if (source.location.folder / MANIFEST_NAME).exists():  # or plain weights could be slipped in
             raise ArtifactError(
                 f"key_file is given, but {source.label} isn't encrypted. Leave it out, or export with it."
             )

@@ -199,11 +199,12 @@ def make_plan(
     A plan whose weights are never to be read fetches none to learn their dtype, and keeps a target that isn't here.
     """
     options, settings = split_keywords(keywords)
-    revision = settings.get("checkpoint_revision")
+    name, revision = settings.get("checkpoint_id"), settings.get("checkpoint_revision")
     if isinstance(base, NeuronConfig) and (base.checkpoint_id in (None, model)):
         revision = revision or base.checkpoint_revision
-    options = options.model_copy(update={"revision": options.revision or revision})
-    source = Source(model, options, checkpoint_id=settings.get("checkpoint_id"))
+    if name in (None, model):  # or the revision is another repository's
+        options = options.model_copy(update={"revision": options.revision or revision})
+    source = Source(model, options, checkpoint=(name, revision))
     values = source.json(MODEL_CONFIG_NAME)
     try:
         decoder = build_decoder(hyperparameters := Hyperparameters(values))

@@ -47,7 +47,8 @@ def settle_config(
     if given.get("target") not in (None, *usable) and not named.get("target") and reads_weights:
         made_for = given.pop("target")
         absence = f"{source.label} was made for {made_for}, which can't be used here."
-        if not any(chosen["target"] in flavour.split("/") for flavour in source.stores.toolchains):
+        carried = {part for flavour in source.stores.toolchains for part in flavour.split("/")}
+        if not {made_for, chosen["target"]} <= carried:  # otherwise it was made for both
             notes.append(_falling_back(source, absence, chosen["target"]))
     elif not given.get("target") and reads_weights and find_devices() and (chip := usable_chip())[0] is None:
         notes.append(_falling_back(source, chip[1], chosen["target"]))

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from typing_extensions import Self
 
-from ..artifact.manifest import MANIFEST_NAME, Validation
+from ..artifact.manifest import Validation
 from ..artifact.names import MODEL_CONFIG_NAME
 from ..backends.memory import give_back_freed
 from ..configs.bound import Bound
@@ -337,12 +337,15 @@ class NeuronModelForCausalLM:
         repo_id: str | None = None,
         subfolder: str | None = None,
         commit_message: str | None = None,
-        **saving: Any,
+        no_weights: bool = False,
+        key_file: ModelName | None = None,
+        encrypt: Function | None = None,
+        disable_validation: bool = False,
     ) -> Any:
         """Publish in one commit, with a model card. Returns the Hub client's CommitInfo.
 
-        `push_to_hub(repo_id)` saves the model on the way, and takes `save_pretrained`'s options.
-        `push_to_hub(save_directory, repository_id)` publishes the artifact there, and saves one only if there is none.
+        `push_to_hub(repo_id)` saves the model on the way, with the last four options, which are `save_pretrained`'s.
+        `push_to_hub(save_directory, repository_id)` publishes the artifact that was saved there.
         """
         from ..artifact.publishing import Repository
 
@@ -351,11 +354,16 @@ class NeuronModelForCausalLM:
         require(repository_id is None or repo_id is None, "repository_id and repo_id are one thing. Give one.")
         token = self._plan.source.options.token if token is None else token
         repository = Repository(repository_id or repo_id or "", private, revision, subfolder, token, endpoint)
+        saving: dict[str, Any] = {"no_weights": no_weights, "key_file": key_file, "encrypt": encrypt}
+        saving["disable_validation"] = disable_validation
+        if save_directory is not None:
+            for name, value in saving.items():
+                require(not value, f"{name} is for saving, but {save_directory} is pushed as it is. Leave one out.")
+            return repository.push(Path(save_directory).expanduser(), commit_message)
+        repository.prepare()
         with tempfile.TemporaryDirectory(prefix="optimum-ext-") as scratch:
-            folder = Path(scratch, "artifact") if save_directory is None else Path(save_directory).expanduser()
-            if saving or not (folder / MANIFEST_NAME).exists():
-                self.save_pretrained(folder, **saving)
-            return repository.push(folder, commit_message)
+            self.save_pretrained(Path(scratch, "artifact"), **saving)
+            return repository.push(Path(scratch, "artifact"), commit_message)
 
     def _choose_drafter(self, options: GenerationOptions, assistant: Any) -> Drafter | None:
         if length := options.prompt_lookup_num_tokens:

@@ -50,6 +50,7 @@ def test_the_least_recently_used_go_when_the_cap_is_passed(cache, monkeypatch):
     for age, key in enumerate("cba"):
         os.utime(own.build(key, maker(key.encode() * 1000)), (0, 1000 - age))
     own.find("a")
+    own.path_of("my-notes.txt").write_text("not an entry")
     own.build("d", maker(b"d" * 1000)).write_bytes(b"damaged")
     assert [key for key in "abcd" if own.find(key)] == ["a", "c"]
     assert [cache("status")[name] for name in ("files", "bytes", "max_bytes")] == [3, 2007, 3500]

@@ -1,5 +1,6 @@
 import base64
 import json
+import shutil
 
 import pytest
 import safetensors.torch
@@ -9,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from optimum_ext import NeuronModelForCausalLM, errors
 from optimum_ext.artifact import sealed
 from optimum_ext.artifact.manifest import digest
-from tests.checkpoints import assert_each_row_as_if_alone, prompt
+from tests.checkpoints import assert_each_row_as_if_alone, edit_json, prompt
 
 load = NeuronModelForCausalLM.from_pretrained
 KEY = bytes(range(100, 132))
@@ -74,7 +75,7 @@ def test_no_key_the_wrong_key_or_a_needless_one_is_named(locked, artifact, key, 
         (locked, {"key_file": tmp_path / "short"}, errors.InputError, "should hold 32 bytes"),
         (locked, {"key_file": key, "embedding_on_disk": True}, errors.IncompatibleConfigError, "embedding_on_disk"),
         (artifact, {"key_file": key}, errors.ArtifactError, "isn't encrypted"),
-        (artifact, {"decrypt": backwards}, errors.IncompatibleConfigError, "isn't encrypted"),
+        (artifact, {"decrypt": backwards, "encrypt": backwards}, errors.IncompatibleConfigError, "isn't encrypted"),
     ]:
         with pytest.raises(error, match=message):
             load(folder, **options)
@@ -95,6 +96,15 @@ def test_a_changed_file_is_refused_even_with_the_manifest_put_right(change, lock
     manifest["files"][name] = {"size": len(data), "xxh3_128": digest(data)}
     (locked / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(errors.ArtifactError, match=name):
+        load(locked, key_file=key)
+
+
+def test_plain_weights_cant_be_slipped_into_an_encrypted_artifact(locked, key, llama):
+    edit_json(locked / "manifest.json", checkpoint={"id": "ada/other", "commit": "0" * 40})
+    with pytest.raises(errors.ArtifactError, match="also takes them from a checkpoint"):
+        load(locked, key_file=key)
+    shutil.copy(llama / "model.safetensors", locked)
+    with pytest.raises(errors.ArtifactError, match="isn't encrypted"):
         load(locked, key_file=key)
 
 

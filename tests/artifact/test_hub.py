@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 from optimum_ext import NeuronModelForCausalLM, errors
 from optimum_ext.export.plan import make_plan
 from optimum_ext.export.tensors import CheckedTensors
-from tests.checkpoints import assert_each_row_as_if_alone, edit_tensors, prompt, reference_steps
+from tests.checkpoints import assert_each_row_as_if_alone, edit_json, edit_tensors, prompt, reference_steps
 from tests.hub import TOKEN
 
 load = NeuronModelForCausalLM.from_pretrained
@@ -57,23 +57,34 @@ def test_only_what_this_target_and_these_stages_need_is_fetched(hub, model, cli)
     assert large == ["block-1.0.safetensors", "head.0.safetensors"]
     assert load("ada/tiny").backend == "cpu"
     assert not [name for name in hub.downloaded if "/graphs/" in name]
+    stores = make_plan("ada/tiny", {"trust_remote_code": True, "local_files_only": True}).source.stores
+    assert stores.find(*stores.toolchains, "kernels", "in no cache") is None  # so it is rebuilt
+
+
+def test_an_edited_model_isnt_called_validated(hub, artifact, cli):
+    edit_json(artifact / "config.json", rms_norm_eps=0.5)
+    assert "edited: config.json; the rest intact" in cli("inspect", "-m", artifact, "--check")[1]
+    assert cli("push", "-m", artifact, "ada/tiny")[0] == 0
+    assert b"Validation: none" in hub.files("ada/tiny")["README.md"]
 
 
 def test_a_private_branch_and_subfolder_load_with_a_token_and_then_offline(
     hub, llama, reference, monkeypatch, tmp_path
 ):
     monkeypatch.delenv("HF_TOKEN")
-    model, where = load(llama, **EAGER), {"revision": "v/1", "subfolder": "a `b`"}
+    model, where = load(llama, **EAGER), {"revision": "v/1", "subfolder": "a[1] `b`/"}
     with pytest.raises(errors.DestinationError, match="Log in"):
         model.push_to_hub("ada/tiny")
-    model.push_to_hub("ada/tiny", private=True, token=TOKEN, **where)
-    assert "--subfolder 'a `b`'" in hub.files("ada/tiny", "v/1")["a `b`/README.md"].decode()
+    model.push_to_hub("ada/tiny", private=True, token=f"{TOKEN}\n", **where)
+    assert "--subfolder 'a[1] `b`/'" in hub.files("ada/tiny", "v/1")["a[1] `b`/README.md"].decode()
     assert list(hub.files("ada/tiny")) == [".gitattributes"]
     where["cache_dir"] = tmp_path / "downloads"
     for options, message in (({}, "pass a token"), ({"local_files_only": True}, "local_files_only")):
         with pytest.raises(errors.CheckpointError, match=message):
             load("ada/tiny", **where, **options)
     load("ada/tiny", token=TOKEN, **where)
+    with pytest.raises(errors.ConfigError, match=r"^token is not valid: it should be one line of ASCII text\.$"):
+        load("ada/tiny", token="hf_a\nb")
     hub.repos.clear()
     assert_each_row_as_if_alone(load("ada/tiny", local_files_only=True, **where), reference, [prompt(5)])
 
@@ -83,7 +94,9 @@ def test_a_push_replaces_the_artifact_and_keeps_the_rest(hub, model, artifact, l
     (artifact / "README.md").write_text("---\nlicense: mit\n---\nMy words.\n")
     first = model.push_to_hub(artifact, "ada/tiny", endpoint=hub.url)
     hub.files("ada/tiny")["notes.txt"] = b"kept"
-    load(llama, batch_size=7, **EAGER).push_to_hub(save_directory=tmp_path / "new", repository_id="ada/tiny")
+    load(llama, batch_size=7, **EAGER).save_pretrained(tmp_path / "new")
+    (tmp_path / "new/README.md").write_text("An older card.")
+    model.push_to_hub(save_directory=tmp_path / "new", repository_id="ada/tiny")
     files = hub.files("ada/tiny")
     card = files["README.md"].decode()
     assert ("My words." in card, "batch_size=7" in card, "batch_size=4" in card) == (True, True, False)
@@ -97,7 +110,7 @@ def test_a_push_replaces_the_artifact_and_keeps_the_rest(hub, model, artifact, l
 
 def test_a_push_that_would_lose_or_expose_something_is_refused(hub, model, artifact, llama):
     before = hub.put("ada/source", llama)
-    with pytest.raises(errors.DestinationError, match=r"holds config.json"):
+    with pytest.raises(errors.DestinationError, match=r"holds chat_template.jinja"):
         model.push_to_hub("ada/source")
     with pytest.raises(errors.DestinationError, match="is public"):
         model.push_to_hub("ada/source", private=True, subfolder="export")

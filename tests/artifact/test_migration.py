@@ -25,6 +25,9 @@ def test_an_export_of_any_release_is_exported_again_from_its_checkpoint(release,
     config = NeuronModelForCausalLM.get_neuron_config("ada/export")
     assert (config.batch_size, config.sequence_length, config.tp_degree) == (4, 1024, 2)
     assert (config.checkpoint_id, config.checkpoint_revision) == (SMOL, commit)
+    hub.put(SMOL, llama)
+    pinned = NeuronModelForCausalLM.get_neuron_config(export, checkpoint_revision=commit, batch_size=None)
+    assert (pinned.checkpoint_revision, pinned.batch_size) == (commit, 4)
     assert config.torch_dtype == (torch.float16 if release == "0.1.0" else torch.bfloat16)
     flags = "--num_cores=1", "--auto_cast_type=fp32", "--enforce_eager", "--sequence_length=32"
     code, _, error = cli("export", "-m", export, *flags, tmp_path / "new")
