@@ -19,7 +19,7 @@ def generated() -> dict[str, str]:
 
 
 def _schema() -> dict[str, Any]:
-    schema = NxDNeuronConfig.model_json_schema() | {"title": "An optimum-ext preset"}
+    schema: dict[str, Any] = NxDNeuronConfig.model_json_schema() | {"title": "An optimum-ext preset"}
     schema["properties"]["$schema"] = {"type": "string"}
     return schema
 

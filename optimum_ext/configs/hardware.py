@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-InstructionSet = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "generic"]  # of CPUs, best first
+# Of CPUs, best first.
+InstructionSet = Literal["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "generic"]
 
 GIB = 1 << 30
 

@@ -1,5 +1,6 @@
 """This machine's compiler and instruction set: what compiled code depends on besides its source."""
 
+import ctypes
 import os
 import platform
 import shutil
@@ -15,6 +16,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # The features that each build of the kernels needs, as Linux names them. Best first.
 INSTRUCTION_SETS = {
+    "amx": (*_AVX512, "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16"),
     "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
     "avx512_vnni": (*_AVX512, "avx512_vnni"),
     "avx512": _AVX512,
@@ -54,7 +56,14 @@ def cpu_features() -> frozenset[str]:
         return frozenset()
     with open("/proc/cpuinfo") as lines:
         listed = next((line.partition(":")[2] for line in lines if line.startswith(("flags", "Features"))), "")
-    return frozenset(listed.split()).intersection(set[str]().union(*INSTRUCTION_SETS.values()))
+    features = frozenset(listed.split()).intersection(set[str]().union(*INSTRUCTION_SETS.values()))
+    return features if "amx_tile" not in features or _request_amx() else features - {"amx_tile"}
+
+
+def _request_amx() -> bool:
+    """Linux lets a process use the matrix unit only once it has asked, and a sandbox may refuse."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
 
 
 def runnable_instruction_sets() -> list[str]:
@@ -78,7 +87,7 @@ def lanes_of(instruction_set: str) -> int:
 
 
 def instruction_flags(name: str) -> list[str]:
-    return [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[name]]
+    return ["-m" + feature.replace("_", "-" if "amx" in feature else "") for feature in INSTRUCTION_SETS[name]]
 
 
 def describe_machine(instruction_set: str) -> dict[str, str]:

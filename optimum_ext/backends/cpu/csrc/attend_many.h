@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "amx.h"
 #include "pages.h"
 #include "threads.h"
 #include "tile.h"
@@ -12,7 +13,11 @@
 namespace oe {
 
 constexpr int kQueryStrips = 3, kQueries = kQueryStrips * kLanes;
-constexpr int kAttentionRows = kRegisters == 32 ? 8 : 4, kMostPanels = 4;
+constexpr int kMostPanels = 4;
+template <class M>
+constexpr int kAttentionRows = kOnAmx<M>          ? kAmxRows
+                               : kRegisters == 32 ? 8
+                                                  : 4;
 
 inline int64_t floats_to_attend_many(int64_t head_size) {
   return 2 * (kMostPanels * kQueries + kKeysPerBlock) * round_up(head_size, 2 * kLanes) + kKeysPerBlock * kQueries;
@@ -21,10 +26,10 @@ inline int64_t floats_to_attend_many(int64_t head_size) {
 // A block of keys and values in M, the format to multiply in, and room for one panel's scores.
 template <class M>
 struct StagedBlock {
-  static constexpr int kPer = M::kValuesPerWord;
+  static constexpr int kPer = M::kValuesPerWord, kTileRows = kAttentionRows<M>;
 
   StagedBlock(int64_t head_size, float* scratch)
-      : width(round_up(head_size, std::max(kPer * kLanes, kAttentionRows))),
+      : width(round_up(head_size, std::max(kPer * kLanes, kTileRows))),
         keys(scratch),
         values(keys + kKeysPerBlock * width),
         scores(values + kKeysPerBlock * width) {}
@@ -41,7 +46,7 @@ struct StagedBlock {
       });
       const typename F::Stored* vectors[kKeysPerBlock];
       task.each(kValue, key, count, [&](int64_t i, const auto* vector) { vectors[i] = vector; });
-      float* to = values;
+      float* to = kOnAmx<M> ? paired() : values;
       for (int64_t i = 0; i < count; i += 2, to += padded) {
         const bool alone = i + 1 == count;  // its partner has no weight, so it may be any finite vector
         const auto *even = vectors[i], *odd = vectors[alone ? i : i + 1];
@@ -50,8 +55,24 @@ struct StagedBlock {
           store(to + d, low >> 16 | (high & 0xffff0000));
         }
       }
+      if constexpr (kOnAmx<M>) turn_values(ceil_div(count, 2), size);
     }
-    std::fill(keys + count * width / kPer, keys + round_up(count, kAttentionRows) * width / kPer, 0.f);
+    std::fill(keys + count * width / kPer, keys + round_up(count, kTileRows) * width / kPer, 0.f);
+  }
+
+  // Keys in pairs fill half of their room.
+  float* paired() const { return keys + kKeysPerBlock * width / 2; }
+
+  // The matrix unit takes the values as [head, word of keys], in whole tiles.
+  void turn_values(int64_t words, int64_t size) const {
+    for (int64_t word = 0; word < words; word += kLanes) {
+      for (int64_t d = 0; d < size; d += kLanes) {
+        Vec square[kLanes];
+        for (int i = 0; i < kLanes; ++i) square[i] = word + i < words ? load(paired() + (word + i) * width + d) : Vec{};
+        transpose(square);
+        OE_UNROLL for (int i = 0; i < kLanes; ++i) store(values + (d + i) * kKeysPerBlock / 2 + word, square[i]);
+      }
+    }
   }
 
   const int64_t width;
@@ -62,8 +83,8 @@ struct StagedBlock {
 
 template <class M>
 class QueryPanel {
-  static constexpr int kPer = M::kValuesPerWord;
-  using Tile = Vec[kAttentionRows][kQueryStrips];
+  static constexpr int kPer = M::kValuesPerWord, kTileRows = kAttentionRows<M>;
+  using Tile = Vec[kTileRows][kQueryStrips];
 
  public:
   // Queries `first` onwards of the task, counted token by token and within a token head by head.
@@ -85,12 +106,12 @@ class QueryPanel {
   int64_t latest() const { return position(count_ - 1); }
 
   // Takes in what it sees of the staged block.
-  void take(int64_t key, int64_t count) {
+  void take(int64_t key, int64_t count, AmxFor<M>& unit) {
     count = std::min(count, latest() + 1 - key);
     if (count <= 0 || key + count <= task_.first_key(earliest())) return;
-    const bool all_seen = key + round_up(count, kAttentionRows) - 1 <= earliest() && key >= task_.first_key(latest());
-    score(key, count, task_.slopes || !all_seen);
-    accumulate(count);
+    const bool all_seen = key + round_up(count, kTileRows) - 1 <= earliest() && key >= task_.first_key(latest());
+    score(key, count, task_.slopes || !all_seen, unit);
+    accumulate(count, unit);
   }
 
   void finish() const {
@@ -140,7 +161,7 @@ class QueryPanel {
   }
 
   // Leaves the block's softmax weights in scores_, as words, and in fade_ what earlier blocks' sums shrink by.
-  void score(int64_t key, int64_t count, bool by_position) {
+  void score(int64_t key, int64_t count, bool by_position, AmxFor<M>& unit) {
     const int64_t words = width_ / kPer;
     const typename M::Stored* strips[kQueryStrips];
     Vec peak[kQueryStrips];
@@ -148,13 +169,19 @@ class QueryPanel {
       strips[s] = reinterpret_cast<const typename M::Stored*>(queries_ + s * words * kLanes), peak[s] = peak_[s];
     }
     const float scale = task_.scale;
-    for (int64_t k = 0; k < count; k += kAttentionRows) {
-      Tile tile = {};
+    for (int64_t k = 0; k < count; k += kTileRows) {
+      Tile tile;
       const float* keys = keys_ + k * words;
-      multiply_tile<M>(tile, [&](int r, int64_t word) { return keys + r * words + word; }, strips, 0, words);
+      if constexpr (kOnAmx<M>) {
+        unit.multiply(tile, keys, words, strips, words);
+      } else {
+        OE_UNROLL for (int r = 0; r < kTileRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) tile[r][s] =
+            Vec{};
+        multiply_tile<M>(tile, [&](int r, int64_t word) { return keys + r * words + word; }, strips, 0, words);
+      }
       OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) {
         float* to = scores(k, s);
-        OE_UNROLL for (int r = 0; r < kAttentionRows; ++r) {
+        OE_UNROLL for (int r = 0; r < kTileRows; ++r) {
           Vec value = tile[r][s];
           if (by_position) {
             const Ints behind = positions_[s] - int32_t(key + k + r);
@@ -179,24 +206,30 @@ class QueryPanel {
         store(strip + k / kPer * kLanes, weights);
       }
       total_[s] = total;
+      if constexpr (kOnAmx<M>)
+        std::fill(strip + ceil_div(count, 2) * kLanes, strip + round_up(count, 32) / 2 * kLanes, 0.f);
     }
   }
 
-  void accumulate(int64_t count) {
+  void accumulate(int64_t count, AmxFor<M>& unit) {
     const typename M::Stored* strips[kQueryStrips];
     OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) strips[s] = reinterpret_cast<typename M::Stored*>(scores(0, s));
     const int64_t width = width_;
-    for (int64_t d = 0; d < size_; d += kAttentionRows) {
+    for (int64_t d = 0; d < size_; d += kTileRows) {
       Tile tile;
       float* sums = sum(d, 0);
-      OE_UNROLL for (int r = 0; r < kAttentionRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) {
-        tile[r][s] = load(sums + r * kQueries + s * kLanes) * fade_[s];
+      const auto faded = [&](int r, int s) { return load(sums + r * kQueries + s * kLanes) * fade_[s]; };
+      if constexpr (kOnAmx<M>) {
+        unit.multiply(tile, values_ + d * kKeysPerBlock / 2, kKeysPerBlock / 2, strips, ceil_div(count, 2));
+      } else {
+        OE_UNROLL for (int r = 0; r < kTileRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) tile[r][s] =
+            faded(r, s);
+        const float* values = values_ + d;
+        multiply_tile<M>(
+            tile, [&](int r, int64_t word) { return values + word * width + r; }, strips, 0, ceil_div(count, kPer));
       }
-      const float* values = values_ + d;
-      multiply_tile<M>(
-          tile, [&](int r, int64_t word) { return values + word * width + r; }, strips, 0, ceil_div(count, kPer));
-      OE_UNROLL for (int r = 0; r < kAttentionRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) {
-        store(sums + r * kQueries + s * kLanes, tile[r][s]);
+      OE_UNROLL for (int r = 0; r < kTileRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) {
+        store(sums + r * kQueries + s * kLanes, kOnAmx<M> ? tile[r][s] + faded(r, s) : tile[r][s]);
       }
     }
   }
@@ -223,6 +256,7 @@ void attend_many(const Attending<F>& task, int64_t first, int64_t count, float* 
     panels[p].emplace(task, first + p * kQueries, block,
                       block.scores + (kKeysPerBlock + 2 * p * block.width) * kQueries);
   }
+  AmxFor<M> unit{};
   const int64_t end = panels[count - 1]->latest() + 1;
   for (int64_t key = task.first_key(panels[0]->earliest()); key < end; key += kKeysPerBlock) {
     const int64_t keys = std::min(kKeysPerBlock, end - key), following = std::min(kKeysPerBlock, end - key - keys);
@@ -230,7 +264,7 @@ void attend_many(const Attending<F>& task, int64_t first, int64_t count, float* 
     for (int64_t p = 0; p < count; ++p) {
       const Share share(following, count, p);
       for (int half : {kKey, kValue}) task.prefetch(half, key + keys + share.begin, share.size);
-      panels[p]->take(key, keys);
+      panels[p]->take(key, keys, unit);
     }
   }
   for (int64_t p = 0; p < count; ++p) panels[p]->finish();

@@ -1,6 +1,7 @@
 // Rows of activations times strips of a weight: what linear layers and experts are both made of.
 #pragma once
 
+#include "amx.h"
 #include "threads.h"
 #include "tile.h"
 #include "weight.h"
@@ -17,7 +18,7 @@ inline const bool kFewRowsFetch = kLanes != 16 || cpu_family() != 25;
 constexpr int64_t kBlockBytes = 512 << 10;  // a thread's rows stay in its L2 cache while the weights pass by
 
 template <class F>
-constexpr int kRowsOf = kRows;
+constexpr int kRowsOf = kOnAmx<F> ? 2 * kAmxRows : kRows;
 
 // A block of rows as words. Each tile's are laid out [words / kLanes, rows, kLanes], to be read through one pointer.
 template <class F>
@@ -64,7 +65,10 @@ struct Deal {
 
   // Where memory is the limit, a sheaf's strips lie far apart, so that each runs on into that of the next sheaf.
   Deal(const Weight<F>& weight, const Weight<F>& up, int64_t rows)
-      : weight(weight), up(up), count(ceil_div(weight.strips(), kOutputs)), is_spread(rows <= kRows) {}
+      : weight(weight),
+        up(up),
+        count(ceil_div(weight.strips(), kOutputs)),
+        is_spread(rows <= std::max(kRows, kRowsOf<F>)) {}
 
   // It may lie past the end, and then the result is dropped.
   int64_t strip(int64_t index, int output) const {
@@ -122,12 +126,29 @@ __attribute__((noinline)) void multiply_rows(const float* staged, const typename
   OE_UNROLL for (int r = 0; r < Rows; ++r) OE_UNROLL for (int s = 0; s < Strips; ++s) results[r][s] = sums[r][s];
 }
 
+// The same on the matrix unit. It fetches each of the next strips in parts, which a Xeon reads a fifth faster.
+template <class Unit, class Stored>
+OE_INLINE void multiply_rows(Unit& unit, const float* staged, int rows, const Stored* const (&from)[kStrips],
+                             int64_t steps, const char* const (&next)[kStrips], int64_t tile, int64_t tiles,
+                             Vec (*results)[kStrips]) {
+  constexpr int kParts = 4, kIntoL2 = 2;
+  const int64_t part = steps / kParts, turns = ceil_div(kLanes / kParts, tiles);  // in lines
+  int64_t line = tile * turns * steps / kLanes;
+  unit.multiply(results, staged, rows, from, steps, [&] {
+    for (const int64_t end = std::min(part, line + turns); line < end; ++line) {
+      for (const char* strip : next) {
+        for (int p = 0; p < kParts; ++p) __builtin_prefetch(strip + (p * part + line) * 64, 0, kIntoL2);
+      }
+    }
+  });
+}
+
 // Calls finish(rows, sums) for each tile of x times the sheaf. `spare` is where unpacked weights' strips are made.
 template <class F, int Strips, class Finish>
 OE_INLINE void multiply_sheaf(const Staged<F>& x, const Sheaf<F, Strips>& sheaf, const Sheaf<F, Strips>& following,
                               float* spare, Finish finish) {
   using Stored = typename F::Stored;
-  constexpr int kStepBytes = kLanes * F::kPair * sizeof(Stored), kMostRows = Strips == kStrips ? kRows : kFewRows;
+  constexpr int kStepBytes = kLanes * F::kPair * sizeof(Stored), kMostRows = Strips == kStrips ? kRowsOf<F> : kFewRows;
   const int64_t steps = sheaf.weights[0]->steps(), size = sheaf.weights[0]->strip_size(), tiles = x.tiles();
   const Stored* strips[Strips];
   const char* next[Strips];
@@ -137,13 +158,19 @@ OE_INLINE void multiply_sheaf(const Staged<F>& x, const Sheaf<F, Strips>& sheaf,
     next[s] =
         reinterpret_cast<const char*>(following.weights[s]->of_expert(following.expert).address(following.strips[s]));
   }
+  [[maybe_unused]] AmxFor<F> unit;
   for (int64_t t = 0; t < tiles; ++t) {
     const Share part(x.rows, tiles, t);
+    const float* staged = x.data + part.begin * x.words;
     Vec sums[kMostRows][Strips];
-    with_constant<kMostRows>(part.size, [&](auto count) {
-      multiply_rows<F, count>(x.data + part.begin * x.words, strips, steps, next, t * steps * kStepBytes / tiles,
-                              ceil_div(kStepBytes, tiles), sums);
-    });
+    if constexpr (kOnAmx<F>) {
+      multiply_rows(unit, staged, part.size, strips, steps, next, t, tiles, sums);
+    } else {
+      with_constant<kMostRows>(part.size, [&](auto count) {
+        multiply_rows<F, count>(staged, strips, steps, next, t * steps * kStepBytes / tiles,
+                                ceil_div(kStepBytes, tiles), sums);
+      });
+    }
     finish(part, sums);
   }
 }
