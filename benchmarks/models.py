@@ -4,7 +4,17 @@ from argparse import ArgumentParser
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+
+CHECKPOINT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,10 @@ class Model:
         return self.expert_parameters * (1 - (1 - self.share_of_experts_a_token) ** rows)
 
     def checkpoint(self) -> Path:
-        return Path(snapshot_download(self.id, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
+        folder = Path(hf_hub_download(self.id, "model.safetensors")).parent
+        for name in CHECKPOINT_FILES:
+            hf_hub_download(self.id, name, revision=folder.name)
+        return folder
 
 
 SMOLLM2 = Model(

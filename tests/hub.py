@@ -41,6 +41,7 @@ class Hub:
     def __init__(self, home, monkeypatch):
         self.repos, self.objects, self.parts = {}, {}, {}
         self.downloaded, self.before_commit = [], lambda: None
+        self.lists_only_branches = False  # as some mirrors do
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub, self.url = self, f"http://127.0.0.1:{self._server.server_port}"
         for name, value in {"HF_ENDPOINT": self.url, "HF_HOME": home, "HF_HUB_CACHE": home / "hub"}.items():
@@ -141,6 +142,8 @@ class _Handler(BaseHTTPRequestHandler):
         return {"id": repo_id, "sha": commit, "private": repo.private, "siblings": [{"rfilename": n} for n in files]}
 
     def tree(self, repo_id, revision):
+        if self.hub.lists_only_branches and re.fullmatch("[0-9a-f]{40}", revision):
+            raise Refused(404)
         files = self.open(repo_id, revision)[2].items()
         return [{"type": "file", "path": path, "size": len(data), "oid": git_oid(data)} for path, data in files]
 

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import filter_repo_objects
 
 from .._files import is_disk_full
 from ..configs.loading import LoadOptions
 from ..errors import CheckpointError, DiskFullError, InputError
 from .atomic import recover
 from .hub import status_of, without_progress_bars
+from .names import MODEL_CONFIG_NAME
 
 
 class Location:
@@ -35,7 +37,7 @@ class Location:
             raise CheckpointError(f"The folder {name} doesn't exist.")
         else:
             self.id = name
-            root = self._download(first_files, options.revision)
+            root = self._download(first_files)
             self.commit = root.name
         self.folder = root.absolute() / (options.subfolder or "")
         self.label = os.path.join(name, options.subfolder) if options.subfolder else os.fspath(name)
@@ -57,48 +59,58 @@ class Location:
     @cached_property
     def _listed(self) -> list[str]:
         with self._reaching_hub(f"The weights of {self.id} aren't downloaded"):
-            if self._options.local_files_only:
-                raise FileNotFoundError(self.id)
-            return huggingface_hub.list_repo_files(self.id, revision=self.commit, token=self._options.token)
+            return self._list(self.commit)
+
+    def _list(self, revision: str | None) -> list[str]:
+        if self._options.local_files_only:
+            raise FileNotFoundError(self.id)
+        return huggingface_hub.list_repo_files(self.id, revision=revision, token=self._options.token)
 
     def fetch(self, name: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""
         path = self.folder / name
         if self.commit and not path.is_file():
-            options = self._options
             with self._reaching_hub(f"{name} of {self.id} isn't downloaded"):
                 try:
-                    huggingface_hub.hf_hub_download(
-                        self.id,
-                        name,
-                        subfolder=options.subfolder,
-                        revision=self.commit,
-                        token=options.token,
-                        cache_dir=options.cache_dir,
-                        local_files_only=options.local_files_only,
-                    )
+                    self._get(os.path.join(self._options.subfolder or "", name), self.commit)
                 except hub_errors.LocalEntryNotFoundError:  # the Hub wasn't asked, or didn't answer
                     raise
                 except hub_errors.EntryNotFoundError:
                     return None
         return path if path.is_file() else None
 
-    def _download(self, patterns: Sequence[str], revision: str | None) -> Path:
-        options = self._options
+    def _get(self, name: str, revision: str | None) -> Path:
+        """Returns the folder of the commit that the file came from."""
+        options = self._options.model_dump(include={"cache_dir", "local_files_only"})
+        path = huggingface_hub.hf_hub_download(self.id, name, revision=revision, token=self._options.token, **options)
+        return Path(path).parents[name.count("/")]
+
+    def _download(self, names: Sequence[str]) -> Path:
+        """The first file settles the commit. snapshot_download would list that commit, which not every mirror can."""
+        options, root = self._options, None
+        patterns = [MODEL_CONFIG_NAME, *(os.path.join(glob.escape(options.subfolder or ""), name) for name in names)]
         with self._reaching_hub(f"{self.id!r} is not a folder"), without_progress_bars():
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.id,
-                    revision=revision,
-                    allow_patterns=[
-                        "config.json",
-                        *(os.path.join(glob.escape(options.subfolder or ""), name) for name in patterns),
-                    ],
-                    token=options.token,
-                    cache_dir=options.cache_dir,
-                    local_files_only=options.local_files_only,
-                )
+            try:
+                self._listed = self._list(options.revision)
+            except Exception as cause:
+                if isinstance(cause, hub_errors.RevisionNotFoundError) or not (root := self._cached(patterns)):
+                    raise
+                return root
+            for name in filter_repo_objects(self._listed, allow_patterns=patterns):
+                root = self._get(name, root.name if root else options.revision)
+        if root is None:
+            raise CheckpointError(
+                f"{os.path.join(self.id, options.subfolder or '').rstrip('/')} has no {MODEL_CONFIG_NAME}."
             )
+        return root
+
+    def _cached(self, patterns: list[str]) -> Path | None:
+        where = self._options.model_dump(include={"cache_dir", "revision"})
+        with suppress(FileNotFoundError):
+            return Path(
+                huggingface_hub.snapshot_download(self.id, allow_patterns=patterns, local_files_only=True, **where)
+            )
+        return None
 
     @contextmanager
     def _reaching_hub(self, lack: str) -> Iterator[None]:

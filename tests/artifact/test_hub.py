@@ -139,3 +139,10 @@ def test_without_weights_it_is_pinned_to_the_checkpoints_commit(quantization, hu
     del hub.repos["ada/source"]
     with pytest.raises(errors.CheckpointError, match=f"takes its weights from ada/source at {commit}"):
         load("ada/tiny", cache_dir=tmp_path / "another")
+
+
+def test_a_mirror_that_cant_list_a_commit_serves_a_checkpoint(hub, llama, reference):
+    commit, hub.lists_only_branches = hub.put("ada/tiny", llama), True
+    model = load("ada/tiny", **EAGER)
+    assert (model.neuron_config.checkpoint_revision, model.tokenizer is None) == (commit, False)
+    assert_each_row_as_if_alone(model, reference, [prompt(5)])
