@@ -1,4 +1,5 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= 3.10
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -7,7 +8,7 @@ CPP := $(shell find optimum_ext benchmarks tests -name '*.cpp' -o -name '*.h')
 # Most of the tests' time is the compiler's, on one core. Threads that spin would starve the other worker's.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: setup demo test test-full test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
+.PHONY: setup demo test test-full test-oldest test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
 
 setup: $(READY)
 
@@ -34,12 +35,23 @@ test: lint
 test-full: lint test-xla .venv-lm-eval/.ready
 	$(PYTEST) -m 'not cuda and not torch_xla'
 
+test-oldest: .venv-oldest/.ready
+	OMP_WAIT_POLICY=passive .venv-oldest/bin/pytest --numprocesses 2 --dist loadgroup
+
+# Each dependency in the series of its lower bound. PyPI's torch 2.9 brings CUDA along: 7 GB.
+.venv-oldest/.ready: $(READY)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --seed --python $(OLDEST_PYTHON) .venv-oldest
+	sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2.*/p' pyproject.toml > .venv-oldest/bounds.txt
+	$(BIN)/uv pip install --quiet --python .venv-oldest --constraints .venv-oldest/bounds.txt --editable '.[dev]'
+	touch $@
+
 .venv-lm-eval/.ready:
 	$(PYTHON) -m venv .venv-lm-eval
 	.venv-lm-eval/bin/pip install --quiet torch==2.13.0 'lm_eval[api,hf]'
 	touch $@
 
-# The torch that the Neuron SDK's xla route has. PyPI's torch 2.9 brings CUDA along: 7 GB.
+# The torch that the Neuron SDK's xla route has: another 7 GB.
 $(XLA_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(XLA_VENV)
 	$(XLA_VENV)/bin/pip install --quiet torch==2.9.1 torch-xla==2.9.0 hypothesis pytest --editable .

@@ -19,9 +19,13 @@ from tests.families import FAMILIES, MIXTURES, build_family
 from tests.neuron.outside import SPLITS, assert_generates_as_transformers, load_with
 
 
+def needed(module):
+    return pytest.importorskip(module, reason="jax and torch-mlir are installed from Python 3.11 on")
+
+
 @cache
 def cpu_client():
-    import jax
+    jax = needed("jax")
     from jax.extend.backend import get_backend
 
     jax.config.update("jax_num_cpu_devices", 4)
@@ -56,8 +60,7 @@ class ThroughText(Session):
         self._pools = [torch.full(pool.sizes, torch.nan) for pool in steps.pools]
 
     def _run(self, program, integers, floats):
-        import jax
-        from torch_mlir.fx import export_and_import
+        jax, export_and_import = needed("jax"), needed("torch_mlir.fx").export_and_import
 
         operands, client = [*self._weights, *self._pools, integers, floats], cpu_client()
         if program not in self.texts:
@@ -147,7 +150,7 @@ class OnFourDevices:
         self._graphs, self.texts, self._executables = self.steps.graphs(), {}, {}
 
     def run(self, program, tensors):
-        import jax
+        jax = needed("jax")
 
         operands = [self._operands(program, tensors, rank) for rank in range(4)]
         if program not in self.texts:
@@ -169,7 +172,8 @@ class OnFourDevices:
 
     def _compile(self, program, operands):
         from jax.extend.backend import get_compile_options
-        from torch_mlir.fx import export_and_import
+
+        export_and_import = needed("torch_mlir.fx").export_and_import
 
         module, client = Functional(substitute(self._graphs[program], MARKING), len(self.steps.pools)), cpu_client()
         self.texts[program] = text = with_collectives(
