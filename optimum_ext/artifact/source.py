@@ -2,30 +2,28 @@
 
 import os
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .._files import decode, dump_json, parse_json
-from ..configs.files import CONFIG_NAME, parse_settings
+from .._files import dump_json, parse_json
+from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
-from ..configs.neuron_config import NeuronConfig
 from ..configs.overrides import TOKEN_KEYS, apply_overrides
-from ..errors import ArtifactError, CheckpointError, ConfigError, IncompatibleConfigError
+from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
 from .adapter import Adapter, MergedTensors
 from .checkpoint import find_tokenizer, find_weights
 from .ciphers import Scheme, opening_cipher
 from .edits import check_edits
+from .folder import Folder, holds_artifact
 from .location import Location
-from .manifest import GRAPHS_FOLDER, KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Manifest, Provenance
+from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Provenance
 from .migration import read_former_export
 from .names import (
     ADAPTER_CONFIG_NAME,
     FIRST_FILES,
     GENERATION_CONFIG_NAME,
     MODEL_CONFIG_NAME,
-    SMALL_FILES,
     VOCABULARY_FILES,
     WEIGHT_FILES,
     is_tokenizer_file,
@@ -34,21 +32,11 @@ from .published import Declaration, PublishedTensors, read_declaration
 from .quantized import QuantizedFiles
 from .sealed import Head, SealedFile, SealedTensors
 from .stores import Stores
-from .tensors import TensorFiles, Tensors, check_not_lfs_pointer
-
-_FETCHED_AT_ONCE = 4
+from .tensors import TensorFiles, Tensors
 
 
 def names_artifact(name: str | os.PathLike[str], options: LoadOptions) -> bool:
-    return _holds_artifact(Location(name, options, FIRST_FILES).folder)
-
-
-def _holds_artifact(folder: Path) -> bool:
-    """A damaged one counts: any two of its config, its manifest and its folders will do."""
-    if any((folder / name).exists() for name in WEIGHT_FILES):
-        return False
-    parts = (CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FOLDER, GRAPHS_FOLDER, REFERENCE_NAME)
-    return sum((folder / name).exists() for name in parts) >= 2
+    return holds_artifact(Location(name, options, FIRST_FILES).folder)
 
 
 class Source:
@@ -66,27 +54,26 @@ class Source:
         former = read_former_export(named, options, *checkpoint)
         self.location, self.options = (former.checkpoint, former.options) if former else (named, options)
         self.label, folder = named.label, self.location.folder
-        self.error: type[ArtifactError | CheckpointError] = CheckpointError
+        self._files = Folder(self.location, self.label)
+        self.manifest, self.error = self._files.manifest, self._files.error
+        is_artifact = self.manifest is not None
         self._adapted: tuple[Source, Adapter] | None = None
-        try:
-            if is_artifact := _holds_artifact(folder):
-                self.error = ArtifactError
-            self.manifest = Manifest.read(self._need(MANIFEST_NAME)) if is_artifact else None
-            self.small_files = self._read_small_files(folder)
+        with self._files.reading():
+            self.small_files = self._files.read_small_files(folder)
             if not is_artifact and (folder / ADAPTER_CONFIG_NAME).exists() and not self._names_own_weights():
                 self._adapt(base_revision)
             else:
-                self._need(MODEL_CONFIG_NAME)
-            self.saved_config = self._read_saved_config() if is_artifact else former.config if former else None
+                self._files.need(MODEL_CONFIG_NAME)
+            self.saved_config = self._files.read_saved_config() if is_artifact else former.config if former else None
             if former:  # its user may have changed the tokenizer or the generation config
-                own = self._read_small_files(named.folder)
+                own = self._files.read_small_files(named.folder)
                 self._overlay({name: data for name, data in own.items() if name != MODEL_CONFIG_NAME})
-            self.edited = check_edits(self.manifest, self.small_files, self._need, self.label) if self.manifest else []
+            self.edited = (
+                check_edits(self.manifest, self.small_files, self._files.need, self.label) if self.manifest else []
+            )
             is_listed = self.manifest is not None and REFERENCE_NAME in self.manifest.files
-            self._kept = self._need_intact(REFERENCE_NAME).read_bytes() if is_listed else None
+            self._kept = self._files.need_intact(REFERENCE_NAME).read_bytes() if is_listed else None
             self._apply_options()
-        except PermissionError as cause:
-            raise self.error(f"Can't read {cause.filename}: {cause.strerror}.") from cause
 
     @property
     def holds_weights(self) -> bool:
@@ -155,18 +142,21 @@ class Source:
         tensors: Tensors
         if encryption := self.manifest.encryption:
             cipher = opening_cipher(encryption.scheme, self.options, self.label)
-            head, paths = Head("weights", encryption.scheme, bytes.fromhex(encryption.id)), self._all_intact(names)
+            head, paths = (
+                Head("weights", encryption.scheme, bytes.fromhex(encryption.id)),
+                self._files.all_intact(names),
+            )
             sealed = [SealedFile(path, cipher, head, name, f"{name} of {self.label}") for name, path in paths.items()]
             tensors = SealedTensors(sealed, self.label)
         else:
-            tensors = TensorFiles(list(self._all_intact(names).values()), self.label, self.error)
+            tensors = TensorFiles(list(self._files.all_intact(names).values()), self.label, self.error)
         return QuantizedFiles(tensors, self.manifest.quantized) if self.manifest.quantized else tensors
 
     def check_files(self) -> list[str]:
         """Fetch all of an artifact's files, and hold them to their digests. Returns their names."""
         assert self.manifest is not None
         texts = {MANIFEST_NAME, CONFIG_NAME, *self.small_files}
-        return sorted({*texts, *self._all_intact([name for name in self.manifest.files if name not in texts])})
+        return sorted({*texts, *self._files.all_intact([name for name in self.manifest.files if name not in texts])})
 
     def declaration(self) -> Declaration | None:
         """How it was published quantized, if it was."""
@@ -176,7 +166,7 @@ class Source:
         """The folder of those that an artifact was made with."""
         if self.manifest is None or KV_SCALES_NAME not in self.manifest.files:
             raise ArtifactError(f"{CONFIG_NAME} of {self.label} has a kv_scale_dir, but it was made without KV scales.")
-        return str(self._need_intact(KV_SCALES_NAME).parent)
+        return str(self._files.need_intact(KV_SCALES_NAME).parent)
 
     def kept_reference(self) -> bytes | None:
         """The reference logits of an artifact that has some, unless overrides have made it another model."""
@@ -249,7 +239,7 @@ class Source:
             if is_unused and (value := getattr(options, name)) is not None:
                 raise IncompatibleConfigError(f"{name}={value!r} is given, but {self.label} {reason}. Leave it out.")
         if options.tokenizer is not None:
-            self._overlay(find_tokenizer(options.tokenizer, options, self._read_clean))
+            self._overlay(find_tokenizer(options.tokenizer, options, self._files.read_clean))
         self.change_config(options.config_overrides or {})
 
     def _overlay(self, files: dict[str, bytes]) -> None:
@@ -257,56 +247,3 @@ class Source:
         if any(name in files for name in VOCABULARY_FILES):
             self.small_files = {name: data for name, data in self.small_files.items() if not is_tokenizer_file(name)}
         self.small_files |= files
-
-    def _need(self, name: str) -> Path:
-        path = self.location.folder / name  # a small file came with the first download if there is one
-        if path.is_file() or (name not in FIRST_FILES and self.location.fetch(name)):
-            return path
-        if self.error is ArtifactError:
-            raise ArtifactError(f"The artifact {self.label} has no {name}. Copy or export it again.")
-        raise CheckpointError(f"The checkpoint {self.label} has no {name}.")
-
-    def _need_intact(self, name: str) -> Path:
-        path = self._need(name)
-        if self.manifest and not self.manifest.matches(name, path):
-            check_not_lfs_pointer(path, self.label, ArtifactError)
-            advice = f"Delete {path.resolve()} to fetch it" if self.location.commit else "Copy or export the artifact"
-            raise ArtifactError(f"{name} of {self.label} doesn't match the manifest's digest. {advice} again.")
-        return path
-
-    def _all_intact(self, names: list[str]) -> dict[str, Path]:
-        pool = ThreadPoolExecutor(_FETCHED_AT_ONCE)
-        try:
-            return dict(zip(names, pool.map(self._need_intact, names), strict=True))
-        except PermissionError as cause:
-            raise self.error(f"Can't read {cause.filename}: {cause.strerror}.") from cause
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    def _read_small_files(self, folder: Path) -> dict[str, bytes]:
-        paths = [path for pattern in SMALL_FILES for path in sorted(folder.glob(pattern))]
-        return {path.relative_to(folder).as_posix(): self._read_clean(path) for path in paths}
-
-    def _read_clean(self, path: Path) -> bytes:
-        """Text as UTF-8 with no byte order mark, which is all that transformers reads."""
-        data = path.read_bytes()
-        if path.suffix not in (".json", ".jinja"):
-            return data
-        try:
-            data = decode(data).encode()
-        except UnicodeError as cause:
-            raise self.error(f"{path.name} of {self.label} is not text: {cause}.") from cause
-        if path.suffix == ".json" and path.name not in ("tokenizer.json", "vocab.json"):
-            parse_json(data, f"{path.name} of {self.label}", self.error)
-        return data
-
-    def _read_saved_config(self) -> NeuronConfig:
-        path = self._need(CONFIG_NAME)
-        try:
-            settings = parse_settings(path.read_bytes(), path)
-        except ConfigError as cause:
-            raise ArtifactError(str(cause)) from cause
-        try:
-            return NeuronConfig.from_dict(settings)
-        except ConfigError as cause:
-            raise type(cause)(f"In {path}: {cause}") from cause

@@ -73,6 +73,11 @@ class LoadOptions(Validated):
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**(values | {"token": read_token(values.get("token"))}))
 
+    @property
+    def encrypts(self) -> bool:
+        """Whether what is saved is to be encrypted."""
+        return self.key_file is not None or self.encrypt is not None
+
     def elsewhere(self, revision: str | None = None, **options: Any) -> "LoadOptions":
         """For another folder or repository: how to reach the Hub, and nothing about this model."""
         shared = self.model_dump(

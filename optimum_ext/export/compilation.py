@@ -64,10 +64,14 @@ def _check_encryption(plan: Plan, must_run: bool) -> None:
                 f"key_file is given, but {source.label} isn't encrypted. Leave it out, or export with it."
             )
         warnings.warn(f"{source.label} isn't encrypted, so key_file applies only to what is saved.", stacklevel=2)
-    if is_encrypting := options.key_file is not None or options.encrypt is not None:
+    if options.encrypts:
         sealing_cipher(options, source.encryption)
+    check_mappable(plan.config, bool(source.encryption) or options.encrypts)
+
+
+def check_mappable(config: NeuronConfig, is_encrypted: bool) -> None:
     require(
-        not (plan.config.embedding_on_disk and (source.encryption or is_encrypting)),
+        not (config.embedding_on_disk and is_encrypted),
         "embedding_on_disk=True maps the table from its file, which can't be done with encrypted weights. "
         "Use embedding_on_disk=False.",
     )

@@ -20,6 +20,7 @@ from ..configs.validated import require
 from ..errors import IncompatibleConfigError
 from ..modeling.weights import Stored
 from .carried import Graphs
+from .compilation import check_mappable
 from .plan import Plan
 
 
@@ -37,16 +38,11 @@ class Output:
         cls, plan: Plan, folder: str | os.PathLike[str], overwrite: bool, no_weights: bool, keys: LoadOptions
     ) -> "Output":
         """Before any slow work. `keys` say how to encrypt."""
-        is_encrypting = keys.key_file is not None or keys.encrypt is not None
         require(
-            not (no_weights and (is_encrypting or plan.source.encryption)),
+            not (no_weights and (keys.encrypts or plan.source.encryption)),
             "no_weights takes the weights from their checkpoint, which isn't encrypted. Leave out one or the other.",
         )
-        require(
-            not (is_encrypting and plan.config.embedding_on_disk),
-            "embedding_on_disk=True maps the table from its file, which can't be done with encrypted weights. "
-            "Use embedding_on_disk=False.",
-        )
+        check_mappable(plan.config, keys.encrypts)
         cipher, pin = sealing_cipher(keys, plan.source.encryption), _pin(plan) if no_weights else None
         return cls(check_destination(folder, overwrite, 0 if no_weights else plan.weight_bytes), overwrite, cipher, pin)
 

@@ -19,7 +19,7 @@ from ..artifact.names import (
 )
 from ..artifact.source import Source
 from ..configs.precision import dtype_name
-from ..errors import OptimumExtError
+from ..errors import OptimumExtError, UnsupportedSettingError
 from .generation_options import set_values
 
 
@@ -61,6 +61,16 @@ class Companions:
             except Exception as cause:  # the tokenizers library raises the base class
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
+
+    def check_is_own(self, config: Any) -> None:
+        own = self.config.to_dict()
+        incidental = ("dtype", "torch_dtype", "transformers_version")
+        for name, value in config.to_dict().items():
+            if name[0] != "_" and name not in incidental and own.get(name) != value:
+                raise UnsupportedSettingError(
+                    f"config has {name}={value!r}, but the checkpoint's {MODEL_CONFIG_NAME} has {own.get(name)!r}, "
+                    f"and config changes nothing. Use config_overrides={{{name!r}: {value!r}}}."
+                )
 
     def working_tokenizer(self) -> Any:
         """None for one that can't be loaded: the model still takes ids."""

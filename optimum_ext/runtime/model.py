@@ -13,7 +13,6 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from typing_extensions import Self
 
 from ..artifact.manifest import Validation
-from ..artifact.names import MODEL_CONFIG_NAME
 from ..backends.memory import give_back_freed
 from ..configs.bound import Bound
 from ..configs.functions import Function
@@ -21,9 +20,7 @@ from ..configs.loading import split_keywords
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
 from ..engine.core import closed
-from ..engine.drafters import DraftModel, PromptLookup
 from ..engine.engine import Engine
-from ..engine.request import Drafter
 from ..errors import DeviceError, InputError, UnsupportedSettingError
 from ..export.carried import graphs_to_carry
 from ..export.compilation import check_runnable, compile_plan
@@ -36,17 +33,17 @@ from ..validation.comparison import Report
 from ..validation.finding import reference_for_export
 from ..validation.origin import Whereabouts
 from .companions import Companions
-from .executor import limits_of
+from .drafting import Draft, Drafting
 from .exporting import check_export
 from .forward import Slots, score
 from .generation import Hooks, generate, new_seed
-from .generation_options import GenerationOptions, engine_defaults, merge_options
+from .generation_options import engine_defaults, merge_options
 from .inputs import PaddedBatch
 from .loaded import Loaded
 from .prefixes import PrefixFiles
 from .ranks.joining import excusing
 from .ranks.spread import Loading
-from .speculation import DEFAULT_DRAFTS, check_speculation, check_vocabularies, draft_with, plan_draft
+from .speculation import plan_draft
 from .verification import Verifier
 from .weights import check_fit
 
@@ -78,9 +75,14 @@ class NeuronModelForCausalLM:
     def _load(self, plan: Plan, loading: Loading, draft_model: Any, defer_compile: bool, checks_programs: bool) -> None:
         self._plan, config = plan, plan.config
         self._companions = companions = Companions(plan.source, config.torch_dtype)
-        self._drafter: Drafter | None = PromptLookup(config.speculation_length) if config.speculation_length else None
+        self._drafting = drafting = Drafting(plan, companions)
         if draft_model is not None:
-            self._drafter = self._draft_with(draft_model, "draft_model", None)
+            length = drafting.length_for("draft_model")
+            if isinstance(draft_model, NeuronModelForCausalLM):
+                drafting.adopt(_lent(draft_model, "draft_model"), length)
+            else:
+                named = NeuronModelForCausalLM(plan_draft(draft_model, plan))
+                drafting.adopt(Draft(named._open(), named._companions), length)
         tensors = CheckedTensors(loading.plan, only_own=True)
         backend = compile_plan(plan, defer_compile)
         loaded = loading.place(backend, tensors)
@@ -101,7 +103,7 @@ class NeuronModelForCausalLM:
             lambda: engine_defaults(companions.generation_config),
             new_seed,
             self._prefix_files,
-            self._drafter,
+            drafting.own,
         )
 
     @classmethod
@@ -241,7 +243,8 @@ class NeuronModelForCausalLM:
             hooks = Hooks(
                 LogitsProcessorList(logits_processor or ()), StoppingCriteriaList(stopping_criteria or ()), streamer
             )
-            drafter, config = self._choose_drafter(merged, assistant_model), self.neuron_config
+            assistant = None if assistant_model is None else _lent(assistant_model, "assistant_model")
+            drafter, config = self._drafting.choose(merged, assistant), self.neuron_config
             has_logits = config.output_logits or not config.on_device_sampling
             return generate(self._core, batch, merged, hooks, tokenizer, drafter, has_logits)
         finally:
@@ -365,40 +368,6 @@ class NeuronModelForCausalLM:
             self.save_pretrained(Path(scratch, "artifact"), **saving)
             return repository.push(Path(scratch, "artifact"), commit_message)
 
-    def _choose_drafter(self, options: GenerationOptions, assistant: Any) -> Drafter | None:
-        if length := options.prompt_lookup_num_tokens:
-            require(assistant is None, "prompt_lookup_num_tokens and assistant_model both ask to draft. Give one.")
-            check_speculation(self.neuron_config, f"prompt_lookup_num_tokens={length}", length)
-            return PromptLookup(length, options.max_matching_ngram_size)
-        if assistant is None:
-            if isinstance(self._drafter, PromptLookup):
-                return PromptLookup(self._drafter.length, options.max_matching_ngram_size)
-            if isinstance(self._drafter, DraftModel) and (most := options.num_assistant_tokens):
-                check_speculation(self.neuron_config, f"num_assistant_tokens={most}", most)
-                return self._drafter.with_length(most)
-            return self._drafter
-        if not isinstance(assistant, NeuronModelForCausalLM):
-            raise InputError(
-                f"assistant_model must be a NeuronModelForCausalLM, not a {type(assistant).__name__}. Load it with "
-                "NeuronModelForCausalLM.from_pretrained."
-            )
-        return self._draft_with(assistant, "assistant_model", options.num_assistant_tokens)
-
-    def _draft_with(self, draft: Any, name: str, length: int | None) -> DraftModel:
-        config, limits = self.neuron_config, limits_of(self._plan)
-        length = length or config.speculation_length or DEFAULT_DRAFTS
-        check_speculation(config, name, length)
-        if not isinstance(draft, NeuronModelForCausalLM):
-            draft = NeuronModelForCausalLM(plan_draft(draft, self._plan))
-        elif draft.neuron_config._is_neuron:
-            raise UnsupportedSettingError(
-                f"{name} is loaded on Neuron, where its one KV pool is its own engine's. Give its name as draft_model "
-                "when loading this model, or load it with target='cpu'."
-            )
-        sizes = draft._core.limits.vocabulary, limits.vocabulary
-        check_vocabularies(name, sizes, *(model._companions.working_tokenizer() for model in (draft, self)))
-        return draft_with(draft._open(), limits, length, self._plan if name == "draft_model" else None)
-
     def _validate(self, atol: float | None = None) -> None:
         if not self._is_validated:
             reference, kept = reference_for_export(self._plan, self._companions.working_tokenizer())
@@ -417,8 +386,7 @@ class NeuronModelForCausalLM:
             return
         self._loaded.close()  # first, so that a step in another thread ends
         self._core.close()
-        if isinstance(self._drafter, DraftModel):
-            self._drafter.close()
+        self._drafting.close()
         self._loaded = None
         self._companions.release()
         give_back_freed()
@@ -433,6 +401,21 @@ class NeuronModelForCausalLM:
         return f"<{type(self).__name__} {self._plan.source.label!r} on the {self.backend} back end>"
 
 
+def _lent(model: Any, option: str) -> Draft:
+    """One that the caller has loaded."""
+    if not isinstance(model, NeuronModelForCausalLM):
+        raise InputError(
+            f"{option} must be a NeuronModelForCausalLM, not a {type(model).__name__}. Load it with "
+            "NeuronModelForCausalLM.from_pretrained."
+        )
+    if model.neuron_config._is_neuron:
+        raise UnsupportedSettingError(
+            f"{option} is loaded on Neuron, where its one KV pool is its own engine's. Give its name as draft_model "
+            "when loading this model, or load it with target='cpu'."
+        )
+    return Draft(model._open(), model._companions)
+
+
 def _only_for_saving(target: str) -> DeviceError:
     return DeviceError(
         f"This model was exported for {target}, but isn't on such a device, so it can only be saved. Call "
@@ -445,12 +428,5 @@ def _plan(model: ModelName, base: NeuronConfig | None, config: Any, settings: di
         plan = make_plan(model, settings, base)
         warn_if_alone(plan.config)
     if config is not None:  # optimum-neuron's callers pass the checkpoint's own
-        own = Companions(plan.source, plan.config.torch_dtype).config.to_dict()
-        incidental = ("dtype", "torch_dtype", "transformers_version")
-        for name, value in config.to_dict().items():
-            if name[0] != "_" and name not in incidental and own.get(name) != value:
-                raise UnsupportedSettingError(
-                    f"config has {name}={value!r}, but the checkpoint's {MODEL_CONFIG_NAME} has {own.get(name)!r}, "
-                    f"and config changes nothing. Use config_overrides={{{name!r}: {value!r}}}."
-                )
+        Companions(plan.source, plan.config.torch_dtype).check_is_own(config)
     return plan

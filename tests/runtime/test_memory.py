@@ -56,7 +56,11 @@ def test_close_frees_the_weights_and_the_pool(load, llama, draft):
     model = load(llama, draft_model=draft)
     model.generate(prompt(5), max_new_tokens=4)
     model.engine.add_request("unfinished")
-    tensors = [*model._loaded.weights._placed.values(), *model._core.executor.kv, *model._drafter._core.executor.kv]
+    tensors = [
+        *model._loaded.weights._placed.values(),
+        *model._core.executor.kv,
+        *model._drafting.own._core.executor.kv,
+    ]
     storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
     del tensors
     model.close()
