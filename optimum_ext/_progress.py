@@ -6,9 +6,6 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import TypeVar
 
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
-
 logger = logging.getLogger("optimum_ext")
 
 _SECONDS_A_LINE = 10.0
@@ -27,6 +24,8 @@ def announce(message: str) -> None:
 def track(items: Collection[Item], action: str) -> Iterator[Item]:
     """Yield the items, showing how many are done."""
     if _is_watched():
+        from tqdm import tqdm  # late, as --help would wait for it
+
         yield from tqdm(items, desc=action, leave=False, delay=0.5)
         return
     for done, item in enumerate(items, 1):
@@ -38,6 +37,9 @@ def track(items: Collection[Item], action: str) -> Iterator[Item]:
 def count_off(items: Iterable[Item], total: int, action: str) -> Iterator[Item]:
     """As `track`, for work that may take hours: a log gets a line every few seconds."""
     if _is_watched():
+        from tqdm import tqdm
+        from tqdm.contrib.logging import logging_redirect_tqdm
+
         with logging_redirect_tqdm([logger]):
             yield from tqdm(items, desc=action, total=total)
         return

@@ -3,12 +3,15 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from ..engine.engine import Engine
 from ..engine.request import RequestOutput
 from ..engine.sampling_params import SamplingParams
 from ..errors import ConfigError
 from .flags import add_flags, given, spellings
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
 
 
 def add_answer_flags(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +51,7 @@ def sampling_params(arguments: argparse.Namespace, writes_json: bool) -> Samplin
     return params
 
 
-def stream(engine: Engine, shows: bool) -> Iterator[RequestOutput]:
+def stream(engine: "Engine", shows: bool) -> Iterator[RequestOutput]:
     """The outputs of the engine's one request, whose text goes to stdout as it comes."""
     shown = 0
     while engine.has_unfinished():

@@ -6,16 +6,18 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._files import decode
 from .._progress import logger
-from ..engine.engine import Engine
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
 from .answering import add_answer_flags, sampling_params, stream, write
 from .flags import add_model_flags, model_keywords
 from .system_prompt import SystemPrompt, add_system_prompt_flags
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
 
 USAGE = "-m MODEL [flags]"
 
@@ -80,7 +82,7 @@ def _piped_lines() -> Iterator[str]:
 
 
 class _Conversation:
-    def __init__(self, engine: Engine, system: list[Any], params: SamplingParams, shows: bool) -> None:
+    def __init__(self, engine: "Engine", system: list[Any], params: SamplingParams, shows: bool) -> None:
         self._engine, self._system, self._params, self._shows = engine, system, params, shows
         self._turns: list[dict[str, str]] = []  # the user's and the model's, by turns
         self.reports: list[dict[str, Any]] = []

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import platform
-from importlib import metadata
 from typing import Any
 
 from .._version import __version__
@@ -23,6 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _examine() -> dict[str, Any]:
+    from importlib import metadata
+
     import torch
 
     from ..artifact.cache import cache_folder

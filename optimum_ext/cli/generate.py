@@ -11,7 +11,6 @@ from .._progress import logger
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
 from .answering import add_answer_flags, sampling_params, stream, write
-from .batch import run_batch
 from .flags import add_model_flags, model_keywords, spellings
 from .tracing import tracing
 
@@ -51,6 +50,9 @@ def run(arguments: argparse.Namespace) -> None:
     params, keywords = sampling_params(arguments, arguments.json or is_batch), model_keywords(arguments)
     if arguments.trace:
         check_writable(arguments.trace.expanduser())
+
+    from .batch import run_batch
+
     (run_batch if is_batch else _answer_one)(arguments, params, keywords)
 
 

@@ -13,7 +13,7 @@ from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
 from . import benchmark, cache, calibrate, chat, doctor, export, generate, inspect, plan, push, serve, verify
 from .flags import add_common_flags
-from .reporting import SIGNALLED, reporting
+from .reporting import SIGNALLED, interrupted, reporting
 
 COMMANDS = {
     "export": export,
@@ -45,8 +45,7 @@ def run(command: ModuleType, arguments: argparse.Namespace) -> int:
             command.run(arguments)
             sys.stdout.flush()
         except KeyboardInterrupt:
-            print("\nInterrupted.", file=sys.stderr)
-            return SIGNALLED + signal.SIGINT
+            return interrupted()
         except BrokenPipeError:  # the reader has seen enough, as `head` does
             _drop_output()
             return SIGNALLED + signal.SIGPIPE

@@ -14,6 +14,19 @@ from ..parallel.torchrun import AloneWarning
 SIGNALLED = 128  # a shell's exit code for a signal is this plus its number
 
 
+def interrupted() -> int:
+    """Says so, and returns the exit code."""
+    print("\nInterrupted.", file=sys.stderr, flush=True)
+    return SIGNALLED + signal.SIGINT
+
+
+def _interrupt(*_: object) -> None:
+    """While torch is being imported there is nothing to undo yet, and an exception can abort its C++."""
+    if getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False):
+        os._exit(interrupted())
+    raise KeyboardInterrupt
+
+
 @contextmanager
 def reporting() -> Iterator[None]:
     """Progress and warnings go to stderr as plain lines, and SIGTERM unwinds, so that nothing half-written stays.
@@ -29,6 +42,8 @@ def reporting() -> Iterator[None]:
     )
     logger.propagate = False
     on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(SIGNALLED + number))
+    if (on_interrupt := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
@@ -36,6 +51,7 @@ def reporting() -> Iterator[None]:
             yield
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
+        signal.signal(signal.SIGINT, on_interrupt)
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagates

@@ -16,7 +16,6 @@ from ..configs.validated import Count, Number, Positive, Validated, require
 from ..errors import ConfigError
 from ..parallel.torchrun import Torchrun
 from ..server.address import is_loopback, reserve, url_of
-from ..server.prefill_node import PrefillNode
 from .answering import add_draft_flag
 from .flags import add_flags, add_model_flags, given, model_keywords, spellings
 from .reporting import reporting
@@ -25,6 +24,7 @@ from .system_prompt import SystemPrompt, add_system_prompt_flags
 if TYPE_CHECKING:
     from ..export.plan import Plan
     from ..runtime.model import NeuronModelForCausalLM
+    from ..server.prefill_node import PrefillNode
 
 USAGE = "-m MODEL [flags]"
 
@@ -64,6 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..server.prefill_node import PrefillNode
+
     options, key = ServerOptions(**given(arguments, ServerOptions)), _api_key(arguments.api_key)
     keywords, system, torchrun = model_keywords(arguments), SystemPrompt(arguments), Torchrun.find()
     node = PrefillNode(options.prefill_url, key, options.prefill_timeout) if options.prefill_url is not None else None
@@ -116,7 +118,7 @@ def _api_key(flag: str | None) -> str | None:
     return key and key.strip()
 
 
-def _check_role(plan: "Plan", node: PrefillNode | None) -> None:
+def _check_role(plan: "Plan", node: "PrefillNode | None") -> None:
     role = plan.config.role
     require(role != "decode" or bool(node), "role='decode' needs --prefill_url. Give it, or use --role both.")
     require(role == "decode" or not node, f"--prefill_url is for a decode node, but role={role!r}. Use --role decode.")

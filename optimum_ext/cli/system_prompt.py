@@ -2,14 +2,16 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._files import check_writable, read_text
 from .._progress import logger
-from ..engine.engine import Engine
 from ..engine.text import tokenize_prefix
 from ..errors import InputError
 from .flags import spellings
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
 
 
 def add_system_prompt_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +41,7 @@ class SystemPrompt:
                 raise InputError(f"The prefix {self._file} doesn't exist. Add --system_prompt_file to make it.")
             check_writable(self._file)
 
-    def pin(self, engine: Engine, may_share: bool) -> None:
+    def pin(self, engine: "Engine", may_share: bool) -> None:
         """Where prefixes can't be shared, a system prompt with no prefix file is simply encoded at every turn."""
         if self._file is None:
             if self.messages and may_share:

@@ -38,7 +38,7 @@ def require(holds: bool, message: str) -> None:
 
 
 class Validated(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
     def __init__(self, /, **values: Any) -> None:
         try:

@@ -9,7 +9,10 @@ from typing import Any
 from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
 from optimum.commands.export.base import ExportCommand
 
-from optimum_ext.cli import main
+try:
+    from optimum_ext.cli import main
+except KeyboardInterrupt:  # this is most of the time before a command begins
+    sys.exit(130)
 
 
 def _info(name: str, command: ModuleType) -> Any:
