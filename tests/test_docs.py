@@ -1,20 +1,13 @@
 import ast
 import re
-import shlex
-from pathlib import Path
 
 import pytest
 
 from docs.generate import generated
 from optimum_ext.cli import main
+from tests.pages import PAGES, ROOT, arguments_of, examples
 
-ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "modeling/README.md"]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
 def test_the_generated_files_are_up_to_date():
@@ -32,10 +25,10 @@ def test_every_link_leads_somewhere(page):
 
 @each_page
 def test_every_example_is_python_or_a_command_with_flags_that_exist(page, monkeypatch):
+    """test_examples.py runs them."""
     monkeypatch.setattr(main, "run", lambda *_: 0)
-    for code in blocks(page, "python"):
-        ast.parse(code)
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        words = shlex.split(re.sub(r"\[--.*?\]", "", line), comments=True)
-        if words[:1] == ["optimum-cli"]:
-            assert main.main([word for word in words[1:3] if word != "neuron"] + words[3:]) == 0
+    for language, text in examples(page):
+        if language == "python":
+            ast.parse(text)
+        elif text.startswith("optimum-cli"):
+            assert main.main(arguments_of(text)) == 0
