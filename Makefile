@@ -86,7 +86,7 @@ notebooks: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute notebooks/*.ipynb
 
 benchmark: $(READY)
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --plot docs/speed.svg
 	$(BIN)/python -m benchmarks --format int8
 	$(BIN)/python -m benchmarks --format int4
 	$(BIN)/python -m benchmarks --format fp8

@@ -1,6 +1,7 @@
 """Installs the peers, then measures optimum-ext, them and this machine's limits, and prints a table."""
 
 import argparse
+from pathlib import Path
 
 from benchmarks.formats import BF16, FORMATS, LIMITS, OURS
 from benchmarks.method import add_rounds_option
@@ -17,6 +18,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help="measure only these of: %(choices)s")
     parser.add_argument("--no-kl", action="store_true", help="measure speed alone, which is quicker")
     parser.add_argument("--json", action="store_true", help="print one JSON value instead of the table")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a chart, as .svg or .png")
     add_rounds_option(parser)
     add_cache_option(parser)
     arguments = parser.parse_args()
@@ -36,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     # Late, so that --help doesn't wait for torch.
+    from benchmarks.chart import plot
     from benchmarks.suite import run_suite
 
     model, weight_format = MODELS[arguments.model], FORMATS[arguments.format]
@@ -43,6 +46,8 @@ def main() -> None:
         model, weight_format, arguments.only, arguments.cache_dir, arguments.rounds, with_kl=not arguments.no_kl
     )
     print(as_json(results) if arguments.json else as_markdown(results))
+    if arguments.plot:
+        plot(results, arguments.plot)
 
 
 if __name__ == "__main__":
