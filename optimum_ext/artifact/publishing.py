@@ -10,7 +10,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from .._files import read_text
 from .._progress import announce
-from ..configs.loading import LoadOptions, read_token
+from ..configs.loading import LoadOptions
+from ..configs.validated import read_token
 from ..errors import ArtifactError, DestinationError
 from .card import write_card
 from .contents import describe_contents

@@ -10,7 +10,8 @@ from huggingface_hub import CommitOperationAdd, HfApi, constants, hf_hub_downloa
 from huggingface_hub.file_download import repo_folder_name
 
 from .._files import read_text, replace_file, writing
-from ..configs.loading import LoadOptions, read_token
+from ..configs.loading import LoadOptions
+from ..configs.validated import read_token
 from .cache import entries, first_intact, has_key, is_intact
 from .hub import check_repo_id, create_if_absent, explain, pushing, without_progress_bars
 

@@ -142,10 +142,8 @@ class Source:
         tensors: Tensors
         if encryption := self.manifest.encryption:
             cipher = opening_cipher(encryption.scheme, self.options, self.label)
-            head, paths = (
-                Head("weights", encryption.scheme, bytes.fromhex(encryption.id)),
-                self._files.all_intact(names),
-            )
+            head = Head("weights", encryption.scheme, bytes.fromhex(encryption.id))
+            paths = self._files.all_intact(names)
             sealed = [SealedFile(path, cipher, head, name, f"{name} of {self.label}") for name, path in paths.items()]
             tensors = SealedTensors(sealed, self.label)
         else:

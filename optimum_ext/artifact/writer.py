@@ -41,10 +41,8 @@ class ArtifactWriter:
 
     def add_weights(self, stage: str, tensors: Iterable[tuple[str, Matrix]]) -> None:
         for index, group in enumerate(_fill_files(self._parts_of(*named) for named in tensors)):
-            name, data = (
-                f"{WEIGHTS_FOLDER}/{stage}.{index}.safetensors",
-                safetensors.torch.save(group, {"format": "pt"}),
-            )
+            name = f"{WEIGHTS_FOLDER}/{stage}.{index}.safetensors"
+            data = safetensors.torch.save(group, {"format": "pt"})
             if self._cipher and (encryption := self.manifest.encryption):
                 head = Head("weights", encryption.scheme, bytes.fromhex(encryption.id))
                 self.add(name + SUFFIX, seal(data, self._cipher, head, name + SUFFIX))

@@ -29,6 +29,8 @@ def run_batch(arguments: argparse.Namespace, params: SamplingParams, keywords: d
     if (torchrun := Torchrun.find()) and torchrun.rank:  # the files are rank 0's, and loading never returns here
         _load(arguments, keywords)
     rows = read_rows(arguments.input_file.expanduser())
+    import torch  # noqa: F401  (before the lock is taken, since a signal during this import ends the process at once)
+
     with open_results(arguments.output_file.expanduser(), rows) as results, _load(arguments, keywords) as model:
         job = _Job(arguments, model, rows, params)
         results.check_fingerprints(job.fingerprints)

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(lookup, is_required=False)
     cleanup = action(_cleanup).add_mutually_exclusive_group()
     cleanup.add_argument(*spellings("max_size"), metavar="SIZE", help="As in 5GB. By default the cache's cap.")
-    cleanup.add_argument("--all", action="store_const", const="0", dest="max_size", help="Remove every file.")
+    cleanup.add_argument("--all", action="store_const", const="0", dest="max_size", help="Remove every compiled file.")
     create = action(_create, takes_token=True)
     create.add_argument("-n", "--name", default="optimum-ext-cache", help="By default %(default)s, under your account.")
     create.add_argument("--public", action="store_true", help="By default it is private.")

@@ -27,6 +27,7 @@ def _examine() -> dict[str, Any]:
     import torch
 
     from ..artifact.cache import cache_folder
+    from ..artifact.stores import Stores
     from ..backends.cpu.toolchain import best_instruction_set, cpu_features, find_compiler
     from ..backends.memory import host_memory
     from ..backends.neuron.host import PACKAGES, Sdk, find_devices, usable_chip
@@ -35,7 +36,7 @@ def _examine() -> dict[str, Any]:
     from ..export.settings import usable_targets
 
     compiler, devices, sdk, target = find_compiler(), find_devices(), Sdk.find(), usable_targets()[0]
-    backend, reason = choose_backend(NeuronConfig(target=target))
+    backend, reason = choose_backend(NeuronConfig(target=target), Stores())
     no_gpu = [f"torch {torch.__version__} finds no GPU."] * (target == "cpu")
     versions = {name: metadata.version(name) for name in ("torch", "transformers")}
     return {

@@ -6,7 +6,11 @@ import json
 import shlex
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from ..configs.hardware import INSTANCES, Instance
+from ..configs.loading import LoadOptions
+from ..configs.nxd import NxDNeuronConfig
 from ..configs.validated import Positive, Validated, suggest
 from ..errors import ConfigError
 from .flags import add_flags, add_model_flags, given, model_keywords
@@ -45,9 +49,11 @@ def run(arguments: argparse.Namespace) -> None:
 def _commands(model: str, keywords: dict[str, Any], hosts: int, ranks: int) -> list[str]:
     """A token is a secret, and the ranks' places are torchrun's to give."""
     words = ["-m", "optimum_ext", "generate", f"--model={model}"]
+    fields = NxDNeuronConfig.model_fields | LoadOptions.model_fields
     for name, value in keywords.items():
-        if isinstance(value, bool):
-            words += [f"--{'' if value else 'no-'}{name}"] * (name != "token")
+        if name in fields and fields[name].annotation is bool:  # a preset gives it as text
+            value = None if value is None else TypeAdapter(bool).validate_python(value)
+            words += [f"--{'' if value else 'no-'}{name}"] * (value is not None)
         elif name not in ("token", "start_rank_id", "local_ranks_size"):
             text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
             words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else text}")

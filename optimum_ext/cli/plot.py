@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._files import replace_file
-from ..errors import DestinationError, InputError
+from .._files import check_writable, replace_file
+from ..errors import InputError
 
 if TYPE_CHECKING:
     from ..runtime.timing import Timing
@@ -19,8 +19,7 @@ def check_plot_file(path: Path) -> None:
     """Refuse before the measurements rather than after them."""
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"--plot writes {', '.join(_FORMATS)}, but the file is named {path.name!r}.")
-    if path.is_dir():
-        raise DestinationError(f"--plot writes a file, but {path} is a folder.")
+    check_writable(path.expanduser())
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("--plot needs matplotlib. Install it with `pip install matplotlib`.")
 
@@ -44,4 +43,4 @@ def plot(timings: Sequence["Timing"], title: str, path: Path) -> None:
         axes.margins(y=0.12)
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower())
-    replace_file(path, image.getvalue())
+    replace_file(path.expanduser(), image.getvalue())

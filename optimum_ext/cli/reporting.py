@@ -20,11 +20,11 @@ def interrupted() -> int:
     return SIGNALLED + signal.SIGINT
 
 
-def _interrupt(*_: object) -> None:
+def _unwind(number: int, _: object) -> None:
     """While torch is being imported there is nothing to undo yet, and an exception can abort its C++."""
     if getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False):
-        os._exit(interrupted())
-    raise KeyboardInterrupt
+        os._exit(interrupted() if number == signal.SIGINT else SIGNALLED + number)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(SIGNALLED + number)
 
 
 @contextmanager
@@ -41,9 +41,9 @@ def reporting() -> Iterator[None]:
         logging.ERROR if os.environ.get("RANK", "0") != "0" and "MASTER_PORT" in os.environ else logging.INFO
     )
     logger.propagate = False
-    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(SIGNALLED + number))
+    on_terminate = signal.signal(signal.SIGTERM, _unwind)
     if (on_interrupt := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _interrupt)
+        signal.signal(signal.SIGINT, _unwind)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)

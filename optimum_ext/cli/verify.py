@@ -8,8 +8,7 @@ from typing import Any
 
 from ..configs.bound import Bound
 from ..configs.loading import split_keywords
-from ..configs.precision import Folder
-from ..configs.validated import Positive
+from ..configs.validated import PathText, Positive
 from ..errors import ValidationError
 from .flags import add_flags, add_model_flags, given, model_keywords
 
@@ -17,7 +16,7 @@ USAGE = "-m MODEL [flags]"
 
 
 class Check(Bound):
-    checkpoint: Folder | None = None
+    checkpoint: PathText | None = None
     """The checkpoint to compare with. By default the one that the artifact was made from."""
     max_length: Positive | None = None
     """The longest sequence to try, if sequence_length is more. By default 8200."""

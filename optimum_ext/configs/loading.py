@@ -12,22 +12,12 @@ from .hardware import InstructionSet
 from .nxd import NxDNeuronConfig
 from .optimum_neuron import OPTIMUM_NEURONS_NAMES
 from .overrides import read_overrides
-from .precision import Folder
 from .shapes import split_list
-from .validated import Count, Number, Validated
+from .validated import Count, Number, PathText, Validated, read_token
 
 ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
 
-Subfolder = Annotated[Folder, AfterValidator(lambda path: "" if (own := posixpath.normpath(path)) == "." else own)]
-
-
-def read_token(token: Any) -> Any:
-    """Without the line end that a file gives it. The HTTP client would refuse a bad one by quoting it."""
-    if isinstance(token, bool | None):
-        return token
-    if not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
-        raise ConfigError("token is not valid: it should be one line of ASCII text.")
-    return token.strip() or None
+Subfolder = Annotated[PathText, AfterValidator(lambda path: "" if (own := posixpath.normpath(path)) == "." else own)]
 
 
 class LoadOptions(Validated):
@@ -37,7 +27,7 @@ class LoadOptions(Validated):
     """A Hugging Face access token. By default the one that you logged in with."""
     subfolder: Subfolder | None = None
     """The model's folder within the repository or folder."""
-    cache_dir: Folder | None = None
+    cache_dir: PathText | None = None
     """Where downloads from the Hub are kept."""
     local_files_only: bool = False
     """Use only what is already downloaded."""
@@ -49,21 +39,21 @@ class LoadOptions(Validated):
     """Instruction sets to build for, with commas between, in place of this CPU's best."""
     disable_neuron_cache: bool = False
     """Neither read nor write the compile cache, this machine's or the shared one."""
-    key_file: Folder | None = None
+    key_file: PathText | None = None
     """A file with a key of 32 bytes, which decrypts an artifact's weights and encrypts those that are saved."""
     decrypt: Function | None = None
     """module:function, from bytes to bytes, that undoes what encrypt did to an artifact's weights."""
     encrypt: Function | None = None
     """module:function, from bytes to bytes, that encrypts the weights and prefixes that are saved."""
-    tokenizer: Folder | None = None
+    tokenizer: PathText | None = None
     """A tokenizer in place of the model's own: a folder, a Hub id or a tokenizer.json."""
-    weight_file: Folder | None = None
+    weight_file: PathText | None = None
     """The weights, or the index of their shards, if the checkpoint's folder doesn't have them under a usual name."""
     config_overrides: Annotated[dict[str, Any] | None, BeforeValidator(read_overrides)] = None
     """Changes to config.json, as a JSON object or a file that holds one."""
-    base_model: Folder | None = None
+    base_model: PathText | None = None
     """The checkpoint that a LoRA adapter is merged into, in place of the one that it names."""
-    compiler_workdir: Folder | None = None
+    compiler_workdir: PathText | None = None
     """A folder in which the Neuron compiler's logs and working files are kept."""
     device_ids: Annotated[tuple[Count, ...], BeforeValidator(split_list), Field(min_length=1)] | None = None
     """The GPU or Neuron core of each of this host's ranks, with commas between. By default 0, 1 and so on."""

@@ -20,7 +20,7 @@ from .precision import PrecisionSection
 from .saved import CLASS_KEY, read_saved, to_saved
 from .shapes import BucketingSection
 from .target import SourceSection, TargetSection
-from .validated import require
+from .validated import read_token, require
 
 _CLASSES: dict[str, type["NeuronConfig"]] = {}
 
@@ -136,6 +136,7 @@ class NeuronConfig(
         local_files_only: bool = False,
     ) -> "NeuronConfig":
         """Read a folder, a JSON or YAML file, or a Hub repository."""
+        token = read_token(token)
         hub = {"revision": revision, "token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
         config_class, given, chosen = cls._read(read_config_file(name_or_path, subfolder, **hub))
         refuse_unknown(given, config_class.model_fields, name_or_path)

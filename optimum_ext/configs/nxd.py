@@ -20,11 +20,11 @@ class NxDNeuronConfig(NeuronConfig):
     attn_kernel_enabled: bool = False
     """Use the Neuron SDK's attention kernel. Other targets always use their own."""
     qkv_kernel_enabled: bool = False
-    """Use the Neuron SDK's QKV kernel. Other targets always use their own."""
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
     mlp_kernel_enabled: bool = False
-    """Use the Neuron SDK's MLP kernel. Other targets always use their own."""
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
     mlp_kernel_fuse_residual_add: bool = False
-    """Add the residual inside the MLP kernel."""
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
     logical_nc_config: Annotated[Integer, Field(ge=1, le=2)] = Field(
         default_factory=lambda given: 2 if given["target"] in LATER_NEURON_CHIPS else 1
     )
@@ -45,7 +45,6 @@ class NxDNeuronConfig(NeuronConfig):
             ):
                 require(
                     getattr(self, name) == works,
-                    f"{name}={getattr(self, name)} needs trn2 or trn3, but target={self.target!r}. "
-                    f"Use {name}={works} or target='trn2'.",
+                    f"{name}={getattr(self, name)} needs trn2 or trn3, but target={self.target!r}. Use {name}={works}.",
                 )
         return self

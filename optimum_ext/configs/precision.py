@@ -1,12 +1,11 @@
 """Dtypes and quantization."""
 
-import os
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
-from .validated import Positive, Validated, require
+from .validated import PathText, Positive, Validated, require
 
 DTYPE_NAMES = ("float32", "bfloat16", "float16")
 _SHORT_NAMES = {"fp32": "float32", "f32": "float32", "float": "float32", "bf16": "bfloat16"}
@@ -25,7 +24,6 @@ else:
     DType = Annotated[Literal[DTYPE_NAMES], BeforeValidator(dtype_name)]
 
 Quantization = Literal["int8", "int4", "fp8"]
-Folder = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 
 
 class PrecisionSection(Validated):
@@ -41,7 +39,7 @@ class PrecisionSection(Validated):
     """Weights that share a scale."""
     kv_cache_dtype: Literal["int8"] | None = None
     """The format of quantized KV."""
-    kv_scale_dir: Folder | None = None
+    kv_scale_dir: PathText | None = None
     """A folder of static KV scales."""
     embedding_on_disk: bool = False
     """Keep the embedding table memory-mapped on the host."""

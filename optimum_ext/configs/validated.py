@@ -1,6 +1,7 @@
 """The base of every settings class: frozen, strict about names, and plain in its errors."""
 
 import difflib
+import os
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -20,7 +21,7 @@ Integer = Annotated[int, BeforeValidator(_no_switch)]
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_no_switch)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_switch)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_switch)]
-
+PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 
 _MEANT = {"gpu": "cuda", "device": "target", "device_map": "target"}
 
@@ -35,6 +36,15 @@ def suggest(word: object, options: Iterable[str], likeness: float = 0.65) -> str
 def require(holds: bool, message: str) -> None:
     if not holds:
         raise IncompatibleConfigError(message)
+
+
+def read_token(token: Any) -> Any:
+    """Without the line end that a file gives it. The HTTP client would refuse a bad one by quoting it."""
+    if isinstance(token, bool | None):
+        return token
+    if not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
+        raise ConfigError("token is not valid: it should be one line of ASCII text.")
+    return token.strip() or None
 
 
 class Validated(BaseModel):

@@ -8,8 +8,9 @@ from ..backends.cpu.files import CpuFiles
 from ..backends.cpu.toolchain import best_instruction_set, find_compiler
 from ..backends.neuron.host import Sdk
 from ..errors import UnsupportedSettingError
-from .neuron import check_neuron_settings, neuron_backend
+from .neuron import check_neuron_settings
 from .plan import Plan
+from .programs import neuron_backend
 
 
 def look_up(plan: Plan) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from . import sizing
 from .compilation import choose_backend
 from .neuron import check_neuron_settings
 from .plan import Plan
+from .roofline import roofline
 
 _TYPICAL_PROMPT = 1024
 
@@ -39,7 +40,7 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
         "memory_bytes_per_rank": memory,
         "fits": instance is not None if config._is_neuron else memory is not None and least.total <= memory,
         "instance": instance and instance.name,
-        "bound": instance and asdict(sizing.roofline(there, tokens)),
+        "bound": instance and asdict(roofline(there, tokens)),
         "problem": None,
         "suggestion": None,
         "neuron_config": config.model_dump(mode="json"),
@@ -104,7 +105,8 @@ def _graphs(plan: Plan) -> list[dict[str, Any]]:
             {"name": own.kind, "rows": own.rows, "tokens": own.stride, "positions": own.positions}
             for own in plan.programs
         ]
-    return [{"name": graph.name} for graph in plan.graphs()] if choose_backend(plan.config)[0] != "eager" else []
+    is_eager = choose_backend(plan.config, plan.source.stores)[0] == "eager"
+    return [] if is_eager else [{"name": graph.name} for graph in plan.graphs()]
 
 
 def _problem(plan: Plan, needs: sizing.Footprint, memory: int | None, largest: Instance) -> str | None:

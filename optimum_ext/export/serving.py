@@ -33,7 +33,7 @@ def plan_for_serving(model: str | os.PathLike[str], keywords: Mapping[str, Any],
 
 def _batch_that_fits(plan: Plan, replicas: int) -> int:
     """By all of the memory, not what is free, so that ranks on like hosts agree."""
-    config, rows = plan.config, _MOST_ROWS[choose_backend(plan.config)[0]]
+    config, rows = plan.config, _MOST_ROWS[choose_backend(plan.config, plan.source.stores)[0]]
     if "max_batch_size" in config.model_fields_set:
         return min(rows, config.max_batch_size)
     if config.target == "cuda" or config.pa_num_blocks:  # the pool doesn't grow with the batch beyond what there is

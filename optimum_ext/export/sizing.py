@@ -1,11 +1,8 @@
-"""What a plan needs of a machine, and the most that Neuron's published figures allow it. No weights are read."""
+"""What a plan needs of a machine. No weights are read."""
 
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-
-import torch
 
 from ..backends.cpu.packing import packed_bytes
 from ..backends.cpu.toolchain import best_instruction_set, find_compiler
@@ -15,7 +12,6 @@ from ..configs.parallel import DEGREES
 from ..errors import DeviceError
 from ..modeling.decoder import AnyStage
 from ..modeling.layers.block import Block
-from ..modeling.layers.experts import Mixture
 from ..modeling.weights import Weight
 from .compilation import choose_backend
 from .plan import Plan
@@ -37,32 +33,32 @@ class Footprint:
 
 def footprint(plan: Plan) -> Footprint:
     config = plan.config
-    packing = best_instruction_set(find_compiler()) if choose_backend(config)[0] == "cpu" else None
+    packing = best_instruction_set(find_compiler()) if choose_backend(config, plan.source.stores)[0] == "cpu" else None
 
     def weight_bytes(weight: Weight) -> int:
         return packed_bytes(plan.operand(weight), packing) if packing else plan.operand(weight).nbytes
 
     def of(own: Plan) -> Footprint:
-        kv = (config._pages + 1) * sum(_page_bytes(own, stage) for stage in own.stages)
+        kv = (config._pages + 1) * sum(page_bytes(own, stage) for stage in own.stages)
         return Footprint(sum(map(weight_bytes, own.weights)), kv)
 
     firsts = range(0, config.world_size, config._stage_ranks)
     return max((of(replace(plan, rank=rank)) for rank in firsts), key=lambda own: own.total)
 
 
-def _page_bytes(plan: Plan, stage: AnyStage) -> int:
+def page_bytes(plan: Plan, stage: AnyStage) -> int:
     if not isinstance(stage.layer, Block):
         return 0
     state = stage.layer.attention.state(plan.config.torch_dtype)
     return state.sized({"pages": 1, "page_slots": plan.page_slots}).nbytes
 
 
-def _ranks_a_chip(config: NeuronConfig) -> int:
+def ranks_a_chip(config: NeuronConfig) -> int:
     return CHIPS[str(config.target)].cores // config._compiler_settings["logical_nc_config"]
 
 
 def memory_a_rank(config: NeuronConfig) -> int:
-    return CHIPS[str(config.target)].memory // _ranks_a_chip(config)
+    return CHIPS[str(config.target)].memory // ranks_a_chip(config)
 
 
 def check_neuron_fit(plan: Plan) -> None:
@@ -76,7 +72,7 @@ def check_neuron_fit(plan: Plan) -> None:
 
 
 def ranks_of(instance: Instance, config: NeuronConfig) -> int:
-    return instance.chips * _ranks_a_chip(config)
+    return instance.chips * ranks_a_chip(config)
 
 
 def instances_for(config: NeuronConfig) -> list[Instance]:
@@ -121,59 +117,3 @@ def suggest_degrees(plan: Plan, among: list[Instance]) -> tuple[dict[str, int], 
         ):
             return degrees, instance
     return None
-
-
-@dataclass(frozen=True)
-class Bound:
-    """No run is faster. Collectives, padding and the host's time are left out."""
-
-    prompt_tokens: int
-    first_token_seconds: float
-    seconds_between_tokens: float  # of one sequence alone
-    tokens_per_second: float  # with batch_size sequences
-
-
-def roofline(plan: Plan, prompt_tokens: int) -> Bound:
-    config, rows = plan.config, plan.config.batch_size
-    chunks = math.ceil(prompt_tokens / config._chunk)  # of which each pipeline stage can work on one
-    first = _pass_seconds(plan, 1, prompt_tokens, 0) / min(chunks, config.pp_degree)
-    alone, together = (_pass_seconds(plan, count, 1, prompt_tokens) for count in (1, rows))
-    # Pipeline stages can each work on a part of the batch.
-    part, idle = max(rows / config.pp_degree, 1), max(1, config.pp_degree / rows)
-    overlapped = _pass_seconds(plan, part, 1, prompt_tokens) * idle
-    return Bound(prompt_tokens, first, alone, rows / min(together, overlapped))
-
-
-def _pass_seconds(plan: Plan, rows: float, tokens: int, earlier: int) -> float:
-    """Each weight that is needed is read once, and so is the KV. Arithmetic and reading overlap perfectly."""
-    config, chip = plan.config, CHIPS[str(plan.config.target)]
-    flops, read = map(sum, zip(*_costs(plan, rows, tokens, earlier), strict=True))
-    return max(flops / chip.flops, read / chip.bandwidth) * _ranks_a_chip(config)
-
-
-def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple[float, float]]:
-    """A rank's arithmetic and bytes read, through all pipeline stages."""
-    decoder = plan.own
-    for stage in decoder.stages[1:]:
-        layer = stage.layer
-        # Only the last tokens reach the head, or the last block's MLP.
-        late = stage.declared if stage is decoder.head else _mlp_of(stage) if stage is decoder.blocks[-1] else []
-        for weight in stage.declared:
-            used = float(math.prod(weight.shape))
-            if weight.stacked and isinstance(layer, Block) and isinstance(layer.mlp, Mixture):
-                used *= layer.mlp.router.top_k / layer.mlp.router.experts  # at best, all tokens choose alike
-            count = rows * (1 if weight in late else tokens) * weight.is_matrix
-            yield 2 * used * count, used / math.prod(weight.shape) * plan.operand(weight).nbytes
-        if isinstance(layer, Block):
-            attention, ends = layer.attention, torch.arange(earlier + 1, earlier + tokens + 1, device="cpu")
-            seen = (ends - 1) % attention.chunk + 1 if attention.chunk else ends
-            seen = seen.clamp(max=attention.window) if attention.window else seen
-            width = attention.heads * attention.head_size
-            yield (
-                4 * rows * int(seen.sum()) * width,
-                rows * int(seen[-1]) * _page_bytes(plan, stage) / plan.config.pa_block_size,
-            )
-
-
-def _mlp_of(stage: AnyStage) -> list[Weight]:
-    return replace(stage, weights=stage.weights["mlp"]).declared

@@ -20,8 +20,8 @@ from ..configs.validated import require
 from ..errors import IncompatibleConfigError
 from ..modeling.weights import Stored
 from .carried import Graphs
-from .compilation import check_mappable
 from .plan import Plan
+from .runnable import check_mappable
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from ..artifact.names import (
     VOCABULARY_FILES,
 )
 from ..artifact.source import Source
+from ..configs.overrides import TOKEN_KEYS
 from ..configs.precision import dtype_name
 from ..errors import OptimumExtError, UnsupportedSettingError
 from .generation_options import set_values
@@ -91,7 +92,7 @@ class Companions:
         source, config = self._source, GenerationConfig()
         model = source.json(MODEL_CONFIG_NAME)
         if GENERATION_CONFIG_NAME in source.small_files:
-            ids = {name: model.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+            ids = {name: model.get(name) for name in TOKEN_KEYS}
             values = ids | {name: v for name, v in source.json(GENERATION_CONFIG_NAME).items() if v is not None}
         else:
             values = {name: value for name, value in model.items() if name in vars(config)}

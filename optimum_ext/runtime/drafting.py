@@ -1,16 +1,24 @@
 """What drafts for a loaded model: its own drafter, or the one that a call of `generate` asks for."""
 
-from typing import NamedTuple
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from ..configs.neuron_config import NeuronConfig
+from ..configs.nxd import NEURON_ONLY
 from ..configs.validated import require
 from ..engine.drafters import DraftModel, PromptLookup
+from ..engine.executor import Limits
 from ..engine.request import Drafter
-from ..export.plan import Plan
+from ..errors import InputError
+from ..export.plan import Plan, make_plan
 from .companions import Companions
 from .executor import limits_of
 from .generation_options import GenerationOptions
+from .kv import pages_with_room
 from .loaded import Loaded
-from .speculation import DEFAULT_DRAFTS, check_speculation, check_vocabularies, draft_with
+
+DEFAULT_DRAFTS = 4
 
 
 class Draft(NamedTuple):
@@ -26,7 +34,7 @@ class Drafting:
     def length_for(self, option: str, asked: int | None = None) -> int:
         """How many tokens a draft model guesses. Raises if this model can't check them."""
         length = asked or self._plan.config.speculation_length or DEFAULT_DRAFTS
-        check_speculation(self._plan.config, option, length)
+        _check_speculation(self._plan.config, option, length)
         return length
 
     def adopt(self, draft: Draft, length: int) -> None:
@@ -55,5 +63,94 @@ class Drafting:
     def _with_model(self, draft: Draft, option: str, length: int, coming: Plan | None) -> DraftModel:
         limits = limits_of(self._plan)
         sizes = limits_of(draft.loaded.plan).vocabulary, limits.vocabulary
-        check_vocabularies(option, sizes, draft.companions.working_tokenizer(), self._companions.working_tokenizer())
-        return draft_with(draft.loaded, limits, length, coming)
+        _check_vocabularies(option, sizes, draft.companions.working_tokenizer(), self._companions.working_tokenizer())
+        return _draft_with(draft.loaded, limits, length, coming)
+
+
+def _check_speculation(config: NeuronConfig, name: str, length: int) -> None:
+    """`name` is the option that asks for it."""
+    require(config.role != "prefill", f"{name} speeds up token generation, but role='prefill' has none. Leave it out.")
+    rival = "async_mode" if config.async_mode else "on_device_sampling"
+    require(
+        not config.on_device_sampling,
+        f"{name} has drafts checked on the host, but {rival}=True draws tokens on the device. "
+        f"Leave it out, or load the model with {rival}=False.",
+    )
+    require(
+        length <= config.speculation_length or not config._is_neuron,
+        f"{name} drafts {length} tokens, but on Neuron that number is compiled in, and speculation_length="
+        f"{config.speculation_length}. Load the model with speculation_length={length}.",
+    )
+    require(
+        length < config.n_active_tokens,
+        f"{name} needs rows of {length + 1} tokens, but n_active_tokens={config.n_active_tokens}. "
+        f"Draft fewer, or load the model with n_active_tokens={length + 1}.",
+    )
+
+
+def _check_vocabularies(name: str, sizes: tuple[int, int], draft: Any, target: Any) -> None:
+    """By the two tokenizers if there are two, since one family's sizes may differ by their padding."""
+    if draft is None or target is None:
+        agree = sizes[0] == sizes[1]
+    else:
+        # A sample: whole vocabularies take longer to compare than a short answer takes.
+        ids = list(range(0, min(len(draft), len(target)), 97))
+        agree = draft.convert_ids_to_tokens(ids) == target.convert_ids_to_tokens(ids)
+    require(
+        agree,
+        f"{name} has another vocabulary ({sizes[0]:,} tokens) than the model ({sizes[1]:,}), so its guesses would be "
+        "of no use. Use a model with the same tokenizer.",
+    )
+
+
+def plan_draft(name: Any, target: Plan) -> Plan:
+    """A draft model that is only named runs where its target does, on its shapes."""
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"draft_model must be a name or a NeuronModelForCausalLM, not a {type(name).__name__}.")
+    config, options = target.config, target.source.options
+    require(
+        config.speculation_length > 0 or "speculation_length" not in config.model_fields_set,
+        f"draft_model asks for drafts, but speculation_length=0. Use speculation_length={DEFAULT_DRAFTS}.",
+    )
+    keywords = options.elsewhere(require_compiled=options.require_compiled).model_dump(exclude_none=True)
+    keywords |= config.model_dump(include={"target", "enforce_eager", "batch_size"})
+    if config._is_neuron:  # its pool and programs are compiled for this use, where catching up takes two tokens a row
+        keywords |= config.model_dump(include={*NEURON_ONLY} & config.model_fields_set)
+        keywords |= {"pa_block_size": config.pa_block_size, "pa_num_blocks": config._pages, "speculation_length": 1}
+        keywords |= {"continuous_batching": True, "on_device_sampling": False}
+        require(
+            target.place.width == 1,
+            "draft_model names a model for Neuron, which with tp_degree or ep_degree above 1 has no core for it. "
+            "Load it with target='cpu' and give that, or leave it out to draft from the prompt.",
+        )
+        if config.world_size > 1 or options.device_ids:  # a process has one core
+            keywords["device_ids"] = [target.device_id]
+    elif config.target == "cuda":  # its own engine is never used, so that pool is the smallest
+        keywords |= {"batch_size": 1, "device_ids": [target.device_id] if target.device != "cuda" else None}
+    plan = make_plan(name, keywords)
+    wanted = min(config.sequence_length, plan.decoder.longest_sequence)
+    is_right = wanted == plan.config.sequence_length if config._is_neuron else wanted <= plan.config.sequence_length
+    return plan if is_right else make_plan(name, keywords | {"sequence_length": wanted})
+
+
+def _draft_with(draft: Loaded, target: Limits, length: int, coming: Plan | None) -> DraftModel:
+    """In a KV pool of its own, for as many requests as the target holds, however the draft was loaded.
+
+    On a GPU, for as many as have room, and one at least. `coming` is the target, if it has yet to be loaded.
+    """
+    plain = draft.with_settings(
+        on_device_sampling=False, async_mode=False, capacity_factor=None, pa_block_size=target.page_size
+    )
+    pages = target.pages
+    if (room := pages_with_room(plain.plan, coming)) is not None:
+        pages = min(pages, max(room, -(-target.sequence_length // target.page_size)))
+    own = replace(
+        limits_of(plain.plan),
+        batch_size=target.batch_size,
+        max_batch_size=target.max_batch_size,
+        continuous_batching=True,
+        pages=pages,
+        page_size=target.page_size,
+        prefix_caching=target.prefix_caching,
+    )
+    return DraftModel(length, plain.new_core(own))

@@ -9,8 +9,9 @@ from ..artifact.manifest import Manifest, Validation
 from ..backends.backend import Backend
 from ..backends.memory import available_memory
 from ..export.carried import graphs_to_carry
-from ..export.compilation import check_runnable, compile_plan
+from ..export.compilation import compile_plan
 from ..export.plan import Plan
+from ..export.runnable import check_runnable
 from ..export.sizing import check_neuron_fit
 from ..export.tensors import CheckedTensors
 from ..export.writing import Contents, Output, write_artifact

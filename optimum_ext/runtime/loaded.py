@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from typing_extensions import Self
 
@@ -37,7 +37,7 @@ class Loaded:
     @classmethod
     def place(cls, plan: Plan, backend: Backend, tensors: CheckedTensors, links: Links | None = None) -> "Loaded":
         weights = PlacedWeights(plan, backend, tensors, links)
-        if isinstance(backend, NeuronBackend) and backend.can_start:
+        if starts_on_neuron(backend):
             return cls(plan, backend, weights, start_session(plan, backend, weights.hand_over(tensors), links), links)
         return cls(plan, backend, weights, None, links)
 
@@ -79,5 +79,5 @@ class Loaded:
         """What one process holds goes with the last reference to it."""
 
 
-def starts_on_neuron(backend: Backend) -> bool:
+def starts_on_neuron(backend: Backend) -> TypeGuard[NeuronBackend]:
     return isinstance(backend, NeuronBackend) and backend.can_start

@@ -23,9 +23,10 @@ from ..engine.core import closed
 from ..engine.engine import Engine
 from ..errors import DeviceError, InputError, UnsupportedSettingError
 from ..export.carried import graphs_to_carry
-from ..export.compilation import check_runnable, compile_plan
+from ..export.compilation import compile_plan
 from ..export.plan import Plan, make_plan
 from ..export.ranks import warn_if_alone
+from ..export.runnable import check_runnable
 from ..export.sizing import check_neuron_fit
 from ..export.tensors import CheckedTensors
 from ..export.writing import Contents, Output, write_artifact
@@ -33,7 +34,7 @@ from ..validation.comparison import Report
 from ..validation.finding import reference_for_export
 from ..validation.origin import Whereabouts
 from .companions import Companions
-from .drafting import Draft, Drafting
+from .drafting import Draft, Drafting, plan_draft
 from .exporting import check_export
 from .forward import Slots, score
 from .generation import Hooks, generate, new_seed
@@ -43,7 +44,6 @@ from .loaded import Loaded
 from .prefixes import PrefixFiles
 from .ranks.joining import excusing
 from .ranks.spread import Loading
-from .speculation import plan_draft
 from .verification import Verifier
 from .weights import check_fit
 

@@ -87,7 +87,7 @@ class Verifier:
             dropped_share = _Run(loaded, reference, comparison).encode_capped(case)
         report = comparison.report(dropped_share)
         if self.atol is not None:
-            report = report.held_to(self.atol)
+            report = report._held_to(self.atol)
         if not report.passed:
             raise ValidationError(f"{report}{advice}", report)
         if loaded.plan.config.on_device_sampling:

@@ -26,8 +26,7 @@ _CLIENT_CLOSED = 499  # nobody reads it
 _FIELDS = {
     field.alias or name
     for body in vars(bodies).values()
-    if isinstance(body, type) and issubclass(body, bodies.Body)
-    if issubclass(body, bodies.ForModel)
+    if isinstance(body, type) and issubclass(body, bodies.ForModel)
     for name, field in body.model_fields.items()
 }
 

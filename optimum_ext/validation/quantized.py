@@ -28,7 +28,7 @@ _MOST_STATIC, _LEAST_CLIPPING = 3, 0.2  # static scales fail beyond so many time
 
 def rounded_activations(plan: Plan, on_any_cpu: bool) -> str | None:
     """What the back end rounds them to: "int8", "fp8" or nothing. `on_any_cpu` allows for the cpu back end too."""
-    config, backend = plan.config, choose_backend(plan.config)[0]
+    config, backend = plan.config, choose_backend(plan.config, plan.source.stores)[0]
     has_integers = any(part.scheme and part.scheme.kind != "fp8" for part in plan.decoder.stored())
     if backend == "cuda" and config.quantization == "fp8" and config.torch_dtype == torch.bfloat16:
         return "fp8"

@@ -63,10 +63,12 @@ def test_ranks_that_outnumber_an_instances_fit_on_several(plan):
 
 def test_a_hosts_command_quotes_what_the_user_wrote_and_leaves_out_their_token(plan, tmp_path):
     folder = shutil.copytree(LLAMA, tmp_path / "a model; $(rm it)")
-    commands = plan(folder, "--no-vocab_parallel", target="cpu", tp_degree=4, nnodes=2, token="hf_secret")["commands"]
+    (tmp_path / "a.yaml").write_text("is_prefix_caching: true")
+    flags = "--no-vocab_parallel", "--config", tmp_path / "a.yaml"
+    commands = plan(folder, *flags, target="cpu", tp_degree=4, nnodes=2, token="hf_secret")["commands"]
     for host, words in enumerate(map(shlex.split, commands)):
         assert words[:7] == ["torchrun", "--nnodes", "2", "--node_rank", str(host), "--nproc_per_node", "2"]
-        assert {f"--model={folder}", "--tp_degree=4", "--no-vocab_parallel"} < set(words)
+        assert {f"--model={folder}", "--tp_degree=4", "--no-vocab_parallel", "--is_prefix_caching"} < set(words)
     assert (len(commands), "secret" in str(commands)) == (2, False)
 
 

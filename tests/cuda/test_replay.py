@@ -109,7 +109,7 @@ def test_a_draft_leaves_room_for_the_weights_and_pages_of_its_target(llama, monk
 
 
 def test_a_draft_with_room_for_one_sequence_serves_a_batch(llama, reference, monkeypatch):
-    monkeypatch.setattr("optimum_ext.runtime.speculation.pages_with_room", lambda *_: 0)
+    monkeypatch.setattr("optimum_ext.runtime.drafting.pages_with_room", lambda *_: 0)
     settings = {"batch_size": 3, "sequence_length": 64, "pa_block_size": 16, "enforce_eager": True, "target": "cpu"}
     model = NeuronModelForCausalLM.from_pretrained(llama, draft_model=llama, **settings)
     assert (model._drafting.own._core.limits.pages, model._core.limits.pages) == (4, 12)

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from optimum_ext import SamplingParams, errors, ops
+from optimum_ext.artifact.stores import Stores
 from optimum_ext.backends.cpu.backend import CpuBackend
+from optimum_ext.backends.cpu.files import choose_files
 from optimum_ext.engine.executor import Draw
 from optimum_ext.runtime.batches import Shape
 from optimum_ext.runtime.draws import sample_together
@@ -26,7 +28,7 @@ LOGITS[IDS] = np.log(PROBABILITIES)
 
 @pytest.fixture(scope="module")
 def host_kernel():
-    return CpuBackend().host_sampler
+    return CpuBackend(choose_files([], Stores())).host_sampler
 
 
 @pytest.fixture(scope="module", params=["host", "host kernel", "portable", "static", "kernel"])
@@ -38,7 +40,7 @@ def sampler(request, host_kernel):
         return lambda logits, draws: sample_together(
             host_kernel, np.stack(logits), [(at, draw, ()) for at, draw in enumerate(draws)], len(logits[0])
         )
-    kernels = CpuBackend().kernels if request.param == "kernel" else None
+    kernels = CpuBackend(choose_files([], Stores())).kernels if request.param == "kernel" else None
     op = (lambda *arguments: kernels.call(ops.draw_tokens, *arguments)) if kernels else ops.draw_tokens
 
     def run(logits, draws):

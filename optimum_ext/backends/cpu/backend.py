@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import ops
-from ...artifact.stores import Stores
 from ...errors import DeviceError, StepError
 from ...ops.graph import Graph, Operand, Weights
 from ...ops.sampling import HostKernel
@@ -18,7 +17,7 @@ from ..backend import Peers
 from ..builds import Builds
 from ..memory import Arena
 from .collectives import kernel_group
-from .files import CpuFiles, choose_files
+from .files import CpuFiles
 from .kernels import Kernels
 from .packing import Packing, as_held
 from .toolchain import runnable_instruction_sets
@@ -39,8 +38,8 @@ class CpuBackend:
     device = torch.device("cpu")
     static_shapes = False
 
-    def __init__(self, files: CpuFiles | None = None) -> None:
-        self._files, self._arena = files or choose_files([], Stores()), Arena()
+    def __init__(self, files: CpuFiles) -> None:
+        self._files, self._arena = files, Arena()
         self._graph_files: dict[str, Path] = {}
         self._runners: dict[str, Any] = {}
         if self._files.instruction_set not in runnable_instruction_sets():

@@ -35,11 +35,8 @@ class CpuFiles:
     """Nothing is loaded here."""
 
     def __init__(self, instruction_set: str, stores: Stores) -> None:
-        self.instruction_set, self._compiler, machine = (
-            instruction_set,
-            find_compiler(),
-            describe_machine(instruction_set),
-        )
+        self.instruction_set, self._compiler = instruction_set, find_compiler()
+        machine = describe_machine(instruction_set)
         native = short_digest(source_digest(SOURCES, "*"), (SOURCES.parent / "kernels.py").read_bytes())
         traced, version = traced_digest("cpu"), self._compiler.version if self._compiler else None
         self._kernels_key, self._base_key = f"kernels-{short_digest(machine, native)}", (machine, native, traced)

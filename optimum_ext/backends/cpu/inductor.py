@@ -21,6 +21,7 @@ from torch.utils import cpp_extension
 
 from ...ops.graph import Graph
 from ...ops.library import PORTABLE
+from ..environment import environment
 from ..tracing import ONE_AT_A_TIME, export_graph
 from .kernels import c_declaration
 from .toolchain import Compiler, instruction_flags, lanes_of
@@ -72,8 +73,7 @@ def _building_for(instruction_set: str) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", return_value=vectors))
         stack.enter_context(mock.patch.object(cpp_builder.CppBuilder, "get_command_line", with_our_flags))
-        stack.enter_context(mock.patch.dict(os.environ))
-        os.environ.pop("ATEN_CPU_CAPABILITY", None)
+        stack.enter_context(environment({"ATEN_CPU_CAPABILITY": None}))
         yield
 
 
@@ -83,7 +83,7 @@ def _working_in(folder: Path) -> Iterator[None]:
     (folder / "torch").symlink_to(cpp_extension.TORCH_LIB_PATH)
     search_path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LIBRARY_PATH"))))
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, LIBRARY_PATH=search_path))
+        stack.enter_context(environment({"LIBRARY_PATH": search_path}))
         stack.enter_context(mock.patch.object(cpp_extension, "TORCH_LIB_PATH", str(folder / "torch")))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # torch's notes to itself about deprecations

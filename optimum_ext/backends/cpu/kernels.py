@@ -65,7 +65,6 @@ class Kernels:
     """The loaded library. Compiled graphs call it directly; this is the way in from Python."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         try:
             self._library = ctypes.CDLL(str(path))
         except OSError as cause:

@@ -17,7 +17,8 @@ from ...artifact.stores import Stores
 from ...errors import CompilationError, DeviceError, OptimumExtError
 from ..builds import Builds, short_digest, traced_digest
 from ..eager import EagerBackend
-from .flags import CompilerFlags, environment
+from ..environment import environment
+from .flags import CompilerFlags
 from .host import Sdk
 from .seats import Seat, seats_kept
 from .session import Session

@@ -3,8 +3,6 @@
 import argparse
 import os
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,22 +91,3 @@ def _read_environment() -> tuple[argparse.Namespace, list[str]]:
 def _quoted(flag: str) -> str:
     name, equals, value = flag.partition("=")
     return f"{name}={shlex.quote(value)}" if equals and name.startswith("-") else shlex.quote(flag)
-
-
-@contextmanager
-def environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """None is a variable that isn't set."""
-    before = {name: os.environ.get(name) for name in values}
-    _set(values)
-    try:
-        yield
-    finally:
-        _set(before)
-
-
-def _set(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

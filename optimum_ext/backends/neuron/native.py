@@ -28,9 +28,10 @@ from ...configs.programs import Program
 from ...errors import CompilationError, DeviceError
 from ...ops.graph import Operand
 from ..builds import PACKAGE
+from ..environment import environment
 from .attention import calling, causal_attention
 from .collectives import gathered, replica_groups, scattered, summed
-from .flags import CompilerFlags, environment
+from .flags import CompilerFlags
 from .host import find_devices
 from .seats import World
 from .session import Session

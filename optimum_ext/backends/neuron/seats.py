@@ -9,7 +9,7 @@ from typing import Any
 
 from ...configs.hardware import CHIPS
 from ...errors import ConfigError, DeviceError
-from .flags import environment
+from ..environment import environment
 from .host import Devices
 
 VISIBLE_VARIABLE, ROOT_VARIABLE = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_ROOT_COMM_ID"

@@ -13,9 +13,10 @@ from torch_neuronx.xla_impl.ops import TopK
 
 from ..._progress import track
 from ...configs.programs import Program
+from ..environment import environment
 from .attention import calling, causal_attention
 from .collectives import gathered, replica_groups, scattered, summed
-from .flags import CompilerFlags, environment
+from .flags import CompilerFlags
 from .seats import World
 from .session import Session
 from .splicing import substitute

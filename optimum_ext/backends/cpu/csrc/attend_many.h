@@ -77,7 +77,7 @@ struct StagedBlock {
 
   const int64_t width;
   float* const keys;    // [key, word of the head], padded with zeros to whole tiles
-  float* const values;  // [word of keys, head]
+  float* const values;  // [word of keys, head], or for the matrix unit [head, word of keys]
   float* const scores;
 };
 

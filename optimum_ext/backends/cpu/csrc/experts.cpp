@@ -74,6 +74,7 @@ void widen(const Routing& routing, const float* x, int64_t hidden, const Weight<
 template <int Strips, class F>
 void narrow(const Routing& routing, float* inner, const Weight<F>& down, int64_t tokens, int64_t hidden, float* out) {
   using Sums = const Vec(*)[Strips];
+  constexpr int kAhead = std::max(kRows, kRowsOf<F>);
   const Deal<F, Strips, false> deal(down, down, routing.largest);
   const int64_t groups = routing.groups.size(), bands = std::min<int64_t>(deal.count, 4 * thread_count());
   const Scratch scratch(spare_bytes(down));
@@ -107,7 +108,7 @@ void narrow(const Routing& routing, float* inner, const Weight<F>& down, int64_t
             }
           });
           // The tokens' rows are scattered, so the next tile's are fetched while it is multiplied.
-          for (int64_t r = tile.begin + tile.size; r < std::min(group.size, tile.begin + tile.size + kRows); ++r) {
+          for (int64_t r = tile.begin + tile.size; r < std::min(group.size, tile.begin + tile.size + kAhead); ++r) {
             prefetch(out + own[r].token * hidden + deal.strip(i, 0) * kLanes);
           }
         });
