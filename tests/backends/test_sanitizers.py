@@ -7,8 +7,9 @@ from optimum_ext.backends.cpu.toolchain import find_compiler
 from tests.backends.kernels import ALL_BUILDS
 
 RUN_KERNEL_TESTS = """
-import sys, pytest
+import os, sys, pytest
 from optimum_ext.backends.cpu import kernels
+del os.environ["LD_PRELOAD"]  # or the compiler itself would run under the sanitizer
 kernels._FLAGS += ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 sys.exit(pytest.main([*sys.argv[1:], "-m", "", "-q", "-x", "-s", "-p", "no:cacheprovider"]))
 """
