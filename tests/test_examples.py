@@ -37,8 +37,9 @@ def lay_out(text, here, hub, llama):
     for name in (SMOL, SMOL.replace("135M", "360M")):
         hub.put(name, llama)
     hub.put("microsoft/Phi-3.5-MoE-instruct", DATA / "phi-3.5-moe")
-    for name in ("MODEL", "SOURCE", "my-model-gptq-int4"):
+    for name in ("MODEL", "SOURCE"):
         shutil.copytree(llama, here / name)
+    build(here / "my-model-gptq-int4", intermediate_size=96)
     publish(here / "my-model-gptq-int4", FORMATS["gptq"])
     shutil.copytree(DATA / "optimum-neuron/0.4.5", here / "an-optimum-neuron-export")
     for name in ("support.txt", "sample.txt"):
