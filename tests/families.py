@@ -15,6 +15,7 @@ LONGROPE = {
     "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
     "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
 }
+_AS_PHI3_HAS_IT = {"type": "longrope"} | {name: LONGROPE[name] for name in ("short_factor", "long_factor")}
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 _NO_PAD = {"pad_token_id": None}
 
@@ -23,7 +24,7 @@ DENSE = {
     "qwen2": {},
     "mistral": {"sliding_window": 9},
     "qwen3": {"head_dim": 20},
-    "phi3": {"rope_scaling": LONGROPE, ORIGINAL: 32, "rms_norm_eps": 1e-6, **_NO_PAD},
+    "phi3": {"rope_scaling": _AS_PHI3_HAS_IT, ORIGINAL: 32, "rms_norm_eps": 1e-6, **_NO_PAD},
     "granite": _GRANITE,
     "smollm3": {"no_rope_layer_interval": 2, **_NO_PAD},
     "gemma3_text": {

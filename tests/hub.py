@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import yaml
-from huggingface_hub import HfApi, constants, hf_api
+from huggingface_hub import HfApi, constants, file_download, hf_api
 
 TOKEN, USER = "hf_stand_in", "ada"
 PART_BYTES = 100_000
@@ -47,9 +47,9 @@ class Hub:
         for name, value in {"HF_ENDPOINT": self.url, "HF_HOME": home, "HF_HUB_CACHE": home / "hub"}.items():
             monkeypatch.setenv(name, str(value))
             monkeypatch.setattr(constants, name.replace("HF_ENDPOINT", "ENDPOINT"), str(value))
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", self.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, file_download):  # the client's 0.x has a copy
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(hf_api.api, "endpoint", self.url)

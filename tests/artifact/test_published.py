@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import safetensors
 import torch
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 from optimum_ext.artifact.published import PublishedTensors, read_declaration
@@ -371,7 +373,14 @@ def test_act_order_is_read_only_where_it_changes_nothing(opened, config, part, g
     ("config", "tensors", "words"),
     [
         (BLOCKS, {NAME: torch.zeros(8, 8, dtype=torch.float8_e5m2)}, f"{NAME} of tiny is F8_E5M2"),
-        (FORMATS["float"], {NAME: torch.zeros(8, 8, dtype=torch.float8_e4m3fnuz)}, f"{NAME} of tiny is F8_E4M3FNUZ"),
+        pytest.param(
+            FORMATS["float"],
+            {NAME: torch.zeros(8, 8, dtype=torch.float8_e4m3fnuz)},
+            f"{NAME} of tiny is F8_E4M3FNUZ",
+            marks=pytest.mark.skipif(
+                Version(safetensors.__version__) < Version("0.8"), reason="it can't write this dtype"
+            ),
+        ),
         (BLOCKS, {NAME: torch.zeros(2, 8, 8, dtype=torch.float8_e4m3fn)}, "stack of experts"),
         (BLOCKS, {"mlp.experts.down_proj_scale_inv": torch.ones(2, 1, 1)}, "down_proj_scale_inv .* stack of experts"),
         (AWQ, {"blocks.0.ffn.act.scales": torch.ones(8)}, "act.scales of tiny scales an activation"),

@@ -1,5 +1,6 @@
 """Finding or building the kernels and graphs for one instruction set, which need not be one that this CPU runs."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -31,6 +32,10 @@ class NoCompilerError(CompilationError):
     """Something must be compiled, and the machine has no C++ compiler."""
 
 
+def _is_not_about_cuda(record: logging.LogRecord) -> bool:
+    return "No CUDA runtime" not in str(record.msg)
+
+
 class CpuFiles:
     """Nothing is loaded here."""
 
@@ -57,6 +62,8 @@ class CpuFiles:
         kernels = self.kernels
 
         def build(compiler: Compiler, folder: Path) -> Path:
+            # As it loads, a CUDA build of torch remarks on a toolkit with no GPU.
+            logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda)
             from .inductor import compile_graph
 
             held = tree_map(partial(as_held, lanes=lanes_of(self.instruction_set)), graph.weights)
