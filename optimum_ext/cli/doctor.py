@@ -38,7 +38,7 @@ def _examine() -> dict[str, Any]:
     compiler, devices, sdk, target = find_compiler(), find_devices(), Sdk.find(), usable_targets()[0]
     backend, reason = choose_backend(NeuronConfig(target=target), Stores())
     no_gpu = [f"torch {torch.__version__} finds no GPU."] * (target == "cpu")
-    versions = {name: metadata.version(name) for name in ("torch", "transformers")}
+    versions = {"torch": str(torch.__version__), "transformers": metadata.version("transformers")}
     return {
         "versions": {"optimum-ext": __version__, "Python": platform.python_version(), **versions},
         "cpu": {
