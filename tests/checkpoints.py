@@ -4,12 +4,14 @@ import json
 import re
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 2e-3
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 VOCABULARY, BOS, EOS = 259, 0, 1
 
 # No size is a multiple of a vector's width. Keeping them the same everywhere lets tests share compiled graphs.
@@ -29,6 +31,9 @@ TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor 
 
 def build(folder, model_type="llama", seed=0, tokenizer=False, save=None, **options):
     """Save a model with every norm and bias random, and weights large enough that attention isn't uniform."""
+    rope, original = options.get("rope_scaling") or {}, "original_max_position_embeddings"
+    if IS_TRANSFORMERS_4 and rope.get("rope_type") == "longrope":  # it looks for this only at the top
+        options = {original: rope[original]} | options
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(SIZES | options))).eval()
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():

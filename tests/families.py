@@ -6,7 +6,7 @@ import json
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.checkpoints import build, edit_json, edit_tensors
+from tests.checkpoints import IS_TRANSFORMERS_4, build, edit_json, edit_tensors
 
 ORIGINAL = "original_max_position_embeddings"
 LONGROPE = {
@@ -17,6 +17,7 @@ LONGROPE = {
 }
 _AS_PHI3_HAS_IT = {"type": "longrope"} | {name: LONGROPE[name] for name in ("short_factor", "long_factor")}
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+_BIASED = {"use_bias": not IS_TRANSFORMERS_4}  # it would give the routed experts biases, which we refuse
 _NO_PAD = {"pad_token_id": None}
 
 DENSE = {
@@ -51,7 +52,7 @@ MIXTURES = {
         "mlp_only_layers": [0],
     },
     "granitemoe": {"num_local_experts": 11, "num_experts_per_tok": 4, "tie_word_embeddings": True, **_GRANITE},
-    "ernie4_5_moe": {"moe_num_experts": 7, "moe_k": 3, "moe_intermediate_size": 28, "use_bias": True},
+    "ernie4_5_moe": {"moe_num_experts": 7, "moe_k": 3, "moe_intermediate_size": 28, **_BIASED},
     "llama4_text": {
         "head_dim": 20,
         "num_local_experts": 5,

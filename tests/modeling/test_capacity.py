@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import silu
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
-from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, prompt, reference_steps
+from tests.checkpoints import IS_TRANSFORMERS_4, TOLERANCE, assert_each_row_as_if_alone, prompt, reference_steps
 from tests.families import LONGROPE, build_family
 
 
@@ -21,8 +21,8 @@ class Capped:
     def __init__(self, model, factor, prompts, renormalises):
         self.model, self.factor, self.prompts, self.renormalises = model, Fraction(str(factor)), prompts, renormalises
         for layer in model.model.layers:
-            if hasattr(layer.mlp, "experts"):
-                layer.mlp.forward = partial(self.mixture, layer.mlp)
+            if hasattr(mlp := getattr(layer, "block_sparse_moe", None) or layer.mlp, "experts"):
+                mlp.forward = partial(self.mixture, mlp)
 
     def __call__(self, ids, **options):
         self.length = max(own.shape[1] for own in self.prompts if torch.equal(own, ids[:, : own.shape[1]]))
@@ -44,10 +44,16 @@ class Capped:
                     self.dropped += 1
                     del kept[expert]
             for expert, weight in kept.items():
-                gate, up = (layer.experts.gate_up_proj[expert] @ x).chunk(2)
                 share = weight / sum(kept.values()) if self.renormalises else weight
-                result[0, position] += share * layer.experts.down_proj[expert] @ (silu(gate) * up)
-        return result
+                result[0, position] += share * run_expert(layer.experts, expert, x)
+        return (result, None) if IS_TRANSFORMERS_4 else result
+
+
+def run_expert(experts, index, x):
+    if IS_TRANSFORMERS_4:
+        return experts[index](x)
+    gate, up = (experts.gate_up_proj[index] @ x).chunk(2)
+    return experts.down_proj[index] @ (silu(gate) * up)
 
 
 def capped_mixtral(folder, factor, prompts, **changes):

@@ -19,6 +19,9 @@ DATA = Path(__file__).parents[1] / "data"
 PROMPTS = [prompt(3), prompt(41), prompt(1)]
 
 
+UNFUSED = {"attn_implementation": "eager"}  # transformers 4's SDPA passes over GPT-2's options
+
+
 def eager(folder, **settings):
     return NeuronModelForCausalLM.from_pretrained(folder, target="cpu", enforce_eager=True, **settings)
 
@@ -65,8 +68,8 @@ def test_longrope_follows_each_rows_own_length(model_type, lengths, load, tmp_pa
         ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 9}),
         ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"], "attention_bias": True}),
         ("ernie4_5", {"use_bias": False, "tie_word_embeddings": False}),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu"}),
-        ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu", **UNFUSED}),
+        ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, **UNFUSED}),
         ("mpt", {"attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.2}}),
         ("mpt", {"num_attention_heads": 4}),
         ("mixtral", {"sliding_window": 9, "num_experts_per_tok": 5}),
@@ -80,7 +83,8 @@ def test_longrope_follows_each_rows_own_length(model_type, lengths, load, tmp_pa
 )
 def test_a_familys_other_options_match_transformers(model_type, options, tmp_path):
     reference = build_family(tmp_path, model_type, **options)
-    assert_each_row_as_if_alone(eager(tmp_path, sequence_length=64), reference, [prompt(25)], count=3)
+    assert_each_row_as_if_alone(model := eager(tmp_path, sequence_length=64), reference, [prompt(25)], count=3)
+    assert model_type != "gpt2" or model.verify(max_length=9).passed
 
 
 @pytest.mark.parametrize("model_type", MIXTURES)

@@ -1,5 +1,8 @@
 """GPT-2: learned positions, LayerNorm, an MLP with no gate, and matrices stored with their input first."""
 
+from typing import Any
+
+from ..counterpart import Counterpart
 from ..decoder import Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.mlp import ACTIVATIONS, MLP
@@ -47,4 +50,10 @@ def build(config: Hyperparameters) -> Decoder:
         learned_positions=True,
         layouts=[_BARE.then({"^(?!lm_head)": "transformer."}), _BARE],
         unused=["*.attn.bias", "*.attn.masked_bias"],  # causal masks
+        counterpart=Counterpart(config=_with_own_attention) if by_depth or scale else Counterpart(),
     )
+
+
+def _with_own_attention(values: dict[str, Any], length: int) -> dict[str, Any]:
+    """In transformers 4, SDPA passes over the options that scale the scores."""
+    return values | {"attn_implementation": "eager"}
