@@ -97,8 +97,9 @@ def _problem(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None
 def _is_common(op: Any) -> bool:
     """In that set, or decomposed into it. An op that writes in place counts as the one that doesn't."""
     plain = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), op.overloadpacket)
-    forms, tags = [getattr(plain, name) for name in plain.overloads()], {torch.Tag.core, torch.Tag.pointwise}
-    decomposed = core_aten_decompositions()
+    # An older torch has forms for named dimensions, which decompose only into the op itself.
+    forms = [getattr(plain, name) for name in plain.overloads() if "name" not in name.lower()]
+    tags, decomposed = {torch.Tag.core, torch.Tag.pointwise}, core_aten_decompositions()
     return op.namespace == "prim" or any(own.is_view or tags & set(own.tags) or own in decomposed for own in forms)
 
 
