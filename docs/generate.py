@@ -56,7 +56,10 @@ def _table(actions: list[argparse.Action]) -> Iterator[str]:
         yield "| argument | meaning |\n|---|---|"
         for action in shown:
             flags = [flag for flag in action.option_strings if flag.startswith("--")] or action.option_strings
-            yield f"| `{flags[0] if flags else action.metavar}` | {str(action.help) % vars(action)} |"
+            meaning = str(action.help)
+            if isinstance(action, argparse.BooleanOptionalAction):  # Python 3.10 adds this
+                meaning = meaning.removesuffix(" (default: %(default)s)")
+            yield f"| `{flags[0] if flags else action.metavar}` | {meaning % vars(action)} |"
         yield ""
 
 

@@ -132,6 +132,12 @@ def test_edges_beyond_the_longest_prompt_are_reached(load, tmp_path, monkeypatch
 @pytest.mark.parametrize("expert", range(0, 64, 8))
 def test_one_wrong_expert_among_many_fails_an_export_whichever_tokens_it_gets(expert, tmp_path, monkeypatch):
     build_family(tmp_path, "qwen3_moe", num_experts=64, mlp_only_layers=[1])
+
+    def route_alike_in_any_transformers(tensors):  # whose order of parameters decides their random values
+        tensors["model.layers.0.mlp.gate.weight"].normal_(0, 0.2, generator=torch.Generator().manual_seed(0))
+        tensors["model.layers.0.post_attention_layernorm.weight"].fill_(1)
+
+    edit_tensors(tmp_path, route_alike_in_any_transformers)
     plant_in_weight(monkeypatch, f"model.layers.0.mlp.experts.{expert}.down_proj.weight", lambda weight: -weight)
     with pytest.raises(errors.ValidationError, match="layer 0"):
         NeuronModelForCausalLM.export(tmp_path, enforce_eager=True)
@@ -147,7 +153,7 @@ def test_one_wrong_expert_is_not_taken_for_a_routing_tie(dtype, tmp_path, monkey
 
 def test_a_tie_between_experts_may_go_either_way(load, tmp_path, monkeypatch):
     reference = build_family(tmp_path, "mixtral")
-    router = reference.model.layers[0].mlp.gate.weight
+    router = next(weight for name, weight in reference.named_parameters() if name.endswith(".gate.weight"))
     router[1] = router[0] * (1 + 1e-6)
     reference.save_pretrained(tmp_path)
     plant_in_weight(monkeypatch, "model.layers.0.mlp.gate.weight", lambda weight: weight[[1, 0, 2, 3, 4]])
