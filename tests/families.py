@@ -75,7 +75,7 @@ MIXTURES = {
 }
 FAMILIES = DENSE | MIXTURES
 # They use no op that the others don't, and each takes graphs of its own, so only the full tests compile them.
-KINDRED = {"qwen3", "granite", "smollm3", "gemma3_text", "ernie4_5", "gpt2", "qwen3_moe", "ernie4_5_moe", "llama4_text"}
+KINDRED = set(FAMILIES) - {"llama", "phi3", "mpt", "mixtral"}
 
 
 def build_family(folder, model_type, **changes):

@@ -146,7 +146,7 @@ def test_packed_rows_are_admitted_as_each_is_alone(device):
         assert (ours.tolist(), arguments[-1][row].item()) == (expected.tolist(), dropped.item())
 
 
-@pytest.mark.parametrize("vocabulary", [5, 600, 9001])
+@pytest.mark.parametrize("vocabulary", [5, 600, pytest.param(9001, marks=pytest.mark.full)])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_device_draws_the_hosts_tokens_with_any_settings(device, vocabulary):
     settings = [

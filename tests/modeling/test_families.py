@@ -51,7 +51,7 @@ def test_packed_experts_are_saved_as_they_were(tmp_path):
 
 
 @pytest.mark.parametrize("lengths", [[31], [32], [33], [31, 32, 33]], ids=str)
-@pytest.mark.parametrize("model_type", ["phi3", "phimoe"])
+@pytest.mark.parametrize("model_type", ["phi3", pytest.param("phimoe", marks=pytest.mark.full_if_compiled)])
 def test_longrope_follows_each_rows_own_length(model_type, lengths, load, tmp_path):
     reference = build_family(tmp_path, model_type)
     model = load(tmp_path, batch_size=3, sequence_length=64)

@@ -40,6 +40,7 @@ def offer(folder, model_type, target):
     (folder / "plugin-1.dist-info/entry_points.txt").write_text(f"[optimum_ext.architectures]\n{model_type}={target}\n")
 
 
+@pytest.mark.full_if_compiled
 def test_the_tutorial_matches_transformers(load, tmp_path):
     reference = build(tmp_path, "olmo2")
     with pytest.raises(errors.UnsupportedArchitectureError, match="model_type='olmo2'"):

@@ -143,7 +143,7 @@ def test_programs_compiled_with_no_device_travel_in_the_artifact(machine, cli, l
     assert machine.take("compile")
 
 
-@pytest.mark.parametrize("route", ["xla", "native"])
+@pytest.mark.parametrize("route", ["xla", pytest.param("native", marks=pytest.mark.full)])
 def test_settings_and_the_users_own_flags_reach_the_compiler(machine, cli, tmp_path, monkeypatch, route):
     reference = build_family(tmp_path / "mistral", "mistral")
     machine.install(route)

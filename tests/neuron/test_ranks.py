@@ -59,6 +59,7 @@ def test_two_ranks_exported_with_no_device_load_without_compiling(machine, llama
         load(tmp_path / "out")
 
 
+@pytest.mark.full
 def test_two_native_ranks_sum_in_the_dtype_that_is_asked_for(machine, tmp_path):
     reference = build_family(tmp_path, "llama", num_hidden_layers=1)
     machine.install("native").plug_in("trn2")

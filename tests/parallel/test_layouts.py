@@ -37,7 +37,7 @@ def test_every_family_matches_transformers_at_tp_2(family, load, tmp_path):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("phimoe", {"tp_degree": 4, "pp_degree": 2}),
+        pytest.param("phimoe", {"tp_degree": 4, "pp_degree": 2}, marks=FULL),
         ("phimoe", {"tp_degree": 2, "pp_degree": 2, "ep_degree": 2, **EVERY_SPLIT}),
         ("ernie4_5_moe", {"ep_degree": 3, **EVERY_SPLIT}),
         ("mpt", {"tp_degree": 4, "flash_decoding_enabled": True, **EVERY_SPLIT}),
@@ -78,6 +78,7 @@ def test_uneven_stages_hold_only_their_own_layers_as_plan_says(eager, cli, tmp_p
     assert json.loads(cli("plan", "-m", tmp_path, *flags)[1])["weight_bytes_per_rank"] == max(held)
 
 
+@pytest.mark.full
 def test_a_plugin_whose_norms_span_all_heads_is_imported_by_the_workers(eager, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_REGISTERED", {})
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "modeling")
