@@ -15,7 +15,7 @@ from optimum_ext.modeling.layers.positions import Rope
 from optimum_ext.runtime import executor, exporting, weights
 from optimum_ext.runtime.sampler import noise
 from optimum_ext.validation import transformers_model
-from tests.checkpoints import build, edit_json, edit_tensors, prompt
+from tests.checkpoints import IS_TRANSFORMERS_4, build, edit_json, edit_tensors, prompt
 from tests.families import FAMILIES, build_family
 
 BUCKETS = {"target": "cpu", "batch_size": 2, "sequence_length": 64, "context_encoding_buckets": [16, 48]}
@@ -289,7 +289,8 @@ def test_the_kept_logits_catch_a_fault_that_spares_the_short_text(orphan, monkey
 
 def test_the_kept_logits_never_stand_in_for_a_checkpoint_that_was_named(artifact, checkpoint):
     edit_json(checkpoint / "config.json", partial_rotary_factor=0.5)
-    with pytest.raises(errors.CheckpointError, match=r"can't be verified.*partial_rotary_factor"):
+    why = "transformers can't run it" if IS_TRANSFORMERS_4 else "partial_rotary_factor"
+    with pytest.raises(errors.CheckpointError, match=f"can't be verified.*{why}"):
         NeuronModelForCausalLM.from_pretrained(artifact).verify(checkpoint)
 
 
