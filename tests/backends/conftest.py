@@ -11,9 +11,9 @@ from optimum_ext.backends.cpu.toolchain import find_compiler
 from tests.backends.kernels import ALL_BUILDS, EMULATED
 
 EMULATING = ["-O1", "-D__AVX2__", "-D__AVX512F__", "-D__AVX512BF16__", f"-I{Path(__file__).with_name(EMULATED)}"]
-# Each takes a build, so the quick tests leave out those that differ from a better one by an instruction or two.
-ALIKE = {"avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni"} - {ALL_BUILDS[0]}
-BUILDS = [pytest.param(name, marks=[pytest.mark.full] * (name in ALIKE)) for name in ALL_BUILDS]
+# Each takes a build, so the quick tests have only this CPU's best, one of 8 lanes, and any that is emulated.
+QUICK = {ALL_BUILDS[0], "avx2", EMULATED}
+BUILDS = [pytest.param(name, marks=[pytest.mark.full] * (name not in QUICK)) for name in ALL_BUILDS]
 
 
 @pytest.fixture(scope="module", params=BUILDS)

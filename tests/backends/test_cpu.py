@@ -85,6 +85,7 @@ def test_a_bad_index_inside_a_compiled_graph_is_an_error_and_leaves_the_threads_
     assert torch.get_num_threads() == threads
 
 
+@pytest.mark.full
 def test_named_weights_stay_unpacked(llama, reference, tmp_path):
     config = PartlyUnpacked(unpacked=("*.k_proj.weight", "*.up_proj.weight"))
     load(llama, neuron_config=config).save_pretrained(tmp_path / "saved")

@@ -43,6 +43,7 @@ def test_an_artifact_computes_what_its_checkpoint_does(model_type, tmp_path):
     assert_each_row_as_if_alone(eager(tmp_path / "artifact"), reference, [prompt(13)], count=2)
 
 
+@pytest.mark.full
 def test_packed_experts_are_saved_as_they_were(tmp_path):
     reference = build_family(tmp_path / "checkpoint", "granitemoe")
     model = NeuronModelForCausalLM.from_pretrained(tmp_path / "checkpoint", target="cpu", require_compiled=True)

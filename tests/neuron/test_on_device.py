@@ -29,7 +29,8 @@ def no_warning_of_ours():
     scope="module",
     params=[
         pytest.param("device", marks=[pytest.mark.neuron, pytest.mark.xdist_group("device")]),
-        *(pytest.param(route, marks=pytest.mark.xdist_group(route)) for route in ("xla", "native")),
+        pytest.param("xla", marks=pytest.mark.xdist_group("xla")),
+        pytest.param("native", marks=[pytest.mark.full, pytest.mark.xdist_group("native")]),
     ],
 )
 def chip(request, tmp_path_factory):

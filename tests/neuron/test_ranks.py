@@ -70,6 +70,7 @@ def test_two_native_ranks_sum_in_the_dtype_that_is_asked_for(machine, tmp_path):
         )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("route", ROUTES)
 def test_pipeline_stages_pass_on_hidden_states_and_counts_of_what_they_drop(machine, tmp_path, monkeypatch, route):
     reference = build_family(tmp_path / "in", "mixtral", num_hidden_layers=3)

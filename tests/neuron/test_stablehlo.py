@@ -83,8 +83,7 @@ class ThroughText(Session):
     ("family", "settings"),
     [
         ("llama", {"on_device_sampling": True, "output_logits": True}),
-        ("mixtral", {}),
-        *(pytest.param(name, {}, marks=pytest.mark.full) for name in FAMILIES if name != "mixtral"),
+        *(pytest.param(name, {}, marks=pytest.mark.full) for name in FAMILIES),
     ],
 )
 def test_a_whole_generation_through_stablehlo_matches_transformers(tmp_path, family, settings):
@@ -183,9 +182,8 @@ class OnFourDevices:
         self._executables[program] = client.compile_and_load(text, client.devices(), options)
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.full] * (name != "llama")) for name in FAMILIES]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_generation_through_stablehlo_on_four_devices_matches_transformers(tmp_path, family):
     reference = build_family(tmp_path, family)
     degrees = {"tp_degree": 2, "ep_degree": 2} if family in MIXTURES else {"tp_degree": 4}

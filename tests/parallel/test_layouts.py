@@ -26,7 +26,7 @@ def names(value):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[FULL_IF_COMPILED] * (name not in ("llama", "mixtral"))) for name in FAMILIES]
+    "family", [pytest.param(name, marks=[FULL_IF_COMPILED] * (name != "llama")) for name in FAMILIES]
 )
 def test_every_family_matches_transformers_at_tp_2(family, load, tmp_path):
     reference = build_family(tmp_path, family)

@@ -42,7 +42,7 @@ def test_a_checkpoint_and_its_artifact_compute_with_the_stored_weights_and_save_
 
 @pytest.mark.parametrize(
     "settings",
-    [MIXED, pytest.param({"expert_quantization": "fp8"}, marks=full_if_compiled)],
+    [pytest.param(MIXED, marks=full_if_compiled), pytest.param({"expert_quantization": "fp8"}, marks=full_if_compiled)],
     ids=["mixed", "experts alone"],
 )
 def test_experts_have_a_format_of_their_own_and_routers_none(load, tmp_path, settings):

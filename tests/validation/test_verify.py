@@ -162,6 +162,7 @@ def test_a_tie_between_experts_may_go_either_way(load, tmp_path, monkeypatch):
     assert model.verify().routing_ties > 0
 
 
+@pytest.mark.full_if_compiled
 def test_a_capacity_factor_is_no_failure_and_its_drops_are_reported(load, tmp_path):
     build_family(tmp_path, "mixtral")
     report = load(tmp_path, sequence_length=64, capacity_factor=0.5).verify()
