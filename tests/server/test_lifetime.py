@@ -9,6 +9,7 @@ from pathlib import Path
 
 import openai
 import pytest
+import requests
 
 from tests.checkpoints import byte_tokenizer, prompt
 from tests.parallel.processes import assert_gone
@@ -32,6 +33,13 @@ def assert_serves(server, reference):
     assert json.loads(bound.result().choices[0].message.content) in VERDICT["json_schema"]["schema"]["enum"]
 
 
+def is_listening(server):
+    try:
+        return server.send("/health") is not None
+    except requests.ConnectionError:
+        return False
+
+
 def test_a_full_queue_gets_429_and_sigterm_finishes_what_was_taken(llama, reference, tmp_path):
     with Served(tmp_path, llama, *SMALL, "--batch_size=1", "--max_queue_size=1", levers=True) as server:
         with server.lever("crawl"):
@@ -39,9 +47,7 @@ def test_a_full_queue_gets_429_and_sigterm_finishes_what_was_taken(llama, refere
             with pytest.raises(openai.RateLimitError, match="max_queue_size=1"):
                 server.complete(IDS)
             server.process.send_signal(signal.SIGTERM)
-            eventually(lambda: "Stopping" in server.log)
-            with pytest.raises(openai.APIConnectionError):
-                server.complete(IDS)
+            eventually(lambda: "Stopping" in server.log and not is_listening(server))  # uvicorn closes at its next tick
         assert [joined(stream) for stream in streams] == [greedy_text(reference, IDS, 100)] * 2
         assert (server.process.wait(60), "warning" in server.log, "Traceback" in server.log) == (0, False, False)
 
