@@ -74,7 +74,7 @@ MIXTURES = {
     },
 }
 FAMILIES = DENSE | MIXTURES
-# They use no op that the others don't, and each takes graphs of its own, so only the full tests compile them.
+# Each takes graphs of its own, so only the full tests compile them.
 KINDRED = set(FAMILIES) - {"llama", "phi3", "mixtral"}
 
 

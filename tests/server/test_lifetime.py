@@ -48,6 +48,8 @@ def test_a_full_queue_gets_429_and_sigterm_finishes_what_was_taken(llama, refere
                 server.complete(IDS)
             server.process.send_signal(signal.SIGTERM)
             eventually(lambda: "Stopping" in server.log and not is_listening(server))  # uvicorn closes at its next tick
+            with pytest.raises(openai.APIConnectionError):
+                server.complete(IDS)
         assert [joined(stream) for stream in streams] == [greedy_text(reference, IDS, 100)] * 2
         assert (server.process.wait(60), "warning" in server.log, "Traceback" in server.log) == (0, False, False)
 
