@@ -4,18 +4,6 @@ from argparse import ArgumentParser
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
-CHECKPOINT_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "vocab.json",
-    "merges.txt",
-)
-
 
 @dataclass(frozen=True)
 class Targets:
@@ -46,10 +34,12 @@ class Model:
         return self.expert_parameters * (1 - (1 - self.share_of_experts_a_token) ** rows)
 
     def checkpoint(self) -> Path:
-        folder = Path(hf_hub_download(self.id, "model.safetensors")).parent
-        for name in CHECKPOINT_FILES:
-            hf_hub_download(self.id, name, revision=folder.name)
-        return folder
+        # Late, since the peers' environments lack our package.
+        from optimum_ext.artifact.location import Location
+        from optimum_ext.artifact.names import SMALL_FILES
+        from optimum_ext.configs.loading import LoadOptions
+
+        return Location(self.id, LoadOptions(), [*SMALL_FILES, "model.safetensors"]).folder
 
 
 SMOLLM2 = Model(

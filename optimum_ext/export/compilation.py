@@ -8,8 +8,8 @@ import torch
 from ..artifact.stores import Stores
 from ..backends.backend import Backend
 from ..backends.cpu.backend import CpuBackend
-from ..backends.cpu.files import NoCompilerError, choose_files
-from ..backends.cpu.toolchain import find_compiler, runnable_instruction_sets
+from ..backends.cpu.files import NoCompilerError, choose_files, shipped_instruction_sets
+from ..backends.cpu.toolchain import find_compiler
 from ..backends.cuda.backend import CudaBackend, why_not_cuda
 from ..backends.eager import EagerBackend
 from ..backends.neuron.host import Sdk
@@ -33,7 +33,7 @@ def choose_backend(config: NeuronConfig, stores: Stores) -> tuple[str, str]:
     if problem := why_not_cpu():
         return "eager", problem
     if (compiler := find_compiler()) is None:
-        if stores.is_trusted and any(f"cpu/{name}" in stores.toolchains for name in runnable_instruction_sets()):
+        if stores.is_trusted and shipped_instruction_sets(stores):
             return "cpu", "The artifact brings its graphs."
         return "eager", "No C++ compiler was found, so only graphs that are already built can run. Install g++."
     return "cpu", f"{compiler.version} compiles its graphs."

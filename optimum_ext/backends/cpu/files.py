@@ -95,13 +95,18 @@ class CpuFiles:
             ) from cause
 
 
+def shipped_instruction_sets(stores: Stores) -> list[str]:
+    """Those that this CPU runs and the artifact has graphs for, best first."""
+    return [name for name in runnable_instruction_sets() if f"cpu/{name}" in stores.toolchains]
+
+
 def choose_files(graphs: Sequence[Graph], stores: Stores, named: Sequence[str] | None = None) -> CpuFiles:
     """To run here: for the best instruction set, unless a lesser one is named or is all that comes ready-built."""
     compiler, runnable = find_compiler(), runnable_instruction_sets()
     if asked := [name for name in runnable if name in (named or ())]:
         return CpuFiles(asked[0], stores)
     best = CpuFiles(best_instruction_set(compiler), stores)
-    shipped = [name for name in runnable if f"cpu/{name}" in stores.toolchains]
+    shipped = shipped_instruction_sets(stores)
     others = runnable if compiler is None else shipped * stores.is_trusted
     for files in [best, *(CpuFiles(name, stores) for name in others if name != best.instruction_set)] if others else []:
         if all(map(files.builds.find, files.keys(graphs))):
