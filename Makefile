@@ -8,7 +8,7 @@ CPP := $(shell find optimum_ext benchmarks tests -name '*.cpp' -o -name '*.h')
 # Most of the tests' time is the compiler's, on one core. Threads that spin would starve the other worker's.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: setup demo test test-full test-oldest test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
+.PHONY: setup demo test test-full test-oldest test-newest test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
 
 setup: $(READY)
 
@@ -45,6 +45,14 @@ test-oldest: .venv-oldest/.ready
 	sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2.*/p' pyproject.toml > .venv-oldest/bounds.txt
 	$(BIN)/uv pip install --quiet --python .venv-oldest --constraints .venv-oldest/bounds.txt --editable '.[dev]'
 	touch $@
+
+# From nothing each time, since the newest moves. The dev extra's Triton would hold torch back.
+test-newest: $(READY)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade-package torch --upgrade-package triton torch
+	OMP_WAIT_POLICY=passive .venv-newest/bin/pytest --numprocesses 2 --dist loadgroup
 
 .venv-lm-eval/.ready:
 	$(PYTHON) -m venv .venv-lm-eval

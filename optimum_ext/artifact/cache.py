@@ -19,7 +19,8 @@ from ..errors import ConfigError
 from .atomic import sweep, working_folder
 from .manifest import digest_file
 
-BACKENDS = ("cpu", "neuron")
+PARTS = "parts"  # what this machine's builds have in common, and no other can use
+_FOLDERS = ("cpu", "neuron", PARTS)
 SIZE_VARIABLE, _USUAL_SIZE = "OPTIMUM_EXT_CACHE_SIZE", "20GB"
 _NAME = re.compile(r"\w[\w-]*-[0-9a-f]{32}\.\w+")
 _BUILDING = ".building-"
@@ -71,7 +72,7 @@ def first_intact(paths: Iterable[Path | None]) -> Path | None:
 def entries(root: Path) -> list[Entry]:
     """The least recently used first."""
     found = []
-    paths = (path for backend in BACKENDS for path in (root / backend).glob("*"))
+    paths = (path for folder in _FOLDERS for path in (root / folder).glob("*"))
     for path in (path for path in paths if _NAME.fullmatch(path.name) and path.is_file()):
         with suppress(OSError):  # another process has just removed it
             found.append(Entry(path, (status := path.stat()).st_size, status.st_mtime))
@@ -94,8 +95,8 @@ def trim(root: Path, cap: int, spared_seconds: float = 0.0) -> list[Entry]:
 def clean(root: Path, cap: int) -> list[Entry]:
     """As `trim`, after removing what is damaged and what killed builds have left."""
     with writing(root, "set OPTIMUM_EXT_CACHE to another folder"):
-        for backend in BACKENDS:
-            sweep(root / backend, _BUILDING)
+        for folder in _FOLDERS:
+            sweep(root / folder, _BUILDING)
         damaged = [entry for entry in entries(root) if not is_intact(entry.path)]
         for entry in damaged:
             entry.path.unlink(missing_ok=True)

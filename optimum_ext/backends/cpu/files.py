@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 from ..._files import is_disk_full
 from ..._progress import logger
+from ...artifact.cache import PARTS
 from ...artifact.stores import Stores
 from ...errors import CompilationError
 from ...ops.graph import Graph
@@ -40,7 +41,7 @@ class CpuFiles:
     """Nothing is loaded here."""
 
     def __init__(self, instruction_set: str, stores: Stores) -> None:
-        self.instruction_set, self._compiler = instruction_set, find_compiler()
+        self.instruction_set, self._compiler, self._stores = instruction_set, find_compiler(), stores
         machine = describe_machine(instruction_set)
         native = short_digest(source_digest(SOURCES, "*"), (SOURCES.parent / "kernels.py").read_bytes())
         traced, version = traced_digest("cpu"), self._compiler.version if self._compiler else None
@@ -67,7 +68,8 @@ class CpuFiles:
             from .inductor import compile_graph
 
             held = tree_map(partial(as_held, lanes=lanes_of(self.instruction_set)), graph.weights)
-            return compile_graph(replace(graph, weights=held), compiler, self.instruction_set, kernels, folder)
+            parts = self._stores.cache(PARTS)
+            return compile_graph(replace(graph, weights=held), compiler, self.instruction_set, kernels, parts, folder)
 
         return self._obtain(self.keys([graph])[1], f"the {graph.name} graph", build)
 

@@ -1,8 +1,6 @@
 """Building the C++ kernels, and calling them from Python."""
 
 import ctypes
-import os
-import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,11 +32,7 @@ def build_kernels(compiler: Compiler, instruction_set: str, soname: str, folder:
     """Graphs link to the library by its soname, so they find it wherever it was loaded from."""
 
     def run(*arguments: str | Path) -> None:
-        command = [compiler.command, *_FLAGS, *instruction_flags(instruction_set), *arguments]
-        environment = os.environ | {"TMPDIR": str(folder), "LC_ALL": "C"}
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
-        if done.returncode:
-            raise RuntimeError(done.stderr or f"{compiler.command} exited with {done.returncode}")
+        compiler.run(folder, *_FLAGS, *instruction_flags(instruction_set), *arguments)
 
     def compile_one(source: Path) -> Path:
         run("-isystem", _TORCH / "include", "-c", source, "-o", folder / f"{source.stem}.o")

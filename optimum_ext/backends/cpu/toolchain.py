@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -30,6 +31,14 @@ INSTRUCTION_SETS = {
 class Compiler:
     command: str
     version: str
+
+    def run(self, scratch: Path, *arguments: str | Path) -> None:
+        environment = os.environ | {"TMPDIR": str(scratch), "LC_ALL": "C"}
+        done = subprocess.run(
+            [self.command, *arguments], capture_output=True, text=True, errors="replace", env=environment
+        )
+        if done.returncode:
+            raise RuntimeError(done.stderr or f"{self.command} exited with {done.returncode}")
 
 
 def find_compiler() -> Compiler | None:
