@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from optimum_ext import NeuronModelForCausalLM
-from optimum_ext.artifact.cache import CompileCache
+from optimum_ext.artifact.cache import PARTS, CompileCache
 from optimum_ext.artifact.stores import Stores
 from optimum_ext.backends.builds import Builds
 from optimum_ext.configs.loading import LoadOptions
@@ -70,6 +70,14 @@ def test_shared_files_run_only_when_trusted_and_never_pass_for_this_machines(hub
     assert "those of the shared cache run only with trust_remote_code" in caplog.text
     assert obtain(b"apart", disable_neuron_cache=True) == b"apart"
     assert (cache("set", "--clear"), cache("status")["shared_cache"]) == ({"shared_cache": None}, None)
+
+
+def test_what_this_machines_builds_share_is_counted_and_cleaned_but_never_uploaded(hub, cache):
+    CompileCache(PARTS).build("headers", maker(b"parsed"))
+    obtain()
+    cache("create")
+    assert [name[:7] for name in cache("synchronize")["uploaded"]] == ["cpu/key"]
+    assert (cache("status")["files"], len(cache("cleanup", "--all")["removed"])) == (2, 2)
 
 
 @pytest.mark.parametrize("fault", ["absent", "down", "damaged", "no id"])

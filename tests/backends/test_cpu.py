@@ -1,5 +1,6 @@
 """The compile cache, and what happens when compiling can't be done."""
 
+import json
 import logging
 import resource
 import shutil
@@ -11,6 +12,7 @@ import torch
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, errors, register_neuron_config
 from optimum_ext.artifact.cache import CompileCache
 from optimum_ext.backends.cpu import inductor
+from optimum_ext.backends.cpu.toolchain import Compiler
 from optimum_ext.engine.executor import Row, Want
 from tests.checkpoints import assert_each_row_as_if_alone, build, prompt
 
@@ -134,13 +136,24 @@ print(model.backend, model.generate(torch.tensor({prompt(5).tolist()}), max_new_
     assert python("-c", code).stdout == f"cpu {reference.generate(prompt(5), max_new_tokens=4).tolist()}\n"
 
 
+def test_without_a_compiler_a_plan_has_graphs_only_if_the_artifacts_are_trusted(artifact, request, cli):
+    request.getfixturevalue("no_compiler")
+    plans = [json.loads(cli("plan", "-m", artifact, "--json", *trust)[1]) for trust in ([], ["--trust_remote_code"])]
+    assert [[graph["name"] for graph in plan["graphs"]] for plan in plans] == [[], ["embedding", "block", "head"]]
+
+
 def test_a_missing_graph_is_rebuilt_with_a_line_that_says_why(artifact, compile_cache, tmp_path, monkeypatch, caplog):
-    shutil.copytree(compile_cache, tmp_path / "Ada's cache", ignore=shutil.ignore_patterns("embedding-*"))
+    shutil.copytree(
+        compile_cache, tmp_path / "Ada's cache", ignore=shutil.ignore_patterns("embedding-*", ".building-*")
+    )
     monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "Ada's cache"))
     manifest = artifact / "manifest.json"
     manifest.write_text(manifest.read_text().replace(f'"{torch.__version__}"', '"2.9.0"'))
+    calls, run = [], Compiler.run
+    monkeypatch.setattr(Compiler, "run", lambda *given: calls.append(given[-1].name) or run(*given))
     with caplog.at_level(logging.WARNING, "optimum_ext"):
         assert load(artifact).backend == "cpu"
+    assert calls == ["graph.so"]  # torch's runtime and headers come from the cache
     assert [message for message in caplog.messages if "Rebuilding" in message] == [
         f"Rebuilding the artifact's graphs: they were built with torch '2.9.0', and this is '{torch.__version__}'."
     ]
