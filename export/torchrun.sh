@@ -6,7 +6,7 @@
 #
 # Host 0 writes the artifact, to a folder that all the hosts can read.
 set -eu
-preset=$1 model=$2 output=$3
+preset=${1:?name a preset} model=${2:?name a model} output=${3:?name a folder to write}
 shift 3
 node=${NODE_RANK:-0}
 
@@ -15,7 +15,12 @@ on_every_rank() {
         --master_addr "${MASTER_ADDR:-127.0.0.1}" --master_port "${MASTER_PORT:-29500}" -m optimum_ext "$@"
 }
 
-optimum-cli neuron plan --model "$model" --config "$preset" --nnodes "${NODES:-1}" "$@"
+plan() {
+    for word; do shift; [ "$word" = --overwrite ] || set -- "$@" "$word"; done  # which is export's alone
+    optimum-cli neuron plan "$@"
+}
+
+plan --model "$model" --config "$preset" --nnodes "${NODES:-1}" "$@"
 on_every_rank export --model "$model" --config "$preset" "$@" "$output"
 # The other hosts' ranks end while host 0 is still writing. They wait for it here.
 on_every_rank verify --model "$output"

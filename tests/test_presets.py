@@ -62,6 +62,7 @@ def test_a_preset_fits_the_schema_and_reads_the_same_however_it_is_saved(preset,
         ("a.yaml", "# tp_degre: 1\nbatch_size: 1\ntp_degre: 2", "'tp_degre', on line 3. Did you mean 'tp_degree'"),
         ("a.json", '{"batch_size": 1,\n"tp_degre": 2}', "'tp_degre', on line 2"),
         ("a.json", '{"batch_size": 1,\n\n"batch_size": 2}', "given twice, again on line 3"),
+        ("a.yaml", "batch_size: 1\rtp_degre: 2", "'tp_degre', on line 2"),
     ],
 )
 def test_an_unknown_or_repeated_key_is_named_with_its_line(name, text, message, cli, llama, tmp_path):
@@ -92,14 +93,14 @@ ON_A_CPU = {"target": "cpu", "enforce_eager": True}
 @pytest.mark.parametrize("preset", ["laptop", "qwen-shared-prefix", "replit-code", "ernie-4.5-moe-prefill"])
 def test_the_recipe_for_one_host_publishes_a_verified_artifact(preset, hub, tmp_path):
     changes = ON_A_CPU | ({"ep_degree": 2} if "ernie" in preset else {})
-    out = run_recipe("one_host.sh", preset, tmp_path, changes, REPO="ada/tiny")
+    out = run_recipe("one_host.sh", preset, tmp_path, changes, "--overwrite", REPO="ada/tiny")
     assert (out.count("The logits match"), "manifest.json" in hub.files("ada/tiny")) == (2, True)
 
 
 @pytest.mark.full
 def test_the_recipe_for_torchrun_publishes_a_verified_artifact(hub, tmp_path):
     environment = {"REPO": "ada/tiny", "RANKS_A_NODE": "4", "MASTER_PORT": str(free_port())}
-    out = run_recipe("torchrun.sh", "phi-3.5-moe", tmp_path, ON_A_CPU | {"tp_degree": 2}, **environment)
+    out = run_recipe("torchrun.sh", "phi-3.5-moe", tmp_path, ON_A_CPU | {"tp_degree": 2}, "--overwrite", **environment)
     assert (out.count("The logits match"), "manifest.json" in hub.files("ada/tiny")) == (2, True)
 
 

@@ -65,6 +65,7 @@ def refuse_unknown(names: Iterable[str], known: Collection[str], name_or_path: s
 
 
 def _lines_of(key: str, text: str) -> list[int]:
+    text = re.sub("\r\n?", "\n", text)
     found = re.finditer(rf"""(?:^|[{{,])[ \t]*["']?{re.escape(key)}["']?\s*:""", text, re.MULTILINE)
     return [text.count("\n", 0, own.start()) + 1 for own in found]
 
@@ -73,8 +74,8 @@ def _unique(text: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
         if name in found:
-            where = "".join(f", again on line {line}" for line in _lines_of(name, text)[1:2])
-            raise ValueError(f"{name!r} is given twice{where}")
+            lines = " or ".join(map(str, dict.fromkeys(_lines_of(name, text)[1:])))  # a nested object may have it too
+            raise ValueError(f"{name!r} is given twice{lines and f', again on line {lines}'}")
         found[name] = value
     return found
 

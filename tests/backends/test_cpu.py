@@ -4,6 +4,7 @@ import json
 import logging
 import resource
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,12 @@ def test_a_traced_constant_is_part_of_a_graphs_key(tmp_path, monkeypatch):
     build(tmp_path, rms_norm_eps=0.25)
     with pytest.raises(errors.CompilationError, match=r"Compiling the block graph failed.*epsilon=0.25"):
         load(tmp_path)
+
+
+def test_no_compiled_file_asks_for_an_executable_stack(artifact):
+    """Since 2.41, glibc refuses to load one that does."""
+    headers = subprocess.check_output(["readelf", "-lW", *artifact.glob("graphs/cpu/*/*")], text=True)
+    assert [line.split()[-2] for line in headers.splitlines() if "GNU_STACK" in line] == ["RW"] * 4
 
 
 def test_a_damaged_cache_entry_is_built_again(tmp_path, monkeypatch):
@@ -149,6 +156,9 @@ def test_a_missing_graph_is_rebuilt_with_a_line_that_says_why(artifact, compile_
     monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "Ada's cache"))
     manifest = artifact / "manifest.json"
     manifest.write_text(manifest.read_text().replace(f'"{torch.__version__}"', '"2.9.0"'))
+    (compiler := tmp_path / "my bin/g++").parent.mkdir()
+    compiler.symlink_to(shutil.which("g++"))
+    monkeypatch.setenv("CXX", str(compiler))
     calls, run = [], Compiler.run
     monkeypatch.setattr(Compiler, "run", lambda *given: calls.append(given[-1].name) or run(*given))
     with caplog.at_level(logging.WARNING, "optimum_ext"):

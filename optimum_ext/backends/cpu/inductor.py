@@ -40,12 +40,15 @@ def compile_graph(
 
 
 def _write_sources(graph: Graph, compiler: Compiler, instruction_set: str, folder: Path) -> None:
+    command = Path(compiler.command)
+    if shlex.quote(compiler.command) != compiler.command:
+        (command := folder / command.name).symlink_to(Path(compiler.command).absolute())
     options: dict[str, Any] = {
         "aot_inductor.output_path": str(folder / "graph.so"),
         "aot_inductor.package_cpp_only": True,
         "aot_inductor.custom_ops_to_c_shims": {op: [c_declaration(op)] for op in PORTABLE},
-        "aot_inductor.precompile_headers": False,
-        "cpp.cxx": (None, compiler.command),
+        "aot_inductor.precompile_headers": False,  # its own need openssl, and leave out the runtime
+        "cpp.cxx": (None, str(command)),
         "cpp.dynamic_threads": True,
         "cpp.vec_isa_ok": True,  # skips trial builds that take longer than the graph's own
     }

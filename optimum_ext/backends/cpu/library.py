@@ -17,6 +17,7 @@ from ..builds import short_digest
 from .toolchain import Compiler, instruction_flags
 
 _UNWANTED_FLAG = re.compile(r"-(g\d?$|m(arch=|cpu=|avx|amx|fma|f16c))")  # debug information, and this machine's CPU
+_GCC = re.compile(r"\S+ \(.*\) \d")
 _END_OF_RUNTIME = '} // extern "C"'
 _HEADERS = """\
 #include <regex>
@@ -41,7 +42,7 @@ class _Parts:
 
     def header(self, folder: Path) -> Path:
         (header := folder / "headers.h").write_text(_HEADERS)
-        if "clang" not in self.compiler.version:  # it refuses a precompiled header whose source has moved
+        if _GCC.match(self.compiler.version):  # clang refuses a precompiled header whose source has moved
             header.with_suffix(".h.gch").symlink_to(self._compiled("headers", _HEADERS, ".gch", "-x", "c++-header"))
         return header
 
@@ -51,7 +52,9 @@ class _Parts:
             self.compiler.run(folder, *self.flags, *arguments, "-c", written, "-o", written.with_suffix(suffix))
             return written.with_suffix(suffix)
 
-        return self.cache.build(f"{name}-{short_digest(source, self.flags, self.compiler, torch.__version__)}", make)
+        return self.cache.build(
+            f"{name}-{short_digest(source, self.flags, self.compiler.version, torch.__version__)}", make
+        )
 
 
 def build_library(folder: Path, compiler: Compiler, instruction_set: str, kernels: Path, parts: CompileCache) -> Path:
@@ -64,7 +67,7 @@ def build_library(folder: Path, compiler: Compiler, instruction_set: str, kernel
     shared, constants = _Parts(compiler, flags, parts), next(folder.rglob("*.o"))
     runtime, end, calls = read(".wrapper.cpp").partition(_END_OF_RUNTIME)
     source, library = folder / "graph.cpp", folder / "graph.so"
-    source.write_text(_REGEX.format("extern template") + read(".kernel.cpp") + calls.replace(_DEBUG_CHECKS, ""))
+    source.write_text(_REGEX.format("extern template") + calls.replace(_DEBUG_CHECKS, ""))
     inputs = (source, shared.runtime(runtime + end + _REGEX.format("template")), constants, kernels)
     libraries = _link_flags(json.loads(read("_linker_flags.json")))
     compiler.run(folder, *flags, "-include", shared.header(folder), "-shared", *inputs, *libraries, "-o", library)
@@ -83,4 +86,6 @@ def _compile_flags(saved: dict[str, list[str]], instruction_set: str) -> list[st
 
 
 def _link_flags(saved: dict[str, list[str]]) -> list[str]:
-    return [*(f"-L{own}" for own in saved["libraries_dirs"]), *(f"-l{own}" for own in saved["libraries"])]
+    # The constants' object would ask for an executable stack, and glibc 2.41 refuses to load a library that does.
+    libraries = [*(f"-L{own}" for own in saved["libraries_dirs"]), *(f"-l{own}" for own in saved["libraries"])]
+    return [*libraries, "-Wl,-z,noexecstack"]
