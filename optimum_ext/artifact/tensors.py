@@ -113,6 +113,11 @@ class TensorFiles:
             try:
                 held = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             except pickle.UnpicklingError as cause:
+                if "not in the zipfile format" in str(cause):
+                    raise self.error(
+                        f"{path.name} of {self.label} is damaged, or has the format from before torch 1.6, which torch "
+                        f"{torch.__version__} can't read safely. Save it as safetensors, or use torch 2.13."
+                    ) from cause
                 raise self.error(
                     f"{path.name} of {self.label} is damaged, or holds more than tensors, which would mean running "
                     "its code. Download it again, or save its state_dict as safetensors."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 
 import pytest
@@ -16,10 +17,16 @@ load = NeuronModelForCausalLM.from_pretrained
 
 
 @pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before-torch-1.6"])
-def test_pytorch_model_bin_is_read(is_zip, tmp_path):
+def test_pytorch_model_bin_is_read_if_torch_can_do_so_safely(is_zip, tmp_path):
     reference = build(tmp_path, tie_word_embeddings=True)
     (tmp_path / "model.safetensors").unlink()
     torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    try:
+        torch.load(tmp_path / "pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:  # the newest versions have given up the old format
+        with pytest.raises(errors.CheckpointError, match=r"before torch 1\.6.*safetensors"):
+            load(tmp_path)
+        return
     model = load(tmp_path)
     assert_each_row_as_if_alone(model, reference, [prompt(5)])
     assert model.verify().passed

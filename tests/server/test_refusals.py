@@ -160,7 +160,7 @@ def test_schemathesis_finds_no_server_error(examples, server):
         def call(case, is_helped):
             if is_helped and isinstance(case.body, dict):  # or few would get as far as the engine
                 case.body = {name: SOUND.get(name, own) for name, own in case.body.items()}
-            response = case.call(headers=headers)
+            response = case.call(headers=headers, timeout=300)
             statuses.add((case.path, response.status_code))
             assert response.status_code < 500, response.text
             assert "server_error" not in response.text
