@@ -19,10 +19,14 @@ def decode(data: bytes, strict: bool = True) -> str:
     return data.decode(encoding, "surrogateescape" if not strict and encoding.startswith("utf-8") else "strict")
 
 
+def with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def read_text(path: Path, what: str, strict: bool = True) -> str:
     """A user's file, with every line ending as a line feed."""
     try:
-        return decode(path.read_bytes(), strict).replace("\r\n", "\n").replace("\r", "\n")
+        return with_line_feeds(decode(path.read_bytes(), strict))
     except OSError as cause:
         raise InputError(f"{what} {path} can't be read: {cause.strerror}.") from cause
     except UnicodeError as cause:

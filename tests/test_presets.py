@@ -62,6 +62,7 @@ def test_a_preset_fits_the_schema_and_reads_the_same_however_it_is_saved(preset,
         ("a.yaml", "# tp_degre: 1\nbatch_size: 1\ntp_degre: 2", "'tp_degre', on line 3. Did you mean 'tp_degree'"),
         ("a.json", '{"batch_size": 1,\n"tp_degre": 2}', "'tp_degre', on line 2"),
         ("a.json", '{"batch_size": 1,\n\n"batch_size": 2}', "given twice, again on line 3"),
+        ("a.json", '{"seed": 1,\r\n"config_overrides": {"seed": 1},\r\n"seed": 2}', "again on line 2 or 3"),
         ("a.yaml", "batch_size: 1\rtp_degre: 2", "'tp_degre', on line 2"),
     ],
 )

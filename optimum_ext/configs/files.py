@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from .._files import decode
+from .._files import decode, with_line_feeds
 from ..errors import ConfigError
 from .validated import suggest
 
@@ -65,7 +65,7 @@ def refuse_unknown(names: Iterable[str], known: Collection[str], name_or_path: s
 
 
 def _lines_of(key: str, text: str) -> list[int]:
-    text = re.sub("\r\n?", "\n", text)
+    text = with_line_feeds(text)
     found = re.finditer(rf"""(?:^|[{{,])[ \t]*["']?{re.escape(key)}["']?\s*:""", text, re.MULTILINE)
     return [text.count("\n", 0, own.start()) + 1 for own in found]
 
