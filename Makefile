@@ -89,9 +89,11 @@ format: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/generate.py
 
+# tqdm warns without ipywidgets, and the kernel without encryption.
 notebooks: $(READY)
-	$(BIN)/pip install --quiet ipykernel nbclient
-	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute notebooks/*.ipynb
+	$(BIN)/pip install --quiet ipykernel ipywidgets nbconvert
+	PATH="$(abspath $(BIN)):$$PATH" jupyter-nbconvert --execute --to notebook --output-dir build/notebooks \
+		--KernelManager.transport_encryption=auto notebooks/*.ipynb
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks --plot docs/speed.svg
