@@ -8,15 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from .._files import decode, with_line_feeds
 from ..errors import ConfigError
 from .validated import suggest
 
 CONFIG_NAME = "neuron_config.json"
 _OLDEST_NAME = "config.json"  # optimum-neuron 0.1 kept its settings there, under "neuron"
-_UNTYPED = ("config_overrides",)  # no field says what their values are, so YAML does
 
 
 def read_config_file(name_or_path: str | os.PathLike[str], subfolder: str | None = None, **hub: Any) -> dict[str, Any]:
@@ -47,8 +44,10 @@ def parse_settings(data: bytes, path: Path) -> dict[str, Any]:
         if path.suffix.lower() == ".json" or (not path.suffix and text.lstrip().startswith("{")):
             settings = json.loads(text, object_pairs_hook=partial(_unique, text))
         else:
-            settings = _plain(node) if (node := yaml.compose(text, yaml.SafeLoader)) else {}
-    except (ValueError, yaml.YAMLError, RecursionError) as cause:
+            from .yaml_text import parse_yaml  # not at the top, where --help would wait for it
+
+            settings = parse_yaml(text)
+    except (ValueError, RecursionError) as cause:
         raise ConfigError(f"Can't read the config {path}: {' '.join(str(cause).split())}.") from cause
     if not isinstance(settings, dict):
         raise ConfigError(f"The config {path} must map names to values, as in `batch_size: 4`.")
@@ -78,20 +77,6 @@ def _unique(text: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{name!r} is given twice{lines and f', again on line {lines}'}")
         found[name] = value
     return found
-
-
-def _plain(node: yaml.Node) -> Any:
-    """YAML's values as text, for each field to read by its own type: YAML would take 010 for 8."""
-    if isinstance(node, yaml.MappingNode):
-        found = {}
-        for key, value in node.value:
-            if (name := str(key.value)) in found:
-                raise ValueError(f"{name!r} is given twice, again on line {key.start_mark.line + 1}")
-            found[name] = yaml.safe_load(yaml.serialize(value)) if name in _UNTYPED else _plain(value)
-        return found
-    if isinstance(node, yaml.SequenceNode):
-        return [_plain(item) for item in node.value]
-    return None if node.tag.endswith(":null") or node.value == "None" else node.value
 
 
 def _download(repository: str, subfolder: str | None, hub: dict[str, Any]) -> Path:
