@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .._files import decode
+from .._files import decode, with_line_feeds
 from .._progress import logger
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
@@ -76,7 +76,7 @@ def _piped_lines() -> Iterator[str]:
         for line in sys.stdin.buffer:
             if json.detect_encoding(line).startswith(("utf-16", "utf-32")):  # where a byte 10 needn't end a line
                 line += sys.stdin.buffer.read()
-            yield from decode(line).replace("\r", "\n").split("\n")
+            yield from with_line_feeds(decode(line)).split("\n")
     except UnicodeError as cause:
         raise InputError(f"The input is not text in UTF-8: {cause}.") from cause
 
