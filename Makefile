@@ -32,7 +32,7 @@ lint: $(READY)
 test: lint
 	$(PYTEST)
 
-test-full: lint test-xla .venv-lm-eval/.ready
+test-full: lint test-xla .venv-lm-eval/.ready .venv-clients/.ready
 	$(PYTEST) -m 'not cuda and not torch_xla'
 
 test-oldest: .venv-oldest/.ready
@@ -57,6 +57,11 @@ test-newest: $(READY)
 .venv-lm-eval/.ready:
 	$(PYTHON) -m venv .venv-lm-eval
 	.venv-lm-eval/bin/pip install --quiet torch==2.13.0 'lm_eval[api,hf]'
+	touch $@
+
+.venv-clients/.ready:
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet torch==2.13.0 guidellm langchain-openai litellm
 	touch $@
 
 # The torch that the Neuron SDK's xla route has: another 7 GB.

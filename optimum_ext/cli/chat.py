@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .._files import decode, with_line_feeds
 from .._progress import logger
 from ..engine.sampling_params import SamplingParams
+from ..engine.text import tokenize
 from ..errors import InputError
 from .answering import add_answer_flags, sampling_params, stream, write
 from .flags import add_model_flags, model_keywords
@@ -91,8 +92,8 @@ class _Conversation:
         """In a terminal, a message that can't be answered is no reason to lose the conversation."""
         asked = {"role": "user", "content": message}
         try:
-            dropped, tokens = self._fit(asked)
-            request_id = self._engine.add_request(tokens, self._params_after(tokens))
+            dropped, messages, tokens = self._fit(asked)
+            request_id = self._engine.add_request(messages, self._params_after(tokens))
         except InputError as error:
             if not sys.stdin.isatty():
                 raise
@@ -121,16 +122,17 @@ class _Conversation:
         counts = {"prompt_tokens": len(tokens), "cached_tokens": output.cached_tokens, "dropped_turns": dropped}
         self.reports.append(report | counts | {"token_ids": output.token_ids, "logprobs": output.logprobs})
 
-    def _fit(self, asked: dict[str, str]) -> tuple[int, list[int]]:
-        """How many of the oldest turns must go to leave room for an answer, and the prompt without them."""
+    def _fit(self, asked: dict[str, str]) -> tuple[int, list[Any], list[int]]:
+        """How many of the oldest turns must go to leave room for an answer, and the chat and tokens that remain."""
         core = self._engine._core
         for dropped in range(len(self._turns) // 2 + 1):
-            tokens = self._engine._tokenize([*self._system, *self._turns[2 * dropped :], asked], False)
+            messages = [*self._system, *self._turns[2 * dropped :], asked]
+            tokens, _ = tokenize(messages, self._engine._tokenizer())
             length = core.longest(tokens)
             room = min(self._params.max_tokens or _USUAL_ANSWER, length // 4)
             if len(tokens) <= min(core.limits.max_context_length, length - max(room, 1)):
                 break
-        return dropped, tokens
+        return dropped, messages, tokens
 
     def _params_after(self, prompt: list[int]) -> SamplingParams:
         """A stated length gives way to the end of the context."""

@@ -9,6 +9,7 @@ from typing import Any
 from .._files import check_writable
 from .._progress import logger
 from ..engine.sampling_params import SamplingParams
+from ..engine.text import tokenize
 from ..errors import InputError
 from .answering import add_answer_flags, sampling_params, stream, write
 from .flags import add_model_flags, model_keywords, spellings
@@ -66,10 +67,10 @@ def _answer_one(arguments: argparse.Namespace, params: SamplingParams, keywords:
         arguments.model, draft_model=arguments.draft_model, **keywords
     ) as model:
         prompt = [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt
-        tokens = model.engine._tokenize(prompt, arguments.add_special_tokens)
+        tokens, _ = tokenize(prompt, model.tokenizer, arguments.add_special_tokens)
         if arguments.verbose_prompt:
             _list_tokens(tokens, model.tokenizer)
-        model.engine.add_request(tokens, params)
+        model.engine.add_request(prompt, params, add_special_tokens=arguments.add_special_tokens)
         with tracing(model._core.timeline, arguments.trace):
             started, first = time.perf_counter(), None
             for output in stream(model.engine, shows=not arguments.json):  # noqa: B007  (the last one is used)

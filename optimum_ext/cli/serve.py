@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,8 +12,8 @@ from pydantic import Field
 
 from .._progress import logger
 from ..configs.validated import Count, Number, Positive, Validated, require
-from ..errors import ConfigError
 from ..parallel.torchrun import Torchrun
+from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, read_keys
 from ..server.address import is_loopback, reserve, url_of
 from .answering import add_draft_flag
 from .flags import add_flags, add_model_flags, given, model_keywords, spellings
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
     from ..server.prefill_node import PrefillNode
 
 USAGE = "-m MODEL [flags]"
-
-KEY_VARIABLE = "OPTIMUM_EXT_API_KEY"
 
 
 class ServerOptions(Validated):
@@ -50,7 +47,18 @@ class ServerOptions(Validated):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        *spellings("api_key"), metavar="KEY", help=f"Guards every route but /health. By default ${KEY_VARIABLE}."
+        *spellings("api_key"),
+        action="append",
+        metavar="KEY",
+        help="Guards every route but /health. May be repeated, and each key has its own prefix cache. By default "
+        f"${KEY_VARIABLE}, and those in ${KEYS_VARIABLE}, with commas between.",
+    )
+    parser.add_argument(*spellings("no_api_key"), action="store_true", help="Listen beyond loopback without a key.")
+    parser.add_argument(
+        *spellings("allowed_hosts"),
+        action="append",
+        metavar="NAMES",
+        help="Host names, besides loopback's, that a server without a key answers to. With commas between.",
     )
     parser.add_argument(
         *spellings("allow_non_cached_model"),
@@ -66,9 +74,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ..server.prefill_node import PrefillNode
 
-    options, key = ServerOptions(**given(arguments, ServerOptions)), _api_key(arguments.api_key)
+    options, keys = ServerOptions(**given(arguments, ServerOptions)), read_keys(arguments.api_key)
     keywords, system, torchrun = model_keywords(arguments), SystemPrompt(arguments), Torchrun.find()
-    node = PrefillNode(options.prefill_url, key, options.prefill_timeout) if options.prefill_url is not None else None
+    node = None
+    if options.prefill_url is not None:
+        node = PrefillNode(options.prefill_url, keys[0] if keys else None, options.prefill_timeout)
     require(bool(node) or "prefill_timeout" not in options.model_fields_set, "--prefill_timeout needs --prefill_url.")
     count = options.data_parallel_size
     require(count == 1 or not torchrun, "--data_parallel_size starts its own processes. Run it without torchrun.")
@@ -78,12 +88,8 @@ def run(arguments: argparse.Namespace) -> None:
                 signal.signal(number, signal.SIG_IGN)
         else:
             listener = stack.enter_context(reserve(options.host, options.port))
-            if not key and not is_loopback(listener):
-                logger.warning(
-                    "warning: anyone who can reach %s can use this server. Set --api_key or $%s.",
-                    url_of(listener),
-                    KEY_VARIABLE,
-                )
+            hosts = arguments.allowed_hosts or ()
+            access = Access.choose(keys, arguments.no_api_key, hosts, options.host, is_loopback(listener))
 
         from ..export.serving import plan_for_serving
         from ..runtime.companions import Companions
@@ -106,16 +112,8 @@ def run(arguments: argparse.Namespace) -> None:
             ]
             replicas = stack.enter_context(in_processes(loads, node))
         name = options.served_model_name or arguments.model
-        server = Server(name, replicas, vocabulary, key, options.max_queue_size)
+        server = Server(name, replicas, vocabulary, access, options.max_queue_size)
         server.run(listener, partial(_announce, name, url_of(listener), plan, count, arguments.json))
-
-
-def _api_key(flag: str | None) -> str | None:
-    """An empty one is more likely a secret that failed to arrive than a wish for an open server."""
-    key = os.environ.get(KEY_VARIABLE) if flag is None else flag
-    if key is not None and not (key.strip() and key.isascii() and key.strip().isprintable()):
-        raise ConfigError(f"{f'${KEY_VARIABLE}' if flag is None else '--api_key'} is empty, or isn't printable ASCII.")
-    return key and key.strip()
 
 
 def _check_role(plan: "Plan", node: "PrefillNode | None") -> None:

@@ -52,7 +52,7 @@ class SystemPrompt:
             if not saved.messages:
                 raise InputError(f"{self._file} wasn't made from chat messages. Add --system_prompt_file to remake it.")
             self.messages = saved.messages
-        if saved is None or saved.tokens != engine._tokenize(self.messages, False, tokenize_prefix):
+        if saved is None or saved.tokens != tokenize_prefix(self.messages, engine._tokenizer()):
             logger.info("Writing %s%s.", self._file, " again, since the system prompt has changed" if saved else "")
             engine._prefix_files.write(saved := engine._compute_prefix(self.messages), self._file)
         counts = engine._pin(saved), len(saved.tokens), engine._core.limits.page_size

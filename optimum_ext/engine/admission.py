@@ -7,6 +7,9 @@ from .allocator import Allocator
 from .executor import Limits
 from .sampling_params import SamplingParams
 
+TOO_LONG = "The prompt is too long"  # LiteLLM and LangChain know an overflow by these words
+_USUAL_ANSWER = 1024  # tokens
+
 
 def check_tokens(tokens: Iterable[int], name: str, limits: Limits) -> None:
     for token in tokens:
@@ -14,18 +17,20 @@ def check_tokens(tokens: Iterable[int], name: str, limits: Limits) -> None:
             raise InputError(f"{name} has the token id {token}, but ids run from 0 to {limits.vocabulary - 1}.")
 
 
-def check_prompt(prompt: Sequence[int], generates: bool, limits: Limits) -> None:
+def check_prompt(prompt: Sequence[int], generates: bool, limits: Limits, max_tokens: int | None = None) -> None:
     length, longest = len(prompt), min(limits.max_context_length, limits.sequence_length - generates)
     if not prompt:
         raise InputError(f"The prompt is empty: it has 0 tokens, but needs from 1 to {longest}.")
     if length + generates > limits.sequence_length:
+        answer = (max_tokens or _USUAL_ANSWER) * generates
         raise InputError(
-            f"The prompt has {length} tokens, but sequence_length={limits.sequence_length} leaves room for "
-            f"{longest}. Shorten it, or load the model with a sequence_length of {length + generates} or more."
+            f"{TOO_LONG}: it has {length} tokens, but sequence_length={limits.sequence_length} leaves room for "
+            f"{longest}. Shorten it, or load the model with a sequence_length of {length + answer} or more"
+            + (f", for an answer of up to {answer} tokens." if answer else ".")
         )
     if length > longest:
         raise InputError(
-            f"The prompt has {length} tokens, but max_context_length={longest}. "
+            f"{TOO_LONG}: it has {length} tokens, but max_context_length={longest}. "
             f"Shorten it, or load the model with max_context_length={length}."
         )
     check_tokens(prompt, "The prompt", limits)
@@ -34,6 +39,7 @@ def check_prompt(prompt: Sequence[int], generates: bool, limits: Limits) -> None
 def check_params(params: SamplingParams, limits: Limits) -> SamplingParams:
     """Returns them with the device's bound on top_k, so that the host draws alike when it takes over."""
     check_tokens(params.logit_bias or (), "logit_bias", limits)
+    check_tokens(params.stop_token_ids, "stop_token_ids", limits)
     if (most := limits.max_topk) is None:
         return params
     for name, value in (("top_k", params.top_k), ("logprobs", params.logprobs)):
@@ -60,6 +66,6 @@ def check_room(length: int, reach: int, allocator: Allocator) -> None:
         pool = allocator.pool
         beside = f" beside the {len(pool.pinned)} pages that are pinned" if pool.pinned else ""
         raise InputError(
-            f"This request needs KV for {length} tokens, but pa_num_blocks={pool.total} holds {reach}{beside}. "
-            f"Ask for fewer, or use pa_num_blocks={pool.total + allocator.pages_for(length - reach)}."
+            f"{TOO_LONG}: with its answer it needs KV for {length} tokens, but pa_num_blocks={pool.total} holds "
+            f"{reach}{beside}. Ask for fewer, or use pa_num_blocks={pool.total + allocator.pages_for(length - reach)}."
         )

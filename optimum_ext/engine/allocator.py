@@ -98,4 +98,5 @@ class Allocator:
         return (len(tokens) - 1) // self._size
 
     def _keys(self, request: Request, count: int) -> list[Key]:
-        return extend_keys(request.keys, request.tokens, count, self._size, request.is_long)
+        salt, pinned = request.params.cache_salt, self.pool.pinned
+        return extend_keys(request.keys, request.tokens, count, self._size, request.is_long, salt, pinned)

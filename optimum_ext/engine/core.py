@@ -76,7 +76,7 @@ class Core:
     def create(self, prompt: Sequence[int], params: SamplingParams, **fields: Any) -> Request:
         """A request to `add`. `fields` are its own. With ALL_LOGITS it only reads its prompt."""
         limits, generates = self.limits, fields.get("want") is not Want.ALL_LOGITS
-        check_prompt(prompt, generates, limits)
+        check_prompt(prompt, generates, limits, params.max_tokens)
         if limits.prefill_only:
             params = check_first_token_only(params)
         max_length = min(limits.sequence_length, len(prompt) + (params.max_tokens or limits.sequence_length))

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, Protocol
 
+from ..chat.replies import ReplyFormat
 from ..errors import IncompatibleConfigError, InputError
 from .admission import check_tokens
 from .core import Core, Stats
+from .detokenizer import Detokenizer
 from .request import Drafter, Request, RequestOutput
 from .sampling_params import SamplingParams
-from .text import Detokenizer, Prompt, Tokenizer, is_messages, is_token_ids, tokenize, tokenize_prefix
+from .text import Prompt, is_messages, token_list, tokenize, tokenize_prefix
 
 FileName = str | os.PathLike[str]
 
@@ -28,20 +30,11 @@ class PrefixFiles(Protocol):
     def read(self, path: FileName) -> Prefix: ...
 
 
-def token_list(ids: Any) -> list[int]:
-    """No id, one or several, in any container, as a list."""
-    ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    ids = [] if ids is None else [ids] if isinstance(ids, Integral) else ids
-    if not is_token_ids(ids):
-        raise InputError(f"Expected a token id or a list of them, not {ids!r:.80}.")
-    return [int(token) for token in ids]
-
-
 class Engine:
     def __init__(
         self,
         core: Core,
-        tokenizer: Callable[[], Tokenizer | None],
+        tokenizer: Callable[[], Any],
         generation_defaults: Callable[[], Mapping[str, Any]],
         new_seed: Callable[[], int],
         prefix_files: PrefixFiles,
@@ -69,7 +62,9 @@ class Engine:
         finish_reason "error", and a warning.
         """
         is_one = isinstance(prompts, str) or getattr(prompts, "ndim", None) == 1
-        is_one = is_one or (len(prompts) > 0 and isinstance(prompts[0], Integral | Mapping))
+        is_one = is_one or (
+            len(prompts) > 0 and (isinstance(prompts[0], Integral | Mapping) or getattr(prompts[0], "ndim", None) == 0)
+        )
         batch: Sequence[Any] = [prompts] if is_one else prompts
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
@@ -131,7 +126,7 @@ class Engine:
 
     def _compute_prefix(self, prompt: Any, add_special_tokens: bool = True) -> Prefix:
         self._check_shares_prefixes()
-        tokens = self._tokenize(prompt, add_special_tokens, tokenize_prefix)
+        tokens = tokenize_prefix(prompt, self._tokenizer(), add_special_tokens)
         return Prefix(tokens, self._core.compute_kv(tokens), list(prompt) if is_messages(prompt) else None)
 
     def _pin(self, prefix: Prefix) -> int:
@@ -149,25 +144,23 @@ class Engine:
     def _note_moved(self, request: Request) -> None:
         self._moved[request.id] = request
 
-    def _tokenize(
-        self, prompt: Any, add_special_tokens: bool, how: Callable[[Any, Tokenizer, bool], list[int]] = tokenize
-    ) -> list[int]:
-        if hasattr(prompt, "tolist") or is_token_ids(prompt):
-            return token_list(prompt)
-        if (tokenizer := self._tokenizer()) is None:
-            raise InputError("This model has no tokenizer, so it takes token ids, and no text.")
-        return how(prompt, tokenizer, add_special_tokens)
-
     def _create(self, prompt: Any, given: SamplingParams | None, add_special_tokens: bool) -> Request:
         if not isinstance(given, SamplingParams | None):
             raise InputError(f"params must be SamplingParams, not a {type(given).__name__}.")
-        defaults, tokenizer = self._defaults(), self._tokenizer()
-        params = (given or SamplingParams())._completed(defaults, self._core.limits.max_topk)
+        tokens, reply = tokenize(prompt, self._tokenizer(), add_special_tokens)
+        return self._request(tokens, given or SamplingParams(), reply)
+
+    def _request(self, tokens: list[int], given: SamplingParams, reply: ReplyFormat | None) -> Request:
+        """`reply` is None unless the prompt is a chat."""
+        defaults, tokenizer, limits = self._defaults(), self._tokenizer(), self._core.limits
+        params = given._completed(defaults, limits.max_topk)
         if tokenizer is None and params.stop:
             raise InputError("This model has no tokenizer, so it takes no stop strings.")
-        tokens = self._tokenize(prompt, add_special_tokens)
         eos = [] if params.ignore_eos else token_list(defaults.get("eos_token_id"))
+        if reply and not params.ignore_eos:
+            eos += [token for token in reply.end_tokens if token < limits.vocabulary]
+        eos = list(dict.fromkeys([*eos, *params.stop_token_ids]))
         seed = params.seed if params.seed is not None else self._new_seed() if params.temperature else 0
         request = self._core.create(tokens, params, eos=eos, seed=seed, drafter=self._drafter)
-        request.detokenizer = Detokenizer(tokenizer, tokens, params.stop) if tokenizer is not None else None
+        request.detokenizer = Detokenizer(tokenizer, tokens, params, reply) if tokenizer is not None else None
         return request

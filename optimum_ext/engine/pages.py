@@ -2,17 +2,31 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from hashlib import blake2b
 
 Key = bytes  # of a full page: a digest of its tokens and of all before them
 
 
-def extend_keys(keys: list[Key], tokens: Sequence[int], count: int, page_size: int, is_long: bool) -> list[Key]:
-    """Add to a sequence's keys until it has `count`. The digest is one that no prompt can be made to collide in."""
+def extend_keys(
+    keys: list[Key],
+    tokens: Sequence[int],
+    count: int,
+    page_size: int,
+    is_long: bool,
+    salt: str | None = None,
+    public: Container[Key] = (),
+) -> list[Key]:
+    """Add to a sequence's keys until it has `count`. The digest is one that no prompt can be made to collide in.
+
+    A salt changes every key but the `public` ones, so that only sequences with that salt find those pages.
+    """
     for index in range(len(keys), count):
-        own = array("i", tokens[index * page_size : (index + 1) * page_size]).tobytes()
-        keys.append(blake2b((keys[-1] if keys else bytes([is_long])) + own, digest_size=20).digest())
+        page = array("i", tokens[index * page_size : (index + 1) * page_size]).tobytes()
+        key = blake2b((keys[-1] if keys else bytes([is_long])) + page, digest_size=20).digest()
+        if salt is not None and key not in public:
+            key = blake2b(key + salt.encode(errors="surrogatepass"), digest_size=20, person=b"salted").digest()
+        keys.append(key)
     return keys
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from .detokenizer import Detokenizer
 from .executor import Draw, Want
 from .pages import Key
 from .sampling_params import SamplingParams
-from .text import Detokenizer
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -131,8 +131,7 @@ class Request:
         elif len(self.tokens) >= self.max_length:
             reason = "length"
         if self.detokenizer:
-            may_stop = len(self.tokens) - self.prompt_length >= self.params.min_tokens
-            self.detokenizer.read(self.tokens[:-1] if ended else self.tokens, bool(reason), may_stop)
+            self.detokenizer.read(self.tokens, reason, ended)
             reason = "stop" if self.detokenizer.stopped else reason
         self.finish_reason = reason
 
@@ -142,7 +141,7 @@ class Request:
             self.id,
             self.tokens[: self.prompt_length],
             new_tokens,
-            self.detokenizer.text(bool(self.finish_reason)) if self.detokenizer else None,
+            self.detokenizer.text if self.detokenizer else None,
             self.finish_reason,
             None if self.params.logprobs is None else self.logprobs[: len(new_tokens)],
             self.cached_tokens or 0,

@@ -7,11 +7,17 @@ from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
 from ..configs.validated import Count, Integer, Number, Positive, Validated, require
+from .text import token_list
 
 Share = Annotated[Number, Field(ge=0, le=1)]
 StopStrings = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or ()),
+]
+
+TokenIds = Annotated[
+    tuple[Count, ...],
+    BeforeValidator(lambda ids: ids.split(",") if isinstance(ids, str) else token_list(ids)),
 ]
 
 _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -35,7 +41,13 @@ class SamplingParams(Validated):
     seed: Integer | None = None
     """Makes the draws repeat."""
     stop: StopStrings = ()
-    """Strings that end the output, and are left out of it."""
+    """Strings that end the output, and are left out of it. In a chat they apply to the content."""
+    stop_token_ids: TokenIds = ()
+    """Token ids that end the output, as an end-of-sequence token does. In a flag, with commas between."""
+    include_stop_str_in_output: bool = False
+    """Keep the stop string, or the text of the token that ended the output."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
     ignore_eos: bool = False
     """Go on past an end-of-sequence token."""
     repetition_penalty: Annotated[Number, Field(gt=0)] | None = None
@@ -50,6 +62,8 @@ class SamplingParams(Validated):
     """Added to the logits of these token ids."""
     logprobs: Count | None = None
     """Report each new token's log-probability, and those of this many of the best."""
+    cache_salt: str | None = None
+    """Share cached prefixes only with requests that have the same salt. Pinned prefixes are everyone's."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:

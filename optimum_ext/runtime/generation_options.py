@@ -9,8 +9,8 @@ from transformers import GenerationConfig
 
 from ..configs.validated import Count, Integer, Number, Positive, Validated, suggest
 from ..engine.drafters import LONGEST_MATCH
-from ..engine.engine import token_list
 from ..engine.sampling_params import SamplingParams, Share, StopStrings
+from ..engine.text import token_list
 from ..errors import ConfigError, InputError, UnsupportedSettingError
 
 DEFAULT_NEW_TOKENS = 20  # as in transformers

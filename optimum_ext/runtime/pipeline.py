@@ -2,22 +2,109 @@
 
 import copy
 import os
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from transformers import AutoTokenizer, TextGenerationPipeline
 
+from ..chat.messages import ChatTemplate
 from ..configs.loading import KEYWORDS
+from ..engine.detokenizer import TokenDecoder
+from ..engine.text import token_list
 from ..errors import InputError, UnsupportedSettingError
 from .model import NeuronModelForCausalLM
 
 _TASK = "text-generation"
+_IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
 class _Pipeline(TextGenerationPipeline):
     def check_model_type(self, supported_models: Any) -> None:
         """The base class logs an error for any model that isn't one of transformers' own."""
+
+    def preprocess(self, *arguments: Any, **options: Any) -> Any:
+        return TextGenerationPipeline.preprocess(self._with_tokenizer([]), *arguments, **options)
+
+    def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        """A chat also ends where its template ends a turn, unless the caller names the tokens that end it."""
+        prompts = model_inputs["prompt_text"]
+        if "eos_token_id" not in options and any(map(_is_chat, prompts if isinstance(prompts, list) else [prompts])):
+            config = options.get("generation_config") or getattr(
+                self, "generation_config", self.model.generation_config
+            )
+            eos = config.eos_token_id if config.eos_token_id is not None else self.model.generation_config.eos_token_id
+            options["eos_token_id"] = [*token_list(eos), *ChatTemplate(self.tokenizer).end_tokens()]
+        return super()._forward(model_inputs, **options)
+
+    def postprocess(self, model_outputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        options.setdefault("clean_up_tokenization_spaces", False)
+        prompt, ids = model_outputs["prompt_text"], model_outputs["input_ids"]
+        tokens = [] if ids is None else ids[0].tolist()
+        continues = options.get("continue_final_message")
+        if continues is None:
+            continues = _is_chat(prompt) and prompt.messages[-1]["role"] == "assistant"
+        pipeline = self._with_tokenizer(tokens, decodes_afresh=_is_chat(prompt) and not continues)
+        return TextGenerationPipeline.postprocess(pipeline, model_outputs, **options)
+
+    def _with_tokenizer(self, prompt: list[int], decodes_afresh: bool = False) -> "_Pipeline":
+        pipeline = copy.copy(self)
+        pipeline.tokenizer = cast(Any, _Tokenizer(self.tokenizer, prompt, decodes_afresh))
+        return pipeline
+
+
+def _is_chat(prompt: Any) -> bool:
+    return hasattr(prompt, "messages")
+
+
+class _Tokenizer:
+    """The tokenizer that the base class sees for one prompt. It encodes and decodes as the engine does."""
+
+    def __init__(self, tokenizer: Any, prompt: list[int], decodes_afresh: bool) -> None:
+        self._tokenizer, self._prompt, self._decodes_afresh = tokenizer, prompt, decodes_afresh
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._tokenizer(*arguments, **options)
+
+    def apply_chat_template(
+        self,
+        messages: Any,
+        *,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        return_dict: bool,
+        return_tensors: str,
+        padding: bool | str = False,
+        truncation: bool | str = False,
+        max_length: int | None = None,
+        chat_template: str | None = None,
+        sanitize_control_tokens: bool = True,
+        **variables: Any,
+    ) -> Any:
+        tokenizer = self._tokenizer
+        if not sanitize_control_tokens:
+            raise UnsupportedSettingError("Messages are always text. To write control tokens, give the prompt as text.")
+        chat = ChatTemplate(tokenizer, variables.get("tools"), chat_template).encode(
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=variables,
+        )
+        tokens, longest = chat.tokens, max_length or tokenizer.model_max_length
+        if truncation and truncation != "do_not_truncate":
+            tokens = tokens[:longest] if tokenizer.truncation_side == "right" else tokens[-longest:]
+        width = max_length if padding == "max_length" else None
+        return tokenizer.pad({"input_ids": [tokens]}, padding, width, return_tensors=return_tensors, verbose=False)
+
+    def decode(self, tokens: Any, skip_special_tokens: bool, clean_up_tokenization_spaces: bool) -> str:
+        """The new text. transformers 5 asks for the new tokens', and 4 cuts the prompt's off the whole sequence's."""
+        tokens = token_list(tokens)[len(self._prompt) if _IS_TRANSFORMERS_4 else 0 :]
+        decoder = TokenDecoder(self._tokenizer, [] if self._decodes_afresh else self._prompt, skip_special_tokens)
+        text = "".join(decoder.add(token) for token in tokens if not decoder.skipped_text(token)) + decoder.flush()
+        return self._tokenizer.clean_up_tokenization(text) if clean_up_tokenization_spaces else text
 
 
 def pipeline(
@@ -66,7 +153,7 @@ def pipeline(
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     options["batch_size"] = loading.get("batch_size") or (model.neuron_config.batch_size if tokenizer.pad_token else 1)
-    if transformers.__version__.startswith("4."):  # it would look for a torch base class to tell
+    if _IS_TRANSFORMERS_4:  # it would look for a torch base class to tell
         options["framework"] = "pt"
     built = _Pipeline(model=model, tokenizer=tokenizer, task=task, device=model.device, **options)
     tokenizer.padding_side = model.neuron_config.padding_side

@@ -1,6 +1,8 @@
 """The routes."""
 
 import asyncio
+import hashlib
+import json
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +13,10 @@ from starlette.exceptions import HTTPException
 
 from .._version import __version__
 from . import bodies, prefill_node
+from .access import Access
 from .choices import ChatChoices, CompletionChoices
 from .dispatch import Dispatcher, Exchange
-from .guard import GuardedRoute, Keyed
+from .guard import KEY_DIGEST, Gate, GuardedRoute
 from .intake import Intake
 from .jobs import Job, Prefilled
 from .refusals import Refusal
@@ -27,19 +30,20 @@ class _Routes:
 
     async def completions(self, body: bodies.Completion, request: Request) -> Response:
         arrived = self._arrive(body)
-        jobs = await asyncio.to_thread(self._intake.completion, body)
+        jobs = await asyncio.to_thread(self._intake.completion, body, _salt(body, request))
         choices = CompletionChoices(body, jobs, self._intake.vocabulary)
         return await respond(self._submit(jobs, arrived, request), choices, body, self._name)
 
     async def chat_completions(self, body: bodies.Chat, request: Request) -> Response:
         arrived = self._arrive(body)
-        asked = await asyncio.to_thread(self._intake.chat, body)
-        choices = ChatChoices(body, asked, self._intake.vocabulary)
-        return await respond(self._submit([asked.job], arrived, request), choices, body, self._name)
+        job = await asyncio.to_thread(self._intake.chat, body, _salt(body, request))
+        choices = ChatChoices(body, self._intake.vocabulary)
+        return await respond(self._submit([job], arrived, request), choices, body, self._name)
 
     async def prefill(self, body: bodies.Prefill, request: Request) -> Response:
         arrived = self._arrive(body)
-        exchange = self._submit([await asyncio.to_thread(self._intake.prefill, body)], arrived, request)
+        job = await asyncio.to_thread(self._intake.prefill, body, _salt(body, request))
+        exchange = self._submit([job], arrived, request)
         (data,) = [update.data async for _, update in exchange.updates() if isinstance(update, Prefilled)]
         return Response(data, media_type="application/octet-stream")
 
@@ -80,8 +84,6 @@ class _Routes:
 
     def _arrive(self, body: bodies.Sampling) -> float:
         self._check_name(body.model)
-        if isinstance(body, bodies.Generating) and body.stream_options and not body.stream:
-            raise Refusal("It needs stream to be true.", "stream_options")
         self._dispatcher.check_room(1)
         return time.perf_counter()
 
@@ -99,7 +101,13 @@ class _Routes:
         return exchange
 
 
-def build_app(name: str, intake: Intake, dispatcher: Dispatcher, api_key: str | None) -> FastAPI:
+def _salt(body: bodies.Labels, request: Request) -> str:
+    """What keeps the request's cached pages from other clients', who could otherwise confirm a guess at its prompt."""
+    labels = [getattr(body, name) for name in bodies.Labels.model_fields]
+    return hashlib.sha256(json.dumps([request.scope.get(KEY_DIGEST), *labels]).encode()).hexdigest()
+
+
+def build_app(name: str, intake: Intake, dispatcher: Dispatcher, access: Access) -> FastAPI:
     routes, router = _Routes(name, intake, dispatcher), APIRouter(route_class=GuardedRoute)
     router.post("/v1/completions")(routes.completions)
     router.post("/v1/chat/completions")(routes.chat_completions)
@@ -115,8 +123,7 @@ def build_app(name: str, intake: Intake, dispatcher: Dispatcher, api_key: str | 
     app = FastAPI(title="optimum-ext", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.include_router(router)
     app.add_exception_handler(HTTPException, _no_route)
-    if api_key:
-        app.add_middleware(Keyed, api_key=api_key)
+    app.add_middleware(Gate, access=access)
     return app
 
 

@@ -1,10 +1,13 @@
-"""The bodies of requests. A field that isn't here is refused, and null is the same as leaving one out."""
+"""The bodies of requests. null is the same as leaving a field out."""
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from .unknown_fields import select_fields
 
 MOST_BODY_BYTES = 16 << 20
 MOST_SCHEMA_BYTES, DEEPEST_SCHEMA = 256 << 10, 2000
@@ -54,20 +57,45 @@ Several = Field(min_length=1, max_length=MOST_SEQUENCES, fail_fast=True)
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    """An undeclared field is forbidden only if `select_fields` has kept it."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        json_schema_extra={"additionalProperties": True},
+    )
+    generates: ClassVar[bool] = False
+
+    @classmethod
+    @cache
+    def names(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, values: Any) -> Any:
-        return {name: own for name, own in values.items() if own is not None} if isinstance(values, dict) else values
+    def _select_fields(cls, values: Any) -> Any:
+        return select_fields(values, cls.names(), cls.generates) if isinstance(values, dict) else values
 
 
 class ForModel(Body):
     model: str | None = None
 
 
-class Sampling(ForModel):
+class Labels(Body):
+    """A request shares cached prefixes only with those that have the same labels, and the same API key."""
+
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+
+
+class Sampling(ForModel, Labels):
     """SamplingParams' fields, but for the length and the logprobs, within OpenAI's bounds where it has any."""
+
+    generates = True
 
     min_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -76,6 +104,9 @@ class Sampling(ForModel):
     min_p: Share | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
+    stop_token_ids: Annotated[list[Count], Field(max_length=MOST_BIASES, fail_fast=True)] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     ignore_eos: bool = False
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     repeat_last_n: Reach | None = None
@@ -86,7 +117,10 @@ class Sampling(ForModel):
 
 class StreamOptions(Body):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    continuous_usage_stats: bool = False
+    """With include_usage, every chunk has the usage so far."""
+    include_obfuscation: bool = False
+    """No padding is added either way."""
 
 
 class JsonSchema(Body):
@@ -94,7 +128,7 @@ class JsonSchema(Body):
     description: str | None = None
     schema_: Schema = Field(alias="schema")
     strict: bool | None = None
-    """The schema is enforced either way."""
+    """The schema is enforced either way. If this is false, what can't be enforced is passed over."""
 
 
 class ResponseFormat(Body):
@@ -107,8 +141,11 @@ class Generating(Sampling):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
-    user: str | None = None
-    """A label, which changes nothing."""
+    max_completion_tokens: Positive | None = None
+    metadata: Any = None
+    store: bool = False
+    """Nothing is stored either way."""
+    service_tier: str | None = None
 
 
 class Completion(Generating):
@@ -124,6 +161,8 @@ class Completion(Generating):
 class TextPart(Body):
     type: Literal["text"]
     text: str
+    cache_control: Any = None
+    """Prefixes are cached without being asked for."""
 
 
 class CalledFunction(Body):
@@ -145,9 +184,15 @@ class Message(Body):
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    """As text, another name for reasoning_content."""
+    refusal: str | None = None
+    """The content, if there is no other."""
     tool_calls: Annotated[list[ToolCall], Field(max_length=MOST_SEQUENCES, fail_fast=True)] | None = None
     tool_call_id: str | None = None
-    annotations: Annotated[list[Any], Field(max_length=0)] | None = None
+    id: Any = None
+    annotations: Any = None
+    cache_control: Any = None
     parsed: Any = None
     """The openai package's own reading of `content`, which comes back with it."""
 
@@ -163,7 +208,7 @@ class Function(Named):
 
 
 class Tool(Body):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Function
 
 
@@ -180,6 +225,10 @@ class Templated(Body):
 
     tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    """Given to a template that takes it. To one that takes enable_thinking, "none" is false and any other true."""
+    enable_thinking: bool | None = None
+    """As in chat_template_kwargs."""
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -187,18 +236,19 @@ class Templated(Body):
 class Chat(Generating, Templated):
     messages: Messages
     max_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Logprobs | None = None
     tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
-    store: Literal[False] = False
     modalities: list[Literal["text"]] | None = None
-    service_tier: Literal["auto", "default"] = "auto"
-    safety_identifier: str | None = None
-    """A label, which changes nothing."""
-    prompt_cache_key: str | None = None
-    """A label, which changes nothing: prefixes are found by their tokens."""
+    verbosity: str | None = None
+    """A hint that no open model takes."""
+    prediction: Any = None
+    """A hint for speed, which isn't used."""
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
 
 class Prefill(Sampling):

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..chat.calls import Call
+from ..chat.replies import Segment
+from ..engine.detokenizer import decode
 from . import bodies
-from .intake import ChatJob, prompts_of
+from .intake import prompts_of
 from .jobs import Job, Piece, Scored, Update
 from .logprobs import Entry, Ledger, for_chat, for_completion
-from .replies import Call, Reply
 from .vocabulary import Vocabulary
 
 Json = dict[str, Any]
@@ -31,12 +33,20 @@ class _Said:
     text: str = ""
     entries: list[Entry] = field(default_factory=list)
     finish_reason: str | None = None
+    segments: list[Segment] = field(default_factory=list)
+    calls: int = 0
 
     def take(self, piece: Piece) -> list[Entry]:
         entries = self.ledger.of_piece(piece) if self.ledger else []
         self.text, self.finish_reason = self.text + piece.text, piece.finish_reason
         self.entries += entries
+        self.segments += piece.segments
+        self.calls += sum(segment.call is not None for segment in piece.segments)
         return entries
+
+
+def _said(body: bodies.Sampling, has_logprobs: bool, vocabulary: Vocabulary) -> _Said:
+    return _Said(Ledger(vocabulary, body.skip_special_tokens) if has_logprobs else None)
 
 
 class CompletionChoices:
@@ -44,8 +54,7 @@ class CompletionChoices:
 
     def __init__(self, body: bodies.Completion, jobs: Sequence[Job], vocabulary: Vocabulary) -> None:
         self._body, self._jobs, self._vocabulary = body, jobs, vocabulary
-        has_logprobs = body.logprobs is not None
-        self._said = [_Said(Ledger(vocabulary) if has_logprobs else None) for _ in range(len(jobs) * body.n)]
+        self._said = [_said(body, body.logprobs is not None, vocabulary) for _ in range(len(jobs) * body.n)]
 
     def begin(self) -> Iterator[Json]:
         for prompt, job in enumerate(self._jobs):
@@ -66,7 +75,7 @@ class CompletionChoices:
     def _echo(self, prompt: int, scored: Scored | None) -> Iterator[Json]:
         job, text, count = self._jobs[prompt], prompts_of(self._body)[prompt] if self._body.echo else "", self._body.n
         if not isinstance(text, str):
-            text = self._vocabulary.tokenizer.decode(text, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            text = decode(self._vocabulary.tokenizer, text, self._body.skip_special_tokens)
         for index in range(prompt * count, (prompt + 1) * count):
             said = self._said[index]
             said.text, said.finish_reason = text, None if job.choices else "length"
@@ -83,10 +92,9 @@ class CompletionChoices:
 class ChatChoices:
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: bodies.Chat, asked: ChatJob, vocabulary: Vocabulary) -> None:
+    def __init__(self, body: bodies.Chat, vocabulary: Vocabulary) -> None:
         self._top, self._vocabulary = body.top_logprobs or 0, vocabulary
-        self._said = [_Said(Ledger(vocabulary) if body.logprobs else None) for _ in range(body.n)]
-        self._replies = [Reply(asked.tools, asked.is_thinking, asked.form) for _ in range(body.n)]
+        self._said = [_said(body, body.logprobs, vocabulary) for _ in range(body.n)]
 
     def begin(self) -> Iterator[Json]:
         for index in range(len(self._said)):
@@ -99,17 +107,16 @@ class ChatChoices:
 
     def take(self, prompt: int, update: Update) -> Iterator[Json]:
         assert isinstance(update, Piece)
-        reply, entries = self._replies[update.choice], self._said[update.choice].take(update)
-        gained = reply.feed(update.text, bool(update.finish_reason))
-        first = len(reply.whole.calls) - len(gained.calls)
-        calls = [{"index": index} | _call(call) for index, call in enumerate(gained.calls, first)]
-        parts = {"reasoning_content": gained.reasoning, "content": gained.content, "tool_calls": calls}
+        said, (reasoning, content, calls) = self._said[update.choice], _parts(update.segments)
+        numbered = [{"index": index} | _call(call) for index, call in enumerate(calls, said.calls)]
+        entries = said.take(update)
+        parts = {"reasoning_content": reasoning, "content": content, "tool_calls": numbered}
         if (delta := {name: part for name, part in parts.items() if part}) or entries or update.finish_reason:
             yield self._shown(update.choice, {"delta": delta}, entries)
 
     def whole(self) -> list[Json]:
         choices = []
-        for index, (reasoning, content, calls) in enumerate(reply.whole for reply in self._replies):
+        for index, (reasoning, content, calls) in enumerate(_parts(said.segments) for said in self._said):
             message: Json = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
             message |= {"reasoning_content": reasoning} if reasoning else {}
             message |= {"tool_calls": list(map(_call, calls))} if calls else {}
@@ -119,9 +126,17 @@ class ChatChoices:
     def _shown(self, index: int, said_how: Json, entries: Sequence[Entry]) -> Json:
         said = self._said[index]
         logprobs = for_chat(entries, self._top, self._vocabulary) if said.ledger else None
-        has_called = said.finish_reason == "stop" and self._replies[index].whole.calls
+        has_called = said.finish_reason == "stop" and said.calls
         reason = "tool_calls" if has_called else said.finish_reason
         return {"index": index, **said_how, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _parts(segments: Sequence[Segment]) -> tuple[str, str, list[Call]]:
+    """The reasoning, the content and the calls."""
+    reasoning, content = (
+        "".join(segment.text for segment in segments if segment.kind == kind) for kind in ("reasoning", "content")
+    )
+    return reasoning, content, [segment.call for segment in segments if segment.call]
 
 
 def _call(call: Call) -> Json:

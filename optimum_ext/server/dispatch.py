@@ -26,7 +26,7 @@ class Exchange:
         self.jobs, self.arrived = jobs, arrived
         self.numbers: set[int] = set()  # of those that haven't ended
         self.error: Exception | None = None
-        self.usage = Usage(sum(len(job.tokens) for job in jobs))
+        self.usage = Usage(sum(len(job.tokens) for job in jobs))  # of the updates that have been taken
         self.last_token_at: dict[tuple[int, int], float] = {}  # by prompt and choice
         self._unaccepted = len(jobs)
         self._updates: deque[tuple[int, Update]] = deque()
@@ -51,7 +51,10 @@ class Exchange:
         """Each with its prompt's index."""
         while self._updates or self.numbers or self.error:
             if self._updates:
-                yield self._updates.popleft()
+                prompt, update = self._updates.popleft()
+                if isinstance(update, Piece):
+                    self.usage.add(update)
+                yield prompt, update
             else:
                 await self._wait()
 
@@ -68,6 +71,11 @@ class Usage:
     completion_tokens: int = 0
     cached_tokens: int = 0
 
+    def add(self, piece: Piece) -> None:
+        self.completion_tokens += len(piece.tokens)
+        if piece.finish_reason and piece.choice == 0:
+            self.cached_tokens += piece.cached_tokens
+
 
 class _Placed(NamedTuple):
     exchange: Exchange
@@ -76,8 +84,9 @@ class _Placed(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, replicas: Replicas, max_queue_size: int) -> None:
-        self._replicas, self._max_queue_size = replicas, max_queue_size
+    def __init__(self, replicas: Replicas, max_queue_size: int, most_requests: int) -> None:
+        """`most_requests` is how many the process's limit on files has room for."""
+        self._replicas, self._max_queue_size, self._most_requests = replicas, max_queue_size, most_requests
         self._placed: dict[int, _Placed] = {}
         self._numbers = itertools.count()
         self.reports = [own.report for own in replicas.ready]
@@ -93,10 +102,11 @@ class Dispatcher:
         if not (living := [index for index, report in enumerate(self.reports) if not report.death]):
             raise Refusal(f"The engine is dead. {self.death}", None, 503, "engine_dead")
         room = sum(self._replicas.ready[index].limits.max_batch_size for index in living) + self._max_queue_size
-        if (load := sum(self.loads)) and load + sequences > room:
+        is_out_of_files = len(self._placed) >= self._most_requests
+        if ((load := sum(self.loads)) and load + sequences > room) or is_out_of_files:
             self.metrics.requests.labels("refused").inc()
-            message = f"The queue is full (max_queue_size={self._max_queue_size}). Try again shortly."
-            raise Refusal(message, None, 429, "queue_full")
+            limit = "the limit on open files" if is_out_of_files else f"max_queue_size={self._max_queue_size}"
+            raise Refusal(f"The queue is full ({limit}). Try again shortly.", None, 429, "queue_full")
         return living
 
     def submit(self, jobs: Sequence[Job], arrived: float) -> Exchange:
@@ -150,10 +160,8 @@ class Dispatcher:
         else:
             metrics.between_tokens.observe((now - before) / count)
         exchange.last_token_at[prompt, piece.choice] = now
-        exchange.usage.completion_tokens += count
         metrics.generated_tokens.inc(count)
         if piece.finish_reason and piece.choice == 0:
-            exchange.usage.cached_tokens += piece.cached_tokens
             metrics.cached_tokens.inc(piece.cached_tokens)
 
     def _abort(self, exchange: Exchange, error: Exception, outcome: str) -> None:

@@ -4,16 +4,17 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from ..chat.replies import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK
 from .bodies import Chat, Function, ResponseFormat
 from .jobs import Grammar
 from .refusals import Refusal
-from .replies import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK
 from .templates import Rendered
 from .vocabulary import Vocabulary
 
 # Given the freedom, a small model writes white space for ever. This also replaces options in the user's schema.
-_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"additionalProperties": False}
+_ANY_ARGUMENTS = {"type": "object"}
 _TERMINALS = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,4}/"]
 
 
@@ -23,10 +24,18 @@ def completion_grammar(wanted: ResponseFormat | None) -> Grammar | None:
 
 def chat_grammar(body: Chat, tools: Sequence[Function], prompt: Rendered, vocabulary: Vocabulary) -> Grammar | None:
     """`tools` are those that may be called. None if the model is free to write anything."""
-    answer, is_forced = _answer(body.response_format), body.tool_choice not in ("auto", "none")
+    answer, is_forced = _answer(body.response_format), body.must_call
     is_bound = any(tool.strict for tool in tools) or (bool(tools) and not body.parallel_tool_calls)
     if not (answer or is_forced or is_bound):
         return None
+    lark = _chat_lark(body, tools, prompt, vocabulary)
+    unbound = [tool if tool.strict else tool.model_copy(update={"parameters": _ANY_ARGUMENTS}) for tool in tools]
+    fallback = _chat_lark(body, unbound, prompt, vocabulary) if is_forced and unbound != tools else None
+    return Grammar(lark, "response_format" if answer and not is_forced else "tools", fallback)
+
+
+def _chat_lark(body: Chat, tools: Sequence[Function], prompt: Rendered, vocabulary: Vocabulary) -> str:
+    answer, is_forced = _answer(body.response_format), body.must_call
     rules, ways = [*_TERMINALS, *[f"answer: {answer}"] * bool(answer)], ["answer"] * bool(answer and not is_forced)
     if tools:
         key = "parameters" if prompt.form == "bare" else "arguments"
@@ -34,14 +43,14 @@ def chat_grammar(body: Chat, tools: Sequence[Function], prompt: Rendered, vocabu
             schema = (tool.parameters or _NO_ARGUMENTS) if is_forced or tool.strict else {}
             head = json.dumps(f'{{"name": "{tool.name}", "{key}": ')
             rules.append(f'tool{index}: {head} arguments{index} "}}"')
-            rules.append(f"arguments{index}: {_json({'type': 'object'} | schema)}")
+            rules.append(f"arguments{index}: {_json({'type': 'object'} | schema, is_lenient=not tool.strict)}")
         rules.append("call: " + " | ".join(f"tool{index}" for index in range(len(tools))))
         several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
         calls = _bare_calls if prompt.form == "bare" else _marked_calls
         ways += calls(rules, several, not (is_forced or answer), vocabulary)
     rules.append("reply: " + " | ".join(ways))
     rules.append(f"start: {_thought(rules, prompt, vocabulary)}reply")
-    return Grammar("\n".join(rules), "response_format" if answer and not is_forced else "tools")
+    return "\n".join(rules)
 
 
 def _answer(wanted: ResponseFormat | None) -> str | None:
@@ -51,11 +60,14 @@ def _answer(wanted: ResponseFormat | None) -> str | None:
         raise Refusal("It goes with the type json_schema, and only with that.", "response_format.json_schema")
     if wanted.type == "text":
         return None
-    return _json(wanted.json_schema.schema_ if wanted.json_schema else {"type": "object"})
+    if wanted.json_schema is None:
+        return _json({"type": "object"})
+    return _json(wanted.json_schema.schema_, is_lenient=wanted.json_schema.strict is False)
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | _LAYOUT)}"
+def _json(schema: dict[str, Any], is_lenient: bool = False) -> str:
+    """If it is lenient, llguidance passes over the keywords that it lacks, such as uniqueItems."""
+    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT | {'lenient': is_lenient}})}"
 
 
 def _until(rules: list[str], name: str, mark: str, vocabulary: Vocabulary) -> str:
@@ -66,10 +78,11 @@ def _until(rules: list[str], name: str, mark: str, vocabulary: Vocabulary) -> st
 
 
 def _thought(rules: list[str], prompt: Rendered, vocabulary: Vocabulary) -> str:
-    if not (prompt.is_thinking or prompt.may_think):
+    is_open = prompt.chat.reply.opens_reasoning
+    if not (is_open or prompt.chat.may_reason):
         return ""
     thought = f"{_until(rules, 'thought', END_THINK, vocabulary)} GAP?"
-    return f"{thought} " if prompt.is_thinking else f"({vocabulary.in_lark(THINK)} {thought})? "
+    return f"{thought} " if is_open else f"({vocabulary.in_lark(THINK)} {thought})? "
 
 
 def _marked_calls(rules: list[str], several: bool, may_talk: bool, vocabulary: Vocabulary) -> list[str]:

@@ -1,6 +1,5 @@
-"""What every request passes before its route: the key, the body's size, and the body's shape."""
+"""What every request passes before its route: the host, the key, the body's size, and the body's shape."""
 
-import secrets
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
@@ -15,37 +14,49 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .._files import decode
 from .._progress import logger
-from ..configs.validated import suggest
 from . import bodies
+from .access import Access, key_digest
 from .bodies import MOST_BODY_BYTES
 from .dispatch import HungUp
 from .refusals import Refusal
 from .responses import refusal_response
+from .unknown_fields import LONGEST_NAME, logging_passed_over, meant_by
 
 _CLIENT_CLOSED = 499  # nobody reads it
+KEY_DIGEST = "api_key_digest"  # in a request's scope, if the server has keys
 _FIELDS = {
-    field.alias or name
+    name
     for body in vars(bodies).values()
-    if isinstance(body, type) and issubclass(body, bodies.ForModel)
-    for name, field in body.model_fields.items()
+    if isinstance(body, type) and issubclass(body, bodies.Body)
+    for name in body.names()
 }
 
 
-class Keyed:
-    """Middleware that asks for the key everywhere but at /health."""
+class Gate:
+    """Middleware that checks the Host header, and asks for a key everywhere but at /health."""
 
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
-        self._app, self._key = app, api_key.encode()
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+        self._digests = set(map(key_digest, access.keys))  # the time to compare digests says nothing of a key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").encode("latin-1").partition(b" ")
-        if scope["path"] == "/health" or (
-            scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), self._key)
-        ):
-            await self._app(scope, receive, send)
-        else:
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            await refusal_response(Refusal(message, None, 401, "invalid_api_key"))(scope, receive, send)
+        refusal = self._check(scope)
+        await (refusal_response(refusal) if refusal else self._app)(scope, receive, send)
+
+    def _check(self, scope: Scope) -> Refusal | None:
+        headers = Headers(scope=scope)
+        if not self._access.answers_to(host := headers.get("host", "localhost")):
+            message = f"This server doesn't answer to the Host {host!r:.200}. Start it with --allowed_hosts, or a key."
+            return Refusal(message, None, 403, "host_not_allowed")
+        if not self._digests or scope["path"] == "/health":
+            return None
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if (digest := key_digest(key.strip())) in self._digests:
+                scope[KEY_DIGEST] = digest
+                return None
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        return Refusal(message, None, 401, "invalid_api_key")
 
 
 class GuardedRoute(APIRoute):
@@ -56,7 +67,8 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             try:
-                return await handle(await _Read.of(request) if request.method == "POST" else request)
+                with logging_passed_over():
+                    return await handle(await _Read.of(request) if request.method == "POST" else request)
             except Refusal as refusal:
                 return refusal_response(refusal)
             except RequestValidationError as error:
@@ -113,14 +125,15 @@ def _explain(problems: Sequence[Any], body: Any) -> Refusal:
     """The first field's problem. Of a union's, the one from the alternative that fitted best."""
     own = [problem for problem in problems[:64] if problem["loc"][:2] == problems[0]["loc"][:2]]
     problem = max(own, key=lambda own: (_path(own, body).count("."), not own["type"].endswith("_type")))
-    param, name = _path(problem, body), str(problem["loc"][-1])[:80]
+    param, name = _path(problem, body), str(problem["loc"][-1])[:LONGEST_NAME]
     if problem["type"] == "extra_forbidden":
-        advice = suggest(name, _FIELDS - {name}, 0.85) * (param == name)
+        advice = "" if name in _FIELDS else meant_by(name, _FIELDS)
         return Refusal(f"This server doesn't support {param}.{advice}", param, code="unsupported_parameter")
     if problem["type"] == "missing":
         return Refusal(f"{param} is required.", param, code="missing_required_parameter")
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return Refusal(f"{param} is not valid: {reason.replace(' after validation', '')}.", param, code="invalid_value")
+    message = f"{param or 'The body'} is not valid: {reason.replace(' after validation', '')}."
+    return Refusal(message, param or None, code="invalid_value")
 
 
 def _path(problem: Any, value: Any) -> str:
@@ -130,7 +143,7 @@ def _path(problem: Any, value: Any) -> str:
         if isinstance(step, int) and isinstance(value, list):
             path, value = f"{path}[{step}]", value[step]
         elif isinstance(value, dict) and (step in value or (at == len(steps) and problem["type"] == "missing")):
-            path, value = f"{path}.{str(step)[:80]}", value.get(step)
+            path, value = f"{path}.{str(step)[:LONGEST_NAME]}", value.get(step)
             if path == ".logit_bias":  # its keys aren't fields
                 break
     return path.removeprefix(".")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..chat.replies import ReplyFormat, Segment
 from ..engine.core import Stats
 from ..engine.executor import Limits
 from ..engine.sampling_params import SamplingParams
@@ -12,6 +13,7 @@ from ..engine.sampling_params import SamplingParams
 class Grammar(NamedTuple):
     lark: str
     field: str  # of the request, to blame
+    fallback: str | None = None  # a looser one, for schemas that aren't strict and can't be enforced
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Job:
     choices: int = 1
     scores: bool = False
     grammar: Grammar | None = None
-    keeps_marks: bool = False  # of thoughts and tool calls, even if they are special tokens
+    reply: ReplyFormat | None = None  # if the prompt is a chat
     hands_off: bool = False  # it ends with its KV and its first token
 
     @property
@@ -50,6 +52,7 @@ class Piece(NamedTuple):
     choice: int
     tokens: Sequence[int]
     text: str
+    segments: Sequence[Segment]  # of that text, in a chat
     logprobs: Sequence[dict[int, float]]
     finish_reason: str | None
     is_cut: bool  # by a stop string

@@ -21,7 +21,8 @@ class Entry(NamedTuple):
 class Ledger:
     """One choice's tokens. Each waits until its text has been shown, so that none gives a stop string away."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
+        self._skipped = vocabulary.special if skip_special_tokens else ()
         self._vocabulary, self._decoder = vocabulary, codecs.getincrementaldecoder("utf-8")("replace")
         self._waiting: deque[Entry] = deque()
         self._length = self._shown = 0
@@ -33,6 +34,8 @@ class Ledger:
 
     def of_piece(self, piece: Piece) -> list[Entry]:
         self._waiting += (self._entry(*pair) for pair in zip(piece.tokens, piece.logprobs, strict=True))
+        if piece.text and not self._shown and not piece.text.startswith(" "):
+            self._drop_first_space()
         self._shown += len(piece.text)
         if piece.finish_reason:
             return [entry for entry in self._waiting if entry.start < self._shown or not piece.is_cut]
@@ -41,10 +44,17 @@ class Ledger:
             entries.append(self._waiting.popleft())
         return entries
 
+    def _drop_first_space(self) -> None:
+        """SentencePiece decodes a text's first token without its space."""
+        first = next((entry for entry in self._waiting if entry.end), None)
+        if first and self._vocabulary.bytes_of(first.token).startswith(b" "):
+            moved = (entry._replace(start=max(0, entry.start - 1), end=entry.end - 1) for entry in self._waiting)
+            self._waiting, self._length = deque(moved), self._length - 1
+
     def _entry(self, token: int, ranked: dict[int, float] | None, prompt: str = "") -> Entry:
-        """A special token takes no room, unless the prompt's text spells it out."""
+        """A skipped token takes no room, unless the prompt's text spells it out."""
         start, data = self._length, self._vocabulary.bytes_of(token)
-        if token not in self._vocabulary.special or prompt.startswith(data.decode(errors="replace"), start):
+        if token not in self._skipped or prompt.startswith(data.decode(errors="replace"), start):
             self._length += len(self._decoder.decode(data))
         return Entry(token, ranked, start, self._length)
 

@@ -14,6 +14,7 @@ from ..errors import ConfigError, InputError
 if TYPE_CHECKING:
     from ..runtime.handoff import Handoff
     from ..runtime.model import NeuronModelForCausalLM
+    from .jobs import Job
 
 ROUTE = "/prefill"
 _REST_SECONDS = 5.0  # after a failure, so that a node that hangs doesn't cost every request its timeout
@@ -43,14 +44,14 @@ class PrefillNode:
         if not (is_plain and parts.scheme in ("http", "https") and parts.hostname):
             raise ConfigError("--prefill_url should be like http://HOST:PORT, with no user name or query.")
 
-    def fetch(self, model: "NeuronModelForCausalLM", tokens: list[int]) -> "Handoff | None":
+    def fetch(self, model: "NeuronModelForCausalLM", job: "Job") -> "Handoff | None":
         """None if this node must prefill by itself."""
         from ..runtime.handoff import most_bytes, take_over
 
         if time.monotonic() < self._rests_until:
             return None
         try:
-            handoff = take_over(model, tokens, self._post(tokens, most_bytes(model, len(tokens))))
+            handoff = take_over(model, job.tokens, self._post(job, most_bytes(model, len(job.tokens))))
         except _Declined:
             return None
         except Exception as error:  # whatever another machine does, the request goes on
@@ -64,7 +65,7 @@ class PrefillNode:
             self._problem = None
         return handoff
 
-    def _post(self, tokens: list[int], most: int) -> bytes:
+    def _post(self, job: "Job", most: int) -> bytes:
         parts, deadline = urlsplit(self.url), time.monotonic() + self.timeout
         headers = {"Content-Type": "application/json"}
         if self.api_key:
@@ -72,12 +73,17 @@ class PrefillNode:
         connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
         with closing(connect(parts.netloc, timeout=self.timeout)) as connection:
             route = parts.path.rstrip("/").removesuffix("/v1") + ROUTE
-            connection.request("POST", route, json.dumps({"prompt": tokens, "temperature": 0}), headers)
+            body = {"prompt": job.tokens, "temperature": 0, "cache_salt": job.params.cache_salt}
+            connection.request("POST", route, json.dumps(body), headers)
             response = connection.getresponse()
             if response.status in _OF_THE_PROMPT:
                 raise _Declined
             if response.status != 200:
-                hints = {401: " Give both nodes one API key.", 404: " Start it with --role prefill."}
+                hints = {
+                    401: " Give it this node's first API key.",
+                    403: " Name its host in its --allowed_hosts.",
+                    404: " Start it with --role prefill.",
+                }
                 raise InputError(f"It answered with status {response.status}.{hints.get(response.status, '')}")
             pieces, size = [], 0
             while piece := response.read1(1 << 22):

@@ -140,7 +140,7 @@ class Replica:
 
     def _ask_node(self, task: Task) -> None:
         assert self._node is not None
-        self._inbox.put(partial(self._take_over, task, self._node.fetch(self._model, task.job.tokens)))
+        self._inbox.put(partial(self._take_over, task, self._node.fetch(self._model, task.job)))
 
     def _take_over(self, task: Task, handoff: Handoff | None) -> None:
         self._fetching.remove(task.number)

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastapi.responses import Response, StreamingResponse
 
-from .bodies import Generating
+from .bodies import Generating, StreamOptions
 from .choices import Choices, Json
 from .dispatch import Exchange, HungUp
 from .refusals import Refusal
@@ -32,7 +32,7 @@ async def respond(exchange: Exchange, choices: Choices, body: Generating, model:
     head["model"] = model
     if body.stream:
         await exchange.accepted()
-        events = _events(exchange, choices, head, bool(body.stream_options and body.stream_options.include_usage))
+        events = _events(exchange, choices, head, body.stream_options or StreamOptions())
         unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=unbuffered, media_type="text/event-stream")
     updates = [pair async for pair in exchange.updates()]
@@ -46,20 +46,26 @@ async def respond(exchange: Exchange, choices: Choices, body: Generating, model:
     return await asyncio.to_thread(build)
 
 
-async def _events(exchange: Exchange, choices: Choices, head: Json, has_usage: bool) -> AsyncIterator[str]:
-    opening = f"data: {_encode(head | ({'usage': None} if has_usage else {}))[:-1]}"
+async def _events(exchange: Exchange, choices: Choices, head: Json, options: StreamOptions) -> AsyncIterator[str]:
+    opening = f"data: {_encode(head)[:-1]}"
+
+    def event(choice: Json) -> str:
+        usage = _encode(_usage(exchange)) if options.continuous_usage_stats else "null"
+        ending = f',"usage":{usage}' if options.include_usage else ""
+        return f'{opening},"choices":[{_encode(choice)}]{ending}}}\n\n'
+
     for choice in choices.begin():
-        yield f'{opening},"choices":[{_encode(choice)}]}}\n\n'
+        yield event(choice)
     try:
         async for pair in exchange.updates():
             for choice in choices.take(*pair):
-                yield f'{opening},"choices":[{_encode(choice)}]}}\n\n'
+                yield event(choice)
     except HungUp:
         return
     except Refusal as refusal:
         yield f"data: {_encode(refusal.body)}\n\n"
     else:
-        if has_usage:
+        if options.include_usage:
             yield f"data: {_encode(head | {'choices': [], 'usage': _usage(exchange)})}\n\n"
     yield "data: [DONE]\n\n"
 

@@ -12,8 +12,10 @@ import uvicorn
 
 from .._progress import logger
 from ..errors import StepError
+from .access import Access
 from .address import cannot_listen
 from .app import build_app
+from .connections import HttpServer, most_requests, raise_file_limit
 from .dispatch import Dispatcher
 from .hosting import Replicas, handling
 from .intake import Intake
@@ -27,11 +29,12 @@ _LINGER_SECONDS = 15.0  # for clients that neither finish sending nor read, once
 
 class Server:
     def __init__(
-        self, name: str, replicas: Replicas, vocabulary: Vocabulary, api_key: str | None, max_queue_size: int
+        self, name: str, replicas: Replicas, vocabulary: Vocabulary, access: Access, max_queue_size: int
     ) -> None:
-        self._replicas, self._dispatcher = replicas, Dispatcher(replicas, max_queue_size)
+        room = raise_file_limit()
+        self._replicas, self._dispatcher = replicas, Dispatcher(replicas, max_queue_size, most_requests(room))
         limits, system, _ = replicas.ready[0]
-        app = build_app(name, Intake(vocabulary, limits, system), self._dispatcher, api_key)
+        app = build_app(name, Intake(vocabulary, limits, system), self._dispatcher, access)
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -39,10 +42,9 @@ class Server:
             log_config=None,
             log_level="error",
             access_log=False,
-            backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
-        self._uvicorn, self._loop = uvicorn.Server(config), asyncio.new_event_loop()
+        self._uvicorn, self._loop = HttpServer(config, room), asyncio.new_event_loop()
         self._failure: BaseException | None = None
 
     def run(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
@@ -89,7 +91,7 @@ class Server:
                 continue
             if busy_at is None:
                 logger.info("Stopping once the requests in hand have ended. A second signal stops at once.")
-            transports = [connection.transport for connection in self._uvicorn.server_state.connections]
+            transports = [connection.transport for connection in self._uvicorn.connections]
             before, unsent = unsent, [transport.get_write_buffer_size() for transport in transports]
             if busy_at is None or any(self._dispatcher.loads) or unsent != before:
                 busy_at = time.monotonic()

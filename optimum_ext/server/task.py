@@ -1,16 +1,14 @@
 """A job inside a replica: its requests to the engine, and what becomes of their tokens and logits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from ..engine.executor import Want
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
-from ..engine.text import Detokenizer
 from ..errors import StepError
 from ..runtime.handoff import Handoff, hand_off
 from ..runtime.model import NeuronModelForCausalLM
@@ -25,6 +23,7 @@ class _Choice:
     constraint: Constraint | None
     tokens_sent: int = 0
     text_sent: int = 0
+    segments_sent: int = 0
 
 
 class Task:
@@ -32,20 +31,20 @@ class Task:
 
     def __init__(self, number: int, job: Job, model: NeuronModelForCausalLM, vocabulary: Vocabulary) -> None:
         self.number, self.job, self._model, self._core = number, job, model, model._core
-        self.scoring = self._core.create(job.tokens, SamplingParams(), want=Want.ALL_LOGITS) if job.scores else None
+        salted = SamplingParams(cache_salt=job.params.cache_salt)
+        self.scoring = self._core.create(job.tokens, salted, want=Want.ALL_LOGITS) if job.scores else None
         self._scores: dict[int, dict[int, float]] = {}
         self.choices: dict[Request, _Choice] = {}  # that haven't ended
-        constraints = vocabulary.constraints(job.grammar, job.choices) if job.grammar else [None] * job.choices
+        constraints: Sequence[Constraint | None] = [None] * job.choices
+        if job.grammar:
+            constraints = vocabulary.constraints(job.grammar, job.choices, job.params.cache_salt)
         for index, constraint in enumerate(constraints):
             seed = None if job.params.seed is None else job.params.seed + index
-            request = model.engine._create(job.tokens, job.params.model_copy(update={"seed": seed}), False)
-            if job.keeps_marks:
-                decoding: Any = vocabulary
-                request.detokenizer = Detokenizer(decoding, job.tokens, request.params.stop)
+            request = model.engine._request(job.tokens, job.params.model_copy(update={"seed": seed}), job.reply)
             if constraint or job.hands_off:
                 request.want = Want.LAST_LOGITS
             if constraint:
-                request.eos, request.stops_at = vocabulary.eos, constraint.is_complete
+                request.eos, request.stops_at = [*vocabulary.eos, *job.params.stop_token_ids], constraint.is_complete
             self.choices[request] = _Choice(index, constraint)
 
     @property
@@ -90,14 +89,16 @@ class Task:
         choice, reason = self.choices[request], request.finish_reason
         if not (tokens := request.tokens[request.prompt_length + choice.tokens_sent :]):
             return
-        text = request.detokenizer.text(bool(reason))[choice.text_sent :]
+        text = request.detokenizer.text[choice.text_sent :]
+        segments = request.detokenizer.segments[choice.segments_sent :]
         logprobs = request.logprobs[choice.tokens_sent : choice.tokens_sent + len(tokens)]
         choice.tokens_sent += len(tokens)
         choice.text_sent += len(text)
+        choice.segments_sent += len(segments)
         cached = 0 if self.job.scores else request.cached_tokens or 0  # scoring has computed them all
         if reason:
             del self.choices[request]
-        yield Piece(choice.index, tokens, text, logprobs, reason, request.detokenizer.stopped, cached)
+        yield Piece(choice.index, tokens, text, segments, logprobs, reason, request.detokenizer.stopped, cached)
 
     def _score(self, request: Request) -> Iterator[Update]:
         """A chunk at a time, since a long prompt's logits take gigabytes."""

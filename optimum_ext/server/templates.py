@@ -1,19 +1,20 @@
-"""From a chat's messages and tools to the text that the model continues."""
+"""From the API's messages and tools to what a chat template takes."""
 
 import inspect
 import json
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from ..configs.validated import suggest
+from ..chat.messages import ChatPrompt, ChatTemplate
+from ..chat.replies import CALL, END_CALL, END_RESULT, FUNCTION, RESULT, Form
 from .bodies import Message, Templated, Tool
-from .refusals import Refusal
-from .replies import CALL, END_CALL, END_THINK, FUNCTION, THINK, Form
+from .refusals import Refusal, blaming
+from .unknown_fields import LONGEST_NAME, meant_by, pass_over
 
 _HOW_TO_CALL = (
     "These functions are at your disposal:\n{tools}\n\nTo use one, answer in this form:\n"
@@ -22,68 +23,81 @@ _HOW_TO_CALL = (
 
 
 class Rendered(NamedTuple):
-    text: str
-    is_thinking: bool  # the text has opened a thought
-    may_think: bool
+    chat: ChatPrompt
     form: Form  # in which the model calls tools
 
 
 def render(
-    tokenizer: Any, system: list[Any], given: Sequence[Message], body: Templated, tools: Sequence[Tool]
+    tokenizer: Any,
+    system: list[Any],
+    given: Sequence[Message],
+    body: Templated,
+    tools: Sequence[Tool],
+    check_text: Callable[[str], None] | None = None,
 ) -> Rendered:
     """`system` comes first unless the chat has a system message of its own."""
     described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
-    try:
-        template = tokenizer.get_chat_template(None, described or None)
-    except ValueError as cause:
-        raise Refusal("This model has no chat template. Use /v1/completions.", "messages") from cause
-    is_bare = CALL not in template and "ipython" in template
-    knows_tools = _mentions(template, "tools") and (is_bare or CALL in template) and FUNCTION not in template
-    messages = [_plain(message, f"messages[{at}]", template) for at, message in enumerate(given)]
+    with blaming("messages"):
+        template = ChatTemplate(tokenizer, described)
+    is_bare = CALL not in template.source and "ipython" in template.source
+    knows_tools = template.mentions("tools") and (is_bare or CALL in template.source)
+    knows_tools = knows_tools and FUNCTION not in template.source
+
+    def rewrite(messages: list[Any], variables: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        if knows_tools:
+            return _one_call_a_turn(messages) if is_bare else messages, variables
+        others = {name: value for name, value in variables.items() if name != "tools"}
+        return _in_plain_turns(messages, variables.get("tools", [])), others
+
+    messages = [_plain(message, f"messages[{at}]") for at, message in enumerate(given)]
     if messages[0]["role"] not in ("system", "developer"):
         messages = [*system, *messages]
-    if not knows_tools:
-        messages = _in_plain_turns(messages, described)
-    elif is_bare:
-        messages = _one_call_a_turn(messages)
-    options = _options(tokenizer, template, body) | ({"tools": described} if knows_tools and tools else {})
-    try:
-        text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
-    except Exception as cause:  # a template may raise anything
-        raise Refusal(f"The model's chat template refuses them: {cause}", "messages") from cause
-    end = text[-64:].rstrip()
-    may_think = THINK in template and not end.endswith(END_THINK)
-    return Rendered(text, end.endswith(THINK), may_think, "bare" if is_bare and knows_tools else "marked")
-
-
-def _mentions(template: str, word: str) -> bool:
-    return word.isidentifier() and re.search(rf"\b{word}\b", template) is not None
-
-
-def _options(tokenizer: Any, template: str, body: Templated) -> dict[str, Any]:
-    own = body.chat_template_kwargs or {}
-    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
-    for name in own:
-        if name in reserved or not _mentions(template, name):
-            words = set(re.findall(r"\w+", template)) - reserved
-            message = f"This model's chat template takes no {name!r:.80}.{suggest(name[:80], words)}"
-            raise Refusal(message, "chat_template_kwargs")
     if body.continue_final_message and body.add_generation_prompt:
         raise Refusal("It can't be true along with add_generation_prompt.", "continue_final_message")
-    begins_turn = body.add_generation_prompt is not False and not body.continue_final_message
-    return own | {"add_generation_prompt": begins_turn, "continue_final_message": body.continue_final_message}
+    variables = _variables(tokenizer, template, body) | ({"tools": described} if tools else {})
+    with blaming("messages"):
+        chat = template.encode(
+            messages,
+            add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
+            continue_final_message=body.continue_final_message,
+            variables=variables,
+            rewrite=rewrite,
+            check_text=check_text,
+        )
+    return Rendered(chat, "bare" if is_bare and knows_tools else "marked")
 
 
-def _plain(message: Message, where: str, template: str) -> dict[str, Any]:
+def _variables(tokenizer: Any, template: ChatTemplate, body: Templated) -> dict[str, Any]:
+    """Those that the template uses. No other could change the prompt."""
+    variables: dict[str, Any] = {}
+    if body.reasoning_effort is not None:
+        variables = {"reasoning_effort": body.reasoning_effort, "enable_thinking": body.reasoning_effort != "none"}
+    if body.enable_thinking is not None:
+        variables["enable_thinking"] = body.enable_thinking
+    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+    words = set(re.findall(r"\w+", template.source)) - reserved
+    for name, value in (body.chat_template_kwargs or {}).items():
+        try:
+            is_refused = name in reserved or not (name in words or pass_over(name, words))
+        except ValueError as cause:
+            raise Refusal(f"It is not valid: {cause}.", "chat_template_kwargs") from cause
+        if is_refused:
+            message = f"This model's chat template takes no {name[:LONGEST_NAME]!r}.{meant_by(name, words)}"
+            raise Refusal(message, "chat_template_kwargs")
+        variables[name] = value
+    return {name: value for name, value in variables.items() if name in words}
+
+
+def _plain(message: Message, where: str) -> dict[str, Any]:
     """As transformers' templates take it: the content as one string, and a call's arguments as an object."""
     if message.content is None and message.role != "assistant":
         raise Refusal(f"A {message.role} message needs content.", f"{where}.content")
     if message.tool_calls and message.role != "assistant":
         raise Refusal("Only the assistant calls tools.", f"{where}.tool_calls")
     plain = message.model_dump(include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True)
-    if message.role == "developer" and not _mentions(template, "developer"):
-        plain["role"] = "system"
-    content = message.content or ""
+    if isinstance(message.reasoning, str):
+        plain.setdefault("reasoning_content", message.reasoning)
+    content = message.content or message.refusal or ""
     plain["content"] = content if isinstance(content, str) else "\n".join(part.text for part in content)
     for call in message.tool_calls or ():
         arguments: Any = call.function.arguments or "{}"
@@ -124,7 +138,7 @@ def _in_plain_turns(messages: list[dict[str, Any]], tools: list[dict[str, Any]])
         turn["content"] = "\n".join(filter(None, [turn["content"], *(f"{CALL}\n{own}\n{END_CALL}" for own in calls)]))
         if turn["role"] == "tool":
             earlier = turns.pop()["content"] + "\n" if before.get("role") == "tool" else ""
-            turn = {"role": "user", "content": f"{earlier}<tool_response>\n{turn['content']}\n</tool_response>"}
+            turn = {"role": "user", "content": f"{earlier}{RESULT}\n{turn['content']}\n{END_RESULT}"}
         turns.append(turn)
     if tools:
         how = _HOW_TO_CALL.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))

@@ -2,21 +2,21 @@
 
 import json
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from typing import Any
+from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 from numpy.typing import NDArray
 
-from ..engine.engine import token_list
+from ..chat.messages import ChatTemplate
+from ..engine.text import token_list
 from ..errors import InputError
 from ..runtime.companions import Companions
 from ..runtime.generation_options import engine_defaults
 from .jobs import Grammar
 from .refusals import Refusal
-from .replies import MARKS
 
 _GRAMMARS_KEPT = 8
 
@@ -33,21 +33,16 @@ class Vocabulary:
         added = tokenizer.added_tokens_decoder
         self._added = {token: own.content for token, own in added.items()}
         self.special = {*tokenizer.all_special_ids, *(token for token, own in added.items() if own.special)}
-        self._unmarked = {token for token in self.special if self._added.get(token) not in MARKS}
         ends = [*token_list(self.defaults.get("eos_token_id")), *token_list(tokenizer.eos_token_id)]
+        with suppress(InputError):  # it has no chat template
+            ends += ChatTemplate(tokenizer).end_tokens()
         self.eos = [token for token in dict.fromkeys(ends) if 0 <= token < size]
         self._guidance: LLTokenizer | None = None
         try:
             self._guidance = from_tokenizer(tokenizer, max(size, len(tokenizer)), self.eos or None)
         except ValueError as error:
             self._why_unguided = str(error)
-        limits = LLParserLimits(verbose_errors=False)
-        self._compile = lru_cache(_GRAMMARS_KEPT)(partial(LLMatcher, self._guidance, log_level=0, limits=limits))  # type: ignore[arg-type]
-
-    def decode(self, token_ids: list[int], **options: Any) -> str:
-        """As the tokenizer's, but it never skips the marks of thoughts and tool calls."""
-        kept = [token for token in token_ids if token not in self._unmarked]
-        return self.tokenizer.decode(kept, **(options | {"skip_special_tokens": False}))
+        self._compile = lru_cache(_GRAMMARS_KEPT)(self._compile_anew)
 
     def bytes_of(self, token: int) -> bytes:
         if token in self._added:
@@ -69,11 +64,22 @@ class Vocabulary:
         token = next((token for token, content in self._added.items() if content == mark), None)
         return token if token is not None and self._guidance and self._guidance.is_special_token(token) else None
 
-    def constraints(self, grammar: Grammar, count: int) -> Sequence["Constraint"]:
+    def constraints(self, grammar: Grammar, count: int, salt: str | None) -> Sequence["Constraint"]:
+        """Compiled grammars are kept apart by the request's salt, as its pages are."""
+        matcher = self._compile(grammar, salt)
+        return [Constraint(matcher.deep_copy(), grammar.field, self.size) for _ in range(count)]
+
+    def _compile_anew(self, grammar: Grammar, salt: str | None) -> LLMatcher:
         if self._guidance is None:
             raise Refusal(f"llguidance can't read this model's tokenizer: {self._why_unguided}", grammar.field)
-        Constraint(matcher := self._compile(grammar.lark), grammar.field, self.size).allowed()  # shows any fault
-        return [Constraint(matcher.deep_copy(), grammar.field, self.size) for _ in range(count)]
+        matcher = LLMatcher(self._guidance, grammar.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        try:
+            Constraint(matcher, grammar.field, self.size).allowed()  # shows any fault
+        except Refusal:
+            if grammar.fallback is None:
+                raise
+            return self._compile_anew(Grammar(grammar.fallback, grammar.field), salt)
+        return matcher
 
     def in_lark(self, mark: str) -> str:
         return json.dumps(mark) if (token := self.token_of(mark)) is None else f"<[{token}]>"

@@ -91,5 +91,9 @@ def test_in_a_terminal_neither_ctrl_c_nor_an_overlong_message_ends_the_conversat
 
     monkeypatch.setattr(Engine, "step", interrupted)
     code, turns, err = chat(f"Hi\n{'x' * 600}\nBye\n", terminal=True)
-    assert (code, [len(turn["token_ids"]) for turn in turns], "error: The prompt has" in err) == (0, [2, 6], True)
+    assert (code, [len(turn["token_ids"]) for turn in turns], "error: The prompt is too long" in err) == (
+        0,
+        [2, 6],
+        True,
+    )
     assert chat("x" * 600)[0] == 2

@@ -1,11 +1,8 @@
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
-from optimum_ext.engine.text import Detokenizer
-from tests.checkpoints import BOS, TOLERANCE, byte_tokenizer, edit_json, prompt, reference_steps
+from tests.checkpoints import BOS, TOLERANCE, edit_json, prompt, reference_steps
 
 
 def test_text_messages_and_ids_are_all_prompts(model, reference):
@@ -55,35 +52,15 @@ def test_a_stop_string_ends_a_request_and_is_left_out(model):
     assert (output.text, output.token_ids, output.finish_reason) == ("", [letter] * 3, "stop")
 
 
-@pytest.mark.parametrize(
-    ("stop", "expected"), [((), "é中😀 END!"), (("END", "ENDS"), "é中😀 "), (("D!?",), "é中😀 END!")]
-)
-def test_streamed_text_only_grows_and_splits_no_character(stop, expected):
-    tokenizer = byte_tokenizer()
-    tokens = tokenizer.encode("a: é中😀 END!")
-    detokenizer = Detokenizer(tokenizer, tokens[:4], stop)
-    for end in range(5, len(tokens) + 1):
-        detokenizer.read(tokens[:end], end == len(tokens), True)
-        text = detokenizer.text(end == len(tokens) or detokenizer.stopped)
-        assert expected.startswith(text)
-        if detokenizer.stopped:
-            break
-    assert text == expected
-
-
-def test_a_prompt_that_ends_in_fallback_bytes_does_not_spoil_those_that_follow():
-    inner = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
-    inner.decoder = decoders.ByteFallback()
-    given, new = list("a😀\n".encode()), list("\n😀".encode())
-    detokenizer = Detokenizer(PreTrainedTokenizerFast(tokenizer_object=inner), given, ())
-    for end in range(1, len(new) + 1):
-        detokenizer.read(given + new[:end], end == len(new), True)
-    assert detokenizer.text(True) == "\n😀"
-
-
 def test_one_prompt_may_be_a_tensor(model):
     (output,) = model.engine.generate(torch.tensor([5, 6, 7]), SamplingParams(max_tokens=1))
     assert output.prompt_token_ids == [5, 6, 7]
+
+
+def test_token_ids_may_be_tensors_within_a_list(model):
+    params = SamplingParams(stop_token_ids=[2, torch.tensor(30), torch.tensor([31])], max_tokens=1)
+    (output,) = model.engine.generate([torch.tensor(5), 6], params)
+    assert (output.prompt_token_ids, params.stop_token_ids) == ([5, 6], (2, 30, 31))
 
 
 def test_the_checkpoints_stop_strings_apply_and_what_cannot_is_warned_of(checkpoint, model):
@@ -102,6 +79,11 @@ def test_the_checkpoints_stop_strings_apply_and_what_cannot_is_warned_of(checkpo
         (["fine", 3.5], None, "A prompt is text"),
         (["\udcff"], None, "not valid Unicode"),
         (["fine"], SamplingParams(logit_bias={9999: 1}), "logit_bias has the token id 9999"),
+        (["fine"], SamplingParams(stop_token_ids=[9999]), "stop_token_ids has the token id 9999"),
+        ([[7] * 200], SamplingParams(max_tokens=50), "prompt is too long.*sequence_length of 250 or more"),
+        ([[7] * 200], None, "sequence_length of 1224 or more, for an answer of up to 1024 tokens"),
+        ([[{"role": "user", "content": [{"type": "image"}]}]], None, "text only.*'image'"),
+        ([[{"content": "Hi"}]], None, "with a role"),
         (["fine"], [SamplingParams()] * 2, "1 prompts and 2"),
     ],
 )

@@ -14,7 +14,7 @@ TURNS = (
     "{% endfor %}{% if tools %}Tools: {{ tools | map(attribute='function.name') | join }}. {% endif %}"
 )
 # The cue is the prompt's last token, and so picks the script.
-HERMES = "{# <think> <tool_call> #}" + TURNS + "{{ cue }}"
+HERMES = "{# <tool_call> #}" + TURNS + "{{ '<think>' if cue == '@open' else cue }}"
 LLAMA = "{# ipython #}" + TURNS + "{{ cue }}"
 
 

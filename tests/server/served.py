@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoints import byte_tokenizer, reference_steps
 
-KEY = "a key"
+KEY, OTHER_KEY = "a key", "another key"
+KEYS = {"OPTIMUM_EXT_API_KEY": KEY, "OPTIMUM_EXT_API_KEYS": f"a third, {OTHER_KEY}"}
 EAGER = "--target", "cpu", "--enforce_eager"
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 
@@ -37,9 +38,9 @@ LocalExecutor.launch = levered
 
 
 class Served:
-    def __init__(self, folder, model, *flags, launcher=(), levers=False):
+    def __init__(self, folder, model, *flags, launcher=(), levers=False, keys=KEYS):
         """It goes on starting in the background."""
-        self.folder, environment = folder, os.environ | {"OPTIMUM_EXT_API_KEY": KEY}
+        self.folder, environment = folder, os.environ | keys
         folder.mkdir(exist_ok=True)
         if levers:
             (folder / "sitecustomize.py").write_text(LEVERS)

@@ -1,9 +1,11 @@
 import json
 
+import openai
 import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.checkpoints import byte_tokenizer
 from tests.server.parrot import HERMES, LLAMA, build_parrot
 from tests.server.served import EAGER, Served
 
@@ -43,7 +45,7 @@ def say(parrots):
         return getattr(message, "reasoning_content", None), message.content or None, calls, choice.finish_reason
 
     def run(cue, form="hermes", **options):
-        options |= {"max_tokens": 100, "extra_body": {"chat_template_kwargs": {"cue": cue}}}
+        options = {"max_tokens": 100, "extra_body": {"chat_template_kwargs": {"cue": cue}}} | options
         state = ChatCompletionStreamState()
         for chunk in parrots[form].chat("Hi", stream=True, **options):
             state.handle_chunk(chunk)
@@ -71,7 +73,7 @@ def test_none_of_a_stop_string_that_spans_three_tokens_is_sent(parrots, say):
     ]
 
 
-@pytest.mark.parametrize("cue", ["@think", "<think>"], ids=["opened by the model", "opened by the template"])
+@pytest.mark.parametrize("cue", ["@think", "@open"], ids=["opened by the model", "opened by the template"])
 def test_a_thought_is_returned_apart_even_under_a_schema(cue, say):
     assert say(cue) == ("Let me see.", "It is four.", [], "stop")
     wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
@@ -86,6 +88,47 @@ def test_a_tool_is_called_in_the_models_own_form(form, cue, said, say):
     assert say("@stop", form, tools=[STRICT])[1:] == ("one two END OF IT three", [], "stop")
     forced = say("@stop", form, tools=[WEATHER], tool_choice="required", parallel_tool_calls=False)
     assert forced[1:] == (None, [("weather", {"city": "Lima"})], "tool_calls")
+
+
+@pytest.mark.parametrize(("form", "cue"), [("hermes", "@call"), ("llama", "@bare")])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_that_max_tokens_cuts_leaves_no_markup(form, cue, choice, say):
+    said, most = "Wait." if (form, choice) == ("hermes", "auto") else None, 3 if form == "hermes" else 2
+    most += 10 * (choice == "required")  # past its reasoning, and into the call
+    assert say(cue, form, tools=[WEATHER], tool_choice=choice, max_tokens=most)[1:] == (said, [], "length")
+
+
+@pytest.mark.parametrize(
+    ("days", "arguments"), [({"type": "array", "uniqueItems": True}, {"city": "Lima"}), ({"$ref": "#/nowhere"}, {})]
+)
+def test_a_tool_that_isnt_strict_is_called_with_as_much_of_its_schema_as_can_be_enforced(days, arguments, say):
+    function = {"name": "weather", "parameters": CITY | {"properties": CITY["properties"] | {"days": days}}}
+    brief = {"logit_bias": {str(byte_tokenizer().convert_tokens_to_ids("}")): 100}}
+    forced = {"tool_choice": "required", "parallel_tool_calls": False} | brief
+    reply = say("@bare", "llama", tools=[{"type": "function", "function": function}], **forced)
+    assert reply == (None, None, [("weather", arguments)], "tool_calls")
+    with pytest.raises(openai.BadRequestError, match="can't be enforced"):
+        say("@bare", "llama", tools=[{"type": "function", "function": function | {"strict": True}}], **forced)
+
+
+def test_stop_strings_spare_the_reasoning_but_a_special_token_stops_anywhere(say):
+    assert say("@think", stop=["\n", " see"]) == ("Let me see.", "It is four.", [], "stop")
+    assert say("@think", stop=" four") == ("Let me see.", "It is", [], "stop")
+    assert say("@think", stop="</think>") == ("Let me see.", None, [], "stop")
+
+
+def test_vllms_fields_for_stopping_and_special_tokens(parrots):
+    server = parrots["hermes"]
+    (two,) = server.send("/tokenize", {"prompt": "two EN", "add_special_tokens": False}).json()["tokens"]
+
+    def text(prompt, **fields):
+        return server.complete(prompt, extra_body=fields).choices[0].text
+
+    assert text("@stop", stop_token_ids=[two], ignore_eos=True) == "one "
+    assert text("@stop", stop_token_ids=[two], include_stop_str_in_output=True) == "one two EN"
+    assert text("@stop", stop="END", include_stop_str_in_output=True) == "one two END"
+    assert text("@think", stop="</think>") == "\nLet me see.\n"
+    assert text("@think", skip_special_tokens=False) == "<think>\nLet me see.\n</think>\n\nIt is four."
 
 
 def test_a_call_and_its_result_go_back_as_the_client_gave_them(parrots):

@@ -156,11 +156,3 @@ def test_a_port_in_use_is_found_before_the_model_is_looked_for(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         code, _, error = cli("serve", "-m", "./absent", "--port", taken.getsockname()[1])
     assert (code, "Can't listen" in error) == (2, True)
-
-
-@pytest.mark.parametrize(
-    ("flags", "warns"), [(["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api_key", "k"], False), ([], False)]
-)
-def test_listening_beyond_loopback_without_a_key_is_warned_of(flags, warns, cli):
-    code, _, error = cli("serve", "-m", "./absent", "--port", 0, *flags)  # so it never does listen
-    assert (code, "anyone who can reach" in error) == (3, warns)

@@ -1,5 +1,6 @@
 """Prefill and decode on two servers."""
 
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import torch
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.engine.executor import Want
 from optimum_ext.runtime.handoff import hand_off, take_over
+from optimum_ext.server.jobs import Job
 from optimum_ext.server.prefill_node import PrefillNode
 from tests.checkpoints import TOLERANCE, prompt, reference_steps
 from tests.families import build_family
@@ -55,7 +57,8 @@ def test_two_nodes_give_the_tokens_of_one_and_the_decode_node_survives_the_other
             assert [own.text for own in sampled] == [own.text for own in model.engine.generate(["Hi"] * 2, params)]
             assert (decode.metric("remote_prefills_total"), decode.metric("fallback_prefills_total")) == (10, 0)
             assert_serves(decode, reference)
-            assert decode.send("/v1/completions", {"prompt": "a", "prefill_url": prefill.url}).status_code == 400
+            decode.send("/v1/completions", {"prompt": "a", "prefill_url": f"{prefill.url}/elsewhere"})
+            assert decode.metric("fallback_prefills_total") == 0  # a client can't name the node
             assert prefill.stop() == 0
             assert_serves(decode, reference)
             assert (decode.metric("fallback_prefills_total"), "prefilling here" in decode.log) == (3, True)
@@ -67,7 +70,7 @@ def node():
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
+            self.server.asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.calls += 1
             time.sleep(server.delay)
             self.send_response(server.status)
@@ -90,8 +93,11 @@ def test_an_answer_that_isnt_this_models_own_is_never_used(fault, node, llama, d
     node.status, node.delay = 307 if fault == "redirect" else 200, fault == "slow"
     client = PrefillNode(f"http://127.0.0.1:{node.server_port}", None, 0.5 if fault == "slow" else 60)
     model = eager(llama)
-    assert [client.fetch(model, [5, 6, 7]) is None for _ in range(2)] == [fault is not None] * 2
+    assert [client.fetch(model, Job([5, 6, 7], SamplingParams(cache_salt="hers"))) is None for _ in range(2)] == [
+        fault is not None
+    ] * 2
     assert node.calls == (1 if fault else 2)  # one that has failed is left alone for a while
+    assert node.asked["cache_salt"] == "hers"
 
 
 @pytest.mark.parametrize(

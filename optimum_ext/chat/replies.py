@@ -1,0 +1,228 @@
+"""Telling apart, in a model's text, its reasoning, its content and its tool calls."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from .calls import BareCalls, Call, ObjectScanner, read_call
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+RESULT, END_RESULT = "<tool_response>", "</tool_response>"
+FUNCTION, END_FUNCTION = "<function=", "</function>"
+PYTHON_TAG = "<|python_tag|>"
+MARKS = (THINK, END_THINK, CALL, END_CALL, END_FUNCTION, PYTHON_TAG)
+
+_FUNCTION_NAME = re.compile(r"([^<>{\s]{0,128})>?")
+
+Form = Literal["marked", "bare"]  # Hermes's, and Llama's
+Kind = Literal["reasoning", "content", "markup"]
+
+
+class ReplyFormat(NamedTuple):
+    """What it takes to read the reply to one prompt."""
+
+    end_tokens: tuple[int, ...] = ()  # that end it besides the checkpoint's EOS
+    opens_reasoning: bool = False  # the prompt has done so
+    continues_text: bool = False  # it completes the prompt's last message
+    tools: tuple[str, ...] = ()  # that may be called
+    only_form: Form | None = None  # of call, if a grammar binds it
+    must_call: bool = False
+
+
+class Segment(NamedTuple):
+    """A stretch of a reply's text. Markup is whatever is neither reasoning nor content, such as a call."""
+
+    kind: Kind
+    text: str
+    call: Call | None = None
+
+
+def without_beginnings(text: str, marks: Sequence[str]) -> str:
+    """The text less its longest tail that is the beginning of a mark."""
+    end = len(text)
+    for mark in marks:
+        at = text.find(mark[0], max(0, len(text) - len(mark) + 1), end)
+        while at >= 0 and not mark.startswith(text[at:]):
+            at = text.find(mark[0], at + 1, end)
+        end = end if at < 0 else at
+    return text[:end]
+
+
+class ReplyParser:
+    """Cuts a growing reply into segments, which join to its text however it arrives. No text is read twice.
+
+    Each state is a method, which takes text from the buffer and returns whether another state should go on at once.
+    """
+
+    def __init__(self, reply: ReplyFormat) -> None:
+        self._format = reply
+        self._openings = {None: (CALL, FUNCTION), "marked": (CALL,), "bare": ()}[reply.only_form] * bool(reply.tools)
+        self._opening = re.compile("|".join(self._openings) or "(?!)")
+        self._state: Callable[[], bool] = self._before_reasoning if reply.opens_reasoning else self._start
+        self._buffer = ""  # not yet read
+        self._space = ""  # read, but its kind depends on what follows
+        self._held: list[str] = []  # read, and perhaps a call
+        self._segments: list[Segment] = []
+        self._is_final = self._is_cut = self._has_called = False
+
+    def feed(self, text: str, final: bool = False, is_cut: bool = False) -> list[Segment]:
+        """The segments that this text settles. `is_cut` if the reply ends at a limit, and not where the model does."""
+        self._buffer, self._is_final, self._is_cut = self._buffer + text, final, is_cut
+        while self._state():
+            pass
+        segments, self._segments = self._segments, []
+        return segments
+
+    def _start(self) -> bool:
+        if (reasons := self._begins_with(THINK)) is None:
+            return False
+        self._state = self._before_reasoning if reasons else self._before_content
+        return True
+
+    def _before_reasoning(self) -> bool:
+        return self._skip_space(self._reasoning)
+
+    def _reasoning(self) -> bool:
+        end = self._buffer.find(END_THINK)
+        self._emit_up_to("reasoning", end if end >= 0 else self._settled_length([END_THINK]))
+        if end >= 0 or self._is_final:
+            self._emit("markup", self._take_space() + self._take(len(END_THINK)))
+            self._state = self._after_reasoning
+            return True
+        return False
+
+    def _after_reasoning(self) -> bool:
+        return self._skip_space(self._before_content)
+
+    def _before_content(self) -> bool:
+        if self._begins_with(PYTHON_TAG) is None:
+            return False
+        may_be_bare = self._format.tools and self._format.only_form != "marked"
+        self._state = self._before_bare_calls if may_be_bare else self._content
+        return True
+
+    def _before_bare_calls(self) -> bool:
+        self._hold_space()
+        if (is_likely := BareCalls.begin(self._buffer)) is None and not self._is_final:
+            return False
+        self._state = self._bare_calls if is_likely else self._content
+        return True
+
+    def _bare_calls(self) -> bool:
+        """They are the whole reply, so only its end tells."""
+        self._held.append(self._take(len(self._buffer)))
+        if not self._is_final:
+            return False
+        text = self._take_held()
+        bare = BareCalls.read(text, self._format.tools)
+        if not (bare.are_whole or (self._is_cut and bare.could_go_on)):
+            self._buffer, self._state = text, self._content
+            return True
+        self._segments += [Segment("markup", "", call) for call in bare.calls]
+        self._emit("markup", self._take_space() + text)
+        return False
+
+    def _content(self) -> bool:
+        if not self._format.tools:
+            self._emit("content", self._take_space() + self._take(len(self._buffer)))
+            return False
+        opening = self._opening.search(self._buffer)
+        self._emit_up_to("content", opening.start() if opening else self._settled_length(self._openings))
+        if opening:
+            self._held = [self._take(len(opening[0]))]
+            self._function: str | None = None
+            self._state = self._before_object if opening[0] == CALL else self._function_name
+        elif self._is_final:
+            self._emit("markup" if self._has_called else "content", self._take_space())
+        return bool(opening)
+
+    def _function_name(self) -> bool:
+        name = _FUNCTION_NAME.match(self._buffer)
+        assert name is not None
+        if name.end(1) == len(self._buffer) and not self._is_final:
+            return False
+        self._held.append(self._take(name.end()))
+        self._function, self._state = name[1], self._before_object
+        return True
+
+    def _before_object(self) -> bool:
+        self._held.append(self._take(len(self._buffer) - len(self._buffer.lstrip())))
+        if not self._buffer.startswith("{"):
+            return bool(self._buffer or self._is_final) and self._give_up_call()
+        self._scanner, self._object_begins, self._state = ObjectScanner(), len(self._held), self._object
+        return True
+
+    def _object(self) -> bool:
+        self._held.append(self._take(self._scanner.scan(self._buffer)))
+        if not self._scanner.is_whole:
+            return bool(self._buffer or self._is_final) and self._give_up_call()
+        call = read_call("".join(self._held[self._object_begins :]), self._function)
+        if call is None or call.name not in self._format.tools:
+            return self._give_up_call(could_go_on=False)
+        self._call, self._state = call, self._after_object
+        return True
+
+    def _after_object(self) -> bool:
+        """A call whose reply ends before its closing mark does is whole all the same."""
+        self._held.append(self._take(len(self._buffer) - len(self._buffer.lstrip())))
+        closing = END_CALL if self._function is None else END_FUNCTION
+        if not closing.startswith(self._buffer[: len(closing)]):
+            return self._give_up_call()
+        if len(self._buffer) < len(closing) and not self._is_final:
+            return False
+        text = self._take_space() + self._take_held() + self._take(len(closing))
+        self._segments.append(Segment("markup", text, self._call))
+        self._has_called, self._state = True, self._content
+        return True
+
+    def _give_up_call(self, could_go_on: bool = True) -> bool:
+        """What began like a call and isn't one is content, unless a limit cut it short."""
+        is_cut_short = could_go_on and self._is_cut and not self._buffer
+        self._emit("markup" if is_cut_short else "content", self._take_space() + self._take_held())
+        self._state = self._content
+        return True
+
+    def _begins_with(self, mark: str) -> bool | None:
+        """Take the mark if it comes next, after any white space. None while that can't be told."""
+        self._hold_space()
+        if self._buffer.startswith(mark):
+            self._emit("markup", self._take_space() + self._take(len(mark)))
+            return True
+        return None if mark.startswith(self._buffer) and not self._is_final else False
+
+    def _skip_space(self, then: Callable[[], bool]) -> bool:
+        self._hold_space()
+        self._emit("markup", self._take_space())
+        if self._buffer or self._is_final:
+            self._state = then
+        return self._state == then
+
+    def _settled_length(self, marks: Sequence[str]) -> int:
+        return len(self._buffer if self._is_final else without_beginnings(self._buffer, marks))
+
+    def _emit_up_to(self, kind: Kind, end: int) -> None:
+        """White space at the end is held, since it is markup if a mark follows."""
+        text = self._take(end)
+        if words := text.rstrip():
+            self._emit(kind, self._take_space() + words)
+        self._space += text[len(words) :]
+
+    def _emit(self, kind: Kind, text: str) -> None:
+        if text:
+            self._segments.append(Segment("markup" if kind == "content" and self._format.must_call else kind, text))
+
+    def _hold_space(self) -> None:
+        self._space += self._take(len(self._buffer) - len(self._buffer.lstrip()))
+
+    def _take(self, length: int) -> str:
+        taken, self._buffer = self._buffer[:length], self._buffer[length:]
+        return taken
+
+    def _take_space(self) -> str:
+        space, self._space = self._space, ""
+        return space
+
+    def _take_held(self) -> str:
+        held, self._held = self._held, []
+        return "".join(held)

@@ -1,0 +1,80 @@
+"""Who may use the server: API keys, and without any, the names that it answers to."""
+
+import hashlib
+import ipaddress
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..errors import ConfigError
+
+KEY_VARIABLE, KEYS_VARIABLE = "OPTIMUM_EXT_API_KEY", "OPTIMUM_EXT_API_KEYS"
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?")
+
+
+@dataclass(frozen=True)
+class Access:
+    keys: tuple[str, ...]
+    hosts: frozenset[str] | None  # that a Host header may name besides loopback, or None for any
+
+    @classmethod
+    def choose(
+        cls, keys: Sequence[str], no_api_key: bool, allowed_hosts: Sequence[str], host: str, is_loopback: bool
+    ) -> "Access":
+        """For a server that listens on `host`.
+
+        A web page can give its own name the address of a visitor's loopback, and so reach a server there. Only the
+        Host header shows that, so a server that has no key checks it.
+        """
+        if keys and no_api_key:
+            raise ConfigError(
+                f"--no_api_key is given, but so is a key, in --api_key, ${KEY_VARIABLE} or ${KEYS_VARIABLE}. Drop one."
+            )
+        if not (keys or no_api_key or is_loopback):
+            raise ConfigError(
+                f"Anyone who can reach --host {host!r} could use this server, since it has no API key. Set --api_key "
+                f"or ${KEY_VARIABLE}, or add --no_api_key if something in front of it checks who asks."
+            )
+        names = [name.strip() for listed in allowed_hosts for name in listed.split(",")]
+        for name in names:
+            if name != "*" and _host_name(name) is None:
+                raise ConfigError(f"--allowed_hosts takes names such as llm.example.com, or *, and not {name!r}.")
+        if keys or "*" in names or not (is_loopback or names):
+            return cls(tuple(keys), None)
+        return cls((), frozenset(filter(None, map(_host_name, ["localhost", host, *names]))))
+
+    def answers_to(self, host_header: str) -> bool:
+        if self.hosts is None or (name := _host_name(host_header)) in self.hosts:
+            return True
+        try:
+            return ipaddress.ip_address(name or "").is_loopback
+        except ValueError:
+            return False
+
+
+def read_keys(flags: Sequence[str] | None) -> list[str]:
+    """The flags' keys, or else the environment's. An empty one is more likely a lost secret than a wish for none."""
+    given = [("--api_key", key) for key in flags or ()]
+    if not given:
+        if KEY_VARIABLE in os.environ:
+            given.append((f"${KEY_VARIABLE}", os.environ[KEY_VARIABLE]))
+        if KEYS_VARIABLE in os.environ:
+            listed = [key for key in re.split(r"[,\r\n]", os.environ[KEYS_VARIABLE]) if key.strip()]
+            given += [(f"${KEYS_VARIABLE}", key) for key in listed or [""]]
+    for source, key in given:
+        if not (key.strip() and key.isascii() and key.strip().isprintable()):
+            raise ConfigError(f"{source} is empty, or isn't printable ASCII.")
+    return [key.strip() for _, key in given]
+
+
+def key_digest(key: str) -> str:
+    """Stands for a key wherever one is compared or passed on."""
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def _host_name(host: str) -> str | None:
+    """In lower case, and without the port. None if it is no host."""
+    found = _HOST.fullmatch(host.lower())
+    return found and (found[1] or found[2])
