@@ -3,14 +3,17 @@
 import errno
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import secrets
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from .errors import DestinationError, DiskFullError, InputError, OptimumExtError
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ACL = "system.posix_acl_access"
 
 
 def decode(data: bytes, strict: bool = True) -> str:
@@ -78,6 +81,43 @@ def check_writable(path: Path) -> None:
             raise DestinationError(f"Can't write to {path}: {folder} is no writable folder. Choose another place.")
 
 
+def check_replaceable(path: Path, what: str, is_ours: Callable[[Path], bool]) -> None:
+    """Refuse to write `what` over a file, unless the file is empty or `is_ours` knows it by its content."""
+    check_writable(path)
+    with writing(path):
+        if path.exists() and path.stat().st_size and not is_ours(path):
+            raise DestinationError(
+                f"{path} exists and is not {what}, so it is never replaced. Move it away, or choose another name."
+            )
+
+
+def check_distinct(files: Mapping[str, Path | None]) -> None:
+    """Refuse two flags that name one file, however they spell it. The file need not exist yet."""
+    flags: dict[str, str] = {}
+    for flag, path in files.items():
+        if path and (first := flags.setdefault(os.path.realpath(path.expanduser()), flag)) != flag:
+            raise DestinationError(f"{first} and {flag} both name {path}. Give each a file of its own.")
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the owner, group, access list and mode of `old`, so that nobody gains access by the replacement."""
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    with suppress(OSError):  # only root may give a file away
+        os.chown(new, status.st_uid, -1)
+    with suppress(OSError):
+        os.chown(new, -1, status.st_gid)
+    if hasattr(os, "setxattr"):
+        with suppress(OSError):  # one that it took from its folder's default
+            os.removexattr(new, _ACL)
+        with suppress(OSError):  # most files have no access list
+            os.setxattr(new, _ACL, os.getxattr(old, _ACL))
+    if new.stat().st_gid != status.st_gid:  # the new group gets only what everyone had
+        mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    if stat.S_IMODE(new.stat().st_mode) != mode:  # a file system without modes refuses any chmod
+        new.chmod(mode)
+
+
 def write_synced(path: Path, data: bytes | bytearray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
@@ -87,11 +127,16 @@ def write_synced(path: Path, data: bytes | bytearray) -> None:
 
 
 def replace_file(path: Path, data: bytes | bytearray) -> None:
-    """Leave at `path` the old file or the new one, whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    """Leave at `path` the old file or the new one, whole. A link is written through, and permissions are kept."""
     with writing(path):
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial, exists = target.with_name(f".optimum-ext-{secrets.token_hex(6)}.partial"), target.exists()
         try:
+            partial.touch(0o600 if exists else 0o666, exist_ok=False)
             write_synced(partial, data)
-            partial.replace(path)
+            if exists:
+                copy_permissions(target, partial)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

@@ -11,7 +11,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from .._files import copy_permissions
+
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_RANDOM_BYTES = 6  # in a working folder's name
 
 
 @contextmanager
@@ -19,7 +22,7 @@ def working_folder(parent: Path, prefix: str) -> Iterator[Path]:
     """A new folder, removed on leaving. Those that killed processes left behind are removed on entering."""
     sweep(parent, prefix)
     while True:
-        folder = parent / f"{prefix}{secrets.token_hex(6)}"
+        folder = parent / f"{prefix}{secrets.token_hex(_RANDOM_BYTES)}"
         try:
             folder.mkdir()
             with ExitStack() as stack:
@@ -34,7 +37,7 @@ def working_folder(parent: Path, prefix: str) -> Iterator[Path]:
 
 def sweep(parent: Path, prefix: str) -> None:
     """Remove the working folders that no process holds."""
-    for stale in parent.glob(f"{glob.escape(prefix)}*"):
+    for stale in parent.glob(glob.escape(prefix) + "[0-9a-f]" * 2 * _RANDOM_BYTES):
         with suppress(OSError), _held(stale):
             shutil.rmtree(stale)
 
@@ -46,6 +49,9 @@ def staging(destination: Path) -> Iterator[Path]:
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with working_folder(destination.parent, f".{destination.name}.partial-") as folder:
+            if destination.exists():  # before anything is in it, it is closed to others until it is swapped in
+                with suppress(OSError):  # a file system without modes
+                    folder.chmod(folder.stat().st_mode & ~0o077)
             yield folder
     finally:
         for parent in made:
@@ -60,7 +66,7 @@ def swap_in(folder: Path, destination: Path) -> None:
     if not destination.exists():
         folder.rename(destination)
     else:
-        shutil.copymode(destination, folder)
+        _inherit_permissions(destination, folder)
         if not _exchange(folder, destination):
             _replace_in_two_steps(folder, destination)
     _sync(destination.parent)
@@ -72,6 +78,15 @@ def recover(destination: Path) -> None:
         destination = destination.resolve()
         if destination.name and not destination.exists():
             _previous(destination).rename(destination)
+
+
+def _inherit_permissions(old: Path, new: Path) -> None:
+    """Each file and folder takes those of the one that it replaces. The top goes last, as it shields the rest."""
+    if new.is_symlink() or not old.exists() or old.is_dir() != new.is_dir() or old.samefile(new):
+        return
+    for path in new.iterdir() if new.is_dir() else ():
+        _inherit_permissions(old / path.name, path)
+    copy_permissions(old, new)
 
 
 def _replace_in_two_steps(folder: Path, destination: Path) -> None:

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import InputError
+from .formats import has_format
 from .manifest import KV_SCALES_NAME, digest
 from .tensors import digest_tensor
 
@@ -20,6 +21,11 @@ _AGAIN = "Run calibrate on this model."
 def dump_kv_scales(scales: Mapping[str, Tensor]) -> bytes:
     metadata = {"format": FORMAT_NAME, "format_version": str(FORMAT_VERSION), "xxh3_128": _digest(scales)}
     return safetensors.torch.save({name: own.clone() for name, own in scales.items()}, metadata)
+
+
+def is_kv_scales_file(path: Path) -> bool:
+    """Whether `dump_kv_scales` made the file, even if it has been damaged since."""
+    return has_format(path, FORMAT_NAME)
 
 
 def read_kv_scales(folder: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:

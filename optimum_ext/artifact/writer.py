@@ -1,5 +1,6 @@
 """Writing an artifact."""
 
+import filecmp
 import os
 import secrets
 import shutil
@@ -12,7 +13,8 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from .._files import write_synced, writing
+from .._files import copy_permissions, write_synced, writing
+from ..configs.files import CONFIG_NAME
 from ..errors import ArtifactError, DestinationError, DiskFullError
 from ..quantization.matrix import Matrix, Quantized
 from .atomic import recover, staging, swap_in
@@ -136,9 +138,8 @@ def _folders(folder: Path) -> Iterator[Path]:
 
 
 def _keep_users_files(old: Path, new: Path) -> None:
-    """Carry over whatever someone put into the old artifact: notes, a model card, a git repository."""
-    manifest = _old_manifest(old)
-    ours = {old / name for name in (MANIFEST_NAME, *(manifest.files if manifest else ()))}
+    """Carry over whatever someone put into the old artifact: notes, a model card, a git repository, an edit."""
+    ours = {old / name for name in _unedited_files(old)}
     ours |= {parent for path in ours for parent in path.parents}
     for directory in _folders(old):
         for path in sorted(set(directory.iterdir()) - ours):
@@ -147,12 +148,32 @@ def _keep_users_files(old: Path, new: Path) -> None:
             if path.is_dir() and not path.is_symlink():
                 target.mkdir(parents=True, exist_ok=True)
                 continue
+            if path.is_file() and target.is_file() and filecmp.cmp(path, target, shallow=False):
+                continue  # the new artifact was made from the old one, and has the edit
             if is_small_file(name) or os.path.lexists(target):  # it would be read as part of the new model
                 while target == new / name or os.path.lexists(target) or os.path.lexists(old / target.relative_to(new)):
                     target = target.with_name(f"{target.name}.old")
                 warnings.warn(f"{path} belonged to the old model, and is kept as {target.name}.", stacklevel=2)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(path, target, follow_symlinks=False)
-            except OSError:  # a file system without hard links
-                write_synced(target, path.read_bytes())
+            _link_or_copy(path, target)
+
+
+def _unedited_files(folder: Path) -> Iterator[str]:
+    """The artifact's files, less the texts that someone has edited. A change to any other file is damage."""
+    yield MANIFEST_NAME
+    if manifest := _old_manifest(folder):
+        for name in manifest.files:
+            is_text = name == CONFIG_NAME or is_small_file(name)
+            if not (is_text and (folder / name).is_file()) or manifest.matches(name, folder / name):
+                yield name
+
+
+def _link_or_copy(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(path, target, follow_symlinks=False)
+    except OSError:  # a file system without hard links
+        shutil.copyfile(path, target, follow_symlinks=False)
+        if not path.is_symlink():
+            with target.open("rb") as file:
+                os.fsync(file.fileno())
+            copy_permissions(path, target)

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .._files import check_writable, read_text, replace_file
+from .._files import check_replaceable, read_text, replace_file
 from ..configs.validated import Positive, Validated, require
 from ..errors import DestinationError, InputError
 from .flags import add_flags, add_model_flags, given, model_keywords, spellings
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         *spellings("input_file"), type=Path, required=True, metavar="FILE", help="Text like what the model will see."
     )
-    parser.add_argument("--overwrite", action="store_true", help="Replace the scales in OUTPUT.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the scales that calibrate wrote in OUTPUT.")
     add_flags(parser, "calibration", Calibration, {})
     add_model_flags(parser)
 
@@ -41,13 +41,13 @@ def run(arguments: argparse.Namespace) -> None:
     if not (text := read_text(arguments.input_file.expanduser(), "The input file").strip()):
         raise InputError(f"The input file {arguments.input_file} is empty.")
 
-    from ..artifact.kv_scales import dump_kv_scales
+    from ..artifact.kv_scales import dump_kv_scales, is_kv_scales_file
     from ..artifact.manifest import KV_SCALES_NAME, MANIFEST_NAME
     from ..runtime.calibration import calibrate
     from ..runtime.model import NeuronModelForCausalLM
 
     path = arguments.output.expanduser() / KV_SCALES_NAME
-    check_writable(path)
+    check_replaceable(path, "a file of scales that calibrate wrote", is_kv_scales_file)
     if path.with_name(MANIFEST_NAME).exists():
         raise DestinationError(f"{arguments.output} is an artifact. Write the scales to a folder of their own.")
     if path.exists() and not arguments.overwrite:

@@ -6,14 +6,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .._files import check_writable
+from .._files import check_distinct
 from .._progress import logger
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import tokenize
 from ..errors import InputError
 from .answering import add_answer_flags, sampling_params, stream, write
 from .flags import add_model_flags, model_keywords, spellings
-from .tracing import tracing
+from .tracing import check_trace_file, tracing
 
 USAGE = "-m MODEL (--prompt TEXT | --input_file FILE --output_file FILE) [flags]"
 
@@ -22,7 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="The text to continue.")
     source.add_argument(
-        *spellings("input_file"), type=Path, metavar="FILE", help="JSON Lines, a JSON array, or a prompt a line."
+        *spellings("input_file"),
+        type=Path,
+        metavar="FILE",
+        help="JSON Lines, a JSON array, CSV or TSV with a prompt column, or a prompt a line.",
     )
     parser.add_argument(
         *spellings("output_file"), type=Path, metavar="FILE", help="Its results, as JSON Lines. A job resumes from it."
@@ -49,8 +52,9 @@ def run(arguments: argparse.Namespace) -> None:
     if is_batch and arguments.verbose_prompt:
         raise InputError("--verbose_prompt lists one --prompt's tokens, and not an --input_file's.")
     params, keywords = sampling_params(arguments, arguments.json or is_batch), model_keywords(arguments)
+    check_distinct({f"--{name}": getattr(arguments, name) for name in ("input_file", "output_file", "trace")})
     if arguments.trace:
-        check_writable(arguments.trace.expanduser())
+        check_trace_file(arguments.trace)
 
     from .batch import run_batch
 

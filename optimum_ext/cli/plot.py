@@ -6,22 +6,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._files import check_writable, replace_file
+from .._files import check_replaceable, replace_file
 from ..errors import InputError
 
 if TYPE_CHECKING:
     from ..runtime.timing import Timing
 
 _FORMATS = (".png", ".svg", ".pdf")
+_CREATOR = "optimum-ext benchmark --plot, which may replace this file"
 
 
 def check_plot_file(path: Path) -> None:
     """Refuse before the measurements rather than after them."""
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"--plot writes {', '.join(_FORMATS)}, but the file is named {path.name!r}.")
-    check_writable(path.expanduser())
+    check_replaceable(path.expanduser(), "a chart that --plot drew", _is_our_chart)
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("--plot needs matplotlib. Install it with `pip install matplotlib`.")
+
+
+def _is_our_chart(path: Path) -> bool:
+    """All three formats keep their metadata as plain text."""
+    return _CREATOR.encode() in path.read_bytes()
 
 
 def plot(timings: Sequence["Timing"], title: str, path: Path) -> None:
@@ -42,5 +48,6 @@ def plot(timings: Sequence["Timing"], title: str, path: Path) -> None:
         )
         axes.margins(y=0.12)
     image = io.BytesIO()
-    figure.savefig(image, format=path.suffix[1:].lower())
+    figure.savefig(image, format=path.suffix[1:].lower(), metadata={"Creator": _CREATOR})
+    check_plot_file(path)  # again, since measuring takes a while
     replace_file(path.expanduser(), image.getvalue())

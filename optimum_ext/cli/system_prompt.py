@@ -36,9 +36,10 @@ class SystemPrompt:
             if not (text := read_text(path.expanduser(), "The system prompt").strip()):
                 raise InputError(f"The system prompt {path} is empty.")
             self.messages = [{"role": "system", "content": text}]
-        if self._file and not self._file.exists():
+        if self._file and not _has_content(self._file):
             if not self.messages:
-                raise InputError(f"The prefix {self._file} doesn't exist. Add --system_prompt_file to make it.")
+                state = "is empty" if self._file.exists() else "doesn't exist"
+                raise InputError(f"The prefix {self._file} {state}. Add --system_prompt_file to make it.")
             check_writable(self._file)
 
     def pin(self, engine: "Engine", may_share: bool) -> None:
@@ -47,7 +48,7 @@ class SystemPrompt:
             if self.messages and may_share:
                 engine._pin(engine._compute_prefix(self.messages))
             return
-        saved = engine._prefix_files.read(self._file) if self._file.exists() else None
+        saved = engine._prefix_files.read(self._file) if _has_content(self._file) else None
         if saved and not self.messages:
             if not saved.messages:
                 raise InputError(f"{self._file} wasn't made from chat messages. Add --system_prompt_file to remake it.")
@@ -57,3 +58,8 @@ class SystemPrompt:
             engine._prefix_files.write(saved := engine._compute_prefix(self.messages), self._file)
         counts = engine._pin(saved), len(saved.tokens), engine._core.limits.page_size
         logger.info("%d of the system prompt's %d tokens are pinned, in whole pages of %d.", *counts)
+
+
+def _has_content(path: Path) -> bool:
+    """An empty file, such as mktemp makes, counts as absent."""
+    return path.exists() and path.stat().st_size > 0

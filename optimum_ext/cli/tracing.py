@@ -5,8 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .._files import replace_file
+from .._files import check_replaceable, replace_file
 from ..engine.timeline import Timeline
+
+_SIGNATURE = {"otherData": {"written_by": "optimum-ext"}}  # the first key of every trace
+
+
+def check_trace_file(path: Path) -> None:
+    check_replaceable(path.expanduser(), "a trace that --trace wrote", _is_our_trace)
+
+
+def _is_our_trace(path: Path) -> bool:
+    beginning = json.dumps(_SIGNATURE).removesuffix("}").encode()
+    with path.open("rb") as file:
+        return file.read(len(beginning)) == beginning
 
 
 @contextmanager
@@ -17,5 +29,6 @@ def tracing(timeline: Timeline, path: Path | None) -> Iterator[None]:
         yield
     finally:
         if path:
-            trace = {"traceEvents": timeline.events, "displayTimeUnit": "ms"}
+            check_trace_file(path)  # again, since a run takes a while
+            trace = _SIGNATURE | {"traceEvents": timeline.events, "displayTimeUnit": "ms"}
             replace_file(path.expanduser(), json.dumps(trace).encode())

@@ -1,4 +1,4 @@
-"""Finding a config file, and reading JSON or YAML however it was saved."""
+"""Finding a config file, reading JSON or YAML however it was saved, and writing one."""
 
 import json
 import os
@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .._files import decode, with_line_feeds
+from .._files import check_replaceable, decode, dump_json, replace_file, with_line_feeds
 from ..errors import ConfigError
+from .saved import is_saved
 from .validated import suggest
 
 CONFIG_NAME = "neuron_config.json"
@@ -29,6 +30,19 @@ def read_config_file(name_or_path: str | os.PathLike[str], subfolder: str | None
             raise ConfigError(f"{name_or_path} holds no {CONFIG_NAME}.")
         return data
     return read_settings(path)
+
+
+def write_config_file(folder: str | os.PathLike[str], settings: dict[str, Any]) -> None:
+    path = Path(folder).expanduser() / CONFIG_NAME
+    check_replaceable(path, "a config that optimum-ext saved", _is_saved_config)
+    replace_file(path, dump_json(settings))
+
+
+def _is_saved_config(path: Path) -> bool:
+    try:
+        return is_saved(read_settings(path))
+    except ConfigError:
+        return False
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -2,18 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import PrivateAttr, model_validator
 from typing_extensions import Self
 
-from .._files import dump_json, replace_file
 from ..errors import ConfigError
 from .architecture import ExpertsSection, ModelSection
 from .automatic import AUTOMATIC, give_way
 from .batching import SamplingSection
-from .files import CONFIG_NAME, read_config_file, refuse_unknown
+from .files import read_config_file, refuse_unknown, write_config_file
 from .optimum_neuron import is_from_optimum_neuron, read_optimum_neuron
 from .parallel import ParallelSection
 from .precision import PrecisionSection
@@ -121,8 +119,8 @@ class NeuronConfig(
         return config_class._assemble(given, chosen)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
-        """Write neuron_config.json into the folder."""
-        replace_file(Path(save_directory).expanduser() / CONFIG_NAME, dump_json(self.to_dict()))
+        """Write neuron_config.json into the folder. One that is there is replaced only if optimum-ext saved it."""
+        write_config_file(save_directory, self.to_dict())
 
     @classmethod
     def from_pretrained(

@@ -19,6 +19,17 @@ def to_saved(
     return head | values | {_SET_KEY: sorted(set_by_user), _WORKED_OUT_KEY: worked_out}
 
 
+def is_saved(data: Mapping[str, Any]) -> bool:
+    """Whether `to_saved` made these settings, rather than a person or optimum-neuron."""
+    return {CLASS_KEY, _VERSION_KEY, _SET_KEY} <= data.keys()
+
+
+def with_values(data: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved settings with these values changed, also in the record of what was worked out."""
+    worked_out = {name: values.get(name, value) for name, value in data.get(_WORKED_OUT_KEY, {}).items()}
+    return {**data, **values, _WORKED_OUT_KEY: worked_out}
+
+
 def _same(a: object, b: object) -> bool:
     """An editor may have put a number in quotes."""
     return a == b or str(a).lower() == str(b).lower()

@@ -11,16 +11,17 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from .._files import check_writable, replace_file
+from .._files import check_replaceable, replace_file
 from .._version import __version__
 from ..artifact.ciphers import Cipher, opening_cipher, sealing_cipher
+from ..artifact.formats import has_format
 from ..artifact.manifest import digest
 from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.sealed import ID_BYTES, Head, SealedFile, seal
 from ..artifact.tensors import digest_tensor
 from ..configs.precision import dtype_name
 from ..engine.engine import FileName, Prefix
-from ..errors import ArtifactError, CheckpointError, DestinationError, InputError
+from ..errors import ArtifactError, CheckpointError, InputError
 from ..export.plan import Plan
 from ..modeling.decoder import Decoder
 from ..modeling.hyperparameters import Hyperparameters
@@ -38,13 +39,11 @@ class PrefixFiles:
         self._config_seen: str | None = None  # and found to compute alike
 
     def check_destination(self, path: FileName) -> None:
-        path = _path(path)
-        if os.path.lexists(path) and not _is_prefix_file(path):
-            raise DestinationError(f"{path} exists and is not a saved prefix, so it is never replaced. Choose another.")
-        check_writable(path)
+        check_replaceable(_path(path), "a saved prefix", _is_prefix_file)
         self._cipher()
 
     def write(self, prefix: Prefix, path: FileName) -> None:
+        self.check_destination(path)
         data, cipher = self.encode(prefix, {}), self._cipher()
         if cipher:
             replace_file(_path(path), seal(data, cipher, Head("prefix", cipher.scheme, os.urandom(ID_BYTES)), ""))
@@ -130,9 +129,7 @@ def _is_prefix_file(path: Path) -> bool:
         return False
     if head := Head.of(path):
         return head.kind == "prefix"
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        return size < 1 << 27 and f'"format":"{FORMAT_NAME}"'.encode() in file.read(size)
+    return has_format(path, FORMAT_NAME)
 
 
 def _intact(data: bytes, label: str) -> tuple[dict[str, str], dict[str, Tensor]]:

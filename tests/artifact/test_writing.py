@@ -48,6 +48,37 @@ def test_a_template_added_to_the_old_artifact_is_kept_but_not_used(artifact, oth
     assert [path.name for path in artifact.glob("chat_template.json*")] == ["chat_template.json.old"]
 
 
+def test_an_edit_to_the_old_artifact_is_kept_aside_unless_the_new_one_has_it(other, tmp_path):
+    other.save_pretrained(artifact := tmp_path / "artifact")
+    (artifact / "chat_template.jinja").write_text("mine")
+    with pytest.warns(UserWarning, match="changed after export"):
+        from_pretrained(artifact).save_pretrained(artifact, overwrite=True, disable_validation=True)
+    assert [path.read_text() for path in artifact.glob("chat_template*")] == ["mine"]
+    (artifact / "chat_template.jinja").write_text("mine again")
+    with pytest.warns(UserWarning, match=r"kept as chat_template.jinja.old"):
+        other.save_pretrained(artifact, overwrite=True)
+    assert (artifact / "chat_template.jinja.old").read_text() == "mine again"
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_replaced_artifact_keeps_its_modes_and_is_closed_while_it_is_written(has_links, other, tmp_path, monkeypatch):
+    def no_link(*_, **__):
+        raise OSError(errno.EPERM, "no hard links here")
+
+    other.save_pretrained(artifact := tmp_path / "artifact")
+    (artifact / "notes").mkdir()
+    (artifact / "notes/run.sh").write_text("mine")
+    modes = {".": 0o750, "notes": 0o700, "notes/run.sh": 0o700, "weights": 0o710, "weights/head.0.safetensors": 0o600}
+    for name, mode in modes.items():
+        (artifact / name).chmod(mode)
+    seen = set()
+    monkeypatch.setattr(os, "fsync", lambda _: seen.update(path.stat().st_mode & 0o777 for path in tmp_path.iterdir()))
+    if not has_links:
+        monkeypatch.setattr(os, "link", no_link)
+    other.save_pretrained(artifact, overwrite=True)
+    assert ({name: (artifact / name).stat().st_mode & 0o777 for name in modes}, seen) == (modes, {0o700, 0o750})
+
+
 def test_what_is_not_an_artifact_is_never_replaced(checkpoint, other):
     (checkpoint / "manifest.json").write_text('{"name": "a web app"}')
     before = contents(checkpoint)
