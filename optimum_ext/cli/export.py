@@ -18,7 +18,7 @@ _TASKS = ("text-generation", "text-generation-with-past", "auto")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUTPUT", help="The artifact's folder.")
     parser.add_argument("--overwrite", action="store_true", help="Replace OUTPUT if it is an artifact.")
-    parser.add_argument("--task", default=_TASKS[0], help="Only text-generation.")
+    parser.add_argument("--task", type=str.lower, default=_TASKS[0], help="Only text-generation.")
     parser.add_argument(*spellings("disable_validation"), action="store_true", help="Don't check the logits.")
     parser.add_argument(
         *spellings("defer_compile"),

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from ..configs.hardware import INSTANCES, Instance
 from ..configs.loading import LoadOptions
 from ..configs.nxd import NxDNeuronConfig
-from ..configs.validated import Positive, Validated, suggest
+from ..configs.validated import Positive, Validated, fold_case, suggest
 from ..errors import ConfigError
 from .flags import add_flags, add_model_flags, given, model_keywords
 
@@ -66,7 +66,7 @@ def _commands(model: str, keywords: dict[str, Any], hosts: int, ranks: int) -> l
 
 def _named_instance(keywords: dict[str, Any]) -> Instance | None:
     for key in ("target", "instance_type"):
-        if "." in (name := str(keywords.get(key))):
+        if "." in (name := fold_case(str(keywords.get(key)))):
             if name not in INSTANCES:
                 raise ConfigError(f"{name!r} is not an instance that plan knows.{suggest(name, INSTANCES)}")
             return INSTANCES[name]

@@ -13,7 +13,7 @@ from .nxd import NxDNeuronConfig
 from .optimum_neuron import OPTIMUM_NEURONS_NAMES
 from .overrides import read_overrides
 from .shapes import split_list
-from .validated import Count, Number, PathText, Validated, read_token
+from .validated import Count, Number, PathText, Validated, fold_case, read_token
 
 ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
 
@@ -54,7 +54,7 @@ class LoadOptions(Validated):
     base_model: PathText | None = None
     """The checkpoint that a LoRA adapter is merged into, in place of the one that it names."""
     compiler_workdir: PathText | None = None
-    """A folder in which the Neuron compiler's logs and working files are kept."""
+    """A folder in which each run of the Neuron compiler leaves a new folder of logs and working files."""
     device_ids: Annotated[tuple[Count, ...], BeforeValidator(split_list), Field(min_length=1)] | None = None
     """The GPU or Neuron core of each of this host's ranks, with commas between. By default 0, 1 and so on."""
     worker_timeout: Annotated[Number, Field(gt=0, le=1e6)] = 300.0
@@ -95,8 +95,10 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, 
                 options[name] = value
         elif value is None and (name != keyword or _has_no_none(name)):  # as a caller's optional argument comes
             continue
-        elif settings.setdefault(name, value) != value:
+        elif name not in settings:
+            settings[name] = value
+        elif fold_case(settings[name]) != fold_case(value):
             raise ConfigError(f"{name} is given twice, as {settings[name]!r} and as {keyword}={value!r}. Give it once.")
-    if settings.get("torch_dtype") == "auto":  # transformers' word for the checkpoint's own
+    if fold_case(settings.get("torch_dtype")) == "auto":  # transformers' word for the checkpoint's own
         del settings["torch_dtype"]
     return LoadOptions(**options), settings

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, model_validator
 from typing_extensions import Self
 
 from .hardware import INSTANCES
-from .validated import Validated, require
+from .validated import Validated, fold_case, require
 
 FIRST_NEURON_CHIPS = ("inf2", "trn1")
 LATER_NEURON_CHIPS = ("trn2", "trn3")
@@ -14,7 +14,7 @@ NEURON_CHIPS = (*FIRST_NEURON_CHIPS, *LATER_NEURON_CHIPS)
 
 
 def target_name(value: Any) -> Any:
-    if isinstance(value, str) and value in INSTANCES:
+    if isinstance(value := fold_case(value), str) and value in INSTANCES:
         return INSTANCES[value].target
     return "trn1" if value == "trn1n" else value
 

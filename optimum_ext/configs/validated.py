@@ -2,8 +2,10 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable
-from typing import Annotated, Any
+from functools import cache
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -17,9 +19,18 @@ def _no_switch(value: Any) -> Any:
     return value
 
 
-Integer = Annotated[int, BeforeValidator(_no_switch)]
-Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_no_switch)]
-Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_switch)]
+def _read_integer(value: Any) -> Any:
+    """As spreadsheets write it. pydantic would refuse "1E+03", and take "1.000", a thousand in Europe, for 1."""
+    if not isinstance(value, str):
+        return _no_switch(value)
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip()):
+        raise ValueError("its point may mark decimals or thousands. Write the number without one")
+    return float(value) if re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value) else value
+
+
+Integer = Annotated[int, BeforeValidator(_read_integer)]
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_read_integer)]
+Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_read_integer)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_switch)]
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 
@@ -47,10 +58,31 @@ def read_token(token: Any) -> Any:
     return token.strip() or None
 
 
+def fold_case(value: Any) -> Any:
+    """A choice, or a list of choices, as we spell it. Any other value is returned as it is."""
+    if isinstance(value, list | tuple):
+        return [fold_case(item) for item in value]
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _is_choice(annotation: Any) -> bool:
+    if get_origin(annotation) is Literal:
+        return all(isinstance(option, str) and option.islower() for option in get_args(annotation))
+    inner = [argument for argument in get_args(annotation) if argument not in (type(None), ...)]
+    return bool(inner) and all(map(_is_choice, inner[:1] if get_origin(annotation) is Annotated else inner))
+
+
+@cache
+def _choice_fields(cls: type[BaseModel]) -> frozenset[str]:
+    """The fields that take only words from a fixed list, whose case therefore means nothing."""
+    return frozenset(name for name, field in cls.model_fields.items() if _is_choice(field.annotation))
+
+
 class Validated(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
     def __init__(self, /, **values: Any) -> None:
+        values |= {name: fold_case(values[name]) for name in _choice_fields(type(self)) & values.keys()}
         try:
             super().__init__(**values)
         except ValidationError as error:

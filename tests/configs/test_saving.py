@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from optimum_ext import IncompatibleConfigError, NeuronConfig, NxDNeuronConfig, errors, register_neuron_config
+from optimum_ext.configs.loading import split_keywords
+from optimum_ext.configs.yaml_text import parse_yaml
 from tests.checkpoints import SMOL, edit_json
 
 OLD_FILES = Path(__file__).parents[1] / "data" / "optimum-neuron"
@@ -92,6 +94,44 @@ def test_a_bad_file_says_what_is_wrong(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(errors.ConfigError, match=message):
         NeuronConfig.from_pretrained(tmp_path / name)
+
+
+def test_a_choice_is_read_in_any_case(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "target: TRN2.48xlarge\nneuron_route: XLA\nrole: Decode\nquantization: INT8\nexpert_quantization: NONE\n"
+        "kv_cache_dtype: Int8\npadding_side: Left\ncheckpoint_id: Ada/Tiny"
+    )
+    choices = {"target": "trn2", "neuron_route": "xla", "role": "decode", "quantization": "int8"}
+    choices |= {"expert_quantization": None, "kv_cache_dtype": "int8", "padding_side": "left"}
+    assert NeuronConfig.from_pretrained(tmp_path / "a.yaml") == NeuronConfig(**choices, checkpoint_id="Ada/Tiny")
+    assert NeuronConfig(target="CPU").target == "cpu"
+    options, settings = split_keywords({"cpu_isa": "AVX2,Generic", "dtype": "Auto", "revision": "Main"})
+    assert (options.cpu_isa, options.revision, settings) == (("avx2", "generic"), "Main", {})
+
+
+def test_a_number_may_have_an_exponent_but_no_ambiguous_point():
+    overrides = parse_yaml("config_overrides: {a: 1e6, b: 1e-5, c: '1e6'}")["config_overrides"]
+    assert (overrides, NeuronConfig(sequence_length="2E+03").sequence_length) == (
+        {"a": 1e6, "b": 1e-5, "c": "1e6"},
+        2000,
+    )
+    with pytest.raises(errors.ConfigError, match="decimals or thousands"):
+        NeuronConfig(sequence_length="2.000")
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [b'{"batch_size": 2}', b"notes", (OLD_FILES / "0.4.5/neuron_config.json").read_bytes()],
+    ids=["a preset", "text", "optimum-neuron's"],
+)
+def test_saving_replaces_only_a_config_that_was_saved(theirs, tmp_path):
+    NeuronConfig().save_pretrained(tmp_path)
+    NeuronConfig(batch_size=3).save_pretrained(tmp_path)
+    assert NeuronConfig.from_pretrained(tmp_path).batch_size == 3
+    (tmp_path / "neuron_config.json").write_bytes(theirs)
+    with pytest.raises(errors.DestinationError, match="never replaced"):
+        NeuronConfig().save_pretrained(tmp_path)
+    assert (tmp_path / "neuron_config.json").read_bytes() == theirs
 
 
 def test_a_missing_config_is_named(tmp_path):
