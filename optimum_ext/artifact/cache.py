@@ -5,6 +5,7 @@ All that is in it was built here, which is why it may run unasked.
 
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -22,9 +23,11 @@ from .manifest import digest_file
 PARTS = "parts"  # what this machine's builds have in common, and no other can use
 _FOLDERS = ("cpu", "neuron", PARTS)
 SIZE_VARIABLE, _USUAL_SIZE = "OPTIMUM_EXT_CACHE_SIZE", "20GB"
-_NAME = re.compile(r"\w[\w-]*-[0-9a-f]{32}\.\w+")
+_NAME = re.compile(r"\w[\w-]*-[0-9a-f]{32}\.(so|o|gch|pt|zip)")
 _BUILDING = ".building-"
 _IN_USE_SECONDS = 3600  # a model that is loading has found its files, and opens them later
+_SOURCE_FILE = re.compile(rb"\0/(?!usr/include/|usr/lib/gcc/)[^\0\n]{1,4096}\.(?:h|hpp|cpp)\0")  # as __FILE__ leaves it
+_SYSTEM_FOLDERS = ("/", "/usr", "/usr/local", "/tmp")
 
 
 class Entry(NamedTuple):
@@ -63,6 +66,13 @@ def is_intact(path: Path) -> bool:
     with suppress(OSError):
         return path.stem.endswith(digest_file(path))
     return False
+
+
+def holds_local_path(compiled: Path) -> bool:
+    """Whether a compiled file names a source file by its full path, or names one of this user's folders."""
+    data, folders = compiled.read_bytes(), map(str, (Path.home(), sys.prefix, cache_folder()))
+    named = (f"{folder}/".encode(errors="surrogateescape") for folder in folders if folder not in _SYSTEM_FOLDERS)
+    return any(name in data for name in named) or _SOURCE_FILE.search(data) is not None
 
 
 def first_intact(paths: Iterable[Path | None]) -> Path | None:

@@ -1,6 +1,5 @@
 """An artifact's model card."""
 
-import os
 import re
 import shlex
 from typing import Any
@@ -10,6 +9,8 @@ import yaml
 from .contents import main_settings, validation_in_words
 
 _BEGIN, _END = "<!-- optimum-ext: each push rewrites from here -->", "<!-- optimum-ext: to here -->"
+# Each comment on a line of its own, and none between them: a stray or quoted one must not take the user's text along.
+_SECTION = re.compile(rf"^{_BEGIN} *$(?:(?!^{_BEGIN}).)*?^{_END}", re.MULTILINE | re.DOTALL)
 _KEYWORDS = {"aes-256-gcm": {"key_file": "model.key"}, "custom": {"decrypt": "module:function"}}
 
 
@@ -18,9 +19,8 @@ def write_card(existing: str | None, contents: dict[str, Any], repo_id: str, whe
     section = f"{_BEGIN}\n{_section(contents, repo_id, where)}\n{_END}"
     if existing is None or not existing.strip():
         return f"---\n{_metadata(contents)}---\n\n{section}\n"
-    before, begun, rest = existing.partition(_BEGIN)
-    if begun and _END in rest:
-        return before + section + rest.rpartition(_END)[2]
+    if earlier := _SECTION.search(existing):
+        return existing[: earlier.start()] + section + existing[earlier.end() :]
     if not existing.lstrip().startswith("---"):
         existing = f"---\n{_metadata(contents)}---\n\n{existing}"
     return f"{existing.rstrip()}\n\n{section}\n"
@@ -80,7 +80,7 @@ def _is_on_hub(contents: dict[str, Any]) -> bool:
 def _source(contents: dict[str, Any]) -> str:
     if _is_on_hub(contents):
         return f"{_code(contents['checkpoint_id'])} at {_code(contents['checkpoint_revision'])}"
-    return f"a local checkpoint, {_code(os.path.basename(contents['checkpoint_id'] or 'unnamed'))}"
+    return "a local checkpoint"
 
 
 def _code(text: object) -> str:

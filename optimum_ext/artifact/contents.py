@@ -3,16 +3,26 @@
 from collections import Counter
 from typing import Any
 
+from ..configs.neuron_config import NeuronConfig
 from ..errors import CheckpointError
-from .manifest import GRAPHS_FOLDER, WEIGHTS_FOLDER
+from .local_paths import PublicArtifact
+from .manifest import GRAPHS_FOLDER, WEIGHTS_FOLDER, Manifest
 from .names import MODEL_CONFIG_NAME
 from .source import Source
 
 
-def describe_contents(source: Source) -> dict[str, Any]:
-    if (manifest := source.manifest) is None or (config := source.saved_config) is None:
+def require_artifact(source: Source) -> tuple[Manifest, NeuronConfig]:
+    if source.manifest is None or source.saved_config is None:
         kind = "an export of optimum-neuron's" if source.saved_config else "a checkpoint"
         raise CheckpointError(f"{source.label} is {kind}, not an artifact. `plan` says what exporting it would give.")
+    return source.manifest, source.saved_config
+
+
+def describe_contents(source: Source, public: PublicArtifact | None = None) -> dict[str, Any]:
+    """The artifact as it is on disk, or with `public` as it is pushed."""
+    manifest, config = require_artifact(source)
+    if public:
+        manifest, config = public.manifest, NeuronConfig.from_dict(public.settings)
 
     def size(folder: str) -> int:
         return sum(manifest.files[name].size for name in manifest.under(folder))

@@ -2,6 +2,7 @@
 
 import posixpath
 import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from .._files import read_text
 from .._progress import announce
+from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
 from ..configs.validated import read_token
 from ..errors import ArtifactError, DestinationError
 from .card import write_card
-from .contents import describe_contents
+from .contents import describe_contents, require_artifact
 from .hub import create_if_absent, pushing, status_of, without_progress_bars
+from .local_paths import public_artifact
 from .manifest import MANIFEST_NAME, Manifest
 from .names import ADAPTER_CONFIG_NAME, WEIGHT_FILES, is_small_file
 from .source import Source
@@ -61,18 +64,22 @@ class Repository:
     def push(self, folder: Path, message: str | None = None) -> Any:
         """Returns the client's CommitInfo. Only the artifact's own files go, and a README.md if the Hub has none."""
         source = Source(folder, LoadOptions())
-        contents, names = describe_contents(source), source.check_files()
+        require_artifact(source)
+        public = public_artifact(source)
+        contents = describe_contents(source, public)
         self.prepare()
         announce(f"Pushing {contents['bytes'] / 1e6:,.0f} MB to {self.repo_id}")
         with pushing(self.repo_id), tempfile.TemporaryDirectory() as scratch:
-            earlier = self._earlier_files(scratch) | set(filter(is_small_file, self._there))  # which would be read
+            earlier = self._earlier_manifest(scratch)
+            outgoing = self._outgoing(earlier, public.files)
+            files = public.files | self._users_files(outgoing, earlier, public.files, scratch)
             card = self._download(_CARD_NAME, scratch) or next(folder.glob(_CARD_NAME), None)
             where = {name: value for name in ("revision", "subfolder") if (value := getattr(self, name))}
             text = write_card(read_text(card, "The card") if card else None, contents, self.repo_id, where)
             operations: list[Any] = [
-                *(CommitOperationAdd(self._path(name), folder / name) for name in names),
+                *(CommitOperationAdd(self._path(name), content) for name, content in files.items()),
                 CommitOperationAdd(self._path(_CARD_NAME), text.encode(errors="replace")),
-                *(CommitOperationDelete(self._path(name)) for name in sorted(earlier - {*names, _CARD_NAME})),
+                *(CommitOperationDelete(self._path(name)) for name in sorted(outgoing - files.keys())),
             ]
             try:
                 return self._api.create_commit(
@@ -87,13 +94,41 @@ class Repository:
                     raise DestinationError(f"{self.repo_id} changed while this was pushed. Push again.") from cause
                 raise
 
-    def _earlier_files(self, scratch: str) -> set[str]:
+    def _outgoing(self, earlier: Manifest, files: dict[str, Path | bytes]) -> set[str]:
+        """The repository's files that this push replaces or deletes. Any small file would be read with the model."""
+        taken = {*earlier.files, *files, *filter(is_small_file, self._there)}
+        return (taken & self._there) - {MANIFEST_NAME, _CARD_NAME}
+
+    def _users_files(
+        self, outgoing: set[str], earlier: Manifest, files: dict[str, Path | bytes], scratch: str
+    ) -> dict[str, Path]:
+        """The outgoing files that someone added or edited there, each under a free name that ends in .old."""
+        kept = {}
+        for name in sorted(outgoing):
+            is_listed = name in earlier.files
+            if not (name == CONFIG_NAME or is_small_file(name)):
+                if is_listed:
+                    continue
+                raise DestinationError(
+                    f"{self.repo_id} holds a {name} that is no part of one of our artifacts, so it is never replaced. "
+                    "Name another repository, branch or subfolder."
+                )
+            path, new = self._download(name, scratch), files.get(name)
+            assert path is not None
+            is_pushed_again = path.read_bytes() == (new.read_bytes() if isinstance(new, Path) else new)
+            if is_pushed_again or (is_listed and earlier.matches(name, path)):
+                continue
+            free = f"{name}.old"
+            while free in self._there:
+                free += ".old"
+            warnings.warn(f"{name} of {self.repo_id} belonged to the old model, and is kept as {free}.", stacklevel=2)
+            kept[free] = path
+        return kept
+
+    def _earlier_manifest(self, scratch: str) -> Manifest:
+        """It lists nothing if the repository has none."""
         try:
-            return (
-                Manifest.read(path).files.keys() & self._there
-                if (path := self._download(MANIFEST_NAME, scratch))
-                else set()
-            )
+            return Manifest.read(path) if (path := self._download(MANIFEST_NAME, scratch)) else Manifest(files={})
         except ArtifactError as cause:
             raise DestinationError(
                 f"{self.repo_id} has a {MANIFEST_NAME} that this version can't read, so it is never replaced."

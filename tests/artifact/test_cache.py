@@ -80,6 +80,23 @@ def test_what_this_machines_builds_share_is_counted_and_cleaned_but_never_upload
     assert (cache("status")["files"], len(cache("cleanup", "--all")["removed"])) == (2, 2)
 
 
+def test_cleanup_leaves_what_only_resembles_an_entry(cache, tmp_path):
+    theirs = [tmp_path / "cache/cpu" / name for name in (f"report-{'0' * 32}.pdf", ".building-notes/plan.txt")]
+    for path in theirs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    assert (cache("cleanup", "--all")["removed"], [path.read_text() for path in theirs]) == ([], ["mine", "mine"])
+
+
+def test_a_compiled_file_with_a_local_path_is_never_uploaded(hub, cache, cli, tmp_path):
+    contents = {"a": b"\0./torch/utils.h\0", "b": b"\0/home/ada/env/utils.h\0", "c": bytes(tmp_path / "cache/neuron/x")}
+    for key, content in contents.items():
+        CompileCache("cpu").build(key, maker(content))
+    cache("create")
+    assert "2 files, such as" in cli("cache", "synchronize")[2]
+    assert [data for name, data in hub.files("ada/optimum-ext-cache").items() if "/" in name] == [contents["a"]]
+
+
 @pytest.mark.parametrize("fault", ["absent", "down", "damaged", "no id"])
 def test_a_shared_cache_that_fails_costs_a_warning_and_a_compile(fault, hub, cache, monkeypatch):
     cache("create", "-n", "ada/shared")

@@ -1,16 +1,21 @@
 """The real client, against the stand-in Hub."""
 
 import json
+import re
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
 from huggingface_hub import ModelCard
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from optimum_ext import NeuronModelForCausalLM, errors
+from optimum_ext.artifact.manifest import Entry, Manifest, digest
 from optimum_ext.export.plan import make_plan
 from optimum_ext.export.tensors import CheckedTensors
-from tests.checkpoints import assert_each_row_as_if_alone, edit_json, edit_tensors, prompt, reference_steps
+from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, edit_json, edit_tensors, prompt, reference_steps
 from tests.hub import TOKEN
 
 load = NeuronModelForCausalLM.from_pretrained
@@ -106,6 +111,79 @@ def test_a_push_replaces_the_artifact_and_keeps_the_rest(hub, model, artifact, l
         False,
     )
     assert [load("ada/tiny", revision=own).neuron_config.batch_size for own in (first.oid, None)] == [4, 7]
+
+
+def test_nothing_pushed_holds_a_local_path_and_the_local_artifact_still_finds_its_source(
+    hub, checkpoint, reference, cli, tmp_path
+):
+    edit_json(checkpoint / "config.json", _name_or_path="runs/ada-secret", notes={"data": [str(tmp_path / "data")]})
+    edit_json(checkpoint / "generation_config.json", stop_strings=["/end/"], _name_or_path=str(checkpoint))
+    edit_json(
+        checkpoint / "tokenizer_config.json",
+        name_or_path=str(checkpoint),
+        cache_dir="~/ada-secret",
+        origin="C:\\ada-secret",
+    )
+    weights = (checkpoint / "model.safetensors").rename(tmp_path / "tuned.safetensors")
+    flags = "--target=cpu", "--weight_file", weights, "--push_to_hub=ada/tiny"
+    code, _, error = cli("export", "-m", checkpoint, *flags, tmp_path / "out")
+    assert code == 0, error
+    files = hub.files("ada/tiny")
+    assert sum(name.endswith(".so") for name in files) == 4
+    local = re.compile("|".join(map(re.escape, (tmp_path.name, "ada-secret", f"{sys.prefix}/", "/tmp/"))).encode())
+    assert [name for name, data in files.items() if local.search(data)] == []
+    assert json.loads(files["generation_config.json"])["stop_strings"] == ["/end/"]
+    assert json.loads(cli("inspect", "-m", "ada/tiny", "--check", "--json")[1])["edited"] == []
+    ids = prompt(5)
+    assert load("ada/tiny", **EAGER)(ids).logits.allclose(reference(ids).logits, atol=TOLERANCE)
+    for name, has_source in ((tmp_path / "out", True), ("ada/tiny", False)):
+        code, _, error = cli("verify", "-m", name, "--enforce_eager", "--max_length", 40)
+        assert (code, "Using the logits that" not in error) == (0, has_source), error
+
+
+def test_an_adapter_its_base_a_tokenizer_and_kv_scales_leave_no_local_path(hub, llama, cli, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(llama)
+    get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    (tmp_path / "text").write_text("Some text.")
+    cli("calibrate", "-m", llama, "--enforce_eager", "--input_file", tmp_path / "text", tmp_path / "scales")
+    settings = {"tokenizer": llama, "kv_cache_dtype": "int8", "kv_scale_dir": tmp_path / "scales"}
+    load(tmp_path / "adapter", **settings, **EAGER).push_to_hub("ada/tiny", disable_validation=True)
+    files = hub.files("ada/tiny")
+    assert [name for name, data in files.items() if bytes(tmp_path) in data or bytes(llama) in data] == []
+    assert "kv_scales.safetensors" in files
+
+
+def test_a_hub_checkpoint_with_local_weights_is_not_named_as_the_source(hub, llama, tmp_path):
+    hub.put("ada/source", llama)
+    load("ada/source", weight_file=llama / "model.safetensors", **EAGER).push_to_hub("ada/tiny")
+    assert not [name for name, data in hub.files("ada/tiny").items() if b"ada/source" in data or bytes(llama) in data]
+
+
+def test_graphs_that_hold_a_local_path_are_left_out_of_a_push(hub, llama, cli, tmp_path):
+    load(llama, **EAGER).save_pretrained(folder := tmp_path / "out", disable_validation=True)
+    manifest, name, data = Manifest.read(folder / "manifest.json"), "graphs/cpu/avx2/a.so", b"\0/home/ada/env/utils.h\0"
+    manifest.files[name], manifest.toolchains["cpu/avx2"] = Entry(size=len(data), xxh3_128=digest(data)), {}
+    (folder / name).parent.mkdir(parents=True)
+    (folder / name).write_bytes(data)
+    (folder / "manifest.json").write_bytes(manifest.to_bytes())
+    assert "graphs for cpu/avx2 aren't pushed" in cli("push", "-m", folder, "ada/tiny")[2]
+    assert (name in hub.files("ada/tiny"), cli("inspect", "-m", "ada/tiny", "--check")[0]) == (False, 0)
+
+
+def test_a_push_keeps_what_someone_wrote_in_the_repository(hub, llama, cli, tmp_path):
+    load(llama, **EAGER).save_pretrained(folder := tmp_path / "out", disable_validation=True)
+    cli("push", "-m", folder, "ada/tiny")
+    begin, end = re.findall("<!--.*-->", hub.files("ada/tiny")["README.md"].decode())
+    card = f"---\nlicense: mit\n---\n{begin}\nBefore.\n{begin}\nStale.\n{end}\nAfter `{end}`.\n"
+    theirs = {"chat_template.jinja": b"edited", "chat_template.json": b"added"}
+    hub.files("ada/tiny").update(theirs | {"README.md": card.encode()})
+    assert cli("push", "-m", folder, "ada/tiny")[0] == 0
+    files = hub.files("ada/tiny")
+    assert {name.removesuffix(".old"): data for name, data in files.items() if name.endswith(".old")} == theirs
+    assert [text in files["README.md"] for text in (b"Before.", b"After `", b"Stale.")] == [True, True, False]
+    files["other/weights/head.0.safetensors"] = b"mine"
+    code, _, error = cli("push", "-m", folder, "--subfolder", "other", "ada/tiny")
+    assert (code, "never replaced" in error, hub.files("ada/tiny")) == (2, True, files)
 
 
 def test_a_push_that_would_lose_or_expose_something_is_refused(hub, model, artifact, llama):

@@ -14,7 +14,7 @@ import torch
 
 from ...artifact.cache import CompileCache
 from ..builds import short_digest
-from .toolchain import Compiler, instruction_flags
+from .toolchain import Compiler, instruction_flags, without_path
 
 _UNWANTED_FLAG = re.compile(r"-(g\d?$|m(arch=|cpu=|avx|amx|fma|f16c))")  # debug information, and this machine's CPU
 _GCC = re.compile(r"\S+ \(.*\) \d")
@@ -81,6 +81,7 @@ def _compile_flags(saved: dict[str, list[str]], instruction_set: str) -> list[st
         *instruction_flags(instruction_set),
         *(f"-D{own.strip()}" for own in saved["definitions"]),
         *(f"-I{own}" for own in saved["include_dirs"]),
+        *map(without_path, saved["include_dirs"]),
         "-w",
     ]
 

@@ -35,10 +35,19 @@ class Compiler:
     def run(self, scratch: Path, *arguments: str | Path) -> None:
         environment = os.environ | {"TMPDIR": str(scratch), "LC_ALL": "C"}
         done = subprocess.run(
-            [self.command, *arguments], capture_output=True, text=True, errors="replace", env=environment
+            [self.command, without_path(scratch), *arguments],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
         )
         if done.returncode:
             raise RuntimeError(done.stderr or f"{self.command} exited with {done.returncode}")
+
+
+def without_path(folder: str | Path) -> str:
+    """The flag that keeps a folder's path out of `__FILE__`, and so out of compiled files, which may be published."""
+    return f"-ffile-prefix-map={folder}=."
 
 
 def find_compiler() -> Compiler | None:

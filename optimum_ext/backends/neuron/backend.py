@@ -2,6 +2,9 @@
 
 import importlib
 import os
+import shutil
+import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +28,7 @@ from .session import Session
 from .steps import Steps
 
 _CORES_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
+_ANOTHER_WORKDIR = "choose another compiler_workdir"
 
 
 class NeuronBackend(EagerBackend):
@@ -102,12 +106,28 @@ class NeuronBackend(EagerBackend):
             return importlib.import_module(f"{__package__}.{route}")
 
     def _build(self, route: str, steps: Steps, what: str, kept: Path | None, folder: Path) -> Path:
-        module, graphs, workdir = self._import(route), steps.graphs(), kept or folder / "work"
-        with writing(workdir, "choose another compiler_workdir"):
-            workdir.mkdir(parents=True, exist_ok=True)
-        advice = f"The compiler's logs are in {kept}" if kept else "compiler_workdir keeps the compiler's logs"
-        with _explained(CompilationError, f"Compiling {what} failed", advice), seats_kept():
-            return module.build(steps, graphs, self._flags, workdir, folder)
+        module, graphs = self._import(route), steps.graphs()
+        logs = kept and _new_log_folder(kept)
+        advice = f"The compiler's logs are in {logs}" if logs else "compiler_workdir keeps the compiler's logs"
+        # The SDK may record where it worked in what it compiles, so it is never told a folder of the user's.
+        with tempfile.TemporaryDirectory(prefix="optimum-ext-") as scratch:
+            (workdir := Path(scratch, "work")).mkdir()
+            try:
+                with _explained(CompilationError, f"Compiling {what} failed", advice), seats_kept():
+                    built = module.build(steps, graphs, self._flags, workdir, Path(scratch))
+                return Path(shutil.move(built, folder))
+            finally:
+                if logs:
+                    with writing(logs, _ANOTHER_WORKDIR):
+                        for path in workdir.iterdir():
+                            shutil.move(path, logs)
+
+
+def _new_log_folder(workdir: Path) -> Path:
+    """A new folder for one compilation's logs, so that they replace nothing that is in compiler_workdir."""
+    with writing(workdir, _ANOTHER_WORKDIR):
+        workdir.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M%S-"), dir=workdir))
 
 
 def check_cores(cores: int) -> None:

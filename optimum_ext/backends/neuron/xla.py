@@ -21,6 +21,7 @@ from .seats import World
 from .session import Session
 from .splicing import substitute
 from .steps import Steps, aten
+from .torchscript import strip_source_locations
 
 _RANK = 0  # among a process's, of which there is one
 
@@ -114,6 +115,7 @@ def build(
             builder.trace(args=steps.idle_inputs(program), tag=program.name)
         arguments = {program.name: flags.command_line(program) for program in steps.programs}
         builder.compile(priority_model_key=priority, compiler_workdir=workdir, compiler_args=arguments).save(str(path))
+    strip_source_locations(path)
     return path
 
 
