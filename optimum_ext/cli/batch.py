@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from xxhash import xxh3_64_hexdigest
-
 from .._progress import count_off, logger
 from ..engine.request import RequestOutput
 from ..engine.sampling_params import SamplingParams
@@ -33,7 +31,7 @@ def run_batch(arguments: argparse.Namespace, params: SamplingParams, keywords: d
 
     with open_results(arguments.output_file.expanduser(), rows) as results, _load(arguments, keywords) as model:
         job = _Job(arguments, model, rows, params)
-        results.check_fingerprints(job.fingerprints)
+        results.check_kept(job.difference)
         if kept := len(rows) - len(results.to_do):
             logger.info("%s already holds %d of the %d rows.", arguments.output_file, kept, len(rows))
         started = time.perf_counter()
@@ -68,12 +66,19 @@ class _Job:
         rows: Sequence[Row],
         params: SamplingParams,
     ) -> None:
+        from .fingerprints import Fingerprints  # which imports torch
+
         self._arguments, self._model, self._rows, self._params = arguments, model, rows, params
-        shared = model._open().weights.digest, params.model_dump(exclude_defaults=True), arguments.chat
-        texts = (json.dumps([*shared, arguments.add_special_tokens, row.value], sort_keys=True) for row in rows)
-        self.fingerprints = [xxh3_64_hexdigest(text.encode()) for text in texts]
+        self._fingerprints = Fingerprints(model, arguments.add_special_tokens)
         self.errors: list[Exception] = []
         self.new_tokens = 0
+
+    def difference(self, index: int, result: dict[str, Any]) -> str | None:
+        """Why this run would not give that result for the row. None if it would."""
+        try:
+            return self._fingerprints.difference(*self._request(index), result)
+        except InputError as error:
+            return f"would now be refused ({str(error).rstrip('.')})"
 
     def run(self, results: Results) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each row's index and result, as it ends."""
@@ -84,7 +89,7 @@ class _Job:
                     break
                 index = waiting.popleft()
                 try:
-                    prompt, params = self._rows[index].request(self._params, self._arguments.chat)
+                    prompt, params = self._request(index)
                     adds = self._arguments.add_special_tokens
                     running[engine.add_request(prompt, params, add_special_tokens=adds)] = index
                 except InputError as error:
@@ -96,14 +101,18 @@ class _Job:
                 if output.finish_reason:
                     yield (index := running.pop(output.request_id)), self._result(index, output)
 
+    def _request(self, index: int) -> tuple[Any, SamplingParams]:
+        return self._rows[index].request(self._params, self._arguments.chat)
+
     def _result(self, index: int, output: RequestOutput) -> dict[str, Any]:
         if output.error:
             return self._failure(index, output.error)
         self.new_tokens += len(output.token_ids)
         result = {"text": output.text, "finish_reason": output.finish_reason, "token_ids": output.token_ids}
         logprobs = {} if output.logprobs is None else {"logprobs": output.logprobs}
-        counts = {"prompt_tokens": len(output.prompt_token_ids), "fingerprint": self.fingerprints[index]}
-        return {**result, **logprobs, **counts}
+        prompt_tokens = len(output.prompt_token_ids)
+        fingerprint = self._fingerprints.of(*self._request(index), prompt_tokens)
+        return {**result, **logprobs, "prompt_tokens": prompt_tokens, "fingerprint": fingerprint}
 
     def _failure(self, index: int, error: Exception) -> dict[str, Any]:
         line = self._rows[index].line

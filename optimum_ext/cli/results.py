@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,9 @@ from .._files import check_writable, decode, replace_file, writing
 from ..errors import DestinationError
 from .rows import Row
 
-_LINE_BEGINS = b'{"index": '
+# The keys that tell our lines from anyone else's, with their types.
+_ANSWER = {"finish_reason": str, "token_ids": list, "prompt_tokens": int, "fingerprint": str}
+_FAILURE = {"finish_reason": str, "text": type(None), "error": str, "line": int}
 _SETTLING_SECONDS = 30.0  # between rewritings of the file, while rows in the midst of it run again
 
 
@@ -32,10 +34,11 @@ class Results:
     def unwritten(self) -> int:
         return len(self._waiting)
 
-    def check_fingerprints(self, fingerprints: Sequence[str]) -> None:
-        for kept, own in zip(self._kept, fingerprints, strict=False):
-            if "error" not in kept and kept.get("fingerprint") != own:
-                raise self._foreign(f"row {kept['index'] + 1} was made by another model or with other parameters")
+    def check_kept(self, difference: Callable[[int, dict[str, Any]], str | None]) -> None:
+        """Refuse to go on if `difference` gives a reason why this run would answer a row otherwise."""
+        for index, kept in enumerate(self._kept):
+            if "error" not in kept and (why := difference(index, kept)):
+                raise self._foreign(f"row {index + 1} {why}")
 
     def put(self, index: int, result: dict[str, Any]) -> None:
         """It is written once all before it have been."""
@@ -66,19 +69,27 @@ class Results:
         with writing(self._path):
             data = self._path.read_bytes() if self._path.exists() else b""
         whole, _, tail = data.rpartition(b"\n")
-        is_torn = _LINE_BEGINS.startswith(tail[: len(_LINE_BEGINS)].rstrip(b"\0"))
+        is_torn = json.detect_encoding(data).startswith("utf-8") and self._is_torn(tail, whole)
         try:
-            text = decode(whole + b"\n" if is_torn and json.detect_encoding(data).startswith("utf-8") else data)
+            text = decode(whole + b"\n" if is_torn else data)
             kept = [json.loads(line) for line in text.split("\n") if line.strip()]
         except (ValueError, RecursionError) as cause:
             raise self._foreign("it isn't JSON Lines") from cause
         if len(kept) > len(self._rows):
             raise self._foreign(f"it has {len(kept)} rows, and the input {len(self._rows)}")
         for index, (own, row) in enumerate(zip(kept, self._rows, strict=False)):
-            is_ours = isinstance(own, dict) and own.get("index") == index and "finish_reason" in own
-            if not is_ours or ("error" not in own and Row(0, own).echo != row.echo):
+            if not _is_result(own, index) or ("error" not in own and not _has_all(own, row.echo)):
                 raise self._foreign(f"row {index + 1} doesn't answer line {row.line} of the input")
         return kept, _lines(kept) == data
+
+    def _is_torn(self, tail: bytes, whole: bytes) -> bool:
+        """Whether the bytes after the whole lines are the next row's result, cut short by a kill or a crash."""
+        written = tail.rstrip(b"\0")  # a crash can leave zeros where the data was to go
+        index = sum(bool(line.strip()) for line in whole.split(b"\n"))
+        if index >= len(self._rows) or not (written or index) or _is_json(written):
+            return False
+        beginning = _lines([{"index": index, **self._rows[index].echo, "text": None}]).removesuffix(b"null}\n")
+        return beginning.startswith(written[: len(beginning)])
 
     def _foreign(self, why: str) -> DestinationError:
         return DestinationError(
@@ -102,6 +113,25 @@ def open_results(path: Path, rows: Sequence[Row]) -> Iterator[Results]:
     finally:
         Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
+
+
+def _is_result(value: Any, index: int) -> bool:
+    if not isinstance(value, dict) or value.get("index") != index:
+        return False
+    types = _FAILURE if "error" in value else _ANSWER
+    return all(name in value and isinstance(value[name], kind) for name, kind in types.items())
+
+
+def _has_all(result: dict[str, Any], echo: dict[str, Any]) -> bool:
+    return all(name in result and result[name] == value for name, value in echo.items())
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _lines(results: Sequence[dict[str, Any]]) -> bytes:

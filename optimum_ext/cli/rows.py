@@ -1,5 +1,6 @@
-"""Reading a batch job's input: JSON Lines, a JSON array, or a prompt a line."""
+"""Reading a batch job's input: JSON Lines, a JSON array, a table, or a prompt a line."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -12,13 +13,22 @@ from ..configs.validated import suggest
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import is_messages, is_token_ids
 from ..errors import InputError
+from . import tables
+from .row_keys import ALIASES, KNOWN, OPTIONS, check_extra_key, echoed
 
-_ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
-_OWN = ("id", "prompt", "messages")
 _ROLES = ("system", "user", "assistant", "tool")
-_TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 _DEEPEST = 100
 _SPACE = re.compile(r"\s*")
+_OTHER_FORMATS = {
+    **dict.fromkeys((".xls", ".xlsx", ".xlsm", ".xlsb", ".ods", ".numbers"), "a spreadsheet's workbook"),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), "a binary table"),
+    **dict.fromkeys((".doc", ".docx", ".odt", ".pdf", ".rtf"), "a formatted document"),
+    **dict.fromkeys((".gz", ".bz2", ".xz", ".zst", ".zip"), "compressed"),
+}
+_SAVE_AS = "Save it in UTF-8, as JSON Lines, as CSV with a prompt column, or as text with a prompt a line."
+_OPENS_OBJECT = re.compile(r'\s*\{\s*(".*[,\[{]\s*)?')
+_INSIDE_OBJECT = re.compile(r'\s*"[^"]*"\s*:|\s+[{"]')
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as decoding leaves one that isn't UTF-8
 
 
 class Row(NamedTuple):
@@ -29,7 +39,7 @@ class Row(NamedTuple):
     @property
     def echo(self) -> dict[str, Any]:
         """What its result repeats."""
-        return {name: self.value[name] for name in _OWN if name in self.value}
+        return echoed(self.value)
 
     def request(self, defaults: SamplingParams, as_chat: bool) -> tuple[Any, SamplingParams]:
         if self.problem:
@@ -45,9 +55,11 @@ class Row(NamedTuple):
             raise InputError(f"prompt must be text{'' if as_chat else ' or a list of token ids'}.")
         if not isinstance(inner, dict):
             raise InputError("parameters must be an object.")
+        for name in sorted(values.keys() - OPTIONS):
+            check_extra_key(name, values.pop(name))
         own: dict[str, Any] = {}
         for name, value in (*values.items(), *inner.items()):
-            if value is not None and own.setdefault(_ALIASES.get(name, name), value) != value:
+            if value is not None and own.setdefault(ALIASES.get(name, name), value) != value:
                 raise InputError(f"{name} is given twice, with different values.")
         params = SamplingParams(**(defaults.model_dump(exclude_unset=True) | own))
         return messages or ([{"role": "user", "content": prompt}] if as_chat and prompt else prompt), params
@@ -66,10 +78,17 @@ def _message(message: Any) -> dict[str, Any]:
 
 
 def read_rows(path: Path) -> list[Row]:
-    if path.suffix.lower() in _TABLES:
-        raise InputError(f"The input {path} is a table. Save it as JSON Lines, or as text with a prompt a line.")
-    form, rows = _read(read_text(path, "The input", strict=False), path)
+    if kind := _OTHER_FORMATS.get(path.suffix.lower()):
+        raise InputError(f"The input {path} is {kind} ({path.suffix}), which isn't read. {_SAVE_AS}")
+    text = read_text(path, "The input", strict=False)
+    if "\0" in text or text.startswith(("%PDF-", "{\\rtf")):
+        raise InputError(f"The input {path} is a binary file or a formatted document, not plain text. {_SAVE_AS}")
+    form, rows = _read(text, path)
+    if not rows:
+        raise InputError(f"The input {path} has no rows.")
     logger.info("%s has %d rows, read as %s.", path, len(rows), form)
+    if extra := list(dict.fromkeys(name for row in rows for name in row.value if name not in KNOWN)):
+        logger.info("These keys aren't options, and are passed through to the results: %.200s", repr(extra)[1:-1])
     return rows
 
 
@@ -78,7 +97,11 @@ def _read(text: str, path: Path) -> tuple[str, list[Row]]:
     each = (line.removeprefix("\ufeff") for line in text.split("\n"))  # files that were joined have a mark each
     lines, suffix = [(number, line) for number, line in enumerate(each, 1) if line.strip()], path.suffix.lower()
     if not lines:
-        raise InputError(f"The input {path} has no rows.")
+        return "nothing", []
+    is_named_lines = suffix in (".jsonl", ".ndjson")
+    is_named_json = is_named_lines or suffix == ".json"
+    if suffix in tables.SUFFIXES or (tables.begins_as_table(lines[0][1]) and not is_named_json):
+        return "a table", [_table_row(line, cells) for line, cells in tables.read_table(text, path)]
     try:
         whole, fault = json.loads(text), None
     except (ValueError, RecursionError) as cause:
@@ -89,14 +112,23 @@ def _read(text: str, path: Path) -> tuple[str, list[Row]]:
         return "one JSON object", [_row(lines[0][0], whole)]
     objects = sum(bool(re.match(r'\s*\{\s*"', line)) for _, line in lines)
     objects += sum(line.lstrip().startswith('"') for _, line in lines if objects)  # a row may be a string
-    is_named_lines = suffix in (".jsonl", ".ndjson")
     if not is_named_lines and any(
         re.fullmatch(r'\s*\[\s*([{"].*[,\]]\s*)?', line) for _, line in lines[: 1 + 2 * (suffix == ".json")]
     ):
         raise InputError(f"The input {path} looks like a JSON array, but isn't one: {fault}.")
-    if is_named_lines or suffix == ".json" or 2 * objects > len(lines):
+    for (number, line), (_, following) in itertools.pairwise(lines):
+        if _OPENS_OBJECT.fullmatch(line) and _INSIDE_OBJECT.match(following):
+            raise InputError(
+                f"The input {path} has a pretty-printed JSON object at line {number}, but isn't one JSON value "
+                f"({fault}). Put several objects in an array, or each on one line, as `jq -c .` does."
+            )
+    if is_named_json or 2 * objects > len(lines):
         return "JSON Lines", [_parsed(number, line) for number, line in lines]
-    return "a prompt a line", [Row(number, {"prompt": line}) for number, line in lines]
+    return "a prompt a line", [_row(number, line) for number, line in lines]
+
+
+def _table_row(line: int, cells: dict[str, Any] | InputError) -> Row:
+    return Row(line, {}, str(cells)) if isinstance(cells, InputError) else _row(line, cells)
 
 
 def _elements(text: str) -> Iterator[Row]:
@@ -134,7 +166,9 @@ def _row(line: int, value: Any) -> Row:
     if not isinstance(value, str | dict):
         return Row(line, {}, f"A row is an object or a string, not {json.dumps(value):.40}.")
     try:
-        json.dumps(value, allow_nan=False)
+        written = json.dumps(value, allow_nan=False, ensure_ascii=False)
     except ValueError:
         return Row(line, {}, "It holds NaN or an infinity, which JSON doesn't have.")
+    if _STRAY_BYTE.search(written):
+        return Row(line, {}, "It is not valid UTF-8. Save the file as UTF-8, which a spreadsheet calls CSV UTF-8.")
     return Row(line, {"prompt": value} if isinstance(value, str) else value)

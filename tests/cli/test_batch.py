@@ -1,13 +1,15 @@
 import json
+import shutil
 
 import pytest
 import torch
 from filelock import FileLock
 
 from optimum_ext.engine.engine import Engine
-from tests.checkpoints import byte_tokenizer
+from tests.checkpoints import build, byte_tokenizer, edit_json
 from tests.server.served import greedy_text
 
+EAGER = "--enforce_eager"
 PROMPTS = ["One", "[INST] é\u2028你", "{ three }", " four", "Five", "6"]
 FORMS = {
     "lines": "\n\n".join(PROMPTS),
@@ -64,7 +66,7 @@ def test_a_bad_row_is_reported_with_its_line_and_runs_once_mended(job, expected)
 
 
 def test_what_a_template_or_the_reader_would_swallow_is_a_bad_row(job, expected):
-    given = [{"messages": [{"role": "User", "content": "A"}]}, {"prompt": "A", "self": 1}]
+    given = [{"messages": [{"role": "User", "content": "A"}]}, {"prompt": "A", "parameters": {"self": 1}}]
     given += [
         {"prompt": "A", "id": json.loads("[" * 200 + "]" * 200)},
         {"prompt": "A", "parameters": {"max_tokens": None}},
@@ -98,7 +100,7 @@ def test_an_interrupted_job_resumes_without_repeating_or_losing_a_row(
     monkeypatch.setattr(Engine, "add_request", lambda *a, **k: added.append(a[1]) or add(*a, **k))
     code, rows, _ = job(None)
     assert (code, [(row["prompt"], row["text"]) for row in rows]) == (0, [(own, expected(own)) for own in PROMPTS])
-    assert added == PROMPTS[len(before) - bool(torn) :]
+    assert added == PROMPTS[len(before) - (torn > 1) :]  # a line that lacks only its end is whole
 
 
 def test_an_output_of_anything_else_is_left_alone(job, draft, tmp_path):
@@ -112,6 +114,89 @@ def test_an_output_of_anything_else_is_left_alone(job, draft, tmp_path):
     (tmp_path / "out").write_text("my notes")
     assert (job("A")[0], (tmp_path / "out").read_text()) == (2, "my notes")
     assert job('{"prompt": "A"}', "--output_file", tmp_path / "in")[0] == 2
+
+
+def test_extra_keys_are_passed_through_and_none_is_lost_to_a_key_of_the_result(job, expected):
+    given = {"prompt": "A", "label": [1], "text": "a", "input_text": "b", "index": 7, "error": "c", "max_tokens": 2}
+    code, (row,), _ = job(json.dumps(given), EAGER)
+    assert (code, row["index"], row["text"], "error" in row) == (0, 0, expected("A", 2), False)
+    passed = {"label": [1], "input_input_text": "a", "input_text": "b", "input_index": 7, "input_error": "c"}
+    assert {name: row[name] for name in passed} == passed
+    code, rows, error = job(None, EAGER)
+    assert (code, rows, "already holds 1 of the 1" in error) == (0, [row], True)
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        b'{"index": 0, "name": "mine"}',
+        b'{"index": 0, "name": "cut sho',
+        b'{"index": 0, "prompt": "A", "text": "mine"}',
+        b'{"index": 0, "finish_reason": "error", "error": "mine"}\n',
+        b"\0" * 16,
+    ],
+)
+def test_someones_json_is_not_taken_for_a_torn_or_failed_line(theirs, job, tmp_path):
+    (tmp_path / "out").write_bytes(theirs)
+    code, _, error = job("A", EAGER)
+    assert (code, "isn't this job's output" in error, (tmp_path / "out").read_bytes()) == (2, True, theirs)
+
+
+def test_a_rewritten_output_keeps_its_mode(job, tmp_path):
+    assert job('{"prompt": 1}\n"B"', EAGER)[0] == 2
+    (tmp_path / "out").chmod(0o600)
+    assert (job('{"prompt": "A"}\n"B"', EAGER)[0], (tmp_path / "out").stat().st_mode & 0o777) == (0, 0o600)
+
+
+def test_a_job_is_refused_for_whatever_changes_an_answer_and_says_what(job, checkpoint, tmp_path):
+    def edited(name, **changes):
+        folder = shutil.copytree(checkpoint, tmp_path / f"{name}-{min(changes)}")
+        edit_json(folder / name, **changes)
+        return "-m", folder
+
+    assert job('"A"\n{"messages": [{"role": "user", "content": "B"}]}', EAGER)[0] == 0
+    whole, other_template = (tmp_path / "out").read_bytes(), shutil.copytree(checkpoint, tmp_path / "template")
+    (other_template / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    for flags, cause in [
+        (("--torch_dtype", "bfloat16"), "row 1 was made with other weights, or another torch_dtype"),
+        (("--kv_cache_dtype", "int8"), "kv_cache_dtype"),
+        (("--config_overrides", '{"rms_norm_eps": 0.5}'), "config_overrides"),
+        (edited("tokenizer.json", post_processor=None), "another tokenizer"),
+        (("-m", other_template), "row 2 was made with another prompt, chat template"),
+        (("--no-add_special_tokens",), "row 1 was made with another prompt"),
+        (edited("generation_config.json", repetition_penalty=2.0), "generation config"),
+        (edited("generation_config.json", eos_token_id=9), "generation config"),
+        (("--sequence_length", 6), "row 1 ended at 7 tokens in all, but this run's limit for it is 6"),
+        (("--max_context_length", 4), "row 2 would now be refused"),
+    ]:
+        code, _, error = job(None, EAGER, *flags)
+        assert (code, cause in error, (tmp_path / "out").read_bytes()) == (2, True, whole), error
+
+
+def test_a_job_goes_on_under_settings_that_change_no_answer(job, checkpoint, expected):
+    edit_json(checkpoint / "config.json", _name_or_path="/moved/here", transformers_version="0")
+    assert job("A", EAGER)[0] == 0
+    flags = "-m", checkpoint, "--batch_size", 3, "--sequence_length", 64, "--temperature", 0, "--seed", 1
+    code, rows, error = job("A\nB", EAGER, *flags)
+    assert (code, [row["text"] for row in rows]) == (0, [expected("A"), expected("B")]), error
+
+
+def test_a_longer_context_completes_a_job_unless_the_shorter_one_cut_an_answer(job, expected, tmp_path):
+    assert job(f"A\n{'x' * 20}", EAGER, "--sequence_length", 16)[0] == 2
+    code, rows, _ = job(None, EAGER, "--sequence_length", 32)
+    assert (code, [row["text"] for row in rows]) == (0, [expected("A"), expected("x" * 20)])
+    (tmp_path / "out").unlink()
+    assert [len(row["token_ids"]) for row in job("ABCD", EAGER, "--sequence_length", 8)[1]] == [3]
+    code, _, error = job("ABCD\nE", EAGER, "--sequence_length", 32)
+    assert (code, "ended at 8 tokens in all" in error) == (2, True)
+    assert job(None, EAGER, "--sequence_length", 8)[0] == 0
+
+
+def test_a_capacity_factor_counts_and_so_does_a_chunk_that_cuts_the_prompt(job, tmp_path):
+    build(tmp_path / "mixtral", "mixtral", tokenizer=True, num_local_experts=4)
+    capped = EAGER, "-m", tmp_path / "mixtral", "--sequence_length", 32, "--capacity_factor", 1
+    changes = (), ("--capacity_factor", 2), ("--prefill_chunk_size", 4), ("--sequence_length", 48)
+    assert [job("ABCDEFGH", *capped, *change)[0] for change in changes] == [0, 2, 2, 0]
 
 
 def test_a_prefill_only_job_gives_each_first_token_with_its_logprobs(job, reference):
