@@ -15,8 +15,8 @@ from ..errors import DestinationError
 from .rows import Row
 
 # The keys that tell our lines from anyone else's, with their types.
-_ANSWER = {"finish_reason": str, "token_ids": list, "prompt_tokens": int, "fingerprint": str}
-_FAILURE = {"finish_reason": str, "text": type(None), "error": str, "line": int}
+_ANSWER: dict[str, type] = {"finish_reason": str, "token_ids": list, "prompt_tokens": int, "fingerprint": str}
+_FAILURE: dict[str, type] = {"finish_reason": str, "text": type(None), "error": str, "line": int}
 _SETTLING_SECONDS = 30.0  # between rewritings of the file, while rows in the midst of it run again
 
 
