@@ -65,8 +65,8 @@ class ChatTemplate:
         check_unicode(text)
         if check_text:
             check_text(text)
-        for role in {message["role"] for message in inputs[0]}.difference(_ROLES):
-            if not (self.mentions(role) or role.lower() in text.lower()):
+        for role, message in {message["role"]: message for message in inputs[0]}.items():
+            if not (role in _ROLES or self.mentions(role) or _shows(text, message)):
                 raise InputError(f"The chat template leaves out the role {role!r:.40}. Use {', '.join(_ROLES)}.")
         end = text[-64:].rstrip()
         reply = ReplyFormat(self.end_tokens(), end.endswith(THINK), continues_text=bool(continue_final_message))
@@ -96,7 +96,12 @@ class ChatTemplate:
             raise InputError("A message is an object with a role and its content.")
         if role == "developer" and not self.mentions(role):
             message["role"] = "system"
-        if isinstance(content := message.get("content"), list) and any(map(_is_part, content)):
+        if role == "assistant" and message.get("content") is None:  # as beside tool calls
+            message["content"] = ""
+        content = message.get("content")
+        if message["role"] in ("system", "user") and not isinstance(content, str | list | dict):
+            raise InputError(f"A {role} message needs its content as text, not {content!r:.40}.")
+        if isinstance(content, list) and any(map(_is_part, content)):
             for part in content:
                 if not (_is_part(part) and isinstance(part.get("text"), str)):
                     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
@@ -111,6 +116,11 @@ def check_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as cause:
         raise InputError(f"The prompt is not valid Unicode at character {cause.start}. Give it as UTF-8.") from cause
+
+
+def _shows(text: str, message: Message) -> bool:
+    content = message.get("content")
+    return content.strip() in text if isinstance(content, str) else message["role"] in text
 
 
 def _is_part(item: Any) -> bool:

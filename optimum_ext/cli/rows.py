@@ -16,7 +16,7 @@ from ..errors import InputError
 from . import tables
 from .row_keys import ALIASES, KNOWN, OPTIONS, check_extra_key, echoed
 
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _DEEPEST = 100
 _SPACE = re.compile(r"\s*")
 _OTHER_FORMATS = {
@@ -49,8 +49,11 @@ class Row(NamedTuple):
         if (prompt is None) == (messages is None):
             near = "".join(filter(None, (suggest(name, ("prompt", "messages")) for name in values)))
             raise InputError(f"A row needs either a prompt or messages.{near}")
-        if messages is not None:
-            messages = list(map(_message, messages if isinstance(messages, list) and messages else [None]))
+        if messages is not None and not (messages and is_messages(messages)):
+            raise InputError("messages must be a list of objects, each with a role and its content.")
+        for message in messages or ():
+            if (role := message.get("role")) not in _ROLES:
+                raise InputError(f"A message's role is one of {', '.join(_ROLES)}, not {role!r:.40}.")
         if prompt is not None and not (isinstance(prompt, str) or (is_token_ids(prompt) and not as_chat)):
             raise InputError(f"prompt must be text{'' if as_chat else ' or a list of token ids'}.")
         if not isinstance(inner, dict):
@@ -63,18 +66,6 @@ class Row(NamedTuple):
                 raise InputError(f"{name} is given twice, with different values.")
         params = SamplingParams(**(defaults.model_dump(exclude_unset=True) | own))
         return messages or ([{"role": "user", "content": prompt}] if as_chat and prompt else prompt), params
-
-
-def _message(message: Any) -> dict[str, Any]:
-    """A template may leave out, in silence, a message whose role it doesn't know."""
-    content = message.get("content") if isinstance(message, dict) else None
-    if is_messages(content) and all(isinstance(part.get("text"), str) for part in content or ()):
-        content = "\n".join(part["text"] for part in content or ())
-    if not isinstance(content, str):
-        raise InputError("messages must be a list of objects, each with a role and its content as text.")
-    if (role := message.get("role")) not in _ROLES:
-        raise InputError(f"A message's role is one of {', '.join(_ROLES)}, not {role!r:.40}.")
-    return message | {"content": content}
 
 
 def read_rows(path: Path) -> list[Row]:
