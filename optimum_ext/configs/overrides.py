@@ -9,6 +9,7 @@ from .._files import dump_json, parse_json
 from ..errors import ConfigError
 
 _BESIDE_THE_SCALING = ("rope_theta", "partial_rotary_factor")
+_ORIGINAL = "original_max_position_embeddings"
 TOKEN_KEYS, DTYPE_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id"), ("dtype", "torch_dtype")
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_local_base_freq", *_BESIDE_THE_SCALING)
 
@@ -33,7 +34,8 @@ def read_overrides(given: Any) -> Any:
 def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A section is merged into the old one, but a RoPE scaling replaces the old scaling, and leaves the base."""
     if overrides.keys() & set(ROPE_KEYS):
-        values, overrides = _older_rope_spelling(values), _older_rope_spelling(overrides)
+        values, overrides = older_rope_spelling(values), older_rope_spelling(overrides)
+        overrides = _unshadowed(overrides, values)
     changed = {key: value for key, value in values.items() if not (key in DTYPE_KEYS and overrides.keys() & DTYPE_KEYS)}
     for key, value in overrides.items():
         merges = key not in ROPE_KEYS and isinstance(value, dict) and isinstance(values.get(key), dict)
@@ -41,7 +43,18 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     return changed
 
 
-def _older_rope_spelling(values: Mapping[str, Any]) -> dict[str, Any]:
+def _unshadowed(overrides: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """With the options of a new RoPE scaling also in the places that would overrule them."""
+    if not isinstance(scaling := overrides.get("rope_scaling"), dict):
+        return overrides
+    if "type" in scaling:  # Gemma reads only the newer name
+        overrides = overrides | {"rope_scaling": {"rope_type": scaling["type"]} | scaling}
+    if _ORIGINAL in scaling and _ORIGINAL in values:
+        overrides = {_ORIGINAL: scaling[_ORIGINAL]} | overrides
+    return overrides
+
+
+def older_rope_spelling(values: Mapping[str, Any]) -> dict[str, Any]:
     """With each RoPE option in one place, so that no override is shadowed by another spelling of it."""
     older = dict(values)
     for key in ("rope_parameters", "rope_scaling"):

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from torch.utils._pytree import tree_leaves
 
+from ..errors import UnsupportedArchitectureError
 from ..ops.graph import Weights
 from .counterpart import Counterpart
 from .hyperparameters import Hyperparameters
@@ -16,7 +17,7 @@ from .layers.ends import Embedding, Head, SamplingHead
 from .layers.experts import Mixture, Router
 from .layers.norm import Norm
 from .layers.positions import Positions
-from .layout import STACKED_EXPERTS, Layout
+from .layout import STACKED_EXPERTS, Layout, with_other_prefixes
 from .weights import Group, Stored, Weight
 
 Layer = TypeVar("Layer", Embedding, Block, CappedBlock, Scatter, Rejoin, Head, SamplingHead)
@@ -72,6 +73,11 @@ class Decoder:
     def long_beyond(self) -> int | None:
         """The length past which a sequence's positions are encoded differently, all of them."""
         return next(filter(None, (stage.layer.attention.positions.long_beyond for stage in self.blocks)), None)
+
+    @property
+    def tied(self) -> Stored | None:
+        """The embedding's table, if it is the head's matrix too."""
+        return next((part for weight in self.embedding.declared for part in weight.parts if part.tied_name), None)
 
     @property
     def schemes(self) -> list[Positions]:
@@ -153,6 +159,11 @@ def stack(
     counterpart: Counterpart | None = None,
 ) -> Decoder:
     """Put the blocks between an embedding and a head. The final norm is by default of the kind that the blocks have."""
+    if len(thresholds := {block.attention.positions.long_beyond for block in blocks} - {None}) > 1:
+        raise UnsupportedArchitectureError(
+            f"config.json gives its layers' LongRoPE different original_max_position_embeddings, {thresholds}, but "
+            "only one for all layers is supported."
+        )
     vocabulary, hidden = config.integer("vocab_size"), blocks[0].attention.hidden
     positions = config.integer("max_position_embeddings", 2048)
     embedding = Embedding(vocabulary, hidden, embedding_scale, positions if learned_positions else 0)
@@ -166,7 +177,7 @@ def stack(
         tuple(Stage(f"block-{i}", block, block.declare(f"model.layers.{i}")) for i, block in enumerate(blocks)),
         Stage("head", head, output),
         max(positions, *(block.attention.positions.longest for block in blocks)),
-        tuple(layouts),
+        with_other_prefixes(layouts),
         (*_DERIVED_BUFFERS, *unused),
         counterpart or Counterpart(),
     )

@@ -39,6 +39,10 @@ class Hyperparameters:
         other._spellings = self._spellings | used
         return other
 
+    def with_fallbacks(self, **spellings: str) -> "Hyperparameters":
+        """As `with_aliases`, but the usual name wins if the file has both, as under transformers' `attribute_map`."""
+        return self.with_aliases(**{key: spelling for key, spelling in spellings.items() if key not in self})
+
     @property
     def keys_read(self) -> frozenset[str]:
         """Those of a section as `section.key`, if it was read through `within`."""

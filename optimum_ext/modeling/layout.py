@@ -74,8 +74,23 @@ class Layout:
 
 def best_layout(layouts: Iterable[Layout], parts: Sequence[Stored], names: Container[str]) -> dict[Stored, Origin]:
     """Where the parts are, in the first layout that finds most of them among these names."""
-    candidates = (layout.locate(parts) for layout in layouts)
-    return max(candidates, key=lambda found: sum(any(name in names for name in own.names) for own in found.values()))
+    best: dict[Stored, Origin] = {}
+    most = -1
+    for layout in layouts:
+        origins = layout.locate(parts)
+        found = sum(any(name in names for name in origin.names) for origin in origins.values())
+        if found > most:
+            best, most = origins, found
+        if found == len(parts) or not names:
+            break
+    return best
+
+
+def with_other_prefixes(layouts: Sequence[Layout]) -> tuple[Layout, ...]:
+    """The layouts, and each as the base model saves it, without `model.`, and as a wrapper does, with one more."""
+    bare = [layout.then({r"^model\.": ""}) for layout in layouts]
+    wrapped = [layout.then({"^": "model."}) for layout in layouts]
+    return (*layouts, *bare, *wrapped)
 
 
 # How transformers 5 holds experts, and saves them when it isn't asked for the original form.

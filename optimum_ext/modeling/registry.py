@@ -39,6 +39,8 @@ def registered_in(model_type: str) -> str | None:
 def build_decoder(config: Hyperparameters) -> Decoder:
     build = _find(config)
     config.only(is_causal=True)
+    if config.get("per_layer_config"):
+        config.only(per_layer_config=None)
     decoder = build(config)
     if not isinstance(decoder, Decoder):
         raise UnsupportedArchitectureError(

@@ -1,6 +1,10 @@
-"""From a checkpoint's RoPE options, in any of the spellings that transformers has used, to frequencies."""
+"""From a checkpoint's RoPE options, in any of the spellings that transformers has used, to frequencies.
+
+Where config.json has an option in two places, the place that transformers 5 reads wins.
+"""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,45 +15,89 @@ from torch import Tensor
 from .hyperparameters import Hyperparameters
 from .layers.positions import Rope
 
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
 _AT_TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
 _KNOWN = {
-    *(*_AT_TOP_LEVEL, _ORIGINAL, "max_position_embeddings", "rope_type", "type", "factor", "attention_factor"),
-    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *(*_AT_TOP_LEVEL, ORIGINAL, "max_position_embeddings", "rope_type", "type", "factor", "attention_factor"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "short_mscale", "long_mscale"),
     *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
     "finetuned",  # a note in early YaRN checkpoints
 }
 
 
 def rope_section(config: Hyperparameters) -> dict[str, Any]:
-    newer = config.section("rope_parameters")
-    if older := config.section("rope_scaling"):
-        return {key: newer[key] for key in _AT_TOP_LEVEL if key in newer} | older
-    return newer
+    """The RoPE options, without their nulls. `rope_scaling`, if it is set, replaces all of `rope_parameters`."""
+    newer, older = _section(config, "rope_parameters"), _section(config, "rope_scaling")
+    theta = newer.get("rope_theta")
+    if older and theta and "rope_theta" not in older and config.get("rope_theta") != theta:
+        warnings.warn(
+            f"config.json has rope_theta={theta} in rope_parameters, but its rope_scaling replaces that section, as "
+            "in transformers. Move the scaling into rope_parameters to use both.",
+            stacklevel=2,
+        )
+    return older or newer
 
 
 def with_rope_section(config: Hyperparameters, section: dict[str, Any]) -> Hyperparameters:
     return config.with_values(rope_scaling=section, rope_parameters=None)
 
 
+def rope_type(section: dict[str, Any]) -> Any:
+    """The name of a section's scaling, unchecked."""
+    return section.get("rope_type", section.get("type", "default"))
+
+
+def check_rope_overrides(overrides: dict[str, Any]) -> None:
+    """Refuse RoPE options that would have no effect. A checkpoint may hold such options, but an override may not."""
+    given = Hyperparameters(overrides)
+    for key in ("rope_parameters", "rope_scaling"):
+        section = _section(given, key)
+        by_layer_type = [inner for inner in section.values() if isinstance(inner, dict)]
+        for values in by_layer_type or [section]:
+            options = Hyperparameters(values)
+            options.only(**dict.fromkeys(sorted(values.keys() - _KNOWN)))
+            if "factor" in options and "rope_type" not in options and "type" not in options:
+                options.reject("factor", "given with a rope_type")
+
+
 def read_rope(config: Hyperparameters, head_size: int, interleaved: bool = False) -> Rope:
     section, longest = rope_section(config), config.integer("max_position_embeddings", 2048)
-    values = {_ORIGINAL: longest} | {key: config.get(key) for key in _AT_TOP_LEVEL} | section
-    values |= {_ORIGINAL: config.get(_ORIGINAL, values[_ORIGINAL]), "max_position_embeddings": longest}
+    values = {ORIGINAL: longest} | {key: config.get(key) for key in _AT_TOP_LEVEL} | section
+    values |= {ORIGINAL: config.get(ORIGINAL, values[ORIGINAL]), "max_position_embeddings": longest}
     options = Hyperparameters(values)
+    options.only(full_attention=None, sliding_attention=None)  # a family with a RoPE for each has taken them apart
     kind = options.choice("rope_type" if "rope_type" in options else "type", _SCALINGS, "default")
-    if "factor" in options and "rope_type" not in options and "type" not in options:
-        options.reject("factor", "given with a rope_type")
-    options.only(**dict.fromkeys(sorted(section.keys() - _KNOWN)))
+    if kind == "default" and options.get("factor", 1) != 1:
+        warnings.warn(
+            f"config.json has a RoPE scaling with factor={options.get('factor')}, which is passed over, as in "
+            "transformers, since no rope_type names the scaling. Add rope_type beside it to apply it.",
+            stacklevel=2,
+        )
+    if kind in ("linear", "yarn") and "factor" in options:  # these often leave max_position_embeddings as it was
+        longest = max(longest, int(options.number("factor") * options.integer(ORIGINAL)))
+    frequencies = _unscaled_frequencies(options, head_size, spans_head=kind == "proportional")
+    return replace(_SCALINGS[kind](frequencies, options), longest=longest, interleaved=interleaved)
 
-    size = int(head_size * options.number("partial_rotary_factor", 1.0))
-    if size % 2 or not 0 < size <= head_size:
+
+def _section(config: Hyperparameters, key: str) -> dict[str, Any]:
+    """Any false value stands for no section. A null `truncate` is kept as false, which is how transformers takes it."""
+    if not (given := config.get(key)):
+        return {}
+    section = config.section(key)
+    return section | {"truncate": False} if given.get("truncate", True) is None else section
+
+
+def _unscaled_frequencies(options: Hyperparameters, head_size: int, spans_head: bool) -> Tensor:
+    """One for each rotated pair. With `spans_head` they are a whole head's, with zeros past the rotated part."""
+    rotated = int(head_size * options.number("partial_rotary_factor", 1.0))
+    size = head_size if spans_head else rotated
+    if not 0 < size + size % 2 <= head_size:
         key = "partial_rotary_factor" if "partial_rotary_factor" in options else "head_dim"
         options.reject(key, f"such that an even part of a head of {head_size} is rotated")
     frequencies = 1.0 / options.number("rope_theta", 10000.0) ** (torch.arange(0, size, 2).float() / size)
-    if kind in ("linear", "yarn") and "factor" in options:  # these often leave max_position_embeddings as it was
-        longest = max(longest, int(options.number("factor") * options.integer(_ORIGINAL)))
-    return replace(_SCALINGS[kind](frequencies, options), longest=longest, interleaved=interleaved)
+    if spans_head:
+        frequencies[rotated // 2 :] = 0
+    return frequencies
 
 
 def _rope(frequencies: Tensor, amplitude: float = 1.0, long_beyond: int | None = None) -> Rope:
@@ -59,7 +107,7 @@ def _rope(frequencies: Tensor, amplitude: float = 1.0, long_beyond: int | None =
 
 
 def _stretch(options: Hyperparameters) -> float:
-    return options.number("factor", options.integer("max_position_embeddings") / options.integer(_ORIGINAL))
+    return options.number("factor", options.integer("max_position_embeddings") / options.integer(ORIGINAL))
 
 
 def _blend(frequencies: Tensor, factor: float, slowed: Tensor) -> Tensor:
@@ -69,7 +117,7 @@ def _blend(frequencies: Tensor, factor: float, slowed: Tensor) -> Tensor:
 
 def _llama3(frequencies: Tensor, options: Hyperparameters) -> Rope:
     low, high = options.number("low_freq_factor"), options.number("high_freq_factor")
-    turns = frequencies * options.integer(_ORIGINAL) / math.tau
+    turns = frequencies * options.integer(ORIGINAL) / math.tau
     slowed = (high - turns) / (high - low) if high > low else (turns < low).float()
     return _rope(_blend(frequencies, options.number("factor"), slowed))
 
@@ -78,12 +126,13 @@ def _yarn(frequencies: Tensor, options: Hyperparameters) -> Rope:
     factor, count = _stretch(options), len(frequencies)
 
     def index_that_turns(times: float) -> float:
-        return count * math.log(options.integer(_ORIGINAL) / (times * math.tau), options.number("rope_theta", 10000.0))
+        return count * math.log(options.integer(ORIGINAL) / (times * math.tau), options.number("rope_theta", 10000.0))
 
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    low, high = index_that_turns(options.number("beta_fast", 32)), index_that_turns(options.number("beta_slow", 1))
+    low = index_that_turns(options.number("beta_fast", 0, or_zero=True) or 32)
+    high = index_that_turns(options.number("beta_slow", 0, or_zero=True) or 1)
     if options.switch("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * count - 1)
@@ -96,14 +145,21 @@ def _yarn(frequencies: Tensor, options: Hyperparameters) -> Rope:
 
 def _longrope(frequencies: Tensor, options: Hyperparameters) -> Rope:
     factors = torch.tensor([options.numbers(key, len(frequencies)) for key in ("short_factor", "long_factor")])
-    original = options.integer(_ORIGINAL, least=2)
+    original = options.integer(ORIGINAL, least=2)
     amplitude = math.sqrt(1 + math.log(max(_stretch(options), 1), original))
     return _rope(frequencies / factors, options.number("attention_factor", amplitude), long_beyond=original)
+
+
+def _dynamic(frequencies: Tensor, options: Hyperparameters) -> Rope:
+    """Dynamic NTK scaling changes nothing up to max_position_embeddings, which is as far as it is implemented."""
+    return replace(_rope(frequencies[None]), limit=options.integer("max_position_embeddings"))
 
 
 _SCALINGS: dict[str, Callable[[Tensor, Hyperparameters], Rope]] = {
     "default": lambda frequencies, _: _rope(frequencies[None]),
     "linear": lambda frequencies, options: _rope(frequencies[None] / options.number("factor")),
+    "proportional": lambda frequencies, options: _rope(frequencies[None] / options.number("factor", 1)),
+    "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

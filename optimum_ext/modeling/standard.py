@@ -14,6 +14,15 @@ from .rope_scaling import read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
+# transformers' defaults for the sizes that a config.json leaves out. Most families change only some of them.
+LLAMA_SIZES = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+
 Value = TypeVar("Value")
 
 
@@ -26,7 +35,7 @@ def read_head_size(config: Hyperparameters) -> int:
 
 
 def read_norm(config: Hyperparameters, size: int | None = None) -> RMSNorm:
-    return RMSNorm(size or config.integer("hidden_size"), config.number("rms_norm_eps", 1e-6))
+    return RMSNorm(size or config.integer("hidden_size"), config.number("rms_norm_eps", 1e-6, or_zero=True))
 
 
 def read_attention(config: Hyperparameters, bias: bool = False, **fields: Any) -> Attention:
@@ -77,7 +86,7 @@ def by_layer_type(config: Hyperparameters, options: Mapping[str, Value], default
 
 def read_window(config: Hyperparameters) -> int:
     """0 for none."""
-    return config.integer("sliding_window", 0, least=0) if config.switch("use_sliding_window", True) else 0
+    return config.integer("sliding_window", 0, least=0) if config.switch("use_sliding_window") else 0
 
 
 def sliding_where(

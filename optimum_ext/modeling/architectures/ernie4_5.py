@@ -6,11 +6,25 @@ from ..layers.attention import Attention
 from ..rope_scaling import read_rope
 from ..standard import read_attention, read_blocks, read_head_size, read_mlp
 
-DEFAULTS = {"max_position_embeddings": 131072, "rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
+DEFAULTS = {
+    "vocab_size": 103424,
+    "max_position_embeddings": 131072,
+    "rope_theta": 5e5,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
+_SIZES = {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 18,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+}
 
 
 def build(config: Hyperparameters) -> Decoder:
-    config = config.with_defaults(**DEFAULTS, num_key_value_heads=2, head_dim=128)
+    config = config.with_defaults(**DEFAULTS, **_SIZES)
     return stack(
         config, read_blocks(config, interleaved_attention(config), read_mlp(config, config.switch("use_bias")))
     )

@@ -13,6 +13,17 @@ from ..standard import read_blocks, read_layers, read_mixture, read_mlp, read_ro
 from ..weights import declare
 from .ernie4_5 import DEFAULTS, interleaved_attention
 
+_SIZES = {
+    "hidden_size": 2560,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 1536,
+    "moe_num_experts": 64,
+    "moe_k": 6,
+}
+
 
 @dataclass(frozen=True)
 class CorrectedRouter(Router):
@@ -28,8 +39,8 @@ class CorrectedRouter(Router):
 
 
 def build(config: Hyperparameters) -> Decoder:
-    config = config.with_defaults(**DEFAULTS, num_key_value_heads=4)
-    config = config.with_aliases(num_local_experts="moe_num_experts", num_experts_per_tok="moe_k")
+    config = config.with_defaults(**DEFAULTS, **_SIZES)
+    config = config.with_aliases(num_local_experts="moe_num_experts").with_fallbacks(num_experts_per_tok="moe_k")
     config.only(moe_gate_act="softmax", moe_norm_gate_logits=True, moe_group_experts=False)
     bias, width = config.switch("use_bias"), config.integer("moe_intermediate_size")
     shared = config.integer("moe_num_shared_experts", 2, least=0)

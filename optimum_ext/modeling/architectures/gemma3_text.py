@@ -1,12 +1,14 @@
 """Gemma 3: sliding and full layers with a RoPE each, norms before and after every layer, and weights stored less 1."""
 
 from dataclasses import replace
+from typing import Any
 
 from ..decoder import Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
+from ..layers.mlp import ACTIVATIONS
 from ..layout import Layout
-from ..rope_scaling import with_rope_section
+from ..rope_scaling import ORIGINAL, with_rope_section
 from ..standard import (
     FULL,
     SLIDING,
@@ -21,10 +23,12 @@ from ..standard import (
 
 _DEFAULTS = {
     "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
     "max_position_embeddings": 131072,
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
@@ -39,13 +43,10 @@ _LAYOUT = Layout(
 
 
 def build(config: Hyperparameters) -> Decoder:
-    config = config.with_defaults(**_DEFAULTS).with_aliases(hidden_act="hidden_activation")
-    config.only(use_bidirectional_attention=False, attn_logit_softcapping=None)
-    ropes = Hyperparameters(sections := config.section("rope_parameters"))
-    ropes.only(**dict.fromkeys(sorted(sections.keys() - {FULL, SLIDING})))
-    full = with_rope_section(config, ropes.section(FULL) | config.section("rope_scaling"))
-    local = with_rope_section(config, ropes.section(SLIDING))
-    local = local.with_values(rope_theta=config.number("rope_local_base_freq", 1e4))
+    activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
+    config = config.with_defaults(**_DEFAULTS).with_values(hidden_act=activation)
+    config.only(use_bidirectional_attention=False)
+    full, local = _with_each_rope(config)
     kinds = {FULL: _attention(full, 0), SLIDING: _attention(local, config.integer("sliding_window", 4096))}
     period = config.integer("sliding_window_pattern", 6)
     attention = by_layer_type(config, kinds, [SLIDING if (i + 1) % period else FULL for i in read_layers(config)])
@@ -57,6 +58,25 @@ def build(config: Hyperparameters) -> Decoder:
         logit_softcap=config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None,
         layouts=[_LAYOUT],
     )
+
+
+def _with_each_rope(config: Hyperparameters) -> tuple[Hyperparameters, Hyperparameters]:
+    """The configs of the full and the sliding layers, each with its RoPE options as transformers reads them.
+
+    Unlike other families, Gemma merges `rope_scaling` into the full layers' section, takes the original length from a
+    section alone, and takes YaRN's `truncate` from beside the sections.
+    """
+    ropes = Hyperparameters(config.section("rope_parameters"))
+    ropes.only(factor=None)  # a scaling here wouldn't say which layers it is for
+
+    def options(kind: str, scaling: dict[str, Any]) -> Hyperparameters:
+        section = (
+            (ropes.section(kind) or {"rope_type": "default"}) | scaling | {"truncate": ropes.get("truncate", True)}
+        )
+        return with_rope_section(config, section).with_values(**{ORIGINAL: None})
+
+    local = options(SLIDING, {}).with_values(rope_theta=config.number("rope_local_base_freq", 1e4))
+    return options(FULL, config.section("rope_scaling")), local
 
 
 def _attention(config: Hyperparameters, window: int) -> Attention:

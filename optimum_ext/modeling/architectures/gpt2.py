@@ -1,5 +1,6 @@
 """GPT-2: learned positions, LayerNorm, an MLP with no gate, and matrices stored with their input first."""
 
+from functools import partial
 from typing import Any
 
 from ..counterpart import Counterpart
@@ -17,6 +18,16 @@ _KEYS = {
     "num_hidden_layers": "n_layer",
     "max_position_embeddings": "n_positions",
 }
+_DEFAULTS = {
+    "vocab_size": 50257,
+    "n_embd": 768,
+    "n_head": 12,
+    "n_layer": 12,
+    "n_positions": 1024,
+    "tie_word_embeddings": True,
+}
+_MASKS = ("*.attn.bias", "*.attn.masked_bias")
+_CROSS_ATTENTION = ("*.crossattention.*", "*.ln_cross_attn.*")  # which only an encoder's output would reach
 _BARE = Layout(
     {
         r"model\.embed_tokens": "wte",
@@ -35,9 +46,8 @@ _BARE = Layout(
 
 
 def build(config: Hyperparameters) -> Decoder:
-    config = config.with_aliases(**_KEYS).with_defaults(tie_word_embeddings=True)
+    config = config.with_defaults(**_DEFAULTS).with_fallbacks(**_KEYS)
     config = config.with_values(num_key_value_heads=None, head_dim=None)
-    config.only(add_cross_attention=False)
     scale = None if config.switch("scale_attn_weights", True) else 1.0
     by_depth = config.switch("scale_attn_by_inverse_layer_idx")  # as a gain, so that the layers share a graph
     gains = [QueryGain(1 / (layer + 1)) if by_depth else NO_POSITIONS for layer in read_layers(config)]
@@ -49,11 +59,11 @@ def build(config: Hyperparameters) -> Decoder:
         read_blocks(config, attention, mlp, norm=LayerNorm(hidden, config.number("layer_norm_epsilon", 1e-5))),
         learned_positions=True,
         layouts=[_BARE.then({"^(?!lm_head)": "transformer."}), _BARE],
-        unused=["*.attn.bias", "*.attn.masked_bias"],  # causal masks
-        counterpart=Counterpart(config=_with_own_attention) if by_depth or scale else Counterpart(),
+        unused=[*_MASKS, *_CROSS_ATTENTION],
+        counterpart=Counterpart(config=partial(_for_transformers, bool(by_depth or scale))),
     )
 
 
-def _with_own_attention(values: dict[str, Any], length: int) -> dict[str, Any]:
+def _for_transformers(scales_scores: bool, values: dict[str, Any], length: int) -> dict[str, Any]:
     """In transformers 4, SDPA passes over the options that scale the scores."""
-    return values | {"attn_implementation": "eager"}
+    return values | {"add_cross_attention": False} | ({"attn_implementation": "eager"} if scales_scores else {})

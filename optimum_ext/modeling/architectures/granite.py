@@ -6,10 +6,11 @@ from ..decoder import Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.experts import Mixture
 from ..layers.mlp import MLP
-from ..standard import read_attention, read_blocks, read_mlp
+from ..standard import LLAMA_SIZES, read_attention, read_blocks, read_mlp
 
 
 def build(config: Hyperparameters) -> Decoder:
+    config = config.with_defaults(**LLAMA_SIZES)
     return build_around(config, read_mlp(config, config.switch("mlp_bias")))
 
 

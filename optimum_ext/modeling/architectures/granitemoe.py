@@ -4,7 +4,7 @@ from ..decoder import Decoder
 from ..hyperparameters import Hyperparameters
 from ..layers.experts import RENORMALISED, Router
 from ..layout import STACKED_EXPERTS, Layout
-from ..standard import read_mixture, read_routing
+from ..standard import LLAMA_SIZES, read_mixture, read_routing
 from .granite import build_around
 
 _MOE = {r"\.mlp\.": ".block_sparse_moe."}
@@ -22,5 +22,6 @@ _LAYOUTS = (
 
 
 def build(config: Hyperparameters) -> Decoder:
-    router = Router(*read_routing(config.with_defaults(num_experts_per_tok=2)), RENORMALISED)
+    config = config.with_defaults(**LLAMA_SIZES, num_local_experts=8, num_experts_per_tok=2)
+    router = Router(*read_routing(config), RENORMALISED)
     return build_around(config, read_mixture(config, router), layouts=_LAYOUTS)

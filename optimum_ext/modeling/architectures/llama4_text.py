@@ -11,7 +11,7 @@ from ..counterpart import Counterpart
 from ..decoder import Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
-from ..layers.experts import Choice, Router
+from ..layers.experts import Choice, Mixture, Router
 from ..layers.norm import PlainRMSNorm
 from ..layers.positions import QueryGain
 from ..layout import STACKED_EXPERTS
@@ -31,8 +31,14 @@ from ..standard import (
 
 _CHUNKED = "chunked_attention"
 _DEFAULTS = {
+    "vocab_size": 202048,
+    "hidden_size": 5120,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 40,
     "num_key_value_heads": 8,
     "head_dim": 128,
+    "num_local_experts": 16,
     "num_experts_per_tok": 1,
     "max_position_embeddings": 131072,
     "rope_theta": 5e5,
@@ -51,13 +57,16 @@ class SigmoidRouter(Router):
 
 def build(config: Hyperparameters) -> Decoder:
     config = config.with_defaults(**_DEFAULTS)
-    layers, step = read_layers(config), config.integer("interleave_moe_layer_step", 1)
-    sparse = config.integers("moe_layers", list(layers[step - 1 :: step]))
-    mixture = read_mixture(config, SigmoidRouter(*read_routing(config)), shared=read_mlp(config), scales_input=True)
+    layers = read_layers(config)
+    step = config.integer("interleave_moe_layer_step", 1, least=0 if "moe_layers" in config else 1)
+    sparse = config.integers("moe_layers", []) if "moe_layers" in config else layers[step - 1 :: step]
     dense = read_mlp(config, width=config.integer("intermediate_size_mlp", 16384))
-    mlps = [mixture if layer in sparse else dense for layer in layers]
-    blocks = read_blocks(config, _attention(config), mlps)
+    blocks = read_blocks(config, _attention(config), [_mixture(config) if i in sparse else dense for i in layers])
     return stack(config, blocks, layouts=[_LAYOUT], counterpart=Counterpart(config=_for_transformers))
+
+
+def _mixture(config: Hyperparameters) -> Mixture:
+    return read_mixture(config, SigmoidRouter(*read_routing(config)), shared=read_mlp(config), scales_input=True)
 
 
 def _for_transformers(values: dict[str, Any], length: int) -> dict[str, Any]:

@@ -5,11 +5,18 @@ from typing import Any
 from ..counterpart import Counterpart
 from ..decoder import Decoder, stack
 from ..hyperparameters import Hyperparameters
-from ..standard import read_attention, read_blocks, read_layers, sliding_where
+from ..standard import LLAMA_SIZES, read_attention, read_blocks, read_layers, sliding_where
+
+_DEFAULTS = LLAMA_SIZES | {
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
 
 
 def build(config: Hyperparameters) -> Decoder:
-    config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096)
+    config = config.with_defaults(**_DEFAULTS)
     window = config.integer("sliding_window", 0, least=0)
     attention = sliding_where(config, read_attention(config), window, [True for _ in read_layers(config)])
     return stack(config, read_blocks(config, attention), counterpart=Counterpart(config=_for_transformers))

@@ -4,9 +4,11 @@ from ..decoder import Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.experts import RENORMALISED, Router
 from ..layout import STACKED_EXPERTS, Layout
-from ..standard import read_attention, read_blocks, read_mixture, read_routing
+from ..standard import LLAMA_SIZES, read_attention, read_blocks, read_mixture, read_routing
 
-DEFAULTS = {
+DEFAULTS = LLAMA_SIZES | {
+    "intermediate_size": 14336,
+    "num_local_experts": 8,
     "num_key_value_heads": 8,
     "num_experts_per_tok": 2,
     "max_position_embeddings": 131072,

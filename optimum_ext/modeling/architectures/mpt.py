@@ -18,12 +18,8 @@ from ..layers.positions import Alibi
 from ..layout import Layout
 from ..standard import read_attention, read_blocks
 
-_KEYS = {
-    "hidden_size": "d_model",
-    "num_attention_heads": "n_heads",
-    "num_hidden_layers": "n_layers",
-    "max_position_embeddings": "max_seq_len",
-}
+_KEYS = {"hidden_size": "d_model", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"}
+_DEFAULTS = {"vocab_size": 50368, "d_model": 2048, "n_heads": 16, "n_layers": 24, "tie_word_embeddings": True}
 _BARE = Layout(
     {
         r"model\.embed_tokens": "wte",
@@ -47,7 +43,9 @@ class Clip(Norm):
 
 
 def build(config: Hyperparameters) -> Decoder:
-    config = config.with_aliases(**_KEYS).with_defaults(tie_word_embeddings=True)
+    config = (
+        config.with_defaults(**_DEFAULTS).with_fallbacks(**_KEYS).with_aliases(max_position_embeddings="max_seq_len")
+    )
     config.choice("norm_type", ("layernorm", "low_precision_layernorm"), "layernorm")
     config.only(block_overrides=None, final_logit_softcapping=None)
     ffn, options = config.within("ffn_config"), config.within("attn_config")

@@ -15,12 +15,12 @@ from ..layers.experts import Choice, Router
 from ..layers.norm import LayerNorm
 from ..layers.positions import Rope
 from ..layout import STACKED_EXPERTS
-from ..rope_scaling import read_rope, rope_section, with_rope_section
+from ..rope_scaling import ORIGINAL, read_rope, rope_section, rope_type
 from ..standard import read_attention, read_blocks, read_head_size, read_mixture, read_routing
 from .mixtral import DEFAULTS, LAYOUT
 
 _LEFT_OUT = -1e30
-_AMPLITUDES = ("short_mscale", "long_mscale")
+_DEFAULTS = DEFAULTS | {"vocab_size": 32064, "intermediate_size": 6400, "num_local_experts": 16}
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class SparseMixer(Router):
 
 
 def build(config: Hyperparameters) -> Decoder:
-    config = config.with_defaults(**DEFAULTS)
+    config = config.with_defaults(**_DEFAULTS)
     config.only(num_experts_per_tok=2)
     rope, window = _read_rope(config), config.integer("sliding_window", 0, least=0)
     attention = read_attention(config, config.switch("attention_bias"), positions=rope, window=window)
@@ -57,12 +57,18 @@ def build(config: Hyperparameters) -> Decoder:
 
 
 def _read_rope(config: Hyperparameters) -> Rope:
+    """Under any scaling there is one amplitude up to the original length, which the scaling gives, and one past it."""
     section = rope_section(config)
+    rope = read_rope(config.with_values(**{ORIGINAL: None}), read_head_size(config))
+    if rope_type(section) == "default":
+        return rope
     options = Hyperparameters(section)
-    kind = options.choice("rope_type" if "rope_type" in options else "type", ("default", "longrope"), "default")
-    plain = with_rope_section(config, {key: value for key, value in section.items() if key not in _AMPLITUDES})
-    rope = read_rope(plain, read_head_size(config))
-    return rope if kind == "default" else replace(rope, amplitudes=torch.tensor(list(map(options.number, _AMPLITUDES))))
+    return replace(
+        rope,
+        frequencies=rope.frequencies.expand(2, -1),
+        amplitudes=torch.tensor([options.number("short_mscale"), options.number("long_mscale")]),
+        long_beyond=options.integer(ORIGINAL, config.integer("max_position_embeddings")),
+    )
 
 
 def _for_transformers(long_beyond: int | None, values: dict[str, Any], length: int) -> dict[str, Any]:
@@ -70,4 +76,5 @@ def _for_transformers(long_beyond: int | None, values: dict[str, Any], length: i
     if long_beyond is None or length <= long_beyond:
         return values
     key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"
-    return values | {key: values[key] | {"short_factor": values[key]["long_factor"]}}
+    section = values[key]
+    return values | {key: section | {"short_factor": section["long_factor"]}} if "long_factor" in section else values

@@ -3,9 +3,14 @@
 from ..decoder import Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
-from ..standard import read_attention, read_blocks, read_layers, read_window, sliding_where
+from ..standard import LLAMA_SIZES, read_attention, read_blocks, read_layers, read_window, sliding_where
 
-DEFAULTS = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
+DEFAULTS = LLAMA_SIZES | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+}
 
 
 def build(config: Hyperparameters) -> Decoder:

@@ -11,14 +11,32 @@ from ...ops import either
 from ...ops.graph import Weights
 from .linear import declare_linear, linear
 
-# Under transformers' names.
+_gelu_tanh = partial(functional.gelu, approximate="tanh")
+
+# Under transformers' names: all of its activations that have no weights.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "swish": functional.silu,
-    "relu": functional.relu,
     "gelu": functional.gelu,
-    "gelu_new": partial(functional.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu_python": functional.gelu,
+    "gelu_new": _gelu_tanh,
+    "gelu_fast": _gelu_tanh,
+    "gelu_accurate": _gelu_tanh,
+    "gelu_pytorch_tanh": _gelu_tanh,
+    "gelu_python_tanh": _gelu_tanh,
+    "gelu_10": lambda x: functional.gelu(x).clamp(-10, 10),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+    "relu": functional.relu,
+    "relu2": lambda x: x.relu().square(),
+    "relu6": functional.relu6,
+    "leaky_relu": functional.leaky_relu,
+    "hardswish": functional.hardswish,
+    "mish": functional.mish,
+    "laplace": lambda x: 0.5 + 0.5 * ((x - 0.707107) / (0.282095 * 2**0.5)).erf(),
+    "sqrtsoftplus": lambda x: functional.softplus(x).sqrt(),
+    "sigmoid": Tensor.sigmoid,
+    "tanh": Tensor.tanh,
+    "linear": lambda x: x,
 }
 
 

@@ -27,6 +27,8 @@ class Positions:
     # The longest sequence that a scaling is meant for, and the length past which it changes, at every position.
     longest: int = field(default=0, repr=False, kw_only=True)
     long_beyond: int | None = field(default=None, repr=False, kw_only=True)
+    # The longest sequence for which the table is right, if the scheme changes with every length past that.
+    limit: int | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def table_shape(self) -> tuple[int | str, ...]:
@@ -61,6 +63,7 @@ class Rope(Positions):
         return ("tokens", 2, self.size // 2)
 
     def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
+        regimes = regimes.clamp(max=len(self.amplitudes) - 1)  # other layers' RoPE may have more regimes than this one
         angles = positions[:, None] * self.frequencies.to(positions.device, non_blocking=True).index_select(0, regimes)
         amplitudes = self.amplitudes.to(positions.device, non_blocking=True).index_select(0, regimes)
         return torch.stack((angles.cos(), angles.sin()), dim=1) * amplitudes[:, None, None]
