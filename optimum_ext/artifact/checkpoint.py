@@ -1,17 +1,60 @@
 """Finding a checkpoint's files: its weights, and a tokenizer from elsewhere."""
 
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NoReturn
 
 from .._files import parse_json
 from ..configs.loading import LoadOptions
 from ..errors import CheckpointError
+from .formats import check_folder_format
 from .location import Location
 from .names import BARE_TOKENIZER_CONFIG, TOKENIZER_CONFIG_NAME, TOKENIZER_FILES, VOCABULARY_FILES, WEIGHT_FILES
+from .tensors import check_not_lfs_pointer
+
+# Weights that transformers saved as a variant.
+_INDEX = re.compile(r"^(model\.safetensors|pytorch_model\.bin)\.index\.[^/]+\.json$")
+_SINGLE_FILE = re.compile(r"^(model\.[^/-]+\.safetensors|pytorch_model\.[^/-]+\.bin)$")
 
 
-def find_weights(location: Location, weight_file: str | None) -> list[Path]:
-    """`weight_file` is a path, or else a name among the checkpoint's own files."""
+@dataclass(frozen=True)
+class WeightFiles:
+    """One file of weights, or the index of their shards."""
+
+    path: Path
+    fetch: Callable[[str], Path | None]
+
+    def may_hold(self, name: str) -> bool:
+        """Whether a tensor's name may end in this. An index answers with no shard fetched."""
+        return self.path.suffix != ".json" or any(listed.endswith(name) for listed in self._weight_map())
+
+    def fetch_all(self) -> list[Path]:
+        if self.path.suffix != ".json":
+            return [self.path]
+        shards = []
+        for name in sorted(set(self._weight_map().values())):
+            if not (shard := self.fetch(name)):
+                raise CheckpointError(
+                    f"The checkpoint in {self.path.parent} has no {name}, which {self.path.name} lists."
+                )
+            shards.append(shard)
+        return shards
+
+    def _weight_map(self) -> dict[str, str]:
+        check_not_lfs_pointer(self.path, str(self.path.parent), CheckpointError)
+        files = parse_json(self.path.read_bytes(), str(self.path), CheckpointError).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise CheckpointError(f"{self.path} has no weight_map from tensors to files.")
+        return files
+
+
+def find_weights(location: Location, weight_file: str | None, declared: Any = None) -> WeightFiles:
+    """`weight_file` is a path, or else a name among the checkpoint's files.
+
+    `declared` is config.json's `transformers_weights`, which is such a name too, and takes the usual names' place.
+    """
     if weight_file is not None:
         path = Path(weight_file).expanduser()
         if path.is_file():
@@ -20,30 +63,47 @@ def find_weights(location: Location, weight_file: str | None) -> list[Path]:
                 raise CheckpointError(
                     f"weight_file={weight_file!r} is a file both here and in {location.label}. Give a full path."
                 )
-            return _shards(path, lambda name: path.with_name(name) if path.with_name(name).is_file() else None)
+            return WeightFiles(path, lambda name: path.parent / name if (path.parent / name).is_file() else None)
         if path.is_absolute() or path.exists() or not (found := location.fetch(weight_file)):
             raise CheckpointError(f"weight_file={weight_file!r} is no file, here or in {location.label}.")
-        return _shards(found, location.fetch)
-    if found := location.fetch_first(WEIGHT_FILES):
-        return _shards(found, location.fetch)
+    elif declared is not None:
+        is_inside = isinstance(declared, str) and not Path(declared).is_absolute() and ".." not in Path(declared).parts
+        if not is_inside or not (found := location.fetch(declared)):
+            raise CheckpointError(
+                f"config.json has transformers_weights={declared!r}, but {location.label} has no such file. "
+                "Name the weights with weight_file."
+            )
+    elif not (found := _fetch_usual(location)):
+        _explain_absence(location)
+    return WeightFiles(found, location.fetch)
+
+
+def find_variant(location: Location, variant: str) -> str:
+    """The name of the weights that transformers' `variant` picks, such as model.fp16.safetensors."""
+    names = [f".{variant}.".join(name.rsplit(".", 1)) for name in WEIGHT_FILES]
+    if found := next((name for name in names if location.has_any([name])), None):
+        return found
+    raise CheckpointError(f"variant={variant!r} is given, but {location.label} has none of {', '.join(names)}.")
+
+
+def _fetch_usual(location: Location) -> Path | None:
+    """A single file wins over an index, as in transformers, although the index came with the first download."""
+    single, index = WEIGHT_FILES[:2]
+    if (location.folder / index).is_file() and location.has_any([single]):
+        return location.fetch(single)
+    return location.fetch_first(WEIGHT_FILES)
+
+
+def _explain_absence(location: Location) -> NoReturn:
+    names = sorted(location.file_names())
+    indexes = [name for name in names if _INDEX.search(name)]
+    readable = indexes or [name for name in names if _SINGLE_FILE.search(name)]
+    if not readable:
+        check_folder_format(location.label, names)
+    advice = f"It holds {readable[0]}. To read that, name it" if readable else "If they are elsewhere, name them"
     raise CheckpointError(
-        f"The checkpoint {location.label} has no weights: none of {', '.join(WEIGHT_FILES)}. "
-        "If they are elsewhere, name them with weight_file."
+        f"The checkpoint {location.label} has no weights: none of {', '.join(WEIGHT_FILES)}. {advice} with weight_file."
     )
-
-
-def _shards(path: Path, fetch: Callable[[str], Path | None]) -> list[Path]:
-    if path.suffix != ".json":
-        return [path]
-    files = parse_json(path.read_bytes(), str(path), CheckpointError).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-        raise CheckpointError(f"{path} has no weight_map from tensors to files.")
-    shards = []
-    for name in sorted(set(files.values())):
-        if not (shard := fetch(name)):
-            raise CheckpointError(f"The checkpoint in {path.parent} has no {name}, which {path.name} lists.")
-        shards.append(shard)
-    return shards
 
 
 def find_tokenizer(name: str, options: LoadOptions, read: Callable[[Path], bytes]) -> dict[str, bytes]:

@@ -9,6 +9,7 @@ from .._files import decode, parse_json
 from ..configs.files import CONFIG_NAME, parse_settings
 from ..configs.neuron_config import NeuronConfig
 from ..errors import ArtifactError, CheckpointError, ConfigError
+from .formats import check_folder_format
 from .location import Location
 from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Manifest
 from .names import FIRST_FILES, SMALL_FILES, WEIGHT_FILES
@@ -47,6 +48,8 @@ class Folder:
             return path
         if self.error is ArtifactError:
             raise ArtifactError(f"The artifact {self._label} has no {name}. Copy or export it again.")
+        if not self._location.has_any(WEIGHT_FILES):
+            check_folder_format(self._label, self._location.file_names())
         raise CheckpointError(f"The checkpoint {self._label} has no {name}.")
 
     def need_intact(self, name: str) -> Path:
@@ -79,6 +82,7 @@ class Folder:
         except UnicodeError as cause:
             raise self.error(f"{path.name} of {self._label} is not text: {cause}.") from cause
         if path.suffix == ".json" and path.name not in ("tokenizer.json", "vocab.json"):
+            check_not_lfs_pointer(path, self._label, self.error)
             parse_json(data, f"{path.name} of {self._label}", self.error)
         return data
 

@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import InputError
-from .formats import has_format
 from .manifest import KV_SCALES_NAME, digest
+from .signatures import has_format
 from .tensors import digest_tensor
 
 FORMAT_NAME, FORMAT_VERSION = "optimum-ext KV scales", 1

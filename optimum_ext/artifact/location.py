@@ -15,8 +15,9 @@ from .._files import is_disk_full
 from ..configs.loading import LoadOptions
 from ..errors import CheckpointError, DiskFullError, InputError
 from .atomic import recover
+from .formats import check_file_format, check_folder_format
 from .hub import status_of, without_progress_bars
-from .names import MODEL_CONFIG_NAME
+from .names import MODEL_CONFIG_NAME, WEIGHT_FILES
 
 
 class Location:
@@ -29,18 +30,32 @@ class Location:
         self.commit: str | None = None
         root = Path(name).expanduser()
         recover(root / (options.subfolder or ""))
+        self.label = os.path.join(name, options.subfolder) if options.subfolder else os.fspath(name)
         if os.path.isdir(root):
             self.id = str(root.resolve())
         elif os.path.isfile(root):
+            check_file_format(os.fspath(name))
             raise CheckpointError(f"{name} is a file. Name the folder that holds config.json and the weights.")
         elif isinstance(name, os.PathLike) or name.startswith((".", "/", "~")) or name.endswith("/"):
             raise CheckpointError(f"The folder {name} doesn't exist.")
         else:
+            if name.count("/") > 1:  # no Hub id, but perhaps a file's address there
+                check_file_format(name)
             self.id = name
             root = self._download(first_files)
             self.commit = root.name
         self.folder = root.absolute() / (options.subfolder or "")
-        self.label = os.path.join(name, options.subfolder) if options.subfolder else os.fspath(name)
+
+    def file_names(self) -> list[str]:
+        """The model's files, without fetching one: as the Hub lists them, or else those here, to two levels."""
+        with suppress(CheckpointError):
+            if self.commit:
+                return self._listed_in_folder()
+        return [path.relative_to(self.folder).as_posix() for level in ("*", "*/*") for path in self.folder.glob(level)]
+
+    def _listed_in_folder(self) -> list[str]:
+        prefix = os.path.join(self._options.subfolder or "", "")
+        return [name.removeprefix(prefix) for name in self._listed if name.startswith(prefix)]
 
     def has_any(self, names: Sequence[str]) -> bool:
         """Without fetching one. Where the Hub can't be asked, only what is already here counts."""
@@ -99,9 +114,9 @@ class Location:
             for name in filter_repo_objects(self._listed, allow_patterns=patterns):
                 root = self._get(name, root.name if root else options.revision)
         if root is None:
-            raise CheckpointError(
-                f"{os.path.join(self.id, options.subfolder or '').rstrip('/')} has no {MODEL_CONFIG_NAME}."
-            )
+            if not set(WEIGHT_FILES).intersection(listed := self._listed_in_folder()):
+                check_folder_format(self.label, listed)
+            raise CheckpointError(f"{self.label} has no {MODEL_CONFIG_NAME}.")
         return root
 
     def _cached(self, patterns: list[str]) -> Path | None:

@@ -10,12 +10,14 @@ from .._files import dump_json, parse_json
 from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
 from ..configs.overrides import TOKEN_KEYS, apply_overrides
+from ..configs.validated import require
 from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
 from .adapter import Adapter, MergedTensors
-from .checkpoint import find_tokenizer, find_weights
+from .checkpoint import WeightFiles, find_tokenizer, find_variant, find_weights
 from .ciphers import Scheme, opening_cipher
 from .edits import check_edits
 from .folder import Folder, holds_artifact
+from .formats import check_file_format, check_not_mlx
 from .location import Location
 from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Provenance
 from .migration import read_former_export
@@ -32,7 +34,7 @@ from .published import Declaration, PublishedTensors, read_declaration
 from .quantized import QuantizedFiles
 from .sealed import Head, SealedFile, SealedTensors
 from .stores import Stores
-from .tensors import TensorFiles, Tensors
+from .tensors import TensorFiles, Tensors, check_not_lfs_content
 
 
 def names_artifact(name: str | os.PathLike[str], options: LoadOptions) -> bool:
@@ -48,11 +50,20 @@ class Source:
         options: LoadOptions,
         base_revision: str | None = None,
         checkpoint: tuple[str | None, str | None] = (None, None),
+        variant: str | None = None,
     ) -> None:
-        """An export of optimum-neuron's is read as its checkpoint, whose id and revision `checkpoint` may replace."""
+        """An export of optimum-neuron's is read as its checkpoint, whose id and revision `checkpoint` may replace.
+
+        `variant` is transformers' way to name a weight_file.
+        """
+        if options.weight_file is not None:
+            check_file_format(options.weight_file)
         named = Location(name, options, FIRST_FILES)
         former = read_former_export(named, options, *checkpoint)
         self.location, self.options = (former.checkpoint, former.options) if former else (named, options)
+        if variant is not None:
+            require(options.weight_file is None, "variant and weight_file both name the weights. Give only one.")
+            self.options = self.options.model_copy(update={"weight_file": find_variant(self.location, variant)})
         self.label, folder = named.label, self.location.folder
         self._files = Folder(self.location, self.label)
         self.manifest, self.error = self._files.manifest, self._files.error
@@ -79,6 +90,11 @@ class Source:
     def holds_weights(self) -> bool:
         """Whether it is an artifact with weights of its own."""
         return self.manifest is not None and self.manifest.checkpoint is None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether nothing of it comes from the Hub, not even an adapter's base."""
+        return self.location.commit is None and (self._adapted is None or self._adapted[0].is_local)
 
     @property
     def encryption(self) -> Scheme | None:
@@ -110,14 +126,26 @@ class Source:
         if tokens and GENERATION_CONFIG_NAME in self.small_files:  # which would overrule them
             self.small_files[GENERATION_CONFIG_NAME] = dump_json(self.json(GENERATION_CONFIG_NAME) | tokens)
 
+    def override_config(self, overrides: dict[str, Any]) -> None:
+        """Change config.json as if `config_overrides` had asked, so that workers and an artifact's record follow."""
+        merged = (self.options.config_overrides or {}) | overrides
+        self.options = self.options.model_copy(update={"config_overrides": merged})
+        self.change_config(overrides)
+
     def json(self, name: str) -> dict[str, Any]:
+        check_not_lfs_content(self.small_files[name], f"{name} of {self.label}", self.error)
         return parse_json(self.small_files[name], f"{name} of {self.label}", self.error)
 
     def check_json(self) -> None:
         """Parse the tokenizer's files too, which opening leaves out for speed."""
-        for name in self.small_files:
+        for name, data in self.small_files.items():
+            check_not_lfs_content(data, f"{name} of {self.label}", self.error)
             if name.endswith(".json"):
                 self.json(name)
+
+    def may_hold(self, name: str) -> bool:
+        """Whether a checkpoint may have a tensor whose name ends in this. Of shards, only the index is fetched."""
+        return self._adapted[0].may_hold(name) if self._adapted else self._weight_files().may_hold(name)
 
     def open_tensors(self, stages: Collection[str] | None = None) -> Tensors:
         """Of an artifact, only these stages' files are fetched and checked."""
@@ -126,7 +154,7 @@ class Source:
         if self.manifest is None:
             named = self.options.weight_file
             label = f"{self.label} with {named}" if named else self.label
-            files = TensorFiles(find_weights(self.location, named), label, self.error)
+            files = TensorFiles(self._weight_files().fetch_all(), label, self.error)
             if declaration := self.declaration():
                 return PublishedTensors(files, declaration)
             if packed := next((name for name in files.headers if name.endswith(".qweight")), None):
@@ -158,6 +186,7 @@ class Source:
 
     def declaration(self) -> Declaration | None:
         """How it was published quantized, if it was."""
+        check_not_mlx(self.label, self.json(MODEL_CONFIG_NAME))
         return read_declaration(self.json(MODEL_CONFIG_NAME), self.label)
 
     def own_kv_scales(self) -> str:
@@ -185,6 +214,10 @@ class Source:
         except CheckpointError as cause:
             raise CheckpointError(f"{self.label} takes its weights from {pin.id} at {pin.commit}: {cause}") from cause
         return source
+
+    def _weight_files(self) -> WeightFiles:
+        declared = self.json(MODEL_CONFIG_NAME).get("transformers_weights")
+        return find_weights(self.location, self.options.weight_file, declared)
 
     def _names_own_weights(self) -> bool:
         """Beside an adapter, whole weights may have it merged in already. Weights from elsewhere don't."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..errors import OptimumExtError
 from ..quantization.matrix import Matrix, Quantized
 from ..quantization.scheme import Scheme
+from .formats import check_file_magic
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
@@ -58,8 +59,12 @@ def check_not_lfs_pointer(path: Path, label: str, error: type[OptimumExtError]) 
     beginning = b""
     with suppress(OSError), path.open("rb") as file:
         beginning = file.read(len(_LFS_POINTER))
-    if beginning == _LFS_POINTER:
-        raise error(f"{path.name} of {label} is only a Git LFS pointer. Run `git lfs pull` there.")
+    check_not_lfs_content(beginning, f"{path.name} of {label}", error)
+
+
+def check_not_lfs_content(data: bytes, subject: str, error: type[OptimumExtError]) -> None:
+    if data.startswith(_LFS_POINTER):
+        raise error(f"{subject} is only a Git LFS pointer. Run `git lfs pull` there.")
 
 
 class TensorFiles:
@@ -73,9 +78,7 @@ class TensorFiles:
         self._bytes_read = 0
         for path in paths:
             for name, header in self._headers(path).items():
-                if (first := self._paths.setdefault(name, path)) != path:
-                    raise error(f"{label} holds {name} twice, in {first.name} and {path.name}.")
-                self.headers[name] = header
+                self._paths[name], self.headers[name] = path, header  # the last file wins, as in transformers
 
     def read(self, name: str) -> Tensor:
         path = self._paths[name]
@@ -90,6 +93,7 @@ class TensorFiles:
 
     def _headers(self, path: Path) -> dict[str, Header]:
         check_not_lfs_pointer(path, self.label, self.error)
+        check_file_magic(path)
         if path.suffix in _PICKLE_SUFFIXES:
             names = {dtype: name for name, dtype in FLOATS.items()}
             tensors = self._unpickle(path).items()
@@ -124,9 +128,11 @@ class TensorFiles:
                 ) from cause
             except Exception as cause:  # a damaged pickle may raise anything
                 raise self._damaged(path, cause) from cause
-            if not isinstance(held, dict) or not all(isinstance(value, Tensor) for value in held.values()):
+            entries = held.items() if isinstance(held, dict) else ()
+            tensors = {name: value for name, value in entries if isinstance(name, str) and isinstance(value, Tensor)}
+            if not tensors:
                 raise self.error(f"{path.name} of {self.label} is not a state_dict: it must map names to tensors.")
-            self._unpickled = {path: held}
+            self._unpickled = {path: tensors}
         return self._unpickled[path]
 
     def _damaged(self, path: Path, cause: Exception) -> OptimumExtError:

@@ -1,4 +1,4 @@
-"""The plan of a model: its architecture, its config and its graphs. Making one reads no weights."""
+"""The plan of a model: its architecture, its config and its graphs. Making one loads no weights."""
 
 import math
 import os
@@ -16,13 +16,14 @@ from ..artifact.source import Source
 from ..configs.loading import split_keywords
 from ..configs.neuron_config import NeuronConfig
 from ..configs.programs import Program, programs_of
-from ..configs.validated import suggest
+from ..configs.validated import require, suggest
 from ..errors import CheckpointError, IncompatibleConfigError
 from ..modeling.decoder import AnyStage, Decoder, Stage
 from ..modeling.hyperparameters import Hyperparameters
 from ..modeling.layers.ends import SamplingHead
 from ..modeling.layout import Layout
 from ..modeling.registry import build_decoder
+from ..modeling.rope_scaling import check_rope_overrides
 from ..modeling.weights import Group, Stored, Weight
 from ..ops.collectives import GROUP_WORDS
 from ..ops.graph import Graph, Operand
@@ -33,6 +34,7 @@ from .foreign_code import foreign_code
 from .precision import SETTINGS, apply_precision
 from .rules import check_against_model, check_overrides, check_tokenizer
 from .settings import settle_config
+from .tying import UNTIED, has_distinct_head
 
 
 @dataclass(frozen=True)
@@ -193,29 +195,55 @@ def make_plan(
     base: NeuronConfig | None = None,
     *,
     reads_weights: bool = True,
+    only_config: bool = False,
 ) -> Plan:
     """`keywords` are options of loading and settings of the config, mixed.
 
     A plan whose weights are never to be read fetches none to learn their dtype, and keeps a target that isn't here.
+    With `only_config`, none are fetched to learn whether a tied head differs from the embedding.
     """
+    keywords = dict(keywords)
+    variant = keywords.pop("variant", None)
     options, settings = split_keywords(keywords)
     name, revision = settings.get("checkpoint_id"), settings.get("checkpoint_revision")
     if isinstance(base, NeuronConfig) and (base.checkpoint_id in (None, model)):
         revision = revision or base.checkpoint_revision
     if name in (None, model):  # or the revision is another repository's
         options = options.model_copy(update={"revision": options.revision or revision})
-    source = Source(model, options, checkpoint=(name, revision))
-    values = source.json(MODEL_CONFIG_NAME)
-    try:
-        decoder = build_decoder(hyperparameters := Hyperparameters(values))
-    except CheckpointError as cause:
-        if not options.config_overrides:
-            raise
-        raise type(cause)(f"After config_overrides, {cause}") from cause
+    source = Source(model, options, checkpoint=(name, revision), variant=variant)
+    decoder = _read_decoder(source)
     check_tokenizer(source, decoder)
-    check_overrides(source, hyperparameters)
     config = settle_config(source, decoder, base, settings, reads_weights)
+    # This comes after the settings, so that a bad one costs no download.
+    if has_distinct_head(source, decoder, fetches=reads_weights and not only_config):
+        source.override_config(UNTIED)
+        decoder = _read_decoder(source)
+        config = settle_config(source, decoder, base, settings, reads_weights)
     decoder = apply_precision(source, decoder, config, reads_weights)
-    check_against_model(config, decoder, values["model_type"])
+    check_against_model(config, decoder, source.json(MODEL_CONFIG_NAME)["model_type"])
+    _check_position_limit(config, decoder)
     torchrun = Torchrun.find() if config.world_size > 1 and reads_weights else None
     return Plan(source, decoder, config, torchrun.rank if torchrun else 0)
+
+
+def _read_decoder(source: Source) -> Decoder:
+    hyperparameters, overrides = Hyperparameters(source.json(MODEL_CONFIG_NAME)), source.options.config_overrides
+    try:
+        check_rope_overrides(overrides or {})
+        decoder = build_decoder(hyperparameters)
+    except CheckpointError as cause:
+        if not overrides:
+            raise
+        raise type(cause)(f"After config_overrides, {cause}") from cause
+    check_overrides(source, hyperparameters)
+    return decoder
+
+
+def _check_position_limit(config: NeuronConfig, decoder: Decoder) -> None:
+    for limit in filter(None, (scheme.limit for scheme in decoder.schemes)):
+        require(
+            config.sequence_length <= limit,
+            f"sequence_length={config.sequence_length} is beyond max_position_embeddings={limit}, past which "
+            f"rope_type='dynamic' changes with every token. That isn't supported. Use sequence_length={limit} or "
+            "less, or a fixed scaling such as YaRN in config_overrides.",
+        )

@@ -1,21 +1,24 @@
 """A source's tensors, checked against what the architecture declares, and converted to its dtype or quantized."""
 
 import math
-from fnmatch import fnmatchcase
+import warnings
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..artifact.kv_scales import read_kv_scales
-from ..artifact.published import PublishedTensors
 from ..artifact.tensors import FLOATS, QuantizedTensors
 from ..errors import IncompatibleConfigError
 from ..modeling.layout import Layout, Origin, best_layout
 from ..modeling.weights import Stored
 from ..quantization.matrix import Matrix
 from ..quantization.rounding import quantize
+from .leftovers import find_undeclared, find_unexpected
 from .plan import Plan
+
+# With no scale beside it, an 8-bit float is just a narrow one. Safetensors and pickles name them differently.
+_NARROW_FLOATS = ("F8_E4M3", "F8_E5M2", "torch.float8_e4m3fn", "torch.float8_e5m2")
 
 
 class CheckedTensors:
@@ -36,18 +39,22 @@ class CheckedTensors:
         shapes, folder = {part.name: part.shape for part in plan.decoder.calibrated}, plan.config.kv_scale_dir
         self._kv_scales = read_kv_scales(folder, shapes) if folder is not None and shapes else {}
         needed = [origin for part, origin in self.origins.items() if not part.optional]
-        others = self._files.headers.keys() - {name for origin in self.origins.values() for name in origin.names}
-        self.passed_over = (
-            others & self._files.droppable if others and isinstance(self._files, PublishedTensors) else set()
-        )
-        others -= self.passed_over
-        extra = sorted(name for name in others if not any(fnmatchcase(name, glob) for glob in plan.decoder.unused))
+        used = {name for origin in self.origins.values() for name in origin.names}
+        self.passed_over = self._files.headers.keys() - used
+        extra = find_unexpected(self._files, self.passed_over, plan.decoder.unused)
         instead = f". It holds others, such as {extra[0]}" if extra else ""
         missing = [origin.names[0] for origin in needed if not self._names(origin)]
         self._report("lacks", missing, f"config.json calls for{instead}")
         for origin in {origin.names: origin for origin in self.origins.values()}.values():
             self._check(origin)
-        self._report("holds", extra, "config.json has no place for")
+        self._report(
+            "holds",
+            find_undeclared(used, extra),
+            "config.json has no place for. Leaving out a part of a layer would change the answers, so correct "
+            "config.json, as with config_overrides, or delete what isn't wanted",
+        )
+        if extra and plan.rank == 0:
+            warnings.warn(f"Passing over {_some(extra)} of {self._files.label}, as transformers does.", stacklevel=1)
 
     def read(self, part: Stored) -> Matrix:
         if part.is_calibrated:
@@ -73,7 +80,7 @@ class CheckedTensors:
     def _read_floats(self, origin: Origin, names: list[str], dtype: torch.dtype) -> Tensor:
         stored = origin.cut(self._files.read(names[0]))
         converted = stored.to(dtype).contiguous()
-        if dtype == torch.float16 != stored.dtype and converted.isinf().any() and not stored.isinf().any():
+        if dtype == torch.float16 != stored.dtype and converted.isinf().any() and not stored.float().isinf().any():
             raise IncompatibleConfigError(
                 f"torch_dtype='float16' holds values up to 65504, but {names[0]} reaches {stored.abs().max():.0f}. "
                 "Use torch_dtype='bfloat16'."
@@ -92,8 +99,10 @@ class CheckedTensors:
                     f"{name} of {files.label} has the shape {list(header.shape)}, but config.json calls for "
                     f"{list(origin.shape)} ({', '.join(origin.axes)})."
                 )
-            if header.dtype not in FLOATS:
-                raise files.error(f"{name} of {files.label} is {header.dtype}, but only {', '.join(FLOATS)} are read.")
+            if header.dtype not in (*FLOATS, *_NARROW_FLOATS):
+                raise files.error(
+                    f"{name} of {files.label} is {header.dtype}, but with no quantization_config only floats are read."
+                )
         if len(names) == 2 and not torch.equal(*map(files.read, names)):
             raise files.error(
                 f"config.json of {files.label} ties {names[1]} to {names[0]}, but they differ. "
@@ -102,5 +111,8 @@ class CheckedTensors:
 
     def _report(self, verb: str, names: list[str], clause: str) -> None:
         if names := list(dict.fromkeys(names)):
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise self._files.error(f"{self._files.label} {verb} {', '.join(names[:3])}{more}, which {clause}.")
+            raise self._files.error(f"{self._files.label} {verb} {_some(names)}, which {clause}.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

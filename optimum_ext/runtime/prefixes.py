@@ -14,10 +14,10 @@ from torch import Tensor
 from .._files import check_replaceable, replace_file
 from .._version import __version__
 from ..artifact.ciphers import Cipher, opening_cipher, sealing_cipher
-from ..artifact.formats import has_format
 from ..artifact.manifest import digest
 from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.sealed import ID_BYTES, Head, SealedFile, seal
+from ..artifact.signatures import has_format
 from ..artifact.tensors import digest_tensor
 from ..configs.precision import dtype_name
 from ..engine.engine import FileName, Prefix

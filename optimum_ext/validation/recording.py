@@ -23,7 +23,7 @@ from .probe import Probe
 from .quantized import AsQuantized, activation_rounding, check_static_scales, kv_rounding
 from .reference import Reference, Track, TrackKey, track_key
 from .tolerance import hidden_errors, logit_errors, routing_ties
-from .transformers_model import NoReferenceError, TransformersModel
+from .transformers_model import IS_TRANSFORMERS_4, NoReferenceError, TransformersModel
 
 
 def record_reference(
@@ -61,7 +61,7 @@ def record_reference(
         values = decoder.counterpart.config(checkpoint.source.json(MODEL_CONFIG_NAME), longest)
         states = 4 * longest * decoder.embedding.layer.hidden * len(decoder.stages)
         if is_quantized and checkpoint.source.declaration() is None:
-            model = TransformersModel(values, tensors, decoder, states)
+            model = TransformersModel(values, tensors, decoder, states, checked.passed_over)
             unquantized |= {key: model.logits(*own) for key, own in inputs.items()}
             del model
             gc.collect()
@@ -180,9 +180,18 @@ def _round(
 
 
 def _check_rotation(model: TransformersModel, decoder: Decoder) -> None:
-    """Most of transformers' families rotate whole heads, whatever config.json says."""
-    turned = [2 * len(buffer) for name, buffer in model.model.named_buffers() if name.endswith("inv_freq")]
+    """Raise if transformers is known to rotate differently from what we read in config.json.
+
+    Most of its families rotate whole heads whatever that says, and version 4 reads some options from other places.
+    """
+    theirs = [buffer for name, buffer in model.model.named_buffers() if name.endswith("inv_freq")]
+    turned = [2 * len(frequencies) for frequencies in theirs]
     for attention in (stage.layer.attention for stage in decoder.blocks):
-        rope = attention.positions
-        if isinstance(rope, Rope) and rope.size < attention.head_size and attention.head_size in turned:
+        if not isinstance(rope := attention.positions, Rope):
+            continue
+        if rope.size < attention.head_size and attention.head_size in turned:
             raise NoReferenceError("transformers ignores this model's partial_rotary_factor")
+        if IS_TRANSFORMERS_4 and rope.size in turned:
+            alike = (buffer for buffer in theirs if 2 * len(buffer) == rope.size)
+            if not any(torch.allclose(buffer, rope.frequencies[0], rtol=1e-4, atol=0) for buffer in alike):
+                raise NoReferenceError("transformers 4 reads this model's RoPE options differently from version 5")

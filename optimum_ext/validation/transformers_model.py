@@ -7,9 +7,8 @@ import copy
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from functools import partial
 from logging import CRITICAL
 from typing import Any
@@ -21,8 +20,11 @@ from transformers.utils import logging
 
 from ..artifact.tensors import Tensors
 from ..backends.memory import available_memory
+from ..configs.overrides import older_rope_spelling
 from ..errors import OptimumExtError
 from ..modeling.decoder import Decoder
+
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 _BLOCK = re.compile(r"\.(\d+)\.")  # the first number in a tensor's name
 _HEADROOM = 1.5  # for the tensors that are being converted, and the activations
@@ -35,19 +37,28 @@ class NoReferenceError(Exception):
 
 
 class TransformersModel:
-    def __init__(self, values: dict[str, Any], tensors: Tensors, decoder: Decoder, reserved: int) -> None:
-        """`reserved` bytes of memory are left for the caller."""
+    def __init__(
+        self,
+        values: dict[str, Any],
+        tensors: Tensors,
+        decoder: Decoder,
+        reserved: int,
+        passed_over: Container[str] = (),
+    ) -> None:
+        """`reserved` bytes of memory are left for the caller. The tensors in `passed_over` aren't loaded."""
         if values["model_type"] not in transformers.CONFIG_MAPPING:
             raise NoReferenceError(f"transformers {transformers.__version__} has no {values['model_type']} model")
         self._tensors, self._decoder = tensors, decoder
         self._names: dict[int | None, list[str]] = {}
         for name in tensors.headers:
-            if not any(fnmatchcase(name, glob) for glob in decoder.unused):
+            if name not in passed_over:
                 self._names.setdefault(int(found[1]) if (found := _BLOCK.search(name)) else None, []).append(name)
         self.is_whole = self._fits_whole(reserved)
         self._preparations: list[Callable[[nn.Module, int | None], None]] = []
         with _running_transformers():
             values = {key: value for key, value in values.items() if key not in _NOT_OF_FLOAT32}
+            if IS_TRANSFORMERS_4 and values.get("rope_parameters"):  # which it would pass over
+                values = older_rope_spelling(values)
             self._config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
             self.model = self._load(self._config, set(self._names) if self.is_whole else {None})
             self.blocks = self._find_blocks(self.model)

@@ -113,6 +113,8 @@ def test_an_artifact_that_overrides_change_no_longer_trusts_its_kept_logits(chec
         ({"config_overrides": "{broken"}, errors.ConfigError, "config_overrides"),
         ({"config_overrides": {"hidden_size": 36}}, errors.CheckpointError, "36"),
         ({"config_overrides": {"rope_scaling": {"factor": 4}}}, errors.CheckpointError, "config_overrides.*rope_type"),
+        ({"config_overrides": {"rope_scaling": {"type": "yarn", "factr": 4}}}, errors.CheckpointError, "factr=4"),
+        ({"variant": "fp16"}, errors.CheckpointError, r"variant='fp16'.*model\.fp16\.safetensors"),
         ({"weight_file": "absent.safetensors"}, errors.CheckpointError, "weight_file='absent.safetensors'"),
         ({"tokenizer": "absent.json"}, errors.CheckpointError, "tokenizer='absent.json'"),
         ({"base_model": "gpt2"}, errors.IncompatibleConfigError, "base_model='gpt2'.*adapter"),

@@ -78,8 +78,10 @@ def test_a_checkpoint_needs_no_tokenizer_while_it_is_given_ids(tmp_path):
         (lambda all_: all_.update({UP: all_[UP].T.contiguous()}), rf"{UP}.*\[72, 100\].*\[100, 72\]"),
         (lambda all_: all_.update({UP: all_[UP].to(torch.int8)}), f"{UP}.*I8"),
         (lambda all_: all_.update({"model.norm.bias": torch.ones(72)}), "holds model.norm.bias"),
+        (lambda all_: all_.update({f"{UP}_scale": torch.ones(1)}), f"holds {UP}_scale"),
+        (lambda all_: all_.update({"model.layers.0.self_attn.q_norm.weight": torch.ones(12)}), "holds .*q_norm"),
     ],
-    ids=["missing", "missing-head", "misshapen", "integers", "unexpected"],
+    ids=["missing", "missing-head", "misshapen", "integers", "bias", "scale", "norm-in-a-block"],
 )
 def test_a_wrong_tensor_is_named(edit, message, checkpoint):
     edit_tensors(checkpoint, edit)
@@ -91,14 +93,15 @@ def test_a_wrong_tensor_is_named(edit, message, checkpoint):
     ("changes", "message"),
     [
         ({"model_type": "bert"}, "model_type='bert'.*qwen2, qwen3"),
-        ({"hidden_act": "mish"}, "hidden_act='mish'"),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
+        ({"hidden_act": "prelu"}, "hidden_act='prelu'"),
+        ({"rope_scaling": {"rope_type": "axial", "factor": 2}}, "rope_type='axial'"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 50.0}}}, "full_attention="),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "per_layer_config="),
         ({"rope_scaling": {"type": "linear"}}, "no factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"hidden_size": "wide"}, "hidden_size='wide'"),
         ({"vocab_size": None}, "no vocab_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads=4"),
-        ({"tie_word_embeddings": True}, "ties lm_head.weight.*differ"),
     ],
 )
 def test_a_wrong_or_unsupported_option_is_named(changes, message, checkpoint):
