@@ -1,6 +1,7 @@
 """Tiny checkpoints in the published quantized formats, packed by plain loops from each format's definition."""
 
 import itertools
+import json
 import re
 import shutil
 
@@ -24,7 +25,15 @@ FORMATS = {
     "float": compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
     "fp8-blocks": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 32]},
     "fp8-tensor": {"quant_method": "fp8", "activation_scheme": "static"},
+    "packed-int3": compressed("pack-quantized", num_bits=3, strategy="group", group_size=16, symmetric=False),
+    "bnb-int8": {"quant_method": "bitsandbytes", "load_in_8bit": True},
     "fbgemm": {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["lm_head"]},
+}
+# Those that our codes can't hold.
+DEQUANTIZED = {
+    "desc_act": FORMATS["gptq"] | {"desc_act": True, "sym": False, "group_size": 16},
+    "actorder": compressed("pack-quantized", num_bits=4, strategy="group", group_size=16, actorder="group"),
+    "bnb-4bit": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
 }
 PROJECTIONS = r".*(_proj|\.w[123]|\.c_attn|\.c_fc|\.Wqkv)$"
 
@@ -50,7 +59,8 @@ def publish(folder, config, modules=PROJECTIONS):
 
 def pack(weight, config):
     """[outputs, inputs] -> a module's tensors, and the float32 matrix that they stand for."""
-    method = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed}.get(config["quant_method"], _fp8)
+    methods = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "bitsandbytes": _bitsandbytes}
+    method = methods.get(config["quant_method"], _fp8)
     parts, values = method(weight, config)
     return {part: tensor.contiguous() for part, tensor in parts.items()}, values
 
@@ -76,24 +86,36 @@ def _round(weight, bits, height, width, symmetric):
 
 
 def _words(codes, bits, order=None):
-    """Along the rows, the first code in the lowest bits."""
-    count = 32 // bits
-    words = torch.zeros(len(codes), -(-codes.shape[1] // count), dtype=torch.int64)
-    for index in range(codes.shape[1]):
-        word, place = divmod(index, count)
-        words[:, word] += codes[:, word * count + order[place] if order else index].long() << (bits * place)
+    """Along the rows, as one long number with the first code in its lowest bits, cut into words."""
+    rows = []
+    for row in codes.long().tolist():
+        row = [row[start + place] for start in range(0, len(row), 8) for place in order] if order else row
+        number = sum(code << (bits * index) for index, code in enumerate(row))
+        rows.append([number >> start & 0xFFFFFFFF for start in range(0, bits * len(row), 32)])
+    words = torch.tensor(rows)
     return torch.where(words >= 2**31, words - 2**32, words).int()
+
+
+def _round_in_order(weight, is_shuffled, bits, height, width, symmetric):
+    """As `_round`, and each input's group. Act-order shuffles the inputs to group them, and then back."""
+    depth, generator = weight.shape[1], torch.Generator().manual_seed(weight.numel())
+    order = torch.randperm(depth, generator=generator) if is_shuffled else torch.arange(depth)
+    codes, scales, zeros, values = _round(weight[:, order], bits, height, width, symmetric)
+    back = order.argsort()
+    return codes[:, back], scales, zeros, values[:, back], (back // width).int()
 
 
 def _gptq(weight, config):
     bits, depth = config["bits"], weight.shape[1]
     group = depth if config["group_size"] == -1 else config["group_size"]
-    codes, scales, zeros, values = _round(weight, bits, 1, group, config["sym"])
+    codes, scales, zeros, values, groups = _round_in_order(
+        weight, config.get("desc_act"), bits, 1, group, config["sym"]
+    )
     return {
         "qweight": _words(codes, bits).T,
         "qzeros": _words(zeros.T - (0 if config.get("checkpoint_format") == "gptq_v2" else 1), bits),
         "scales": scales.T.half(),
-        "g_idx": torch.arange(depth, dtype=torch.int32) // group,
+        "g_idx": groups,
         "bias": torch.zeros(len(weight), dtype=torch.float16),
     }, values
 
@@ -113,8 +135,10 @@ def _compressed(weight, config):
     bits, symmetric = None if options.get("type") == "float" else options["num_bits"], options.get("symmetric", True)
     is_whole = options["strategy"] == "tensor"
     cell = options.get("block_structure") or (columns if is_whole else 1, options.get("group_size", depth))
-    codes, scales, zeros, values = _round(weight, bits, *cell, symmetric)
-    parts = {"weight_scale": scales.view(1) if is_whole else scales}
+    codes, scales, zeros, values, groups = _round_in_order(weight, "actorder" in options, bits, *cell, symmetric)
+    parts = {"weight_scale": scales.view(1) if is_whole else scales} | (
+        {"weight_g_idx": groups} if "actorder" in options else {}
+    )
     if config["format"] == "pack-quantized":
         parts |= {"weight_packed": _words(codes, bits), "weight_shape": torch.tensor(weight.shape)}
         return parts | ({} if symmetric else {"weight_zero_point": _words(zeros.T, bits).T}), values
@@ -123,6 +147,27 @@ def _compressed(weight, config):
         return parts | {"weight": codes.to(torch.float8_e4m3fn)}, values
     parts["weight"] = (codes - 2 ** (bits - 1)).to(torch.int8)
     return parts | ({} if symmetric else {"weight_zero_point": (zeros - 2 ** (bits - 1)).to(torch.int8)}), values
+
+
+def _bitsandbytes(weight, config):
+    if config.get("load_in_8bit"):
+        sizes = weight.abs().amax(1)
+        codes = (127 * weight / sizes[:, None]).round()
+        parts = {"weight": codes.to(torch.int8), "SCB": sizes, "weight_format": torch.tensor(0, dtype=torch.uint8)}
+        return parts, codes * (sizes[:, None] * (1 / 127))
+    table = torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+    table, blocks = torch.cat((table, -table)), weight.flatten().split(64)
+    sizes = [block.abs().max() for block in blocks]
+    codes = [(block[:, None] / size - table).abs().argmin(1) for block, size in zip(blocks, sizes, strict=True)]
+    values = torch.cat([table[block] * size for block, size in zip(codes, sizes, strict=True)])
+    codes = torch.cat(codes).to(torch.uint8)
+    state = json.dumps({"quant_type": "fp4", "blocksize": 64, "dtype": "float32", "shape": list(weight.shape)})
+    return {
+        "weight": (codes[0::2] * 16 + codes[1::2])[:, None],
+        "weight.absmax": torch.stack(sizes),
+        "weight.quant_map": table,
+        "weight.quant_state.bitsandbytes__fp4": torch.tensor(list(state.encode()), dtype=torch.uint8),
+    }, values.view(weight.shape)
 
 
 def _fp8(weight, config):

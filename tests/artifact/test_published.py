@@ -14,7 +14,7 @@ from optimum_ext.artifact.tensors import Header, TensorFiles
 from optimum_ext.errors import CheckpointError, UnsupportedArchitectureError
 from optimum_ext.quantization.matrix import dequantize, describe
 from optimum_ext.quantization.scheme import Scheme
-from tests.published import FORMATS, compressed, pack
+from tests.published import DEQUANTIZED, FORMATS, compressed, pack
 
 DATA = Path(__file__).parents[1] / "data" / "published"
 CASES = json.loads((DATA / "cases.json").read_text())
@@ -53,6 +53,12 @@ def assert_reads(tensors, expected, name=NAME):
         torch.testing.assert_close(values, expected, atol=0, rtol=0)
 
 
+def assert_dequantizes(tensors, expected, name=NAME):
+    assert name in tensors.dequantized.keys() - tensors.schemes.keys()
+    assert tensors.headers[name] == Header(tuple(expected.shape), "F32")
+    torch.testing.assert_close(tensors.read(name), expected, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_matrix_is_exactly_what_its_own_library_unpacks(opened, case, file):
@@ -60,9 +66,14 @@ def test_a_matrix_is_exactly_what_its_own_library_unpacks(opened, case, file):
     parts = {name.partition(".")[2]: tensor.clone() for name, tensor in kept.items() if name.startswith(f"{case}.")}
     expected = parts.pop("expected")
     tensors = opened(CASES[case], named(parts), file)
-    assert_reads(tensors, expected)
+    if case == "bnb-int8":  # it multiplies by SCB and then by 1/127, and we by their product
+        torch.testing.assert_close(tensors.read(NAME), expected, atol=0, rtol=2**-22)
+    elif any(word in case for word in ("act-order", "gemv-fast", "bnb")):
+        assert_dequantizes(tensors, expected)
+    else:
+        assert_reads(tensors, expected)
     assert tensors.headers.keys() - tensors.droppable == {NAME}
-    assert declared(CASES[case]).guess(NAME, expected.shape[1]) == tensors.schemes[NAME]
+    assert declared(CASES[case]).guess(NAME, expected.shape[1]) == tensors.schemes.get(NAME)
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (40, 72), (8, 136)])
@@ -217,30 +228,25 @@ def test_a_config_without_quantization_declares_none():
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        *[({"quant_method": name}, f'quant_method="{name}"') for name in ("bitsandbytes", "mxfp4", "hqq", "modelopt")],
-        ({"load_in_4bit": True}, "bitsandbytes"),
+        *[({"quant_method": name}, f'quant_method="{name}"') for name in ("mxfp4", "hqq", "modelopt")],
         ({"bits": 4, "group_size": 64}, "quant_method=null"),
-        (GPTQ | {"bits": 2}, "bits=2"),
-        (GPTQ | {"bits": 3}, "bits=3"),
-        (GPTQ | {"dynamic": {"+:.*": {"bits": 3}}}, "bits=3"),
+        (GPTQ | {"bits": 5}, "bits=5"),
+        (GPTQ | {"dynamic": {"+:.*": {"bits": 6}}}, "bits=6"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ | {"format": "bitblas"}, "bitblas"),
         (GPTQ | {"is_marlin_format": True}, "Marlin"),
-        (GPTQ | {"pack_dtype": "int16"}, "int16"),
+        (GPTQ | {"pack_dtype": "int64"}, "int64"),
         (GPTQ | {"rotation": "hadamard"}, "hadamard"),
         (GPTQ | {"adapter": {"rank": 32}}, "adapter"),
-        *[(AWQ | {"version": name}, name) for name in ("gemv", "gemv_fast", "marlin", "exllama")],
+        *[(AWQ | {"version": name}, name) for name in ("marlin", "exllama")],
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         (AWQ | {"bits": 8}, "bits=8"),
-        *[
-            (PACKED | {"format": name}, name)
-            for name in ("nvfp4-pack-quantized", "marlin-24", "dense", "mxfp8-quantized")
-        ],
+        *[(PACKED | {"format": name}, name) for name in ("marlin-24", "dense", "mxfp6-pack-quantized")],
         (PACKED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (PACKED | {"moe_sparsity_config": {"method": "prune"}}, "prune"),
         (PACKED | {"transform_config": {"config_groups": {"R1": {}}}}, "rotations"),
         (PACKED | {"config_groups": {"W4A16": ["Linear"]}}, "W4A16"),
-        (compressed("pack-quantized", num_bits=3), "num_bits=3"),
+        (compressed("pack-quantized", num_bits=9), "num_bits=9"),
         (compressed("pack-quantized", strategy="tensor_group"), "tensor_group"),
         (compressed("int-quantized", dynamic=True), "dynamic"),
         (compressed("naive-quantized", type="codebook"), "codebook"),
@@ -348,25 +354,81 @@ def test_a_float_matrix_beside_its_codes_is_an_error(opened):
         opened(GPTQ, named(packed(GPTQ)[0] | {"weight": torch.zeros(24, 72)}))
 
 
-@pytest.mark.parametrize(
-    ("config", "part", "group"),
-    [
-        (GPTQ | {"desc_act": True}, "g_idx", 32),
-        (compressed("pack-quantized", num_bits=4, strategy="group", group_size=8, actorder="group"), "weight_g_idx", 8),
-    ],
-)
-def test_act_order_is_read_only_where_it_changes_nothing(opened, config, part, group):
-    parts, expected = packed(config)
-    in_order = named(parts | {part: torch.arange(72) // group})
-    assert_reads(opened(config, in_order), expected)
+LATER = "model.layers.1.mlp.up_proj"
+ORDERED = [("desc_act", "g_idx"), ("actorder", "weight_g_idx")]
+
+
+def without_act_order(config):
+    return json.loads(json.dumps(config).replace('"desc_act"', '"unused"').replace('"actorder"', '"unused"'))
+
+
+@pytest.mark.parametrize(("name", "part"), ORDERED)
+def test_under_act_order_only_a_matrix_whose_groups_are_consecutive_keeps_its_codes(opened, name, part):
+    config = DEQUANTIZED[name]
+    (parts, expected), (shuffled, expected_later) = packed(without_act_order(config)), packed(config)
+    tensors = opened(config, named(parts | {part: torch.arange(72) // 16}) | named(shuffled, LATER))
+    assert_reads(tensors, expected)
+    assert_dequantizes(tensors, expected_later, f"{LATER}.weight")
+
+
+@pytest.mark.parametrize(("name", "part"), ORDERED)
+def test_act_order_is_followed_where_the_config_does_not_mention_it(opened, name, part):
+    shuffled, expected = packed(DEQUANTIZED[name])
+    config = without_act_order(DEQUANTIZED[name])
+    assert_dequantizes(opened(config, named(shuffled)), expected)
+    tensors = opened(config, named(packed(config)[0] | {part: torch.arange(72) // 16}) | named(shuffled, LATER))
+    with pytest.raises(CheckpointError, match=f"{LATER}.{part} of tiny .*neither desc_act nor actorder"):
+        tensors.read(f"{LATER}.weight")
+
+
+@pytest.mark.parametrize(("name", "part"), ORDERED)
+def test_a_missing_or_impossible_order_is_named(opened, name, part):
+    parts = packed(config := DEQUANTIZED[name])[0]
     with pytest.raises(CheckpointError, match=f"lacks {MODULE}.{part}"):
         opened(config, named(parts | {part: None}))
-    shuffled = packed(config)[0] | {part: (torch.arange(72) // group).roll(1)}
-    with pytest.raises(UnsupportedArchitectureError, match=f"{MODULE}.{part} of tiny .*act-order"):
-        opened(config, named(shuffled))
-    tensors = opened(config, in_order | named(shuffled, "model.layers.1.mlp.up_proj"))
-    with pytest.raises(UnsupportedArchitectureError, match=f"layers.1.mlp.up_proj.{part} of tiny .*act-order"):
-        tensors.read_quantized("model.layers.1.mlp.up_proj.weight")
+    for shift in (-1, 1):
+        with pytest.raises(CheckpointError, match=f"{MODULE}.{part} of tiny names groups outside 0 to 4"):
+            opened(config, named(parts | {part: parts[part] + shift})).read(NAME)
+
+
+@pytest.mark.parametrize("word", [torch.int16, torch.int8])
+def test_gptq_may_be_packed_into_shorter_words(opened, word):
+    parts, expected = packed(config := GPTQ | {"sym": False, "meta": {"quantizer": ["gptqmodel:7.3.4"]}})
+    parts |= {"qweight": parts["qweight"].T.contiguous().view(word).T, "qzeros": parts["qzeros"].view(word)}
+    assert_reads(opened(config | {"pack_dtype": str(word).removeprefix("torch.")}, named(parts)), expected)
+
+
+def test_awqs_scaled_activation_divides_the_next_matrixs_inputs(opened):
+    (parts, values), scales = packed(AWQ), torch.linspace(0.5, 2, 72)
+    tensors = opened(AWQ, named(parts, "blocks.0.ffn.down_proj") | {"blocks.0.ffn.act.scales": scales})
+    assert tensors.headers.keys() == {"blocks.0.ffn.down_proj.weight"}
+    assert_dequantizes(tensors, values / scales, "blocks.0.ffn.down_proj.weight")
+
+
+@pytest.mark.parametrize("name", ["fp8-blocks", "fp8-tensor", "fbgemm"])
+def test_fp8_experts_may_be_stacked(opened, name):
+    made = [pack(torch.randn(24, 72, generator=torch.Generator().manual_seed(n)), FORMATS[name]) for n in range(3)]
+    stack, parts = "model.layers.0.mlp.experts.down_proj", [part for part in made[0][0] if "weight" in part]
+    files = {stack + part.removeprefix("weight"): torch.stack([each[part] for each, _ in made]) for part in parts}
+    assert_reads(opened(FORMATS[name], files), torch.stack([values for _, values in made]), stack)
+    with pytest.raises(UnsupportedArchitectureError, match="stack of experts with their inputs first"):
+        opened(FORMATS[name], files, model_type="llama4_text")
+
+
+@pytest.mark.parametrize(
+    ("part", "edit", "words"),
+    [
+        ("weight.absmax", lambda _: None, "lacks .*weight.absmax"),
+        ("weight.absmax", lambda scales: scales[1:], "26 scales for 27 blocks"),
+        ("weight.absmax", lambda scales: scales / 0, "NaN or infinite"),
+        ("weight", lambda codes: codes[1:], "has 863 bytes"),
+        ("weight.quant_state.bitsandbytes__fp4", lambda text: text[:-1], "isn't the JSON"),
+    ],
+)
+def test_a_damaged_bitsandbytes_matrix_is_named(opened, part, edit, words):
+    parts = packed(DEQUANTIZED["bnb-4bit"])[0]
+    with pytest.raises(CheckpointError, match=words):
+        opened({"load_in_4bit": True}, named(parts | {part: edit(parts[part])})).read(NAME)
 
 
 @pytest.mark.parametrize(
@@ -381,9 +443,7 @@ def test_act_order_is_read_only_where_it_changes_nothing(opened, config, part, g
                 Version(safetensors.__version__) < Version("0.8"), reason="it can't write this dtype"
             ),
         ),
-        (BLOCKS, {NAME: torch.zeros(2, 8, 8, dtype=torch.float8_e4m3fn)}, "stack of experts"),
-        (BLOCKS, {"mlp.experts.down_proj_scale_inv": torch.ones(2, 1, 1)}, "down_proj_scale_inv .* stack of experts"),
-        (AWQ, {"blocks.0.ffn.act.scales": torch.ones(8)}, "act.scales of tiny scales an activation"),
+        (INT8, {NAME: torch.zeros(2, 8, 8, dtype=torch.int8)}, "stack of experts"),
     ],
 )
 def test_tensors_in_a_form_that_is_not_read_are_refused_by_name(opened, config, tensors, words):

@@ -1,4 +1,4 @@
-"""Checkpoints that were published quantized, read into our formats without rounding again."""
+"""Checkpoints that were published quantized, read into our formats, or into floats where those can't hold them."""
 
 from .declaration import Declaration
 from .methods import read_declaration

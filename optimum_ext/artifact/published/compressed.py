@@ -8,21 +8,23 @@ from torch import Tensor
 
 from ...quantization.matrix import Quantized, from_codes
 from ...quantization.scheme import Scheme
+from .act_order import apply_order
 from .declaration import Declaration, Grid, is_embedding
-from .module import SCALE_DTYPES, Module, Parts
-from .packing import ONE_VALUE, as_codes, spread, unpack, words
+from .module import SCALE_DTYPES, FloatModule, Module, Parts
+from .packing import ONE_VALUE, from_words, recentre, spread, unpack, words
 from .section import Section
 
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-_ZEROS, _ORDER = "weight_zero_point", "weight_g_idx"
+_FP4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized", *_FP4_FORMATS)
+_ZEROS, _GLOBAL_SCALE = "weight_zero_point", "weight_global_scale"
+_E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of fp4's codes 0 to 7. The next eight are their negatives
 
 
 @dataclass(frozen=True)
 class _Group:
     grid: Grid
     height: int | None  # rows that share their scales. None is all
-    is_packed: bool
-    is_reordered: bool
+    layout: str
 
 
 class CompressedTensors(Declaration):
@@ -49,14 +51,17 @@ class CompressedTensors(Declaration):
             target: section.pattern(target[3:]) for target in (*self._targets, *self._ignored) if target[:3] == "re:"
         }
 
-    def open(self, parts: Parts) -> Module:
+    def open(self, parts: Parts) -> Module | FloatModule:
         group = self._group_of(parts.module)
         if not group and len(set(self._targets.values())) == 1:  # it may name a class that we can't tell
             group = next(iter(self._targets.values()))
         if not group:
             mark = next((mark for mark in self.marks if mark in parts), "weight")
             raise parts.error(mark, "is of a quantized module, which none of config.json's config_groups targets")
-        return _open(parts, group)
+        if group.layout in _FP4_FORMATS:
+            return _open_fp4(parts, group)
+        codes = "weight_packed" if group.layout == "pack-quantized" else "weight"
+        return apply_order(_open(parts, group, codes), parts, "weight_g_idx", codes, group.grid.is_reordered)
 
     def _expect(self, module: str) -> Grid | None:
         group = None if any(self._matches(module, target) for target in self._ignored) else self._group_of(module)
@@ -75,76 +80,108 @@ class CompressedTensors(Declaration):
 
 
 def _group(weights: Section, layout: str) -> _Group:
-    is_float = weights.choice("type", ("int",) if layout == "pack-quantized" else ("int", "float"), "int") == "float"
-    bits = weights.choice("num_bits", (8,) if is_float else (4, 8), 8)
+    is_fp4 = layout in _FP4_FORMATS
+    types = ("int",) if layout == "pack-quantized" else ("float",) if "fp" in layout else ("int", "float")
+    is_float = weights.choice("type", types, "int") == "float"
+    bits = weights.choice("num_bits", (4,) if is_fp4 else (8,) if is_float else range(1, 9), 8)
     weights.refuse("dynamic", "Weights must have stored scales.")
     has_zeros = not weights.flag("symmetric", True)
     if is_float and has_zeros:
-        raise weights.unsupported("symmetric", "fp8 weights must be symmetric.")
+        raise weights.unsupported("symmetric", "Float weights must be symmetric.")
     implied = "group" if weights.group("group_size") else "channel" if "group_size" in weights.values else "tensor"
-    strategy = weights.choice("strategy", ("tensor", "channel", "group", "block"), implied)
+    strategies = ("group", "tensor_group") if is_fp4 else ("tensor", "channel", "group", "block")
+    strategy = weights.choice("strategy", strategies, implied)
     height, width = (None if strategy == "tensor" else 1), None
     if strategy == "block":
         height, width = weights.block("block_structure")
-    elif strategy == "group" and not (width := weights.group("group_size")):
-        raise weights.invalid("group_size", "positive, since the strategy is group")
-    grid = Grid("fp8" if is_float else "int4" if bits == 4 else "int8", width, has_zeros)
-    return _Group(
-        grid, height, layout == "pack-quantized", weights.values.get("actorder") in (True, "group", "dynamic")
-    )
+    elif strategy in ("group", "tensor_group") and not (width := weights.group("group_size")):
+        raise weights.invalid("group_size", f"positive, since the strategy is {strategy}")
+    is_reordered = weights.values.get("actorder") in (True, "group", "dynamic")
+    grid = Grid("fp8", width) if is_float else Grid.of_integers(bits, width, has_zeros, is_reordered)
+    return _Group(grid, height, layout)
 
 
-def _open(parts: Parts, group: _Group) -> Module:
-    codes = "weight_packed" if group.is_packed else "weight"
-    columns, depth = parts.matrix(codes, "I32" if group.is_packed else "F8_E4M3" if group.grid.kind == "fp8" else "I8")
-    if group.is_packed:
+def _open(parts: Parts, group: _Group, codes: str) -> Module:
+    is_packed, bits = codes == "weight_packed", group.grid.bits
+    columns, depth = parts.matrix(codes, "I32" if is_packed else "F8_E4M3" if group.grid.kind == "fp8" else "I8")
+    if is_packed:
         parts.expect("weight_shape", ["I64", "I32"], (2,))
         depth = int(parts.sample("weight_shape", codes)[1])
-        parts.expect(codes, ["I32"], (columns, words(depth, group.grid.scheme(depth).bits)))
+        parts.expect(codes, ["I32"], (columns, words(depth, bits)))
     scheme, height = group.grid.scheme(depth), group.height or columns
     cells = -(-columns // height), scheme.groups(depth)
     shapes = ONE_VALUE if cells == (1, 1) else (cells, cells[:1]) if cells[1] == 1 else (cells,)
-    parts.expect("weight_scale", SCALE_DTYPES, *shapes)
+    parts.expect("weight_scale", _scale_dtypes(group), *shapes)
     if stores_zeros := scheme.has_zeros or _ZEROS in parts:
-        if group.is_packed and group.height == 1 and parts.dtype(_ZEROS) == "I32":
-            parts.expect(_ZEROS, ["I32"], (words(columns, scheme.bits), cells[1]))
+        if is_packed and group.height == 1 and parts.dtype(_ZEROS) == "I32":
+            parts.expect(_ZEROS, ["I32"], (words(columns, bits), cells[1]))
         else:
             parts.expect(_ZEROS, ["F8_E4M3", *SCALE_DTYPES, "I8"] if scheme.kind == "fp8" else ["I8"], *shapes)
-    if has_order := _ORDER in parts or (group.is_reordered and cells[1] > 1):
-        parts.expect(_ORDER, ["I32", "I64"], (depth,))
-        _check_order(parts, parts.sample(_ORDER, codes), scheme)
 
     def read() -> Quantized[Tensor]:
-        if has_order:
-            _check_order(parts, parts.read(_ORDER), scheme)
-        scales, zeros = spread(parts.read_scales("weight_scale"), height, columns, cells[1]), None
+        scales, zeros = spread(_scales(parts).reshape(cells), height, columns), None
         if stores_zeros:
-            zeros = parts.keep_zeros(_ZEROS, spread(_zeros(parts, scheme, columns), height, columns, cells[1]), scheme)
-        if not group.is_packed:
-            unpacked = parts.read_fp8(codes) if scheme.kind == "fp8" else _unsigned(parts, codes, scheme)
+            stored_zeros = _zeros(parts, scheme, bits, columns).reshape(cells)
+            zeros = parts.keep_zeros(_ZEROS, spread(stored_zeros, height, columns), scheme)
+        if not is_packed:
+            unpacked = parts.read_fp8(codes) if scheme.kind == "fp8" else _unsigned(parts, codes, scheme, bits)
             return from_codes(scheme, unpacked, scales, zeros)
         if (stated := parts.read("weight_shape").tolist()) != [columns, depth]:
             raise parts.error("weight_shape", f"is {stated}, but must be {[columns, depth]}")
-        return Quantized(scheme, depth, as_codes(parts.read(codes), scheme, depth), scales, zeros)
+        return from_words(scheme, depth, parts.read(codes), bits, scales, zeros)
 
     return Module(scheme, columns, depth, read)
 
 
-def _check_order(parts: Parts, groups: Tensor, scheme: Scheme) -> None:
-    if (groups != -1).any():  # as it is made, before any order is chosen
-        parts.check_order(_ORDER, groups, scheme)
+def _open_fp4(parts: Parts, group: _Group) -> Module:
+    """Every fp4 number is an fp8 number too, so NVFP4 and MXFP4 are held exactly in fp8's codes."""
+    columns, width = parts.matrix("weight_packed", "U8")
+    depth = 2 * width
+    scheme = group.grid.scheme(depth)
+    parts.expect("weight_scale", _scale_dtypes(group), (columns, scheme.groups(depth)))
+    if has_global_scale := group.layout.startswith("nv"):
+        parts.expect(_GLOBAL_SCALE, SCALE_DTYPES, *ONE_VALUE)
+
+    def read() -> Quantized[Tensor]:
+        scales = _scales(parts)
+        if has_global_scale:
+            if not (divisor := parts.read_scales(_GLOBAL_SCALE)):
+                raise parts.error(_GLOBAL_SCALE, "is 0, but divides the other scales")
+            scales = scales / divisor
+        sizes = torch.tensor(_E2M1_SIZES, device=scales.device)
+        table = torch.cat((sizes, -sizes)).to(torch.float8_e4m3fn).view(torch.uint8)
+        return Quantized(scheme, depth, table[unpack(parts.read("weight_packed"), 4, depth).int()], scales)
+
+    return Module(scheme, columns, depth, read)
 
 
-def _zeros(parts: Parts, scheme: Scheme, columns: int) -> Tensor:
+def _scale_dtypes(group: _Group) -> tuple[str, ...]:
+    extra = {"nv": ("F8_E4M3",), "mx": ("U8",)}.get(group.layout[:2], ())
+    return (*SCALE_DTYPES, *extra)
+
+
+def _scales(parts: Parts) -> Tensor:
+    """The MX formats store a scale as its exponent plus 127, and 255 for NaN."""
+    if parts.dtype("weight_scale") != "U8":
+        return parts.read_scales("weight_scale")
+    exponents = parts.read("weight_scale")
+    if exponents.max() == 255:
+        raise parts.error("weight_scale", "holds NaN or infinite scales")
+    return exponents.view(torch.float8_e8m0fnu).float()
+
+
+def _zeros(parts: Parts, scheme: Scheme, bits: int, columns: int) -> Tensor:
     if scheme.kind == "fp8":
         return parts.read(_ZEROS).float()
     if parts.dtype(_ZEROS) == "I32":
-        return unpack(parts.read(_ZEROS).T, scheme.bits, columns).T
-    return _unsigned(parts, _ZEROS, scheme)
+        return recentre(unpack(parts.read(_ZEROS).T, bits, columns).T, bits, scheme)
+    return _unsigned(parts, _ZEROS, scheme, bits)
 
 
-def _unsigned(parts: Parts, part: str, scheme: Scheme) -> Tensor:
-    codes = parts.read(part).view(torch.uint8) + scheme.middle
-    if scheme.bits == 4 and codes.max() > 15:
-        raise parts.error(part, "holds values outside -8 to 7, but config.json says that they have 4 bits")
-    return codes
+def _unsigned(parts: Parts, part: str, scheme: Scheme, bits: int) -> Tensor:
+    signed, half = parts.read(part), 1 << (bits - 1)
+    if bits < 8 and (signed.min() < -half or signed.max() >= half):
+        raise parts.error(
+            part, f"holds values outside {-half} to {half - 1}, but config.json says that they have {bits} bits"
+        )
+    return signed.view(torch.uint8) + scheme.middle

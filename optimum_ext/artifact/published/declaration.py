@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from ...configs.precision import Quantization
 from ...quantization.scheme import Scheme
-from .module import Module, Parts
+from .module import FloatModule, Module, Parts
 
 # The libraries choose modules by class, which only a name can stand for here.
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|wpe)$")
 _STACK = re.compile(r"\.(input|output)_linear$")
+_CONV1D = re.compile(r"\.c_(attn|proj|fc)$")
 _ROUTER = re.compile(r"\.(gate|router|router\.layer)$")
 
 
@@ -21,6 +22,13 @@ class Grid:
     kind: Quantization
     group: int | None  # None is a whole row
     has_zeros: bool = False
+    bits: int = 8  # of a published integer code, which may be fewer than the kind's
+    is_reordered: bool = False  # act-order
+
+    @classmethod
+    def of_integers(cls, bits: int, group: int | None, has_zeros: bool, is_reordered: bool = False) -> "Grid":
+        """Codes of any width up to 8 bits fit the next wider of our two."""
+        return cls("int4" if bits <= 4 else "int8", group, has_zeros, bits, is_reordered)
 
     def scheme(self, depth: int) -> Scheme:
         return Scheme(self.kind, self.group or depth, self.has_zeros, wide_scales=True).within(depth)
@@ -32,13 +40,20 @@ class Declaration(ABC):
     adds_biases = False  # whether its writers give a bias of zeros to layers that have none
 
     def guess(self, name: str, depth: int) -> Scheme | None:
-        """The scheme that the checkpoint's matrix of this name probably has. Only its tensors can tell for sure."""
+        """The scheme that the matrix of this name is probably kept in. Only its tensors can tell for sure."""
         module, _, last = name.rpartition(".")
         grid = self._expect(module) if last == "weight" and not _STACK.search(module) else None
-        return grid.scheme(depth) if grid else None
+        if grid is None or (grid.is_reordered and grid.scheme(depth).groups(depth) > 1):
+            return None
+        return grid.scheme(depth)
+
+    def module_of(self, name: str) -> str | None:
+        """The quantized module that this tensor is a mark of, if it is one."""
+        module, _, part = name.rpartition(".")
+        return module if part in self.marks else None
 
     @abstractmethod
-    def open(self, parts: Parts) -> Module:
+    def open(self, parts: Parts) -> Module | FloatModule:
         """Check a quantized module's headers."""
 
     @abstractmethod
@@ -47,6 +62,11 @@ class Declaration(ABC):
 
 def is_embedding(module: str) -> bool:
     return bool(_EMBEDDING.search(module))
+
+
+def is_conv1d(module: str) -> bool:
+    """Whether a module of GPT-2's holds its float matrix with the inputs first."""
+    return bool(_CONV1D.search(module))
 
 
 def is_projection(module: str) -> bool:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ...quantization.matrix import Quantized
 from .declaration import Declaration, Grid, is_projection
-from .module import SCALE_DTYPES, Module, Parts
+from .module import SCALE_DTYPES, STACK, Module, Parts
 from .packing import ONE_VALUE, spread
 from .section import Section
 
@@ -16,25 +16,32 @@ class Fp8(Declaration):
 
     marks = ("weight_scale", "weight_scale_inv")
 
-    def __init__(self, section: Section, method: str) -> None:
+    def __init__(self, section: Section, method: str, has_transposed_stacks: bool) -> None:
         section.choice("fmt", ("e4m3",), "e4m3")
         section.choice("expert_dtype", ("fp8",), "fp8")
         section.refuse("weight_scale_semantics", "GPTQModel's fp8 scales divide the codes, and ours multiply them.")
-        self.method = method
+        self.method, self._has_transposed_stacks = method, has_transposed_stacks
         self._block = section.block("weight_block_size") if "weight_block_size" in section.values else None
         self._skipped = section.names("modules_to_not_convert") + section.names("ignored_layers")
         self._added = section.names("modules_to_convert")
 
+    def module_of(self, name: str) -> str | None:
+        stack = STACK.fullmatch(name.removesuffix("_inv").removesuffix("_scale"))
+        return stack[0] if stack and stack[0] != name else super().module_of(name)
+
     def open(self, parts: Parts) -> Module:
-        columns, depth = parts.matrix("weight", "F8_E4M3")
+        stack, columns, depth = parts.matrices("weight", "F8_E4M3")
+        if stack and self._has_transposed_stacks:
+            raise parts.unsupported("weight", "is a quantized stack of experts with their inputs first")
         is_inverse = "weight_scale_inv" in parts or ("weight_scale" not in parts and self._block)
         scales = "weight_scale_inv" if is_inverse else "weight_scale"
         shape = parts.shape(scales, SCALE_DTYPES)
         height, width = self._block or _DEFAULT_BLOCK
-        if shape != (blocks := (-(-columns // height), -(-depth // width))) or not self._block:
-            if shape in ONE_VALUE:
+        if shape != (blocks := (*stack, -(-columns // height), -(-depth // width))) or not self._block:
+            by_row = (*stack, columns, 1), (*stack, columns)
+            if shape in [(*stack, *one) for one in ONE_VALUE]:
                 height, width = columns, depth
-            elif not self._block and (shape in (by_row := ((columns, 1), (columns,))) or not is_inverse):
+            elif not self._block and (shape in by_row or not is_inverse):
                 parts.expect(scales, SCALE_DTYPES, *by_row)
                 height, width = 1, depth
             else:
@@ -42,10 +49,10 @@ class Fp8(Declaration):
         scheme = Grid("fp8", width).scheme(depth)
 
         def read() -> Quantized[Tensor]:
-            spread_scales = spread(parts.read_scales(scales), height, columns, scheme.groups(depth))
-            return Quantized(scheme, depth, parts.read_fp8("weight"), spread_scales)
+            cells = parts.read_scales(scales).reshape(*stack, -1, scheme.groups(depth))
+            return Quantized(scheme, depth, parts.read_fp8("weight"), spread(cells, height, columns))
 
-        return Module(scheme, columns, depth, read)
+        return Module(scheme, columns, depth, read, stack=stack)
 
     def _expect(self, module: str) -> Grid | None:
         is_chosen = _is_among(module, self._added) or (is_projection(module) and not _is_among(module, self._skipped))

@@ -12,10 +12,12 @@ from ...quantization.matrix import Quantized
 from ...quantization.scheme import Scheme
 from ..tensors import Tensors
 
+STACK = re.compile(r".+\.experts\.(gate_up|down)_proj")
 SCALE_DTYPES = ("F32", "BF16", "F16", "F8_E8M0")
 _PICKLED_DTYPES = {
     "torch.int8": "I8",
     "torch.uint8": "U8",
+    "torch.int16": "I16",
     "torch.int32": "I32",
     "torch.int64": "I64",
     "torch.float8_e4m3fn": "F8_E4M3",
@@ -33,6 +35,24 @@ class Module:
     depth: int
     read: Callable[[], Quantized[Tensor]]
     transposed: bool = False  # transformers holds its float matrix as [depth, columns]
+    stack: tuple[int, ...] = ()  # the number of experts, if the module is a stack of them
+
+
+@dataclass(frozen=True)
+class FloatModule:
+    """A module whose values none of our schemes can hold, and which is therefore read as float32."""
+
+    reason: str  # what it has that our schemes lack, for the warning
+    columns: int
+    depth: int
+    read: Callable[[], Tensor]
+    transposed: bool = False
+    stack: tuple[int, ...] = ()
+
+
+def name_of(module: str, part: str) -> str:
+    """The full name of a module's tensor. A stack of experts has no `.weight`: its scales are `down_proj_scale`."""
+    return module + part.removeprefix("weight") if STACK.fullmatch(module) else f"{module}.{part}"
 
 
 def dtype_of(files: Tensors, name: str) -> str:
@@ -50,6 +70,12 @@ class Parts:
     def __contains__(self, part: str) -> bool:
         return self._name(part) in self._files.headers
 
+    def beside(self, module: str) -> "Parts":
+        """The tensors of another module with the same parent, which are claimed along with these."""
+        other = Parts(self._files, f"{self.module.rpartition('.')[0]}.{module}", self._samples)
+        other.claimed = self.claimed
+        return other
+
     def dtype(self, part: str) -> str:
         if part not in self:
             raise self._files.error(
@@ -64,14 +90,19 @@ class Parts:
         return self._files.headers[self._name(part)].shape
 
     def matrix(self, part: str, dtype: str) -> tuple[int, int]:
+        stack, rows, width = self.matrices(part, dtype)
+        if stack:
+            raise self.unsupported(part, "is a quantized stack of experts, which isn't supported in this format")
+        return rows, width
+
+    def matrices(self, part: str, dtype: str) -> tuple[tuple[int, ...], int, int]:
+        """The shape of a matrix or a stack of them: the stack's size if there is one, the rows and their width."""
         if (found := self.dtype(part)).startswith("F8_") and found != dtype == "F8_E4M3":
             raise self.unsupported(part, f"is {found}, and the only 8-bit float that is supported is F8_E4M3")
         shape = self.shape(part, [dtype])
-        if len(shape) == 3:
-            raise self.unsupported(part, "is a quantized stack of experts, and only experts stored apart are supported")
-        if len(shape) != 2 or 0 in shape:
+        if len(shape) not in (2, 3) or 0 in shape:
             raise self.error(part, f"has the shape {list(shape)}, but must be a matrix")
-        return shape[0], shape[1]
+        return shape[:-2], shape[-2], shape[-1]
 
     def expect(self, part: str, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> None:
         if (shape := self.shape(part, dtypes)) not in shapes:
@@ -107,14 +138,6 @@ class Parts:
             raise self.error(part, "holds zero points off the middle, but config.json says that they are symmetric")
         return zeros if scheme.has_zeros else None
 
-    def check_order(self, part: str, groups: Tensor, scheme: Scheme) -> None:
-        """`groups` has the group of each input."""
-        if (groups != torch.arange(len(groups), device=groups.device) // scheme.group).any():
-            raise self.unsupported(
-                part,
-                "puts the inputs into groups out of order (act-order: desc_act or actorder), which isn't supported",
-            )
-
     def error(self, part: str, fault: str) -> OptimumExtError:
         return self._files.error(f"{self._name(part)} of {self._files.label} {fault}.")
 
@@ -125,4 +148,4 @@ class Parts:
         )
 
     def _name(self, part: str) -> str:
-        return f"{self.module}.{part}"
+        return name_of(self.module, part)

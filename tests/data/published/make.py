@@ -1,6 +1,7 @@
 """Has each format's own library pack a small matrix and unpack it again, and keeps both beside this file.
 
     pip install --no-deps --target LIB auto-gptq==0.7.1 autoawq==0.2.7.post3 compressed-tensors==0.21.0 loguru
+    pip install --no-deps --target LIB bitsandbytes==0.51.0
     PYTHONPATH=LIB python tests/data/published/make.py LIB GPTQMODEL
 
 GPTQMODEL is the `gptqmodel` folder of GPTQModel 7.3.4's source. The GPTQ and AWQ packages don't import beside current
@@ -16,12 +17,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import bitsandbytes
 import numpy as np
 import torch
 import transformers.pytorch_utils
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.lifecycle.forward import dequantize
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
 from torch import nn
 from transformers import FineGrainedFP8Config
@@ -66,6 +70,18 @@ def auto_gptq(bits, group, sym, depth=32):
     return config, packed.state_dict() | {"scales": packed.scales.half()}, packed(torch.eye(depth)).T
 
 
+def auto_gptq_act_order(bits, sym):
+    absent = {"_autogptq_cuda_available": False, "autogptq_cuda_256": None, "autogptq_cuda_64": None}
+    source = define(LIB / "auto_gptq/nn_modules/qlinear/qlinear_cuda.py", "QuantLinear", **absent)
+    layer, packed, order = linear(32, 32), source.QuantLinear(bits, 16, 32, 32, True), torch.randperm(32)
+    scales, zeros = gptq_grid(layer, bits, 16, sym)
+    layer.weight.data = layer.weight[:, order]
+    packed.pack(layer, scales, zeros, (order // 16).int())
+    tensors = {name: tensor.clone() for name, tensor in packed.state_dict().items()}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": 16, "sym": sym, "desc_act": True}
+    return config, tensors, packed.float()(torch.eye(32)).T
+
+
 def gptqmodel(bits, group, layout, depth=40):
     names = "pack_original", "dequantize_weight", "_dequantize_from_codes", "_init_wf_unsqueeze_buffers", "_wf_device"
     limits = SimpleNamespace(threadpool_limits=contextlib.nullcontext)
@@ -103,6 +119,52 @@ def auto_awq(group):
     return config, packed.state_dict(), values.T
 
 
+def auto_awq_gemv(layout, depth=128, group=32):
+    """AutoAWQ unpacks these only in CUDA kernels, so the expected values are from the codes that it was given."""
+    name = {"gemv": "WQLinear_GEMV", "gemv_fast": "WQLinear_GEMVFast"}[layout]
+    names = name, "make_divisible", "calculate_zeros_width", "pack_intweight"
+    source = define(LIB / f"awq/modules/linear/{layout}.py", *names)
+    layer, codes = linear(8, depth), torch.randint(16, (8, depth))
+    scales, zeros = torch.randint(1, 64, (8, depth // group)) / 256, torch.randint(16, (8, depth // group)).float()
+    layer.weight.data = (codes - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
+    packed = getattr(source, name).from_linear(layer, 4, group, scales=scales, zeros=zeros)
+    config = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": layout}
+    return config, packed.state_dict(), layer.weight.data
+
+
+def microscaled(layout, **options):
+    arguments, weight = QuantizationArgs(type="float", **options), linear(6, 64).weight
+    groups = weight.unflatten(1, (-1, arguments.group_size))
+    overall = generate_gparam(weight.min(), weight.max()) if layout.startswith("nv") else None
+    scale, _ = calculate_qparams(groups.amin(2), groups.amax(2), arguments, overall)
+    scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
+    compressor = BaseCompressor.get_value_from_registry(layout)
+    given = {"weight": weight, "weight_scale": scale} | ({} if overall is None else {"weight_global_scale": overall})
+    tensors = compressor.compress(given, scheme)
+    # Its decompress rounds the products to bfloat16, so they are made again in float32.
+    scale = compressor.decompress(tensors, scheme)["weight_scale"].float()
+    codes = unpack_fp4_from_uint8(tensors["weight_packed"], 6, 64) if "fp4" in layout else tensors["weight"]
+    values = dequantize(codes.float(), scale, args=arguments, global_scale=overall, dtype=torch.float32)
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format=layout, quantization_status="compressed")
+    return config.model_dump(mode="json", exclude_none=True), tensors, values
+
+
+def bnb_4bit(kind, nested, shape, storage=torch.uint8):
+    options = {"quant_type": kind, "compress_statistics": nested, "quant_storage": storage}
+    codes, state = bitsandbytes.functional.quantize_4bit(linear(*shape).weight.data, **options)
+    tensors = {f"weight.{name}": tensor for name, tensor in state.as_dict(packed=True).items()}
+    config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": kind}
+    return config, {"weight": codes, **tensors}, bitsandbytes.functional.dequantize_4bit(codes, state)
+
+
+def bnb_8bit():
+    layer = bitsandbytes.nn.Linear8bitLt(24, 10, bias=False, has_fp16_weights=False)
+    layer.weight = bitsandbytes.nn.Int8Params(linear(10, 24).weight.data, requires_grad=False)
+    tensors = layer.to("cpu").state_dict()
+    values = bitsandbytes.functional.int8_vectorwise_dequant(tensors["weight"], tensors["SCB"])
+    return {"quant_method": "bitsandbytes", "load_in_8bit": True}, tensors, values
+
+
 def compressed(layout, depth=21, **options):
     arguments, weight = QuantizationArgs(**options), linear(10, depth).weight
     whole = (10 if arguments.strategy == "tensor" else 1), arguments.group_size or depth
@@ -129,6 +191,8 @@ def fine_grained(**options):
 
 torch.manual_seed(0)
 GROUPS, BLOCKS = {"depth": 24, "group_size": 8}, {"strategy": "block", "block_structure": [4, 8]}
+E4M3_SCALES = {"scale_dtype": torch.float8_e4m3fn}
+MX = {"strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
 CASES = {
     "autogptq-int4": auto_gptq(4, 16, True, depth=64),
     "autogptq-int4-zeros": auto_gptq(4, 16, False),
@@ -155,6 +219,25 @@ CASES = {
     "transformers-blocks": fine_grained(weight_block_size=(4, 8)),
     "transformers-ue8m0": fine_grained(weight_block_size=(4, 8), scale_fmt="ue8m0"),
     "transformers-tensor": fine_grained(weight_block_size=None),
+    "autogptq-int2": auto_gptq(2, 16, True),
+    "autogptq-int3": auto_gptq(3, 16, True),
+    "gptqmodel-int2-v1": gptqmodel(2, 16, "gptq", depth=48),
+    "autogptq-int4-act-order": auto_gptq_act_order(4, True),
+    "autogptq-int3-zeros-act-order": auto_gptq_act_order(3, False),
+    "autoawq-gemv": auto_awq_gemv("gemv"),
+    "autoawq-gemv-fast": auto_awq_gemv("gemv_fast"),
+    "packed-int2-groups": compressed("pack-quantized", num_bits=2, **GROUPS),
+    "packed-int3-groups-zeros": compressed("pack-quantized", num_bits=3, symmetric=False, **GROUPS),
+    "packed-int5-rows": compressed("pack-quantized", num_bits=5, strategy="channel"),
+    "packed-int6-rows-zeros": compressed("pack-quantized", num_bits=6, symmetric=False, strategy="channel"),
+    "int7-rows-zeros": compressed("int-quantized", num_bits=7, symmetric=False, strategy="channel"),
+    "nvfp4": microscaled("nvfp4-pack-quantized", num_bits=4, strategy="tensor_group", group_size=16, **E4M3_SCALES),
+    "mxfp4": microscaled("mxfp4-pack-quantized", num_bits=4, **MX),
+    "mxfp8": microscaled("mxfp8-quantized", num_bits=8, **MX),
+    "bnb-nf4": bnb_4bit("nf4", False, (7, 21)),
+    "bnb-nf4-nested": bnb_4bit("nf4", True, (10, 48)),
+    "bnb-fp4-in-bfloat16": bnb_4bit("fp4", False, (8, 24), torch.bfloat16),
+    "bnb-int8": bnb_8bit(),
 }
 kept = {
     f"{case}.{name}": tensor.contiguous()
