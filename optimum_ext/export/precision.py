@@ -1,19 +1,22 @@
 """Which of a model's weights are quantized and how, and the form of its KV."""
 
+import math
 import shlex
+import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
 
+from ..artifact.adapter import MergedTensors
+from ..artifact.published import PublishedTensors
 from ..artifact.source import Source
-from ..artifact.tensors import QuantizedTensors
 from ..configs.neuron_config import NeuronConfig
-from ..errors import IncompatibleConfigError, UnsupportedArchitectureError
-from ..modeling.decoder import Decoder, Stage
+from ..errors import IncompatibleConfigError
+from ..modeling.decoder import AnyStage, Decoder, Stage
 from ..modeling.layers.block import Block
 from ..modeling.layout import best_layout
 from ..modeling.weights import Stored, Weight
@@ -27,10 +30,13 @@ Schemes = Mapping[str, Scheme]  # by the name of a stored tensor
 def apply_precision(source: Source, decoder: Decoder, config: NeuronConfig, reads_weights: bool) -> Decoder:
     """For a source that is quantized already, the config's unset settings are filled in to say how."""
     parts = _quantizable(decoder)
-    if held := _held(source, decoder, parts, reads_weights):
+    held, dequantized = _held(source, decoder, parts, reads_weights)
+    if held:
         _follow(source, config, parts, held)
     if schemes := held or _asked(config, parts):
         decoder = _with_schemes(decoder, schemes)
+    if floats := {part: reason for part, reason in dequantized.items() if part.name not in schemes}:
+        _warn_of_dequantizing(source, config, floats, can_quantize=not held)
     if config.kv_cache_dtype:
         blocks = (
             _with_int8_kv(stage, index, config.kv_scale_dir is not None) for index, stage in enumerate(decoder.blocks)
@@ -61,22 +67,60 @@ def _asked(config: NeuronConfig, parts: Mapping[Stored, str]) -> Schemes:
     return schemes
 
 
-def _held(source: Source, decoder: Decoder, parts: Mapping[Stored, str], reads_weights: bool) -> Schemes:
+def _held(
+    source: Source, decoder: Decoder, parts: Mapping[Stored, str], reads_weights: bool
+) -> tuple[Schemes, dict[Stored, str]]:
+    """The schemes of the matrices that stay in the source's codes, and the reason for each that can't."""
     if source.manifest and source.holds_weights:
-        return {name: entry.scheme for entry in source.manifest.quantized for name in entry.tensors}
+        return {name: entry.scheme for entry in source.manifest.quantized for name in entry.tensors}, {}
     if (declaration := source.declaration()) is None:
-        return {}
+        return {}, {}
     files = source.open_tensors() if reads_weights else None
     origins = best_layout(decoder.layouts, decoder.stored(), files.headers if files else ())
-    found = {}
+    held, dequantized = {}, {}
     for part in parts:
-        name = origins[part].names[0]
-        scheme = (
-            files.schemes.get(name) if isinstance(files, QuantizedTensors) else declaration.guess(name, part.shape[-1])
-        )
+        name, scheme = origins[part].names[0], None
+        if isinstance(files, PublishedTensors | MergedTensors):
+            scheme = files.schemes.get(name)
+            if name in files.dequantized:
+                dequantized[part] = files.dequantized[name]
+        elif source.provenance.base_model is None:  # only an adapter's tensors tell which matrices it leaves alone
+            scheme = declaration.guess(name, part.shape[-1])
         if scheme:
-            found[part.name] = scheme
-    return found
+            held[part.name] = scheme
+    for part in _mismatched(decoder, held):
+        if held.pop(part.name, None):
+            dequantized[part] = "different formats among matrices that are multiplied together"
+    return held, dequantized
+
+
+def _mismatched(decoder: Decoder, schemes: Schemes) -> list[Stored]:
+    """The matrices that one op multiplies together, such as a layer's q, k and v, but whose formats differ."""
+
+    def formats(*weights: Weight) -> set[Scheme | None]:
+        return {schemes.get(part.name) for weight in weights for part in weight.parts}
+
+    def mismatched_weights(stage: AnyStage) -> Iterator[Weight]:
+        yield from (weight for weight in stage.declared if len(formats(weight)) > 1)
+        if experts := [weight for weight in stage.declared if weight.stacked]:
+            gate, up, down = experts
+            if len(formats(gate, up)) > 1 or len(formats(down)) > 1 or None in formats(*experts):
+                yield from experts
+
+    return [part for stage in decoder.stages for weight in mismatched_weights(stage) for part in weight.parts]
+
+
+def _warn_of_dequantizing(
+    source: Source, config: NeuronConfig, reasons: Mapping[Stored, str], can_quantize: bool
+) -> None:
+    size = sum(math.prod(part.shape) for part in reasons) * config.torch_dtype.itemsize
+    advice = " quantization='int8' makes them smaller, by quantizing them a second time." if can_quantize else ""
+    warnings.warn(
+        f"{len(reasons):,} matrices of {source.label} are dequantized, because of "
+        f"{' and '.join(dict.fromkeys(reasons.values()))}. They take {size / 1e6:,.1f} MB, at "
+        f"{8 * config.torch_dtype.itemsize} bits a weight, and run as an unquantized model's do.{advice}",
+        stacklevel=2,
+    )
 
 
 def _follow(source: Source, config: NeuronConfig, parts: Mapping[Stored, str], held: Schemes) -> None:
@@ -123,27 +167,13 @@ def _export_command(source: Source, config: NeuronConfig) -> str:
 
 def _with_schemes(decoder: Decoder, schemes: Schemes) -> Decoder:
     def of_weight(weight: Weight) -> Weight:
-        parts = tuple(replace(part, scheme=schemes.get(part.name)) for part in weight.parts)
-        _require_alike(*parts)
-        return replace(weight, parts=parts)
+        return replace(weight, parts=tuple(replace(part, scheme=schemes.get(part.name)) for part in weight.parts))
 
     def of_stage(stage: Stage[Any]) -> Stage[Any]:
-        stage = replace(stage, weights=tree_map(of_weight, stage.weights))
-        if experts := [weight.parts[0] for weight in stage.declared if weight.stacked]:
-            gate, up, down = experts
-            _require_alike(gate, up, *[down] * ((gate.scheme is None) != (down.scheme is None)))
-        return stage
+        return replace(stage, weights=tree_map(of_weight, stage.weights))
 
     blocks = tuple(map(of_stage, decoder.blocks))
     return replace(decoder, embedding=of_stage(decoder.embedding), blocks=blocks, head=of_stage(decoder.head))
-
-
-def _require_alike(first: Stored, *others: Stored) -> None:
-    if other := next((part for part in others if part.scheme != first.scheme), None):
-        raise UnsupportedArchitectureError(
-            f"{first.name} is {first.scheme or 'not quantized'} and {other.name} is {other.scheme or 'not quantized'}, "
-            "but they are multiplied together, which needs one format. Use the unquantized checkpoint."
-        )
 
 
 def _with_int8_kv(stage: Stage[Block], index: int, is_static: bool) -> Stage[Block]:

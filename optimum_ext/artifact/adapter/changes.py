@@ -1,0 +1,134 @@
+"""A LoRA adapter's tensors, sorted by the tensor that they change and checked against the adapter's config.
+
+PEFT goes by the config and a merge by the tensors, so the two must agree.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from ...errors import CheckpointError
+from ..names import ADAPTER_CONFIG_NAME
+from ..tensors import Tensors
+from .options import Options
+from .spellings import STACKS, place_of
+from .targets import by_pattern, is_target_module, is_target_parameter, trained_tokens
+
+_WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save|token_adapter)\.")
+_PIECE = re.compile(
+    r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta)(?:\.weight)?(\.bias)?"
+)
+
+
+@dataclass
+class Change:
+    """What an adapter does to one tensor."""
+
+    target: str  # the tensor's name in the model that the adapter was trained on
+    # The name in the adapter's file of each piece: "whole" for a replacement, or as PEFT calls it, such as "lora_A".
+    pieces: dict[str, str] = field(default_factory=dict)
+    rank: int = 0
+    scale: float = 0.0
+    tokens: list[int] = field(default_factory=list)  # whose rows trainable_tokens_delta replaces
+
+    @property
+    def module(self) -> str:
+        return self.target.rpartition(".")[0]
+
+    @property
+    def down(self) -> str | None:
+        """The name of the factor that has the rank first, if the change is of low rank."""
+        return self.pieces.get("lora_A") or self.pieces.get("lora_embedding_A")
+
+
+def plain_name(name: str) -> str:
+    """The name of an adapter's tensor without the modules that PEFT wraps around the base's."""
+    return _WRAPPERS.sub("", name)
+
+
+def is_target(options: Options, tensor: str) -> bool:
+    """Whether the config asks for a change of low rank to this tensor."""
+    module, _, last = tensor.rpartition(".")
+    return is_target_parameter(options, tensor) or (last == "weight" and is_target_module(options, module))
+
+
+def read_changes(files: Tensors, options: Options) -> list[Change]:
+    subject = f"{ADAPTER_CONFIG_NAME} of {files.label}"
+    try:
+        changes = _sort_tensors(files, options)
+        problem = _find_disagreement(files, options, changes)
+    except (AttributeError, TypeError, re.error) as cause:
+        raise CheckpointError(f"{subject} has a bad list or pattern of modules: {cause}.") from cause
+    if problem:
+        raise CheckpointError(f"The adapter {files.label} doesn't agree with its {ADAPTER_CONFIG_NAME}: {problem}.")
+    try:
+        for change in changes:
+            if change.rank:
+                alpha = by_pattern(options, "alpha_pattern", _key(options, change), options.get("lora_alpha", 8))
+                change.scale = float(alpha) / (math.sqrt(change.rank) if options.get("use_rslora") else change.rank)
+    except (AttributeError, TypeError, ValueError, re.error) as cause:
+        raise CheckpointError(f"{subject} has a bad lora_alpha or alpha_pattern: {cause}.") from cause
+    return changes
+
+
+def _sort_tensors(files: Tensors, options: Options) -> list[Change]:
+    changes: dict[str, Change] = {}
+    for name in files.headers:
+        if ".original_module." in name:  # the untrained twin of one of the modules_to_save
+            continue
+        target, kind = plain_name(name), "whole"
+        if piece := _PIECE.fullmatch(target):
+            module, kind, bias = piece.groups()
+            target = module + bias if bias else f"{module}.{_parameter(options, module, name.count('.base_layer'))}"
+        change = changes.setdefault(target, Change(target))
+        change.pieces[kind] = name
+        if kind.startswith("lora_"):
+            change.rank = by_pattern(options, "rank_pattern", _key(options, change), options.get("r", 8))
+        elif kind == "trainable_tokens_delta":
+            change.tokens = list(trained_tokens(options, change.module) or ())
+    return list(changes.values())
+
+
+def _parameter(options: Options, module: str, depth: int) -> str:
+    """The parameter of a module that PEFT's wrapper changes, when it lies inside `depth` others.
+
+    The file doesn't name it. PEFT wraps a module once for each targeted parameter, so the last has the outermost.
+    """
+    stacks = [stack for stack in reversed(STACKS) if is_target_parameter(options, f"{module}.{stack}")]
+    return stacks[depth] if module.endswith(".experts") and depth < len(stacks) else "weight"
+
+
+def _key(options: Options, change: Change) -> str:
+    """The name that rank_pattern and alpha_pattern are matched against."""
+    return change.target if is_target_parameter(options, change.target) else change.module
+
+
+def _find_disagreement(files: Tensors, options: Options, changes: list[Change]) -> str | None:
+    """As a clause."""
+    if not changes:
+        return "it holds no tensors"
+    for saved in options.get("modules_to_save") or ():
+        if not any(saved in change.module for change in changes) and saved not in ("classifier", "score"):
+            return f"modules_to_save has {saved!r}, but it holds no such tensor"
+    if options.get("trainable_token_indices") and not any(change.tokens for change in changes):
+        return "trainable_token_indices names tokens, but it holds no rows for them"
+    for change in changes:
+        module = change.module
+        rows, are_ids = change.pieces.get("trainable_tokens_delta"), all(type(token) is int for token in change.tokens)
+        if rows and not (are_ids and files.headers[rows].shape[:1] == (len(change.tokens),)):
+            return f"its rows for {module} aren't one for each of the trainable_token_indices"
+        if change.down is None:
+            continue
+        is_tied_head = options.get("ensure_weight_tying") and module == "lm_head"
+        if not (is_target(options, change.target) or is_tied_head) or change.target.endswith(".experts.weight"):
+            return f"it changes {module}, which target_modules, target_parameters and the like leave out"
+        held = next(iter(files.headers[change.down].shape), 0)  # a stack has the rank once for each expert
+        if (
+            not held
+            or not change.rank
+            or (held % change.rank if place_of(change.target).is_stack else held != change.rank)
+        ):
+            return f"{module} has rank {held}, not r={change.rank!r}"
+        if bool(options.get("use_dora")) != ("lora_magnitude_vector" in change.pieces):
+            return f"use_dora={options.get('use_dora')!r} doesn't fit whether {module} has a magnitude vector"
+    return None
