@@ -24,7 +24,7 @@ from tests.published import FORMATS, publish
 # These are the tests and benchmarks themselves, or need a GPU or a second host. test_torchrun.py runs what plan prints.
 NOT_RUN = r"make |\S*=\S+ \.venv/|\.venv/|torchrun |.*--target cuda"
 # Each of these pages' models would compile graphs of its own.
-EAGER = {"models.md", "published.md", "quantization.md", "modeling/README.md"}
+EAGER = {"adapters.md", "models.md", "published.md", "quantization.md", "modeling/README.md"}
 DATA = ROOT / "tests/data"
 
 
@@ -51,6 +51,7 @@ def lay_out(text, here, hub, llama):
     if "my-adapter/" in text:
         adapt(here / "path/to", build(here / "path/to/base"))
         (here / "path/to/adapter").rename(here / "my-adapter")
+    if "replit-config/" in text:
         build_family(here / "qwen", "qwen2")
         build_family(here / "replit-config", "mpt", tokenizer=True)
         for name in ("model.safetensors", "tokenizer.json"):

@@ -12,7 +12,7 @@ from ..configs.loading import LoadOptions
 from ..configs.overrides import TOKEN_KEYS, apply_overrides
 from ..configs.validated import require
 from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
-from .adapter import Adapter, MergedTensors
+from .adapter import Adapter
 from .checkpoint import WeightFiles, find_tokenizer, find_variant, find_weights
 from .ciphers import Scheme, opening_cipher
 from .edits import check_edits
@@ -150,7 +150,8 @@ class Source:
     def open_tensors(self, stages: Collection[str] | None = None) -> Tensors:
         """Of an artifact, only these stages' files are fetched and checked."""
         if self._adapted:
-            return MergedTensors(self._adapted[0].open_tensors(), self._adapted[1])
+            base, adapter = self._adapted
+            return adapter.merge(base.open_tensors(), base.json(MODEL_CONFIG_NAME))
         if self.manifest is None:
             named = self.options.weight_file
             label = f"{self.label} with {named}" if named else self.label
@@ -250,15 +251,13 @@ class Source:
             base = Source(name, options.elsewhere(revision, weight_file=own and str(own)))
             if base.manifest:
                 raise CheckpointError(f"{name} is an artifact, not a checkpoint.")
-            if declaration := base.declaration():
-                raise CheckpointError(f"{name} is quantized by {declaration.method}, so nothing can be merged into it.")
         except CheckpointError as cause:
             raise CheckpointError(
                 f"The base of the adapter {self.label} can't be read: {cause} Name another with base_model."
             ) from cause
         self._adapted, own_files, self.small_files = (base, adapter), self.small_files, dict(base.small_files)
         self._overlay(own_files)
-        self.change_config(adapter.config_changes())
+        self.change_config(adapter.config_changes(base.json(MODEL_CONFIG_NAME)))
 
     def _apply_options(self) -> None:
         options = self.options

@@ -52,7 +52,7 @@ class LoadOptions(Validated):
     config_overrides: Annotated[dict[str, Any] | None, BeforeValidator(read_overrides)] = None
     """Changes to config.json, as a JSON object or a file that holds one."""
     base_model: PathText | None = None
-    """The checkpoint that a LoRA adapter is merged into, in place of the one that it names."""
+    """The checkpoint that a PEFT adapter is merged into, in place of the one that it names."""
     compiler_workdir: PathText | None = None
     """A folder in which each run of the Neuron compiler leaves a new folder of logs and working files."""
     device_ids: Annotated[tuple[Count, ...], BeforeValidator(split_list), Field(min_length=1)] | None = None

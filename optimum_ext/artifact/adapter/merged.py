@@ -27,12 +27,6 @@ class MergedTensors(ABC):
         self._base = base
         self._unchanged: Mapping[str, str] = {}  # each with its name in the base
 
-    @property
-    def droppable(self) -> set[str]:
-        """The base's biases of zeros, as in PublishedTensors."""
-        of_base = self._base.droppable if isinstance(self._base, PublishedTensors) else set()
-        return {name for name, source in self._unchanged.items() if source in of_base}
-
     @abstractmethod
     def read(self, name: str) -> Tensor: ...
 

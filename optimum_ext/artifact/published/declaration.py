@@ -37,7 +37,6 @@ class Grid:
 class Declaration(ABC):
     method: str
     marks: tuple[str, ...]  # a module that has a tensor of one of these names is quantized
-    adds_biases = False  # whether its writers give a bias of zeros to layers that have none
 
     def guess(self, name: str, depth: int) -> Scheme | None:
         """The scheme that the matrix of this name is probably kept in. Only its tensors can tell for sure."""

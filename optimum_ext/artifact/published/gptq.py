@@ -20,7 +20,6 @@ class Gptq(Declaration):
 
     method = "gptq"
     marks = ("qweight", "qzeros", "scales", "g_idx")
-    adds_biases = True
 
     def __init__(self, section: Section, has_conv1d: bool) -> None:
         layout = "checkpoint_format" if "checkpoint_format" in section.values else "format"

@@ -1,7 +1,6 @@
 """A quantized checkpoint's files, seen as the float checkpoint that they stand for."""
 
 import re
-from functools import cached_property
 
 from torch import Tensor
 
@@ -40,12 +39,6 @@ class PublishedTensors:
         self.schemes = {name: module.scheme for name, module in modules if isinstance(module, Module)}
         # The quantized matrices that have no scheme, each with the reason.
         self.dequantized = {name: module.reason for name, module in modules if isinstance(module, FloatModule)}
-
-    @cached_property
-    def droppable(self) -> set[str]:
-        """Biases of zeros, which the format's writer may have added to layers that have none."""
-        biases = (name.removesuffix("weight") + "bias" for name in self._modules if self._declaration.adds_biases)
-        return {name for name in biases if name in self.headers and not self._files.read(name).any()}
 
     def read(self, name: str) -> Tensor:
         if (module := self._modules.get(name)) is None:
