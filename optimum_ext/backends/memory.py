@@ -5,6 +5,7 @@ import gc
 import math
 import mmap
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,15 +15,28 @@ from torch import Tensor
 _CHUNK_BYTES = 1 << 30
 _ALIGNMENT = 64
 _LIBC = ctypes.CDLL(None)
+_CGROUP_ROOT, _CGROUP_MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def host_memory() -> int:
-    """The machine's, or the container's if that is less."""
+    """The machine's memory, or the limit of this process's cgroup if that is less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    for file in _cgroup_limit_files():
+        with suppress(OSError, ValueError):  # "max" is no limit
+            limits.append(int(file.read_text()))
     return min(limits)
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    """For cgroups v2 and v1: the root's, which is a container's, and those on the way down to this process's group."""
+    groups = {"": "/", "memory": "/"}  # by controller. v2 names none
+    with suppress(OSError):
+        for line in _CGROUP_MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups |= dict.fromkeys(controllers.split(","), path)
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        group = Path(groups[controller].lstrip("/"))
+        yield from (_CGROUP_ROOT / controller / folder / name for folder in (group, *group.parents))
 
 
 def memory_of(device: str) -> int | None:
