@@ -10,8 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..ops.collectives import group_tensor
 from ..ops.graph import Graph, Operand, Weights
+from ..ops.library import substituting
 from ..ops.sampling import HostKernel
 from ..quantization.matrix import Matrix
+from . import long_attention
 from .backend import Peers
 from .builds import Builds
 
@@ -30,7 +32,18 @@ class EagerBackend:
         """A graph's function runs as it is."""
 
     def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
-        return partial(graph.function, weights)
+        run, last_axes = partial(graph.function, weights), [operand.shape[-1] for operand in graph.inputs]
+        if "table_width" not in last_axes:  # it doesn't attend
+            return run
+        page_table = last_axes.index("table_width")
+
+        def run_block(hidden: Tensor, kv: Tensor, *rest: Tensor) -> Any:
+            inputs = (hidden, kv, *rest)
+            if long_attention.is_long(kv, inputs[page_table]):
+                return substituting(long_attention.FORMS, run, *inputs)
+            return run(*inputs)
+
+        return run_block
 
     def group(self, peers: Peers) -> Tensor:
         return group_tensor(peers, self.device)
