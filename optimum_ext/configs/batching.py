@@ -21,7 +21,7 @@ class BatchingSection(ShapesSection):
     pa_block_size: Positive = 32
     """Tokens in a KV page."""
     pa_num_blocks: Positive | None = None
-    """Pages in the KV pool. By default enough for max_batch_size full sequences."""
+    """Pages in the KV pool. By default enough for max_batch_size full sequences, as far as memory allows."""
     async_mode: bool = False
     """Launch the next step before the host reads this one. Turns on-device sampling on."""
 
@@ -35,9 +35,14 @@ class BatchingSection(ShapesSection):
         return min(self.max_context_length, self.n_active_tokens, self.prefill_chunk_size or self.max_context_length)
 
     @property
+    def _sequence_pages(self) -> int:
+        """The pages of one full sequence."""
+        return -(-self.sequence_length // self.pa_block_size)
+
+    @property
     def _pages(self) -> int:
-        """In the KV pool, beside the scratch page."""
-        return self.pa_num_blocks or self.max_batch_size * -(-self.sequence_length // self.pa_block_size)
+        """In the KV pool, beside the scratch page. On a CPU or a GPU, memory may allow fewer."""
+        return self.pa_num_blocks or self.max_batch_size * self._sequence_pages
 
     @model_validator(mode="after")
     def _settle_chunks(self) -> Self:

@@ -9,6 +9,10 @@ from typing_extensions import Self
 
 from .validated import Positive, Validated, require
 
+# Most requests are shorter than this. It is Neuron's default length. A CPU or a GPU reserves KV for this many tokens of
+# each sequence, and encodes a longer prompt in chunks of this many.
+USUAL_LENGTH = 4096
+
 _SMALLEST_BUCKET = 128
 _LISTS = ("context_encoding_buckets", "token_generation_buckets")
 

@@ -6,9 +6,11 @@ from typing import Any
 
 from ..backends.memory import memory_of
 from ..configs.hardware import CHIPS, Instance
+from ..configs.shapes import USUAL_LENGTH
 from ..configs.validated import require
 from . import sizing
 from .compilation import choose_backend
+from .kv_budget import expected_pages, explain_shortening, fit_length, is_shortened, pool_pages
 from .neuron import check_neuron_settings
 from .plan import Plan
 from .roofline import roofline
@@ -18,14 +20,16 @@ _TYPICAL_PROMPT = 1024
 
 def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> dict[str, Any]:
     """For a target that isn't Neuron, `fits` is about this machine, and the instance is the smallest of any kind."""
-    config = plan.config
     _check(plan)
+    room, unfitted = expected_pages(plan), plan
+    plan = fit_length(plan, room)
+    config = plan.config
     longest = min(config.max_context_length, max(config.sequence_length - 1, 1))
     tokens = prompt_tokens or min(longest, _TYPICAL_PROMPT)
     require(tokens <= longest, f"prompt_tokens={tokens} is beyond the {longest} that these settings admit. Use fewer.")
-    needs, memory = sizing.footprint(plan), _memory_a_rank(plan)
-    least = _one_sequence(plan) if config.target == "cuda" else needs  # a GPU's pool shrinks to what has room
-    plans = [plan] if config._is_neuron else [_on(plan, target) for target in CHIPS]
+    needs, memory = sizing.footprint(plan, pool_pages(config, room)), _memory_a_rank(plan)
+    least = needs if config._is_neuron else sizing.footprint(plan, pool_pages(config, 0))
+    plans = [plan] if config._is_neuron else [_on(unfitted, target, tokens) for target in CHIPS]
     choices = [(own, [named] if named else sizing.instances_for(own.config)) for own in plans]
     fitting = [(found, own) for own, among in choices if (found := sizing.smallest_instance(own, among))]
     instance, there = min(fitting, key=lambda pair: _size(pair[0])) if fitting else (None, plan)
@@ -47,6 +51,8 @@ def outlook(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> di
     }
     if not report["fits"]:
         report["problem"] = _problem(plan, least, memory, choices[0][1][-1])
+    elif is_shortened(plan):
+        warnings.warn(explain_shortening(plan), stacklevel=2)
     if instance is None:
         wider = [(own, sizing.instances_for(own.config)) for own in plans]
         report["suggestion"] = _suggestion(choices) or _suggestion(wider)
@@ -75,8 +81,11 @@ def _check(plan: Plan) -> None:
         )
 
 
-def _on(plan: Plan, target: str) -> Plan:
+def _on(plan: Plan, target: str, prompt_tokens: int) -> Plan:
+    """The same settings on a Neuron chip. A chosen length is Neuron's own, unless the prompt needs more."""
     settings = plan.config._set_by_user()
+    if prompt_tokens >= USUAL_LENGTH and "sequence_length" not in settings:
+        settings.setdefault("max_context_length", prompt_tokens + 1)
     kept = {name: value for name, value in settings.items() if name not in plan.config._compiler_settings}
     kept |= {"target": target, **plan.config.model_dump(include={"num_cores_per_group", "local_ranks_size"})}
     return replace(plan, config=plan.config._assemble(kept, plan.config._chosen))
@@ -84,10 +93,6 @@ def _on(plan: Plan, target: str) -> Plan:
 
 def _size(instance: Instance) -> int:
     return instance.chips * CHIPS[instance.target].memory
-
-
-def _one_sequence(plan: Plan) -> sizing.Footprint:
-    return sizing.footprint(replace(plan, config=plan.config.model_copy(update={"max_batch_size": 1})))
 
 
 def _memory_a_rank(plan: Plan) -> int | None:

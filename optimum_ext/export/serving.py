@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..backends.memory import host_memory
 from .compilation import choose_backend
 from .plan import Plan, make_plan
 from .sizing import footprint, memory_a_rank
 
 # Rows beyond which a step only gets longer. The static back ends compute all of them, whether in use or not.
 _MOST_ROWS = {"cpu": 16, "cuda": 64, "neuron": 8, "eager": 4}
-_SHARE_OF_MEMORY = 0.7  # the rest is for activations, a draft model and the system
+_SHARE_OF_MEMORY = 0.7  # of a Neuron rank. The rest is for activations and a draft model
 
 
 def plan_for_serving(model: str | os.PathLike[str], keywords: Mapping[str, Any], replicas: int = 1) -> Plan:
@@ -27,22 +26,21 @@ def plan_for_serving(model: str | os.PathLike[str], keywords: Mapping[str, Any],
     if may_cut and not keeps_shapes and not given & {"is_chunked_prefill", "prefill_chunk_size"}:
         choices["is_chunked_prefill"] = True
     if not keeps_shapes and "batch_size" not in given:
-        choices["batch_size"] = _batch_that_fits(plan, replicas)
-    return make_plan(model, {**keywords, **choices}) if choices else plan
+        choices["batch_size"] = _batch_that_fits(plan)
+    return replace(make_plan(model, {**keywords, **choices}) if choices else plan, replicas=replicas)
 
 
-def _batch_that_fits(plan: Plan, replicas: int) -> int:
-    """By all of the memory, not what is free, so that ranks on like hosts agree."""
+def _batch_that_fits(plan: Plan) -> int:
+    """Only on Neuron does a larger batch take more memory: elsewhere the pool is sized by what there is."""
     config, rows = plan.config, _MOST_ROWS[choose_backend(plan.config, plan.source.stores)[0]]
     if "max_batch_size" in config.model_fields_set:
         return min(rows, config.max_batch_size)
-    if config.target == "cuda" or config.pa_num_blocks:  # the pool doesn't grow with the batch beyond what there is
+    if not config._is_neuron or config.pa_num_blocks:
         return rows
-    memory = memory_a_rank(config) if config._is_neuron else host_memory() // (config.local_ranks_size * replicas)
 
     def needs(count: int) -> int:
         return footprint(replace(plan, config=config.model_copy(update={"max_batch_size": count}))).total
 
-    while rows > 1 and needs(rows) > memory * _SHARE_OF_MEMORY:
+    while rows > 1 and needs(rows) > memory_a_rank(config) * _SHARE_OF_MEMORY:
         rows //= 2
     return rows

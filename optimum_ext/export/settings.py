@@ -11,7 +11,7 @@ from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.source import Source
 from ..artifact.tensors import QuantizedTensors
 from ..backends.neuron.host import find_devices, usable_chip
-from ..configs.automatic import choose
+from ..configs.automatic import choose, choose_lengths
 from ..configs.neuron_config import NeuronConfig
 from ..configs.nxd import NEURON_ONLY
 from ..configs.precision import DTYPE_NAMES, dtype_name
@@ -42,7 +42,8 @@ def settle_config(
 
     dtype = given.get("torch_dtype") or chosen.get("torch_dtype") or _checkpoint_dtype(source, reads_weights)
     usable = usable_targets(TargetSection(enforce_eager=given.get("enforce_eager", False)).enforce_eager)
-    chosen = choose(dtype, decoder.longest_sequence) | chosen | model_facts(decoder) | {"target": usable[0]}
+    chosen = choose(dtype) | chosen | choose_lengths(decoder.longest_sequence)
+    chosen |= model_facts(decoder) | {"target": usable[0]}
     notes = []
     if given.get("target") not in (None, *usable) and not named.get("target") and reads_weights:
         made_for = given.pop("target")
@@ -53,6 +54,8 @@ def settle_config(
     elif not given.get("target") and reads_weights and find_devices() and (chip := usable_chip())[0] is None:
         notes.append(_falling_back(source, chip[1], chosen["target"]))
     target = TargetSection(target=given.get("target") or chosen["target"]).target
+    if (saved := source.saved_config) and saved._is_neuron and target == saved.target:
+        chosen["sequence_length"] = saved._chosen.get("sequence_length", chosen["sequence_length"])  # it is compiled in
     stale: tuple[str, ...] = (*OF_THE_HOST, "num_cores_per_group")
     if source.saved_config and source.saved_config.target != target:  # these were meant for another chip
         stale += tuple(NEURON_ONLY)

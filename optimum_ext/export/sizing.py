@@ -31,7 +31,8 @@ class Footprint:
         return self.weights + self.kv
 
 
-def footprint(plan: Plan) -> Footprint:
+def footprint(plan: Plan, pages: int | None = None) -> Footprint:
+    """With a KV pool of so many pages, or by default of those that the config asks for."""
     config = plan.config
     packing = best_instruction_set(find_compiler()) if choose_backend(config, plan.source.stores)[0] == "cpu" else None
 
@@ -39,7 +40,7 @@ def footprint(plan: Plan) -> Footprint:
         return packed_bytes(plan.operand(weight), packing) if packing else plan.operand(weight).nbytes
 
     def of(own: Plan) -> Footprint:
-        kv = (config._pages + 1) * sum(page_bytes(own, stage) for stage in own.stages)
+        kv = ((pages or config._pages) + 1) * sum(page_bytes(own, stage) for stage in own.stages)
         return Footprint(sum(map(weight_bytes, own.weights)), kv)
 
     firsts = range(0, config.world_size, config._stage_ranks)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..configs.neuron_config import NeuronConfig
+from ..configs.shapes import USUAL_LENGTH, default_buckets
 from ..engine.executor import Row, Want
 from ..ops import Rows
 from .transfer import to_device
@@ -54,6 +55,8 @@ class Buckets:
     @classmethod
     def of(cls, config: NeuronConfig) -> "Buckets":
         context, generation = config._context_lengths, config._generation_lengths
+        if not config._is_neuron:
+            context, generation = _without_wide_gaps(context), _without_wide_gaps(generation)
         rules = config.speculation_length, config.capacity_factor is not None, config.role == "prefill"
         return cls(config.ctx_batch_size, context, config.tkg_batch_size, generation, *rules)
 
@@ -87,6 +90,11 @@ class Buckets:
 
     def _reach(self, rows: Sequence[Row], members: Sequence[int]) -> int:
         return _smallest(self.token_generation, max(rows[index].end for index in members))
+
+
+def _without_wide_gaps(buckets: tuple[int, ...]) -> tuple[int, ...]:
+    """Add the powers of two from the usual length up, so that a short row is never padded to a long context."""
+    return tuple(sorted({*buckets, *(size for size in default_buckets(buckets[-1]) if size >= USUAL_LENGTH)}))
 
 
 def _cut(members: list[int], size: int) -> list[list[int]]:

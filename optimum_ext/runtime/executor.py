@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from ..backends.backend import Backend
+from ..configs.neuron_config import NeuronConfig
+from ..configs.shapes import USUAL_LENGTH
 from ..engine.executor import Limits, Row, Want
 from ..engine.timeline import Timeline
+from ..export.kv_budget import is_shortened
 from ..export.plan import Plan
 from ..modeling.decoder import AnyStage
 from ..ops.sampling import Draws
 from ..parallel.links import Links
 from .batches import Batch, Buckets, Call, Shape, build_batch, build_capacities, is_capped, packed_calls, wants_logits
 from .draws import build_draws
-from .kv import allocate_pools, page_of, read_sequence
+from .kv import allocate_pools, grow_pools, page_of, read_sequence
 from .launched import Called, LaunchedStep
 from .slices import Slices
 from .stages import Stages, Tap
@@ -34,8 +37,11 @@ def limits_of(plan: Plan) -> Limits:
         chunk=config._chunk,
         budget=config._chunk * config.ctx_batch_size,
         pages=config._pages,
+        reserved_pages=_reserved_pages(config),
         page_size=config.pa_block_size,
         vocabulary=plan.decoder.embedding.layer.vocabulary,
+        model_limit=plan.decoder.longest_sequence,
+        is_bound_by_memory=is_shortened(plan),
         prefix_caching=config.is_prefix_caching,
         max_topk=config.max_topk if config.on_device_sampling else None,
         overlap=config.async_mode and config.pp_degree == 1,
@@ -44,6 +50,13 @@ def limits_of(plan: Plan) -> Limits:
         prompts_apart=config.capacity_factor is not None,
         prefill_only=config.role == "prefill",
     )
+
+
+def _reserved_pages(config: NeuronConfig) -> int:
+    """The whole pool if the user has sized it. Under a chosen length, only what requests of a usual length need."""
+    if config._is_neuron or config.pa_num_blocks or "sequence_length" not in config._chosen:
+        return config._pages
+    return config.max_batch_size * min(config._sequence_pages, -(-USUAL_LENGTH // config.pa_block_size))
 
 
 class LocalExecutor:
@@ -81,6 +94,8 @@ class LocalExecutor:
 
     @torch.inference_mode()
     def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
+        if len(self.kv[-1]) <= self._limits.pages:  # the pool may still grow
+            self._make_room(max(max(row.pages) for row in rows))
         step = LaunchedStep(
             rows, self._limits.vocabulary, self._assignments_a_token, self._timeline, self._host_sampler, self._slices
         )
@@ -94,8 +109,17 @@ class LocalExecutor:
 
     @torch.inference_mode()
     def write_kv(self, kv: Sequence[Tensor], index: int, page: int) -> None:
+        self._make_room(page)
         for pool, sequence in zip(self.kv, kv, strict=True):
             pool[page] = page_of(sequence, index, pool.shape[3])
+
+    def _make_room(self, page: int) -> None:
+        """Grow the pool, if need be, to hold this page. It at least doubles, so copying costs a constant a page."""
+        if page > (held := len(self.kv[-1]) - 1):
+            self._grow(min(max(page, 2 * held), self._limits.pages))
+
+    def _grow(self, pages: int) -> None:
+        grow_pools(self.kv, pages)
 
     def _split(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Shape | None, bool]]:
         """The calls, and whether each ends in the sampling head."""

@@ -1,6 +1,10 @@
-"""The KV pool's memory: a tensor a layer, [pages, 2, KV heads, page size, head size]."""
+"""The KV pool's memory: a tensor a layer, [pages, 2, KV heads, page size, head size].
+
+A pool starts with its reserved pages, and grows towards what memory has room for only when requests need more.
+"""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,66 +15,99 @@ from .._progress import logger
 from ..backends.memory import free_on_gpu, untouched
 from ..engine.executor import Limits
 from ..errors import DeviceError
+from ..export.kv_budget import pages_on_gpu, pages_on_host, pool_pages
 from ..export.plan import Plan
-from ..ops.graph import Operand
 
-_SHARE_OF_FREE = 0.85  # the rest is for CUDA graphs, libraries' workspaces and the pool of a check
-_ROOM_FOR_PREFIXES = 4  # times what the sequences in flight can hold
-_BYTES_AN_ACTIVATION = 16  # a few tensors as wide as a block's widest are alive at once
+_ROOM_FOR_PREFIXES = 4  # on a GPU, times what is reserved for the sequences in flight
 
 
 def pages_with_room(plan: Plan, coming: Plan | None = None) -> int | None:
-    """On this rank's GPU, beside the weights that it holds by now and the largest step. None off a GPU.
+    """The pages that this rank has memory for, beside the weights and the largest step. None on Neuron.
 
-    `coming` is a model that is yet to be loaded there, with as many pages.
+    `coming` is a model that is yet to be loaded, with as many pages. It counts if it has the same target.
     """
-    if plan.config.target != "cuda":
+    plans = [plan, coming] if coming and coming.config.target == plan.config.target else [plan]
+    if plan.config.target == "cuda":
+        return pages_on_gpu(plans, free_on_gpu(plan.device) - sum(other.own_bytes for other in plans[1:]))
+    return None if plan.config._is_neuron else pages_on_host(plans)
+
+
+def pages_beside_draft(target: Plan, draft: Plan) -> int | None:
+    """The pages that a model will have room for, given its loaded draft model. None if they don't share memory."""
+    if draft.config.target != target.config.target:
         return None
-    plans = [plan, *([coming] if coming and coming.config.target == "cuda" else [])]
-    sharing = (plan.source.options.device_ids or [plan.device_id]).count(plan.device_id)
-    free = free_on_gpu(plan.device) - sum(own.own_bytes for own in plans[1:])
-    room = free * _SHARE_OF_FREE / sharing - max(map(_step_bytes, plans))
-    page = sum(pool.nbytes for own in plans for pool in _pools(own, 1, plan.config.pa_block_size))
-    return max(0, int(room // page) - 1)
-
-
-def _step_bytes(plan: Plan) -> int:
-    config, widest = plan.config, max(max(weight.shape) for i in plan.layers for weight in plan.own.blocks[i].declared)
-    values = config._chunk * config.ctx_batch_size * widest + config.batch_size * plan.own.head.layer.vocabulary
-    return values * _BYTES_AN_ACTIVATION
+    same_pages = draft.config.model_copy(update={"pa_block_size": target.config.pa_block_size})
+    return pages_with_room(replace(draft, config=same_pages), coming=target)
 
 
 def fit_pool(plan: Plan, limits: Limits, room: int | None) -> Limits:
     """With as many pages as are of use and have room, unless the user has named a number."""
-    if room is None or plan.config.pa_num_blocks:
+    config = plan.config
+    if room is None or config.pa_num_blocks:
         return limits
-    if (tokens := room * limits.page_size) < limits.sequence_length:
-        shorter = f"sequence_length={tokens}, " * (tokens > 0)
+    if room < config._sequence_pages:
+        _report_no_room(plan, room * limits.page_size)
+    elif room < limits.pages:
+        logger.info("There is room for the KV of %s tokens. Requests beyond that wait.", f"{room * limits.page_size:,}")
+    if config.target == "cuda":
+        reserved = min(limits.reserved_pages * (_ROOM_FOR_PREFIXES if limits.prefix_caching else 1), room)
+    else:  # cached prefixes come to fill what is reserved, and other programs share the host's memory
+        reserved = min(limits.reserved_pages, room // 2)
+    return replace(limits, pages=max(pool_pages(config, room), reserved), reserved_pages=reserved)
+
+
+def _report_no_room(plan: Plan, tokens: int) -> None:
+    """Memory doesn't hold one full sequence. On a CPU that is only a warning, since there the room is an estimate."""
+    config, shorter = plan.config, f"sequence_length={tokens}, " * (tokens > 0)
+    problem = f"has room for the KV of {tokens:,} tokens, but sequence_length={config.sequence_length}."
+    if config.target == "cuda":
         raise DeviceError(
-            f"Beside the weights and a step, the GPU has room for the KV of {tokens:,} tokens, but sequence_length="
-            f"{limits.sequence_length}. Use {shorter}is_chunked_prefill=True, kv_cache_dtype='int8', quantization or "
-            "a higher tp_degree."
+            f"Beside the weights and a step, the GPU {problem} Use {shorter}is_chunked_prefill=True, "
+            "kv_cache_dtype='int8', quantization or a higher tp_degree."
         )
-    if room < limits.pages:
-        logger.info("The GPU has room for the KV of %s tokens. Requests beyond that wait.", f"{tokens:,}")
-    return replace(limits, pages=min(room, limits.pages * (_ROOM_FOR_PREFIXES if limits.prefix_caching else 1)))
-
-
-def _pools(plan: Plan, pages: int, page_size: int) -> list[Operand]:
-    sizes = {"pages": pages, "page_slots": page_size // plan.config.num_cores_per_group}
-    return [plan.own.blocks[i].layer.attention.state(plan.config.torch_dtype).sized(sizes) for i in plan.layers]
+    warnings.warn(
+        f"Beside the weights and a step, this machine {problem} A longer request may run out of memory. "
+        f"Use {shorter}kv_cache_dtype='int8' or quantization.",
+        stacklevel=2,
+    )
 
 
 def allocate_pools(plan: Plan, limits: Limits, device: torch.device) -> list[Tensor]:
-    pools = _pools(plan, limits.pages + 1, limits.page_size)
+    """With the reserved pages and the scratch page. `grow_pools` adds the others when they are needed."""
+    pages = min(limits.pages, limits.reserved_pages)
+    sizes = {"pages": pages + 1, "page_slots": limits.page_size // plan.config.num_cores_per_group}
+    pools = [plan.own.blocks[i].layer.attention.state(plan.config.torch_dtype).sized(sizes) for i in plan.layers]
     try:
         return [_empty(pool.sizes, pool.dtype, device) for pool in pools]
     except (OSError, OverflowError, RuntimeError) as cause:
         needed = sum(pool.nbytes for pool in pools)
         raise DeviceError(
-            f"A KV pool of {limits.pages:,} pages takes {needed / 1e9:,.1f} GB, which the {device.type} "
+            f"A KV pool of {pages:,} pages takes {needed / 1e9:,.1f} GB, which the {device.type} "
             "doesn't have. Use a smaller batch_size, sequence_length or pa_num_blocks."
         ) from cause
+
+
+def grow_pools(pools: list[Tensor], pages: int) -> None:
+    """Replace each layer's tensor with a copy that has so many pages, and the scratch page.
+
+    Only one layer is held twice at a time. If this is interrupted, the last layer is still small and nothing is lost.
+    """
+    device = pools[0].device
+    added = sum(max(pages + 1 - len(pool), 0) * pool[0].nbytes for pool in pools)
+    no_memory = DeviceError(
+        f"The KV pool needs {added / 1e9:,.1f} GB more for the requests in flight, which the {device.type} no longer "
+        "has. Free some memory, or set pa_num_blocks, whose pages are reserved when the model is loaded."
+    )
+    if device.type == "cuda" and free_on_gpu(str(device)) < added + max(pool.nbytes for pool in pools):
+        raise no_memory
+    try:
+        for layer, pool in enumerate(pools):
+            if len(pool) <= pages:
+                larger = _empty((pages + 1, *pool.shape[1:]), pool.dtype, device)
+                larger[: len(pool)] = pool
+                pools[layer] = larger
+    except (OSError, torch.OutOfMemoryError) as cause:
+        raise no_memory from cause
 
 
 def read_sequence(pool: Tensor, pages: Sequence[int], length: int) -> Tensor:

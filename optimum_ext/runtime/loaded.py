@@ -1,7 +1,8 @@
 """A model whose graphs are ready and whose weights are in memory."""
 
+import warnings
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
 from typing_extensions import Self
@@ -12,6 +13,7 @@ from ..backends.neuron.session import Session
 from ..engine.core import Core
 from ..engine.executor import Executor, Limits
 from ..engine.timeline import Timeline
+from ..export.kv_budget import explain_shortening, fit_length, is_shortened
 from ..export.plan import Plan
 from ..export.tensors import CheckedTensors
 from ..parallel.links import Links
@@ -33,6 +35,7 @@ class Loaded:
     weights: StoredWeights
     session: Session | None = None  # if it is on a Neuron device
     links: Links | None = None  # if it is a part
+    room: int | None = field(default=None, kw_only=True)  # the KV pages that `fit_to_memory` found room for
 
     @classmethod
     def place(cls, plan: Plan, backend: Backend, tensors: CheckedTensors, links: Links | None = None) -> "Loaded":
@@ -57,9 +60,17 @@ class Loaded:
     def pages_with_room(self) -> int | None:
         return pages_with_room(self.plan)
 
+    def fit_to_memory(self, room_beside_draft: int | None = None) -> Self:
+        """Find the room for KV that every rank has. A chosen sequence_length is shortened to it, with a warning."""
+        if (room := self.pages_with_room()) is not None and room_beside_draft is not None:
+            room = min(room, room_beside_draft)
+        if is_shortened(plan := fit_length(self.plan, room)):
+            warnings.warn(explain_shortening(plan), stacklevel=2)
+        return replace(self, plan=plan, room=room)
+
     def new_core(self, limits: Limits | None = None, tap: Tap | None = None) -> Core:
         """With a KV pool of its own. But a Neuron device has one, for one core at a time, and its programs no tap."""
-        limits, timeline = limits or fit_pool(self.plan, limits_of(self.plan), self.pages_with_room()), Timeline()
+        limits, timeline = limits or fit_pool(self.plan, limits_of(self.plan), self.room), Timeline()
         if self.is_on_neuron:
             limits, tap = replace(limits, pages=min(limits.pages, self.plan.config._pages)), None
         return Core(self.new_executor(limits, timeline, tap), limits, timeline)

@@ -59,13 +59,22 @@ class ReplayExecutor(LocalExecutor):
         self._is_strict = plan.source.options.require_compiled
         self._shapes, self._buckets = Buckets.of(plan.config), dict[Hashable, _Bucket]()
         through_the_host = tap is not None or (links is not None and links.groups and not links.meeting.has_nccl)
-        self._record: Recorder | None = None if through_the_host else replaying.new_recorder()
+        self._new_recorder = replaying.new_recorder
+        self._record: Recorder | None = None if through_the_host else self._new_recorder()
         self._most_logprobs, self._draws_unasked = min(_MOST_LOGPROBS, limits.vocabulary), False
         if not plan.config.on_device_sampling and self._slices is None:
             sampler = replaying.sampler(limits.vocabulary, self._most_logprobs)
             self._draws_unasked = sampler is not None
             if sampler and (head := self._head):
                 self._sampling_head = lambda hidden, *draws: sampler(head(hidden), *draws)
+
+    def _grow(self, pages: int) -> None:
+        """Recordings hold the addresses of the pool as it was, so they are made again."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # one may still be running
+        self._record = self._record and self._new_recorder()  # a recorder's memory goes with its last recording
+        self._buckets.clear()
+        super()._grow(pages)
 
     def _split(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Shape | None, bool]]:
         for members, shape, samples in super()._split(rows):

@@ -26,7 +26,7 @@ class _Layer(NamedTuple):
     number: int  # of its stage
     plain: Callable[..., Tensor]
     capped: Callable[..., Tensor] | None
-    kv: Tensor
+    pool: int  # its place among this rank's KV tensors, which are replaced when they grow
     scheme: Positions
     by_position: bool
 
@@ -43,12 +43,13 @@ class Stages:
     ) -> None:
         def layers(decoder: Decoder) -> list[_Layer]:
             capped, bound = decoder.capped_blocks(plan.config.capacity_factor), []
-            for index, pool in zip(plan.layers, kv, strict=True):
+            for pool, index in enumerate(plan.layers):
                 stage, other = decoder.blocks[index], bind(capped[index]) if index in capped else None
                 scheme = stage.layer.attention.positions
                 bound.append(_Layer(index + 1, bind(stage), other, pool, scheme, stage.layer.by_position))
             return bound
 
+        self._kv = kv
         self._tap, self._links, self._last = tap, links, len(plan.own.blocks)
         self._host_embedding, self._width = weights.host_embedding, plan.own.head.layer.hidden
         self._embedding = bind(plan.own.embedding) if plan.place.is_first and not plan.embeds_on_host else None
@@ -88,11 +89,11 @@ class Stages:
             self._show(0, hidden, rows, batch)
         table_of, is_split, links = dict(zip(self._schemes, tables, strict=True)), False, self._links
         has_prompt = links is not None and any(len(row.tokens) > 1 + row.drafts for row in rows)
-        for number, plain, capped, kv, scheme, by_position in self._prompt_layers if has_prompt else self._layers:
+        for number, plain, capped, pool, scheme, by_position in self._prompt_layers if has_prompt else self._layers:
             if by_position != is_split:
                 hidden = self._scatter(hidden) if by_position else self._rejoin(hidden, batch.rows.slots)
                 is_split = by_position
-            keep = batch.every_token[: len(hidden)] if is_split else batch.every_token
+            kv, keep = self._kv[pool], batch.every_token[: len(hidden)] if is_split else batch.every_token
             inputs = (hidden, kv, table_of[scheme], batch.logit_index if number == self._last else keep, *batch.rows)
             hidden = capped(*inputs, *caps) if caps and capped else plain(*inputs)
             if links:

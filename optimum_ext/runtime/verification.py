@@ -78,7 +78,7 @@ class Verifier:
 
     def _compare(self, reference: Reference, advice: str) -> Report:
         loaded = self.loaded.with_settings(is_prefix_caching=False, async_mode=False)  # every token is to be seen
-        comparison, size = Comparison(reference, loaded.plan.decoder), loaded.plan.config.batch_size
+        comparison, size = Comparison(reference, loaded.plan.decoder), _cases_at_once(loaded, reference)
         dropless = loaded.with_settings(capacity_factor=None)
         cases, dropped_share = [case for case in reference.probe.cases if not case.undropped], None
         for first in track(range(0, len(cases), size), "Checking logits"):
@@ -104,10 +104,21 @@ class Verifier:
         return report
 
 
+def _cases_at_once(loaded: Loaded, reference: Reference) -> int:
+    """A whole batch, or as many of the longest case as memory has room for."""
+    config = loaded.plan.config
+    if loaded.room is None:
+        return config.batch_size
+    pages = -(-max(map(len, reference.probe.sequences)) // config.pa_block_size)
+    return max(1, min(config.batch_size, loaded.room // pages))
+
+
 def _limits_for(loaded: Loaded, longest: int) -> Limits:
     """One more position, so that the last one is run: a sequence's final token is never fed back."""
     limits = limits_of(loaded.plan)
     pages = limits.batch_size * -(-longest // limits.page_size)
+    if loaded.room is not None:
+        pages = min(pages, max(loaded.room, pages // limits.batch_size))
     return replace(limits, pages=pages, sequence_length=longest + 1, prefill_only=False)
 
 

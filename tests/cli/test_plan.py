@@ -154,7 +154,7 @@ def test_it_reads_no_weights_even_to_learn_a_dtype(cli, tmp_path):
         (("--instance_type", "trn2.48xlarg"), 2, "Did you mean 'trn2.48xlarge'"),
         (("--instance_type", "trn2.3xlarge", "--target", "inf2"), 2, "disagree"),
         (("--tp_degree", 4, "--nnodes", 3), 2, "nnodes=3 doesn't divide the 4 ranks"),
-        (("--prompt_tokens", 5000), 2, "beyond the 4095"),
+        (("--target", "trn2", "--prompt_tokens", 5000), 2, "beyond the 4095"),
         (("--target", "trn1", "--tp_degree", 4), 0, "not among those that AWS runs on trn1"),
     ],
 )
@@ -170,3 +170,18 @@ def test_a_gpu_fits_the_weights_and_one_sequence(plan, monkeypatch, gigabytes, f
     report = plan(PHI, target="cuda", batch_size=64, sequence_length=8192)
     assert (report["fits"], report["problem"] is None) == (fits, fits)
     assert [graph["name"] for graph in report["graphs"]] == ["embedding", "block", "head"]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize(("gigabytes", "is_whole"), [(24, False), (80, True)])
+def test_the_length_is_the_models_limit_as_far_as_memory_allows(cli, monkeypatch, target, gigabytes, is_whole):
+    """The weights take 16.1 GB, and the KV of all 131,072 positions 17.2."""
+    for name in ("outlook.memory_of", "kv_budget.memory_of", "kv_budget.host_memory"):
+        monkeypatch.setattr(f"optimum_ext.export.{name}", lambda *_: gigabytes * 10**9)
+    flags = "--target", target, "--batch_size", 16, "--prompt_tokens", 20_000
+    code, output, error = cli("plan", "-m", LLAMA, "--json", *flags)
+    report = json.loads(output)
+    length = report["neuron_config"]["sequence_length"]
+    assert (code, report["fits"], length == 131_072) == (0, True, is_whole)
+    assert length * 131_072 < report["kv_bytes_per_rank"] < gigabytes * 10**9 - report["weight_bytes_per_rank"]
+    assert (f"lacks the memory for that many, so sequence_length={length}." in error) != is_whole

@@ -10,8 +10,9 @@ from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.export.plan import make_plan
 from optimum_ext.runtime import kv
 from optimum_ext.runtime.executor import limits_of
+from optimum_ext.runtime.loaded import Loaded
 from optimum_ext.runtime.transfer import Buffers
-from tests.checkpoints import assert_each_row_as_if_alone, prompt, reference_steps
+from tests.checkpoints import assert_each_row_as_if_alone, edit_json, prompt, reference_steps
 from tests.cuda.stand_in import TapeBackend
 from tests.families import build_family
 
@@ -129,3 +130,29 @@ def test_the_pool_takes_what_is_of_use_and_has_room(llama, monkeypatch):
     assert pages(100 * page, pa_num_blocks=200) == 200
     with pytest.raises(errors.DeviceError, match=r"room for the KV of (\d+) tokens, .* Use sequence_length=\1, "):
         pages(15 * page)
+
+
+def test_a_chosen_length_fits_the_gpu_and_reserves_only_what_usual_requests_need(checkpoint, monkeypatch):
+    edit_json(checkpoint / "config.json", max_position_embeddings=131_072)
+
+    def limits(free, **settings):
+        monkeypatch.setattr(kv, "free_on_gpu", lambda _: free)
+        plan = make_plan(checkpoint, {"target": "cuda", "batch_size": 2} | settings, reads_weights=False)
+        loaded = Loaded(plan, None, None).fit_to_memory()
+        fitted = kv.fit_pool(loaded.plan, limits_of(loaded.plan), loaded.room)
+        return fitted.sequence_length, fitted.pages * 32, fitted.reserved_pages * 32
+
+    assert limits(1 << 30) == (131_072, 2 * 131_072, 2 * 4096)
+    assert limits(1 << 30, is_prefix_caching=True) == (131_072, 2 * 131_072, 4 * 2 * 4096)
+    with pytest.warns(UserWarning, match="takes up to 131,072 tokens, but the GPU lacks the memory"):
+        length, pool, _ = limits(30_000_000)
+    assert 30_000_000 / 2 < length * 384 <= pool * 384 < 30_000_000  # a token's KV is 384 bytes
+    with pytest.raises(errors.DeviceError, match="room for the KV of"), pytest.warns(UserWarning, match="lacks"):
+        limits(100_000)
+
+
+def test_steps_are_recorded_again_when_the_pool_grows(backend, llama, reference, monkeypatch):
+    monkeypatch.setattr("optimum_ext.runtime.executor.USUAL_LENGTH", 8)
+    model = NeuronModelForCausalLM.from_pretrained(llama, target="cpu", enforce_eager=True, pa_block_size=4)
+    assert_each_row_as_if_alone(model, reference, [prompt(3)], count=20)
+    assert (len(model._core.executor.kv[0]), backend.replayed > 20) == (1 + 8, True)

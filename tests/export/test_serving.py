@@ -2,6 +2,7 @@ import pytest
 
 from optimum_ext import NeuronModelForCausalLM
 from optimum_ext.export.serving import plan_for_serving
+from tests.checkpoints import edit_json
 from tests.families import build_family
 
 
@@ -20,11 +21,18 @@ def test_choices_give_way_to_what_the_user_or_the_artifact_says(llama, artifact,
     assert chosen(tmp_path / "experts", target="cpu", capacity_factor=1.0) == (16, True, 0, False)
 
 
-@pytest.mark.parametrize(("replicas", "rows"), [(1, 8), (2, 2), (9, 1)])
-def test_the_batch_fits_in_memory(replicas, rows, llama, monkeypatch):
-    # A sequence's KV is 2 layers x 2 x 2 heads x 12 x 512 x 4 bytes = 0.2 MB, and the weights are about 0.5 MB.
-    monkeypatch.setattr("optimum_ext.export.serving.host_memory", lambda: 3_400_000)
-    assert chosen(llama, replicas, target="cpu")[0] == rows
+@pytest.mark.parametrize("replicas", [1, 9])
+def test_a_cpus_batch_doesnt_depend_on_its_memory(replicas, llama, monkeypatch):
+    monkeypatch.setattr("optimum_ext.export.kv_budget.host_memory", lambda: 3_400_000)
+    assert chosen(llama, replicas, target="cpu")[0] == 16
+
+
+@pytest.mark.parametrize(("length", "rows"), [(4096, 8), (8192, 4), (65536, 1)])
+def test_on_neuron_the_batch_is_halved_until_its_pool_fits(length, rows, checkpoint, monkeypatch):
+    # A token's KV is 2 layers x 2 x 2 heads x 12 x 4 bytes = 384 bytes, and the weights are about 0.5 MB.
+    edit_json(checkpoint / "config.json", max_position_embeddings=65536)
+    monkeypatch.setattr("optimum_ext.export.serving.memory_a_rank", lambda _: 20_000_000)
+    assert chosen(checkpoint, target="trn2", sequence_length=length)[0] == rows
 
 
 def test_a_neuron_artifact_keeps_its_programs(machine, llama, tmp_path):

@@ -21,13 +21,14 @@ def test_what_is_left_unsaid_is_chosen(checkpoint):
     assert not config.replace(batch_size=1).continuous_batching
     assert NeuronConfig.from_dict(config.to_dict()) == config
     edit_json(checkpoint / "config.json", max_position_embeddings=100_000)
-    assert get_config(checkpoint).sequence_length == 4096
+    assert get_config(checkpoint, target="cpu").sequence_length == 100_000
+    assert get_config(checkpoint, target="trn2").sequence_length == 4096
 
 
 def test_a_choice_gives_way_to_what_the_user_says(checkpoint):
     edit_json(checkpoint / "config.json", max_position_embeddings=100_000)
-    assert get_config(checkpoint, max_context_length=8192).sequence_length == 8192
-    assert get_config(checkpoint).replace(token_generation_buckets=[128, 6000]).sequence_length == 6000
+    assert get_config(checkpoint, target="trn2", max_context_length=8192).sequence_length == 8192
+    assert get_config(checkpoint, target="trn2").replace(token_generation_buckets=[128, 6000]).sequence_length == 6000
     config = get_config(checkpoint, batch_size=4, continuous_batching=False, enable_bucketing=False)
     assert (config.ctx_batch_size, config.context_encoding_buckets) == (4, None)
 
@@ -95,4 +96,4 @@ def test_more_positions_than_the_model_knows_draw_a_warning(llama):
 
 def test_a_pool_that_cannot_fit_is_refused(llama):
     with pytest.raises(errors.DeviceError, match="pa_num_blocks"):
-        load(llama, batch_size=2**30, sequence_length=512, pa_block_size=2**20)
+        load(llama, pa_num_blocks=2**30, sequence_length=512, pa_block_size=2**20)

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from tests.checkpoints import byte_tokenizer, edit_tensors, reference_steps
+from tests.checkpoints import byte_tokenizer, edit_json, edit_tensors, prompt, reference_steps
 from tests.parallel.processes import in_a_step, spoil_rank
 
 ANSWER = ["--prompt", "Why?", "--max_new_tokens", 8, "--ignore_eos", "--json"]
@@ -130,3 +130,27 @@ def test_a_rank_that_fails_before_it_joins_is_not_waited_for(llama, tmp_path):
         generate = ["-m", "optimum_ext", "generate", "-m", folder, "--tp_degree=2", *EAGER, *ANSWER]
         commands.append(["-m", "torch.distributed.run", *torchrun, *generate])
     assert f"Rank 1 failed: The folder {tmp_path / 'absent'} doesn't exist" in run_all(commands)[0][2]
+
+
+WITH_LITTLE_MEMORY = """
+import json, sys, torch
+from optimum_ext import NeuronModelForCausalLM
+from optimum_ext.export import kv_budget
+
+kv_budget.host_memory = lambda: (1 << 29) + int(sys.argv[2]) * 10**6
+with NeuronModelForCausalLM.from_pretrained(sys.argv[1], target="cpu", enforce_eager=True, tp_degree=2) as model:
+    output = model.generate(torch.tensor(json.loads(sys.argv[3])), max_new_tokens=2, eos_token_id=None)
+    print(json.dumps([model.neuron_config.sequence_length, output[0, -2:].tolist()]))
+"""
+
+
+@pytest.mark.full
+def test_hosts_that_differ_in_memory_agree_on_the_shorter_length(checkpoint, reference):
+    edit_json(checkpoint / "config.json", max_position_embeddings=131_072)
+    shared, ids = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}, prompt(4200)
+    commands = [["-c", WITH_LITTLE_MEMORY, checkpoint, megabytes, ids.tolist()] for megabytes in (1000, 20)]
+    (code, output, error), other = run_all(commands, [shared | {"RANK": str(rank)} for rank in range(2)])
+    assert (code, other[0]) == (0, 0), error + other[2]
+    length, tokens = json.loads(output)
+    assert 5_000_000 < length * 192 < 20_000_000  # a token's KV on a rank is 192 bytes
+    assert (tokens, f"sequence_length={length}." in error) == (reference_steps(reference, ids, 2)[0], True)
