@@ -113,7 +113,8 @@ def run(arguments: argparse.Namespace) -> None:
             replicas = stack.enter_context(in_processes(loads, node))
         name = options.served_model_name or arguments.model
         server = Server(name, replicas, vocabulary, access, options.max_queue_size)
-        server.run(listener, partial(_announce, name, url_of(listener), plan, count, arguments.json))
+        length = min(ready.limits.sequence_length for ready in replicas.ready)  # memory may have shortened the plan's
+        server.run(listener, partial(_announce, name, url_of(listener), plan, length, count, arguments.json))
 
 
 def _check_role(plan: "Plan", node: "PrefillNode | None") -> None:
@@ -155,9 +156,12 @@ def _load_replica(
         yield loaded
 
 
-def _announce(name: str, url: str, plan: "Plan", count: int, as_json: bool) -> None:
+def _announce(name: str, url: str, plan: "Plan", length: int, count: int, as_json: bool) -> None:
     shown = ("batch_size", "sequence_length", "prefill_chunk_size", "is_prefix_caching", "role")
-    settings = {own: getattr(plan.config, own) for own in shown} | {"data_parallel_size": count}
+    settings = {own: getattr(plan.config, own) for own in shown} | {
+        "sequence_length": length,
+        "data_parallel_size": count,
+    }
     logger.info("Serving %r at %s/v1, with %s.", name, url, ", ".join(f"{own}={settings[own]}" for own in settings))
     if as_json:
         print(json.dumps({"url": url, "model": name} | settings), flush=True)

@@ -22,11 +22,9 @@ def check_prompt(prompt: Sequence[int], generates: bool, limits: Limits, max_tok
     if not prompt:
         raise InputError(f"The prompt is empty: it has 0 tokens, but needs from 1 to {longest}.")
     if length + generates > limits.sequence_length:
-        answer = (max_tokens or _USUAL_ANSWER) * generates
         raise InputError(
             f"{TOO_LONG}: it has {length} tokens, but sequence_length={limits.sequence_length} leaves room for "
-            f"{longest}. Shorten it, or load the model with a sequence_length of {length + answer} or more"
-            + (f", for an answer of up to {answer} tokens." if answer else ".")
+            f"{longest}. {_how_to_fit(length, (max_tokens or _USUAL_ANSWER) * generates, limits)}"
         )
     if length > longest:
         raise InputError(
@@ -34,6 +32,17 @@ def check_prompt(prompt: Sequence[int], generates: bool, limits: Limits, max_tok
             f"Shorten it, or load the model with max_context_length={length}."
         )
     check_tokens(prompt, "The prompt", limits)
+
+
+def _how_to_fit(length: int, answer: int, limits: Limits) -> str:
+    """Advice that leaves room for the answer too, as far as the model has positions for it."""
+    if limits.model_limit is not None and length + bool(answer) > limits.model_limit:
+        return f"Shorten it, since the model was made for {limits.model_limit} tokens."
+    if limits.is_bound_by_memory:
+        return "Shorten it, or make room with kv_cache_dtype='int8', quantization or more memory."
+    needed = min(length + answer, limits.model_limit or length + answer)
+    room = f", for an answer of up to {needed - length} tokens" if answer else ""
+    return f"Shorten it, or load the model with a sequence_length of {needed} or more{room}."
 
 
 def check_params(params: SamplingParams, limits: Limits) -> SamplingParams:

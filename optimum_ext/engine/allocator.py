@@ -13,7 +13,7 @@ class Allocator:
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._size = limits, limits.page_size
-        self.pool = PagePool(limits.pages)
+        self.pool = PagePool(limits.pages, limits.reserved_pages)
 
     def pages_for(self, length: float) -> int:
         return int(-(-length // self._size))

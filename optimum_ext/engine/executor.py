@@ -1,5 +1,6 @@
 """What the engine asks of a model, in plain data."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -20,6 +21,9 @@ class Limits:
     pages: int  # numbered from 1: page 0 is the executor's scratch
     page_size: int
     vocabulary: int
+    reserved_pages: int = sys.maxsize  # the pool grows beyond these only for requests, never to keep a cached page
+    model_limit: int | None = None  # the positions that the model was made for
+    is_bound_by_memory: bool = False  # sequence_length is less than the model's limit for lack of memory
     prefix_caching: bool = False
     max_topk: int | None = None  # if tokens are drawn on the device
     overlap: bool = False  # a step is launched before the one before it is read

@@ -1,5 +1,6 @@
 """The accounts of the KV pool, and the cache of prefixes that lives in it."""
 
+import sys
 from array import array
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Sequence
@@ -34,11 +35,12 @@ class PagePool:
     """A page is held by some requests or by a pin, or is idle with a key to find it by, or is blank.
 
     Blank pages are handed out first, the one freed last first, so that memory which was never needed is never touched.
-    After them comes the page that has been idle for longest.
+    After them comes the page that has been idle for longest. A page beyond the `reserved` ones takes more memory, so it
+    is handed out only when none is idle.
     """
 
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, total: int, reserved: int = sys.maxsize) -> None:
+        self.total, self._reserved = total, min(reserved, total)
         self.evictions = 0
         self.pinned: set[Key] = set()
         self._pages: dict[Key, int] = {}
@@ -57,14 +59,15 @@ class PagePool:
         return self.total - len(self._holders)
 
     def take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        elif self._ever_taken < self.total:
-            page = self._ever_taken = self._ever_taken + 1
-        else:
+        next_blank = self._blank[-1] if self._blank else self._ever_taken + 1
+        if next_blank > self._reserved and self._idle:
             page = self._idle.popitem(last=False)[0]
             del self._pages[self._keys.pop(page)]
             self.evictions += 1
+        elif self._blank:
+            page = self._blank.pop()
+        else:
+            page = self._ever_taken = next_blank
         self._holders[page] = 1
         return page
 

@@ -12,6 +12,10 @@ from .plan import Plan
 Graphs = dict[str, tuple[dict[str, str], dict[str, bytes]]]  # by flavour: the toolchain, and the files by name
 
 _NOT_IN_GRAPHS = {"target", "enforce_eager", "checkpoint_id", "checkpoint_revision", "kv_scale_dir", *NEURON_ONLY}
+_LENGTHS = {
+    *("sequence_length", "max_context_length", "n_active_tokens", "prefill_chunk_size", "is_chunked_prefill"),
+    *("context_encoding_buckets", "token_generation_buckets"),
+}
 
 
 def graphs_to_carry(plan: Plan, backend: Backend) -> tuple[Graphs, list[str]]:
@@ -35,7 +39,9 @@ def _inherited(plan: Plan, replaced: set[str]) -> Graphs:
     source, stores, graphs = plan.source, plan.source.stores, Graphs()
     for flavour in stores.toolchains.keys() - replaced:
         assert source.saved_config is not None
-        before, now = (own.model_dump(exclude=_NOT_IN_GRAPHS) for own in (source.saved_config, plan.config))
+        # A length that nobody set is chosen again for the target that loads the artifact.
+        unset = _LENGTHS - source.saved_config.model_fields_set - plan.config.model_fields_set
+        before, now = (own.model_dump(exclude=_NOT_IN_GRAPHS | unset) for own in (source.saved_config, plan.config))
         changed = [name for name in now if name in before and before[name] != now[name]]
         if changed := changed + ["config_overrides"] * bool(source.options.config_overrides):
             logger.warning("The graphs for %s are left out, since %s has changed.", flavour, changed[0])

@@ -43,6 +43,7 @@ class Plan:
     decoder: Decoder
     config: NeuronConfig
     rank: int = 0
+    replicas: int = 1  # copies of the model that share this host's memory
 
     @property
     def place(self) -> Place:

@@ -15,7 +15,7 @@ from ..export.plan import Plan, make_plan
 from .companions import Companions
 from .executor import limits_of
 from .generation_options import GenerationOptions
-from .kv import pages_with_room
+from .kv import pages_beside_draft, pages_with_room
 from .loaded import Loaded
 
 DEFAULT_DRAFTS = 4
@@ -30,6 +30,7 @@ class Drafting:
     def __init__(self, plan: Plan, companions: Companions) -> None:
         self._plan, self._companions, length = plan, companions, plan.config.speculation_length
         self.own: Drafter | None = PromptLookup(length) if length else None
+        self.room: int | None = None  # the KV pages that this model has room for, if a draft model shares its memory
 
     def length_for(self, option: str, asked: int | None = None) -> int:
         """How many tokens a draft model guesses. Raises if this model can't check them."""
@@ -39,6 +40,7 @@ class Drafting:
 
     def adopt(self, draft: Draft, length: int) -> None:
         """Before this model is loaded, so that the draft leaves it room."""
+        self.room = pages_beside_draft(self._plan, draft.loaded.plan)
         self.own = self._with_model(draft, "draft_model", length, self._plan)
 
     def choose(self, options: GenerationOptions, assistant: Draft | None) -> Drafter | None:
@@ -130,26 +132,29 @@ def plan_draft(name: Any, target: Plan) -> Plan:
     plan = make_plan(name, keywords)
     wanted = min(config.sequence_length, plan.decoder.longest_sequence)
     is_right = wanted == plan.config.sequence_length if config._is_neuron else wanted <= plan.config.sequence_length
-    return plan if is_right else make_plan(name, keywords | {"sequence_length": wanted})
+    is_chosen = not config._is_neuron and "sequence_length" in config._chosen  # so the draft's is, to fit its memory
+    return plan if is_right else make_plan(name, keywords | {"sequence_length": None if is_chosen else wanted})
 
 
 def _draft_with(draft: Loaded, target: Limits, length: int, coming: Plan | None) -> DraftModel:
     """In a KV pool of its own, for as many requests as the target holds, however the draft was loaded.
 
-    On a GPU, for as many as have room, and one at least. `coming` is the target, if it has yet to be loaded.
+    Off Neuron, for as many as have room, and one at least. `coming` is the target, if it has yet to be loaded.
     """
     plain = draft.with_settings(
         on_device_sampling=False, async_mode=False, capacity_factor=None, pa_block_size=target.page_size
     )
-    pages = target.pages
+    pages, reserved = target.pages, target.reserved_pages
     if (room := pages_with_room(plain.plan, coming)) is not None:
         pages = min(pages, max(room, -(-target.sequence_length // target.page_size)))
+        reserved = min(reserved, room)
     own = replace(
         limits_of(plain.plan),
         batch_size=target.batch_size,
         max_batch_size=target.max_batch_size,
         continuous_batching=True,
         pages=pages,
+        reserved_pages=reserved,
         page_size=target.page_size,
         prefix_caching=target.prefix_caching,
     )

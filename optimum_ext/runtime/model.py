@@ -24,6 +24,7 @@ from ..engine.engine import Engine
 from ..errors import DeviceError, InputError, UnsupportedSettingError
 from ..export.carried import graphs_to_carry
 from ..export.compilation import compile_plan
+from ..export.kv_budget import expected_pages, fit_length
 from ..export.plan import Plan, make_plan
 from ..export.ranks import warn_if_alone
 from ..export.runnable import check_runnable
@@ -85,7 +86,9 @@ class NeuronModelForCausalLM:
                 drafting.adopt(Draft(named._open(), named._companions), length)
         tensors = CheckedTensors(loading.plan, only_own=True)
         backend = compile_plan(plan, defer_compile)
-        loaded = loading.place(backend, tensors)
+        loaded = loading.place(backend, tensors).fit_to_memory(drafting.room)
+        if not config._is_neuron:
+            self._plan = loaded.plan  # whose sequence_length may be shorter
         if checks_programs:
             Verifier(loaded).check_programs()
         self._loaded: Loaded | None = loaded
@@ -160,7 +163,8 @@ class NeuronModelForCausalLM:
     @classmethod
     def get_neuron_config(cls, model_name_or_path: ModelName, *, config: Any = None, **settings: Any) -> NeuronConfig:
         """The config that `from_pretrained` would use with these settings."""
-        return _plan(model_name_or_path, None, config, settings).config
+        plan = _plan(model_name_or_path, None, config, settings)
+        return fit_length(plan, expected_pages(plan)).config
 
     @property
     def neuron_config(self) -> NeuronConfig:

@@ -19,6 +19,7 @@ from .templates import render
 from .vocabulary import Vocabulary
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_CHARACTERS_A_TOKEN = 6  # more than in most text
 _TOO_LONG = "context_length_exceeded"
 
 
@@ -49,7 +50,7 @@ class Intake:
         if body.top_logprobs and not body.logprobs:
             raise Refusal("It needs logprobs to be true.", "top_logprobs")
         tools, shown = _callable_tools(body), [] if body.tool_choice == "none" else body.tools or []
-        check_text = partial(_check_length, longest=self._longest_text, field="messages")
+        check_text = partial(self._check_text, field="messages")
         prompt = render(self.vocabulary.tokenizer, self.system, body.messages, body, shown, check_text)
         grammar = chat_grammar(body, tools, prompt, self.vocabulary)
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
@@ -74,7 +75,8 @@ class Intake:
         ):
             raise Refusal(f"It doesn't apply to {'messages' if body.messages else 'a prompt'}.", name)
         if body.messages is None:
-            return self._encode(body.prompt or "", body.add_special_tokens, LONGEST_TEXT)
+            _check_length(body.prompt or "", LONGEST_TEXT, "prompt")
+            return self._encode(body.prompt or "", body.add_special_tokens)
         check_text = partial(_check_length, longest=LONGEST_TEXT, field="messages")
         tokenizer = self.vocabulary.tokenizer
         return render(tokenizer, self.system, body.messages, body, body.tools or [], check_text).chat.tokens
@@ -84,13 +86,20 @@ class Intake:
             check_tokens(body.tokens, "tokens", self.limits)
         return decode(self.vocabulary.tokenizer, body.tokens, skip_special_tokens=False)
 
-    @property
-    def _longest_text(self) -> int:
-        return self.limits.max_context_length * self.vocabulary.longest_token
+    def _check_text(self, text: str, field: str) -> None:
+        """Megabytes of text take seconds to tokenize, so they are refused by their length or by their beginning."""
+        most, longest_token = self.limits.max_context_length, self.vocabulary.longest_token
+        _check_length(text, most * longest_token, field)
+        if len(text) > 2 * (enough := most * _CHARACTERS_A_TOKEN):
+            count = len(self._encode(text[:enough], False))
+            if count > most + longest_token:  # the cut may have split the last token
+                message = f"{TOO_LONG}: its first {enough:,} characters have {count:,} tokens, but only {most:,} fit."
+                raise Refusal(message, field, code=_TOO_LONG)
 
     def _prompt(self, prompt: str | list[int], add_special_tokens: bool, max_tokens: int) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self._encode(prompt, add_special_tokens, self._longest_text)
+            self._check_text(prompt, "prompt")
+            prompt = self._encode(prompt, add_special_tokens)
         self._check_prompt(prompt, "prompt", max_tokens)
         return prompt
 
@@ -100,8 +109,7 @@ class Intake:
         with blaming(field, _TOO_LONG if is_long else None):
             check_prompt(tokens, generates, self.limits, max_tokens)
 
-    def _encode(self, text: str, add_special_tokens: bool, longest: int) -> list[int]:
-        _check_length(text, longest, "prompt")
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         with blaming("prompt"):
             return tokenize(text, self.vocabulary.tokenizer, add_special_tokens)[0]
 
@@ -124,7 +132,6 @@ class Intake:
 
 
 def _check_length(text: str, longest: int, field: str) -> None:
-    """Megabytes of text take seconds to tokenize, so they are refused by their length."""
     if len(text) > longest:
         message = f"{TOO_LONG}: it has {len(text):,} characters, but at most {longest:,} fit."
         raise Refusal(message, field, code=_TOO_LONG)

@@ -33,7 +33,7 @@ class Server:
     ) -> None:
         room = raise_file_limit()
         self._replicas, self._dispatcher = replicas, Dispatcher(replicas, max_queue_size, most_requests(room))
-        limits, system, _ = replicas.ready[0]
+        limits, system, _ = min(replicas.ready, key=lambda ready: ready.limits.sequence_length)
         app = build_app(name, Intake(vocabulary, limits, system), self._dispatcher, access)
         config = uvicorn.Config(
             app,

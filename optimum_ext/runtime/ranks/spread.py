@@ -43,7 +43,7 @@ class _Owner:
 class Spread(Loaded):
     owner: _Owner = field(kw_only=True)
     bytes_by_rank: list[int] = field(kw_only=True)  # of the weights that each has placed
-    pages: int | None = field(kw_only=True)  # that every rank's GPU has room for
+    pages: int | None = field(kw_only=True)  # that every rank has room for
 
     @property
     def is_on_neuron(self) -> bool:
@@ -138,5 +138,5 @@ class Loading:
             loaded = dict(sorted(crew.ask(Message({"do": "load", "threads": share}), crew.everyone).wait().items()))
         weights = StoredWeights(self.plan, merge_digests({rank: own.header["digests"] for rank, own in loaded.items()}))
         sizes = [own.header["bytes"] for own in loaded.values()]
-        pages = min(own.header["pages"] for own in loaded.values()) if self.plan.config.target == "cuda" else None
+        pages = None if self.plan.config._is_neuron else min(own.header["pages"] for own in loaded.values())
         return Spread(self.plan, backend, weights, owner=self._owner, bytes_by_rank=sizes, pages=pages)
