@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from optimum_ext.artifact.published import PublishedTensors, read_declaration
 from optimum_ext.artifact.tensors import Header, TensorFiles
 from optimum_ext.errors import CheckpointError, UnsupportedArchitectureError
+from optimum_ext.export.leftovers import find_unexpected
 from optimum_ext.quantization.matrix import dequantize, describe
 from optimum_ext.quantization.scheme import Scheme
 from tests.published import DEQUANTIZED, FORMATS, compressed, pack
@@ -72,7 +73,7 @@ def test_a_matrix_is_exactly_what_its_own_library_unpacks(opened, case, file):
         assert_dequantizes(tensors, expected)
     else:
         assert_reads(tensors, expected)
-    assert tensors.headers.keys() - tensors.droppable == {NAME}
+    assert find_unexpected(tensors, tensors.headers, ()) == [NAME]
     assert declared(CASES[case]).guess(NAME, expected.shape[1]) == tensors.schemes.get(NAME)
 
 
@@ -178,14 +179,13 @@ def test_other_tensors_pass_through_but_for_the_scales_of_activations_and_the_ca
     tensors = opened(INT8, named(packed(INT8)[0] | {"input_zero_point": torch.zeros(1)}) | others | scales)
     assert tensors.headers.keys() == {NAME, *others}
     assert tensors.schemes.keys() == {NAME}
-    assert not tensors.droppable
     assert all(torch.equal(tensors.read(name), tensor) for name, tensor in others.items())
 
 
-def test_only_a_gptq_bias_of_zeros_is_droppable(opened):
+def test_a_gptq_bias_of_zeros_is_passed_over_and_a_real_one_isnt(opened):
     real = named(packed(GPTQ)[0] | {"bias": torch.eye(24)[5]}, "q_proj")
     tensors = opened(GPTQ, named(packed(GPTQ)[0]) | real | {"norm.bias": torch.zeros(3)})
-    assert tensors.droppable == {f"{MODULE}.bias"}
+    assert find_unexpected(tensors, [f"{MODULE}.bias", "q_proj.bias"], ()) == ["q_proj.bias"]
     assert tensors.headers.keys() == {NAME, f"{MODULE}.bias", "q_proj.weight", "q_proj.bias", "norm.bias"}
 
 
