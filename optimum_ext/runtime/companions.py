@@ -20,8 +20,21 @@ from ..artifact.names import (
 from ..artifact.source import Source
 from ..configs.overrides import TOKEN_KEYS
 from ..configs.precision import dtype_name
-from ..errors import OptimumExtError, UnsupportedSettingError
+from ..errors import OptimumExtError
 from .generation_options import set_values
+
+
+def read_model_config(source: Source, dtype: str | None = None) -> Any:
+    """The source's config.json as a transformers config."""
+    values = source.json(MODEL_CONFIG_NAME)
+    values.pop("torch_dtype", None)
+    values |= {"dtype": dtype, "name_or_path": source.label}
+    try:
+        return AutoConfig.for_model(**copy.deepcopy(values))
+    except Exception:  # transformers lacks the family, or rejects an option that we have, with any kind of error
+        config = PretrainedConfig()
+        vars(config).update(values, _name_or_path=source.label)
+        return config
 
 
 class Companions:
@@ -34,15 +47,7 @@ class Companions:
 
     @cached_property
     def config(self) -> Any:
-        values = self._source.json(MODEL_CONFIG_NAME)
-        values.pop("torch_dtype", None)
-        values |= {"dtype": self._dtype, "name_or_path": self._source.label}
-        try:
-            return AutoConfig.for_model(**copy.deepcopy(values))
-        except Exception:  # transformers lacks the family, or rejects an option that we have, with any kind of error
-            config = PretrainedConfig()
-            vars(config).update(values, _name_or_path=self._source.label)
-            return config
+        return read_model_config(self._source, self._dtype)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -63,16 +68,6 @@ class Companions:
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
 
-    def check_is_own(self, config: Any) -> None:
-        own = self.config.to_dict()
-        incidental = ("dtype", "torch_dtype", "transformers_version")
-        for name, value in config.to_dict().items():
-            if name[0] != "_" and name not in incidental and own.get(name) != value:
-                raise UnsupportedSettingError(
-                    f"config has {name}={value!r}, but the checkpoint's {MODEL_CONFIG_NAME} has {own.get(name)!r}, "
-                    f"and config changes nothing. Use config_overrides={{{name!r}: {value!r}}}."
-                )
-
     def working_tokenizer(self) -> Any:
         """None for one that can't be loaded: the model still takes ids."""
         with suppress(OptimumExtError):
@@ -85,8 +80,10 @@ class Companions:
     def small_files(self) -> dict[str, bytes]:
         """For saving: as they were read, but for changes to the generation config."""
         values = set_values(self.generation_config)
-        changed = {} if values == self._generation_as_read else {GENERATION_CONFIG_NAME: dump_json(values)}
-        return self._source.small_files | changed
+        if values == self._generation_as_read:
+            return dict(self._source.small_files)
+        values = {name: value.to_dict() if hasattr(value, "to_dict") else value for name, value in values.items()}
+        return self._source.small_files | {GENERATION_CONFIG_NAME: dump_json(values)}
 
     def _read_generation_config(self) -> GenerationConfig:
         source, config = self._source, GenerationConfig()

@@ -40,10 +40,11 @@ def export_artifact(
     validate: bool,
     defer_compile: bool = False,
     atol: float | None = None,
+    small_files: dict[str, bytes] | None = None,
 ) -> Exported:
     """Only validation holds the model, once the reference has gone. Whatever is quick to refuse is refused first.
 
-    Only rank 0 calls `prepare`.
+    Only rank 0 calls `prepare`. `small_files` are written in place of the source's own.
     """
     with excusing():
         check_runnable(plan, must_run=False, defer_compile=defer_compile)
@@ -69,7 +70,8 @@ def export_artifact(
             )
         elif reference:
             report, record = check_export(loading.place(backend, tensors), reference, atol)
-    manifest = write_artifact(plan, Contents(tensors.read, source.small_files, graphs, kept, record), output)
+    contents = Contents(tensors.read, small_files or source.small_files, graphs, kept, record)
+    manifest = write_artifact(plan, contents, output)
     return Exported(output.folder, manifest, backend, compiled, report)
 
 

@@ -1,59 +1,51 @@
 """The options of transformers' `generate`: merged, checked, and turned into the engine's terms."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Set, ValuesView
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from transformers import GenerationConfig
 
-from ..configs.validated import Count, Integer, Number, Positive, Validated, suggest
+from ..configs.validated import Count, Integer, Number, Positive, suggest
 from ..engine.drafters import LONGEST_MATCH
 from ..engine.sampling_params import SamplingParams, Share, StopStrings
 from ..engine.text import token_list
 from ..errors import ConfigError, InputError, UnsupportedSettingError
+from .processor_options import ProcessorOptions, TokenIds
 
 DEFAULT_NEW_TOKENS = 20  # as in transformers
 
-# Options that we don't implement, with the value, besides None, at which they do nothing.
-_REFUSED: dict[str, Any] = {
-    "num_beams": 1,
-    "num_beam_groups": 1,
-    "diversity_penalty": 0,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "encoder_repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "penalty_alpha": 0,
-    "guidance_scale": 1,
-    "renormalize_logits": False,
-    "remove_invalid_values": False,
-    "token_healing": False,
-    "output_attentions": False,
-    "output_hidden_states": False,
-    "synced_gpus": False,
-    "use_mtp": False,
+_BEAM_SEARCH, _HIDDEN_STATES = "Beam search isn't implemented", "The compiled graphs give only logits"
+# Options that we don't implement: the value, besides None, at which each does nothing, and why it is refused.
+_REFUSED: dict[str, tuple[Any, str]] = {
+    "num_beams": (1, _BEAM_SEARCH),
+    "force_words_ids": (None, _BEAM_SEARCH),
+    "constraints": (None, _BEAM_SEARCH),
+    "penalty_alpha": (0, _HIDDEN_STATES),
+    "dola_layers": (None, _HIDDEN_STATES),
+    "output_attentions": (False, _HIDDEN_STATES),
+    "output_hidden_states": (False, _HIDDEN_STATES),
+    "inputs_embeds": (None, "The compiled graphs take only token ids"),
+    "custom_generate": (None, "It needs a transformers model"),
 }
-_REFUSED |= dict.fromkeys(
-    """top_h bad_words_ids force_words_ids constraints sequence_bias suppress_tokens begin_suppress_tokens dola_layers
-    forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty watermarking_config
-    assistant_tokenizer assistant_early_exit speculation_type prefix_allowed_tokens_fn
-    negative_prompt_ids negative_prompt_attention_mask inputs_embeds position_ids past_key_values custom_generate
-    cache_config prefill_chunk_size""".split()  # noqa: SIM905
-)
 # Options that change no result here: they tune transformers' own machinery, or a method that is refused above.
 _WITHOUT_EFFECT = frozenset(
-    """use_cache cache_implementation max_cache_len compile_config disable_compile low_memory return_legacy_cache
-    continuous_batching_config bos_token_id decoder_start_token_id early_stopping length_penalty is_assistant
-    num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind
-    target_lookbehind assistant_ensemble_weight token_type_ids use_model_defaults
-    transformers_version""".split()  # noqa: SIM905
+    """use_cache cache_implementation cache_config max_cache_len compile_config disable_compile low_memory
+    return_legacy_cache prefill_chunk_size continuous_batching_config synced_gpus logits_to_keep return_dict labels
+    decoder_start_token_id early_stopping length_penalty num_beam_groups diversity_penalty is_assistant
+    num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind target_lookbehind
+    assistant_ensemble_weight assistant_early_exit use_mtp speculation_type token_type_ids use_model_defaults
+    trust_remote_code transformers_version""".split()  # noqa: SIM905
+)
+# The options whose value is a list. Any other may come as a tensor of one element.
+_LISTS = frozenset(
+    """eos_token_id stop_strings sequence_bias bad_words_ids forced_eos_token_id suppress_tokens
+    begin_suppress_tokens""".split()  # noqa: SIM905
 )
 
 
-class GenerationOptions(Validated):
+class GenerationOptions(ProcessorOptions):
     max_new_tokens: Positive | None = None
     max_length: Positive | None = None
     min_new_tokens: Count | None = None
@@ -67,7 +59,10 @@ class GenerationOptions(Validated):
     repetition_penalty: Annotated[Number, Field(gt=0)] = 1.0
     repeat_last_n: Annotated[Integer, Field(ge=-1)] | None = None
     seed: Integer | None = None
-    eos_token_id: Annotated[tuple[int, ...], BeforeValidator(token_list)] = ()
+    guidance_scale: Number = 1.0
+    token_healing: bool = False
+    bos_token_id: Integer | None = None
+    eos_token_id: TokenIds = ()
     pad_token_id: Integer | None = None
     stop_strings: StopStrings = ()
     num_return_sequences: Positive = 1
@@ -100,25 +95,54 @@ class GenerationOptions(Validated):
         )
 
 
+def plain(value: Any) -> Any:
+    """The value as JSON would hold it: tensors and numpy's values become Python's, and other sequences lists."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping) and any(isinstance(key, tuple) for key in value):  # one form of sequence_bias
+        return plain(list(value.items()))
+    if isinstance(value, list | tuple | Set | range | ValuesView):
+        return [plain(item) for item in value]
+    return value
+
+
 def set_values(config: GenerationConfig) -> dict[str, Any]:
     """What differs from a blank config, which in transformers 4 already holds every default."""
-    blank = vars(GenerationConfig())
-    return {name: value for name, value in vars(config).items() if name[0] != "_" and value != blank.get(name)}
+    blank, values = vars(GenerationConfig()), {name: plain(value) for name, value in vars(config).items()}
+    return {name: value for name, value in values.items() if name[0] != "_" and value != blank.get(name)}
 
 
 def _unsupported(values: Mapping[str, Any]) -> list[str]:
+    """The refused options that would have an effect in transformers."""
+
     def is_idle(value: Any, idle: Any) -> bool:
         return value is None or (isinstance(value, int | float | list) and value in (idle, []))
 
-    return [name for name, idle in _REFUSED.items() if not is_idle(values.get(name), idle)]
+    unused = set()
+    if values.get("do_sample") or values.get("top_k") in (0, 1):
+        unused |= {"penalty_alpha"}
+    if not values.get("return_dict_in_generate"):
+        unused |= {"output_attentions", "output_hidden_states"}
+    return [name for name, (idle, _) in _REFUSED.items() if name not in unused and not is_idle(values.get(name), idle)]
 
 
 def engine_defaults(checkpoint: GenerationConfig) -> dict[str, Any]:
-    """A request has no way to switch these options off, so they draw a warning and not a refusal."""
+    """The checkpoint's generation values. `SamplingParams` and `checkpoint_sampler` apply them in the engine.
+
+    A request has no way to switch off what neither applies, so that draws a warning and not a refusal.
+    """
     values = set_values(checkpoint)
-    if names := _unsupported(values):
+    names = _unsupported(values | {"return_dict_in_generate": False})
+    names += ["guidance_scale"] * (values.get("guidance_scale") not in (None, 1))
+    names += ["token_healing"] * bool(values.get("token_healing"))
+    if names:
         warnings.warn(f"The engine doesn't apply {', '.join(names)} of the model's generation config.", stacklevel=2)
     return values
+
+
+def _unwrapped(name: str, value: Any) -> Any:
+    is_wrapped = name not in _LISTS and isinstance(value, list) and len(value) == 1
+    return _unwrapped(name, value[0]) if is_wrapped else value
 
 
 def merge_options(
@@ -130,17 +154,22 @@ def merge_options(
     known = {*GenerationOptions.model_fields, *_REFUSED, *_WITHOUT_EFFECT}
     for name in sorted(keywords.keys() - known):
         raise ConfigError(f"generate has no option {name!r}.{suggest(name, known)}")
-    asked = (set_values(given) if given else {}) | dict(keywords)
+    keywords = {
+        name: _unwrapped(name, plain(value)) if name in GenerationOptions.model_fields else value
+        for name, value in keywords.items()
+    }
+    asked = (set_values(given) if given else {}) | keywords
     values = set_values(checkpoint) | asked
     if asked.get("max_length") is not None and asked.get("max_new_tokens") is None:
         values.pop("max_new_tokens", None)
     for name in _unsupported(values):
         origin = "" if name in asked else " from the checkpoint's generation_config.json"
         shown = f"={values[name]!r}" if isinstance(values[name], int | float) else ""
-        raise UnsupportedSettingError(f"generate doesn't support {name}{shown}{origin}. Use {name}={_REFUSED[name]!r}.")
+        idle, reason = _REFUSED[name]
+        raise UnsupportedSettingError(f"generate doesn't support {name}{shown}{origin}. {reason}. Use {name}={idle!r}.")
     if "top_k" in values and values["top_k"] is None:
         values["top_k"] = 0  # an explicit None lifts transformers' default of 50
-    own = {name: value for name, value in values.items() if name in GenerationOptions.model_fields}
+    own = {name: _unwrapped(name, value) for name, value in values.items() if name in GenerationOptions.model_fields}
     options = GenerationOptions(**{name: value for name, value in own.items() if value is not None})
     if max_topk and options.top_k > max_topk and "top_k" not in asked:  # a default gives way
         options = options.model_copy(update={"top_k": max_topk})
@@ -155,6 +184,7 @@ def _check_greedy(options: GenerationOptions, keywords: Mapping[str, Any]) -> No
             f"num_return_sequences={options.num_return_sequences} would repeat one greedy result, as do_sample=False. "
             "Use do_sample=True."
         )
-    idle = [name for name in ("temperature", "top_k", "top_p", "min_p") if keywords.get(name) not in (None, 0, 1)]
+    filters = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+    idle = [name for name in filters if keywords.get(name) not in (None, 0, 1)]
     if idle and "do_sample" not in keywords:
         warnings.warn(f"{' and '.join(idle)} can have no effect without do_sample=True.", stacklevel=4)

@@ -35,14 +35,44 @@ class PaddedBatch:
                 raise InputError("attention_mask must hold only 0 and 1.")
         return cls(ids.cpu().long(), mask.cpu().bool(), ids.device)
 
+    @classmethod
+    def left_padded(cls, rows: list[list[int]], padding: int, width: int, device: torch.device) -> "PaddedBatch":
+        """Pad the rows to the longest. Several rows are also padded to `width`, so that none of their columns move."""
+        width = max(width if len(rows) > 1 else 0, *map(len, rows))
+        ids = [[padding] * (width - len(row)) + row for row in rows]
+        mask = [[False] * (width - len(row)) + [True] * len(row) for row in rows]
+        return cls(torch.tensor(ids, dtype=torch.long, device="cpu"), torch.tensor(mask, device="cpu"), device)
+
     def prompts(self) -> list[list[int]]:
         return [ids[mask].tolist() for ids, mask in zip(self.ids, self.mask, strict=True)]
 
-    def check_positions(self, position_ids: Any) -> None:
+    def check_positions(self, position_ids: Any, start: int = 0) -> None:
+        """Refuse positions other than those that the tokens get anyway. They are for the columns from `start` on."""
+        given, mask = matrix(position_ids, "position_ids").cpu(), self.mask[:, start:]
+        fits = given.shape[1] == mask.shape[1] and len(given) in (1, len(mask))
+        if not fits or (given != self.mask.cumsum(1)[:, start:] - 1)[mask].any():
+            raise InputError(
+                "position_ids must count each row's tokens from 0, without its padding. Leave them out, and give an "
+                "attention_mask by its keyword."
+            )
+
+    def sequences(self) -> list[tuple[int, Tensor]]:
+        """Each row, with the columns that hold its tokens."""
+        return [(row, mask.nonzero()[:, 0]) for row, mask in enumerate(self.mask)]
+
+    def packed_sequences(self, position_ids: Any) -> list[tuple[int, Tensor]]:
+        """Each sequence's row and columns, in an unpadded batch where a position of 0 starts another sequence."""
         given = matrix(position_ids, "position_ids").cpu()
-        fits = given.shape[1] == self.ids.shape[1] and len(given) in (1, len(self.ids))
-        if not fits or (given != self.mask.cumsum(1) - 1)[self.mask].any():
-            raise InputError("position_ids must count each row's own tokens from 0. Leave them out.")
+        if given.shape[1] != self.ids.shape[1] or len(given) not in (1, len(self.ids)):
+            raise InputError(f"position_ids has the shape {list(given.shape)}, but input_ids {list(self.ids.shape)}.")
+        sequences, every_column = [], torch.arange(given.shape[1], device="cpu")
+        for row, positions in enumerate(given.expand_as(self.ids)):
+            starts = [column for column in (positions == 0).nonzero()[:, 0].tolist() if column]
+            for columns in every_column.tensor_split(starts):
+                if (positions[columns] != every_column[: len(columns)]).any():
+                    raise InputError(f"position_ids of row {row} must count each sequence's tokens from 0.")
+                sequences.append((row, columns))
+        return sequences
 
     def runs(self, position_ids: Any) -> list[tuple[int, list[int]]]:
         """Each row's first position and tokens: the run of positions up to its highest. The rest is padding."""

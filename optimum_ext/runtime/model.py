@@ -1,15 +1,17 @@
 """NeuronModelForCausalLM."""
 
+import copy
 import os
 import tempfile
+import threading
+import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.modeling_outputs import CausalLMOutputWithPast
 from typing_extensions import Self
 
 from ..artifact.manifest import Validation
@@ -19,7 +21,7 @@ from ..configs.functions import Function
 from ..configs.loading import split_keywords
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
-from ..engine.core import closed
+from ..engine.core import Core, closed
 from ..engine.engine import Engine
 from ..errors import DeviceError, InputError, UnsupportedSettingError
 from ..export.carried import graphs_to_carry
@@ -36,25 +38,33 @@ from ..validation.finding import reference_for_export
 from ..validation.origin import Whereabouts
 from .companions import Companions
 from .drafting import Draft, Drafting, plan_draft
-from .exporting import check_export
-from .forward import Slots, score
+from .exporting import check_export, export_artifact
+from .forking import guard_against_forks
+from .forward import Forward
 from .generation import Hooks, generate, new_seed
 from .generation_options import engine_defaults, merge_options
 from .inputs import PaddedBatch
 from .loaded import Loaded
+from .loading_keywords import pop_generation_values, translate_keywords, with_config_changes
+from .model_mixin import TransformersModelMixin
 from .prefixes import PrefixFiles
+from .prompts import check_cache, heal, negative_prompts, read_prompts
 from .ranks.joining import excusing
 from .ranks.spread import Loading
+from .slots import Slots
+from .token_cache import pop_cache
 from .verification import Verifier
 from .weights import check_fit
 
 ModelName = str | os.PathLike[str]
 
+_FORWARD_OPTIONS = ("labels", "use_cache", "cache_position", "logits_to_keep", "return_dict")
 
-class NeuronModelForCausalLM:
+
+class NeuronModelForCausalLM(TransformersModelMixin):
     """A causal language model on compiled graphs. Get one from `from_pretrained` or `export`."""
 
-    input_modalities = output_modalities = ("text",)  # transformers' pipeline reads these
+    CHECKPOINT_DIR = "checkpoint"  # where optimum-neuron's exports keep their checkpoint
 
     def __init__(
         self,
@@ -64,18 +74,41 @@ class NeuronModelForCausalLM:
         must_run: bool = True,
         defer_compile: bool = False,
         checks_programs: bool = True,
+        load_weights: bool = True,
     ) -> None:
+        self._plan, self._companions = plan, Companions(plan.source, plan.config.torch_dtype)
+        self._defer_compile = defer_compile
+        self._atol: float | None = None
+        self._loaded: Loaded | None = None
+        self._load_lock = threading.Lock()
+        self._pending_load: Callable[[], None] | None = partial(self._start, draft_model, checks_programs)
         with excusing():
             check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
             check_neuron_fit(plan)
-            loading = Loading(plan, defer_compile)
+        if load_weights:
+            self._load_if_pending()
+        else:
+            CheckedTensors(plan)  # refuses a checkpoint that lacks a weight
+            backend = compile_plan(plan, defer_compile)
+            self._backend_name, self._device = backend.name, backend.device
+
+    def _load_if_pending(self) -> None:
+        """A model that was exported with load_weights=False loads them when it first runs."""
+        if self._pending_load is not None:
+            with self._load_lock:
+                if self._pending_load is not None:
+                    self._pending_load()
+                    self._pending_load = None
+
+    def _start(self, draft_model: Any, checks_programs: bool) -> None:
+        with excusing():
+            loading = Loading(self._plan, self._defer_compile)
             check_fit(loading.plan)
         with loading:
-            self._load(plan, loading, draft_model, defer_compile, checks_programs)
+            self._load(self._plan, loading, draft_model, self._defer_compile, checks_programs)
 
     def _load(self, plan: Plan, loading: Loading, draft_model: Any, defer_compile: bool, checks_programs: bool) -> None:
-        self._plan, config = plan, plan.config
-        self._companions = companions = Companions(plan.source, config.torch_dtype)
+        config, companions = plan.config, self._companions
         self._drafting = drafting = Drafting(plan, companions)
         if draft_model is not None:
             length = drafting.length_for("draft_model")
@@ -91,16 +124,17 @@ class NeuronModelForCausalLM:
             self._plan = loaded.plan  # whose sequence_length may be shorter
         if checks_programs:
             Verifier(loaded).check_programs()
-        self._loaded: Loaded | None = loaded
+        self._loaded = loaded
         self._is_validated, self._kept_logits = False, plan.kept_reference()
         self._validation: Validation | None = None
         self._backend_name, self._device = backend.name, backend.device
         self._core = loaded.new_core()
         if config._is_neuron and not loaded.is_on_neuron:
             self._core.close(partial(_only_for_saving, str(config.target)))
-        self._slots = Slots(self._core, config.output_logits)
+        guard_against_forks(self._core, loaded)
+        self._slots, self._forward = Slots(self._core, config.output_logits), Forward(self._core)
         self._prefix_files = PrefixFiles(plan, loaded.weights.digest)
-        self.engine = Engine(
+        self._engine = Engine(
             self._core,
             lambda: companions.tokenizer,
             lambda: engine_defaults(companions.generation_config),
@@ -124,14 +158,18 @@ class NeuronModelForCausalLM:
     ) -> Self:
         """Load an artifact, or a checkpoint, which is compiled on the way. `export=True` validates it too.
 
-        `settings` are fields of NeuronConfig and options of loading. They override `neuron_config`, which overrides an
-        artifact's own; whatever is left unset is chosen to suit the checkpoint and the machine.
+        `settings` are fields of NeuronConfig, options of loading, and the keywords of transformers' `from_pretrained`.
+        They override `neuron_config`, which overrides an artifact's own; whatever is left unset is chosen to suit the
+        checkpoint and the machine.
         """
         if export or defer_compile:
             settings |= {"disable_validation": disable_validation, "defer_compile": defer_compile}
             return cls.export(model_id, neuron_config, config=config, draft_model=draft_model, **settings)
+        generation = pop_generation_values(settings)
         plan = _plan(model_id, neuron_config, config, settings)
-        return cls(plan, draft_model, checks_programs=not disable_validation)
+        model = cls(plan, draft_model, checks_programs=not disable_validation)
+        model._update_generation_config(*generation)
+        return model
 
     @classmethod
     def export(
@@ -144,17 +182,31 @@ class NeuronModelForCausalLM:
         draft_model: "ModelName | NeuronModelForCausalLM | None" = None,
         defer_compile: bool = False,
         atol: float | None = None,
+        load_weights: bool = True,
         **settings: Any,
     ) -> Self:
         """Compile a checkpoint, load it and check its logits. `save_pretrained` then writes the artifact.
 
         For a Neuron target this needs no device, and with `defer_compile` no SDK. The model can then only be saved.
+
+        With `load_weights=False` it only compiles, as in optimum-neuron. `save_pretrained` then checks the logits and
+        copies the weights from the checkpoint, and the model loads them only if it is asked to run.
         """
+        generation = pop_generation_values(settings)
         atol, plan = Bound.of(atol, disable_validation), _plan(model_id, neuron_config, config, settings)
-        model = cls(plan, draft_model, must_run=False, defer_compile=defer_compile, checks_programs=False)
+        model = cls(
+            plan,
+            draft_model,
+            must_run=False,
+            defer_compile=defer_compile,
+            checks_programs=False,
+            load_weights=load_weights,
+        )
+        model._atol = atol
+        model._update_generation_config(*generation)
         try:
-            if not disable_validation:
-                model._validate(atol)
+            if load_weights and not disable_validation:
+                model._validate()
         except BaseException:
             model.close()
             raise
@@ -163,8 +215,17 @@ class NeuronModelForCausalLM:
     @classmethod
     def get_neuron_config(cls, model_name_or_path: ModelName, *, config: Any = None, **settings: Any) -> NeuronConfig:
         """The config that `from_pretrained` would use with these settings."""
-        plan = _plan(model_name_or_path, None, config, settings)
+        pop_generation_values(settings)
+        plan = _plan(model_name_or_path, None, config, settings, only_config=True)
         return fit_length(plan, expected_pages(plan)).config
+
+    @property
+    def engine(self) -> Engine:
+        """Generation a request at a time."""
+        self._load_if_pending()
+        if not hasattr(self, "_engine"):  # it was closed before its weights were loaded
+            raise closed()
+        return self._engine
 
     @property
     def neuron_config(self) -> NeuronConfig:
@@ -193,43 +254,23 @@ class NeuronModelForCausalLM:
         """What runs the graphs: "cpu", "cuda", "eager" or "neuron"."""
         return self._backend_name
 
-    @property
-    def device(self) -> torch.device:
-        return self._device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.neuron_config.torch_dtype
-
-    def can_generate(self) -> bool:
-        return True
-
-    def eval(self) -> Self:
-        """For code written for transformers: there is no other mode."""
-        return self
-
-    def to(self, device: str | torch.device) -> Self:
-        """For code written for transformers: a model stays where it was loaded."""
-        wanted = torch.device(device) if isinstance(device, str | torch.device) else None
-        if wanted is None or wanted.type != self.device.type or wanted.index not in (None, self.device.index or 0):
-            raise UnsupportedSettingError(
-                f"This model is on the {self.device.type} and can't be moved to {device}. "
-                "Load it again with another target or torch_dtype."
-            )
-        return self
-
     def generate(
         self,
         inputs: Tensor | None = None,
-        generation_config: GenerationConfig | None = None,
+        generation_config: Any = None,
         logits_processor: Any = None,
         stopping_criteria: Any = None,
+        prefix_allowed_tokens_fn: Callable[[int, Tensor], list[int]] | None = None,
         *,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        negative_prompt_ids: Tensor | None = None,
+        negative_prompt_attention_mask: Tensor | None = None,
         streamer: Any = None,
         tokenizer: Any = None,
         assistant_model: "NeuronModelForCausalLM | None" = None,
+        assistant_tokenizer: Any = None,
         **options: Any,
     ) -> Any:
         """As transformers' `generate`: the input, padding and all, with the new tokens after it.
@@ -237,27 +278,32 @@ class NeuronModelForCausalLM:
         Any number of rows runs, padded on either side, each as if it were alone.
         """
         try:
+            core, cache = self._running_core(), pop_cache(options)
+            if isinstance(generation_config, Tensor) and attention_mask is None:  # optimum-neuron's order of arguments
+                attention_mask, generation_config, logits_processor = generation_config, logits_processor, None
             if inputs is not None and input_ids is not None:
                 raise InputError("The prompt is given twice, as inputs and as input_ids. Give it once.")
-            merged = merge_options(self.generation_config, generation_config, options, self._core.limits.max_topk)
-            padding = None if merged.pad_token_id in merged.eos_token_id else merged.pad_token_id
-            batch = PaddedBatch.read(input_ids if inputs is None else inputs, attention_mask, padding)
-            if tokenizer is None and merged.stop_strings:
+            merged = merge_options(self.generation_config, generation_config, options, core.limits.max_topk)
+            batch = read_prompts(input_ids if inputs is None else inputs, attention_mask, merged, self.device)
+            check_cache(cache, batch)
+            if position_ids is not None:
+                batch.check_positions(position_ids)
+            if tokenizer is None and (merged.stop_strings or merged.token_healing):
                 tokenizer = self.tokenizer
-            hooks = Hooks(
-                LogitsProcessorList(logits_processor or ()), StoppingCriteriaList(stopping_criteria or ()), streamer
-            )
-            assistant = None if assistant_model is None else _lent(assistant_model, "assistant_model")
-            drafter, config = self._drafting.choose(merged, assistant), self.neuron_config
-            has_logits = config.output_logits or not config.on_device_sampling
-            return generate(self._core, batch, merged, hooks, tokenizer, drafter, has_logits)
+            if merged.token_healing:
+                batch = heal(batch, self.generate, tokenizer)
+            negatives = negative_prompts(batch, merged, negative_prompt_ids, negative_prompt_attention_mask)
+            processors, criteria = LogitsProcessorList(logits_processor or ()), stopping_criteria or ()
+            hooks = Hooks(processors, StoppingCriteriaList(criteria), streamer, prefix_allowed_tokens_fn)
+            drafter = self._drafting.choose(merged, _assistant(assistant_model, assistant_tokenizer))
+            return generate(core, batch, negatives, merged, hooks, tokenizer, drafter, cache)
         finally:
             if streamer is not None:
                 streamer.end()  # also on an error, or a thread that reads the stream would wait for ever
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
         seq_ids: Tensor | None = None,
         sampling_params: Tensor | None = None,
@@ -265,31 +311,35 @@ class NeuronModelForCausalLM:
         attention_mask: Tensor | None = None,
         **others: Any,
     ) -> Any:
-        """Logits for every token, [batch, length, vocabulary] in float32, with zeros at padding. Keeps no state.
+        """As transformers' `forward`: logits for every token, [batch, length, vocabulary] in float32, with zeros at
+        padding. It also takes `labels`, `past_key_values`, `use_cache`, `logits_to_keep` and `return_dict`.
 
         With `seq_ids` it is one step of the sequences in those slots, as in optimum-neuron. That gives the last logits,
         [batch, 1, vocabulary], or with on-device sampling the tokens, [batch], or with `output_logits` too the pair.
         """
+        self._running_core()
         others.pop("token_type_ids", None)  # some tokenizers add them, and no architecture here reads them
-        idle = {"return_dict": True, "use_cache": False, "output_attentions": False, "output_hidden_states": False}
+        cache, options = pop_cache(others), {name: others.pop(name, None) for name in _FORWARD_OPTIONS}
         for name, value in others.items():
-            if value is not None and value is not idle.get(name):
-                raise UnsupportedSettingError(f"forward doesn't support {name}. It takes input_ids and attention_mask.")
-        batch = PaddedBatch.read(input_ids, attention_mask)
-        if seq_ids is not None:
-            return self._slots.step(batch, position_ids, seq_ids, sampling_params)
-        if sampling_params is not None:
-            raise InputError("sampling_params are for a stateful step, which needs seq_ids and position_ids too.")
-        if position_ids is not None:
-            batch.check_positions(position_ids)
-        logits: Any = score(self._core, batch)
-        return CausalLMOutputWithPast(logits=logits)
+            if value is not None and value is not False:
+                raise UnsupportedSettingError(
+                    f"forward doesn't support {name}. The compiled graphs take only token ids and give only logits."
+                )
+        if seq_ids is None:
+            if sampling_params is not None:
+                raise InputError("sampling_params are for a stateful step, which needs seq_ids and position_ids too.")
+            return self._forward(input_ids, attention_mask, position_ids, cache, **options)
+        if cache is not None or options["labels"] is not None or options["logits_to_keep"] is not None:
+            raise InputError("With seq_ids, forward takes no labels, logits_to_keep or past_key_values.")
+        return self._slots.step(PaddedBatch.read(input_ids, attention_mask), position_ids, seq_ids, sampling_params)
 
     __call__ = forward
 
     def reset(self) -> None:
-        """Empty the slots of the stateful `forward`, and give their pages back."""
-        self._slots.reset()
+        """Empty the slots of the stateful `forward`, and give back their pages and those of `past_key_values`."""
+        if self._loaded is not None:
+            self._slots.reset()
+            self._forward.reset()
 
     def verify(
         self,
@@ -304,7 +354,7 @@ class NeuronModelForCausalLM:
 
         Raises ValidationError, which names the first layer that differs and holds the report, if they don't match.
         """
-        _ = self._core.executor  # raises unless the model can run
+        self._running_core()
         given = Whereabouts(checkpoint, weight_file, base_model)
         return Verifier(self._open(), Bound.of(atol)).verify(self._companions.working_tokenizer(), given, max_length)
 
@@ -323,13 +373,17 @@ class NeuronModelForCausalLM:
         A folder that holds anything is replaced only with `overwrite`, and only if it is an artifact. `key_file` or
         `encrypt` take the place of those that the model was loaded with.
         """
-        loaded, plan, keys = self._open(), self._plan, self._plan.source.options
+        loaded = self._open() if self._pending_load is None else None
+        plan, keys, files = self._plan, self._plan.source.options, self._companions.small_files()
         if key_file is not None or encrypt is not None:
             keys = split_keywords({"key_file": key_file, "encrypt": encrypt})[0]
         output = Output.checked(plan, save_directory, overwrite, no_weights, keys)
+        if loaded is None:
+            export_artifact(plan, lambda: output, not disable_validation, self._defer_compile, self._atol, files)
+            return
         if not disable_validation:
             self._validate()
-        files, (graphs, _) = self._companions.small_files(), graphs_to_carry(plan, loaded.backend)
+        graphs, _ = graphs_to_carry(plan, loaded.backend)
         write_artifact(plan, Contents(loaded.weights.read, files, graphs, self._kept_logits, self._validation), output)
 
     def push_to_hub(
@@ -372,20 +426,33 @@ class NeuronModelForCausalLM:
             self.save_pretrained(Path(scratch, "artifact"), **saving)
             return repository.push(Path(scratch, "artifact"), commit_message)
 
-    def _validate(self, atol: float | None = None) -> None:
+    def _update_generation_config(self, config: GenerationConfig | None, values: dict[str, Any]) -> None:
+        if config is not None:
+            self.generation_config = copy.deepcopy(config)
+        vars(self.generation_config).update(values)
+
+    def _validate(self) -> None:
         if not self._is_validated:
             reference, kept = reference_for_export(self._plan, self._companions.working_tokenizer())
             if reference:
-                self._validation = check_export(self._open(), reference, atol)[1]
+                self._validation = check_export(self._open(), reference, self._atol)[1]
             self._is_validated, self._kept_logits = True, kept
 
+    def _running_core(self) -> Core:
+        """Raises unless the model can run in this process."""
+        self._open()
+        _ = self._core.executor
+        return self._core
+
     def _open(self) -> Loaded:
+        self._load_if_pending()
         if self._loaded is None:
             raise closed()
         return self._loaded
 
     def close(self) -> None:
         """Give the weights' and the KV's memory back, and end the other ranks."""
+        self._pending_load = None
         if self._loaded is None:
             return
         self._loaded.close()  # first, so that a step in another thread ends
@@ -403,6 +470,17 @@ class NeuronModelForCausalLM:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._plan.source.label!r} on the {self.backend} back end>"
+
+
+def _assistant(model: Any, tokenizer: Any) -> Draft | None:
+    """transformers takes an `assistant_tokenizer` only for an assistant that has another vocabulary."""
+    if model is not None and tokenizer is not None:
+        warnings.warn(
+            "An assistant_model with its own assistant_tokenizer can't draft for this model, so generate runs without "
+            "it. The output is the same.",
+            stacklevel=3,
+        )
+    return None if model is None or tokenizer is not None else _lent(model, "assistant_model")
 
 
 def _lent(model: Any, option: str) -> Draft:
@@ -427,10 +505,11 @@ def _only_for_saving(target: str) -> DeviceError:
     )
 
 
-def _plan(model: ModelName, base: NeuronConfig | None, config: Any, settings: dict[str, Any]) -> Plan:
+def _plan(
+    model: ModelName, base: NeuronConfig | None, config: Any, settings: dict[str, Any], only_config: bool = False
+) -> Plan:
     with excusing():
-        plan = make_plan(model, settings, base)
+        keywords = with_config_changes(model, base, config, translate_keywords(settings))
+        plan = make_plan(model, keywords, base, only_config=only_config)
         warn_if_alone(plan.config)
-    if config is not None:  # optimum-neuron's callers pass the checkpoint's own
-        Companions(plan.source, plan.config.torch_dtype).check_is_own(config)
     return plan

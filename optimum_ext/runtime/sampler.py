@@ -63,8 +63,12 @@ def noise(draws: Sequence[Draw], vocabulary: int) -> NDArray[np.float32]:
     return (-1 / np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)).astype(np.float32).reshape(len(draws), -1)
 
 
+def can_sample(best_score: float) -> bool:
+    return best_score > RULED_OUT / 2
+
+
 def check_best_score(score: float, position: int) -> None:
-    if not score > RULED_OUT / 2:
+    if not can_sample(score):
         raise StepError(
             f"No token can be drawn at position {position}: the best score is {'nan' if math.isnan(score) else '-inf'}."
             " NaN means bad weights or, in float16, an overflow that bfloat16 avoids; -inf, that all were ruled out."
@@ -92,6 +96,7 @@ def penalise(logits: Scores, draw: Draw) -> Scores:
     return scores
 
 
+@np.errstate(over="ignore")
 def warp(scores: Scores, params: SamplingParams) -> Scores:
     """As transformers reports them: over the temperature, and minus infinity for tokens that are left out."""
     if is_greedy(params) or not np.isfinite(top := scores.max()):

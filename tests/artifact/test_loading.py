@@ -1,15 +1,18 @@
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
 import xxhash
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, WatermarkingConfig
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from tests.checkpoints import assert_each_row_as_if_alone, edit_json, prompt
+from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, edit_json, prompt
 
 from_pretrained = NeuronModelForCausalLM.from_pretrained
+load_eager = partial(from_pretrained, enforce_eager=True, sequence_length=32)
 
 
 def test_the_manifest_lists_every_file_with_its_size_and_digest(artifact):
@@ -68,6 +71,78 @@ def test_a_changed_generation_config_is_saved(llama, tmp_path):
     model.generation_config.max_new_tokens = 3
     model.save_pretrained(tmp_path / "saved")
     assert from_pretrained(tmp_path / "saved").generate(prompt(4)).shape == (1, 7)
+
+
+def test_generation_options_of_any_type_are_saved(llama, reference, tmp_path):
+    model, watermark = load_eager(llama), WatermarkingConfig(bias=5.0)
+    options = {"max_new_tokens": 6, "watermarking_config": watermark, "sequence_bias": {(7,): 3.0}}
+    vars(model.generation_config).update(options, eos_token_id=torch.tensor([1, 2]))
+    model.save_pretrained(tmp_path / "saved", disable_validation=True)
+    expected = reference.generate(prompt(4), **options, eos_token_id=[1, 2])
+    assert torch.equal(from_pretrained(tmp_path / "saved").generate(prompt(4)), expected)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"device_map": "auto", "low_cpu_mem_usage": True, "attn_implementation": "sdpa", "use_safetensors": True},
+        {"device_map": {"": "cpu"}, "use_cache": False, "quantization_config": None, "force_download": False},
+        {"device_map": torch.device("cpu"), "rms_norm_eps": 0.5, "attention_dropout": 0.1},
+        {"generation_config": GenerationConfig(repetition_penalty=3.0, eos_token_id=1)},
+    ],
+    ids="-".join,
+)
+def test_transformers_keywords_load_the_model_that_transformers_does(keywords, llama):
+    ours, theirs = load_eager(llama, **keywords), AutoModelForCausalLM.from_pretrained(llama, **keywords)
+    torch.testing.assert_close(ours(prompt(6)).logits, theirs(prompt(6)).logits, atol=TOLERANCE, rtol=0)
+    assert torch.equal(ours.generate(prompt(6), max_new_tokens=20), theirs.generate(prompt(6), max_new_tokens=20))
+
+
+def test_a_changed_config_takes_effect(llama):
+    config = AutoConfig.from_pretrained(llama, rms_norm_eps=0.5, attention_dropout=0.1)
+    ours, theirs = load_eager(llama, config=config), AutoModelForCausalLM.from_pretrained(llama, config=config)
+    torch.testing.assert_close(ours(prompt(6)).logits, theirs(prompt(6)).logits, atol=TOLERANCE, rtol=0)
+
+
+def test_token_ids_and_generation_values_given_when_loading_become_the_defaults(llama, reference):
+    options = {"pad_token_id": 2, "eos_token_id": list(range(50, 110)), "max_new_tokens": 9, "repetition_penalty": 2.0}
+    ids = torch.cat([prompt(4, seed) for seed in range(3)])
+    assert torch.equal(load_eager(llama, **options).generate(ids), reference.generate(ids, **options))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"device_map": {"model": 0, "lm_head": "cpu"}}, "device_map.*tp_degree"),
+        ({"device_map": "cuda", "target": "cpu"}, "device_map and target disagree"),
+        ({"load_in_4bit": True}, "load_in_4bit.*quantization='int4'"),
+        ({"gguf_file": "model.gguf"}, "GGUF isn't read"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"config": "config.json"}, "config must be"),
+        ({"batchsize": 2}, "'batchsize'.*'batch_size'"),
+    ],
+)
+def test_a_keyword_that_cannot_be_honoured_is_refused_by_name(keywords, message, llama):
+    with pytest.raises(errors.ConfigError, match=message):
+        from_pretrained(llama, **keywords)
+
+
+def test_the_attributes_that_scripts_read_are_transformers(model, llama):
+    def attributes(each):
+        assert each.eval().to("cpu", torch.float32).to(torch.float32).cpu().float().requires_grad_(False) is each
+        weights = sorted(weight.abs().max().item() for weight in each.parameters())
+        counts = each.num_parameters(), each.num_parameters(exclude_embeddings=True)
+        return each.name_or_path, each.main_input_name, each.training, next(each.parameters()).device, weights, counts
+
+    theirs = AutoModelForCausalLM.from_pretrained(llama)
+    assert attributes(model) == attributes(theirs)
+    assert model.get_memory_footprint() == theirs.get_memory_footprint(return_buffers=False)
+
+
+@pytest.mark.parametrize("method", ["half", "bfloat16", "cuda", "train"])
+def test_a_loaded_model_refuses_to_be_converted_moved_or_trained(method, model):
+    with pytest.raises(errors.UnsupportedSettingError, match="can't be"):
+        getattr(model, method)()
 
 
 def test_a_text_file_edited_by_hand_is_used_with_a_warning(artifact):

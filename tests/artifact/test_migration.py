@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, errors
 from tests.checkpoints import SMOL, TOLERANCE, assert_each_row_as_if_alone, edit_json, prompt
@@ -56,6 +57,29 @@ def test_what_cant_be_honoured_is_dropped_and_a_moved_checkpoint_can_be_named(tm
         assert_each_row_as_if_alone(model, reference, [prompt(5)])
     (tmp_path / "moved").rename(export / "checkpoint")
     assert_each_row_as_if_alone(load(export, tp_degree=1, **settings), reference, [prompt(5)])
+
+
+def test_an_export_without_weights_is_saved_and_checked_as_any_other(llama, reference, tmp_path, monkeypatch):
+    config = NeuronModelForCausalLM.get_neuron_config(llama, batch_size=2, sequence_length=32, enforce_eager=True)
+    with monkeypatch.context() as patch:
+        patch.setattr("optimum_ext.runtime.weights.memory_of", lambda device: 1000)  # too little for the weights
+        model = NeuronModelForCausalLM.export(
+            llama, neuron_config=config, config=AutoConfig.from_pretrained(llama), load_weights=False
+        )
+    model.generation_config.max_new_tokens = 3
+    model.save_pretrained(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved/manifest.json").read_text())["validation"]["against_checkpoint"]
+    expected = reference.generate(prompt(4), max_new_tokens=3)
+    assert torch.equal(load(tmp_path / "saved").generate(prompt(4)), expected)
+    assert torch.equal(model.generate(prompt(4)), expected)
+
+
+def test_an_export_without_weights_can_be_closed(llama):
+    with NeuronModelForCausalLM.export(llama, enforce_eager=True, load_weights=False) as model:
+        pass
+    for use in (lambda: model.generate(prompt(4)), lambda: model.engine):
+        with pytest.raises(errors.InputError, match="closed"):
+            use()
 
 
 def test_its_flags_for_the_check_do_what_they_say(llama, cli, tmp_path):

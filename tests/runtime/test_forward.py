@@ -1,12 +1,102 @@
-"""optimum-neuron's stateful `forward`."""
+"""`forward`, as transformers calls it and as optimum-neuron's stateful step."""
+
+import copy
+from functools import partial
 
 import pytest
 import torch
+from transformers import DynamicCache
 
-from optimum_ext import errors
+from optimum_ext import NeuronModelForCausalLM, errors
 from tests.checkpoints import TOLERANCE, pad, prompt, reference_steps
 
 GREEDY = torch.tensor([[1, 1.0, 1.0]])
+assert_close = partial(torch.testing.assert_close, atol=TOLERANCE, rtol=0)
+
+
+def test_labels_give_transformers_loss(model, reference):
+    ids = torch.cat((prompt(9), prompt(9, seed=1)))
+    labels = ids.masked_fill(torch.arange(9) < 3, -100)
+    assert_close(model(ids, labels=labels).loss, reference(ids, labels=labels).loss)
+    options = {"labels": labels, "return_dict": False, "use_cache": False}
+    assert_close(model(ids, **options), reference(ids, **options))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_does_not_count_in_the_loss(side, model, reference):
+    prompts = [prompt(4), prompt(9)]
+    inputs = pad(prompts, side)
+    short, long = (reference(ids, labels=ids).loss for ids in prompts)
+    assert_close(model(**inputs, labels=inputs["input_ids"]).loss, (3 * short + 8 * long) / 11)
+
+
+@pytest.mark.parametrize("kept", [0, 1, 3, 20, torch.tensor([4, 0]), torch.tensor([-1]), torch.arange(7).flip(0)])
+def test_logits_to_keep_selects_what_it_does_in_transformers(kept, model, reference):
+    ids = torch.cat((prompt(7), prompt(7, seed=1)))
+    assert_close(model(ids, logits_to_keep=kept).logits, reference(ids, logits_to_keep=kept).logits)
+
+
+def test_packed_sequences_do_not_see_each_other(model, reference):
+    prompts = [prompt(3), prompt(5)]
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+    packed = model(torch.cat(prompts, dim=1), position_ids=positions, use_cache=False).logits
+    assert_close(packed, torch.cat([reference(ids).logits for ids in prompts], dim=1))
+
+
+@pytest.mark.parametrize("settings", [{}, {"async_mode": True}])
+def test_a_loop_over_past_key_values_computes_each_token_once(settings, llama, reference, monkeypatch):
+    model = NeuronModelForCausalLM.from_pretrained(
+        llama, enforce_eager=True, batch_size=2, sequence_length=32, **settings
+    )
+    prompts = [prompt(3), prompt(6)]
+    tokens, logits = zip(*(reference_steps(reference, ids, 5) for ids in prompts), strict=True)
+    output, fed, launch = model(**pad(prompts, "left")), [], model._core.executor.launch
+
+    def counting(rows, after):
+        fed.extend(len(row.tokens) for row in rows)
+        return launch(rows, after)
+
+    monkeypatch.setattr(model._core.executor, "launch", counting)
+    for step in range(4):
+        output = model(torch.tensor(tokens)[:, step, None], past_key_values=output.past_key_values, use_cache=True)
+        assert_close(output.logits[:, 0], torch.stack(logits)[:, step + 1])
+    assert sum(fed) == 3 + 6 + 2 * 4
+    model.reset()
+    assert model.engine.stats.free_pages == model.engine.stats.total_pages
+
+
+def test_a_cache_may_be_copied_cropped_and_fed_several_tokens(model, reference):
+    ids, expected = prompt(12), reference(prompt(12)).logits
+    cache = model(ids[:, :5]).past_key_values
+    branch = copy.deepcopy(cache)
+    assert_close(model(ids[:, 5:11], past_key_values=cache).logits, expected[:, 5:11])
+    assert_close(model(ids[:, 11:], past_key_values=cache).logits, expected[:, 11:])
+    positions = {"position_ids": torch.tensor([[5]]), "cache_position": torch.tensor([5])}
+    assert_close(model(ids[:, 5:6], past_key_values=branch, **positions).logits, expected[:, 5:6])
+    cache.crop(2)
+    assert_close(model(ids[:, 2:3], past_key_values=cache).logits, expected[:, 2:3])
+    model.reset()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"labels": prompt(3)},
+        {"labels": torch.full((1, 4), 259)},
+        {"seq_ids": torch.zeros(1)},
+        {"position_ids": prompt(4)},
+        {"position_ids": prompt(4), "use_cache": False},
+        {"cache_position": torch.arange(1, 5)},
+        {"logits_to_keep": torch.tensor([4])},
+        {"past_key_values": DynamicCache()},
+        {"inputs_embeds": torch.ones(1, 4, 72)},
+        {"output_hidden_states": True},
+    ],
+    ids="-".join,
+)
+def test_forward_refuses_by_name_what_it_cannot_honour(option, model):
+    with pytest.raises(errors.InputError, match=next(iter(option))):
+        model(prompt(4), **option)
 
 
 def context(prompts, side="right", fill=1):

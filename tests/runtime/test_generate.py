@@ -2,12 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
-from transformers import GenerationConfig, StoppingCriteria, TextIteratorStreamer
+from transformers import DynamicCache, GenerationConfig, StoppingCriteria, TextIteratorStreamer
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from tests.checkpoints import EOS, TOLERANCE, pad, prompt
+from tests.checkpoints import TOLERANCE, pad, prompt
 
 ROWS = torch.cat([prompt(6, seed) for seed in range(6)])  # more than the model's batch
 
@@ -45,12 +46,65 @@ def favour_by_row(ids, scores):
         {"max_new_tokens": 12, "stopping_criteria": [StopByRow()], "pad_token_id": 2},
         {"generation_config": GenerationConfig(max_new_tokens=9, repetition_penalty=1.5), "max_new_tokens": 7},
         {"max_new_tokens": 5, "do_sample": True, "top_k": 1, "num_return_sequences": 2},
+        {"max_new_tokens": 3, "do_sample": True, "top_k": 1, "penalty_alpha": 0.6},
+        {"max_new_tokens": 3, "position_ids": torch.arange(6).repeat(6, 1), "use_cache": False, "synced_gpus": False},
+        {"max_new_tokens": 3, "output_attentions": False, "output_hidden_states": True, "logits_to_keep": 1},
     ],
     ids=lambda options: "-".join(options),
 )
 def test_options_give_what_transformers_gives(options, model, reference):
     inputs = {"input_ids": ROWS, "attention_mask": torch.ones_like(ROWS)}
     assert torch.equal(model.generate(**inputs, **options), reference.generate(**inputs, **options))
+
+
+@pytest.mark.parametrize("wrap", [torch.tensor, np.array, lambda value: np.array(value)[()]])
+def test_options_may_be_tensors_or_numpy_values(wrap, model, reference):
+    options = {"max_new_tokens": 12, "min_new_tokens": 2, "pad_token_id": 2, "repetition_penalty": 1.5}
+    options |= {"eos_token_id": list(range(50, 110)), "suppress_tokens": [7, 8], "bad_words_ids": [[120], [121]]}
+    expected = reference.generate(ROWS, **options)
+    wrapped = {name: wrap(value) for name, value in options.items()}
+    assert torch.equal(model.generate(ROWS, **wrapped), expected)
+    config = GenerationConfig()
+    vars(config).update(wrapped, eos_token_id=[50, *map(wrap, range(51, 110))], pad_token_id=wrap([2]))
+    assert torch.equal(model.generate(ROWS, generation_config=config), expected)
+
+
+def test_with_no_prompt_it_starts_from_the_bos_token(model, reference):
+    assert torch.equal(model.generate(max_new_tokens=5), reference.generate(max_new_tokens=5))
+
+
+def test_the_mask_may_come_second_as_in_optimum_neuron(model, reference):
+    inputs, config = pad([prompt(3), prompt(6)], "left"), GenerationConfig(max_new_tokens=4)
+    expected = reference.generate(**inputs, max_new_tokens=4)
+    assert torch.equal(model.generate(inputs["input_ids"], inputs["attention_mask"], config), expected)
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_a_conversation_may_carry_its_cache_from_turn_to_turn(model, reference):
+    def converse(each):
+        options = {"max_new_tokens": 3, "return_dict_in_generate": True}
+        first = each.generate(prompt(4), past_key_values=DynamicCache(), **options)
+        longer = torch.cat((first.sequences, prompt(2)), dim=1)
+        second = each.generate(longer, past_key_values=first.past_key_values, **options)
+        return second.sequences, each(second.sequences[:, -1:], past_key_values=second.past_key_values).logits
+
+    torch.testing.assert_close(converse(model), converse(reference), atol=TOLERANCE, rtol=0)
+    model.reset()
+
+
+def test_an_assistant_with_another_tokenizer_is_left_out_with_a_warning(model, reference):
+    with pytest.warns(UserWarning, match="assistant_tokenizer"):
+        output = model.generate(prompt(4), assistant_model=model, assistant_tokenizer=model.tokenizer)
+    assert torch.equal(output, reference.generate(prompt(4), max_new_tokens=20))
+
+
+@pytest.mark.parametrize("normalize_logits", [False, True])
+def test_transition_scores_are_transformers(normalize_logits, model, reference):
+    def transition_scores(each):
+        output = each.generate(ROWS, max_new_tokens=4, return_dict_in_generate=True, output_scores=True)
+        return each.compute_transition_scores(output.sequences, output.scores, normalize_logits=normalize_logits)
+
+    torch.testing.assert_close(transition_scores(model), transition_scores(reference), atol=TOLERANCE, rtol=0)
 
 
 def test_stop_strings_stop_where_transformers_does(model, reference):
@@ -122,7 +176,7 @@ def test_without_a_mask_a_pad_token_that_is_not_eos_is_padding(model, reference)
         ({"input_ids": prompt(0)}, "0 tokens.*127"),
         ({"attention_mask": torch.zeros(1, 4)}, "0 tokens.*127"),
         ({"input_ids": prompt(128)}, "128 tokens.*sequence_length=128"),
-        ({"input_ids": None}, "no prompt"),
+        ({"input_ids": None, "bos_token_id": None}, "no prompt"),
         ({"input_ids": torch.tensor([[259]])}, "token id 259.*258"),
         ({"input_ids": torch.tensor([[-1]])}, "token id -1"),
         ({"input_ids": torch.ones(1, 4)}, "whole numbers"),
@@ -135,8 +189,17 @@ def test_without_a_mask_a_pad_token_that_is_not_eos_is_padding(model, reference)
         ({"num_return_sequences": 2}, "do_sample"),
         ({"temprature": 2}, "'temprature'.*'temperature'"),
         ({"num_beams": 4}, "num_beams=4"),
-        ({"generation_config": GenerationConfig(no_repeat_ngram_size=2)}, "no_repeat_ngram_size=2"),
-        ({"bad_words_ids": [[EOS]]}, "bad_words_ids"),
+        ({"generation_config": GenerationConfig(num_beams=2)}, "num_beams=2"),
+        ({"penalty_alpha": 0.6, "top_k": 4}, "penalty_alpha=0.6"),
+        ({"inputs_embeds": torch.ones(1, 4, 72)}, "inputs_embeds"),
+        ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
+        ({"position_ids": torch.arange(3, 7)[None]}, "position_ids must count"),
+        ({"past_key_values": ((torch.ones(1), torch.ones(1)),)}, "past_key_values is a tuple"),
+        ({"bad_words_ids": [5, 6]}, "bad_words_ids=5 is not valid"),
+        ({"bad_words_ids": [[259]]}, "bad_words_ids has the token id 259"),
+        ({"watermarking_config": {"bais": 2}}, "watermarking_config.*bais"),
+        ({"guidance_scale": 2, "negative_prompt_ids": ROWS}, "negative_prompt_ids has 6 rows"),
+        ({"guidance_scale": 2, "negative_prompt_ids": prompt(120)}, "negative_prompt_ids has a row of 120"),
         ({"assistant_model": object()}, "assistant_model"),
         ({"prompt_lookup_num_tokens": -3}, "prompt_lookup_num_tokens"),
     ],
@@ -155,12 +218,6 @@ def test_a_prompt_beyond_the_context_length_is_refused(llama):
 def test_sampling_options_without_sampling_draw_a_warning(model):
     with pytest.warns(UserWarning, match="temperature.*do_sample=True"):
         model.generate(prompt(4), temperature=0.7)
-
-
-@pytest.mark.parametrize("option", [{"labels": prompt(4)}, {"seq_ids": torch.zeros(1)}, {"position_ids": prompt(4)}])
-def test_forward_refuses_what_it_cannot_honour(option, model):
-    with pytest.raises(ValueError, match=next(iter(option))):
-        model(prompt(4), **option)
 
 
 def test_an_interrupt_leaks_no_page_and_ends_the_stream(model):
