@@ -85,7 +85,14 @@ class _Row:
         """The caller's function gets the prompt's index and the padded row, as it does from transformers."""
         assert self.hooks.prefix_allowed_tokens_fn is not None
         padded = torch.cat((self.batch.ids[self.index], tokens[self.request.prompt_length :])).to(self.batch.device)
-        return self.hooks.prefix_allowed_tokens_fn(self.index // self.options.num_return_sequences, padded)
+        prompt_index = self.index // self.options.num_return_sequences
+        allowed = self.hooks.prefix_allowed_tokens_fn(prompt_index, padded)
+        if not len(allowed):
+            raise InputError(
+                f"prefix_allowed_tokens_fn allows no token after the {len(padded)} of prompt {prompt_index}. "
+                "Have it return the EOS token to end a row."
+            )
+        return allowed
 
 
 def _row_criterion(options: GenerationOptions, tokenizer: Any) -> Callable[[list[int]], bool] | None:
