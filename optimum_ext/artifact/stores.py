@@ -1,6 +1,9 @@
 """The places that compiled files may come from, and the rule for which of them may run."""
 
+import os
+import shutil
 import tempfile
+import weakref
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -29,7 +32,7 @@ class Stores:
         self.shared = SharedCache(repo_id, self._options) if repo_id else None
 
     def cache(self, flavour: str) -> CompileCache:
-        root = Path(self._scratch.name) if self._options.disable_neuron_cache else None
+        root = self._scratch if self._options.disable_neuron_cache else None
         return CompileCache(_backend(flavour), root)
 
     def find(self, flavour: str, key: str, own_key: str) -> Path | None:
@@ -66,8 +69,16 @@ class Stores:
         return None
 
     @cached_property
-    def _scratch(self) -> "tempfile.TemporaryDirectory[str]":
-        return tempfile.TemporaryDirectory(prefix="optimum-ext-")
+    def _scratch(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="optimum-ext-"))
+        weakref.finalize(self, _remove_scratch, folder, os.getpid())
+        return folder
+
+
+def _remove_scratch(folder: Path, owner: int) -> None:
+    """A forked child leaves the folder to its parent, whose model still needs the files."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _backend(flavour: str) -> str:

@@ -11,7 +11,8 @@ from ..errors import IncompatibleConfigError, InputError
 from .admission import check_tokens
 from .core import Core, Stats
 from .detokenizer import Detokenizer
-from .request import Drafter, Request, RequestOutput
+from .executor import Want
+from .request import Drafter, HostSampler, Request, RequestOutput
 from .sampling_params import SamplingParams
 from .text import Prompt, is_messages, token_list, tokenize, tokenize_prefix
 
@@ -39,9 +40,10 @@ class Engine:
         new_seed: Callable[[], int],
         prefix_files: PrefixFiles,
         drafter: Drafter | None,
+        host_sampler: Callable[[Mapping[str, Any], Sequence[int], SamplingParams], HostSampler | None],
     ) -> None:
         self._core, self._tokenizer, self._defaults, self._new_seed = core, tokenizer, generation_defaults, new_seed
-        self._prefix_files, self._drafter = prefix_files, drafter
+        self._prefix_files, self._drafter, self._host_sampler = prefix_files, drafter, host_sampler
         self._added: dict[int, Request] = {}  # until `step` has reported their end
         self._moved: dict[int, Request] = {}
 
@@ -162,5 +164,7 @@ class Engine:
         eos = list(dict.fromkeys([*eos, *params.stop_token_ids]))
         seed = params.seed if params.seed is not None else self._new_seed() if params.temperature else 0
         request = self._core.create(tokens, params, eos=eos, seed=seed, drafter=self._drafter)
+        if sampler := self._host_sampler(defaults, tokens, request.params):
+            request.sampler, request.want = sampler, Want.LAST_LOGITS
         request.detokenizer = Detokenizer(tokenizer, tokens, params, reply) if tokenizer is not None else None
         return request

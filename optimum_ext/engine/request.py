@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from .detokenizer import Detokenizer
-from .executor import Draw, Want
+from .executor import Draw, Outcome, Want
 from .pages import Key
 from .sampling_params import SamplingParams
 
@@ -41,6 +41,13 @@ class Drafter(Protocol):
     def forget(self, request: "Request") -> None: ...
 
 
+class HostSampler(Protocol):
+    """Samples on the host what SamplingParams can't express, such as a checkpoint's `bad_words_ids`."""
+
+    def __call__(self, request: "Request", allowed: Any = None) -> Outcome:
+        """The token that follows `request.logits[0]`. `allowed` is a mask over the vocabulary."""
+
+
 @dataclass(eq=False)
 class Request:
     """A sequence in flight.
@@ -60,6 +67,7 @@ class Request:
     pause_at: float = math.inf
     least_total: int = 0  # it is encoded as the beginning of a sequence at least this long
     drafter: Drafter | None = None
+    sampler: HostSampler | None = None  # answers its logits in its owner's place
     detokenizer: Detokenizer | None = None
     stops_at: Callable[[list[int]], bool] | None = None  # asked after each token, with all of them
     on_change: Callable[["Request"], None] | None = None  # told before it gains a token or fails

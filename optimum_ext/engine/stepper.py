@@ -79,6 +79,8 @@ class Stepper:
         for request in requests:
             self.allocator.disown(request)
             request.unread, request.keys = 0, []
+            if request.sampler:
+                request.logits = None
         self.allocator.pool.reset()
         for request in requests:
             if request.finish_reason:
@@ -208,6 +210,19 @@ class Stepper:
                 request.logits = list(request.chunk_logits.values())
         else:
             request.logits = outcome.logits
+            self._sample_on_host(request)
+
+    def _sample_on_host(self, request: Request) -> None:
+        """More than once if its drafts are right."""
+        while request.sampler and request.logits is not None and not request.finish_reason:
+            if request.on_change:
+                request.on_change(request)
+            outcome = request.sampler(request)
+            if outcome.error:
+                self.fail(request, outcome.error)
+            else:
+                request.logprobs[len(request.tokens) - request.prompt_length :] = outcome.logprobs
+                self.append(request, outcome.tokens[0])
 
     def _judge(self, request: Request) -> None:
         try:

@@ -10,7 +10,6 @@ from transformers import GenerationConfig
 from ..configs.validated import Count, Integer, Number, Positive, suggest
 from ..engine.drafters import LONGEST_MATCH
 from ..engine.sampling_params import SamplingParams, Share, StopStrings
-from ..engine.text import token_list
 from ..errors import ConfigError, InputError, UnsupportedSettingError
 from .processor_options import ProcessorOptions, TokenIds
 

@@ -33,7 +33,6 @@ _REFUSED = {
     "load_in_8bit": "Use quantization='int8'.",
     "load_in_4bit": "Use quantization='int4'.",
     "gguf_file": "GGUF isn't read. Name the checkpoint that it was made from.",
-    "variant": "Name that variant's file, or its index, with weight_file.",
     "state_dict": "Save it with transformers' save_pretrained, and name that folder.",
     "key_mapping": "Load it with transformers, save it, and name that folder.",
     "from_tf": "Convert the checkpoint to safetensors first.",
@@ -101,10 +100,11 @@ def _placement(device_map: Any) -> dict[str, Any]:
 
 def with_config_changes(model: Any, base: NeuronConfig | None, config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """Turn a changed `config`, and keywords that name its attributes such as `pad_token_id`, into config_overrides."""
-    unknown = keywords.keys() - KEYWORDS - getattr(type(base), "model_fields", {}).keys()
+    unknown = keywords.keys() - {*KEYWORDS, "variant"} - getattr(type(base), "model_fields", {}).keys()
     if config is None and not unknown:
         return keywords
-    options, settings = split_keywords({name: value for name, value in keywords.items() if name not in unknown})
+    ours = {name: value for name, value in keywords.items() if name not in {*unknown, "variant"}}
+    options, settings = split_keywords(ours)
     revision = settings.get("checkpoint_revision") or getattr(base, "checkpoint_revision", None)
     unchanged = options.model_copy(update={"config_overrides": None})
     source = Source(model, unchanged, checkpoint=(settings.get("checkpoint_id"), revision))

@@ -48,6 +48,7 @@ from .loaded import Loaded
 from .loading_keywords import pop_generation_values, translate_keywords, with_config_changes
 from .model_mixin import TransformersModelMixin
 from .prefixes import PrefixFiles
+from .processors import checkpoint_sampler
 from .prompts import check_cache, heal, negative_prompts, read_prompts
 from .ranks.joining import excusing
 from .ranks.spread import Loading
@@ -141,6 +142,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             new_seed,
             self._prefix_files,
             drafting.own,
+            checkpoint_sampler,
         )
 
     @classmethod

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..engine.executor import Want
-from ..engine.request import Request
+from ..engine.request import HostSampler, Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import StepError
 from ..runtime.handoff import Handoff, hand_off
@@ -21,6 +21,7 @@ from .vocabulary import Constraint, Vocabulary
 class _Choice:
     index: int
     constraint: Constraint | None
+    sampler: HostSampler | None
     tokens_sent: int = 0
     text_sent: int = 0
     segments_sent: int = 0
@@ -45,7 +46,8 @@ class Task:
                 request.want = Want.LAST_LOGITS
             if constraint:
                 request.eos, request.stops_at = [*vocabulary.eos, *job.params.stop_token_ids], constraint.is_complete
-            self.choices[request] = _Choice(index, constraint)
+            self.choices[request] = _Choice(index, constraint, request.sampler)
+            request.sampler = None  # this answers the logits, since it may have a mask to add
 
     @property
     def requests(self) -> list[Request]:
@@ -72,10 +74,12 @@ class Task:
             yield from self._report(request)
 
     def _draw(self, request: Request) -> int:
-        constraint = self.choices[request].constraint
-        outcome = sample(
-            request.logits[:1].numpy(), request.draw(), allowed=constraint.allowed() if constraint else None
-        )
+        constraint, sampler = self.choices[request].constraint, self.choices[request].sampler
+        allowed = constraint.allowed() if constraint else None
+        if sampler:
+            outcome = sampler(request, allowed)
+        else:
+            outcome = sample(request.logits[:1].numpy(), request.draw(), allowed=allowed)
         if outcome.error:
             self._core.fail(request, outcome.error)
             raise outcome.error

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ from transformers import AutoTokenizer
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, pipeline
 from tests.chat.tokenizers import CHATML, INSTRUCT, make_tokenizer
-from tests.checkpoints import build, edit_tensors
+from tests.checkpoints import build, edit_json, edit_tensors
 from tests.server.parrot import build_parrot
 from tests.server.served import EAGER, Served
 
@@ -91,8 +92,12 @@ def test_the_commands(fine_tune, prompt_ids, cli, monkeypatch, tmp_path):
     assert [(report["prompt_tokens"], report["text"]) for report in reports] == [(len(prompt_ids), "Good day")] * 3
 
 
-def test_the_server(fine_tune, prompt_ids, tmp_path):
-    with Served(tmp_path, fine_tune, *EAGER) as server:
+def test_the_server(fine_tune, tuned, prompt_ids, tmp_path):
+    """It also applies what only the checkpoint's generation config asks for."""
+    folder, suppressed = shutil.copytree(fine_tune, tmp_path / "model"), tuned.tokenizer.convert_tokens_to_ids("And on")
+    edit_json(folder / "generation_config.json", suppress_tokens=[suppressed])
+    with Served(tmp_path, folder, *EAGER) as server:
+        assert server.complete("<|reply|>").choices[0].text == "Good day"
         reply = server.chat(CHAT)
         assert server.send("/tokenize", {"messages": CHAT}).json()["tokens"] == prompt_ids
     assert (reply.usage.prompt_tokens, reply.choices[0].message.content) == (len(prompt_ids), "Good day")

@@ -64,11 +64,24 @@ def test_token_ids_may_be_tensors_within_a_list(model):
 
 
 def test_the_checkpoints_stop_strings_apply_and_what_cannot_is_warned_of(checkpoint, model):
-    edit_json(checkpoint / "generation_config.json", stop_strings=["aa"], no_repeat_ngram_size=3)
+    edit_json(checkpoint / "generation_config.json", stop_strings=["aa"], num_beams=3)
     params = SamplingParams(logit_bias={model.tokenizer.convert_tokens_to_ids("a"): 100})
-    with pytest.warns(UserWarning, match="no_repeat_ngram_size"):
+    with pytest.warns(UserWarning, match="num_beams"):
         (output,) = NeuronModelForCausalLM.from_pretrained(checkpoint).engine.generate("x", params)
     assert (len(output.token_ids), output.finish_reason) == (2, "stop")
+
+
+@pytest.mark.parametrize("settings", [{}, {"speculation_length": 3}, {"async_mode": True}], ids=str)
+def test_the_checkpoints_logits_processors_apply(settings, checkpoint, reference):
+    plain = reference_steps(reference, prompt(5), 12)[0]
+    options = {"suppress_tokens": [plain[1]], "no_repeat_ngram_size": 1}
+    edit_json(checkpoint / "generation_config.json", **options)
+    engine = NeuronModelForCausalLM.from_pretrained(checkpoint, enforce_eager=True, **settings).engine
+    engine.add_request(prompt(5)[0], SamplingParams(max_tokens=12, ignore_eos=True, logprobs=0))
+    *_, output = (output for _ in iter(engine.has_unfinished, False) for output in engine.step())
+    expected = reference.generate(prompt(5), max_new_tokens=12, eos_token_id=None, **options)[0, 5:].tolist()
+    assert (output.token_ids, [next(iter(each)) for each in output.logprobs]) == (expected, expected)
+    assert expected != plain
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,6 @@ def test_optimum_neurons_keywords_are_understood(llama):
     assert (config.tp_degree, config.target, config.torch_dtype) == (2, "trn1", torch.float16)
     own = AutoConfig.from_pretrained(llama)
     assert NeuronModelForCausalLM.export(llama, get_config(llama, config=own), config=own).config.hidden_size == 72
-    with pytest.raises(errors.UnsupportedSettingError, match="rms_norm_eps"):
-        load(llama, config=AutoConfig.from_pretrained(llama, rms_norm_eps=0.5))
 
 
 @pytest.mark.parametrize(

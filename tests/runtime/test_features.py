@@ -158,14 +158,13 @@ def test_on_the_device_no_limit_is_max_topk_and_more_is_an_error(llama, referenc
             model.engine.add_request([5], SamplingParams(**{name: 4}))
 
 
-def test_the_host_takes_over_for_a_processor_if_it_gets_the_logits(load, llama, reference):
+@pytest.mark.parametrize("output_logits", [False, True])
+def test_the_host_takes_over_for_a_processor(output_logits, load, llama, reference):
     def no_evens(ids, scores):
         return scores.masked_fill(torch.arange(scores.shape[1]) % 2 == 0, -torch.inf)
 
     options = {"max_new_tokens": 8, "logits_processor": [no_evens]}
-    with pytest.raises(IncompatibleConfigError, match=r"logits_processor needs the logits.*output_logits=True"):
-        load(llama, async_mode=True).generate(prompt(5), **options)
-    model = load(llama, async_mode=True, output_logits=True, batch_size=2)
+    model = load(llama, async_mode=True, output_logits=output_logits, batch_size=2)
     assert torch.equal(model.generate(prompt(5), **options), reference.generate(prompt(5), **options))
     assert_each_row_as_if_alone(model, reference, [prompt(5), prompt(9)])
     sampled = {"max_new_tokens": 8, "do_sample": True, "seed": 1}

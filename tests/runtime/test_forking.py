@@ -80,6 +80,17 @@ report(model)
 
 
 @pytest.mark.full
+def test_a_childs_exit_leaves_the_parents_temporary_compiled_files(run, right):
+    child, (is_there,) = run("""
+model = load(enforce_eager=True, disable_neuron_cache=True)
+folder = model._plan.source.stores._scratch
+report_in_child(model)
+print(json.dumps([folder.is_dir()]))
+""")
+    assert (child, is_there) == (right, True)
+
+
+@pytest.mark.full
 def test_a_child_is_told_that_the_ranks_are_the_parents_and_leaves_them_running(run, right):
     child, parent = run("""
 model = load(enforce_eager=True, tp_degree=2)
