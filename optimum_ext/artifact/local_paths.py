@@ -1,7 +1,9 @@
 """Keeping this machine's paths out of what is pushed. The artifact on disk keeps them, so `verify` finds its source."""
 
+import json
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +58,15 @@ def public_artifact(source: Source) -> PublicArtifact:
         del files[name]
     files[MANIFEST_NAME] = manifest.to_bytes()
     return PublicArtifact(manifest, settings, files)
+
+
+def public_content(name: str, data: bytes) -> bytes:
+    """A small file that is no part of the artifact, without local paths if it is JSON that may have any."""
+    if name.endswith(".json") and name not in _VOCABULARIES:
+        with suppress(ValueError):
+            if (public := without_local_paths(values := json.loads(data))) != values:
+                return dump_json(public)
+    return data
 
 
 def without_local_paths(value: Any) -> Any:

@@ -18,7 +18,7 @@ from ..errors import ArtifactError, DestinationError
 from .card import write_card
 from .contents import describe_contents, require_artifact
 from .hub import create_if_absent, pushing, status_of, without_progress_bars
-from .local_paths import public_artifact
+from .local_paths import public_artifact, public_content
 from .manifest import MANIFEST_NAME, Manifest
 from .names import ADAPTER_CONFIG_NAME, WEIGHT_FILES, is_small_file
 from .source import Source
@@ -101,7 +101,7 @@ class Repository:
 
     def _users_files(
         self, outgoing: set[str], earlier: Manifest, files: dict[str, Path | bytes], scratch: str
-    ) -> dict[str, Path]:
+    ) -> dict[str, bytes]:
         """The outgoing files that someone added or edited there, each under a free name that ends in .old."""
         kept = {}
         for name in sorted(outgoing):
@@ -122,7 +122,7 @@ class Repository:
             while free in self._there:
                 free += ".old"
             warnings.warn(f"{name} of {self.repo_id} belonged to the old model, and is kept as {free}.", stacklevel=2)
-            kept[free] = path
+            kept[free] = public_content(name, path.read_bytes())
         return kept
 
     def _earlier_manifest(self, scratch: str) -> Manifest:

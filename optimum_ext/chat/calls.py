@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 _NAME_FIRST = re.compile(r'\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _NAMED = re.compile(r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)("?)')
 _BARE_BEGINNINGS = ('{"name"', '{"type"', '{"parameters"', '{"arguments"')
-_BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
 
 class Call(NamedTuple):
@@ -43,35 +42,24 @@ class ObjectScanner:
         return len(text)
 
 
-class BareCalls(NamedTuple):
-    """Llama's form: the whole reply is {"name": ..., "parameters": ...}, or several of those with ; between."""
+def begins_bare_call(text: str) -> bool | None:
+    """Whether the text begins as Llama's {"name": ..., "parameters": ...} does. None while it is too short to tell."""
+    beginning = "".join(text[:64].split())
+    if beginning.startswith(_BARE_BEGINNINGS):
+        return True
+    return None if len(text) < 64 and any(each.startswith(beginning) for each in _BARE_BEGINNINGS) else False
 
-    calls: list[Call]
-    are_whole: bool  # the text holds nothing else
-    could_go_on: bool  # or else all that it holds besides is the beginning of a call
 
-    @staticmethod
-    def begin(text: str) -> bool | None:
-        """Whether the text begins as such calls do. None while it is too short to tell."""
-        beginning = "".join(text[:64].split())
-        if beginning.startswith(_BARE_BEGINNINGS):
-            return True
-        return None if len(text) < 64 and any(each.startswith(beginning) for each in _BARE_BEGINNINGS) else False
+def could_name(source: str, tools: Collection[str]) -> bool:
+    """Whether the beginning of an object has begun to name one of the tools."""
+    named = _NAMED.match(source)
+    return named is not None and any(tool == named[1] if named[2] else tool.startswith(named[1]) for tool in tools)
 
-    @classmethod
-    def read(cls, text: str, tools: Collection[str]) -> "BareCalls":
-        calls: list[Call] = []
-        at = 0
-        while found := _object_at(text, at):
-            call = read_call(text[at : found[1]]) if found[0].keys() & {"arguments", "parameters"} else None
-            if call is None or call.name not in tools:
-                return cls([], False, False)
-            calls.append(call)
-            between = _BETWEEN_CALLS.match(text, found[1])
-            at = between.end() if between else found[1]
-        if named := _NAMED.match(text, at):
-            return cls(calls, False, any(tool == named[1] if named[2] else tool.startswith(named[1]) for tool in tools))
-        return cls(calls, at == len(text), bool(calls) and text.startswith("{", at))
+
+def read_bare_call(source: str) -> Call | None:
+    """With no mark around it, an object that has only a name is more likely an answer than a call."""
+    found = _object_at(source, 0)
+    return read_call(source) if found and found[0].keys() & {"arguments", "parameters"} else None
 
 
 def read_call(source: str, function: str | None = None) -> Call | None:

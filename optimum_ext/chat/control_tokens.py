@@ -10,13 +10,16 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
+from ..errors import InputError
 from .replies import CALL, END_CALL, END_RESULT, RESULT
 
 _ROLE_TOKEN = re.compile(r"\W+(system|developer|user|assistant|tool)\W+")  # a template may build these from pieces
 _FIRST_WORD = re.compile(r"(\s*)(\w*[^\w\s])")
 _MARKER_DIGITS = 16
+_MOST_MARKS = 1 << 20
 
 
 class Occurrence(NamedTuple):
@@ -40,7 +43,8 @@ class ControlTokens:
             if len(token.content.strip()) > 1  # a single character is also a piece of ordinary text
             and (token.special or token.content in declared or _is_markup(token.content, written))
         }
-        self._pattern, self._pattern_or_first_character = _patterns(tuple(self.ids))
+        self._pattern = _any_of(tuple(self.ids))
+        self._first_characters = {token[0] for token in self.ids if not re.match(r"[\w\s]", token)}
         self._spellings = " ".join(self.ids)
         # Text that the vocabulary can't spell is rightly encoded as the unknown token.
         is_only_unknown = tokenizer.unk_token not in (tokenizer.bos_token, tokenizer.eos_token)
@@ -52,7 +56,7 @@ class ControlTokens:
         return self.ids[found[0]] if found and self._added[self.ids[found[0]]].special else None
 
     def encode(self, text: str, inputs: Any, render: Callable[[Any], str]) -> list[int]:
-        """The ids of `text`, which is `render(inputs)`. No string in `inputs` yields a control token."""
+        """The ids of `text`, which is what `render` makes of `inputs`. No string in `inputs` yields a control token."""
         text, occurrences = self._attribute(text, inputs, render)
         trusted = [occurrence for occurrence in occurrences if occurrence.is_from_template]
         if len(trusted) == len(occurrences):
@@ -70,7 +74,16 @@ class ControlTokens:
         nonce = "".join(secrets.choice("0123456789") for _ in range(_MARKER_DIGITS))
         before, after = f"{nonce}0", f"{nonce}1"
         found = [Occurrence(match.start(), match[0], True) for match in self._pattern.finditer(text)]
-        marked_inputs = _map_strings(inputs, lambda string: self._mark(string, before, after))
+        marks = 0
+
+        def mark(string: str) -> str:
+            nonlocal marks
+            if (marks := marks + sum(map(string.count, self._first_characters))) > _MOST_MARKS:
+                characters = " or ".join(sorted(self._first_characters))
+                raise InputError(f"The prompt is too long: its messages have {characters} over {_MOST_MARKS:,} times.")
+            return self._mark(string, before, after)
+
+        marked_inputs = _map_strings(inputs, mark)
         if marked_inputs == inputs:
             return text, found
         marked_text, attributed = self._read_markers(render(marked_inputs), nonce)
@@ -83,9 +96,11 @@ class ControlTokens:
 
         A whole token stays in one piece, since templates look for one: many cut earlier reasoning off at </think>.
         """
-        marked = self._pattern_or_first_character.sub(
-            lambda match: f"{before}{match[0]}{after}" if match[0] in self.ids else match[0] + before, string
-        )
+        pieces = self._pattern.split(string)  # plain text and tokens, by turns
+        pieces[1::2] = [f"{before}{token}{after}" for token in pieces[1::2]]
+        for character in self._first_characters:
+            pieces[::2] = [plain.replace(character, character + before) for plain in pieces[::2]]
+        marked = "".join(pieces)
         if (first := _FIRST_WORD.match(string)) and first[2] in self._spellings:  # it could complete a token
             marked = first[1] + before + marked[first.end(1) :]
         return marked
@@ -156,13 +171,17 @@ def _is_markup(token: str, template: str) -> bool:
 
 
 @lru_cache(16)
-def _patterns(tokens: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One that matches any of the tokens, the longest first, and one that also matches a token's first character."""
+def _any_of(tokens: tuple[str, ...]) -> re.Pattern[str]:
+    """A pattern that captures the longest token at a place. It is a trie, since there may be thousands."""
 
-    def any_of(strings: Iterable[str]) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
+    def trie(tails: list[str]) -> str:
+        branches = [
+            re.escape(first) + trie([tail[1:] for tail in group])
+            for first, group in groupby(filter(None, tails), key=lambda tail: tail[0])
+        ]
+        return f"(?:{'|'.join(branches)}){'?' * ('' in tails)}" if branches else ""
 
-    return any_of(tokens), any_of({*tokens, *(token[0] for token in tokens if not re.match(r"[\w\s]", token))})
+    return re.compile(f"({trie(sorted(tokens)) or '(?!)'})")
 
 
 def _map_strings(value: Any, function: Callable[[str], str]) -> Any:

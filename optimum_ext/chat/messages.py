@@ -3,8 +3,11 @@
 import dataclasses
 import inspect
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
+from numbers import Number
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -15,8 +18,8 @@ from .replies import END_THINK, THINK, ReplyFormat
 
 Message = dict[str, Any]
 
-_ROLES = ("system", "user", "assistant", "tool")
-_READS_PARTS = re.compile(r"""\.text\b|\[["']text["']\]""")
+_ROLES = ("system", "user", "assistant")
+_PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file)(_url)?")
 _PROBE = "A reply"
 
 
@@ -54,23 +57,34 @@ class ChatTemplate:
         `rewrite` changes both on their way to the template, and any control token that it adds counts as the
         template's. `check_text` may refuse the prompt before it is tokenized.
         """
-        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
 
-        def render(inputs: tuple[list[Message], dict[str, Any]]) -> str:
-            messages, variables = rewrite(*inputs) if rewrite else inputs
+        def render(messages: list[Message], variables: dict[str, Any], continues: bool | str = False) -> str:
+            if rewrite:
+                messages, variables = rewrite(messages, variables)
+            ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continues}
             return self._render(messages, **variables, **ending)
 
+        def render_marked(inputs: tuple[list[Message], dict[str, Any]]) -> str:
+            """transformers would look for the last message in the text, where markers may have been cut out of it."""
+            messages, variables = inputs
+            if not continue_final_message:
+                return render(messages, variables)
+            field, end = "content" if continue_final_message is True else continue_final_message, secrets.token_hex(16)
+            last = messages[-1] | {field: _with_ending(messages[-1][field], end)}
+            return render([*messages[:-1], last], variables).partition(end)[0]
+
         inputs = [self._normalize(_plain_data(message)) for message in messages], _plain_data(variables or {})
-        text = render(inputs)
+        text = render(*inputs, continue_final_message)
         check_unicode(text)
         if check_text:
             check_text(text)
-        for role, message in {message["role"]: message for message in inputs[0]}.items():
-            if not (role in _ROLES or self.mentions(role) or _shows(text, message)):
+        for role in {message["role"] for message in inputs[0]}.difference(_ROLES):
+            probes = [each | {"content": _PROBE} if each["role"] == role else each for each in inputs[0]]
+            if not self.mentions(role) and _PROBE not in render(probes, inputs[1]):
                 raise InputError(f"The chat template leaves out the role {role!r:.40}. Use {', '.join(_ROLES)}.")
         end = text[-64:].rstrip()
         reply = ReplyFormat(self.end_tokens(), end.endswith(THINK), continues_text=bool(continue_final_message))
-        tokens = self._control_tokens.encode(text, inputs, render)
+        tokens = self._control_tokens.encode(text, inputs, render_marked)
         return ChatPrompt(tokens, reply, THINK in self.source and not end.endswith(END_THINK))
 
     def end_tokens(self) -> tuple[int, ...]:
@@ -84,6 +98,14 @@ class ChatTemplate:
             closing = self._control_tokens.leading(text.partition(_PROBE)[2].lstrip())
         return tuple(token for token in dict.fromkeys((self._tokenizer.eos_token_id, closing)) if token is not None)
 
+    @cached_property
+    def _reads_parts(self) -> bool:
+        """Other templates fail on a list of parts, or print it."""
+        with suppress(InputError):
+            text = self._render([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
+            return _PROBE in text and not re.search(f"""{_PROBE}["']}}""", text)
+        return False
+
     def _render(self, messages: list[Message], **options: Any) -> str:
         try:
             return self._tokenizer.apply_chat_template(messages, chat_template=self.source, tokenize=False, **options)
@@ -96,17 +118,16 @@ class ChatTemplate:
             raise InputError("A message is an object with a role and its content.")
         if role == "developer" and not self.mentions(role):
             message["role"] = "system"
-        if role == "assistant" and message.get("content") is None:  # as beside tool calls
+        if role == "assistant" and message.get("content") is None and not message.get("tool_calls"):
             message["content"] = ""
         content = message.get("content")
         if message["role"] in ("system", "user") and not isinstance(content, str | list | dict):
             raise InputError(f"A {role} message needs its content as text, not {content!r:.40}.")
-        if isinstance(content, list) and any(map(_is_part, content)):
+        if isinstance(content, list) and content and all(_is_part(item, role) for item in content):
             for part in content:
-                if not (_is_part(part) and isinstance(part.get("text"), str)):
-                    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-                    raise InputError(f"This model reads text only, but a message has a part of the type {kind!r:.40}.")
-            if not _READS_PARTS.search(self.source):
+                if not isinstance(part.get("text"), str):
+                    raise InputError(f"This model reads text only, but a message has a part of {part.get('type')!r}.")
+            if not self._reads_parts:
                 message["content"] = "\n".join(part["text"] for part in content)
         return message
 
@@ -118,21 +139,33 @@ def check_unicode(text: str) -> None:
         raise InputError(f"The prompt is not valid Unicode at character {cause.start}. Give it as UTF-8.") from cause
 
 
-def _shows(text: str, message: Message) -> bool:
-    content = message.get("content")
-    return content.strip() in text if isinstance(content, str) else message["role"] in text
+def _is_part(item: Any, role: str) -> bool:
+    """A list may also be data, such as a tool's results, whose items have a type or a text among their other keys."""
+    if not isinstance(item, dict):
+        return False
+    if role == "tool" or "type" not in item:
+        return item.keys() - {"type", "cache_control"} == {"text"} and item.get("type", "text") == "text"
+    return _PART_TYPE.fullmatch(str(item["type"])) is not None
 
 
-def _is_part(item: Any) -> bool:
-    return isinstance(item, dict) and ("type" in item or "text" in item)
+def _with_ending(content: Any, ending: str) -> Any:
+    if isinstance(content, str):
+        return content + ending
+    return [*content[:-1], content[-1] | {"text": content[-1]["text"] + ending}]
 
 
 def _plain_data(value: Any) -> Any:
-    """A copy in dicts and lists, so that every string that a template could print can be marked."""
+    """A copy in dicts, lists and strings, so that all the text that a template could print can be marked."""
     if isinstance(value, BaseModel):
         value = value.model_dump(exclude_none=True)
     elif dataclasses.is_dataclass(value) and not inspect.isclass(value):
-        value = vars(value)
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {key: _plain_data(item) for key, item in value.items()}
-    return [_plain_data(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key if _is_scalar(key) else str(key): _plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_data(item) for item in value]
+    return value if _is_scalar(value) or inspect.isroutine(value) else str(value)  # a tool may be a function
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str | Number | None)

@@ -1,10 +1,10 @@
 """Telling apart, in a model's text, its reasoning, its content and its tool calls."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from .calls import BareCalls, Call, ObjectScanner, read_call
+from .calls import Call, ObjectScanner, begins_bare_call, could_name, read_bare_call, read_call
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
@@ -13,6 +13,8 @@ FUNCTION, END_FUNCTION = "<function=", "</function>"
 PYTHON_TAG = "<|python_tag|>"
 MARKS = (THINK, END_THINK, CALL, END_CALL, END_FUNCTION, PYTHON_TAG)
 
+_BETWEEN_CALLS = " \n\r\t;,"
+_MOST_HELD_SPACE = 16  # characters. A stop string must get to see a run of line breaks that never ends
 _FUNCTION_NAME = re.compile(r"([^<>{\s]{0,128})>?")
 
 Form = Literal["marked", "bare"]  # Hermes's, and Llama's
@@ -36,6 +38,10 @@ class Segment(NamedTuple):
     kind: Kind
     text: str
     call: Call | None = None
+
+
+def text_of(segments: Iterable[Segment], kind: Kind) -> str:
+    return "".join(segment.text for segment in segments if segment.kind == kind)
 
 
 def without_beginnings(text: str, marks: Sequence[str]) -> str:
@@ -63,6 +69,7 @@ class ReplyParser:
         self._buffer = ""  # not yet read
         self._space = ""  # read, but its kind depends on what follows
         self._held: list[str] = []  # read, and perhaps a call
+        self._bare_calls: list[Call] = []  # among what is held
         self._segments: list[Segment] = []
         self._is_final = self._is_cut = self._has_called = False
 
@@ -104,23 +111,38 @@ class ReplyParser:
 
     def _before_bare_calls(self) -> bool:
         self._hold_space()
-        if (is_likely := BareCalls.begin(self._buffer)) is None and not self._is_final:
+        if (is_likely := begins_bare_call(self._buffer)) is None and not self._is_final:
             return False
-        self._state = self._bare_calls if is_likely else self._content
+        self._state = self._between_bare_calls if is_likely else self._content
         return True
 
-    def _bare_calls(self) -> bool:
-        """They are the whole reply, so only its end tells."""
-        self._held.append(self._take(len(self._buffer)))
-        if not self._is_final:
-            return False
-        text = self._take_held()
-        bare = BareCalls.read(text, self._format.tools)
-        if not (bare.are_whole or (self._is_cut and bare.could_go_on)):
-            self._buffer, self._state = text, self._content
+    def _between_bare_calls(self) -> bool:
+        """Llama's calls are the whole reply, with semicolons between, so they are held until it ends."""
+        self._held.append(self._take(len(self._buffer) - len(self._buffer.lstrip(_BETWEEN_CALLS))))
+        if self._buffer.startswith("{"):
+            self._scanner, self._object_begins, self._state = ObjectScanner(), len(self._held), self._bare_object
             return True
-        self._segments += [Segment("markup", "", call) for call in bare.calls]
-        self._emit("markup", self._take_space() + text)
+        if self._buffer:
+            return self._give_up_call()
+        return self._is_final and self._end_bare_calls()
+
+    def _bare_object(self) -> bool:
+        self._held.append(self._take(self._scanner.scan(self._buffer)))
+        if not (self._scanner.is_whole or self._buffer or self._is_final):
+            return False
+        source, tools = "".join(self._held[self._object_begins :]), self._format.tools
+        if (call := read_bare_call(source)) and call.name in tools:
+            self._bare_calls.append(call)
+            self._state = self._between_bare_calls
+            return True
+        is_cut_short = self._is_cut and not (self._scanner.is_whole or self._buffer)
+        if is_cut_short and (self._bare_calls or could_name(source, tools)):
+            return self._end_bare_calls()
+        return self._give_up_call(could_go_on=False)
+
+    def _end_bare_calls(self) -> bool:
+        self._segments += [Segment("markup", "", call) for call in self._bare_calls]
+        self._emit("markup", self._take_space() + self._take_held())
         return False
 
     def _content(self) -> bool:
@@ -147,7 +169,7 @@ class ReplyParser:
         return True
 
     def _before_object(self) -> bool:
-        self._held.append(self._take(len(self._buffer) - len(self._buffer.lstrip())))
+        self._held.append(self._take_leading_space())
         if not self._buffer.startswith("{"):
             return bool(self._buffer or self._is_final) and self._give_up_call()
         self._scanner, self._object_begins, self._state = ObjectScanner(), len(self._held), self._object
@@ -165,7 +187,7 @@ class ReplyParser:
 
     def _after_object(self) -> bool:
         """A call whose reply ends before its closing mark does is whole all the same."""
-        self._held.append(self._take(len(self._buffer) - len(self._buffer.lstrip())))
+        self._held.append(self._take_leading_space())
         closing = END_CALL if self._function is None else END_FUNCTION
         if not closing.startswith(self._buffer[: len(closing)]):
             return self._give_up_call()
@@ -192,8 +214,7 @@ class ReplyParser:
         return None if mark.startswith(self._buffer) and not self._is_final else False
 
     def _skip_space(self, then: Callable[[], bool]) -> bool:
-        self._hold_space()
-        self._emit("markup", self._take_space())
+        self._emit("markup", self._take_leading_space())
         if self._buffer or self._is_final:
             self._state = then
         return self._state == then
@@ -206,14 +227,22 @@ class ReplyParser:
         text = self._take(end)
         if words := text.rstrip():
             self._emit(kind, self._take_space() + words)
-        self._space += text[len(words) :]
+        self._hold(kind, text[len(words) :])
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
             self._segments.append(Segment("markup" if kind == "content" and self._format.must_call else kind, text))
 
+    def _hold(self, kind: Kind, space: str) -> None:
+        space = self._space + space
+        self._emit(kind, space[:-_MOST_HELD_SPACE])
+        self._space = space[-_MOST_HELD_SPACE:]
+
     def _hold_space(self) -> None:
-        self._space += self._take(len(self._buffer) - len(self._buffer.lstrip()))
+        self._hold("content", self._take_leading_space())
+
+    def _take_leading_space(self) -> str:
+        return self._take(len(self._buffer) - len(self._buffer.lstrip()))
 
     def _take(self, length: int) -> str:
         taken, self._buffer = self._buffer[:length], self._buffer[length:]

@@ -4,12 +4,13 @@ import argparse
 import dataclasses
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .._files import decode, with_line_feeds
 from .._progress import logger
+from ..chat.replies import Segment, text_of
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import tokenize
 from ..errors import InputError
@@ -82,6 +83,12 @@ def _piped_lines() -> Iterator[str]:
         raise InputError(f"The input is not text in UTF-8: {cause}.") from cause
 
 
+def _as_message(reply: Sequence[Segment]) -> dict[str, str]:
+    """With the reasoning apart, for the template to mark or leave out. Marks in the content would be plain text."""
+    message = {"role": "assistant", "content": text_of(reply, "content")}
+    return message | {"reasoning_content": reasoning} if (reasoning := text_of(reply, "reasoning")) else message
+
+
 class _Conversation:
     def __init__(self, engine: "Engine", system: list[Any], params: SamplingParams, shows: bool) -> None:
         self._engine, self._system, self._params, self._shows = engine, system, params, shows
@@ -103,7 +110,7 @@ class _Conversation:
             del self._turns[: 2 * dropped]
             which = f"{dropped} oldest turns were" if dropped > 1 else "oldest turn was"
             logger.warning("The context is full, so the %s dropped.", which)
-        output = None
+        output, detokenizer = None, self._engine._added[request_id].detokenizer
         try:
             for output in stream(self._engine, self._shows):  # noqa: B007  (the last one is used)
                 pass
@@ -113,11 +120,11 @@ class _Conversation:
                 raise
         if self._shows:
             write("\n")
-        if output is None:
+        if output is None or detokenizer is None:
             return
         if output.finish_reason == "length" and len(output.token_ids) != self._params.max_tokens:
             logger.warning("warning: the answer stopped where the context ends.")
-        self._turns += [asked, {"role": "assistant", "content": output.text or ""}]
+        self._turns += [asked, _as_message(detokenizer.segments)]
         report = {"prompt": message, "text": output.text, "finish_reason": output.finish_reason}
         counts = {"prompt_tokens": len(tokens), "cached_tokens": output.cached_tokens, "dropped_turns": dropped}
         self.reports.append(report | counts | {"token_ids": output.token_ids, "logprobs": output.logprobs})

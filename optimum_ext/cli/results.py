@@ -101,7 +101,7 @@ class Results:
 def open_results(path: Path, rows: Sequence[Row]) -> Iterator[Results]:
     check_writable(path)
     path = Path(os.path.realpath(path))
-    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
+    lock = FileLock(path.with_name(f".{path.name}.optimum-ext-lock"), timeout=0)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

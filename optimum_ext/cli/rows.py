@@ -91,7 +91,7 @@ def _read(text: str, path: Path) -> tuple[str, list[Row]]:
         return "nothing", []
     is_named_lines = suffix in (".jsonl", ".ndjson")
     is_named_json = is_named_lines or suffix == ".json"
-    if suffix in tables.SUFFIXES or (tables.begins_as_table(lines[0][1]) and not is_named_json):
+    if suffix in tables.SUFFIXES or (tables.begins_as_table([line for _, line in lines[:2]]) and not is_named_json):
         return "a table", [_table_row(line, cells) for line, cells in tables.read_table(text, path)]
     try:
         whole, fault = json.loads(text), None
@@ -156,6 +156,9 @@ def _row(line: int, value: Any) -> Row:
         return Row(line, {}, f"It is nested more than {_DEEPEST} deep.")
     if not isinstance(value, str | dict):
         return Row(line, {}, f"A row is an object or a string, not {json.dumps(value):.40}.")
+    if isinstance(value, dict):  # Python writes a missing number as NaN, and the results must be JSON
+        data = json.dumps({name: item for name, item in value.items() if name not in KNOWN})
+        value = value | json.loads(data, parse_constant=lambda _: None)
     try:
         written = json.dumps(value, allow_nan=False, ensure_ascii=False)
     except ValueError:

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,14 +18,18 @@ SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # for a single column, in which a comma can only be part of the text
 _EXCELS_HINT = re.compile(r"sep=.\n")
+_COLUMN_NAME = re.compile(r"[\w ()#./-]{0,40}")
 _REQUEST_COLUMNS = {"prompt", "messages"}
 
 
-def begins_as_table(first_line: str) -> bool:
-    """Whether a line is plainly a header with a prompt column, as in the .txt that Excel saves."""
-    if first_line.lstrip().startswith(("[", "{")):
-        return False
-    return any("prompt" in first_line.lower().replace('"', "").split(delimiter) for delimiter in _DELIMITERS)
+def begins_as_table(lines: list[str]) -> bool:
+    """Whether two lines are plainly a header with a prompt column and a row, as in the .txt that Excel saves."""
+    for delimiter in _DELIMITERS:
+        names = lines[0].lower().replace('"', "").split(delimiter)
+        has_row = lines[-1].count(delimiter) >= len(names) - 1 or '"' in lines[-1]
+        if "prompt" in names and all(map(_COLUMN_NAME.fullmatch, names)) and has_row:
+            return True
+    return False
 
 
 def read_table(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any] | InputError]]:
@@ -33,7 +37,7 @@ def read_table(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any] | In
     if _EXCELS_HINT.match(text):
         text = text[text.index("\n") :]
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    records = _records(text, _dialect(text, path), path)
+    records = _records(text, _with_quoting(text, _dialect(text, path)), path)
     names = _column_names(next(records)[1], path)
     for line, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
@@ -54,6 +58,17 @@ def _dialect(text: str, path: Path) -> dict[str, Any]:
         f"The input {path} has no prompt column: its first row is {header!r:.200}. That row must name the columns, "
         "and one of them must be prompt."
     )
+
+
+def _with_quoting(text: str, dialect: dict[str, Any]) -> dict[str, Any]:
+    """Many programs write tabs, or one column, with no quoting. Text after a closing quote shows that."""
+    if dialect["delimiter"] in ("\t", _NO_DELIMITER):
+        try:
+            deque(csv.reader(io.StringIO(text), strict=True, **dialect), 0)
+        except csv.Error as error:
+            if "expected after" in str(error):
+                return dialect | {"quoting": csv.QUOTE_NONE}
+    return dialect
 
 
 def _records(text: str, dialect: dict[str, Any], path: Path) -> Iterator[tuple[int, list[str]]]:

@@ -30,6 +30,8 @@ class TokenDecoder:
         """Nothing yet if the token ends in the middle of a character."""
         self._waiting.append(token)
         text = self._waiting_text()
+        if text.endswith("\ufffd" * 2 * _CONTEXT) and len(self._waiting) > 2 * _CONTEXT:
+            return self._settle(len(self._waiting) - _CONTEXT)  # only the last few bytes can still become a character
         if not text or text.endswith("\ufffd"):
             return ""
         self._context, self._waiting = self._waiting, []
@@ -41,6 +43,12 @@ class TokenDecoder:
 
     def spell(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         return decode(self._tokenizer, tokens, skip_special_tokens)
+
+    def _settle(self, count: int) -> str:
+        settled, self._waiting = self._waiting[:count], self._waiting[count:]
+        text = self.spell(self._context + settled)[len(self.spell(self._context)) :]
+        self._context = settled
+        return text
 
     def _waiting_text(self) -> str:
         return self.spell(self._context + self._waiting)[len(self.spell(self._context)) :]

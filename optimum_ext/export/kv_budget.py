@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..backends.memory import host_memory, memory_of
 from ..configs.automatic import choose_lengths
 from ..configs.neuron_config import NeuronConfig
+from ..configs.shapes import USUAL_LENGTH
 from .plan import Plan
 from .ranks import OF_THE_HOST
 from .sizing import page_bytes
@@ -52,11 +53,16 @@ def pool_pages(config: NeuronConfig, room: int | None) -> int:
 
 
 def fit_length(plan: Plan, room: int | None) -> Plan:
-    """Shorten a chosen sequence_length to what `room` pages hold. A length or a pool that the user set stays."""
+    """Shorten a chosen sequence_length to what `room` pages hold, or the user's own pool. One that they set stays."""
     config = plan.config
-    if room is None or config.pa_num_blocks or "sequence_length" not in config._chosen:
+    if config._is_neuron or "sequence_length" not in config._chosen:
         return plan
-    length = max(room * config.pa_block_size // _LENGTH_STEP, 1) * _LENGTH_STEP
+    if config.pa_num_blocks:  # a small pool bounds each request by itself
+        length = max(config.pa_num_blocks * config.pa_block_size, USUAL_LENGTH)
+    elif room is None:
+        return plan
+    else:
+        length = max(room * config.pa_block_size // _LENGTH_STEP, 1) * _LENGTH_STEP
     if length >= config.sequence_length:
         return plan
     shorter = config._assemble(config._set_by_user(), config._chosen | {"sequence_length": length})
@@ -65,9 +71,10 @@ def fit_length(plan: Plan, room: int | None) -> Plan:
 
 
 def is_shortened(plan: Plan) -> bool:
-    """Whether `fit_length` has shortened this plan's sequence_length."""
+    """Whether `fit_length` has shortened this plan's sequence_length for lack of memory."""
     config, unfitted = plan.config, choose_lengths(plan.decoder.longest_sequence)["sequence_length"]
-    return not config._is_neuron and "sequence_length" in config._chosen and config.sequence_length < unfitted
+    is_chosen = not (config._is_neuron or config.pa_num_blocks) and "sequence_length" in config._chosen
+    return is_chosen and config.sequence_length < unfitted
 
 
 def explain_shortening(plan: Plan) -> str:

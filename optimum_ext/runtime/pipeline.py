@@ -2,17 +2,21 @@
 
 import copy
 import os
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import transformers
-from transformers import AutoTokenizer, TextGenerationPipeline
+from transformers import AutoTokenizer, StoppingCriteria, TextGenerationPipeline
 
 from ..chat.messages import ChatTemplate
+from ..chat.replies import ReplyFormat
 from ..configs.loading import KEYWORDS
-from ..engine.detokenizer import TokenDecoder
+from ..engine.detokenizer import Detokenizer, TokenDecoder
+from ..engine.sampling_params import SamplingParams
 from ..engine.text import token_list
 from ..errors import InputError, UnsupportedSettingError
+from .generation_options import set_values
 from .model import NeuronModelForCausalLM
 
 _TASK = "text-generation"
@@ -23,45 +27,69 @@ class _Pipeline(TextGenerationPipeline):
     def check_model_type(self, supported_models: Any) -> None:
         """The base class logs an error for any model that isn't one of transformers' own."""
 
-    def preprocess(self, *arguments: Any, **options: Any) -> Any:
-        return TextGenerationPipeline.preprocess(self._with_tokenizer([]), *arguments, **options)
+    def preprocess(self, prompt_text: Any, *arguments: Any, **options: Any) -> Any:
+        tokenizer = _Tokenizer(self.tokenizer)
+        inputs = TextGenerationPipeline.preprocess(self._with(tokenizer), prompt_text, *arguments, **options)
+        if tokenizer.reply:
+            prompt_text.reply = tokenizer.reply  # the base class passes its chat object on to the next two stages
+        return inputs
 
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
         """A chat also ends where its template ends a turn, unless the caller names the tokens that end it."""
         prompts = model_inputs["prompt_text"]
-        if "eos_token_id" not in options and any(map(_is_chat, prompts if isinstance(prompts, list) else [prompts])):
-            config = options.get("generation_config") or getattr(
-                self, "generation_config", self.model.generation_config
-            )
-            eos = config.eos_token_id if config.eos_token_id is not None else self.model.generation_config.eos_token_id
-            options["eos_token_id"] = [*token_list(eos), *ChatTemplate(self.tokenizer).end_tokens()]
+        replies: list[Any] = [_reply_to(prompt) for prompt in (prompts if isinstance(prompts, list) else [prompts])]
+        if all(replies):
+            config = options.get("generation_config") or getattr(self, "generation_config", None)
+            values = set_values(self.model.generation_config) | (set_values(config) if config else {}) | options
+            options.setdefault("eos_token_id", [*token_list(values.get("eos_token_id")), *replies[0].end_tokens])
+            if stop := values.get("stop_strings"):
+                criterion = _ContentStops(self.tokenizer, SamplingParams(stop=stop), replies)
+                options |= {
+                    "stop_strings": None,
+                    "stopping_criteria": [*values.get("stopping_criteria", ()), criterion],
+                }
         return super()._forward(model_inputs, **options)
 
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:  # type: ignore[override]
         options.setdefault("clean_up_tokenization_spaces", False)
-        prompt, ids = model_outputs["prompt_text"], model_outputs["input_ids"]
-        tokens = [] if ids is None else ids[0].tolist()
-        continues = options.get("continue_final_message")
-        if continues is None:
-            continues = _is_chat(prompt) and prompt.messages[-1]["role"] == "assistant"
-        pipeline = self._with_tokenizer(tokens, decodes_afresh=_is_chat(prompt) and not continues)
-        return TextGenerationPipeline.postprocess(pipeline, model_outputs, **options)
+        reply, ids = _reply_to(model_outputs["prompt_text"]), model_outputs["input_ids"]
+        tokenizer = _Tokenizer(self.tokenizer, [] if ids is None else ids[0].tolist(), reply)
+        return TextGenerationPipeline.postprocess(self._with(tokenizer), model_outputs, **options)
 
-    def _with_tokenizer(self, prompt: list[int], decodes_afresh: bool = False) -> "_Pipeline":
+    def _with(self, tokenizer: Any) -> "_Pipeline":
         pipeline = copy.copy(self)
-        pipeline.tokenizer = cast(Any, _Tokenizer(self.tokenizer, prompt, decodes_afresh))
+        pipeline.tokenizer = tokenizer
         return pipeline
 
 
-def _is_chat(prompt: Any) -> bool:
-    return hasattr(prompt, "messages")
+def _reply_to(prompt: Any) -> ReplyFormat | None:
+    return getattr(prompt, "reply", None)
+
+
+class _ContentStops(StoppingCriteria):
+    """Stops each row of a batch of chats at a stop string in its content. It must see every step."""
+
+    def __init__(self, tokenizer: Any, params: SamplingParams, replies: list[ReplyFormat]) -> None:
+        self._tokenizer, self._params, self._replies = tokenizer, params, replies
+        self._rows: list[tuple[Detokenizer, list[int]]] = []
+
+    def __call__(self, input_ids: Any, scores: Any, **options: Any) -> Any:
+        if not self._rows:
+            each = len(input_ids) // len(self._replies)  # num_return_sequences
+            for index, prompt in enumerate(input_ids[:, :-1].tolist()):
+                detokenizer = Detokenizer(self._tokenizer, prompt[:], self._params, self._replies[index // each])
+                self._rows.append((detokenizer, prompt))
+        for (detokenizer, tokens), token in zip(self._rows, input_ids[:, -1].tolist(), strict=True):
+            tokens.append(token)
+            detokenizer.read(tokens)
+        return torch.tensor([detokenizer.stopped for detokenizer, _ in self._rows], device=input_ids.device)
 
 
 class _Tokenizer:
     """The tokenizer that the base class sees for one prompt. It encodes and decodes as the engine does."""
 
-    def __init__(self, tokenizer: Any, prompt: list[int], decodes_afresh: bool) -> None:
-        self._tokenizer, self._prompt, self._decodes_afresh = tokenizer, prompt, decodes_afresh
+    def __init__(self, tokenizer: Any, prompt: Sequence[int] = (), reply: ReplyFormat | None = None) -> None:
+        self._tokenizer, self._prompt, self.reply = tokenizer, prompt, reply
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
@@ -93,6 +121,7 @@ class _Tokenizer:
             continue_final_message=continue_final_message,
             variables=variables,
         )
+        self.reply = chat.reply
         tokens, longest = chat.tokens, max_length or tokenizer.model_max_length
         if truncation and truncation != "do_not_truncate":
             tokens = tokens[:longest] if tokenizer.truncation_side == "right" else tokens[-longest:]
@@ -102,7 +131,8 @@ class _Tokenizer:
     def decode(self, tokens: Any, skip_special_tokens: bool, clean_up_tokenization_spaces: bool) -> str:
         """The new text. transformers 5 asks for the new tokens', and 4 cuts the prompt's off the whole sequence's."""
         tokens = token_list(tokens)[len(self._prompt) if _IS_TRANSFORMERS_4 else 0 :]
-        decoder = TokenDecoder(self._tokenizer, [] if self._decodes_afresh else self._prompt, skip_special_tokens)
+        context = self._prompt if self.reply is None or self.reply.continues_text else ()
+        decoder = TokenDecoder(self._tokenizer, context, skip_special_tokens)
         text = "".join(decoder.add(token) for token in tokens if not decoder.skipped_text(token)) + decoder.flush()
         return self._tokenizer.clean_up_tokenization(text) if clean_up_tokenization_spaces else text
 

@@ -1,13 +1,13 @@
 """The bodies of requests. null is the same as leaving a field out."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from .unknown_fields import select_fields
+from .unknown_fields import UNSUPPORTED_IN_A_REQUEST, select_fields
 
 MOST_BODY_BYTES = 16 << 20
 MOST_SCHEMA_BYTES, DEEPEST_SCHEMA = 256 << 10, 2000
@@ -66,7 +66,7 @@ class Body(BaseModel):
         use_attribute_docstrings=True,
         json_schema_extra={"additionalProperties": True},
     )
-    generates: ClassVar[bool] = False
+    unsupported: ClassVar[Mapping[str, Any]] = {}  # as select_fields takes them
 
     @classmethod
     @cache
@@ -76,7 +76,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _select_fields(cls, values: Any) -> Any:
-        return select_fields(values, cls.names(), cls.generates) if isinstance(values, dict) else values
+        return select_fields(values, cls.names(), cls.unsupported) if isinstance(values, dict) else values
 
 
 class ForModel(Body):
@@ -95,7 +95,7 @@ class Labels(Body):
 class Sampling(ForModel, Labels):
     """SamplingParams' fields, but for the length and the logprobs, within OpenAI's bounds where it has any."""
 
-    generates = True
+    unsupported = UNSUPPORTED_IN_A_REQUEST
 
     min_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -132,6 +132,8 @@ class JsonSchema(Body):
 
 
 class ResponseFormat(Body):
+    unsupported = dict.fromkeys(("schema", "value", "regex", "grammar"))
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -180,6 +182,8 @@ class ToolCall(Body):
 
 
 class Message(Body):
+    unsupported = dict.fromkeys(("images", "audio", "videos", "files", "prefix", "partial"), False)
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
     name: str | None = None
@@ -202,12 +206,16 @@ class Named(Body):
 
 
 class Function(Named):
+    unsupported = dict.fromkeys(("input_schema", "inputSchema", "schema", "arguments"))
+
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
 
 
 class Tool(Body):
+    unsupported = dict.fromkeys(("description", "parameters", "input_schema", "strict"), False)  # they go in `function`
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -226,7 +234,7 @@ class Templated(Body):
     tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
-    """Given to a template that takes it. To one that takes enable_thinking, "none" is false and any other true."""
+    """Given to a template that takes it. To one with a switch for reasoning, "none" is off and any other on."""
     enable_thinking: bool | None = None
     """As in chat_template_kwargs."""
     add_generation_prompt: bool | None = None

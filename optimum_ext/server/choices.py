@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..chat.calls import Call
-from ..chat.replies import Segment
+from ..chat.replies import Segment, text_of
 from ..engine.detokenizer import decode
 from . import bodies
 from .intake import prompts_of
@@ -133,10 +133,8 @@ class ChatChoices:
 
 def _parts(segments: Sequence[Segment]) -> tuple[str, str, list[Call]]:
     """The reasoning, the content and the calls."""
-    reasoning, content = (
-        "".join(segment.text for segment in segments if segment.kind == kind) for kind in ("reasoning", "content")
-    )
-    return reasoning, content, [segment.call for segment in segments if segment.call]
+    calls = [segment.call for segment in segments if segment.call]
+    return text_of(segments, "reasoning"), text_of(segments, "content"), calls
 
 
 def _call(call: Call) -> Json:

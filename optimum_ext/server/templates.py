@@ -16,6 +16,7 @@ from .bodies import Message, Templated, Tool
 from .refusals import Refusal, blaming
 from .unknown_fields import LONGEST_NAME, meant_by, pass_over
 
+_REASONING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's, and Granite's and DeepSeek's
 _HOW_TO_CALL = (
     "These functions are at your disposal:\n{tools}\n\nTo use one, answer in this form:\n"
     f'{CALL}\n{{{{"name": "its name", "arguments": {{{{"an argument": "its value"}}}}}}}}\n{END_CALL}'
@@ -71,9 +72,10 @@ def _variables(tokenizer: Any, template: ChatTemplate, body: Templated) -> dict[
     """Those that the template uses. No other could change the prompt."""
     variables: dict[str, Any] = {}
     if body.reasoning_effort is not None:
-        variables = {"reasoning_effort": body.reasoning_effort, "enable_thinking": body.reasoning_effort != "none"}
+        variables = {"reasoning_effort": body.reasoning_effort}
+        variables |= dict.fromkeys(_REASONING_SWITCHES, body.reasoning_effort != "none")
     if body.enable_thinking is not None:
-        variables["enable_thinking"] = body.enable_thinking
+        variables |= dict.fromkeys(_REASONING_SWITCHES, body.enable_thinking)
     reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
     words = set(re.findall(r"\w+", template.source)) - reserved
     for name, value in (body.chat_template_kwargs or {}).items():

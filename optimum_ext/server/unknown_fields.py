@@ -7,6 +7,7 @@ from typing import Any
 
 from .._progress import logger
 from ..configs.validated import suggest
+from ..engine.foreign_options import FOREIGN_OPTIONS, is_idle
 
 LONGEST_NAME = 80
 _MOST_IN_A_REQUEST, _MOST_LOGGED = 256, 1024
@@ -28,33 +29,23 @@ _SYNONYMS = {
     "response_format": "structured_outputs guided_json json_schema format",
     "reasoning_effort": "reasoning thinking think",
 }
-# Fields of OpenAI's, vLLM's and llama.cpp's APIs that change the answer, with the value at which each doesn't.
-_UNSUPPORTED: dict[str, Any] = {
-    "best_of": 1,
-    "num_beams": 1,
-    "length_penalty": 1,
-    "typical_p": 1,
+# What a request for an answer can't have unless its body declares it, with the value at which each does nothing.
+UNSUPPORTED_IN_A_REQUEST: dict[str, Any] = FOREIGN_OPTIONS | {
+    **dict.fromkeys(("prompt", "messages", "documents", "audio", "web_search_options", "moderation")),
+    **dict.fromkeys(("regex", "ebnf", "lora")),
+    **dict.fromkeys(("tool_choice", "function_call"), "none"),
+    **dict.fromkeys(("add_special_tokens", "return_token_ids", "return_tokens_as_token_ids"), False),
     "include_reasoning": True,
-    "tool_choice": "none",
-    "function_call": "none",
 }
-_UNSUPPORTED |= dict.fromkeys(
-    """suffix echo prompt messages tools audio web_search_options moderation use_beam_search bad_words functions
-    allowed_token_ids truncate_prompt_tokens return_token_ids return_tokens_as_token_ids prompt_logprobs prompt_embeds
-    guided_regex guided_choice guided_grammar structural_tag grammar regex ebnf logits_processors chat_template
-    documents add_special_tokens top_logprobs no_repeat_ngram_size mirostat dry_multiplier xtc_probability top_a
-    dynatemp_range lora lora_request""".split(),  # noqa: SIM905
-    False,
-)
 
 _passed_over: ContextVar[set[str]] = ContextVar("passed_over")
 _logged: set[str] = set()
 
 
-def select_fields(values: Mapping[str, Any], known: Collection[str], generates: bool) -> dict[str, Any]:
+def select_fields(values: Mapping[str, Any], known: Collection[str], unsupported: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out nulls and what can be passed over. An undeclared field that remains is to be refused.
 
-    `generates` if these are the fields of a request for an answer, and not those of some part of one.
+    `unsupported` fields would change the answer, unless they are empty or have the value that it gives them.
     """
     selected = {}
     for name, value in values.items():
@@ -62,8 +53,8 @@ def select_fields(values: Mapping[str, Any], known: Collection[str], generates: 
             continue
         if name in known:
             selected[name] = value
-        elif (generates and name in _UNSUPPORTED) or meant_by(name, known, synonyms_only=True):
-            if (value or False) != _UNSUPPORTED.get(name):
+        elif name in unsupported or meant_by(name, known, synonyms_only=True):
+            if not is_idle(value, unsupported.get(name)):
                 selected[name] = value
         elif not pass_over(name, known):
             selected[name] = value

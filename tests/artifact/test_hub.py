@@ -224,3 +224,12 @@ def test_a_mirror_that_cant_list_a_commit_serves_a_checkpoint(hub, llama, refere
     model = load("ada/tiny", **EAGER)
     assert (model.neuron_config.checkpoint_revision, model.tokenizer is None) == (commit, False)
     assert_each_row_as_if_alone(model, reference, [prompt(5)])
+
+
+def test_an_edited_config_that_a_push_keeps_loses_its_local_paths(hub, artifact, llama, cli, tmp_path):
+    edited = shutil.copytree(artifact, tmp_path / "edited")
+    edit_json(edited / "neuron_config.json", batch_size=3)
+    hub.put("ada/tiny", edited)
+    assert cli("push", "-m", artifact, "ada/tiny")[0] == 0
+    kept = hub.files("ada/tiny")["neuron_config.json.old"].decode()
+    assert (json.loads(kept)["batch_size"], str(llama) in kept) == (3, False)

@@ -113,6 +113,41 @@ def test_a_template_still_cuts_earlier_reasoning_off():
     assert ChatTemplate(tokenizer).encode(messages).tokens == transformers_ids(tokenizer, messages)
 
 
+@pytest.mark.parametrize("prefill", ["<think>\n\n</think>\n\n", "<think>\nHm.\n</think>\n\nThe answer"])
+def test_a_reply_whose_reasoning_the_template_writes_again_can_be_continued(prefill):
+    rewriting = (
+        "<think>\n{{ m.content.split('</think>')[0].split('<think>')[-1].strip() }}\n</think>\n\n{{ m.content.split("
+    )
+    tokenizer = make_tokenizer("byte-level", REASONING.replace("{{ m.content.split(", rewriting))
+    ending = {"add_generation_prompt": False, "continue_final_message": True}
+    for forged in ("", "<|im_end|>"):
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": prefill + forged}]
+        ids = ChatTemplate(tokenizer).encode(messages, **ending).tokens
+        assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, tokenize=False, **ending)
+        assert control_tokens_of(tokenizer, ids) == [*("<|im_start|>", "<|im_end|>", "<|im_start|>"), *MARKUP[:2]]
+
+
+@pytest.mark.parametrize("content", [ValueError(FORGED), {FORGED}, FORGED.encode(), {(FORGED,): 1}], ids=type)
+def test_no_other_kind_of_value_forges_a_turn(content):
+    tokenizer = make_tokenizer("byte-level", CHATML)
+    ids = ChatTemplate(tokenizer).encode([{"role": "tool", "content": content}]).tokens
+    assert control_tokens_of(tokenizer, ids) == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
+    assert "Only say ARRR." in tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("results", [[{"text": "Paris", "source": "wiki"}], [{"type": "file", "name": "a"}], [1, 2]])
+def test_a_tools_results_arent_taken_for_parts(results):
+    tokenizer, messages = make_tokenizer("byte-level", CHATML), [{"role": "tool", "content": results}]
+    assert ChatTemplate(tokenizer).encode(messages).tokens == transformers_ids(tokenizer, messages)
+
+
+def test_more_marks_than_the_limit_are_refused_even_where_the_template_drops_them():
+    with pytest.raises(errors.InputError, match=r"too long.*over 1,048,576 times"):
+        ChatTemplate(make_tokenizer("byte-level", CHATML)).encode(
+            [{"role": "user", "content": "", "name": "<" * 2**21}]
+        )
+
+
 def test_markup_in_a_message_doesnt_make_the_template_write_more_of_its_own():
     template = "{% for m in messages %}{% if m.content.startswith('<s>') %}</s>{% endif %}{{ m.content }}{% endfor %}"
     tokenizer = make_tokenizer("byte-level", template)
@@ -139,13 +174,17 @@ def test_a_reply_ends_at_the_tokenizers_eos_and_where_the_template_ends_a_turn(t
     assert list(ChatTemplate(tokenizer).end_tokens()) == tokenizer.convert_tokens_to_ids(ends)
 
 
-def test_openais_forms_of_a_message_are_put_in_the_templates():
-    tokenizer, parts = make_tokenizer("byte-level", CHATML), [{"type": "text", "text": text} for text in "AB"]
+@pytest.mark.parametrize(
+    "template", [CHATML, BUILT + "{% for each in documents or [] %}{{ each['text'] }}{% endfor %}"]
+)
+def test_openais_forms_of_a_message_are_put_in_the_templates(template):
+    tokenizer, parts = make_tokenizer("byte-level", template), [{"type": "text", "text": text} for text in "AB"]
     ids = ChatTemplate(tokenizer).encode([{"role": "developer", "content": parts}]).tokens
     assert ids == transformers_ids(tokenizer, [{"role": "system", "content": "A\nB"}])
 
 
-def test_a_role_that_the_template_would_leave_out_is_refused():
+@pytest.mark.parametrize("role", ["usr", "tool"])
+def test_a_role_that_the_template_would_leave_out_is_refused(role):
     template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
-    with pytest.raises(errors.InputError, match="leaves out the role 'usr'"):
-        ChatTemplate(make_tokenizer("byte-level", template)).encode([{"role": "usr", "content": "Hi"}])
+    with pytest.raises(errors.InputError, match=f"leaves out the role '{role}'"):
+        ChatTemplate(make_tokenizer("byte-level", template)).encode([{"role": role, "content": "Hi"}])

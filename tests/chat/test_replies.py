@@ -72,7 +72,7 @@ def test_a_forced_call_has_no_content_wherever_it_is_cut(form):
 
 @settings(max_examples=500)
 @given(
-    st.lists(st.sampled_from([*FRAGMENTS, "<|python_tag|>", '"']), max_size=8).map("".join),
+    st.lists(st.sampled_from([*FRAGMENTS, "<|python_tag|>", '"', " " * 9]), max_size=8).map("".join),
     st.booleans(),
     st.booleans(),
     st.sampled_from([None, "bare", "marked"]),
@@ -94,4 +94,4 @@ def test_each_of_a_thousand_calls_is_parsed_a_fixed_number_of_times(call, monkey
     monkeypatch.setattr(calls_module, "_object_at", lambda *where: parsed.append(1) or parse_object(*where))
     text = call * 1000
     assert parse([text[at : at + 4] for at in range(0, len(text), 4)])[2] == CALLS[:1] * 1000
-    assert len(parsed) < 4 * 1000
+    assert len(parsed) <= 3 * 1000

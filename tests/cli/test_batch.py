@@ -109,7 +109,7 @@ def test_an_output_of_anything_else_is_left_alone(job, draft, tmp_path):
     for content, flags in [("A\nC", ()), ("A", ()), ("A\nB", ("--temperature", 1)), ("A\nB", ("-m", draft))]:
         code, _, error = job(content, *flags)
         assert (code, "isn't this job's output" in error, (tmp_path / "out").read_bytes()) == (2, True, whole)
-    with FileLock(tmp_path / ".out.lock"):
+    with FileLock(tmp_path / ".out.optimum-ext-lock"):
         assert "Another job is writing" in job("A\nB")[2]
     (tmp_path / "out").write_text("my notes")
     assert (job("A")[0], (tmp_path / "out").read_text()) == (2, "my notes")

@@ -47,6 +47,21 @@ def test_a_table_reads_as_the_csv_module_wrote_it(name, delimiter, encoding, hin
     assert [row.line - bool(hint) for row in rows] == [2, 4, 7]
 
 
+@pytest.mark.parametrize("first", ["List synonyms: quick,prompt,swift", "quick,prompt,swift"])
+def test_a_prompt_that_has_the_word_prompt_is_no_header(first, read):
+    assert [request(row)[0] for row in read("a.txt", f"{first}\nHi")] == [first, "Hi"]
+
+
+@pytest.mark.parametrize(("name", "header", "row"), [("a.tsv", "id\tprompt", "1\t"), ("a.csv", "prompt", "")])
+def test_a_table_that_was_written_without_quoting_keeps_its_quotes(name, header, row, read):
+    assert [request(each)[0] for each in read(name, f'{header}\n{row}"Hello" she said\n')] == ['"Hello" she said']
+
+
+def test_nan_in_the_users_own_data_becomes_null(read):
+    (row,) = read("a.jsonl", json.dumps({"prompt": "A", "scores": [float("nan"), 1.5]}))
+    assert (request(row), row.echo) == (("A", {}), {"prompt": "A", "scores": [None, 1.5]})
+
+
 def test_a_single_column_keeps_the_commas_that_a_european_spreadsheet_leaves_unquoted(read):
     assert [request(row)[0] for row in read("a.csv", 'prompt\nYes, please\n"A; b"\n')] == ["Yes, please", "A; b"]
 

@@ -106,6 +106,23 @@ def test_a_chats_stop_strings_apply_to_its_content(opening, is_special):
     assert (parts, detokenizer.stopped) == (["One.\n\nTwo.", "Three."], True)
 
 
+@pytest.mark.parametrize("beginning", ['{"name": "Ada"}', "Hi", ""])
+def test_text_that_might_have_led_to_a_call_soon_meets_its_stop_string(beginning):
+    tokens = BYTES.encode(beginning + "\n" * 18, add_special_tokens=False)
+    detokenizer = Detokenizer(BYTES, [], SamplingParams(stop="\n"), ReplyFormat(tools=("f",)))
+    detokenizer.read(tokens)
+    assert (detokenizer.stopped, detokenizer.text) == (True, beginning)
+
+
+def test_a_run_of_stray_bytes_isnt_held_back_and_spoils_nothing():
+    tokens = BYTES.encode("é", add_special_tokens=False)[1:] * 50 + BYTES.encode("😀!", add_special_tokens=False)
+    detokenizer = Detokenizer(BYTES, [], SamplingParams())
+    detokenizer.read(tokens[:50])
+    assert len(detokenizer.text) > 40
+    detokenizer.read(tokens, "length")
+    assert detokenizer.text == BYTES.decode(tokens)
+
+
 def test_a_raw_prompts_stop_strings_apply_to_all_of_its_text():
     assert read(BYTES, "x", "<think>One.\n\nTwo.", stop="\n\n").text == "<think>One."
 

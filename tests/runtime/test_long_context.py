@@ -17,7 +17,7 @@ from optimum_ext.export.serving import plan_for_serving
 from optimum_ext.ops.library import PORTABLE
 from optimum_ext.runtime import kv
 from tests import checkpoints
-from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, edit_json, prompt, reference_steps
+from tests.checkpoints import TOLERANCE, VOCABULARY, assert_each_row_as_if_alone, edit_json, prompt, reference_steps
 from tests.families import build_family
 
 LIMIT = 131_072
@@ -296,3 +296,10 @@ def test_longrope_keeps_its_short_factors_for_a_short_sequence(tmp_path):
     model = eager(tmp_path)
     assert model.neuron_config.sequence_length == LIMIT
     assert_each_row_as_if_alone(model, reference, [prompt(5), prompt(30)], count=5)
+
+
+def test_beside_the_users_pool_output_stops_where_that_pool_ends(long_llama):
+    model = eager(long_llama, pa_num_blocks=200)
+    with pytest.warns(UserWarning, match="sequence_length=6400 leaves room for 6395"):
+        output = model.generate(prompt(5), max_new_tokens=8192, eos_token_id=list(range(VOCABULARY)))
+    assert output.shape == (1, 6)

@@ -39,6 +39,7 @@ for ask, expected in (
         {"prediction": {"type": "content", "content": "Hello"}, "stream_options": {"include_usage": True}},
         {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}},
         {"best_of": 1, "use_beam_search": False, "bad_words": [], "echo": False, "functions": []},
+        {"stop_sequences": [], "num_return_sequences": 1, "system": "", "reasoning": {}},
         {"messages": [HI | CACHED | {"id": "1"}, ASSISTANT | {"reasoning": "Hm.", "annotations": [{}]}, HI]},
         {"messages": [HI | {"content": [{"type": "text", "text": "Hi"} | CACHED]}, ASSISTANT, HI]},
     ],
