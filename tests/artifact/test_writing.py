@@ -175,8 +175,15 @@ for last in itertools.count():
 """
 
 
-@pytest.mark.parametrize("how", ["killed", "failing"])
-@pytest.mark.parametrize("swap", ["exchange", "two renames"])
+@pytest.mark.parametrize(
+    ("how", "swap"),
+    [
+        ("killed", "two renames"),
+        ("failing", "exchange"),
+        pytest.param("killed", "exchange", marks=pytest.mark.full),
+        pytest.param("failing", "two renames", marks=pytest.mark.full),
+    ],
+)
 def test_a_writer_stopped_at_each_io_call_leaves_the_old_artifact_or_the_new(how, swap, python, tmp_path):
     done = python("-c", STOPPING, tmp_path / "artifact", how, swap)
     assert done.returncode == 0, done.stderr
