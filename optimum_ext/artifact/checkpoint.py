@@ -78,9 +78,14 @@ def find_weights(location: Location, weight_file: str | None, declared: Any = No
     return WeightFiles(found, location.fetch)
 
 
+def variant_names(variant: str) -> list[str]:
+    """The names that weights of this variant may have."""
+    return [f".{variant}.".join(name.rsplit(".", 1)) for name in WEIGHT_FILES]
+
+
 def find_variant(location: Location, variant: str) -> str:
     """The name of the weights that transformers' `variant` picks, such as model.fp16.safetensors."""
-    names = [f".{variant}.".join(name.rsplit(".", 1)) for name in WEIGHT_FILES]
+    names = variant_names(variant)
     if found := next((name for name in names if location.has_any([name])), None):
         return found
     raise CheckpointError(f"variant={variant!r} is given, but {location.label} has none of {', '.join(names)}.")

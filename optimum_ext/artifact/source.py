@@ -9,11 +9,11 @@ from typing import Any
 from .._files import dump_json, parse_json
 from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
-from ..configs.overrides import TOKEN_KEYS, apply_overrides
+from ..configs.overrides import ROPE_KEYS, TOKEN_KEYS, apply_overrides
 from ..configs.validated import require
 from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
 from .adapter import Adapter
-from .checkpoint import WeightFiles, find_tokenizer, find_variant, find_weights
+from .checkpoint import WeightFiles, find_tokenizer, find_variant, find_weights, variant_names
 from .ciphers import Scheme, opening_cipher
 from .edits import check_edits
 from .folder import Folder, holds_artifact
@@ -32,6 +32,7 @@ from .names import (
 )
 from .published import Declaration, PublishedTensors, read_declaration
 from .quantized import QuantizedFiles
+from .respelling import respelling
 from .sealed import Head, SealedFile, SealedTensors
 from .stores import Stores
 from .tensors import TensorFiles, Tensors, check_not_lfs_content
@@ -54,16 +55,14 @@ class Source:
     ) -> None:
         """An export of optimum-neuron's is read as its checkpoint, whose id and revision `checkpoint` may replace.
 
-        `variant` is transformers' way to name a weight_file.
+        `variant` is transformers' way to name a weight_file. For an adapter, that is one of its base's.
         """
         if options.weight_file is not None:
             check_file_format(options.weight_file)
         named = Location(name, options, FIRST_FILES)
         former = read_former_export(named, options, *checkpoint)
         self.location, self.options = (former.checkpoint, former.options) if former else (named, options)
-        if variant is not None:
-            require(options.weight_file is None, "variant and weight_file both name the weights. Give only one.")
-            self.options = self.options.model_copy(update={"weight_file": find_variant(self.location, variant)})
+        require(None in (variant, options.weight_file), "variant and weight_file both name the weights. Give only one.")
         self.label, folder = named.label, self.location.folder
         self._files = Folder(self.location, self.label)
         self.manifest, self.error = self._files.manifest, self._files.error
@@ -72,8 +71,10 @@ class Source:
         with self._files.reading():
             self.small_files = self._files.read_small_files(folder)
             if not is_artifact and (folder / ADAPTER_CONFIG_NAME).exists() and not self._names_own_weights():
-                self._adapt(base_revision)
+                self._adapt(base_revision, variant)
             else:
+                if variant is not None:
+                    self._name_weights(find_variant(self.location, variant))
                 self._files.need(MODEL_CONFIG_NAME)
             self.saved_config = self._files.read_saved_config() if is_artifact else former.config if former else None
             if former:  # its user may have changed the tokenizer or the generation config
@@ -84,6 +85,7 @@ class Source:
             )
             is_listed = self.manifest is not None and REFERENCE_NAME in self.manifest.files
             self._kept = self._files.need_intact(REFERENCE_NAME).read_bytes() if is_listed else None
+            self._respelling = self._respell()
             self._apply_options()
 
     @property
@@ -109,7 +111,8 @@ class Source:
         options, overrides = self.options, [self.options.config_overrides] if self.options.config_overrides else []
         if self.manifest:
             earlier = self.manifest.provenance
-            return earlier.model_copy(update={"config_overrides": earlier.config_overrides + overrides})
+            respelt = [self._respelling] if self._respelling else []  # so that verify reads the checkpoint alike
+            return earlier.model_copy(update={"config_overrides": earlier.config_overrides + respelt + overrides})
         path = Path(options.weight_file or "").expanduser()
         return Provenance(
             subfolder=options.subfolder,
@@ -118,6 +121,13 @@ class Source:
             base_revision=self._adapted[0].location.commit if self._adapted else None,
             config_overrides=overrides,
         )
+
+    def adapter_base(self) -> "Source | None":
+        """The checkpoint that an adapter is merged into, or was when this artifact was exported."""
+        if self._adapted:
+            return self._adapted[0]
+        name, revision = self.provenance.base_model, self.provenance.base_revision
+        return Source(name, self.options.elsewhere(revision)) if name else None
 
     def change_config(self, overrides: dict[str, Any]) -> None:
         if overrides:
@@ -216,12 +226,30 @@ class Source:
             raise CheckpointError(f"{self.label} takes its weights from {pin.id} at {pin.commit}: {cause}") from cause
         return source
 
+    def _respell(self) -> dict[str, Any]:
+        """Keep the arithmetic that an artifact was validated with, or was asked to have. Returns what that changes."""
+        if self.manifest is None:
+            return {}
+        was_asked = any(overrides.keys() & set(ROPE_KEYS) for overrides in self.manifest.provenance.config_overrides)
+        if not (self.manifest.validation or self._kept or was_asked):
+            return {}
+        values = self.json(MODEL_CONFIG_NAME)
+        if changes := respelling(values, self.manifest.written_by):
+            self.small_files[MODEL_CONFIG_NAME] = dump_json(values | changes)
+        return changes
+
+    def _name_weights(self, weight_file: str | None) -> None:
+        self.options = self.options.model_copy(update={"weight_file": weight_file})
+
     def _weight_files(self) -> WeightFiles:
         declared = self.json(MODEL_CONFIG_NAME).get("transformers_weights")
         return find_weights(self.location, self.options.weight_file, declared)
 
     def _names_own_weights(self) -> bool:
-        """Beside an adapter, whole weights may have it merged in already. Weights from elsewhere don't."""
+        """Beside an adapter, whole weights may have it merged in already. Weights from elsewhere don't.
+
+        A name that is no file here, and none of the adapter's, is one of its base's.
+        """
         if (name := self.options.weight_file) is None:
             return False
         if (path := Path(name).expanduser()).is_file() and not path.parent.samefile(self.location.folder):
@@ -229,11 +257,16 @@ class Source:
                 f"weight_file={name!r} would leave out the adapter in {self.label}. Put that file in a folder with "
                 "its config.json, and name the folder with base_model."
             )
-        return True
+        return path.is_file() or self.location.has_any([name])
 
-    def _adapt(self, revision: str | None) -> None:
+    def _adapt(self, revision: str | None, variant: str | None) -> None:
         """Put an adapter's own small files over those of its base."""
         adapter, options, folder = Adapter(self.location), self.options, self.location.folder
+        if variant is not None and self.location.has_any(variant_names(variant)):
+            raise CheckpointError(
+                f"{self.label} holds an adapter and whole weights of variant={variant!r}, which may or may not have it "
+                "merged in. Move them to the base's folder, or use them as they are by naming them with weight_file."
+            )
         if not options.base_model and self.location.has_any(WEIGHT_FILES):
             raise CheckpointError(
                 f"{self.label} holds an adapter and whole weights, which may or may not have it merged in. Name the "
@@ -248,13 +281,16 @@ class Source:
             own = location.fetch_first(WEIGHT_FILES) if location.folder.resolve() == folder.resolve() else None
             if not own and (location.folder / ADAPTER_CONFIG_NAME).exists():
                 raise CheckpointError(f"{name} is an adapter too.")
-            base = Source(name, options.elsewhere(revision, weight_file=own and str(own)))
+            weight_file = options.weight_file or (own and str(own))
+            base = Source(name, options.elsewhere(revision, weight_file=weight_file), variant=variant)
             if base.manifest:
                 raise CheckpointError(f"{name} is an artifact, not a checkpoint.")
         except CheckpointError as cause:
             raise CheckpointError(
                 f"The base of the adapter {self.label} can't be read: {cause} Name another with base_model."
             ) from cause
+        if variant is not None:
+            self._name_weights(base.options.weight_file)
         self._adapted, own_files, self.small_files = (base, adapter), self.small_files, dict(base.small_files)
         self._overlay(own_files)
         self.change_config(adapter.config_changes(base.json(MODEL_CONFIG_NAME)))

@@ -16,6 +16,7 @@ from .._version import __version__
 from ..artifact.ciphers import Cipher, opening_cipher, sealing_cipher
 from ..artifact.manifest import digest
 from ..artifact.names import MODEL_CONFIG_NAME
+from ..artifact.respelling import respelling
 from ..artifact.sealed import ID_BYTES, Head, SealedFile, seal
 from ..artifact.signatures import has_format
 from ..artifact.tensors import digest_tensor
@@ -36,7 +37,7 @@ class PrefixFiles:
         self._plan, self._weights_digest = plan, weights_digest
         self._kv_dtype = plan.config.kv_cache_dtype or dtype_name(plan.config.torch_dtype)
         self._capacity = plan.config.capacity_factor and json.dumps([plan.config.capacity_factor, plan.config._chunk])
-        self._config_seen: str | None = None  # and found to compute alike
+        self._config_seen: tuple[str, str] | None = None  # with its writer's version, and found to compute alike
 
     def check_destination(self, path: FileName) -> None:
         check_replaceable(_path(path), "a saved prefix", _is_prefix_file)
@@ -108,13 +109,14 @@ class PrefixFiles:
             raise InputError(f"{label} was made with other weights than those of {plan.source.label}{others}.")
         if metadata.get("capacity") != self._capacity:
             raise InputError(f"{label} was made with another capacity_factor, or under one with another chunk.")
-        if metadata["config"] == self._config_seen:
+        if (stored := (metadata["config"], metadata["written_by"])) == self._config_seen:
             return
         theirs, ours = json.loads(metadata["config"]), plan.source.json(MODEL_CONFIG_NAME)
+        theirs |= respelling(theirs, metadata["written_by"])
         if not _compute_alike(theirs, build_decoder(Hyperparameters(ours))):
             names = sorted(name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name))
             raise InputError(f"{label} was made with another {', '.join(names)} in {MODEL_CONFIG_NAME}.")
-        self._config_seen = metadata["config"]
+        self._config_seen = stored
 
 
 def _path(path: Any) -> Path:
@@ -155,7 +157,7 @@ def _digest(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
 
 
 def _compute_alike(config: dict[str, Any], ours: Decoder) -> bool:
-    """Both configs are read by this version, so neither their spelling nor the version that wrote the file counts."""
+    """Both configs are read by this version, so their spelling doesn't count."""
     try:
         theirs = build_decoder(Hyperparameters(config))
     except CheckpointError:
