@@ -12,6 +12,7 @@ _BESIDE_THE_SCALING = ("rope_theta", "partial_rotary_factor")
 _ORIGINAL = "original_max_position_embeddings"
 TOKEN_KEYS, DTYPE_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id"), ("dtype", "torch_dtype")
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_local_base_freq", *_BESIDE_THE_SCALING)
+LISTS_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
 
 
 def read_overrides(given: Any) -> Any:
@@ -32,7 +33,10 @@ def read_overrides(given: Any) -> Any:
 
 
 def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A section is merged into the old one, but a RoPE scaling replaces the old scaling, and leaves the base."""
+    """A section is merged into the old one, but a RoPE scaling replaces the old scaling, and leaves the base.
+
+    A smaller `num_hidden_layers` keeps the first layers, each of the kind that it was.
+    """
     if overrides.keys() & set(ROPE_KEYS):
         values, overrides = older_rope_spelling(values), older_rope_spelling(overrides)
         overrides = _unshadowed(overrides, values)
@@ -40,6 +44,8 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     for key, value in overrides.items():
         merges = key not in ROPE_KEYS and isinstance(value, dict) and isinstance(values.get(key), dict)
         changed[key] = values[key] | value if merges else value
+    if type(layers := overrides.get("num_hidden_layers")) is int:
+        changed |= {key: changed[key][:layers] for key in LISTS_BY_LAYER if isinstance(changed.get(key), list)}
     return changed
 
 

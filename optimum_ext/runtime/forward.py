@@ -43,6 +43,7 @@ class Forward:
         cache_position: Any = None,
         logits_to_keep: Any = None,
         return_dict: bool | None = None,
+        num_items_in_batch: Any = None,
     ) -> Any:
         batch, start = _with_past(input_ids, attention_mask, cache)
         new_columns = list(range(start, batch.ids.shape[1]))
@@ -64,7 +65,7 @@ class Forward:
             loss, logits = None, self._last_logits(batch.prompts(), continues=cache is not None)
         else:
             logits = _all_logits(self._core, batch, sequences)[:, start:]
-            loss = None if targets is None else functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+            loss = None if targets is None else _loss(logits, targets, num_items_in_batch)
             logits = (
                 logits if len(kept) == len(new_columns) and not torch.is_tensor(logits_to_keep) else logits[:, kept]
             )
@@ -111,10 +112,10 @@ class Forward:
 
 def _with_past(input_ids: Any, attention_mask: Any, cache: Any) -> tuple[PaddedBatch, int]:
     """The cache's tokens followed by the new ones, and the column at which the new ones start."""
-    if cache is None:
+    if not isinstance(cache, TokenCache | None):
+        raise foreign_cache(cache, "Pass None or an empty cache at first, and then what forward returned.")
+    if cache is None or not cache.get_seq_length():
         return PaddedBatch.read(input_ids, attention_mask), 0
-    if not isinstance(cache, TokenCache):
-        raise foreign_cache(cache, "Pass None at first, and then the past_key_values that forward returned.")
     new = PaddedBatch.read(input_ids, None)
     if len(new.ids) != len(cache.ids):
         raise InputError(f"input_ids has {len(new.ids)} rows, but past_key_values has {len(cache.ids)}.")
@@ -146,6 +147,15 @@ def _targets(labels: Any, mask: Tensor, vocabulary: int) -> Tensor:
             f"labels has {int(invalid[0])}, but a label is a token id from 0 to {vocabulary - 1}, or {_IGNORED_LABEL}."
         )
     return functional.pad(targets, (0, 1), value=_IGNORED_LABEL)
+
+
+def _loss(logits: Tensor, targets: Tensor, num_items_in_batch: Any) -> Tensor:
+    """The mean over the labels, or their sum divided by `num_items_in_batch` if that is given."""
+    if num_items_in_batch is None:
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+    if not isinstance(count := plain(num_items_in_batch), int | float) or not count > 0:
+        raise InputError(f"num_items_in_batch must be a positive number, not {count!r:.80}.")
+    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") / count
 
 
 def _all_logits(core: Core, batch: PaddedBatch, sequences: Sequence[tuple[int, Tensor]]) -> Tensor:

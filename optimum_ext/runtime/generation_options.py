@@ -35,7 +35,7 @@ _WITHOUT_EFFECT = frozenset(
     decoder_start_token_id early_stopping length_penalty num_beam_groups diversity_penalty is_assistant
     num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind target_lookbehind
     assistant_ensemble_weight assistant_early_exit use_mtp speculation_type token_type_ids use_model_defaults
-    trust_remote_code transformers_version""".split()  # noqa: SIM905
+    trust_remote_code transformers_version output_router_logits""".split()  # noqa: SIM905
 )
 # The options whose value is a list. Any other may come as a tensor of one element.
 _LISTS = frozenset(

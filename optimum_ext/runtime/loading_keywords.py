@@ -5,29 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PretrainedConfig
+from transformers import GenerationConfig
 
-from ..artifact.names import MODEL_CONFIG_NAME
-from ..artifact.source import Source
-from ..configs.loading import KEYWORDS, split_keywords
-from ..configs.neuron_config import NeuronConfig
-from ..configs.overrides import DTYPE_KEYS, ROPE_KEYS, TOKEN_KEYS, apply_overrides
+from ..configs.loading import KEYWORDS
+from ..configs.overrides import TOKEN_KEYS
 from ..configs.validated import require
 from ..errors import ConfigError, UnsupportedSettingError
-from ..modeling.hyperparameters import Hyperparameters
-from ..modeling.registry import build_decoder
-from .companions import read_model_config
-from .generation_options import plain
 
 # These tune how transformers loads or runs a model, and change no result.
 _WITHOUT_EFFECT = frozenset(
     """low_cpu_mem_usage attn_implementation _attn_implementation experts_implementation use_flash_attention_2
     use_kernels use_safetensors weights_only disable_mmap max_memory offload_folder offload_buffers offload_state_dict
     resume_download tqdm_class ignore_mismatched_sizes use_cache return_dict _fast_init _from_auto _from_pipeline
-    _commit_hash""".split()  # noqa: SIM905
+    _commit_hash code_revision adapter_name""".split()  # noqa: SIM905
 )
 _RENAMED = {"use_auth_token": "token", "tp_size": "tp_degree"}
-# These are refused unless they are None or False, each with what to do instead.
+# These are refused unless they are None, False or empty, each with what to do instead.
 _REFUSED = {
     "quantization_config": "Use quantization='int8', 'int4' or 'fp8', or load a checkpoint that is already quantized.",
     "load_in_8bit": "Use quantization='int8'.",
@@ -35,6 +28,7 @@ _REFUSED = {
     "gguf_file": "GGUF isn't read. Name the checkpoint that it was made from.",
     "state_dict": "Save it with transformers' save_pretrained, and name that folder.",
     "key_mapping": "Load it with transformers, save it, and name that folder.",
+    "adapter_kwargs": "Give the adapter's revision, subfolder and token as keywords.",
     "from_tf": "Convert the checkpoint to safetensors first.",
     "from_flax": "Convert the checkpoint to safetensors first.",
     "tp_plan": "Give the number of ranks as tp_degree.",
@@ -59,7 +53,7 @@ def pop_generation_values(keywords: dict[str, Any]) -> tuple[GenerationConfig | 
 
 def translate_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Replace transformers' keywords with ours. Any other keyword stays as it is."""
-    _check_supported(keywords)
+    check_supported(keywords)
     translated = {name: value for name, value in keywords.items() if name not in {*_WITHOUT_EFFECT, *_REFUSED}}
     if translated.pop("force_download", False):
         warnings.warn(
@@ -77,9 +71,10 @@ def translate_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return translated
 
 
-def _check_supported(values: Mapping[str, Any]) -> None:
+def check_supported(values: Mapping[str, Any]) -> None:
+    """Refuse any of transformers' keywords that asks for what isn't implemented."""
     for name, advice in _REFUSED.items():
-        if (value := values.get(name)) is not None and value is not False:
+        if (value := values.get(name)) is not None and value is not False and value != {}:
             raise UnsupportedSettingError(f"from_pretrained doesn't support {name}. {advice}")
 
 
@@ -96,39 +91,3 @@ def _placement(device_map: Any) -> dict[str, Any]:
             "tp_degree or pp_degree."
         ) from cause
     return {"target": device.type, "device_ids": [device.index] if device.type == "cuda" and device.index else None}
-
-
-def with_config_changes(model: Any, base: NeuronConfig | None, config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Turn a changed `config`, and keywords that name its attributes such as `pad_token_id`, into config_overrides."""
-    unknown = keywords.keys() - {*KEYWORDS, "variant"} - getattr(type(base), "model_fields", {}).keys()
-    if config is None and not unknown:
-        return keywords
-    ours = {name: value for name, value in keywords.items() if name not in {*unknown, "variant"}}
-    options, settings = split_keywords(ours)
-    revision = settings.get("checkpoint_revision") or getattr(base, "checkpoint_revision", None)
-    unchanged = options.model_copy(update={"config_overrides": None})
-    source = Source(model, unchanged, checkpoint=(settings.get("checkpoint_id"), revision))
-    stored = read_model_config(source)
-    changes = {} if config is None else _differences(config, stored)
-    attributes = unknown & {*vars(stored), *stored.attribute_map, *ROPE_KEYS, *TOKEN_KEYS}
-    changes |= {stored.attribute_map.get(name, name): plain(keywords[name]) for name in attributes}
-    overrides = _that_matter(changes, source) | (options.config_overrides or {})
-    remaining = {name: value for name, value in keywords.items() if name not in attributes}
-    return remaining | {"config_overrides": overrides or None}
-
-
-def _differences(config: Any, stored: PretrainedConfig) -> dict[str, Any]:
-    if not isinstance(config, PretrainedConfig):
-        raise ConfigError(f"config must be a transformers config, as AutoConfig gives, not a {type(config).__name__}.")
-    before = stored.to_dict()
-    changes = {name: value for name, value in config.to_dict().items() if value != before.get(name)}
-    _check_supported(changes)
-    return changes
-
-
-def _that_matter(changes: dict[str, Any], source: Source) -> dict[str, Any]:
-    """Without the changes that the architecture doesn't read, such as a dropout rate."""
-    changes = {name: value for name, value in changes.items() if name not in DTYPE_KEYS}
-    hyperparameters = Hyperparameters(apply_overrides(source.json(MODEL_CONFIG_NAME), changes))
-    build_decoder(hyperparameters)
-    return {name: value for name, value in changes.items() if name in {*hyperparameters.keys_read, *TOKEN_KEYS}}

@@ -37,6 +37,7 @@ from ..validation.comparison import Report
 from ..validation.finding import reference_for_export
 from ..validation.origin import Whereabouts
 from .companions import Companions
+from .config_changes import with_config_changes
 from .drafting import Draft, Drafting, plan_draft
 from .exporting import check_export, export_artifact
 from .forking import guard_against_forks
@@ -45,7 +46,7 @@ from .generation import Hooks, generate, new_seed
 from .generation_options import engine_defaults, merge_options
 from .inputs import PaddedBatch
 from .loaded import Loaded
-from .loading_keywords import pop_generation_values, translate_keywords, with_config_changes
+from .loading_keywords import pop_generation_values, translate_keywords
 from .model_mixin import TransformersModelMixin
 from .prefixes import PrefixFiles
 from .processors import checkpoint_sampler
@@ -59,7 +60,7 @@ from .weights import check_fit
 
 ModelName = str | os.PathLike[str]
 
-_FORWARD_OPTIONS = ("labels", "use_cache", "cache_position", "logits_to_keep", "return_dict")
+_FORWARD_OPTIONS = ("labels", "use_cache", "cache_position", "logits_to_keep", "return_dict", "num_items_in_batch")
 
 
 class NeuronModelForCausalLM(TransformersModelMixin):
@@ -90,8 +91,13 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             self._load_if_pending()
         else:
             CheckedTensors(plan)  # refuses a checkpoint that lacks a weight
+            if draft_model is not None:
+                Drafting(plan, self._companions).length_for("draft_model")
+                if not isinstance(draft_model, NeuronModelForCausalLM):
+                    CheckedTensors(plan_draft(draft_model, plan))
             backend = compile_plan(plan, defer_compile)
             self._backend_name, self._device = backend.name, backend.device
+            self._plan = fit_length(plan, expected_pages(plan))
 
     def _load_if_pending(self) -> None:
         """A model that was exported with load_weights=False loads them when it first runs."""

@@ -27,7 +27,7 @@ def check_cache(cache: Any, batch: PaddedBatch) -> None:
     """`generate` is given whole sequences, so a cache can only spare it work, and it needs nothing from one."""
     if cache is None:
         return
-    if not isinstance(cache, TokenCache) and (not hasattr(cache, "get_seq_length") or cache.get_seq_length()):
+    if not isinstance(cache, TokenCache):
         raise foreign_cache(cache, "Leave it out, and load the model with is_prefix_caching=True to reuse a prefix.")
     if cache.get_seq_length() >= batch.ids.shape[1]:
         raise InputError(

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch
 from torch import Tensor
+from transformers import Cache
 
 from ..errors import InputError, UnsupportedSettingError
 
@@ -25,6 +27,11 @@ class TokenCache:
         """Keep the first `max_length` tokens. A negative number drops that many from the end."""
         self.ids, self.mask = self.ids[:, :max_length], self.mask[:, :max_length]
 
+    def reset(self) -> None:
+        """Forget every token."""
+        self.ids = torch.zeros(0, 0, dtype=torch.long, device="cpu")
+        self.mask = self.ids.bool()
+
 
 def extended(cache: Any, ids: Tensor, mask: Tensor) -> TokenCache:
     """A cache of these tokens, which is the given one if that is ours."""
@@ -39,7 +46,21 @@ def pop_cache(keywords: dict[str, Any]) -> Any:
     old, new = keywords.pop("past_key_values", None), keywords.pop("cache", None)
     if old is not None and new is not None:
         raise InputError("The cache is given twice, as past_key_values and as cache. Give it once.")
-    return new if old is None else old
+    cache = new if old is None else old
+    if isinstance(cache, Cache) and not cache.get_seq_length():
+        _take_over(cache)
+    return cache
+
+
+def _take_over(cache: Any) -> None:
+    """Turn an empty cache of transformers' into ours, in place.
+
+    A caller may keep passing the object that it made, and never look at the one that is returned. If that object
+    stayed empty, each step would lose the tokens before it.
+    """
+    vars(cache).clear()
+    cache.__class__ = TokenCache
+    cache.reset()
 
 
 def as_output_field(output_class: Any, cache: TokenCache | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from optimum_ext import NeuronModelForCausalLM, errors
 from optimum_ext.cli.main import main
@@ -18,6 +19,7 @@ from tests.checkpoints import (
     assert_each_row_as_if_alone,
     build,
     edit_json,
+    edit_tensors,
     prompt,
 )
 from tests.families import FAMILIES, MIXTURES
@@ -418,3 +420,47 @@ def test_an_option_that_merging_would_get_wrong_is_refused(option, tmp_path):
     edit_json(tmp_path / "adapter/adapter_config.json", **option)
     with pytest.raises(errors.UnsupportedArchitectureError, match=f"{next(iter(option))}="):
         eager(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("options", "vocabulary"),
+    [
+        ({"target_modules": ["q_proj"], "layer_replication": [(0, 2), (1, 2)]}, VOCABULARY),
+        ({"target_modules": ["q_proj", "lm_head"]}, VOCABULARY),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}, VOCABULARY + 5),
+    ],
+    ids=["replicated", "head", "added-tokens"],
+)
+def test_the_bases_config_leaves_the_adapters_changes_in_place(options, vocabulary, tmp_path):
+    base = build(tmp_path / "base", tie_word_embeddings=True)
+    base.resize_token_embeddings(vocabulary, mean_resizing=False)
+    tuned, config = adapt(tmp_path, base, **options), AutoConfig.from_pretrained(tmp_path / "base")
+    assert_same_logits(model := eager(tmp_path / "adapter", config=config), tuned)
+    assert_same_logits(eager(tmp_path / "adapter", config=model.config), tuned)
+    model.save_pretrained(tmp_path / "artifact", disable_validation=True)
+    assert_same_logits(eager(tmp_path / "artifact", config=config), tuned)
+
+
+def test_a_change_to_what_the_adapter_changes_too_is_refused(tmp_path):
+    adapt(tmp_path, build(tmp_path / "base"), layer_replication=[(0, 2), (1, 2)])
+    with pytest.raises(errors.ConfigError, match=r"num_hidden_layers=1 .* from 2 to 3"):
+        eager(tmp_path / "adapter", num_hidden_layers=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "table", "target"),
+    [("llama", "model.embed_tokens", "embed_tokens"), ("gpt2", "transformer.wte", "lm_head")],
+)
+def test_a_tied_base_may_store_only_its_head(family, table, target, tmp_path):
+    tuned = adapt(tmp_path, build(tmp_path / "base", family, tie_word_embeddings=True), target_modules=[target])
+    edit_tensors(tmp_path / "base", lambda tensors: tensors.update({"lm_head.weight": tensors.pop(f"{table}.weight")}))
+    assert_same_logits(eager(tmp_path / "adapter"), tuned)
+
+
+@pytest.mark.filterwarnings("error:Using the logits that")
+def test_a_variant_names_the_weights_of_the_base(tmp_path):
+    build(tmp_path / "base")
+    tuned = adapt(tmp_path, build(tmp_path / "base", seed=1, save={"variant": "fp16"}))
+    assert_same_logits(model := eager(tmp_path / "adapter", variant="fp16"), tuned)
+    model.save_pretrained(tmp_path / "artifact", disable_validation=True)
+    assert eager(tmp_path / "artifact").verify(max_length=9).passed

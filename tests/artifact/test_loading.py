@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, WatermarkingConfig
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, edit_json, prompt
+from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, build, edit_json, prompt
 
 from_pretrained = NeuronModelForCausalLM.from_pretrained
 load_eager = partial(from_pretrained, enforce_eager=True, sequence_length=32)
@@ -88,6 +88,7 @@ def test_generation_options_of_any_type_are_saved(llama, reference, tmp_path):
         {"device_map": "auto", "low_cpu_mem_usage": True, "attn_implementation": "sdpa", "use_safetensors": True},
         {"device_map": {"": "cpu"}, "use_cache": False, "quantization_config": None, "force_download": False},
         {"device_map": torch.device("cpu"), "rms_norm_eps": 0.5, "attention_dropout": 0.1},
+        {"code_revision": None, "adapter_kwargs": {}},
         {"generation_config": GenerationConfig(repetition_penalty=3.0, eos_token_id=1)},
     ],
     ids="-".join,
@@ -104,6 +105,43 @@ def test_a_changed_config_takes_effect(llama):
     torch.testing.assert_close(ours(prompt(6)).logits, theirs(prompt(6)).logits, atol=TOLERANCE, rtol=0)
 
 
+def test_a_config_may_be_given_as_its_path(llama, tmp_path):
+    with pytest.raises(errors.ConfigError, match=r"config=.* can't be read"):
+        load_eager(llama, config=tmp_path)
+    (config := AutoConfig.from_pretrained(llama, rms_norm_eps=0.5)).save_pretrained(tmp_path)
+    ours, theirs = load_eager(llama, config=str(tmp_path)), AutoModelForCausalLM.from_pretrained(llama, config=config)
+    torch.testing.assert_close(ours(prompt(6)).logits, theirs(prompt(6)).logits, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["auto", torch.float16])
+def test_a_configs_dtype_is_used_unless_a_keyword_names_another(dtype, llama):
+    config = AutoConfig.from_pretrained(llama)
+    config.dtype = torch.bfloat16
+    ours = load_eager(llama, config=config, dtype=dtype)
+    assert ours.dtype == AutoModelForCausalLM.from_pretrained(llama, config=config, dtype=dtype).dtype
+
+
+@pytest.mark.filterwarnings("ignore:Passing over")
+def test_fewer_layers_keep_their_layer_types(tmp_path):
+    build(tmp_path, "qwen3", head_dim=20, use_sliding_window=True, sliding_window=3, max_window_layers=1)
+    ours, theirs = (load(tmp_path, num_hidden_layers=1) for load in (load_eager, AutoModelForCausalLM.from_pretrained))
+    torch.testing.assert_close(ours(prompt(6)).logits, theirs(prompt(6)).logits, atol=TOLERANCE, rtol=0)
+
+
+def test_restating_a_tie_that_the_weights_do_not_have_changes_nothing(tmp_path):
+    expected = build(checkpoint := tmp_path / "checkpoint")(prompt(6)).logits
+    edit_json(checkpoint / "config.json", tie_word_embeddings=True)
+    model = load_eager(checkpoint, tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "artifact", disable_validation=True)
+    for each in (model, load_eager(tmp_path / "artifact", config=AutoConfig.from_pretrained(checkpoint))):
+        torch.testing.assert_close(each(prompt(6)).logits, expected, atol=TOLERANCE, rtol=0)
+
+
+def test_an_export_without_weights_refuses_a_draft_model_that_does_not_exist(llama, tmp_path):
+    with pytest.raises(errors.CheckpointError, match="absent"):
+        NeuronModelForCausalLM.export(llama, enforce_eager=True, load_weights=False, draft_model=tmp_path / "absent")
+
+
 def test_token_ids_and_generation_values_given_when_loading_become_the_defaults(llama, reference):
     options = {"pad_token_id": 2, "eos_token_id": list(range(50, 110)), "max_new_tokens": 9, "repetition_penalty": 2.0}
     ids = torch.cat([prompt(4, seed) for seed in range(3)])
@@ -118,7 +156,8 @@ def test_token_ids_and_generation_values_given_when_loading_become_the_defaults(
         ({"load_in_4bit": True}, "load_in_4bit.*quantization='int4'"),
         ({"gguf_file": "model.gguf"}, "GGUF isn't read"),
         ({"output_hidden_states": True}, "output_hidden_states"),
-        ({"config": "config.json"}, "config must be"),
+        ({"config": {"hidden_size": 8}}, "config must be"),
+        ({"adapter_kwargs": {"revision": "v1"}}, "adapter_kwargs"),
         ({"batchsize": 2}, "'batchsize'.*'batch_size'"),
     ],
 )

@@ -22,6 +22,24 @@ def test_labels_give_transformers_loss(model, reference):
     assert_close(model(ids, **options), reference(ids, **options))
 
 
+@pytest.mark.parametrize("count", [5, torch.tensor(20)])
+def test_num_items_in_batch_divides_the_summed_loss(count, model, reference):
+    options = {"labels": prompt(9), "num_items_in_batch": count}
+    assert_close(model(prompt(9), **options).loss, reference(prompt(9), **options).loss)
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_an_empty_cache_of_transformers_is_filled_in_place(model, reference):
+    def feed(each):
+        cache = DynamicCache()
+        first = each(prompt(5), past_key_values=cache).logits
+        branch = copy.deepcopy(cache)
+        later = [each(prompt(2), past_key_values=past).logits for past in (cache, branch)]
+        return first, later, cache.get_seq_length()
+
+    assert_close(feed(model), feed(reference))
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padding_does_not_count_in_the_loss(side, model, reference):
     prompts = [prompt(4), prompt(9)]
@@ -88,7 +106,8 @@ def test_a_cache_may_be_copied_cropped_and_fed_several_tokens(model, reference):
         {"position_ids": prompt(4), "use_cache": False},
         {"cache_position": torch.arange(1, 5)},
         {"logits_to_keep": torch.tensor([4])},
-        {"past_key_values": DynamicCache()},
+        {"past_key_values": ((torch.ones(1), torch.ones(1)),)},
+        {"num_items_in_batch": 0, "labels": prompt(4)},
         {"inputs_embeds": torch.ones(1, 4, 72)},
         {"output_hidden_states": True},
     ],

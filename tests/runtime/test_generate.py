@@ -79,6 +79,11 @@ def test_the_mask_may_come_second_as_in_optimum_neuron(model, reference):
     assert torch.equal(model.generate(inputs["input_ids"], inputs["attention_mask"], config), expected)
 
 
+def test_output_router_logits_changes_no_token(model, reference):
+    expected = reference.generate(prompt(4), max_new_tokens=3)
+    assert torch.equal(model.generate(prompt(4), max_new_tokens=3, output_router_logits=False), expected)
+
+
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_conversation_may_carry_its_cache_from_turn_to_turn(model, reference):
     def converse(each):

@@ -198,6 +198,12 @@ def test_the_limit_of_any_cgroup_above_the_process_counts(cgroups, membership, l
     assert memory.host_memory() == 700_000_000
 
 
+def test_an_export_without_weights_has_the_length_that_loading_gives(long_llama, leave):
+    leave(30)
+    unloaded = NeuronModelForCausalLM.export(long_llama, target="cpu", enforce_eager=True, load_weights=False)
+    assert unloaded.neuron_config == shortened(eager, long_llama).neuron_config
+
+
 def test_little_memory_shortens_the_length_and_loading_says_so(long_llama, leave, cli):
     leave(30)
     model = shortened(eager, long_llama, batch_size=16)

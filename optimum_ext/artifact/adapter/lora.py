@@ -1,7 +1,7 @@
 """A LoRA adapter, merged into its base a tensor at a time."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from .options import Options
 from .spellings import Place, place_of
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer, and then of an expert
+_LAYER = re.compile(r"((?:\w+\.)*?)(layers|h|blocks)\.\d+\.")
 _CONV1D = re.compile(r"(^|\.)h\.\d+\.\w+\.c_(attn|proj|fc)\.")
 _ANOTHER_BASE = "It is incomplete, or was trained on another base."
 
@@ -32,9 +33,12 @@ class MergedLora(MergedTensors):
         # Each tensor's name in the base. A bias that has none there starts as zeros.
         self._sources = _replicate(list(base.headers), layer_sources(options, config, files.label))
         table = next(filter(TABLE.fullmatch, base.headers), None)
-        if table and changes_to_ends(files.headers):
-            is_tied = config.get("tie_word_embeddings", HEAD not in base.headers)
-            self._sources.setdefault(HEAD, table)
+        if changes_to_ends(files.headers):
+            is_tied = config.get("tie_word_embeddings", table is None or HEAD not in base.headers)
+            if table:
+                self._sources.setdefault(HEAD, table)
+            elif is_tied and HEAD in base.headers:
+                self._sources[_table_name(base.headers)] = HEAD
             changes = _with_tied_tokens(changes) if is_tied else changes
         self.headers = {name: base.headers[source] for name, source in self._sources.items()}
         self._add_biases(bias_switches(changes, config))
@@ -211,6 +215,13 @@ def _replicate(names: list[str], layers: list[int]) -> dict[str, str]:
         else:
             sources[name] = name
     return sources
+
+
+def _table_name(names: Iterable[str]) -> str:
+    """The name that the embedding would have beside these tensors' layers."""
+    for found in filter(None, map(_LAYER.match, names)):
+        return f"{found[1]}{'embed_tokens' if found[2] == 'layers' else 'wte'}.weight"
+    return "model.embed_tokens.weight"
 
 
 def _with_tied_tokens(changes: Sequence[Change]) -> Sequence[Change]:

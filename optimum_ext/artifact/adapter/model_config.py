@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ...configs.overrides import LISTS_BY_LAYER
 from ...errors import CheckpointError, UnsupportedArchitectureError
 from ..tensors import Header
 from .changes import Change, plain_name
@@ -19,9 +20,10 @@ BIAS_SWITCHES = {
     "use_bias": re.compile(r".*\.(self_attn\.[qkvo]|mlp\.(shared_experts\.)?(gate|up|down))_proj"),
     "lm_head_bias": re.compile("lm_head"),
 }
+# Every key of config.json that an adapter can change.
+ADAPTED_KEYS = frozenset(("tie_word_embeddings", "vocab_size", "num_hidden_layers", *LISTS_BY_LAYER, *BIAS_SWITCHES))
 
 _END = re.compile(r"(^|\.)(embed_tokens|wte|lm_head)\.")
-_LISTS_BY_LAYER = ("layer_types", "no_rope_layers")
 
 
 def changes_to_ends(headers: Mapping[str, Header]) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def replicated_layers(options: Options, config: Mapping[str, Any], label: str) -
     if not (sources := layer_sources(options, config, label)):
         return {}
     values = _in_transformers(config)
-    lists = {key: [values[key][layer] for layer in sources] for key in _LISTS_BY_LAYER if values.get(key)}
+    lists = {key: [values[key][layer] for layer in sources] for key in LISTS_BY_LAYER if values.get(key)}
     return {"num_hidden_layers": len(sources), **lists}
 
 
