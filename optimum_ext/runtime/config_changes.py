@@ -87,7 +87,12 @@ def _keeping_merged_structure(changes: dict[str, Any], source: Source) -> dict[s
             f"{names[0]} differs from that of {source.label}, whose adapter's base can't be read to tell whether it "
             f"is a change: {cause} Leave it out. {advice}"
         ) from cause
-    if base is None:
+    if base is None:  # a pushed artifact doesn't record a local adapter, which may have added layers
+        require(
+            source.manifest is None or "num_hidden_layers" not in names,
+            f"num_hidden_layers differs from that of the artifact {source.label}. Leave it out, or change it with "
+            "config_overrides.",
+        )
         return changes
     before, merged = read_model_config(base).to_dict(), read_model_config(source).to_dict()
     adapted = [name for name in names if before.get(name) != merged.get(name)]

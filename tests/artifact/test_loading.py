@@ -198,3 +198,8 @@ def test_a_newer_format_or_a_path_that_leaves_is_refused(changes, message, artif
     edit_json(artifact / "manifest.json", **changes)
     with pytest.raises(errors.ArtifactError, match=message):
         from_pretrained(artifact)
+
+
+def test_a_config_with_fewer_layers_doesnt_cut_an_artifact_unasked(artifact):
+    with pytest.raises(errors.IncompatibleConfigError, match=r"num_hidden_layers.*config_overrides"):
+        NeuronModelForCausalLM.get_neuron_config(artifact, num_hidden_layers=1)
