@@ -50,12 +50,14 @@ def measure(model: Model, folder: Path) -> list[tuple[str, ...]]:
 
     other_seconds, other_built, _ = export(fine_tune(checkpoint, folder / "fine-tune"), folder / "second")
     pool = probe("pool", model, artifact, BATCH_SIZE * SEQUENCE_LENGTH // PAGE_SIZE)
+    context = probe("context", model, checkpoint)
     rows: list[tuple[str, ...]] = [
         (*first, "120 s"),
         ("another checkpoint with the same config", f"{other_seconds:.0f} s, {other_built} builds", "0 builds"),
         (*start, "3 s"),
         (*peak, bound),
         ("a decode step with ten times the KV pool", f"{pool:.2f} times as long", "the same"),
+        ("a short request with 131,072 positions, against 4,096", f"{context:.2f} times as long", "the same"),
     ]
     lengths = " / ".join(f"{length:,}" for length in PROMPT_LENGTHS)
     for backend in ("cpu", "eager"):

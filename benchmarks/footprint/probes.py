@@ -13,6 +13,7 @@ from benchmarks.method import NEW_TOKENS, PROMPT_TOKENS
 from benchmarks.models import MODELS, Model
 
 POOL_ROUNDS, POOL_STEPS = 20, 8
+LONG_CONTEXT, SHORT_PROMPT = 131_072, 32
 
 
 def peak_bytes() -> int:
@@ -70,6 +71,24 @@ def pool(facts: Model, folder: str, pages: str) -> float:
         return time.perf_counter() - started
 
     return median(seconds(models[1]) / seconds(models[0]) for _ in range(POOL_ROUNDS))
+
+
+def context(facts: Model, folder: str) -> float:
+    """A short request's time at the default length of a model with a long context, over its time at 4,096, by turns."""
+    from optimum_ext import NeuronModelForCausalLM
+
+    longer = {"max_position_embeddings": LONG_CONTEXT}
+    models = [
+        NeuronModelForCausalLM.from_pretrained(folder, config_overrides=longer, sequence_length=length)
+        for length in (None, 4096)
+    ]
+
+    def seconds(model: NeuronModelForCausalLM) -> float:
+        started = time.perf_counter()
+        generate(model, facts.ordinary_tokens, 1, SHORT_PROMPT, POOL_STEPS)
+        return time.perf_counter() - started
+
+    return median(seconds(models[0]) / seconds(models[1]) for _ in range(POOL_ROUNDS))
 
 
 def prompt(facts: Model, folder: str, backend: str, length: str) -> int:

@@ -33,7 +33,7 @@ class Server:
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "stream": True}
         data = json.dumps(body | {"stream_options": {"include_usage": True}})
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        head = f"Host: here\r\nContent-Type: application/json\r\nContent-Length: {len(data)}\r\nConnection: close"
+        head = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(data)}\r\nConnection: close"
         writer.write(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
         while len(into.times) != hangs_up_after and (line := await reader.readline()):
             if line.startswith(b"data: {"):  # the server writes an event as one HTTP chunk

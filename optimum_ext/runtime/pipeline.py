@@ -27,7 +27,7 @@ class _Pipeline(TextGenerationPipeline):
     def check_model_type(self, supported_models: Any) -> None:
         """The base class logs an error for any model that isn't one of transformers' own."""
 
-    def preprocess(self, prompt_text: Any, *arguments: Any, **options: Any) -> Any:
+    def preprocess(self, prompt_text: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
         tokenizer = _Tokenizer(self.tokenizer)
         inputs = TextGenerationPipeline.preprocess(self._with(tokenizer), prompt_text, *arguments, **options)
         if tokenizer.reply:
