@@ -75,10 +75,10 @@ def test_the_examples_run(page, llama, hub, machine, compile_cache, cli, tmp_pat
     names |= {"inputs": {"input_ids": prompt(5)}, "input_ids": prompt(5), "instructions": "Be kind."}
     if page.name != "python.md":
         own.save_pretrained("smol")
-    ports = {port: str(free_port()) for port in ("8080", "8081")}
+    ports = {port: str(free_port()) for port in ("8080", "8081", "8082")}
     with ExitStack() as servers:
         for language, text in to_run(page):
-            text = re.sub("808[01]", lambda found: ports[found[0]], text)
+            text = re.sub("808[012]", lambda found: ports[found[0]], text)
             if language == "python":
                 exec(text, names)
             elif text == "pip install ./modeling":  # test_registry.py really installs it
