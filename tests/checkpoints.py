@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from optimum_ext import NeuronModelForCausalLM
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 2e-3
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
@@ -91,6 +93,16 @@ def reference_steps(reference, ids, count):
         logits.append(reference(ids, use_cache=False).logits[0, -1])
         ids = torch.cat((ids, logits[-1].argmax().view(1, 1)), dim=1)
     return ids[0, -count:].tolist(), torch.stack(logits)
+
+
+def eager(name, **settings):
+    return NeuronModelForCausalLM.from_pretrained(
+        name, target="cpu", enforce_eager=True, sequence_length=32, **settings
+    )
+
+
+def assert_same_logits(model, reference):
+    torch.testing.assert_close(model(prompt(9)).logits, reference(prompt(9)).logits, atol=TOLERANCE, rtol=0)
 
 
 def assert_each_row_as_if_alone(model, reference, prompts, count=6, side="left"):

@@ -29,7 +29,7 @@ class TokenDecoder:
     def add(self, token: int) -> str:
         """Nothing yet if the token ends in the middle of a character."""
         self._waiting.append(token)
-        text = self._waiting_text()
+        text = self._text_of(self._waiting)
         if text.endswith("\ufffd" * 2 * _CONTEXT) and len(self._waiting) > 2 * _CONTEXT:
             return self._settle(len(self._waiting) - _CONTEXT)  # only the last few bytes can still become a character
         if not text or text.endswith("\ufffd"):
@@ -38,7 +38,7 @@ class TokenDecoder:
         return text
 
     def flush(self) -> str:
-        text, self._waiting = self._waiting_text() if self._waiting else "", []
+        text, self._waiting = self._text_of(self._waiting) if self._waiting else "", []
         return text
 
     def spell(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
@@ -46,12 +46,12 @@ class TokenDecoder:
 
     def _settle(self, count: int) -> str:
         settled, self._waiting = self._waiting[:count], self._waiting[count:]
-        text = self.spell(self._context + settled)[len(self.spell(self._context)) :]
+        text = self._text_of(settled)
         self._context = settled
         return text
 
-    def _waiting_text(self) -> str:
-        return self.spell(self._context + self._waiting)[len(self.spell(self._context)) :]
+    def _text_of(self, tokens: list[int]) -> str:
+        return self.spell(self._context + tokens)[len(self.spell(self._context)) :]
 
     def _end_of(self, prompt: Sequence[int]) -> list[int]:
         """Not from the middle of a character: some tokenizers would then give up on every byte that follows it."""

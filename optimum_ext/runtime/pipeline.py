@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import transformers
 from transformers import AutoTokenizer, StoppingCriteria, TextGenerationPipeline
 
 from ..chat.messages import ChatTemplate
@@ -16,11 +15,11 @@ from ..engine.detokenizer import Detokenizer, TokenDecoder
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import token_list
 from ..errors import InputError, UnsupportedSettingError
+from ..validation.transformers_model import IS_TRANSFORMERS_4
 from .generation_options import set_values
 from .model import NeuronModelForCausalLM
 
 _TASK = "text-generation"
-_IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
 class _Pipeline(TextGenerationPipeline):
@@ -130,7 +129,7 @@ class _Tokenizer:
 
     def decode(self, tokens: Any, skip_special_tokens: bool, clean_up_tokenization_spaces: bool) -> str:
         """The new text. transformers 5 asks for the new tokens', and 4 cuts the prompt's off the whole sequence's."""
-        tokens = token_list(tokens)[len(self._prompt) if _IS_TRANSFORMERS_4 else 0 :]
+        tokens = token_list(tokens)[len(self._prompt) if IS_TRANSFORMERS_4 else 0 :]
         context = self._prompt if self.reply is None or self.reply.continues_text else ()
         decoder = TokenDecoder(self._tokenizer, context, skip_special_tokens)
         text = "".join(decoder.add(token) for token in tokens if not decoder.skipped_text(token)) + decoder.flush()
@@ -183,7 +182,7 @@ def pipeline(
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     options["batch_size"] = loading.get("batch_size") or (model.neuron_config.batch_size if tokenizer.pad_token else 1)
-    if _IS_TRANSFORMERS_4:  # it would look for a torch base class to tell
+    if IS_TRANSFORMERS_4:  # it would look for a torch base class to tell
         options["framework"] = "pt"
     built = _Pipeline(model=model, tokenizer=tokenizer, task=task, device=model.device, **options)
     tokenizer.padding_side = model.neuron_config.padding_side

@@ -4,24 +4,13 @@ import json
 import struct
 
 import pytest
-import torch
 
-from optimum_ext import NeuronModelForCausalLM, errors
-from tests.checkpoints import TOLERANCE, build, edit_json, prompt
+from optimum_ext import errors
+from tests.checkpoints import assert_same_logits, build, eager, edit_json
 
 GGUF = b"GGUF" + struct.pack("<IQQ", 3, 0, 0)  # the header of version 3, with no tensors
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\nsize 5\n"
 NOT_READ = r"GGUF isn't read\. Name the checkpoint that it was converted from"
-
-
-def eager(name, **settings):
-    return NeuronModelForCausalLM.from_pretrained(
-        name, target="cpu", enforce_eager=True, sequence_length=32, **settings
-    )
-
-
-def assert_same_logits(model, reference):
-    torch.testing.assert_close(model(prompt(9)).logits, reference(prompt(9)).logits, atol=TOLERANCE, rtol=0)
 
 
 @pytest.fixture

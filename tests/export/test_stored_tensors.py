@@ -8,23 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from optimum_ext import NeuronModelForCausalLM, errors
+from optimum_ext import errors
 from optimum_ext.export.plan import make_plan
 from optimum_ext.runtime.ranks.identity import describe, plan_from
-from tests.checkpoints import TOLERANCE, build, edit_json, edit_tensors, prompt
+from tests.checkpoints import assert_same_logits, build, eager, edit_json, edit_tensors, prompt
 from tests.families import build_family
 
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-def eager(folder, **settings):
-    return NeuronModelForCausalLM.from_pretrained(
-        folder, target="cpu", enforce_eager=True, sequence_length=32, **settings
-    )
-
-
-def assert_same_logits(model, reference):
-    torch.testing.assert_close(model(prompt(9)).logits, reference(prompt(9)).logits, atol=TOLERANCE, rtol=0)
 
 
 @pytest.fixture
