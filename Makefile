@@ -5,10 +5,10 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 XLA_VENV ?= .venv-xla
 CPP := $(shell find optimum_ext benchmarks tests -name '*.cpp' -o -name '*.h')
-# Most of the tests' time is the compiler's, on one core. Threads that spin would starve the other worker's.
+# torch's threads would spin, and starve the other worker's.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: setup demo test test-full test-oldest test-newest test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
+.PHONY: setup demo wheel test test-full test-oldest test-newest test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
 
 setup: $(READY)
 
@@ -21,6 +21,9 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/optimum-cli export neuron -m HuggingFaceTB/SmolLM2-135M-Instruct --overwrite demo/
 	$(BIN)/optimum-cli neuron generate -m demo/ --chat --max_new_tokens 128 --prompt "Why is the sky blue?"
+
+wheel: $(READY)
+	HATCH_BUILD_HOOK_ENABLE_CUSTOM=true $(BIN)/hatchling build --target wheel --clean
 
 lint: $(READY)
 	$(BIN)/ruff check .

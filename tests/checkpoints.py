@@ -16,7 +16,7 @@ TOLERANCE = 2e-3
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 VOCABULARY, BOS, EOS = 259, 0, 1
 
-# No size is a multiple of a vector's width. Keeping them the same everywhere lets tests share compiled graphs.
+# No size is a multiple of a vector's width.
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 72,

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,13 +23,6 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and tests send it
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("full_if_compiled") and item.callspec.params.get("load", "cpu") == "cpu":
-            item.add_marker(pytest.mark.full)
-
-
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     """One for the whole run. It starts empty, unless OPTIMUM_EXT_TEST_CACHE names one to keep between runs."""
@@ -38,7 +32,7 @@ def compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPTIMUM_EXT_CACHE", str(folder))
         patch.setenv("CUSTOM_CACHE_REPO", "")
-        yield folder
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

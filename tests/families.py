@@ -74,8 +74,6 @@ MIXTURES = {
     },
 }
 FAMILIES = DENSE | MIXTURES
-# Each takes graphs of its own, so only the full tests compile them.
-KINDRED = set(FAMILIES) - {"llama", "phi3", "mixtral"}
 
 
 def build_family(folder, model_type, **changes):

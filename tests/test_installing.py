@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 import requests
 
+from optimum_ext.backends.cpu.toolchain import INSTRUCTION_SETS
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.full
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize("form", ["platform wheel", "wheel", "git"])
 def test_it_exports_generates_and_serves_once_installed(form, llama, tmp_path):
     programs, environment = (
         tmp_path / "env/bin",
@@ -30,6 +32,8 @@ def test_it_exports_generates_and_serves_once_installed(form, llama, tmp_path):
     run(sys.executable, "-m", "venv", "env")
     if form == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", ROOT)
+    elif form == "platform wheel":
+        run("make", "-C", ROOT, "wheel", HATCH_BUILD_LOCATION=str(tmp_path))
     run(programs / "pip", "install", "torch==2.13.0", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"))
     (package,) = tmp_path.glob("env/lib/*/site-packages/optimum_ext")
     sources = "backends/cpu/csrc"
@@ -39,8 +43,12 @@ def test_it_exports_generates_and_serves_once_installed(form, llama, tmp_path):
     cli, answer = programs / "optimum-cli", ("neuron", "generate", "-m", "tiny", "--prompt=Hi", "--max_new_tokens=6")
     exported, generated = run(cli, "export", "neuron", "-m", llama, "--target=cpu", "tiny"), run(cli, *answer)
     assert "warning" not in (exported.stderr + generated.stderr).lower()
-    bare = run(cli, *answer, PATH=str(programs), OPTIMUM_EXT_CACHE=str(tmp_path / "empty"))
-    assert (bare.stdout, "Install g++" in bare.stderr) == (generated.stdout, True)
+    is_built = form == "platform wheel"
+    assert len(list(package.glob("backends/cpu/prebuilt/*"))) == (len(INSTRUCTION_SETS) if is_built else 0)
+    bare = run(
+        cli, *answer, *["--require_compiled"] * is_built, PATH=str(programs), OPTIMUM_EXT_CACHE=str(tmp_path / "empty")
+    )
+    assert (bare.stdout, "Install g++" in bare.stderr) == (generated.stdout, not is_built)
     serve = [cli, "neuron", "serve", "-m", "tiny", "--port=0", "--json"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, cwd=tmp_path, env=environment) as server:
         try:

@@ -20,10 +20,10 @@ from ..errors import ConfigError
 from .atomic import sweep, working_folder
 from .manifest import digest_file
 
-PARTS = "parts"  # what this machine's builds have in common, and no other can use
-_FOLDERS = ("cpu", "neuron", PARTS)
+DATA_SUFFIX = ".program"  # of the files that aren't native code
+_FOLDERS = ("cpu", "neuron")
 SIZE_VARIABLE, _USUAL_SIZE = "OPTIMUM_EXT_CACHE_SIZE", "20GB"
-_NAME = re.compile(r"\w[\w-]*-[0-9a-f]{32}\.(so|o|gch|pt|zip)")
+_NAME = re.compile(r"\w[\w-]*-[0-9a-f]{32}\.(so|program|pt|zip)")
 _BUILDING = ".building-"
 _IN_USE_SECONDS = 3600  # a model that is loading has found its files, and opens them later
 _SOURCE_FILE = re.compile(rb"\0/(?!usr/include/|usr/lib/gcc/)[^\0\n]{1,4096}\.(?:h|hpp|cpp)\0")  # as __FILE__ leaves it
@@ -125,6 +125,17 @@ class CompileCache:
             with suppress(OSError):  # a cache may be read-only
                 os.utime(path)
         return path
+
+    def replace(self, key: str, data: bytes, suffix: str) -> None:
+        """Store a file in place of any that has its key."""
+
+        def make(folder: Path) -> Path:
+            (path := folder / f"made{suffix}").write_bytes(data)
+            return path
+
+        for path in self._folder.glob(f"{key}-*"):
+            path.unlink(missing_ok=True)
+        self.build(key, make)
 
     def build(self, key: str, make: Callable[[Path], Path]) -> Path:
         """Store the file that `make` leaves in a working folder, unless another process does so first."""

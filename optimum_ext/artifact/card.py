@@ -38,7 +38,10 @@ def _section(contents: dict[str, Any], repo_id: str, where: dict[str, str]) -> s
     flags = [word for name, value in keywords.items() for word in (f"--{name}", value)]
     arguments = ", ".join([repr(repo_id), *(f"{name}={value!r}" for name, value in keywords.items())])
     weights = f"{contents['weight_bytes'] / 1e6:,.0f} MB" + ", encrypted" * bool(contents["encryption"])
-    graphs = [f"{_code(name)} (torch {_code(own.get('torch'))})" for name, own in contents["graphs"].items()]
+    graphs = [
+        _code(name) + (f" (torch {_code(own['torch'])})" if "torch" in own else "")
+        for name, own in contents["graphs"].items()
+    ]
     validation = contents["validation"]
     facts = {
         "Source": _source(contents),

@@ -18,6 +18,7 @@ FORMAT_NAME, FORMAT_VERSION = "optimum-ext", 1
 WEIGHTS_FOLDER, GRAPHS_FOLDER = "weights", "graphs"
 REFERENCE_NAME = "reference/logits.safetensors"
 KV_SCALES_NAME = "kv_scales.safetensors"
+TORCH_OPS = "ops left to torch"  # in a toolchain's record, if its programs have any that lack a kernel
 _LONGEST_PATH = 255
 
 

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from ..configs.loading import LoadOptions
 from ..errors import CheckpointError
-from .cache import CompileCache, first_intact, has_key
+from .cache import DATA_SUFFIX, CompileCache, first_intact, has_key
 from .location import Location
 from .manifest import GRAPHS_FOLDER, Manifest
 from .shared_cache import SharedCache, chosen_repo
@@ -19,7 +19,7 @@ OWN, SHIPPED, SHARED = "this machine's cache", "the artifact", "the shared cache
 
 
 class Stores:
-    """A compiled file is native code. Unless this machine built it, it runs only with trust_remote_code.
+    """Native code runs only with trust_remote_code, unless this machine built it. The cpu back end's programs are data.
 
     A flavour is what an artifact's files were built for, such as cpu/avx2 or neuron/trn2.
     """
@@ -39,6 +39,13 @@ class Stores:
         """A file that may run. In this machine's cache it must have `own_key`, which names the compiler too."""
         if (path := self.cache(flavour).find(own_key)) or not self.is_trusted:
             return path
+        return self._find_elsewhere(flavour, key)
+
+    def find_data(self, flavour: str, key: str) -> Path | None:
+        """A file that isn't code, from anywhere. Its reader must check it."""
+        return self.cache(flavour).find(key) or self._find_elsewhere(flavour, key)
+
+    def _find_elsewhere(self, flavour: str, key: str) -> Path | None:
         path = first_intact(map(self._fetch, self.shipped(flavour, key)))
         return path or (self.shared.fetch(_backend(flavour), key) if self.shared else None)
 
@@ -57,7 +64,8 @@ class Stores:
         files = {}
         for name in map(PurePosixPath, self.shipped(flavour)):
             built_here = first_intact([self.cache(flavour).path_of(name.name)])
-            if not (path := built_here or (self.is_trusted and first_intact([self._fetch(str(name))]))):
+            may_pass = self.is_trusted or name.suffix == DATA_SUFFIX
+            if not (path := built_here or (may_pass and first_intact([self._fetch(str(name))]))):
                 return None
             files[name.name] = path.read_bytes()
         return files

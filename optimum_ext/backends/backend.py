@@ -1,10 +1,12 @@
 """What the runtime asks of a back end."""
 
 import mmap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..ops.collectives import Collectives
@@ -46,6 +48,30 @@ class Backend(Protocol):
 
     def restore(self, placed: Matrix, operand: Operand, rows: range) -> Matrix:
         """Rows of a placed weight, or of one matrix of a placed stack, on the host, as they were before."""
+
+
+CompiledStep = Callable[[Mapping[str, int], Sequence[int], AbstractContextManager[None]], list[NDArray[Any]]]
+
+
+class StepCompiler(Protocol):
+    def compile(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Operand]) -> CompiledStep:
+        """A function over bound graphs, ops and torch, as one native call that gives its float32 results.
+
+        The step takes the value of each named size, the address of each contiguous input, and a timer for the call.
+        """
+
+    def call_back(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        """Within such a function: have each run of it call Python at this point."""
+
+
+@runtime_checkable
+class WholeSteps(Protocol):
+    """A back end that runs a whole pass in one call."""
+
+    def new_step_compiler(self) -> StepCompiler: ...
+
+    def sampler(self, vocabulary: int, most: int) -> Callable[..., Tensor] | None:
+        """As that of Replaying."""
 
 
 Recording = Callable[[], Sequence[Tensor | None]]  # does a function's work again, on the same memory

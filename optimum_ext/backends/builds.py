@@ -3,12 +3,14 @@
 import errno
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 from .._files import is_disk_full
 from .._progress import announce, logger
-from ..artifact.manifest import digest
+from ..artifact.cache import is_intact
+from ..artifact.manifest import TORCH_OPS, digest
 from ..artifact.stores import Stores
 
 PACKAGE = Path(__file__).parents[1]
@@ -37,21 +39,45 @@ class Builds:
         self.toolchain = {**toolchain, "compiler": compiler or "none"}
         self.files: dict[str, bytes] = {}  # for an artifact to carry
         self.built: list[str] = []
+        self.torch_ops: set[str] = set()  # that its graphs leave to torch, for lack of a kernel
+
+    @property
+    def record(self) -> dict[str, str]:
+        """For an artifact's manifest."""
+        return self.toolchain | ({TORCH_OPS: "; ".join(sorted(self.torch_ops))} if self.torch_ops else {})
 
     def find(self, key: str) -> Path | None:
         return self._stores.find(self.flavour, key, self._own_key(key))
 
-    def holders(self, key: str) -> list[str]:
-        return self._stores.holders(self.flavour, key, self._own_key(key))
+    def holders(self, key: str, is_code: bool = True) -> list[str]:
+        return self._stores.holders(self.flavour, key, self._own_key(key) if is_code else key)
 
-    def obtain(self, key: str, what: str, build: Callable[[Path], Path]) -> Path | None:
-        """None if that takes a compiler that isn't here."""
+    def find_data(self, key: str) -> Path | None:
+        """A file that isn't code, and so needs no trust."""
+        return self._stores.find_data(self.flavour, key)
+
+    def store_data(self, key: str, what: str, data: bytes, suffix: str) -> None:
+        """It is quickly made again, so a cache that can't be written is no error."""
+        path = self._stores.cache(self.flavour).path_of(self.carry(key, data, suffix))
+        if not is_intact(path):
+            self.built.append(what)
+            with suppress(OSError):
+                self._stores.cache(self.flavour).replace(key, data, suffix)
+
+    def carry(self, key: str, data: bytes, suffix: str) -> str:
+        """Add a file to those for an artifact, and return its name."""
+        self.files[name := f"{key}-{digest(data)}{suffix}"] = data
+        return name
+
+    def obtain(self, key: str, what: str, build: Callable[[Path], Path], remark: str = "") -> Path | None:
+        """None if that takes a compiler that isn't here. The remark follows the line that announces a build."""
         if (path := self.find(key)) is None:
             if self._compiler is None:
                 return None
             if not self.built and (reason := self.why_not_found(key)):
                 logger.warning("%s: %s.", "Rebuilding the artifact's graphs" if self._shipped else "Compiling", reason)
-            path = self._stores.cache(self.flavour).build(self._own_key(key), partial(self._run_build, what, build))
+            run = partial(self._run_build, what, remark, build)
+            path = self._stores.cache(self.flavour).build(self._own_key(key), run)
         self.files[path.name] = path.read_bytes()
         return path
 
@@ -78,8 +104,8 @@ class Builds:
         """With no compiler, and from elsewhere, any compiler's build will do."""
         return f"{key}-{short_digest(self._compiler)[:8]}" if self._compiler else key
 
-    def _run_build(self, what: str, build: Callable[[Path], Path], folder: Path) -> Path:
-        announce(f"Compiling {what}")
+    def _run_build(self, what: str, remark: str, build: Callable[[Path], Path], folder: Path) -> Path:
+        announce(f"Compiling {what}" + f". {remark}" * bool(remark))
         self.built.append(what)
         try:
             return build(folder)

@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .cgroups import cgroup_folders
+
 _CHUNK_BYTES = 1 << 30
 _ALIGNMENT = 64
 _LIBC = ctypes.CDLL(None)
-_CGROUP_ROOT, _CGROUP_MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def host_memory() -> int:
@@ -28,15 +29,8 @@ def host_memory() -> int:
 
 
 def _cgroup_limit_files() -> Iterator[Path]:
-    """For cgroups v2 and v1: the root's, which is a container's, and those on the way down to this process's group."""
-    groups = {"": "/", "memory": "/"}  # by controller. v2 names none
-    with suppress(OSError):
-        for line in _CGROUP_MEMBERSHIP.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            groups |= dict.fromkeys(controllers.split(","), path)
     for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
-        group = Path(groups[controller].lstrip("/"))
-        yield from (_CGROUP_ROOT / controller / folder / name for folder in (group, *group.parents))
+        yield from (folder / name for folder in cgroup_folders(controller))
 
 
 def memory_of(device: str) -> int | None:

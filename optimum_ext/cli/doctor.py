@@ -28,7 +28,9 @@ def _examine() -> dict[str, Any]:
 
     from ..artifact.cache import cache_folder
     from ..artifact.stores import Stores
-    from ..backends.cpu.toolchain import best_instruction_set, cpu_features, find_compiler
+    from ..backends.cpu.library import usual_instruction_set
+    from ..backends.cpu.threads import thread_count
+    from ..backends.cpu.toolchain import cpu_features, find_compiler
     from ..backends.memory import host_memory
     from ..backends.neuron.host import PACKAGES, Sdk, find_devices, usable_chip
     from ..configs.neuron_config import NeuronConfig
@@ -43,9 +45,9 @@ def _examine() -> dict[str, Any]:
         "versions": {"optimum-ext": __version__, "Python": platform.python_version(), **versions},
         "cpu": {
             "machine": platform.machine(),
-            "threads": torch.get_num_threads(),
+            "threads": thread_count(),
             "memory_bytes": host_memory(),
-            "kernels": best_instruction_set(compiler),
+            "kernels": usual_instruction_set(),
             "features": sorted(cpu_features()),
             "compiler": compiler and compiler.version,
         },

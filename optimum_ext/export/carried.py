@@ -24,14 +24,15 @@ def graphs_to_carry(plan: Plan, backend: Backend) -> tuple[Graphs, list[str]]:
     if named and backend.builds and backend.name == "cpu" and backend.builds.flavour.partition("/")[2] not in named:
         builds = []  # they only stood in for the check
     others = [_for_cpu(plan, name) for name in named if all(own.flavour != f"cpu/{name}" for own in builds)]
-    graphs = {own.flavour: (own.toolchain, own.files) for own in (*builds, *others)}
+    graphs = {own.flavour: (own.record, own.files) for own in (*builds, *others)}
     return _inherited(plan, set(graphs)) | graphs, backend.built + [what for own in others for what in own.built]
 
 
 def _for_cpu(plan: Plan, instruction_set: str) -> Builds:
     files = CpuFiles(instruction_set, plan.source.stores)
+    _ = files.kernels
     for graph in replace(plan, config=plan.config.model_copy(update={"target": "cpu"})).graphs():
-        files.graph(graph)
+        files.program(graph)
     return files.builds
 
 

@@ -8,7 +8,7 @@ import torch
 from ..artifact.stores import Stores
 from ..backends.backend import Backend
 from ..backends.cpu.backend import CpuBackend
-from ..backends.cpu.files import NoCompilerError, choose_files, shipped_instruction_sets
+from ..backends.cpu.files import NoCompilerError, choose_files
 from ..backends.cpu.toolchain import find_compiler
 from ..backends.cuda.backend import CudaBackend, why_not_cuda
 from ..backends.eager import EagerBackend
@@ -20,7 +20,7 @@ from .programs import compile_for_neuron
 
 
 def choose_backend(config: NeuronConfig, stores: Stores) -> tuple[str, str]:
-    """Its name and the reason. Without a compiler, the cpu back end still runs graphs that are already built."""
+    """Its name and the reason. Without a compiler, the cpu back end still runs kernels that are already built."""
     if config._is_neuron:
         if "neuronx-cc" not in Sdk.find().versions:
             return "neuron", "Without neuronx-cc, only programs that are already compiled can run."
@@ -32,11 +32,13 @@ def choose_backend(config: NeuronConfig, stores: Stores) -> tuple[str, str]:
         return ("eager", problem) if problem else ("cuda", "Inductor and Triton compile its graphs.")
     if problem := why_not_cpu():
         return "eager", problem
+    if (files := choose_files(stores)).prebuilt:
+        return "cpu", "The package brings its kernels."
+    if files.builds.find(files.kernels_key):
+        return "cpu", "Its kernels are already built."
     if (compiler := find_compiler()) is None:
-        if stores.is_trusted and shipped_instruction_sets(stores):
-            return "cpu", "The artifact brings its graphs."
-        return "eager", "No C++ compiler was found, so only graphs that are already built can run. Install g++."
-    return "cpu", f"{compiler.version} compiles its graphs."
+        return "eager", "No C++ compiler was found to build the kernels. Install g++, or a platform wheel."
+    return "cpu", f"{compiler.version} builds its kernels, once."
 
 
 def why_not_cpu() -> str | None:
@@ -56,7 +58,7 @@ def compile_plan(plan: Plan, defer_compile: bool = False) -> Backend:
             return gpu
     elif (problem := why_not_cpu()) is None:
         try:
-            backend = CpuBackend(choose_files(plan.graphs(), source.stores, source.options.cpu_isa))
+            backend = CpuBackend(choose_files(source.stores, source.options.cpu_isa))
             backend.compile(plan.graphs())
             return backend
         except NoCompilerError as error:

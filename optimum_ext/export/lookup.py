@@ -5,33 +5,43 @@ from typing import Any
 from ..artifact.stores import OWN
 from ..backends.builds import Builds
 from ..backends.cpu.files import CpuFiles
-from ..backends.cpu.toolchain import best_instruction_set, find_compiler
+from ..backends.cpu.library import usual_instruction_set
 from ..backends.neuron.host import Sdk
 from ..errors import UnsupportedSettingError
 from .neuron import check_neuron_settings
 from .plan import Plan
 from .programs import neuron_backend
 
+_PACKAGE = "the package"
+
 
 def look_up(plan: Plan) -> dict[str, Any]:
     """Nothing is compiled or fetched."""
     config, stores = plan.config, plan.source.stores
-    needs: list[tuple[Builds, list[str]]] = []
+    files: list[dict[str, Any]] = []
+    ready: list[bool] = []  # whether each can be used with no trust
+
+    def add(builds: Builds, key: str, is_code: bool = True, is_prebuilt: bool = False) -> None:
+        holders = [_PACKAGE] * is_prebuilt + builds.holders(key, is_code)
+        files.append({"for": builds.flavour, "key": key, "in": holders})
+        ready.append(is_prebuilt or OWN in holders if is_code else bool(holders))
+
     check_neuron_settings(plan, False)
     if config._is_neuron:
         builds, keys = neuron_backend(plan).keys(Sdk.find().route_for(str(config.target), config.neuron_route), stores)
-        needs.append((builds, list(keys.values())))
+        for key in keys.values():
+            add(builds, key)
     elif config.enforce_eager or config.target == "cuda":
         setting = "enforce_eager=True" if config.enforce_eager else "target='cuda'"
         raise UnsupportedSettingError(f"With {setting} nothing comes from this cache. Use a CPU or Neuron target.")
-    for name in plan.source.options.cpu_isa or [best_instruction_set(find_compiler())] * (not config._is_neuron):
-        needs.append(((own := CpuFiles(name, stores)).builds, own.keys(plan.graphs())))
-    files: list[dict[str, Any]] = [
-        {"for": builds.flavour, "key": key, "in": builds.holders(key)} for builds, keys in needs for key in keys
-    ]
+    for name in plan.source.options.cpu_isa or [usual_instruction_set()] * (not config._is_neuron):
+        own = CpuFiles(name, stores)
+        add(own.builds, own.kernels_key, is_prebuilt=own.prebuilt is not None)
+        for graph in plan.graphs():
+            add(own.builds, own.program_key(graph), is_code=False)
     return {
         "shared_cache": stores.shared and stores.shared.repo_id,
         "files": files,
-        "to_compile": sum(OWN not in own["in"] for own in files),
+        "to_compile": ready.count(False),
         "to_compile_if_trusted": sum(not own["in"] for own in files),
     }

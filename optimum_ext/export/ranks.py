@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from ..backends.cores import allowed_cpus
 from ..configs.loading import LoadOptions
 from ..configs.neuron_config import NeuronConfig
 from ..configs.parallel import DEGREES, ParallelSection
 from ..configs.validated import require
 from ..errors import DeviceError, UnsupportedSettingError
 from ..modeling.decoder import Decoder
-from ..parallel.cores import cores
 from ..parallel.layout import copies_of
 from ..parallel.torchrun import AloneWarning, Torchrun
 
@@ -24,7 +24,7 @@ _WITHIN_A_STAGE = ("vocab_parallel", "sequence_parallel_enabled", "flash_decodin
 def lowered(settings: Mapping[str, Any], fixed: Mapping[str, Any], target: str) -> dict[str, Any]:
     """The changes to an artifact's settings with which it has a core or a GPU for each rank. `fixed` ones stay."""
     asked = ParallelSection(**{name: settings[name] for name in DEGREES if name in settings})
-    room = torch.cuda.device_count() if target == "cuda" else len(cores())
+    room = torch.cuda.device_count() if target == "cuda" else len(allowed_cpus())
     if (torchrun := Torchrun.find()) is not None:
         room = torchrun.world_size
     if asked.world_size <= room:

@@ -4,8 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from ..backends.cpu.library import usual_instruction_set
 from ..backends.cpu.packing import packed_bytes
-from ..backends.cpu.toolchain import best_instruction_set, find_compiler
 from ..configs.hardware import CHIPS, GIB, INSTANCES, Instance
 from ..configs.neuron_config import NeuronConfig
 from ..configs.parallel import DEGREES
@@ -34,7 +34,7 @@ class Footprint:
 def footprint(plan: Plan, pages: int | None = None) -> Footprint:
     """With a KV pool of so many pages, or by default of those that the config asks for."""
     config = plan.config
-    packing = best_instruction_set(find_compiler()) if choose_backend(config, plan.source.stores)[0] == "cpu" else None
+    packing = usual_instruction_set() if choose_backend(config, plan.source.stores)[0] == "cpu" else None
 
     def weight_bytes(weight: Weight) -> int:
         return packed_bytes(plan.operand(weight), packing) if packing else plan.operand(weight).nbytes

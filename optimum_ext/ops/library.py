@@ -11,13 +11,15 @@ Portable = TypeVar("Portable", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("optimum_ext", "DEF")
 
 PORTABLE: dict[Any, Callable[..., Any]] = {}  # each op that models are written in, with its body
+RESULTS: dict[Any, Callable[..., Any]] = {}  # for each op, a function that gives an empty tensor like its result
 
 
 def declare(schema: str, result: Callable[..., Any]) -> Any:
     """An op with no body, which can only be traced."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.needs_contiguous_strides,))
     torch.library.register_fake(f"optimum_ext::{name}", result, lib=_LIBRARY)
-    return getattr(torch.ops.optimum_ext, name).default
+    RESULTS[declared := getattr(torch.ops.optimum_ext, name).default] = result
+    return declared
 
 
 def op(result: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Portable], Portable]:

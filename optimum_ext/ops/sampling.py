@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .graph import Operand
 from .library import op, quotient
 
 LANES = 256
@@ -37,6 +38,15 @@ HostKernel = Callable[[NDArray[Any], Sequence[int], Sequence[NDArray[Any]], int]
 
 def noise_width(vocabulary: int) -> int:
     return LANES + -(-vocabulary // LANES)
+
+
+def draw_operands(rows: str, vocabulary: int) -> tuple[Operand, ...]:
+    """The shapes of Draws, with this name for the number of rows."""
+    integers = (Operand((rows, width), torch.int32) for width in (3, "history", "biases"))
+    settings, biases, noise = (
+        Operand((rows, width), torch.float32) for width in (7, "biases", noise_width(vocabulary))
+    )
+    return settings, *integers, biases, noise
 
 
 @op(lambda logits, *others: logits.new_empty((logits.shape[0], RANKED + 2 * others[-1])))

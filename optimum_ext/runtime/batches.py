@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import torch
@@ -116,9 +116,33 @@ class Batch(NamedTuple):
     offsets: list[int]  # each row's first token among the call's
 
 
+class Layout(NamedTuple):
+    """A batch's tensors, one after another in one array."""
+
+    words: "array[int]"
+    lengths: list[int]
+    sizes: dict[str, int]
+    logit_ranges: list[slice]
+    offsets: list[int]
+
+    @property
+    def addresses(self) -> list[int]:
+        return list(accumulate([4 * length for length in self.lengths[:-1]], initial=self.words.buffer_info()[0]))
+
+    def to(self, device: torch.device) -> Batch:
+        """On the host, the tensors share this memory."""
+        parts = to_device(torch.frombuffer(self.words, dtype=torch.int32), device).split_with_sizes(self.lengths)
+        rows = Rows._make((*parts[3:7], parts[7].view(self.sizes["rows"], -1)))
+        return Batch(parts[0], parts[1], parts[2], rows, parts[8], parts[9], self.logit_ranges, self.offsets)
+
+
 def build_batch(
     rows: Sequence[Row], shape: Shape | None, page_size: int, long_beyond: int | None, device: torch.device
 ) -> Batch:
+    return lay_out_batch(rows, shape, page_size, long_beyond).to(device)
+
+
+def lay_out_batch(rows: Sequence[Row], shape: Shape | None, page_size: int, long_beyond: int | None) -> Layout:
     # In lists, then one array: after a pass over the weights the caches are cold, and each call into a library is slow.
     row_count, stride, reach = shape or (len(rows), 0, max(row.end for row in rows))
     width = -(-reach // page_size)
@@ -149,11 +173,8 @@ def build_batch(
     least_wanted = 1 if shape is None else len(tokens) if wants_many else row_count
     wanted += [0] * (least_wanted - len(wanted))
     columns.append(list(range(len(tokens))))
-
-    joined = to_device(torch.frombuffer(array("i", chain(*columns)), dtype=torch.int32), device)
-    parts = joined.split_with_sizes([len(column) for column in columns])
-    layout = Rows._make((*parts[3:7], parts[7].view(row_count, width)))
-    return Batch(parts[0], parts[1], parts[2], layout, parts[8], parts[9], ranges, offset[: len(rows)])
+    sizes = {"tokens": len(tokens), "rows": row_count, "table_width": width, "wanted": len(wanted)}
+    return Layout(array("i", chain(*columns)), list(map(len, columns)), sizes, ranges, offset[: len(rows)])
 
 
 def is_capped(rows: Sequence[Row], capacity: Callable[[int], int] | None) -> bool:

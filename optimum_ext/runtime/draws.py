@@ -19,7 +19,7 @@ _GREEDY = (0.0, 1.0, 1.0, 0.0, 1.0, 0.0, 0.0)
 
 def build_draws(draws: Sequence[Draw], shape: Shape | None, vocabulary: int, device: torch.device) -> Draws:
     """A history begins with a blank if the host hasn't read its newest token."""
-    return Draws._make(to_device(torch.from_numpy(array), device) for array in _lay_out(draws, shape, vocabulary))
+    return Draws._make(to_device(torch.from_numpy(array), device) for array in lay_out_draws(draws, shape, vocabulary))
 
 
 def fits_static_graph(draws: Sequence[Draw]) -> bool:
@@ -36,7 +36,7 @@ def sample_together(
         places += range(first, first + 1 + len(drafts))
         draws += [draw, *(draw._replace(tokens=[*draw.tokens, *drafts[: n + 1]]) for n in range(len(drafts)))]
     most = max(0, *(_logprobs_wanted(draw, vocabulary) for _, draw, _ in rows))
-    results, outcomes, end = kernel(logits, places, _lay_out(draws, None, vocabulary), most), [], 0
+    results, outcomes, end = kernel(logits, places, lay_out_draws(draws, None, vocabulary), most), [], 0
     for _, draw, drafts in rows:
         first, end = end, end + 1 + len(drafts)
         whole = read_draw(results[first], draw, len(draw.tokens), vocabulary)
@@ -61,7 +61,7 @@ def read_draw(result: NDArray[np.float32], draw: Draw, position: int, vocabulary
     return Outcome([token], [{token: float(result[LOGPROB])} | ranked])
 
 
-def _lay_out(draws: Sequence[Draw], shape: Shape | None, vocabulary: int) -> tuple[NDArray[Any], ...]:
+def lay_out_draws(draws: Sequence[Draw], shape: Shape | None, vocabulary: int) -> tuple[NDArray[Any], ...]:
     rows, padding = shape.rows if shape else len(draws), shape.rows - len(draws) if shape else 0
     counts = [(*penalised_counts(draw), _logprobs_wanted(draw, vocabulary)) for draw in draws]
     biases = [_biases(draw, vocabulary) for draw in draws]

@@ -25,6 +25,8 @@ from .stages import Stages, Tap
 from .transfer import HostCopy, to_device
 from .weights import PlacedWeights
 
+_MOST_LOGPROBS = 32  # that the device gives unasked. A call that wants more is sampled on the host
+
 
 def limits_of(plan: Plan) -> Limits:
     config = plan.config
@@ -89,6 +91,7 @@ class LocalExecutor:
         # What the sampling head gives. The rest takes the plain one.
         sampled = {Want.NOTHING, Want.TOKEN, Want.TOKEN_AND_LOGITS, *[Want.LAST_LOGITS] * config.output_logits}
         self._sampled = sampled if config.on_device_sampling else set()
+        self._sampler_logprobs: int | None = None  # the most that the back end's sampler gives, if it is used
         self._capacity = decoder.expert_capacity(config.capacity_factor) if config.capacity_factor else None
         self._assignments_a_token = decoder.assignments_a_token
 
@@ -129,7 +132,23 @@ class LocalExecutor:
         for samples, group in groups.items():
             calls: Iterator[Call] = self._calls([rows[index] for index in group])
             for members, shape in calls:
-                yield [group[member] for member in members], shape, samples
+                own = [group[member] for member in members]
+                yield own, shape, samples or all(self._suits_the_sampler(rows[index]) for index in own)
+
+    def _sample_on_device(self, plan: Plan, sampler_for: Callable[[int, int], Callable[..., Tensor] | None]) -> None:
+        """Without on_device_sampling too, use the back end's sampler wherever it picks what the host would."""
+        most = min(_MOST_LOGPROBS, self._limits.vocabulary)
+        if plan.config.on_device_sampling or self._slices is not None:
+            return
+        if sampler := sampler_for(self._limits.vocabulary, most):
+            self._sampler_logprobs = most
+            if head := self._head:
+                self._sampling_head = lambda hidden, *draws: sampler(head(hidden), *draws)
+
+    def _suits_the_sampler(self, row: Row) -> bool:
+        if (most := self._sampler_logprobs) is None or row.want is Want.NOTHING:
+            return most is not None
+        return row.want is Want.TOKEN and not row.drafts and (row.draw.params.logprobs or 0) <= most
 
     def _call(
         self, rows: Sequence[Row], members: list[int], shape: Shape | None, samples: bool, after: LaunchedStep | None

@@ -1,6 +1,5 @@
 """Models in a child process that was forked after they were loaded: they work there, or raise at once."""
 
-import ctypes
 import os
 import threading
 import weakref
@@ -9,14 +8,11 @@ from functools import partial
 
 import torch
 
+from ..backends.cpu.threads import CAN_STOP_TORCH_THREADS, stop_torch_threads
 from ..engine.core import Core
 from ..engine.executor import Executor
 from ..errors import DeviceError, OptimumExtError
 from .loaded import Loaded
-
-_OMP_PAUSE_SOFT = 1
-# OpenMP 5's function, from the runtime that torch links and our kernels share. Older runtimes lack it.
-_pause_openmp = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 _obstacles: weakref.WeakKeyDictionary[Core, str | None] = weakref.WeakKeyDictionary()
 _inherited: list[Executor] = []  # kept alive in a child, where freeing one could call into the parent's device
@@ -36,14 +32,14 @@ def guard_against_forks(core: Core, loaded: Loaded) -> None:
 
 def _before_fork() -> None:
     """End OpenMP's threads, which a child would lack and wait for. Each process then starts new ones as needed."""
-    if _obstacles and _pause_openmp:
-        _pause_openmp(_OMP_PAUSE_SOFT)
+    if _obstacles:
+        stop_torch_threads()
 
 
 def _after_fork_in_child() -> None:
     if _obstacles:
         # Setting even the same number makes torch drop its other thread pool, which it would wait for at exit.
-        torch.set_num_threads(torch.get_num_threads() if _pause_openmp else 1)
+        torch.set_num_threads(torch.get_num_threads() if CAN_STOP_TORCH_THREADS else 1)
     for core, obstacle in list(_obstacles.items()):
         if core.lock.acquire(blocking=False):
             core.lock.release()

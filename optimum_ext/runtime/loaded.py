@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from typing_extensions import Self
 
-from ..backends.backend import Backend, Replaying
+from ..backends.backend import Backend, Replaying, WholeSteps
 from ..backends.neuron.backend import NeuronBackend
 from ..backends.neuron.session import Session
 from ..engine.core import Core
@@ -19,6 +19,7 @@ from ..export.tensors import CheckedTensors
 from ..parallel.links import Links
 from .executor import LocalExecutor, limits_of
 from .kv import fit_pool, pages_with_room
+from .native import NativeExecutor
 from .program_executor import ProgramExecutor
 from .replay import ReplayExecutor
 from .seating import start_session
@@ -79,7 +80,8 @@ class Loaded:
         assert isinstance(self.weights, PlacedWeights)
         if self.session is not None:
             return ProgramExecutor(self.plan, self.session, limits, timeline, self.links, self.weights.host_embedding)
-        executor = ReplayExecutor if isinstance(self.backend, Replaying) else LocalExecutor
+        executor: type[LocalExecutor] = ReplayExecutor if isinstance(self.backend, Replaying) else LocalExecutor
+        executor = NativeExecutor if isinstance(self.backend, WholeSteps) else executor
         return executor(self.plan, self.backend, self.weights, limits, timeline, tap, self.links)
 
     def failure(self) -> Exception | None:

@@ -30,7 +30,6 @@ from .transfer import Buffers, HostCopy
 from .weights import PlacedWeights
 
 _HOST = torch.device("cpu")
-_MOST_LOGPROBS = 32  # that the device gives unasked. A call that wants more is sampled on the host
 
 
 @dataclass
@@ -61,12 +60,7 @@ class ReplayExecutor(LocalExecutor):
         through_the_host = tap is not None or (links is not None and links.groups and not links.meeting.has_nccl)
         self._new_recorder = replaying.new_recorder
         self._record: Recorder | None = None if through_the_host else self._new_recorder()
-        self._most_logprobs, self._draws_unasked = min(_MOST_LOGPROBS, limits.vocabulary), False
-        if not plan.config.on_device_sampling and self._slices is None:
-            sampler = replaying.sampler(limits.vocabulary, self._most_logprobs)
-            self._draws_unasked = sampler is not None
-            if sampler and (head := self._head):
-                self._sampling_head = lambda hidden, *draws: sampler(head(hidden), *draws)
+        self._sample_on_device(plan, replaying.sampler)
 
     def _grow(self, pages: int) -> None:
         """Recordings hold the addresses of the pool as it was, so they are made again."""
@@ -79,13 +73,7 @@ class ReplayExecutor(LocalExecutor):
     def _split(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Shape | None, bool]]:
         for members, shape, samples in super()._split(rows):
             own = [rows[index] for index in members]
-            samples = samples or (self._draws_unasked and all(map(self._suits_the_device, own)))
             yield members, self._shapes.for_replay(own, self._limits.batch_size) or shape, samples
-
-    def _suits_the_device(self, row: Row) -> bool:
-        """It draws the token that the host would."""
-        is_plain = row.want is Want.TOKEN and not row.drafts and (row.draw.params.logprobs or 0) <= self._most_logprobs
-        return is_plain or row.want is Want.NOTHING
 
     def _call(
         self, rows: Sequence[Row], members: list[int], shape: Shape | None, samples: bool, after: LaunchedStep | None
@@ -114,7 +102,7 @@ class ReplayExecutor(LocalExecutor):
             bucket.received = received if bucket.received is None else bucket.received.copy_(received)
 
         def run() -> tuple[Tensor | None, ...]:
-            hidden = self._stages.run(rows, batch, caps, bucket.tables, bucket.received)
+            hidden = self._stages.run_now(rows, batch, caps, bucket.tables, bucket.received)
             if self._head is None or not is_wanted:
                 return hidden, None, None
             drawn, logits = self._draw(hidden, bucket.draws) if bucket.draws else (None, self._head(hidden))

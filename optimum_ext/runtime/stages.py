@@ -53,16 +53,23 @@ class Stages:
         self._tap, self._links, self._last = tap, links, len(plan.own.blocks)
         self._host_embedding, self._width = weights.host_embedding, plan.own.head.layer.hidden
         self._embedding = bind(plan.own.embedding) if plan.place.is_first and not plan.embeds_on_host else None
-        self._layers = self._prompt_layers = layers(plan.own)
-        self._schemes = {layer.scheme for layer in self._layers}
+        self.receives, self.sends = self._embedding is None, not plan.place.is_last
+        self._layers = self._split = layers(plan.own)
+        self._schemes = list(dict.fromkeys(layer.scheme for layer in self._layers))
+        self._splitting = plan.own.blocks[0].layer.ranks if plan.by_position else None
         if plan.by_position:  # these two are an op each, which needs no compiling
-            self._prompt_layers = layers(plan.by_position)
+            self._split = layers(plan.by_position)
             self._scatter, self._rejoin = (partial(own.layer, weights.of(own)) for own in plan.own.around_positions)
 
     def forward(self, rows: Sequence[Row], batch: Batch, caps: tuple[Tensor, ...]) -> Tensor:
         """-> [wanted, hidden], on the last pipeline stage"""
-        self.send(hidden := self.run(rows, batch, caps, self.tables(batch), self.receive(batch, caps)), caps)
+        self.send(hidden := self.run_now(rows, batch, caps, self.tables(batch), self.receive(batch, caps)), caps)
         return hidden
+
+    def own_count(self, rows: Sequence[Row], tokens: int) -> int:
+        """How many of the tokens a rank takes if the call is split by position, and otherwise 0."""
+        has_prompt = self._splitting and any(len(row.tokens) > 1 + row.drafts for row in rows)
+        return self._splitting.share(tokens) if self._splitting and has_prompt else 0
 
     def tables(self, batch: Batch) -> list[Tensor]:
         return [scheme.table(batch.positions, batch.regimes) for scheme in self._schemes]
@@ -78,37 +85,53 @@ class Stages:
             caps[1].copy_(before.receive(caps[1]))
         return hidden
 
-    def run(
+    def run_now(
         self, rows: Sequence[Row], batch: Batch, caps: tuple[Tensor, ...], tables: list[Tensor], hidden: Tensor | None
     ) -> Tensor:
-        """What lies between receiving and sending."""
+        """`run`, with its Python called at once."""
+        own_tokens = batch.every_token[:count] if (count := self.own_count(rows, len(batch.tokens))) else None
+        return self.run(batch, caps, tables, hidden, own_tokens, partial(self.show, rows, batch), lambda call: call())
+
+    def run(
+        self,
+        batch: Batch,
+        caps: tuple[Tensor, ...],
+        tables: list[Tensor],
+        hidden: Tensor | None,
+        own_tokens: Tensor | None,
+        show: Callable[[int, Tensor], None],
+        call: Callable[[Callable[[], None]], None],
+    ) -> Tensor:
+        """What lies between receiving and sending. With `own_tokens`, which counts a rank's, it is split by position.
+
+        It reaches Python only through `show`, for the tap, and `call`, so a back end can trace it.
+        """
         if hidden is None:
             assert self._embedding is not None
             hidden = self._embedding(batch.tokens, batch.positions)
-        if self._embedding or self._host_embedding:
-            self._show(0, hidden, rows, batch)
+        if self._tap and (self._embedding or self._host_embedding):
+            show(0, hidden)
         table_of, is_split, links = dict(zip(self._schemes, tables, strict=True)), False, self._links
-        has_prompt = links is not None and any(len(row.tokens) > 1 + row.drafts for row in rows)
-        for number, plain, capped, pool, scheme, by_position in self._prompt_layers if has_prompt else self._layers:
+        for number, plain, capped, pool, scheme, by_position in self._layers if own_tokens is None else self._split:
             if by_position != is_split:
-                hidden = self._scatter(hidden) if by_position else self._rejoin(hidden, batch.rows.slots)
+                hidden = self._scatter(hidden, own_tokens) if by_position else self._rejoin(hidden, batch.rows.slots)
                 is_split = by_position
-            kv, keep = self._kv[pool], batch.every_token[: len(hidden)] if is_split else batch.every_token
-            inputs = (hidden, kv, table_of[scheme], batch.logit_index if number == self._last else keep, *batch.rows)
+            keep = batch.logit_index if number == self._last else own_tokens if is_split else batch.every_token
+            inputs = (hidden, self._kv[pool], table_of[scheme], keep, *batch.rows)
             hidden = capped(*inputs, *caps) if caps and capped else plain(*inputs)
             if links:
-                links.pulse.tick()
+                call(links.pulse.tick)
             if self._tap:
                 hidden, is_split = self._rejoin(hidden, batch.rows.slots) if is_split else hidden, False
-                self._show(number, hidden, rows, batch)
-        return self._rejoin(hidden, batch.rows.slots) if is_split and links and links.after else hidden
+                show(number, hidden)
+        return self._rejoin(hidden, batch.rows.slots) if is_split and self.sends else hidden
 
     def send(self, hidden: Tensor, caps: tuple[Tensor, ...]) -> None:
         if self._links and self._links.after:
             for tensor in (hidden, *caps[1:]):
                 self._links.after.send(tensor)
 
-    def _show(self, number: int, hidden: Tensor, rows: Sequence[Row], batch: Batch) -> None:
+    def show(self, rows: Sequence[Row], batch: Batch, number: int, hidden: Tensor) -> None:
         if self._tap:
             spans = [range(first, first + len(row.tokens)) for row, first in zip(rows, batch.offsets, strict=True)]
             if number == self._last:

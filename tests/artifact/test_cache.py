@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from optimum_ext import NeuronModelForCausalLM
-from optimum_ext.artifact.cache import PARTS, CompileCache
+from optimum_ext.artifact.cache import CompileCache
 from optimum_ext.artifact.stores import Stores
 from optimum_ext.backends.builds import Builds
 from optimum_ext.configs.loading import LoadOptions
@@ -72,11 +72,11 @@ def test_shared_files_run_only_when_trusted_and_never_pass_for_this_machines(hub
     assert (cache("set", "--clear"), cache("status")["shared_cache"]) == ({"shared_cache": None}, None)
 
 
-def test_what_this_machines_builds_share_is_counted_and_cleaned_but_never_uploaded(hub, cache):
-    CompileCache(PARTS).build("headers", maker(b"parsed"))
+def test_programs_are_counted_shared_and_cleaned_as_code_is(hub, cache):
+    CompileCache("cpu").replace("block", b"[]", ".program")
     obtain()
     cache("create")
-    assert [name[:7] for name in cache("synchronize")["uploaded"]] == ["cpu/key"]
+    assert sorted(name[:7] for name in cache("synchronize")["uploaded"]) == ["cpu/blo", "cpu/key"]
     assert (cache("status")["files"], len(cache("cleanup", "--all")["removed"])) == (2, 2)
 
 
@@ -120,7 +120,7 @@ def test_a_model_runs_on_the_shared_caches_graphs(hub, cache, artifact, llama, r
     cache("create")
     cache("synchronize", "--cache_dir", tmp_path / "theirs")
     found = cache("lookup", "-m", llama, "--target=cpu")
-    assert ([own["in"] for own in found["files"]], found["to_compile"]) == ([["the shared cache"]] * 4, 4)
+    assert ([own["in"] for own in found["files"]], found["to_compile"]) == ([["the shared cache"]] * 4, 1)
     monkeypatch.setenv("CXX", "absent")
     model = NeuronModelForCausalLM.from_pretrained(llama, target="cpu", trust_remote_code=True, require_compiled=True)
     assert_each_row_as_if_alone(model, reference, [prompt(5)])
@@ -150,7 +150,6 @@ def test_two_exports_at_once_share_one_empty_cache(cache, llama, reference, tmp_
     export = [sys.executable, "-m", "optimum_ext", "export", "-m", llama, "--target=cpu", "--json"]
     processes = [subprocess.Popen([*export, tmp_path / name], stdout=subprocess.PIPE) for name in "ab"]
     reports = [json.loads(own.communicate()[0]) for own in processes]
-    assert (sum(len(own["compiled"]) for own in reports), {own["validation"]["passed"] for own in reports}) == (
-        4,
-        {True},
-    )
+    assert sum("kernels" in what for own in reports for what in own["compiled"]) == 1
+    assert {own["validation"]["passed"] for own in reports} == {True}
+    assert cache("status")["files"] == 4

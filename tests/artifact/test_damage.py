@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from optimum_ext.backends.cpu import files, inductor
+from optimum_ext.backends.cpu import files
 from tests.checkpoints import prompt, reference_steps
 
 load = NeuronModelForCausalLM.from_pretrained
@@ -19,7 +19,7 @@ def damages(folder, pattern):
         whole = path.read_bytes()
         middle = len(whole) // 2
         changes = [None, b"", whole[:middle]]
-        if path.suffix in (".safetensors", ".enc", ".so"):
+        if path.suffix in (".safetensors", ".enc", ".so", ".program"):
             changes += [whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in (0, 9, middle, len(whole) - 1)]
         for change in changes:
             path.unlink()
@@ -47,22 +47,19 @@ def test_any_file_but_a_graph_gives_exit_code_4_and_its_name(form, llama, cli, t
 
 def test_a_damaged_graph_is_never_loaded_but_rebuilt(artifact, reference, tmp_path, monkeypatch, caplog):
     """What stands in for the compiler gives the file that it gave before."""
-    good, built = shutil.copytree(next(artifact.glob("graphs/cpu/*")), tmp_path / "good"), []
-
-    def build(name, folder):
-        built.append(name)
-        return folder / shutil.copy(next(good.glob(f"{name}-*")), folder)
-
-    monkeypatch.setattr(files, "build_kernels", lambda *given: build("kernels", given[-1]))
-    monkeypatch.setattr(inductor, "compile_graph", lambda graph, *given: build(graph.name, given[-1]))
-    expected, count = reference_steps(reference, prompt(5), 2)[0], 0
-    for count, path in enumerate(damages(artifact, "*.so"), 1):
+    good, built = shutil.copy(next(artifact.glob("graphs/cpu/*/*.so")), tmp_path), []
+    monkeypatch.setattr(files, "build_library", lambda *given: given[-1] / shutil.copy(good, given[-1]))
+    expected = reference_steps(reference, prompt(5), 2)[0]
+    for count, path in enumerate(damages(artifact / "graphs", "*.*")):
         monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / f"cache{count}"))
         with caplog.at_level(logging.WARNING, "optimum_ext"):
             model = load(artifact, trust_remote_code=True)
-        assert (built.pop(), built, path.name in caplog.messages[-1]) == (path.name.partition("-")[0], [], True)
+        (what,) = model._loaded.backend.built
+        assert path.name.partition("-")[0] in what
+        assert path.suffix == ".program" or path.name in caplog.messages[-1]
         assert model.generate(prompt(5), max_new_tokens=2)[0, 5:].tolist() == expected
-    assert count == 28
+        built.append(what)
+    assert len(built) == 28
 
 
 def test_text_files_saved_again_by_an_editor_are_used_with_a_warning_each(artifact, reference):

@@ -50,7 +50,7 @@ def test_a_pushed_artifact_runs_its_own_code_elsewhere_only_when_trusted(hub, ll
         python("-c", GENERATE.format(ids=prompt(5).tolist()), **bare),
         reference_steps(reference, prompt(5), 4),
     )
-    assert done.stdout.splitlines() == [f"eager 0 {expected[0]}", f"cpu 4 {expected[0]}"], done.stderr
+    assert done.stdout.splitlines() == [f"eager 0 {expected[0]}", f"cpu 1 {expected[0]}"], done.stderr
 
 
 def test_only_what_this_target_and_these_stages_need_is_fetched(hub, model, cli):
@@ -129,7 +129,7 @@ def test_nothing_pushed_holds_a_local_path_and_the_local_artifact_still_finds_it
     code, _, error = cli("export", "-m", checkpoint, *flags, tmp_path / "out")
     assert code == 0, error
     files = hub.files("ada/tiny")
-    assert sum(name.endswith(".so") for name in files) == 4
+    assert sum(name.endswith(".so") for name in files) == 1
     local = re.compile("|".join(map(re.escape, (tmp_path.name, "ada-secret", f"{sys.prefix}/", "/tmp/"))).encode())
     assert [name for name, data in files.items() if local.search(data)] == []
     assert json.loads(files["generation_config.json"])["stop_strings"] == ["/end/"]

@@ -41,7 +41,7 @@ def test_code_that_this_cpu_cant_run_is_never_loaded(artifact, cli, tmp_path, mo
     monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "empty"))
     monkeypatch.setenv("CXX", "absent")
     monkeypatch.setattr(
-        "optimum_ext.backends.cpu.files.best_instruction_set", toolchain.best_instruction_set.__wrapped__
+        "optimum_ext.backends.cpu.library.best_instruction_set", toolchain.best_instruction_set.__wrapped__
     )
     with pytest.warns(UserWarning, match=f"it has them for {cpu}, and this is cpu/generic"):
         assert load(artifact, trust_remote_code=True).backend == "eager"
@@ -55,7 +55,7 @@ def test_an_export_for_other_cpus_holds_only_their_instructions(llama, reference
     assert (code, flavours(cli, tmp_path / "a")) == (0, ["cpu/avx2", "cpu/avx2_vnni", "cpu/generic"]), error
     assert "didn't run the graphs for cpu/generic" in out
     for name, registers in {"generic": {"x"}, "avx2": {"x", "y"}, "avx2_vnni": {"x", "y"}}.items():
-        for path in (tmp_path / "a/graphs/cpu" / name).iterdir():
+        for path in (tmp_path / "a/graphs/cpu" / name).glob("*.so"):
             code = subprocess.run(["objdump", "-d", path], capture_output=True, text=True, check=True).stdout
             assert set(re.findall(r"%([xyz])mm", code)) <= registers
             assert not re.search(r"%k\d|%[xy]mm(1[6-9]|[23]\d)", code)

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from optimum_ext.artifact.cache import CompileCache
-from optimum_ext.backends.builds import source_digest
-from optimum_ext.backends.cpu.kernels import SOURCES, Kernels, build_kernels
+from optimum_ext.artifact.stores import Stores
+from optimum_ext.backends.cpu.files import CpuFiles
+from optimum_ext.backends.cpu.kernels import Kernels
+from optimum_ext.backends.cpu.library import build_library, library_digest
 from optimum_ext.backends.cpu.toolchain import find_compiler
 from tests.backends.kernels import ALL_BUILDS, EMULATED
 
@@ -18,14 +20,13 @@ BUILDS = [pytest.param(name, marks=[pytest.mark.full] * (name not in QUICK)) for
 
 @pytest.fixture(scope="module", params=BUILDS)
 def kernels(request):
-    def build(folder):
-        if request.param != EMULATED:
-            return build_kernels(find_compiler(), request.param, key, folder)
-        with mock.patch("optimum_ext.backends.cpu.kernels.instruction_flags", return_value=EMULATING):
-            return build_kernels(find_compiler(), EMULATED, key, folder)
+    def build_emulated(folder):
+        with mock.patch("optimum_ext.backends.cpu.library.instruction_flags", return_value=EMULATING):
+            return build_library(find_compiler(), EMULATED, folder)
 
-    key = f"{request.param}-{source_digest(SOURCES, '*')}"
-    return Kernels(CompileCache("tests").build(key, build))
+    if request.param != EMULATED:
+        return Kernels(CpuFiles(request.param, Stores()).kernels)
+    return Kernels(CompileCache("tests").build(f"{EMULATED}-{library_digest()}", build_emulated))
 
 
 @pytest.fixture(scope="module", params=[1, 3])

@@ -1,8 +1,11 @@
 """Inputs for the kernels' tests, and the ops by their definitions."""
 
+from contextlib import nullcontext
+
 import torch
 from torch.nn.functional import silu
 
+from optimum_ext.backends.cpu.steps import StepCompiler
 from optimum_ext.backends.cpu.toolchain import runnable_instruction_sets
 
 EMULATED = "emulated_avx512"
@@ -42,3 +45,15 @@ def experts_by_definition(x, gates, gate, up, down, scales_input):
         inner = silu(gate[expert] @ x[token] * inside) * (up[expert] @ x[token] * inside)
         result[token] += outside * down[expert] @ inner
     return result
+
+
+def compiled(kernels, function, *operands):
+    """The function as a step, which takes tensors and gives a list of float32 ones."""
+    step = StepCompiler(kernels).compile(function, operands)
+
+    def run(*tensors):
+        named = (zip(operand.shape, own.shape, strict=True) for operand, own in zip(operands, tensors, strict=True))
+        sizes = {name: size for pairs in named for name, size in pairs if isinstance(name, str)}
+        return [torch.from_numpy(result) for result in step(sizes, [own.data_ptr() for own in tensors], nullcontext())]
+
+    return run

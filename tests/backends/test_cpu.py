@@ -12,8 +12,7 @@ import torch
 
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, errors, register_neuron_config
 from optimum_ext.artifact.cache import CompileCache
-from optimum_ext.backends.cpu import inductor
-from optimum_ext.backends.cpu.toolchain import Compiler
+from optimum_ext.backends.cpu import files, library
 from optimum_ext.engine.executor import Row, Want
 from tests.checkpoints import assert_each_row_as_if_alone, build, prompt
 
@@ -52,16 +51,16 @@ def test_a_traced_constant_is_part_of_a_graphs_key(tmp_path, monkeypatch):
     def refuse(graph, *_):
         raise RuntimeError(f"error: asked for {graph.function}")
 
-    monkeypatch.setattr(inductor, "compile_graph", refuse)
+    monkeypatch.setattr(files, "trace_graph", refuse)
     build(tmp_path, rms_norm_eps=0.25)
-    with pytest.raises(errors.CompilationError, match=r"Compiling the block graph failed.*epsilon=0.25"):
+    with pytest.raises(errors.CompilationError, match=r"Tracing the block graph failed.*epsilon=0.25"):
         load(tmp_path)
 
 
 def test_no_compiled_file_asks_for_an_executable_stack(artifact):
     """Since 2.41, glibc refuses to load one that does."""
-    headers = subprocess.check_output(["readelf", "-lW", *artifact.glob("graphs/cpu/*/*")], text=True)
-    assert [line.split()[-2] for line in headers.splitlines() if "GNU_STACK" in line] == ["RW"] * 4
+    headers = subprocess.check_output(["readelf", "-lW", *artifact.glob("graphs/cpu/*/*.so")], text=True)
+    assert [line.split()[-2] for line in headers.splitlines() if "GNU_STACK" in line] == ["RW"]
 
 
 def test_a_damaged_cache_entry_is_built_again(tmp_path, monkeypatch):
@@ -94,7 +93,6 @@ def test_a_bad_index_inside_a_compiled_graph_is_an_error_and_leaves_the_threads_
     assert torch.get_num_threads() == threads
 
 
-@pytest.mark.full
 def test_named_weights_stay_unpacked(llama, reference, tmp_path):
     config = PartlyUnpacked(unpacked=("*.k_proj.weight", "*.up_proj.weight"))
     load(llama, neuron_config=config).save_pretrained(tmp_path / "saved")
@@ -149,32 +147,66 @@ def test_without_a_compiler_a_plan_has_graphs_only_if_the_artifacts_are_trusted(
     assert [[graph["name"] for graph in plan["graphs"]] for plan in plans] == [[], ["embedding", "block", "head"]]
 
 
-def test_a_missing_graph_is_rebuilt_with_a_line_that_says_why(artifact, compile_cache, tmp_path, monkeypatch, caplog):
-    shutil.copytree(
-        compile_cache, tmp_path / "Ada's cache", ignore=shutil.ignore_patterns("embedding-*", ".building-*")
-    )
+def test_kernels_from_another_version_are_rebuilt_with_a_line_that_says_why(artifact, tmp_path, monkeypatch, caplog):
+    (built,) = artifact.glob("graphs/cpu/*/*.so")
+    monkeypatch.setattr(files, "build_library", lambda *given: given[-1] / shutil.copy(built, given[-1]))
     monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "Ada's cache"))
-    manifest = artifact / "manifest.json"
-    manifest.write_text(manifest.read_text().replace(f'"{torch.__version__}"', '"2.9.0"'))
+    manifest, source = artifact / "manifest.json", files.library_digest()
+    manifest.write_text(manifest.read_text().replace(source, "older"))
+    with caplog.at_level(logging.INFO, "optimum_ext"):
+        assert load(artifact).backend == "cpu"
+    assert [message for message in caplog.messages if "ing the a" in message or "once" in message] == [
+        f"Rebuilding the artifact's graphs: they were built with optimum-ext source 'older', and this is '{source}'.",
+        f"Compiling the {built.parent.name} kernels. This happens once, and serves every model.",
+    ]
+
+
+@pytest.mark.full
+def test_the_kernels_build_where_the_compiler_and_the_cache_have_spaces_in_their_paths(llama, tmp_path, monkeypatch):
     (compiler := tmp_path / "my bin/g++").parent.mkdir()
     compiler.symlink_to(shutil.which("g++"))
     monkeypatch.setenv("CXX", str(compiler))
-    calls, run = [], Compiler.run
-    monkeypatch.setattr(Compiler, "run", lambda *given: calls.append(given[-1].name) or run(*given))
-    with caplog.at_level(logging.WARNING, "optimum_ext"):
-        assert load(artifact).backend == "cpu"
-    assert calls == ["graph.so"]  # torch's runtime and headers come from the cache
-    assert [message for message in caplog.messages if "Rebuilding" in message] == [
-        f"Rebuilding the artifact's graphs: they were built with torch '2.9.0', and this is '{torch.__version__}'."
-    ]
+    monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "Ada's cache"))
+    assert load(llama, require_compiled=True).backend == "cpu"
+
+
+@pytest.mark.usefixtures("model")
+def test_once_the_kernels_are_built_a_new_shape_needs_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    reference = build(tmp_path, hidden_size=84, intermediate_size=52, rms_norm_eps=0.125)
+    assert_each_row_as_if_alone(load(tmp_path, require_compiled=True), reference, [prompt(9)])
+
+
+def test_an_artifacts_programs_are_used_with_no_trust_and_stay_out_of_the_cache(
+    artifact, reference, compile_cache, tmp_path, monkeypatch
+):
+    shutil.copytree(compile_cache, tmp_path / "cache", ignore=shutil.ignore_patterns("*.program", ".building-*"))
+    monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(files, "trace_graph", lambda _: pytest.fail("traced"))
+    assert_each_row_as_if_alone(load(artifact, require_compiled=True), reference, [prompt(9)])
+    assert not list((tmp_path / "cache").rglob("*.program"))
+
+
+def test_a_platform_wheels_kernels_need_neither_a_compiler_nor_a_cache(artifact, llama, reference, request, tmp_path):
+    (built,) = artifact.glob("graphs/cpu/*/*.so")
+    request.getfixturevalue("no_compiler")
+    request.getfixturevalue("monkeypatch").setattr(library, "PREBUILT", tmp_path)
+    shutil.copy(built, tmp_path / library.prebuilt_name(built.parent.name))
+    (tmp_path / "empty-cache").write_text("a file, where nothing can be stored")
+    model = load(llama, require_compiled=True)
+    assert_each_row_as_if_alone(model, reference, [prompt(9)])
+    model.save_pretrained(tmp_path / "saved")
+    assert [path.read_bytes() for path in (tmp_path / "saved").rglob("*.so")] == [built.read_bytes()]
 
 
 @pytest.mark.usefixtures("no_compiler")
 def test_a_failing_compiler_is_quoted_and_leaves_nothing(llama, tmp_path, monkeypatch):
     compiler = tmp_path / "c++"
-    compiler.write_text('#!/bin/sh\n[ "$1" = --version ] && echo old && exit\necho "fatal error: omp.h" >&2; exit 1\n')
+    compiler.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && echo old && exit\necho "fatal error: cstdint" >&2; exit 1\n'
+    )
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
-    with pytest.raises(errors.CompilationError, match=r"kernels failed: fatal error: omp.h"):
+    with pytest.raises(errors.CompilationError, match=r"kernels failed: fatal error: cstdint"):
         load(llama)
     assert [path.name for path in (tmp_path / "empty-cache/cpu").iterdir()] == ["locks"]

@@ -187,7 +187,7 @@ def attention(**changes):
         ((ops.project, random(2, 5), random(3, 4), None, 3), "weight has the wrong shape"),
         ((ops.project, random(2, 4), random(3, 4), None, 30), "weight has the wrong shape"),
         ((ops.project, random(2, 4), random(1, 1, 1, 1), None, 3), "weight has the wrong shape"),
-        ((ops.project, random(2, 4), random(3, 4), None, -3), "out of range"),
+        ((ops.embed, ints([0]), random(3, 4), 2**40, 4), "out of range"),
         ((ops.project, random(2, 4), random(3, 4), random(2), 3), "bias has the wrong shape"),
         ((ops.project, random(4), random(3, 4), None, 3), "x has the wrong shape"),
         ((ops.project, random(0, 4), random(3, 4), None, 3), "x is empty"),

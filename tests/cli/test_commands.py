@@ -184,7 +184,7 @@ def test_generate_lists_the_prompt_and_traces_its_steps(cli, llama, draft, model
     assert f"3 tokens:\n{ids[0]:7}  '<s>'\n{ids[1]:7}  'a'\n{ids[2]:7}  '\\n'\n" in err
     steps = [event for event in events if event["name"] == "step"]
     assert len(steps) == 9 - report["accepted_tokens"] < 9
-    for event in [event for event in events if event["name"] in ("schedule", "draft", "blocks", "head", "sample")]:
+    for event in [event for event in events if event["name"] in ("schedule", "draft", "model", "sample")]:
         assert any(step["ts"] <= event["ts"] <= step["ts"] + step["dur"] - event["dur"] for step in steps)
     assert sum(event["args"].get("tokens", 0) for event in events) == 3 + len(steps) - 1 + report["draft_tokens"]
     assert cli("generate", "-m", "./absent", "--prompt", "a", "--trace", tmp_path)[0] == 2

@@ -112,12 +112,7 @@ def held_bytes(model):
     ids=str,
 )
 @pytest.mark.parametrize("backend", ["eager", "cpu"])
-def test_its_bytes_are_what_a_loaded_model_holds(plan, tmp_path, monkeypatch, family, precision, backend):
-    from optimum_ext.backends.cpu.backend import CpuBackend
-
-    # The real kernels pack the weights. Compiling the graphs would add minutes, and no bytes.
-    monkeypatch.setattr(CpuBackend, "compile", lambda *_: None)
-    monkeypatch.setattr(CpuBackend, "bind", lambda *_: None)
+def test_its_bytes_are_what_a_loaded_model_holds(plan, tmp_path, family, precision, backend):
     build_family(tmp_path, family)
     settings = {"target": "cpu", **precision, "batch_size": 3, "sequence_length": 100}
     model = NeuronModelForCausalLM.from_pretrained(tmp_path, enforce_eager=backend == "eager", **settings)

@@ -60,7 +60,6 @@ def capped_mixtral(folder, factor, prompts, **changes):
     return Capped(build_family(folder, "mixtral", **changes), factor, prompts, renormalises=True)
 
 
-@pytest.mark.full_if_compiled
 def test_rows_keep_their_first_tokens_without_competing_and_generated_ones_are_never_dropped(load, tmp_path):
     prompts = [prompt(41), prompt(3), prompt(25)]
     reference = capped_mixtral(tmp_path, 0.8, prompts)
@@ -76,7 +75,6 @@ def test_a_model_that_does_not_renormalise_loses_the_dropped_weight(factor, tmp_
     assert_each_row_as_if_alone(model, reference, prompts, count=2)
 
 
-@pytest.mark.full_if_compiled
 def test_the_bucket_does_not_change_the_logits(load, tmp_path):
     ids = prompt(25)
     reference = capped_mixtral(tmp_path, 0.8, [ids])
@@ -89,7 +87,6 @@ def test_the_bucket_does_not_change_the_logits(load, tmp_path):
     assert (small - load(tmp_path)(ids).logits).abs().max() > 0.1
 
 
-@pytest.mark.full_if_compiled
 def test_the_share_that_was_dropped_is_reported(load, tmp_path):
     ids = prompt(41)
     (reference := capped_mixtral(tmp_path, 0.8, [ids]))(ids)
@@ -100,7 +97,6 @@ def test_the_share_that_was_dropped_is_reported(load, tmp_path):
     assert engine.stats.dropped_share == reference.dropped / reference.assignments
 
 
-@pytest.mark.full_if_compiled
 def test_a_preempted_request_is_capped_as_it_first_was(load, tmp_path):
     prompts = [prompt(20), prompt(19)]
     reference = capped_mixtral(tmp_path, 0.8, prompts)
@@ -111,7 +107,6 @@ def test_a_preempted_request_is_capped_as_it_first_was(load, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, {"speculation_length": 2}])
-@pytest.mark.full_if_compiled
 def test_a_preempted_request_that_has_outgrown_max_context_length(settings, load, tmp_path):
     prompts = [prompt(9), torch.full((1, 10), 9)]
     reference = capped_mixtral(tmp_path, 0.8, prompts)
@@ -122,7 +117,6 @@ def test_a_preempted_request_that_has_outgrown_max_context_length(settings, load
     assert engine.stats.preemptions > 0
 
 
-@pytest.mark.full_if_compiled
 def test_each_chunk_has_its_own_capacity_wherever_its_steps_fall(load, tmp_path):
     prompts = [prompt(21), prompt(3), prompt(34)]
     reference = capped_mixtral(tmp_path, 0.8, prompts)
@@ -132,7 +126,6 @@ def test_each_chunk_has_its_own_capacity_wherever_its_steps_fall(load, tmp_path)
     assert model.verify().passed
 
 
-@pytest.mark.full_if_compiled
 def test_crossing_longropes_threshold_drops_no_generated_token(load, tmp_path):
     reference = capped_mixtral(tmp_path, 0.8, [prompt(20)], rope_scaling=LONGROPE, head_dim=12)
     assert_each_row_as_if_alone(load(tmp_path, sequence_length=64, capacity_factor=0.8), reference, [prompt(20)], 16)

@@ -13,7 +13,7 @@ from optimum_ext import NeuronModelForCausalLM, errors
 from optimum_ext.modeling import Hyperparameters
 from optimum_ext.modeling.registry import build_decoder
 from tests.checkpoints import assert_each_row_as_if_alone, build, edit_json, edit_tensors, prompt
-from tests.families import FAMILIES, KINDRED, MIXTURES, build_family
+from tests.families import FAMILIES, MIXTURES, build_family
 
 DATA = Path(__file__).parents[1] / "data"
 PROMPTS = [prompt(3), prompt(41), prompt(1)]
@@ -26,9 +26,7 @@ def eager(folder, **settings):
     return NeuronModelForCausalLM.from_pretrained(folder, target="cpu", enforce_eager=True, **settings)
 
 
-@pytest.mark.parametrize(
-    "model_type", [pytest.param(name, marks=[pytest.mark.full_if_compiled] * (name in KINDRED)) for name in FAMILIES]
-)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_logits_match_transformers(model_type, load, tmp_path):
     reference = build_family(tmp_path, model_type)
     model = load(tmp_path, batch_size=2, sequence_length=64, pa_block_size=5)
@@ -52,7 +50,7 @@ def test_packed_experts_are_saved_as_they_were(tmp_path):
 
 
 @pytest.mark.parametrize("lengths", [[31], [32], [33], [31, 32, 33]], ids=str)
-@pytest.mark.parametrize("model_type", ["phi3", pytest.param("phimoe", marks=pytest.mark.full_if_compiled)])
+@pytest.mark.parametrize("model_type", ["phi3", "phimoe"])
 def test_longrope_follows_each_rows_own_length(model_type, lengths, load, tmp_path):
     reference = build_family(tmp_path, model_type)
     model = load(tmp_path, batch_size=3, sequence_length=64)

@@ -80,7 +80,6 @@ def test_a_sequence_longer_than_a_context_is_encoded_again_past_the_threshold(lo
     assert_each_row_as_if_alone(model, reference, [prompt(15)], count=20)
 
 
-@pytest.mark.full_if_compiled
 def test_partial_rotary_matches_transformers(load, tmp_path):
     """transformers' Llama has none, but its Phi-3 is a Llama with fused weights that does."""
     reference = build(tmp_path, "phi3", partial_rotary_factor=0.5, pad_token_id=None, rms_norm_eps=1e-6)
@@ -96,7 +95,7 @@ def test_partial_rotary_matches_transformers(load, tmp_path):
     assert_each_row_as_if_alone(load(tmp_path), reference, PROMPTS)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.full_if_compiled)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_as_close_to_float32_as_transformers_is(dtype, load, llama, reference):
     ids = prompt(50)
     exact = reference(ids).logits[0]
@@ -113,7 +112,6 @@ def test_half_precision_is_as_close_to_float32_as_transformers_is(dtype, load, l
     assert (torch.cat(decoded.logits) - exact[:-1]).abs().mean() < 1.2 * their_error
 
 
-@pytest.mark.full_if_compiled
 def test_key_biases_that_overflow_float16_scores_do_no_harm(load, tmp_path):
     reference = build(tmp_path, "qwen2")
     for layer in reference.model.layers:  # in the slowest-turning pair, where it shifts all of a query's scores alike

@@ -9,7 +9,7 @@ from tests.checkpoints import SMOL, assert_each_row_as_if_alone
 
 pytestmark = pytest.mark.xdist_group("memory")  # one at a time
 
-GPT2 = pytest.param("distilbert/distilgpt2", marks=pytest.mark.full_if_compiled)
+GPT2 = "distilbert/distilgpt2"
 GRANITE = pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.full)
 TEXTS = ["The sky is blue because", "def fibonacci(n):\n    # the n-th number of the sequence, counted from zero\n"]
 

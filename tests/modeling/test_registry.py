@@ -40,7 +40,6 @@ def offer(folder, model_type, target):
     (folder / "plugin-1.dist-info/entry_points.txt").write_text(f"[optimum_ext.architectures]\n{model_type}={target}\n")
 
 
-@pytest.mark.full_if_compiled
 def test_the_tutorial_matches_transformers(load, tmp_path):
     reference = build(tmp_path, "olmo2")
     with pytest.raises(errors.UnsupportedArchitectureError, match="model_type='olmo2'"):
@@ -67,12 +66,12 @@ def test_a_registered_function_wins_over_a_built_in_family(llama):
         NeuronModelForCausalLM.export(llama, enforce_eager=True)
 
 
-def test_a_router_of_ones_own_runs_and_editing_it_changes_the_graph(tmp_path, monkeypatch, python):
+def test_a_router_of_ones_own_runs_and_editing_it_changes_the_graph(load, tmp_path, monkeypatch, python):
     reference = build(tmp_path, "mixtral")
     offer(tmp_path / "site", "mixtral", "own_layers:build")
     monkeypatch.syspath_prepend(tmp_path / "site")
     (tmp_path / "site/own_layers.py").write_text(OWN_LAYERS.format(temperature="1"))
-    model = NeuronModelForCausalLM.from_pretrained(tmp_path, enforce_eager=True)
+    model = load(tmp_path)
     assert_each_row_as_if_alone(model, reference, [prompt(9)], count=2)
 
     plan = make_plan(tmp_path, {}, None)

@@ -26,7 +26,7 @@ DRAWS = [
 
 
 def marks(layout, last):
-    return [pytest.mark.full] if (layout, last) not in QUICK else [pytest.mark.full_if_compiled] * (layout == "split")
+    return [pytest.mark.full] * ((layout, last) not in QUICK)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,6 @@ def test_every_feature_gives_transformers_greedy_tokens_and_one_ranks_draws(
     assert ours[2].logprobs == [pytest.approx(step, abs=TOLERANCE) for step in alone[2].logprobs]
 
 
-@pytest.mark.full_if_compiled
 def test_a_prefix_holds_transformers_kv_and_loads_under_other_degrees(load, llama, reference, model, tmp_path):
     spread = load(llama, tp_degree=4, flash_decoding_enabled=True, sequence_length=128)
     assert spread.neuron_config.num_cores_per_group == 2

@@ -18,22 +18,19 @@ from tests.modeling.test_capacity import capped_mixtral
 
 PROMPTS = [prompt(3), prompt(41), prompt(1)]
 EVERY_SPLIT = {"vocab_parallel": True, "sequence_parallel_enabled": True}
-FULL, FULL_IF_COMPILED = pytest.mark.full, pytest.mark.full_if_compiled
+FULL = pytest.mark.full
 
 
 def names(value):
     return value if isinstance(value, str) else "+".join(f"{key}={own}" for key, own in value.items())
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[FULL_IF_COMPILED] * (name != "llama")) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_matches_transformers_at_tp_2(family, load, tmp_path):
     reference = build_family(tmp_path, family)
     assert_each_row_as_if_alone(load(tmp_path, tp_degree=2), reference, PROMPTS, count=3)
 
 
-@FULL_IF_COMPILED
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -54,7 +51,6 @@ def test_the_degrees_together_match_transformers(family, settings, load, tmp_pat
     assert_each_row_as_if_alone(load(tmp_path, **settings), reference, PROMPTS, count=3)
 
 
-@FULL_IF_COMPILED
 @pytest.mark.parametrize("degree", [2, 4])
 def test_9_heads_3_kv_heads_and_101_tokens_give_no_padded_token(degree, load, tmp_path):
     sizes = {"vocab_size": 101, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
@@ -90,7 +86,6 @@ def test_a_plugin_whose_norms_span_all_heads_is_imported_by_the_workers(eager, t
         eager(tmp_path, tp_degree=2)
 
 
-@FULL_IF_COMPILED
 def test_a_capacity_factor_drops_the_same_assignments_on_any_ranks(load, tmp_path):
     prompts = [prompt(41)]
     reference = capped_mixtral(tmp_path, 0.8, prompts)
@@ -99,7 +94,6 @@ def test_a_capacity_factor_drops_the_same_assignments_on_any_ranks(load, tmp_pat
     assert model.engine.stats.dropped_share == reference.dropped / reference.assignments > 0
 
 
-@FULL_IF_COMPILED
 def test_the_sum_is_rounded_to_rpl_reduce_dtype(load, llama, reference, monkeypatch):
     """The reference is transformers, with each of those layers' products taken in two halves."""
     plain = reference(PROMPTS[1]).logits

@@ -34,7 +34,7 @@ def scales(llama, tmp_path_factory):
     return calibrate(llama, tmp_path_factory.mktemp("kv") / "scales")
 
 
-@pytest.mark.parametrize("is_static", [pytest.param(False, marks=pytest.mark.full_if_compiled), True])
+@pytest.mark.parametrize("is_static", [False, True])
 def test_the_pool_holds_bytes_and_the_logits_stay_close(load, llama, reference, scales, is_static):
     model = load(llama, kv_cache_dtype="int8", kv_scale_dir=scales if is_static else None, sequence_length=128)
     assert {pool.dtype for pool in model._core.executor.kv} == {torch.int8}

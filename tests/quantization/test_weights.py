@@ -12,7 +12,7 @@ from tests.checkpoints import assert_each_row_as_if_alone, build, edit_json, edi
 from tests.families import FAMILIES, MIXTURES, build_family
 from tests.quantization.stored import FORMATS, MIXED, export, in_transformers, mean_kl, stored_weights
 
-full, full_if_compiled = pytest.mark.full, pytest.mark.full_if_compiled
+full = pytest.mark.full
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -29,7 +29,7 @@ def assert_computes(model, reference):
         assert_each_row_as_if_alone(model, reference, [prompt(9), prompt(20)])
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[full_if_compiled] * (name != "int4")) for name in FORMATS])
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_checkpoint_and_its_artifact_compute_with_the_stored_weights_and_save_them_again(load, llama, tmp_path, name):
     artifact = export(llama, tmp_path / "artifact", **FORMATS[name])
     model, again = load(llama, batch_size=2, **FORMATS[name]), load(artifact, batch_size=2)
@@ -42,7 +42,7 @@ def test_a_checkpoint_and_its_artifact_compute_with_the_stored_weights_and_save_
 
 @pytest.mark.parametrize(
     "settings",
-    [pytest.param(MIXED, marks=full_if_compiled), pytest.param({"expert_quantization": "fp8"}, marks=full_if_compiled)],
+    [MIXED, {"expert_quantization": "fp8"}],
     ids=["mixed", "experts alone"],
 )
 def test_experts_have_a_format_of_their_own_and_routers_none(load, tmp_path, settings):
@@ -56,7 +56,6 @@ def test_experts_have_a_format_of_their_own_and_routers_none(load, tmp_path, set
     assert_computes(load(tmp_path / "in", batch_size=2, **settings), in_transformers(artifact))
 
 
-@full_if_compiled
 def test_int4_with_a_group_that_does_not_divide_the_width(load, tmp_path):
     build(tmp_path / "in", hidden_size=576, num_attention_heads=9, num_key_value_heads=3, num_hidden_layers=1)
     edit_tensors(tmp_path / "in", lambda all_: [own.div_(3) for own in all_.values() if own.dim() == 2])

@@ -8,7 +8,7 @@ import torch
 
 from optimum_ext import IncompatibleConfigError, NeuronModelForCausalLM, SamplingParams, errors
 from tests.checkpoints import EOS, TOLERANCE, assert_each_row_as_if_alone, edit_tensors, pad, prompt, reference_steps
-from tests.families import KINDRED, build_family
+from tests.families import build_family
 
 SMALL = {"batch_size": 3, "sequence_length": 64, "max_context_length": 40, "pa_block_size": 4}
 FEATURES = {
@@ -81,7 +81,7 @@ def test_features_together_change_no_greedy_token(names, load, llama, draft, ref
     ("family", "last"),
     [
         *(
-            pytest.param(name, last, marks=[pytest.mark.full_if_compiled] * (name in KINDRED))
+            (name, last)
             for name, last in itertools.product(
                 ["phi3", "gemma3_text", "llama4_text", "mpt", "gpt2"], ["lookup", "draft"]
             )

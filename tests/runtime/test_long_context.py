@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, SamplingParams, errors, ops
+from optimum_ext.backends import cgroups as control_groups
 from optimum_ext.backends import long_attention, memory
 from optimum_ext.export.serving import plan_for_serving
 from optimum_ext.ops.library import PORTABLE
@@ -47,8 +48,8 @@ def cgroups(tmp_path, monkeypatch):
         for name, text in {"membership": membership, **limits}.items():
             (path := tmp_path / "cgroups" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{text}\n")
-        monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path / "cgroups")
-        monkeypatch.setattr(memory, "_CGROUP_MEMBERSHIP", tmp_path / "cgroups/membership")
+        monkeypatch.setattr(control_groups, "_ROOT", tmp_path / "cgroups")
+        monkeypatch.setattr(control_groups, "_MEMBERSHIP", tmp_path / "cgroups/membership")
 
     return set_up
 

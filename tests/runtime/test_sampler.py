@@ -28,7 +28,7 @@ LOGITS[IDS] = np.log(PROBABILITIES)
 
 @pytest.fixture(scope="module")
 def host_kernel():
-    return CpuBackend(choose_files([], Stores())).host_sampler
+    return CpuBackend(choose_files(Stores())).host_sampler
 
 
 @pytest.fixture(scope="module", params=["host", "host kernel", "portable", "static", "kernel"])
@@ -40,7 +40,7 @@ def sampler(request, host_kernel):
         return lambda logits, draws: sample_together(
             host_kernel, np.stack(logits), [(at, draw, ()) for at, draw in enumerate(draws)], len(logits[0])
         )
-    kernels = CpuBackend(choose_files([], Stores())).kernels if request.param == "kernel" else None
+    kernels = CpuBackend(choose_files(Stores())).kernels if request.param == "kernel" else None
     op = (lambda *arguments: kernels.call(ops.draw_tokens, *arguments)) if kernels else ops.draw_tokens
 
     def run(logits, draws):

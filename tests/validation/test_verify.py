@@ -12,7 +12,7 @@ import torch
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.cli.main import main
 from optimum_ext.modeling.layers.positions import Rope
-from optimum_ext.runtime import executor, exporting, weights
+from optimum_ext.runtime import batches, exporting, native, weights
 from optimum_ext.runtime.sampler import noise
 from optimum_ext.validation import transformers_model
 from tests.checkpoints import IS_TRANSFORMERS_4, build, edit_json, edit_tensors, prompt
@@ -53,15 +53,17 @@ def wrong_rope_base(monkeypatch):
 
 
 def plant_in_positions(monkeypatch, is_hit):
-    build_batch = executor.build_batch
+    lay_out_batch = batches.lay_out_batch
 
     def shifted(rows, *arguments):
-        batch = build_batch(rows, *arguments)
-        for row, offset in zip(rows, batch.rows.offset, strict=False):
-            batch.positions[offset] += is_hit(row)
-        return batch
+        layout = lay_out_batch(rows, *arguments)
+        positions = layout.to(torch.device("cpu")).positions
+        for row, offset in zip(rows, layout.offsets, strict=True):
+            positions[offset] += is_hit(row)
+        return layout
 
-    monkeypatch.setattr(executor, "build_batch", shifted)
+    for module in (batches, native):
+        monkeypatch.setattr(module, "lay_out_batch", shifted)
 
 
 def position_off_by_one(monkeypatch):
@@ -162,7 +164,6 @@ def test_a_tie_between_experts_may_go_either_way(load, tmp_path, monkeypatch):
     assert model.verify().routing_ties > 0
 
 
-@pytest.mark.full_if_compiled
 def test_a_capacity_factor_is_no_failure_and_its_drops_are_reported(load, tmp_path):
     build_family(tmp_path, "mixtral")
     report = load(tmp_path, sequence_length=64, capacity_factor=0.5).verify()

@@ -1,1 +1,1 @@
-"""The cpu back end: graphs compiled by AOTInductor, on symbolic shapes, around our C++ kernels."""
+"""The cpu back end: graphs traced into programs of kernel calls, which an interpreter runs a whole step at a time."""

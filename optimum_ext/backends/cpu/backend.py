@@ -1,7 +1,7 @@
-"""Running the compiled kernels and graphs on this machine."""
+"""Running the kernels and the graphs' programs on this machine."""
 
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import ops
-from ...errors import DeviceError, StepError
+from ...errors import DeviceError
 from ...ops.graph import Graph, Operand, Weights
 from ...ops.sampling import HostKernel
 from ...quantization.matrix import Matrix, Quantized
@@ -20,17 +20,10 @@ from .collectives import kernel_group
 from .files import CpuFiles
 from .kernels import Kernels
 from .packing import Packing, as_held
+from .program import sample_tokens
+from .steps import StepCompiler, Subprogram
 from .toolchain import runnable_instruction_sets
-
-_SMALL_STEP_TOKENS = 16
-
-
-def _keep_freed_memory() -> None:
-    """Have glibc keep a block's activations for the next one, rather than fault them in again: 4% of a prefill.
-
-    It keeps twice the largest allocation that it has seen freed, up to 32 MB.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+from .tracing import flatten
 
 
 class CpuBackend:
@@ -40,36 +33,27 @@ class CpuBackend:
 
     def __init__(self, files: CpuFiles) -> None:
         self._files, self._arena = files, Arena()
-        self._graph_files: dict[str, Path] = {}
-        self._runners: dict[str, Any] = {}
+        self._programs: dict[str, Subprogram] = {}
         if self._files.instruction_set not in runnable_instruction_sets():
             raise DeviceError(f"This CPU can't run code for {self._files.instruction_set}.")
-        _keep_freed_memory()
         self.builds: Builds | None = self._files.builds
         self.built, self.kernels = self._files.builds.built, Kernels(self._files.kernels)
         self.host_sampler: HostKernel | None = self.kernels.draw
 
     def compile(self, graphs: Sequence[Graph]) -> None:
-        self._graph_files |= {repr(graph): self._files.graph(graph) for graph in graphs}
+        for graph in graphs:
+            operands, _ = flatten(graph, self.kernels.lanes)
+            self._programs[repr(graph)] = Subprogram(graph.name, self._files.program(graph), operands)
 
     def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
-        if (key := repr(graph)) not in self._runners:
-            # The loader under aoti_load_package, without that function's seconds of imports.
-            self._runners[key] = torch._C._aoti.AOTIModelContainerRunnerCpu(str(self._graph_files[key]), 1)
-        run, leaves, kernels = self._runners[key].run, tree_leaves(weights), self.kernels
+        """It can be called only in a function that a step compiler is given."""
+        return partial(self._programs[repr(graph)], *tree_leaves(weights))
 
-        def call(*inputs: Tensor) -> Any:
-            try:
-                if inputs[0].shape[0] <= _SMALL_STEP_TOKENS:
-                    kernels.begin_small_step()
-                results = run([*leaves, *inputs])
-                return results[0] if len(results) == 1 else results
-            except RuntimeError as cause:
-                raise StepError(f"The {graph.name} graph failed: {kernels.take_error() or cause}.") from cause
-            finally:
-                kernels.end_small_step()
+    def new_step_compiler(self) -> StepCompiler:
+        return StepCompiler(self.kernels)
 
-        return call
+    def sampler(self, vocabulary: int, most: int) -> Callable[..., Tensor]:
+        return lambda *arguments: sample_tokens(*arguments, None, most)
 
     def group(self, peers: Peers) -> Tensor:
         return kernel_group(self.kernels, peers)

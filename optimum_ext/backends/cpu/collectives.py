@@ -10,9 +10,10 @@ from torch import Tensor
 from ... import ops
 from ...ops.collectives import GROUP_WORDS, group_tensor
 from ..backend import Peers
+from .arguments import tensor_at
 from .kernels import Kernels
+from .program import DTYPES
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PAUSE, _SUM, _GATHER, _SUM_OWN = range(4)
 _Call = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p)
 
@@ -51,7 +52,7 @@ def _calling_back(peers: Peers) -> Any:
     def call(request: int, source: int, dtype: int, count: int, width: int, rows: int, target: int) -> bool:
         if request == _PAUSE:
             return peers.pause()
-        x = _at(source, count, width, _DTYPES[dtype])
+        x = tensor_at(source, count * width, DTYPES[dtype]).view(count, width)
         try:
             if request == _SUM:
                 result = ops.all_reduce(x, group, peers.size)
@@ -59,12 +60,7 @@ def _calling_back(peers: Peers) -> Any:
                 result = (ops.all_gather if request == _GATHER else ops.reduce_scatter)(x, group, peers.size, rows)
         except Exception:  # it can't pass through C++, and the peers keep the reason
             return False
-        _at(target, rows, width, torch.float32).copy_(result)
+        tensor_at(target, rows * width, torch.float32).view(rows, width).copy_(result)
         return True
 
     return _Call(call)
-
-
-def _at(address: int, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-    memory = (ctypes.c_char * (rows * width * dtype.itemsize)).from_address(address)
-    return torch.frombuffer(memory, dtype=dtype).view(rows, width)

@@ -1,118 +1,112 @@
-"""Finding or building the kernels and graphs for one instruction set, which need not be one that this CPU runs."""
+"""Finding or making the kernels for one instruction set, which need not be one that this CPU runs, and the programs."""
 
-import logging
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves
 
 from ..._files import is_disk_full
 from ..._progress import logger
-from ...artifact.cache import PARTS
+from ...artifact.cache import DATA_SUFFIX
 from ...artifact.stores import Stores
 from ...errors import CompilationError
 from ...ops.graph import Graph
-from ..builds import Builds, short_digest, source_digest, traced_digest
-from .kernels import SOURCES, build_kernels
-from .packing import as_held
-from .toolchain import (
-    Compiler,
-    best_instruction_set,
-    describe_machine,
-    find_compiler,
-    lanes_of,
-    runnable_instruction_sets,
-)
+from ..builds import Builds, short_digest, traced_digest
+from .library import build_library, library_digest, prebuilt_library, usual_instruction_set
+from .program import Traced
+from .program_file import check_program, parse_program, write_program
+from .toolchain import describe_machine, find_compiler, runnable_instruction_sets
+from .tracing import trace_graph
 
 
 class NoCompilerError(CompilationError):
-    """Something must be compiled, and the machine has no C++ compiler."""
-
-
-def _is_not_about_cuda(record: logging.LogRecord) -> bool:
-    return "No CUDA runtime" not in str(record.msg)
+    """The kernels must be built, and the machine has no C++ compiler."""
 
 
 class CpuFiles:
-    """Nothing is loaded here."""
+    """Nothing is loaded here. The kernel library is code, and a program is data that suits any instruction set."""
 
     def __init__(self, instruction_set: str, stores: Stores) -> None:
-        self.instruction_set, self._compiler, self._stores = instruction_set, find_compiler(), stores
-        machine = describe_machine(instruction_set)
-        native = short_digest(source_digest(SOURCES, "*"), (SOURCES.parent / "kernels.py").read_bytes())
-        traced, version = traced_digest("cpu"), self._compiler.version if self._compiler else None
-        self._kernels_key, self._base_key = f"kernels-{short_digest(machine, native)}", (machine, native, traced)
-        toolchain = machine | {"optimum-ext source": short_digest(native, traced)}
+        self.instruction_set, self.prebuilt = instruction_set, prebuilt_library(instruction_set)
+        self._compiler = None if self.prebuilt else find_compiler()
+        machine, native = describe_machine(instruction_set), library_digest()
+        self.kernels_key, self._source = f"kernels-{short_digest(machine, native)}", traced_digest("cpu")
+        toolchain = machine | {"optimum-ext source": native}
+        version = self._compiler.version if self._compiler else None
         self.builds = Builds(f"cpu/{instruction_set}", toolchain, version, stores)
 
-    def keys(self, graphs: Sequence[Graph]) -> list[str]:
-        return [self._kernels_key, *(f"{graph.name}-{short_digest(self._base_key, graph)}" for graph in graphs)]
+    def program_key(self, graph: Graph) -> str:
+        return f"{graph.name}-{short_digest(self._source, library_digest(), graph)}"
 
     @cached_property
     def kernels(self) -> Path:
-        def build(compiler: Compiler, folder: Path) -> Path:
-            return build_kernels(compiler, self.instruction_set, f"lib{self._kernels_key}.so", folder)
-
-        return self._obtain(self._kernels_key, f"the {self.instruction_set} kernels", build)
-
-    def graph(self, graph: Graph) -> Path:
-        kernels = self.kernels
-
-        def build(compiler: Compiler, folder: Path) -> Path:
-            # As it loads, a CUDA build of torch remarks on a toolkit with no GPU.
-            logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda)
-            from .inductor import compile_graph
-
-            held = tree_map(partial(as_held, lanes=lanes_of(self.instruction_set)), graph.weights)
-            parts = self._stores.cache(PARTS)
-            return compile_graph(replace(graph, weights=held), compiler, self.instruction_set, kernels, parts, folder)
-
-        return self._obtain(self.keys([graph])[1], f"the {graph.name} graph", build)
-
-    def _obtain(self, key: str, what: str, build: Callable[[Compiler, Path], Path]) -> Path:
-        if (path := self.builds.obtain(key, what, partial(self._run_build, what, build))) is None:
+        if self.prebuilt:
+            self.builds.carry(self.kernels_key, self.prebuilt.read_bytes(), self.prebuilt.suffix)
+            return self.prebuilt
+        what, key = f"the {self.instruction_set} kernels", self.kernels_key
+        if (path := self.builds.obtain(key, what, self._build, "This happens once, and serves every model.")) is None:
             why = f" Those that are built can't be had: {reason}." if (reason := self.builds.why_not_found(key)) else ""
             raise NoCompilerError(
                 f"Found no C++ compiler ({os.environ.get('CXX') or 'g++ or clang++'}) to build {what}. "
-                f"Install g++, as with `apt install g++`, or point CXX at one.{why}"
+                f"Install g++, as with `apt install g++`, point CXX at one, or install a platform wheel.{why}"
             )
         return path
 
-    def _run_build(self, what: str, build: Callable[[Compiler, Path], Path], folder: Path) -> Path:
+    def program(self, graph: Graph) -> Traced:
+        """A stored one if it passes its checks. Otherwise the graph is traced again."""
+        if path := self.builds.find_data(key := self.program_key(graph)):
+            with suppress(ValueError, OSError):
+                check_program(program := parse_program(path), tree_leaves(graph.weights), graph.inputs)
+                self.builds.carry(key, write_program(program), DATA_SUFFIX)
+                return Traced(program)
+        try:
+            traced = trace_graph(graph)
+        except Exception as cause:  # another package's layer may raise anything
+            raise CompilationError(f"Tracing the {graph.name} graph failed: {cause!r}.") from cause
+        for name in traced.program.callbacks:
+            logger.info("In the %s graph, torch runs %s, which has no kernel and is slower.", graph.name, name)
+            self.builds.torch_ops.add(name)
+        self.builds.store_data(key, f"the {graph.name} graph", write_program(traced.program), DATA_SUFFIX)
+        return traced
+
+    def _build(self, folder: Path) -> Path:
         assert self._compiler is not None
         try:
-            return build(self._compiler, folder)
+            return build_library(self._compiler, self.instruction_set, folder)
         except Exception as cause:
             if is_disk_full(cause):
                 raise
             lines = str(cause).strip().splitlines() or [repr(cause)]
             reason = next((line for line in lines if re.search(r"error:|ld: ", line)), lines[0])
             raise CompilationError(
-                f"Compiling {what} failed: {reason.strip()}. It takes a C++20 compiler with OpenMP; "
-                "enforce_eager=True runs without one."
+                f"Compiling the {self.instruction_set} kernels failed: {reason.strip()}. It takes a C++17 compiler; "
+                "a platform wheel and enforce_eager=True need none."
             ) from cause
 
 
 def shipped_instruction_sets(stores: Stores) -> list[str]:
-    """Those that this CPU runs and the artifact has graphs for, best first."""
+    """Those that this CPU runs and the artifact has kernels for, best first."""
     return [name for name in runnable_instruction_sets() if f"cpu/{name}" in stores.toolchains]
 
 
-def choose_files(graphs: Sequence[Graph], stores: Stores, named: Sequence[str] | None = None) -> CpuFiles:
+def choose_files(stores: Stores, named: Sequence[str] | None = None) -> CpuFiles:
     """To run here: for the best instruction set, unless a lesser one is named or is all that comes ready-built."""
-    compiler, runnable = find_compiler(), runnable_instruction_sets()
+    runnable = runnable_instruction_sets()
     if asked := [name for name in runnable if name in (named or ())]:
         return CpuFiles(asked[0], stores)
-    best = CpuFiles(best_instruction_set(compiler), stores)
-    shipped = shipped_instruction_sets(stores)
+    if (best := CpuFiles(usual_instruction_set(), stores)).prebuilt:
+        return best
+    compiler, shipped = find_compiler(), shipped_instruction_sets(stores)
     others = runnable if compiler is None else shipped * stores.is_trusted
     for files in [best, *(CpuFiles(name, stores) for name in others if name != best.instruction_set)] if others else []:
-        if all(map(files.builds.find, files.keys(graphs))):
+        if files.builds.find(files.kernels_key):
             if files is not best:
-                logger.info("Using graphs for %s, though this CPU has %s.", files.instruction_set, best.instruction_set)
+                logger.info(
+                    "Using the %s kernels, though this CPU has %s.", files.instruction_set, best.instruction_set
+                )
             return files
     return CpuFiles(shipped[0], stores) if shipped and compiler is None else best  # whose lack is the one to explain

@@ -1,8 +1,11 @@
-"""Building the C++ kernels, and calling them from Python."""
+"""The loaded kernel library."""
 
 import ctypes
+import weakref
+from array import array
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -12,110 +15,97 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...errors import CompilationError, StepError
-from ...ops.sampling import RANKED
-from .toolchain import Compiler, instruction_flags
+from ...ops.library import RESULTS
+from .arguments import pack_arguments
+from .program import sample_tokens
+from .threads import stop_torch_threads, thread_count
 
-SOURCES = Path(__file__).parent / "csrc"
-
-_TORCH = Path(torch.__file__).parent
-_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden")
-
-_pointer_of_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_capsule_of_pointer = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
-
-
-def build_kernels(compiler: Compiler, instruction_set: str, soname: str, folder: Path) -> Path:
-    """Graphs link to the library by its soname, so they find it wherever it was loaded from."""
-
-    def run(*arguments: str | Path) -> None:
-        compiler.run(folder, *_FLAGS, *instruction_flags(instruction_set), *arguments)
-
-    def compile_one(source: Path) -> Path:
-        run("-isystem", _TORCH / "include", "-c", source, "-o", folder / f"{source.stem}.o")
-        return folder / f"{source.stem}.o"
-
-    with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.cpp"))))
-    run("-shared", *objects, f"-Wl,-soname,{soname}", "-L", _TORCH / "lib", "-ltorch_cpu", "-o", folder / soname)
-    return folder / soname
+# What library.cpp calls back into.
+_PYTHON = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", "PyObject_CallFunction", "Py_DecRef")
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result first
+    "oe_use_python": (None, c_void_p),
+    "oe_lanes": (c_int64,),
+    "oe_seat_bytes": (c_int64,),
+    "oe_find_kernel": (c_void_p, c_char_p),
+    "oe_new_arena": (c_void_p,),
+    "oe_delete_arena": (None, c_void_p),
+    "oe_new_program": (c_void_p, c_char_p, c_void_p),
+    "oe_delete_program": (None, c_void_p),
+    "oe_run_kernel": (c_char_p, c_void_p, c_int64, c_char_p, c_int64),
+    "oe_run_program": (c_char_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
+}
 
 
-def c_declaration(op: Any) -> str:
-    """The C function that AOTInductor calls for an op."""
-    types = {"Tensor": "AtenTensorHandle", "Optional[Tensor]": "AtenTensorHandle*", "int": "int64_t", "float": "double"}
-    parameters = [types[str(argument.type)] for argument in op._schema.arguments]
-    return f"AOTITorchError {_symbol(op)}({', '.join(parameters)}, AtenTensorHandle* result = nullptr)"
+class Native:
+    """An object of the library's, which is deleted with this."""
 
-
-def _symbol(op: Any) -> str:
-    return f"aoti_torch_cpu_{op._opname}"
+    def __init__(self, address: int, delete: Any) -> None:
+        self.address = address
+        weakref.finalize(self, delete, address).atexit = False  # another thread may still be in a step by then
 
 
 class Kernels:
-    """The loaded library. Compiled graphs call it directly; this is the way in from Python."""
-
     def __init__(self, path: Path) -> None:
         try:
-            self._library = ctypes.CDLL(str(path))
+            # As a PyDLL, so that an exception from a callback or a signal is raised. It releases the GIL by itself.
+            self._library = ctypes.PyDLL(str(path))
         except OSError as cause:
             raise CompilationError(
                 f"The compiled kernels can't be loaded: {cause}. Set OPTIMUM_EXT_CACHE to a folder that may hold code."
             ) from cause
-        self._library.oe_take_error.restype = ctypes.c_char_p
-        self._library.oe_draw.argtypes = [ctypes.c_int64] * 5 + [ctypes.c_void_p] * 9
+        for name, (result, *parameters) in _SIGNATURES.items():
+            function = getattr(self._library, name)
+            function.restype, function.argtypes = result, parameters
+        python = (ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON)
+        self._library.oe_use_python((c_void_p * len(_PYTHON))(*python))
         self.lanes: int = self._library.oe_lanes()  # columns in a strip of a packed weight
         self.seat_bytes: int = self._library.oe_seat_bytes()  # of shared memory, for each rank of a group
-        # Between these two, only the kernels use more than one thread.
-        self.begin_small_step = self._library.oe_begin_small_step
-        self.end_small_step = self._library.oe_end_small_step
 
-    def take_error(self) -> str:
-        """What this thread's last failed call objected to, once."""
-        return self._library.oe_take_error().decode()
+    def find(self, kernel: str) -> int:
+        address = self._library.oe_find_kernel(kernel.encode())
+        assert address, f"The library has no kernel named {kernel}."
+        return address
+
+    def run(self, kernel: str, *values: Any) -> None:
+        """One kernel, whose results are among its arguments."""
+        if error := self._library.oe_run_kernel(self.find(kernel), thread_count(), pack_arguments(values), len(values)):
+            raise StepError(error.decode())
+
+    def call(self, op: Any, *arguments: Any) -> Any:
+        """The tuned form of an op."""
+        result = RESULTS[op](*arguments)
+        self.run(op._opname, *arguments, *[result] * (result is not None))
+        return result
 
     def pack(self, plain: Tensor, packed: Tensor) -> None:
-        self._invoke("oe_pack", [("Tensor", plain), ("Tensor", packed)])
+        self.run("pack", plain, packed)
 
     def draw(
         self, logits: NDArray[Any], places: Sequence[int], draws: Sequence[NDArray[Any]], most: int
     ) -> NDArray[Any]:
-        """A HostKernel. It runs at every step, so it passes addresses rather than tensors' handles."""
-        (available, vocabulary), rows = logits.shape, len(places)
-        if max(places) >= available:
-            raise StepError(f"There are {available} rows of logits, and none at {max(places)}.")
-        drawn = np.empty((rows, RANKED + 2 * most), np.float32)
-        arrays = np.ascontiguousarray(logits, np.float32), *draws, np.array(places, np.int32), drawn
-        sizes = rows, vocabulary, draws[2].shape[1], draws[3].shape[1], most
-        if self._library.oe_draw(*sizes, *[array.ctypes.data for array in arrays]):
-            raise StepError(self.take_error())
-        return drawn
+        """A HostKernel."""
+        arrays = np.ascontiguousarray(logits, np.float32), *draws, np.array(places, np.int32)
+        return self.call(sample_tokens, *map(torch.from_numpy, arrays), most).numpy()
 
-    def call(self, op: Any, *arguments: Any) -> Any:
-        """The tuned form of an op."""
-        typed = [(str(formal.type), value) for formal, value in zip(op._schema.arguments, arguments, strict=True)]
-        result = ctypes.c_void_p()
-        self._invoke(_symbol(op), typed, ctypes.byref(result))
-        if not result:
-            return None
-        # The function for a single tensor never frees its handle.
-        return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs([_capsule_of_pointer(result, None, None)])[0]
+    def new_arena(self) -> Native:
+        return Native(self._library.oe_new_arena(), self._library.oe_delete_arena)
 
-    def _invoke(self, symbol: str, typed: list[tuple[str, Any]], *results: Any) -> None:
-        capsules = []
+    def new_program(self, name: str, words: "array[int]") -> Native:
+        address = self._library.oe_new_program(name.encode(), words.buffer_info()[0])
+        return Native(address, self._library.oe_delete_program)
 
-        def convert(kind: str, value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return {"int": ctypes.c_int64, "float": ctypes.c_double}.get(kind, ctypes.c_void_p)(value)
-            capsules.append(torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(value))
-            handle = ctypes.c_void_p(_pointer_of_capsule(capsules[-1], None))
-            return handle if kind == "Tensor" else ctypes.byref(handle)
-
-        try:
-            if self._library[symbol](*(convert(kind, value) for kind, value in typed), *results):
-                raise StepError(self.take_error())
-        finally:
-            torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)  # frees the handles
+    def run_program(
+        self,
+        program: Native,
+        arena: Native,
+        sizes: list[int],
+        addresses: list[int],
+        timer: AbstractContextManager[None],
+    ) -> None:
+        words, threads = array("q", sizes + addresses), thread_count()
+        run, at = self._library.oe_run_program, words.buffer_info()[0]
+        stop_torch_threads()
+        with timer:
+            error = run(program.address, arena.address, threads, at, len(sizes))
+        if error:
+            raise StepError(error.decode())

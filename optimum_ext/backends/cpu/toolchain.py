@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import torch
-
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
@@ -111,4 +109,4 @@ def instruction_flags(name: str) -> list[str]:
 def describe_machine(instruction_set: str) -> dict[str, str]:
     """Code uses no feature beyond its instruction set's, so it suits any CPU that has those."""
     system = " ".join((sys.platform, *platform.libc_ver()))
-    return {"torch": str(torch.__version__), "CPU": f"{platform.machine()} {instruction_set}", "system": system}
+    return {"CPU": f"{platform.machine()} {instruction_set}", "system": system}

@@ -153,7 +153,7 @@ class Steps:
         calls, whole = [named(self.embedding, "tokens", "positions")] if self.embedding else [], 0
         if (split := self.by_position) and not program.generates:
             whole = len(split.blocks)
-            calls += [named(split.scatter, "hidden"), *(block(split, index) for index in range(whole))]
+            calls += [named(split.scatter, "hidden", "own_tokens"), *(block(split, index) for index in range(whole))]
             calls.append(named(split.rejoin, "hidden", "slots"))
         calls += [block(self, index) for index in range(whole, len(self.blocks))]
         head, draws = (self.sampling_head, Draws._fields) if program.samples else (self.head, ())

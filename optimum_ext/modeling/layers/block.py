@@ -97,16 +97,16 @@ class Scatter:
     ranks: Ranks
 
     def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        return (Operand(("tokens", self.hidden), torch.float32),)
+        return (Operand(("tokens", self.hidden), torch.float32), Operand(("own",), torch.int32))
 
-    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> [own, hidden]"""
-        return _select(x, self.ranks.own(weights, self.ranks.share(x.shape[0])))
+    def __call__(self, weights: Weights, x: Tensor, own_tokens: Tensor) -> Tensor:
+        """[tokens, hidden], and 0, 1, 2, ... for each of a rank's tokens -> [own, hidden]"""
+        return _select(x, self.ranks.index(weights) * own_tokens.shape[0] + own_tokens)
 
 
 @dataclass(frozen=True)
 class Rejoin:
-    """The other way."""
+    """Gather every rank's run of the tokens into the whole sequence."""
 
     hidden: int
     ranks: Ranks

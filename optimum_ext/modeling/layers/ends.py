@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import ops
 from ...ops import either
 from ...ops.graph import Operand, Weights
-from ...ops.sampling import RULED_OUT, Draws, draw_from_slices, noise_width
+from ...ops.sampling import RULED_OUT, Draws, draw_from_slices, draw_operands
 from ..weights import declare
 from .block import TOKENS
 from .linear import declare_linear, linear
@@ -89,12 +89,7 @@ class SamplingHead:
     with_logits: bool
 
     def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        def per_row(width: int | str, dtype: torch.dtype = torch.float32) -> Operand:
-            return Operand(("tokens", width), dtype)
-
-        whole = (per_row(width, torch.int32) for width in (3, "history", "biases"))
-        noise = per_row(noise_width(self.head.vocabulary))
-        return (*self.head.inputs(dtype), per_row(7), *whole, per_row("biases"), noise)
+        return (*self.head.inputs(dtype), *draw_operands("tokens", self.head.vocabulary))
 
     def __call__(self, weights: Weights, x: Tensor, *draws: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """[tokens, hidden], and ops.sampling.Draws -> what `ops.draw_tokens` gives"""

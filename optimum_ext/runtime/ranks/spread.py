@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ...backends.backend import Backend
+from ...backends.cores import allowed_cpus
 from ...configs.parallel import DEGREES
 from ...engine.executor import Executor, Limits
 from ...engine.timeline import Timeline
 from ...export.neuron import has_device
 from ...export.plan import Plan
 from ...export.tensors import CheckedTensors
-from ...parallel.cores import cores
 from ...parallel.torchrun import Torchrun
 from ..loaded import Loaded, starts_on_neuron
 from ..stages import Tap
@@ -98,7 +98,7 @@ class Loading:
             whole = {"start_rank_id": 0, "local_ranks_size": config.world_size}
             if config.model_dump(include={*whole}) != whole:
                 plan = replace(plan, config=config.model_copy(update=whole))
-        if self._stands_in and config.world_size > len(cores()) and not Torchrun.find():
+        if self._stands_in and config.world_size > len(allowed_cpus()) and not Torchrun.find():
             alone = dict.fromkeys((*DEGREES, "local_ranks_size", "num_cores_per_group"), 1) | {"start_rank_id": 0}
             plan = replace(plan, config=config.model_copy(update=alone))
         self.plan = plan

@@ -27,7 +27,7 @@ class Amx {
   // sums[rows][2] = left * strips, for up to 32 rows that lie as [words / 16, rows, 16]. Calls meanwhile() every 16
   // words.
   template <class Meanwhile>
-  OE_INLINE void multiply(Vec (*sums)[2], const float* left, int rows, const c10::BFloat16* const (&strips)[2],
+  OE_INLINE void multiply(Vec (*sums)[2], const float* left, int rows, const bfloat16* const (&strips)[2],
                           int64_t words, Meanwhile meanwhile) {
     const bool tall = rows > kAmxRows;
     begin(rows);
@@ -59,7 +59,7 @@ class Amx {
   }
 
   // sums[16][3] = left * strips, for rows that are `stride` words apart.
-  OE_INLINE void multiply(Vec (*sums)[3], const float* left, int64_t stride, const c10::BFloat16* const (&strips)[3],
+  OE_INLINE void multiply(Vec (*sums)[3], const float* left, int64_t stride, const bfloat16* const (&strips)[3],
                           int64_t words) {
     begin(2 * kAmxRows);
     _tile_zero(0);

@@ -29,9 +29,9 @@ struct Rows {
   }
 };
 
-Rows read_rows(AtenTensorHandle offset, AtenTensorHandle length, AtenTensorHandle start, AtenTensorHandle page_table) {
+Rows read_rows(Handle offset, Handle length, Handle start, Handle page_table) {
   const Tensor table = Tensor(page_table, "page_table").shaped({kAny, kAny});
-  const auto per_row = [&](AtenTensorHandle handle, const char* name) {
+  const auto per_row = [&](Handle handle, const char* name) {
     return Tensor(handle, name).shaped({table.size(0)}).data<int32_t>();
   };
   return {per_row(offset, "offset"),
@@ -44,12 +44,12 @@ Rows read_rows(AtenTensorHandle offset, AtenTensorHandle length, AtenTensorHandl
 
 // Returns the slopes, if there are any.
 template <class F>
-const float* check_attention(const Tensor& q, const Pool<F>& pool, AtenTensorHandle* alibi, double scale, Reach reach) {
+const float* check_attention(const Tensor& q, const Pool<F>& pool, Handle alibi, double scale, Reach reach) {
   q.shaped({kAny, kAny, pool.head_size});
   require(q.size(1) % pool.heads == 0, "the query heads", "must be a multiple of the KV heads");
   require(reach.window >= 0 && reach.chunk >= 0, "the window or the chunk", "is negative");
   require(scale > 0, "the scale", "must be positive");
-  return alibi ? Tensor(*alibi, "slopes").shaped({q.size(1)}).data<float>() : nullptr;
+  return alibi ? Tensor(alibi, "slopes").shaped({q.size(1)}).data<float>() : nullptr;
 }
 
 // A lone token's keys are cut at each multiple of this, so that a few KV heads keep all threads busy. The cuts don't
@@ -91,8 +91,8 @@ std::vector<Piece> cut_into_pieces(const Rows& rows, int64_t heads, int64_t grou
 }
 
 template <class F>
-void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTensorHandle* alibi, double scale, Reach reach,
-            AtenTensorHandle* result) {
+void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle alibi, double scale, Reach reach,
+            Handle result) {
   const float* slopes = check_attention(q, pool, alibi, scale, reach);
   const int64_t tokens = q.size(0), group = q.size(1) / pool.heads, size = pool.head_size, stride = q.size(1) * size;
   rows.check(tokens, pool.pages, pool.page_size, reach);
@@ -103,7 +103,7 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTensorHa
   const std::unique_ptr<float[]> partials(new float[partial_count * group * (size + 1)]);
   std::vector<std::atomic<int64_t>> finished(partial_count);
 
-  float* out = Tensor::allocate(tokens, stride, result);
+  float* out = result_matrix(result, tokens, stride);
   for (int64_t row = 0, done = 0; row <= rows.count; ++row) {  // tokens of no row are padding
     std::fill(out + done * stride, out + (row < rows.count ? rows.offset[row] : tokens) * stride, 0.f);
     if (row < rows.count) done = rows.offset[row] + rows.length[row];
@@ -137,8 +137,8 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTensorHa
 // As `attend`, over the positions that leave `rank` when divided by `ranks`. To each token those are a sequence of
 // their own, which ends at or before it, and whose steps are `ranks` long.
 template <class F>
-void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTensorHandle* alibi, double scale,
-                 Reach reach, int64_t rank, int64_t ranks, AtenTensorHandle* result) {
+void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle alibi, double scale, Reach reach,
+                 int64_t rank, int64_t ranks, Handle result) {
   require(rank >= 0 && rank < ranks, "the rank", "is outside its group");
   const float* slopes = check_attention(q, pool, alibi, scale, reach);
   const int64_t tokens = q.size(0), heads = q.size(1), group = heads / pool.heads, size = pool.head_size;
@@ -152,10 +152,10 @@ void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, AtenTen
     for (int64_t token = 0; token < rows.length[row]; ++token) places.emplace_back(row, token);
   }
   const float* queries = q.data<float>();
-  float* out = Tensor::allocate(tokens, heads * (size + 1), result);
+  float* out = result_matrix(result, tokens, heads * (size + 1));
   std::fill_n(out, tokens * heads * (size + 1), 0.f);
   const auto held_before = [&](int64_t position) { return (position + ranks - 1 - rank) / ranks; };
-  for_each_item<int>(places.size() * pool.heads, [&](int64_t item, int64_t, int) {
+  for_each_item(places.size() * pool.heads, [&](int64_t item) {
     const auto [row, token] = places[item / pool.heads];
     const int64_t head = item % pool.heads, at = (rows.offset[row] + token) * heads + head * group;
     const int64_t position = rows.start[row] + token, last = held_before(position + 1) - 1;
@@ -196,7 +196,6 @@ void write(const Pool<F>& pool, const Tensor& keys, const Tensor& values, const 
   for (int64_t i = 0; i < tokens; ++i) {
     require(slots[i] >= 0 && slots[i] < pool.pages * pool.page_size, "a slot", "is out of range");
   }
-#pragma omp parallel for
   for (int64_t i = 0; i < tokens; ++i) {
     const int64_t page = slots[i] / pool.page_size, slot = slots[i] % pool.page_size;
     for (int half : {kKey, kValue}) {
@@ -212,49 +211,35 @@ void write(const Pool<F>& pool, const Tensor& keys, const Tensor& values, const 
   }
 }
 
+void write_kv(Handle kv, Handle keys, Handle values, Handle slots) {
+  with_pool(kv, [&](const auto& pool) { write(pool, {keys, "keys"}, {values, "values"}, {slots, "slots"}, true); });
+}
+
+void write_scaled_kv(Handle kv, Handle keys, Handle values, Handle slots) {
+  write(Pool<ScaledBytes>({kv, "kv"}), {keys, "keys"}, {values, "values"}, {slots, "slots"}, false);
+}
+
+void paged_attention(Handle queries, Handle kv, Handle offset, Handle length, Handle start, Handle page_table,
+                     Handle slopes, double scale, int64_t window, int64_t chunk, Handle result) {
+  const Rows rows = read_rows(offset, length, start, page_table);
+  with_pool(
+      kv, [&](const auto& pool) { attend({queries, "queries"}, pool, rows, slopes, scale, {window, chunk}, result); });
+}
+
+void partial_attention(Handle queries, Handle kv, Handle offset, Handle length, Handle start, Handle page_table,
+                       Handle slopes, double scale, int64_t window, int64_t chunk, Handle group, int64_t ranks,
+                       Handle result) {
+  const Rows rows = read_rows(offset, length, start, page_table);
+  with_pool(kv, [&](const auto& pool) {
+    attend_part({queries, "queries"}, pool, rows, slopes, scale, {window, chunk},
+                *Tensor(group, "group").data<int32_t>(), ranks, result);
+  });
+}
+
+OE_KERNEL(write_kv);
+OE_KERNEL(write_scaled_kv);
+OE_KERNEL(paged_attention);
+OE_KERNEL(partial_attention);
+
 }  // namespace
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_write_kv(AtenTensorHandle kv, AtenTensorHandle keys, AtenTensorHandle values,
-                                                 AtenTensorHandle slots, AtenTensorHandle*) {
-  return guarded("write_kv", [&] {
-    with_pool(kv, [&](const auto& pool) { write(pool, {keys, "keys"}, {values, "values"}, {slots, "slots"}, true); });
-  });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_write_scaled_kv(AtenTensorHandle kv, AtenTensorHandle keys,
-                                                        AtenTensorHandle values, AtenTensorHandle slots,
-                                                        AtenTensorHandle*) {
-  return guarded("write_scaled_kv", [&] {
-    write(Pool<ScaledBytes>({kv, "kv"}), {keys, "keys"}, {values, "values"}, {slots, "slots"}, false);
-  });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_paged_attention(AtenTensorHandle queries, AtenTensorHandle kv,
-                                                        AtenTensorHandle offset, AtenTensorHandle length,
-                                                        AtenTensorHandle start, AtenTensorHandle page_table,
-                                                        AtenTensorHandle* slopes, double scale, int64_t window,
-                                                        int64_t chunk, AtenTensorHandle* result) {
-  return guarded("paged_attention", [&] {
-    const Rows rows = read_rows(offset, length, start, page_table);
-    with_pool(kv, [&](const auto& pool) {
-      attend({queries, "queries"}, pool, rows, slopes, scale, {window, chunk}, result);
-    });
-  });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_partial_attention(AtenTensorHandle queries, AtenTensorHandle kv,
-                                                          AtenTensorHandle offset, AtenTensorHandle length,
-                                                          AtenTensorHandle start, AtenTensorHandle page_table,
-                                                          AtenTensorHandle* slopes, double scale, int64_t window,
-                                                          int64_t chunk, AtenTensorHandle group, int64_t ranks,
-                                                          AtenTensorHandle* result) {
-  return guarded("partial_attention", [&] {
-    const Rows rows = read_rows(offset, length, start, page_table);
-    with_pool(kv, [&](const auto& pool) {
-      attend_part({queries, "queries"}, pool, rows, slopes, scale, {window, chunk},
-                  *Tensor(group, "group").data<int32_t>(), ranks, result);
-    });
-  });
-}
-
 }  // namespace oe

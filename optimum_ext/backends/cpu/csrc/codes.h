@@ -8,7 +8,7 @@
 namespace oe {
 
 // An op's arguments for scales and zeros, which here lie among the codes.
-using Unused = AtenTensorHandle*;
+using Unused = Handle;
 
 class Codes {
  public:

@@ -29,7 +29,7 @@ struct Group {
   // Takes x[count, width] in float32, bfloat16 or float16, and returns whether to go on.
   bool (*call)(int64_t request, const void* x, int64_t dtype, int64_t count, int64_t width, int64_t rows, float* out);
 
-  static Group of(AtenTensorHandle handle, int64_t ranks) {
+  static Group of(Handle handle, int64_t ranks) {
     Group group;
     std::memcpy(&group, Tensor(handle, "group").shaped({8}).data<int32_t>(), sizeof group);
     require(group.call && group.size == ranks, "the group", "is not one of that many ranks");
@@ -85,7 +85,7 @@ void gather(const Group& group, const T* x, int64_t total, int64_t wanted, float
   });
 }
 
-void collect(Request request, AtenTensorHandle handle, const Group& group, int64_t rows, AtenTensorHandle* result) {
+void collect(Request request, Handle handle, const Group& group, int64_t rows, Handle result) {
   const Tensor x = Tensor(handle, "x").shaped({kAny, kAny});
   if (request == kSum) rows = x.size(0);
   const int64_t total = x.size(0) * x.size(1), wanted = rows * x.size(1);
@@ -94,8 +94,8 @@ void collect(Request request, AtenTensorHandle handle, const Group& group, int64
   x.with_format([&](auto format) {
     using T = typename decltype(format)::Stored;
     const T* values = x.data<T>();
-    const int64_t dtype = std::is_same_v<T, float> ? 0 : std::is_same_v<T, c10::BFloat16> ? 1 : 2;
-    float* out = Tensor::allocate(rows, x.size(1), result);
+    const int64_t dtype = int64_t(kDtypeOf<T>);
+    float* out = result_matrix(result, rows, x.size(1));
     if (!group.seats)
       return require(group.call(request, values, dtype, x.size(0), x.size(1), rows, out), "another rank",
                      "has stopped");
@@ -105,23 +105,24 @@ void collect(Request request, AtenTensorHandle handle, const Group& group, int64
   });
 }
 
+void all_reduce(Handle x, Handle group, int64_t ranks, Handle result) {
+  collect(kSum, x, Group::of(group, ranks), 0, result);
+}
+
+void all_gather(Handle x, Handle group, int64_t ranks, int64_t rows, Handle result) {
+  collect(kGather, x, Group::of(group, ranks), rows, result);
+}
+
+void reduce_scatter(Handle x, Handle group, int64_t ranks, int64_t rows, Handle result) {
+  collect(kSumOwn, x, Group::of(group, ranks), rows, result);
+}
+
+OE_KERNEL(all_reduce);
+OE_KERNEL(all_gather);
+OE_KERNEL(reduce_scatter);
+
 }  // namespace
 
 OE_EXPORT int64_t oe_seat_bytes() { return sizeof(Seat); }
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_all_reduce(AtenTensorHandle x, AtenTensorHandle group, int64_t ranks,
-                                                   AtenTensorHandle* result) {
-  return guarded("all_reduce", [&] { collect(kSum, x, Group::of(group, ranks), 0, result); });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_all_gather(AtenTensorHandle x, AtenTensorHandle group, int64_t ranks,
-                                                   int64_t rows, AtenTensorHandle* result) {
-  return guarded("all_gather", [&] { collect(kGather, x, Group::of(group, ranks), rows, result); });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_reduce_scatter(AtenTensorHandle x, AtenTensorHandle group, int64_t ranks,
-                                                       int64_t rows, AtenTensorHandle* result) {
-  return guarded("reduce_scatter", [&] { collect(kSumOwn, x, Group::of(group, ranks), rows, result); });
-}
 
 }  // namespace oe

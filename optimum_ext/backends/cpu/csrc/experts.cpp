@@ -117,18 +117,9 @@ void narrow(const Routing& routing, float* inner, const Weight<F>& down, int64_t
   });
 }
 
-// A row for each assignment, in torch's memory.
-class Inner {
- public:
-  Inner(const Routing& routing, int64_t width)
-      : data(Tensor::allocate(routing.assignments.size() + 1, width, &handle_)) {}
-  Inner(const Inner&) = delete;
-  ~Inner() { aoti_torch_delete_tensor_object(handle_); }
-
-  float* const data;
-
- private:
-  AtenTensorHandle handle_;
+// A row for each assignment.
+struct Inner : Allocation {
+  Inner(const Routing& routing, int64_t width) : Allocation((routing.assignments.size() + 1) * width * sizeof(float)) {}
 };
 
 template <class F>
@@ -137,114 +128,103 @@ Routing route(const Tensor& gates, const Weight<F>& gate) {
   return {gates.data<float>(), gates.size(0), gates.size(1), most_rows};
 }
 
-}  // namespace
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_routed_experts(AtenTensorHandle x_handle, AtenTensorHandle gates_handle,
-                                                       AtenTensorHandle gate, AtenTensorHandle up,
-                                                       AtenTensorHandle down, int64_t width, int64_t /* top_k */,
-                                                       int64_t scales_input, AtenTensorHandle* /* capacity */,
-                                                       double /* share */, AtenTensorHandle* result) {
-  return guarded("routed_experts", [&] {
-    const Tensor x = Tensor(x_handle, "x").shaped({kAny, kAny});
-    const Tensor gates = Tensor(gates_handle, "gates").shaped({x.size(0), kAny});
-    const int64_t tokens = x.size(0), hidden = x.size(1), count = gates.size(1);
-    Tensor(gate, "gate").with_format([&](auto format) {
-      using F = decltype(format);
-      const Weight<F> gate_weight({gate, "gate"}, count, width, hidden), up_weight({up, "up"}, count, width, hidden);
-      const Weight<F> down_weight({down, "down"}, count, hidden, width);
-      const Routing routing = route(gates, gate_weight);
-      const int64_t words = down_weight.words(), last = gate_weight.strips() - 1;
-      const Inner inner(routing, words);
-      // Straight into the form that the second product reads.
-      const auto keep = [=, data = inner.data](int64_t first, int64_t rows, int64_t row, int64_t strip, Vec values) {
-        constexpr int kWords = kLanes / F::kValuesPerWord;  // that one strip of a row takes
-        const auto place = [&](int64_t at) {
-          return data + first * words + (at / kLanes * rows + row) * kLanes + at % kLanes;
-        };
-        F::put(place(strip * kWords), values);
-        for (int64_t at = (last + 1) * kWords; strip == last && at < words; at += kWords) F::put(place(at), Vec{});
+void routed_experts(Handle x_handle, Handle gates_handle, Handle gate, Handle up, Handle down, int64_t width,
+                    int64_t /* top_k */, int64_t scales_input, Handle /* capacity */, double /* share */,
+                    Handle result) {
+  const Tensor x = Tensor(x_handle, "x").shaped({kAny, kAny});
+  const Tensor gates = Tensor(gates_handle, "gates").shaped({x.size(0), kAny});
+  const int64_t tokens = x.size(0), hidden = x.size(1), count = gates.size(1);
+  Tensor(gate, "gate").with_format([&](auto format) {
+    using F = decltype(format);
+    const Weight<F> gate_weight({gate, "gate"}, count, width, hidden), up_weight({up, "up"}, count, width, hidden);
+    const Weight<F> down_weight({down, "down"}, count, hidden, width);
+    const Routing routing = route(gates, gate_weight);
+    const int64_t words = down_weight.words(), last = gate_weight.strips() - 1;
+    const Inner inner(routing, words);
+    // Straight into the form that the second product reads.
+    const auto keep = [=, data = inner.floats()](int64_t first, int64_t rows, int64_t row, int64_t strip, Vec values) {
+      constexpr int kWords = kLanes / F::kValuesPerWord;  // that one strip of a row takes
+      const auto place = [&](int64_t at) {
+        return data + first * words + (at / kLanes * rows + row) * kLanes + at % kLanes;
       };
-      with_strips(routing.largest, [&](auto strips) {
-        widen<strips>(routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
-        narrow<strips>(routing, inner.data, down_weight, tokens, hidden, Tensor::allocate(tokens, hidden, result));
-      });
-    });
-  });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_routed_codes(AtenTensorHandle x_handle, AtenTensorHandle gates_handle,
-                                                     AtenTensorHandle gate, Unused, Unused, int64_t form,
-                                                     AtenTensorHandle up, Unused, Unused, int64_t up_form,
-                                                     AtenTensorHandle down, Unused, Unused, int64_t down_form,
-                                                     int64_t width, int64_t /* top_k */, int64_t scales_input,
-                                                     AtenTensorHandle* /* capacity */, double /* share */,
-                                                     AtenTensorHandle* result) {
-  return guarded("routed_codes", [&] {
-    const Tensor x = Tensor(x_handle, "x").shaped({kAny, kAny});
-    const Tensor gates = Tensor(gates_handle, "gates").shaped({x.size(0), kAny});
-    const int64_t tokens = x.size(0), hidden = x.size(1), count = gates.size(1), padded = round_up(width, kLanes);
-    require(up_form == form, "up", "has another form than gate");
-    const Codes gate_codes({gate, "gate"}, form, count, width, hidden),
-        up_codes({up, "up"}, form, count, width, hidden);
-    const Codes down_codes({down, "down"}, down_form, count, hidden, width);
-    std::optional<Routing> routing;
-    std::optional<Inner> plain;  // a block is rounded as a whole, so not until all its strips are there
-    with_format(gate_codes, [&](auto format) {
-      const Weight<decltype(format)> gate_weight(gate_codes), up_weight(up_codes);
-      plain.emplace(routing.emplace(route(gates, gate_weight)), padded);
-      const auto keep = [=, data = plain->data](int64_t first, int64_t, int64_t row, int64_t strip, Vec values) {
-        store(data + (first + row) * padded + strip * kLanes, values);
-      };
-      with_strips(routing->largest, [&](auto strips) {
-        widen<strips>(*routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
-      });
-    });
-    with_format(down_codes, [&](auto format) {
-      const Weight<decltype(format)> weight(down_codes);
-      const Inner inner(*routing, weight.words());
-#pragma omp parallel for schedule(dynamic) if (routing->largest > kFewRows) num_threads(thread_count())
-      for (const Routing::Group& group : routing->groups) {
-        stage(weight, {inner.data + group.first * weight.words(), group.size, weight.words()},
-              [&](int64_t r) { return plain->data + (group.first + r) * padded; });
-      }
-      with_strips(routing->largest, [&](auto strips) {
-        narrow<strips>(*routing, inner.data, weight, tokens, hidden, Tensor::allocate(tokens, hidden, result));
-      });
-    });
-  });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_admit(AtenTensorHandle chosen_handle, AtenTensorHandle offset_handle,
-                                              AtenTensorHandle length_handle, AtenTensorHandle capacity_handle,
-                                              AtenTensorHandle dropped_handle, AtenTensorHandle* result) {
-  return guarded("admit", [&] {
-    const Tensor mask = Tensor(chosen_handle, "chosen").shaped({kAny, kAny});
-    const int64_t tokens = mask.size(0), experts = mask.size(1);
-    const int64_t rows = Tensor(offset_handle, "offset").shaped({kAny}).size(0);
-    const auto per_row = [&](AtenTensorHandle handle, const char* name) {
-      return Tensor(handle, name).shaped({rows}).data<int32_t>();
+      F::put(place(strip * kWords), values);
+      for (int64_t at = (last + 1) * kWords; strip == last && at < words; at += kWords) F::put(place(at), Vec{});
     };
-    const int32_t *offset = per_row(offset_handle, "offset"), *length = per_row(length_handle, "length");
-    const int32_t* capacity = per_row(capacity_handle, "capacity");
-    int32_t* dropped = per_row(dropped_handle, "dropped");
-    const float* chosen = mask.data<float>();
-    for (int64_t row = 0; row < rows; ++row) {
-      require(offset[row] >= 0 && int64_t(offset[row]) + length[row] <= tokens, "a row", "lies outside the tokens");
-    }
-    std::vector<int32_t> taken(experts);
-    float* kept = Tensor::allocate(tokens, experts, result);
-    std::fill_n(kept, tokens * experts, 0.f);
-    for (int64_t row = 0; row < rows; ++row) {
-      std::fill(taken.begin(), taken.end(), 0);
-      for (int64_t t = offset[row]; t < int64_t(offset[row]) + length[row]; ++t) {
-        for (int64_t e = 0; e < experts; ++e) {
-          if (chosen[t * experts + e] == 0) continue;
-          kept[t * experts + e] = taken[e] < capacity[row];
-          dropped[row] += taken[e]++ >= capacity[row];
-        }
-      }
-    }
+    with_strips(routing.largest, [&](auto strips) {
+      widen<strips>(routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
+      narrow<strips>(routing, inner.floats(), down_weight, tokens, hidden, result_matrix(result, tokens, hidden));
+    });
   });
 }
 
+void routed_codes(Handle x_handle, Handle gates_handle, Handle gate, Unused, Unused, int64_t form, Handle up, Unused,
+                  Unused, int64_t up_form, Handle down, Unused, Unused, int64_t down_form, int64_t width,
+                  int64_t /* top_k */, int64_t scales_input, Handle /* capacity */, double /* share */, Handle result) {
+  const Tensor x = Tensor(x_handle, "x").shaped({kAny, kAny});
+  const Tensor gates = Tensor(gates_handle, "gates").shaped({x.size(0), kAny});
+  const int64_t tokens = x.size(0), hidden = x.size(1), count = gates.size(1), padded = round_up(width, kLanes);
+  require(up_form == form, "up", "has another form than gate");
+  const Codes gate_codes({gate, "gate"}, form, count, width, hidden), up_codes({up, "up"}, form, count, width, hidden);
+  const Codes down_codes({down, "down"}, down_form, count, hidden, width);
+  std::optional<Routing> routing;
+  std::optional<Inner> plain;  // a block is rounded as a whole, so not until all its strips are there
+  with_format(gate_codes, [&](auto format) {
+    const Weight<decltype(format)> gate_weight(gate_codes), up_weight(up_codes);
+    plain.emplace(routing.emplace(route(gates, gate_weight)), padded);
+    const auto keep = [=, data = plain->floats()](int64_t first, int64_t, int64_t row, int64_t strip, Vec values) {
+      store(data + (first + row) * padded + strip * kLanes, values);
+    };
+    with_strips(routing->largest, [&](auto strips) {
+      widen<strips>(*routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
+    });
+  });
+  with_format(down_codes, [&](auto format) {
+    const Weight<decltype(format)> weight(down_codes);
+    const Inner inner(*routing, weight.words());
+    for_each_item(routing->groups.size(), [&](int64_t item) {
+      const Routing::Group& group = routing->groups[item];
+      stage(weight, {inner.floats() + group.first * weight.words(), group.size, weight.words()},
+            [&](int64_t r) { return plain->floats() + (group.first + r) * padded; });
+    });
+    with_strips(routing->largest, [&](auto strips) {
+      narrow<strips>(*routing, inner.floats(), weight, tokens, hidden, result_matrix(result, tokens, hidden));
+    });
+  });
+}
+
+void admit(Handle chosen_handle, Handle offset_handle, Handle length_handle, Handle capacity_handle,
+           Handle dropped_handle, Handle result) {
+  const Tensor mask = Tensor(chosen_handle, "chosen").shaped({kAny, kAny});
+  const int64_t tokens = mask.size(0), experts = mask.size(1);
+  const int64_t rows = Tensor(offset_handle, "offset").shaped({kAny}).size(0);
+  const auto per_row = [&](Handle handle, const char* name) {
+    return Tensor(handle, name).shaped({rows}).data<int32_t>();
+  };
+  const int32_t *offset = per_row(offset_handle, "offset"), *length = per_row(length_handle, "length");
+  const int32_t* capacity = per_row(capacity_handle, "capacity");
+  int32_t* dropped = per_row(dropped_handle, "dropped");
+  const float* chosen = mask.data<float>();
+  for (int64_t row = 0; row < rows; ++row) {
+    require(offset[row] >= 0 && int64_t(offset[row]) + length[row] <= tokens, "a row", "lies outside the tokens");
+  }
+  std::vector<int32_t> taken(experts);
+  float* kept = result_matrix(result, tokens, experts);
+  std::fill_n(kept, tokens * experts, 0.f);
+  for (int64_t row = 0; row < rows; ++row) {
+    std::fill(taken.begin(), taken.end(), 0);
+    for (int64_t t = offset[row]; t < int64_t(offset[row]) + length[row]; ++t) {
+      for (int64_t e = 0; e < experts; ++e) {
+        if (chosen[t * experts + e] == 0) continue;
+        kept[t * experts + e] = taken[e] < capacity[row];
+        dropped[row] += taken[e]++ >= capacity[row];
+      }
+    }
+  }
+}
+
+OE_KERNEL(routed_experts);
+OE_KERNEL(routed_codes);
+OE_KERNEL(admit);
+
+}  // namespace
 }  // namespace oe

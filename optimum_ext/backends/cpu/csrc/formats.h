@@ -4,9 +4,7 @@
 // The other operand is read as 32-bit words, each broadcast to all lanes; a step consumes kWordsPerStep of them.
 #pragma once
 
-#include <torch/headeronly/util/BFloat16.h>
-#include <torch/headeronly/util/Half.h>
-
+#include "dtypes.h"
 #include "vec.h"
 
 namespace oe {
@@ -31,7 +29,7 @@ struct Float32 : FloatWords {
 };
 
 struct Float16 : FloatWords {
-  using Stored = c10::Half;
+  using Stored = float16;
   static constexpr int kPair = 1, kWordsPerStep = 1;
   static OE_INLINE Vec widen(const Stored* from) {
 #if defined(__AVX512F__)
@@ -50,7 +48,7 @@ struct Float16 : FloatWords {
 
 // Stored in pairs, so that a shift and a mask widen a step.
 struct WidenedBFloat16 : FloatWords {
-  using Stored = c10::BFloat16;
+  using Stored = bfloat16;
   static constexpr int kPair = 2, kWordsPerStep = 2;
   static OE_INLINE Vec widen(const Stored* from) { return (Vec)(zero_extend(load<Shorts>(from)) << 16); }
   static OE_INLINE Vec operand(const Stored* step, int word) {

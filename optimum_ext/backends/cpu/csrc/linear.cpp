@@ -49,8 +49,7 @@ struct Linear {
 };
 
 template <bool Gated>
-void multiply(const Tensor& x, const Tensor& weight, const Tensor& up, AtenTensorHandle* bias, int64_t columns,
-              AtenTensorHandle* result) {
+void multiply(const Tensor& x, const Tensor& weight, const Tensor& up, Handle bias, int64_t columns, Handle result) {
   x.shaped({kAny, kAny});
   weight.with_format([&](auto format) {
     using F = decltype(format);
@@ -61,15 +60,15 @@ void multiply(const Tensor& x, const Tensor& weight, const Tensor& up, AtenTenso
                                   columns,
                                   {weight, columns, depth},
                                   {up, columns, depth},
-                                  bias ? Tensor(*bias, "bias").shaped({columns}).data<typename F::Stored>() : nullptr,
-                                  Tensor::allocate(rows, columns, result)};
+                                  bias ? Tensor(bias, "bias").shaped({columns}).data<typename F::Stored>() : nullptr,
+                                  result_matrix(result, rows, columns)};
     with_strips(rows, [&](auto strips) { linear.template run<strips>(); });
   });
 }
 
 template <bool Gated>
 void multiply_codes(const Tensor& x, const Tensor& weight, const Tensor& up, int64_t form, int64_t columns,
-                    AtenTensorHandle* result) {
+                    Handle result) {
   const int64_t rows = x.shaped({kAny, kAny}).size(0), depth = x.size(1);
   const Codes codes(weight, form, 0, columns, depth), up_codes(up, form, 0, columns, depth);
   with_format(codes, [&](auto format) {
@@ -81,38 +80,33 @@ void multiply_codes(const Tensor& x, const Tensor& weight, const Tensor& up, int
                                   Weight<F>(codes),
                                   Weight<F>(up_codes),
                                   nullptr,
-                                  Tensor::allocate(rows, columns, result)};
+                                  result_matrix(result, rows, columns)};
     with_strips(rows, [&](auto strips) { linear.template run<strips>(); });
   });
 }
 
+void project_codes(Handle x, Handle weight, Unused, Unused, int64_t form, int64_t columns, Handle result) {
+  multiply_codes<false>({x, "x"}, {weight, "weight"}, {weight, "weight"}, form, columns, result);
+}
+
+void swiglu_codes(Handle x, Handle gate, Unused, Unused, int64_t form, Handle up, Unused, Unused, int64_t up_form,
+                  int64_t columns, Handle result) {
+  require(up_form == form, "up", "has another form than gate");
+  multiply_codes<true>({x, "x"}, {gate, "gate"}, {up, "up"}, form, columns, result);
+}
+
+void project(Handle x, Handle weight, Handle bias, int64_t columns, Handle result) {
+  multiply<false>({x, "x"}, {weight, "weight"}, {weight, "weight"}, bias, columns, result);
+}
+
+void swiglu(Handle x, Handle gate, Handle up, int64_t columns, Handle result) {
+  multiply<true>({x, "x"}, {gate, "gate"}, {up, "up"}, nullptr, columns, result);
+}
+
+OE_KERNEL(project_codes);
+OE_KERNEL(swiglu_codes);
+OE_KERNEL(project);
+OE_KERNEL(swiglu);
+
 }  // namespace
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_project_codes(AtenTensorHandle x, AtenTensorHandle weight, Unused, Unused,
-                                                      int64_t form, int64_t columns, AtenTensorHandle* result) {
-  return guarded("project_codes", [&] {
-    multiply_codes<false>({x, "x"}, {weight, "weight"}, {weight, "weight"}, form, columns, result);
-  });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_swiglu_codes(AtenTensorHandle x, AtenTensorHandle gate, Unused, Unused,
-                                                     int64_t form, AtenTensorHandle up, Unused, Unused, int64_t up_form,
-                                                     int64_t columns, AtenTensorHandle* result) {
-  return guarded("swiglu_codes", [&] {
-    require(up_form == form, "up", "has another form than gate");
-    multiply_codes<true>({x, "x"}, {gate, "gate"}, {up, "up"}, form, columns, result);
-  });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_project(AtenTensorHandle x, AtenTensorHandle weight, AtenTensorHandle* bias,
-                                                int64_t columns, AtenTensorHandle* result) {
-  return guarded("project",
-                 [&] { multiply<false>({x, "x"}, {weight, "weight"}, {weight, "weight"}, bias, columns, result); });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle x, AtenTensorHandle gate, AtenTensorHandle up,
-                                               int64_t columns, AtenTensorHandle* result) {
-  return guarded("swiglu", [&] { multiply<true>({x, "x"}, {gate, "gate"}, {up, "up"}, nullptr, columns, result); });
-}
-
 }  // namespace oe

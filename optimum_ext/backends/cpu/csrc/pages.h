@@ -33,7 +33,7 @@ struct Pool {
 
 // Calls `body` with the Pool of this tensor's dtype.
 template <class Body>
-void with_pool(AtenTensorHandle handle, Body body) {
+void with_pool(Handle handle, Body body) {
   const Tensor kv(handle, "kv");
   if (kv.holds<int8_t>()) return body(Pool<ScaledBytes>(kv));
   kv.with_format([&](auto format) { body(Pool<decltype(format)>(kv)); });

@@ -274,7 +274,7 @@ struct Draws {
   void run(float* drawn) const {
     const int64_t room = round_up(vocabulary, kLanes) + kLanes;
     const Scratch scratch((kColumns + 3 * room + reach) * sizeof(float));
-    for_each_item<int>(rows, [&](int64_t row, int64_t, int&) {
+    for_each_item(rows, [&](int64_t row) {
       float* const own = scratch.mine() + kColumns;
       Draw{vocabulary,
            most_drawn,
@@ -296,41 +296,40 @@ struct Draws {
   }
 };
 
+void draw(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases, Handle noise,
+          Handle places, int64_t most_drawn, int64_t most_ranked, Handle result) {
+  const Tensor all = Tensor(logits, "logits").shaped({kAny, kAny});
+  const int64_t rows = places ? Tensor(places, "places").shaped({kAny}).size(0) : all.size(0), vocabulary = all.size(1);
+  const Tensor past = Tensor(history, "history").shaped({rows, kAny});
+  const Tensor chosen = Tensor(biased, "biased").shaped({rows, kAny});
+  Draws draws{rows, vocabulary, past.size(1), chosen.size(1), most_drawn, most_ranked, all.data<float>()};
+  draws.settings = Tensor(settings, "settings").shaped({rows, 7}).data<float>();
+  draws.counts = Tensor(counts, "counts").shaped({rows, 3}).data<int32_t>();
+  draws.history = past.data<int32_t>(), draws.biased = chosen.data<int32_t>();
+  draws.biases = Tensor(biases, "biases").shaped({rows, draws.bias_count}).data<float>();
+  draws.noise = Tensor(noise, "noise").shaped({rows, draws.noise_width()}).data<float>();
+  draws.places = places ? Tensor(places, "places").data<int32_t>() : nullptr;
+  for (int64_t row = 0; places && row < rows; ++row) {
+    require(draws.places[row] >= 0 && draws.places[row] < all.size(0), "a row of logits", "is out of range");
+  }
+  require(most_drawn >= 1 && most_ranked >= 0 && most_ranked <= vocabulary, "most", "is out of range");
+  draws.check();
+  draws.run(result_matrix(result, rows, kRanked + 2 * most_ranked));
+}
+
+void draw_tokens(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases,
+                 Handle noise, int64_t most, Handle result) {
+  draw(logits, settings, counts, history, biased, biases, noise, nullptr, most, most, result);
+}
+
+// With any top_k, from the rows of logits at `places`, or else from each.
+void sample_tokens(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases,
+                   Handle noise, Handle places, int64_t most_ranked, Handle result) {
+  draw(logits, settings, counts, history, biased, biases, noise, places, INT32_MAX, most_ranked, result);
+}
+
+OE_KERNEL(draw_tokens);
+OE_KERNEL(sample_tokens);
+
 }  // namespace
-
-// For the host's sampler: any top_k, and plain memory.
-OE_EXPORT AOTITorchError oe_draw(int64_t rows, int64_t vocabulary, int64_t reach, int64_t bias_count,
-                                 int64_t most_ranked, const float* logits, const float* settings, const int32_t* counts,
-                                 const int32_t* history, const int32_t* biased, const float* biases, const float* noise,
-                                 const int32_t* places, float* drawn) {
-  return guarded("draw", [&] {
-    const Draws draws{rows,     vocabulary, reach,   bias_count, vocabulary, most_ranked, logits,
-                      settings, counts,     history, biased,     biases,     noise,       places};
-    draws.check();
-    draws.run(drawn);
-  });
-}
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_draw_tokens(AtenTensorHandle logits_handle, AtenTensorHandle settings_handle,
-                                                    AtenTensorHandle counts_handle, AtenTensorHandle history_handle,
-                                                    AtenTensorHandle biased_handle, AtenTensorHandle biases_handle,
-                                                    AtenTensorHandle noise_handle, int64_t most,
-                                                    AtenTensorHandle* result) {
-  return guarded("draw_tokens", [&] {
-    const Tensor all = Tensor(logits_handle, "logits").shaped({kAny, kAny});
-    const int64_t rows = all.size(0), vocabulary = all.size(1);
-    const Tensor past = Tensor(history_handle, "history").shaped({rows, kAny});
-    const Tensor chosen = Tensor(biased_handle, "biased").shaped({rows, kAny});
-    Draws draws{rows, vocabulary, past.size(1), chosen.size(1), most, most, all.data<float>()};
-    draws.settings = Tensor(settings_handle, "settings").shaped({rows, 7}).data<float>();
-    draws.counts = Tensor(counts_handle, "counts").shaped({rows, 3}).data<int32_t>();
-    draws.history = past.data<int32_t>(), draws.biased = chosen.data<int32_t>();
-    draws.biases = Tensor(biases_handle, "biases").shaped({rows, draws.bias_count}).data<float>();
-    draws.noise = Tensor(noise_handle, "noise").shaped({rows, draws.noise_width()}).data<float>();
-    require(1 <= most && most <= vocabulary, "most", "must be from 1 to the vocabulary");
-    draws.check();
-    draws.run(Tensor::allocate(rows, kRanked + 2 * most, result));
-  });
-}
-
 }  // namespace oe

@@ -1,23 +1,20 @@
 // Packing a weight, and reading rows back out of one, so that a tied embedding and head are one copy.
 #include "weight.h"
 
-using namespace oe;
+#include "threads.h"
 
-OE_EXPORT AOTITorchError oe_pack(AtenTensorHandle plain_handle, AtenTensorHandle packed_handle) {
-  return guarded("pack", [&] {
-    const Tensor plain = Tensor(plain_handle, "weight").shaped({kAny, kAny}), packed(packed_handle, "packed");
-    plain.with_format([&](auto format) {
-      using F = decltype(format);
-      const Weight<F> weight(plain, plain.size(0), plain.size(1));
-      auto* out =
-          packed.shaped({weight.strips(), weight.steps(), kLanes, F::kPair}).template data<typename F::Stored>();
-#pragma omp parallel for
-      for (int64_t strip = 0; strip < weight.strips(); ++strip) weight.strip(strip, out + strip * weight.strip_size());
-    });
+namespace oe {
+namespace {
+
+void pack(Handle plain_handle, Handle packed_handle) {
+  const Tensor plain = Tensor(plain_handle, "weight").shaped({kAny, kAny}), packed(packed_handle, "packed");
+  plain.with_format([&](auto format) {
+    using F = decltype(format);
+    const Weight<F> weight(plain, plain.size(0), plain.size(1));
+    auto* out = packed.shaped({weight.strips(), weight.steps(), kLanes, F::kPair}).template data<typename F::Stored>();
+    for_each_item(weight.strips(), [&](int64_t strip) { weight.strip(strip, out + strip * weight.strip_size()); });
   });
 }
-
-namespace {
 
 const int32_t* checked_ids(const Tensor& tokens, int64_t vocabulary) {
   const int32_t* ids = tokens.shaped({kAny}).data<int32_t>();
@@ -26,42 +23,39 @@ const int32_t* checked_ids(const Tensor& tokens, int64_t vocabulary) {
   return ids;
 }
 
-}  // namespace
-
-OE_EXPORT AOTITorchError aoti_torch_cpu_embed(AtenTensorHandle tokens_handle, AtenTensorHandle table_handle,
-                                              int64_t vocabulary, int64_t width, AtenTensorHandle* result) {
-  return guarded("embed", [&] {
-    const Tensor tokens(tokens_handle, "tokens"), table(table_handle, "table");
-    const int32_t* ids = checked_ids(tokens, vocabulary);
-    const int64_t count = tokens.size(0);
-    table.with_format([&](auto format) {
-      const Weight<decltype(format)> weight(table, vocabulary, width);
-      float* out = Tensor::allocate(count, width, result);
-#pragma omp parallel for
-      for (int64_t i = 0; i < count; ++i) {
-        for (int64_t k = 0; k < width; ++k) out[i * width + k] = weight.at(ids[i], k);
-      }
+void embed(Handle tokens_handle, Handle table_handle, int64_t vocabulary, int64_t width, Handle result) {
+  const Tensor tokens(tokens_handle, "tokens"), table(table_handle, "table");
+  const int32_t* ids = checked_ids(tokens, vocabulary);
+  const int64_t count = tokens.size(0);
+  table.with_format([&](auto format) {
+    const Weight<decltype(format)> weight(table, vocabulary, width);
+    float* out = result_matrix(result, count, width);
+    for_each_item(count, [&](int64_t i) {
+      for (int64_t k = 0; k < width; ++k) out[i * width + k] = weight.at(ids[i], k);
     });
   });
 }
 
-OE_EXPORT AOTITorchError aoti_torch_cpu_embed_codes(AtenTensorHandle tokens_handle, AtenTensorHandle table, Unused,
-                                                    Unused, int64_t form, int64_t vocabulary, int64_t width,
-                                                    AtenTensorHandle* result) {
-  return guarded("embed_codes", [&] {
-    const Tensor tokens(tokens_handle, "tokens");
-    const int32_t* ids = checked_ids(tokens, vocabulary);
-    const int64_t count = tokens.size(0);
-    const Codes codes({table, "table"}, form, 0, vocabulary, width);
-    float* out = Tensor::allocate(count, width, result);
-#pragma omp parallel for
-    for (int64_t i = 0; i < count; ++i) {
-      float* row = out + i * width;
-      const int lane = ids[i] % kLanes;
-      codes.each_pair(codes.data + ids[i] / kLanes * codes.strip_bytes, [=](int64_t k, Vec a, Vec b, bool has_second) {
-        row[k] = a[lane];
-        if (has_second) row[k + 1] = b[lane];
-      });
-    }
+void embed_codes(Handle tokens_handle, Handle table, Unused, Unused, int64_t form, int64_t vocabulary, int64_t width,
+                 Handle result) {
+  const Tensor tokens(tokens_handle, "tokens");
+  const int32_t* ids = checked_ids(tokens, vocabulary);
+  const int64_t count = tokens.size(0);
+  const Codes codes({table, "table"}, form, 0, vocabulary, width);
+  float* out = result_matrix(result, count, width);
+  for_each_item(count, [&](int64_t i) {
+    float* row = out + i * width;
+    const int lane = ids[i] % kLanes;
+    codes.each_pair(codes.data + ids[i] / kLanes * codes.strip_bytes, [=](int64_t k, Vec a, Vec b, bool has_second) {
+      row[k] = a[lane];
+      if (has_second) row[k + 1] = b[lane];
+    });
   });
 }
+
+OE_KERNEL(pack);
+OE_KERNEL(embed);
+OE_KERNEL(embed_codes);
+
+}  // namespace
+}  // namespace oe

@@ -1,0 +1,128 @@
+"""Programs as files. One may come from anywhere, so reading it checks everything that the interpreter relies on.
+
+The interpreter itself holds each operand to the bounds of its buffer, and each kernel checks its shapes and indices.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+from pydantic import TypeAdapter
+
+from ...ops.graph import Operand
+from .program import (
+    KERNEL_DTYPES,
+    KERNELS,
+    MOST_AXES,
+    OPS,
+    Instruction,
+    Program,
+    Size,
+    Variable,
+    View,
+    evaluate,
+    product,
+    written_by,
+)
+
+_MOST_BYTES = 1 << 20
+_LARGEST = 1 << 31  # of any integer
+_EXAMPLE = 1 << 10  # the value of each named size, when a program's work is weighed
+_MOST_WORK = 1 << 11  # elements that a program touches for a token, as a multiple of the graph's widest axis
+
+
+def write_program(program: Program) -> bytes:
+    return json.dumps(program, separators=(",", ":")).encode()
+
+
+def parse_program(path: Path) -> Program:
+    """Raises ValueError or OSError. The program isn't safe to run until it has passed `check_program`."""
+    with path.open("rb") as file:
+        return _adapter().validate_json(file.read(_MOST_BYTES), strict=True)
+
+
+@cache
+def _adapter() -> TypeAdapter[Program]:
+    return TypeAdapter(Program)
+
+
+def check_program(program: Program, weights: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+    """Raises ValueError unless the program is self-contained, and safe to run on a graph's weights and inputs."""
+    given = len(weights) + len(inputs)
+    temporaries = range(given, given + len(program.buffers))
+    _require(not program.callbacks, "it calls back into torch")
+    for buffer in program.buffers:
+        _require(not buffer.is_constant and buffer.dtype in range(len(KERNEL_DTYPES)), "a buffer can't be made")
+    _check_sizes(program, weights, inputs)
+    filled = set(range(given))
+    for instruction in program.instructions:
+        written = _check_instruction(instruction, weights, given, temporaries)
+        read = [own.buffer for own in instruction.arguments if isinstance(own, View)]
+        _require(filled.issuperset(set(read) - written), "it reads a buffer that nothing has written")
+        _require(all(read.count(buffer) == 1 for buffer in written), "a kernel reads what it writes")
+        filled |= written
+    results = [result.buffer for result in program.results]
+    _require(0 < len(results) == len(filled.intersection(results, temporaries)), "a result is missing")
+    for result in program.results:
+        _require(
+            program.buffers[result.buffer - given].elements == product(result.sizes), "a result has the wrong size"
+        )
+
+
+def _check_instruction(
+    instruction: Instruction, weights: Sequence[Operand], given: int, temporaries: range
+) -> set[int]:
+    """Returns the buffers that it writes."""
+    kernel, arguments = instruction
+    _require(kernel in KERNELS and len(arguments) > (kernel == "topk"), "it calls an unknown kernel")
+    for view in arguments:
+        if isinstance(view, View):
+            _require(view.buffer in range(temporaries.stop if view.sizes else given), "an operand has no buffer")
+    formals = OPS[kernel]._schema.arguments if kernel in OPS else []
+    _require(len(arguments) >= len(formals), "a kernel lacks arguments")
+    for formal, view in zip(formals, arguments, strict=False):
+        if formal.name == "group":  # it holds addresses, so it must be the back end's own
+            groups = [View(at) for at, weight in enumerate(weights) if weight.dtype == torch.int32]
+            _require(view in groups, "a collective has no group")
+    written = set()
+    for position in written_by(instruction):
+        # An op may change an input, such as the KV pool. Any other result goes to a buffer of the program's own.
+        allowed = range(len(weights), given) if position < len(formals) else temporaries
+        view = arguments[position]
+        _require(isinstance(view, View) and view.buffer in allowed, "it writes where it may not")
+        written.add(view.buffer)  # type: ignore[union-attr]
+    return written
+
+
+def _check_sizes(program: Program, weights: Sequence[Operand], inputs: Sequence[Operand]) -> None:
+    """The work and the memory grow in proportion to a step's tokens and rows, and not with the KV pool."""
+    names = {own.shape[0]: _EXAMPLE for own in inputs if isinstance(own.shape[0], str) and len(own.shape) <= 3}
+    for size in _sizes_in(program):
+        scale, own, shift = size if isinstance(size, Variable) else (0, (*names,)[:1], size)
+        _require(len(own) == 1 and own[0] in names and max(abs(scale), abs(shift)) < _LARGEST, "a size is out of range")
+    views = [own for instruction in program.instructions for own in instruction.arguments if isinstance(own, View)]
+    _require(all(len(result.sizes) <= MOST_AXES for result in program.results), "a result has too many axes")
+    _require(all(len(own.sizes) == len(own.strides) <= MOST_AXES for own in views), "an operand has the wrong rank")
+    counts = [buffer.elements for buffer in program.buffers] + [product(view.sizes) for view in views]
+    _require(all(isinstance(count, int) or len(count.names) == 1 for count in counts), "it grows with a square")
+    work = sum(abs(evaluate(count, names)) for count in counts)
+    widest = max(size for own in (*weights, *inputs) for size in (*own.shape, 1) if isinstance(size, int))
+    _require(work <= _MOST_WORK * widest * _EXAMPLE, "it does too much work")
+
+
+def _sizes_in(program: Program) -> Iterator[Size]:
+    yield from (buffer.elements for buffer in program.buffers)
+    yield from (size for result in program.results for size in result.sizes)
+    for instruction in program.instructions:
+        for argument in instruction.arguments:
+            if isinstance(argument, View):
+                yield from (argument.offset, *argument.sizes, *argument.strides)
+            elif isinstance(argument, Variable | int):
+                yield argument
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)

@@ -1,0 +1,198 @@
+"""Recording the kernel calls that a function makes, by running it on small tensors of zeros.
+
+Views need no instruction: an operand is written down as its buffer, with the offset and strides that torch gave it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ...ops.library import RESULTS
+from .lowering import NoKernelError, lower, tensors_in
+from .program import (
+    BY_ROW,
+    CALLBACK,
+    DTYPES,
+    MOST_AXES,
+    OPS,
+    Argument,
+    Buffer,
+    Callback,
+    Instruction,
+    Program,
+    Result,
+    Traced,
+    View,
+)
+
+active: ContextVar["Recorder"] = ContextVar("recorder")
+
+
+class UntraceableError(Exception):
+    """No one list of kernel calls does what the function does. The message says why."""
+
+
+def example(sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Zeros, which are valid as indices, in memory that costs nothing until it is written."""
+    return torch.frombuffer(np.zeros(math.prod(sizes) * dtype.itemsize, np.uint8), dtype=dtype).view(sizes)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, operands: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.instructions: list[Instruction] = []
+        self._operands, self._buffers = {id(own): at for at, own in enumerate(operands)}, list[Buffer]()
+        self._held = list(operands)  # by buffer, so that no two ever have the same address
+        self._numbers = {_storage(own): at for at, own in enumerate(operands)}
+        self._constants: dict[int, Tensor] = {}
+        self._targets: list[Any] = []
+        self._callbacks: dict[str, None] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would spend seconds importing its compiler, to keep it out of here
+
+    def record(self, function: Callable[..., Any], *operands: Tensor) -> Traced:
+        token = active.set(self)
+        try:
+            with self:
+                returned = tree_leaves(function(*operands))
+        finally:
+            active.reset(token)
+        results: list[Result] = []
+        for tensor in returned:
+            results.append(Result(self._as_result(tensor, [own.buffer for own in results]), tuple(tensor.shape)))
+        program = Program(tuple(self._buffers), tuple(self.instructions), tuple(results), tuple(self._callbacks))
+        return Traced(program, self._constants, self._targets)
+
+    def new(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._adopt(example(sizes, dtype))
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_contiguous() else self._copy(tensor)
+
+    def emit(self, kernel: str, *values: Any) -> None:
+        whole = BY_ROW.get(kernel, range(len(values)))
+        arguments = (self._argument(value, at in whole) for at, value in enumerate(values))
+        self.instructions.append(Instruction(kernel, tuple(arguments)))
+
+    def emit_to(self, kernel: str, target: Any, *values: Any) -> None:
+        """A CALL of another program, or a CALLBACK."""
+        self.emit(kernel, len(self._targets), *values)
+        self._targets.append(target)
+
+    def call_back(self, name: str, callback: Callback, *values: Any) -> None:
+        self._callbacks[name] = None
+        self.emit_to(CALLBACK, callback, *values)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if OPS.get(op._opname) is op:
+            return self._emit_op(op, args)
+        kwargs = kwargs or {}
+        if _reads_values(op, args):
+            raise UntraceableError(f"{op} depends on a tensor's values")
+        result = args[0].clone() if op is torch.ops.aten.lift_fresh.default else op(*args, **kwargs)
+        given = {_storage(own) for own in tensors_in((args, kwargs))}
+        fresh = [self._adopt(own) for own in tensors_in(result) if own.numel() and _storage(own) not in given]
+        if fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):
+            before = len(self.instructions)
+            try:
+                lower(self, op, result, args, kwargs)
+            except NoKernelError:
+                del self.instructions[before:]
+                self._call_torch(op, args, kwargs, result, fresh)
+        return result
+
+    def _emit_op(self, op: Any, args: Sequence[Any]) -> Tensor | None:
+        like = RESULTS[op](*args)
+        results = [] if like is None else [self.new(like.shape, like.dtype)]
+        self.emit(op._opname, *(self.contiguous(own) if isinstance(own, Tensor) else own for own in args), *results)
+        return results[0] if results else None
+
+    def _call_torch(self, op: Any, args: Any, kwargs: Any, result: Any, fresh: list[Tensor]) -> None:
+        leaves, structure = tree_flatten((args, kwargs))
+        places = [at for at, own in enumerate(leaves) if type(own) in (int, float) or _has_elements(own)]
+        kept = [at for at, own in enumerate(tensors_in(result)) if any(own is other for other in fresh)]
+        values = [leaves[at] for at in places]
+        for at in places:
+            leaves[at] = isinstance(leaves[at], Tensor) and leaves[at].dim() == 0
+        self.call_back(str(op), partial(_run_in_torch, op, leaves, structure, places, kept), *values, *fresh)
+
+    def _adopt(self, tensor: Tensor, is_constant: bool = False) -> Tensor:
+        if tensor.dtype not in DTYPES or tensor.device.type != "cpu":
+            raise UntraceableError(f"it computes in {tensor.dtype} on the {tensor.device.type}")
+        count = tensor.numel() if is_constant else tensor.untyped_storage().nbytes() // tensor.element_size()
+        self._buffers.append(Buffer(DTYPES.index(tensor.dtype), count, is_constant))
+        if is_constant:
+            self._constants[len(self._held)] = tensor
+        else:
+            self._numbers[_storage(tensor)] = len(self._held)
+        self._held.append(tensor)
+        return tensor
+
+    def _argument(self, value: Any, may_be_whole: bool) -> Argument:
+        if not isinstance(value, Tensor):
+            if not isinstance(value, int | float | None):
+                raise NoKernelError
+            return int(value) if isinstance(value, int) else value
+        if may_be_whole and id(value) in self._operands:
+            return View(self._operands[id(value)])
+        if value.dim() > MOST_AXES:
+            raise UntraceableError(f"a tensor has more than {MOST_AXES} axes")
+        sizes = tuple(value.shape) or (1,)
+        strides = tuple(stride * (size > 1) for size, stride in zip(sizes, value.stride() or (0,), strict=True))
+        if (buffer := self._numbers.get(_storage(value))) is None:  # it was there before: only its own span is kept
+            span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+            self._adopt(value.as_strided((span,), (1,)), is_constant=True)
+            return View(len(self._held) - 1, 0, sizes, strides)
+        if value.dtype != self._held[buffer].dtype:
+            raise UntraceableError("it reads a tensor's bytes as another dtype")
+        return View(buffer, int(value.storage_offset()), sizes, strides)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        self.emit("copy", tensor, copy := self.new(tensor.shape, tensor.dtype))
+        return copy
+
+    def _as_result(self, tensor: Tensor, taken: list[int]) -> int:
+        """A buffer of the program's own that holds this tensor and nothing else."""
+        buffer = self._numbers.get(_storage(tensor), -1)
+        is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        if is_whole and buffer >= len(self._operands) and buffer not in taken:
+            return buffer
+        return self._numbers[_storage(self._copy(tensor))]
+
+
+def _run_in_torch(
+    op: Any, leaves: list[Any], structure: Any, places: list[int], kept: list[int], kernels: Any, *values: Any
+) -> None:
+    """At `places`, `leaves` says whether the value is a tensor with no axes. After those come the results `kept`."""
+    leaves = leaves.copy()
+    for at, value in zip(places, values, strict=False):
+        leaves[at] = value[0] if leaves[at] else value
+    args, kwargs = tree_unflatten(leaves, structure)
+    results = tensors_in(op(*args, **kwargs))
+    for at, home in zip(kept, values[len(places) :], strict=True):
+        home.copy_(results[at])
+
+
+def _reads_values(op: Any, args: Sequence[Any]) -> bool:
+    """Whether the op gives Python a value, or a tensor whose shape follows from values."""
+    if op is torch.ops.aten.index.Tensor:
+        return any(own.dtype in (torch.bool, torch.uint8) for own in tensors_in(args[1]))
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _has_elements(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() > 0
