@@ -8,6 +8,7 @@ from benchmarks.method import add_rounds_option
 from benchmarks.models import MODELS, add_model_option
 from benchmarks.peers import add_cache_option
 from benchmarks.report import as_json, as_markdown
+from benchmarks.revisions import export_revision
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -16,6 +17,7 @@ def parse_arguments() -> argparse.Namespace:
     add_model_option(parser)
     parser.add_argument("--format", choices=FORMATS, default=BF16.name, help="of the weights (default: %(default)s)")
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help="measure only these of: %(choices)s")
+    parser.add_argument("--against", metavar="REVISION", help=f"also measure {OURS} as of this git revision")
     parser.add_argument("--no-kl", action="store_true", help="measure speed alone, which is quicker")
     parser.add_argument("--json", action="store_true", help="print one JSON value instead of the table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a chart, as .svg or .png")
@@ -32,18 +34,27 @@ def parse_arguments() -> argparse.Namespace:
             f"{model.name} in {arguments.format} is not measured with {', '.join(others)}. "
             f"Choose from {', '.join(offered)}."
         )
+    if arguments.against and OURS not in arguments.only:
+        parser.error(f"--against compares two revisions of {OURS}, which --only leaves out. Add it there.")
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
+    against = export_revision(arguments.against, arguments.cache_dir) if arguments.against else None
     # Late, so that --help doesn't wait for torch.
     from benchmarks.chart import plot
     from benchmarks.suite import run_suite
 
     model, weight_format = MODELS[arguments.model], FORMATS[arguments.format]
     results = run_suite(
-        model, weight_format, arguments.only, arguments.cache_dir, arguments.rounds, with_kl=not arguments.no_kl
+        model,
+        weight_format,
+        arguments.only,
+        arguments.cache_dir,
+        arguments.rounds,
+        with_kl=not arguments.no_kl,
+        against=against,
     )
     print(as_json(results) if arguments.json else as_markdown(results))
     if arguments.plot:

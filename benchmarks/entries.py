@@ -11,6 +11,7 @@ from benchmarks.formats import OURS
 from benchmarks.job import Job, Outcome, Setting, Workloads, submit
 from benchmarks.models import Model
 from benchmarks.peers import Peers
+from benchmarks.processes import ROOT
 from benchmarks.quality import Reference
 
 
@@ -28,6 +29,7 @@ class Entry:
     module: str
     source: str
     python: Path = Path(sys.executable)
+    sources: Path = ROOT  # the folder that holds optimum_ext
 
     def visit(self, workloads: Workloads, reference: Reference | None = None) -> tuple[Outcome, float | None]:
         """One round, and with a reference the KL divergence."""
@@ -35,7 +37,7 @@ class Entry:
             pieces, file = reference.pieces if reference else None, Path(folder) / "logits.f32"
             tokens = self.model.ordinary_tokens
             job = Job(self.source, tokens, self.setting, self.cache, threads(), workloads, pieces, file)
-            outcome = submit(job, self.python, f"benchmarks.engines.{self.module}")
+            outcome = submit(job, self.python, f"benchmarks.engines.{self.module}", self.sources)
             return outcome, reference.divergence(file) if reference else None
 
 
@@ -46,5 +48,6 @@ def prepare(engine: str, setting: Setting, model: Model, cache: Path) -> Entry:
         return Entry(*common, "run_openvino", str(folder), peers.openvino_python())
     if engine == "llama.cpp":
         return Entry(*common, "run_llama_cpp", str(peers.gguf_model(model, setting["weights"])))
-    model.checkpoint()
-    return Entry(*common, "run_optimum_ext" if engine == OURS else "run_transformers", model.id)
+    checkpoint = peers.checkpoint(model)
+    source = str(checkpoint) if model.random_shape else model.id
+    return Entry(*common, "run_optimum_ext" if engine == OURS else "run_transformers", source)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from benchmarks.job import Setting
-from benchmarks.models import Model
+from benchmarks.models import WIDE, Model
 
 OURS = "optimum-ext"
 LIMITS = "limits"
@@ -23,13 +23,15 @@ class Format:
     # Which setting wins differs by CPU and by workload, so a peer runs in all of them. The first gives its KL.
     peers: dict[str, list[Setting]]
     quantization_with_experts: Setting = field(default_factory=dict)
+    wide_peers: dict[str, list[Setting]] | None = None  # in place of `peers`, where widths are multiples of 256
 
     def ours(self, model: Model) -> Setting:
         with_experts = self.quantization_with_experts if model.expert_parameters else {}
         return {"torch_dtype": "bfloat16", **self.quantization, **with_experts}
 
     def settings(self, model: Model) -> dict[str, list[Setting]]:
-        return {OURS: [self.ours(model)]} | {name: own for name, own in self.peers.items() if name in model.peers}
+        peers = self.wide_peers if model is WIDE and self.wide_peers else self.peers
+        return {OURS: [self.ours(model)]} | {name: own for name, own in peers.items() if name in model.peers}
 
     def bytes_read(self, model: Model, rows: int) -> float:
         """Of our weights, by one decode step. Norms and routers, under 1% of it, count as the dense layers do."""
@@ -64,6 +66,7 @@ INT4 = Format(
     quantization={"quantization": "int4"},
     peers=openvino_and_llama_cpp("int4", "Q4_0"),
     quantization_with_experts={"quantization": "int8", "expert_quantization": "int4"},
+    wide_peers=openvino_and_llama_cpp("int4", "Q4_K_S", "IQ4_XS"),
 )
 FP8 = Format("fp8", FLOAT_INSTRUCTIONS, {"quantization": "fp8"}, peers={})
 

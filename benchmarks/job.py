@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from benchmarks.method import Rows
-from benchmarks.processes import run
+from benchmarks.processes import ROOT, run
 
 Setting = dict[str, Any]
 Workloads = Literal["short", "long", "none"]
@@ -35,12 +35,14 @@ class Outcome:
     version: str
 
 
-def submit(job: object, python: Path, module: str) -> Any:
-    """Returns what the module's `measure` makes of the job."""
+def submit(job: object, python: Path, module: str, sources: Path = ROOT) -> Any:
+    """Returns what the module's `measure` makes of the job, with the optimum_ext that is in `sources`."""
+    # Another revision gets a compile cache of its own, where today's code can't evict its entries.
+    variables = {} if sources == ROOT else {"PYTHONPATH": str(ROOT), "OPTIMUM_EXT_CACHE": str(sources / "cache")}
     with tempfile.TemporaryDirectory() as folder:
         mailbox = Path(folder, "job.pickle")  # a file, because engines print to stdout as they please
         mailbox.write_bytes(pickle.dumps(job))
-        run(python, "-m", module, mailbox)
+        run(python, "-m", module, mailbox, folder=sources, variables=variables)  # -m looks there first
         return pickle.loads(mailbox.read_bytes())
 
 

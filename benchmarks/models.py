@@ -1,8 +1,20 @@
 """For each model: what a token costs, whom we are compared with, and our targets."""
 
 from argparse import ArgumentParser
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    """A Llama's sizes, under the names that its config gives them."""
+
+    num_hidden_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
 
 
 @dataclass(frozen=True)
@@ -15,7 +27,7 @@ class Targets:
 @dataclass(frozen=True)
 class Model:
     name: str
-    id: str
+    id: str  # on the Hub, or a description if the weights are random
     architecture: str
     ordinary_tokens: range  # the vocabulary without its special tokens
     parameters: int
@@ -28,6 +40,7 @@ class Model:
     targets: dict[str, Targets]  # by weight format
     expert_parameters: int = 0
     share_of_experts_a_token: float = 1.0
+    random_shape: Shape | None = None
 
     def expert_parameters_read(self, rows: int) -> float:
         """By one decode step, on average, if each row picks its experts evenly and independently of the others."""
@@ -77,8 +90,29 @@ GRANITE_MOE = Model(
     share_of_experts_a_token=8 / 32,
 )
 
-MODELS = {model.name: model for model in (SMOLLM2, GRANITE_MOE)}
+# SmolLM2's width of 960 keeps the peers from their best formats, which need multiples of 256.
+WIDE = Model(
+    name="wide",
+    id="A wide Llama with random weights",
+    architecture="LlamaForCausalLM",
+    ordinary_tokens=SMOLLM2.ordinary_tokens,
+    parameters=587_237_376,
+    head_parameters=49_152 * 2048,
+    prefill_operations=0.973e9,
+    decode_operations=1.174e9,
+    kv_values_a_token=8 * 2 * 4 * 128,
+    peers=SMOLLM2.peers,
+    targets={
+        "bf16": Targets({}),
+        "int8": Targets({}),
+        "int4": Targets({"prefill": 1.3, "decode": 1.5, "batch_16": 1.5}, max_share_of_limit=0.85),
+        "fp8": Targets({}),
+    },
+    random_shape=Shape(8, 2048, 8192, 16, 4),
+)
+
+MODELS = {model.name: model for model in (SMOLLM2, GRANITE_MOE, WIDE)}
 
 
-def add_model_option(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", choices=MODELS, default=SMOLLM2.name, help="(default: %(default)s)")
+def add_model_option(parser: ArgumentParser, names: Collection[str] = MODELS) -> None:
+    parser.add_argument("--model", choices=names, default=SMOLLM2.name, help="(default: %(default)s)")

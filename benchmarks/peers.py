@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.cpu import cpu_field
 from benchmarks.models import Model
 from benchmarks.processes import progress, run
+from benchmarks.random_llama import write_random_llama
 
 TORCH = "torch==2.13.0"
 CONVERTER_PACKAGES = ("transformers==5.5.4", "sentencepiece==0.2.3")
@@ -68,6 +69,13 @@ def built(folder: Path, recipe: object, build: Callable[[], object]) -> Path:
 class Peers:
     cache: Path
 
+    def checkpoint(self, model: Model) -> Path:
+        """Downloads the model, or writes it if its weights are random."""
+        if (shape := model.random_shape) is None:
+            return model.checkpoint()
+        folder = self.cache / model.name / f"random-{'-'.join(map(str, shape))}"
+        return built(folder, shape, lambda: write_random_llama(shape, folder))
+
     def python(self, name: str, packages: tuple[str, ...]) -> Path:
         folder = self.cache / f"{name}-venv"
         python = folder / "bin" / "python"
@@ -104,7 +112,7 @@ class Peers:
         return built(folder, (LLAMA_CPP_OPTIONS, LLAMA_CPP_PROGRAMS, cpu_field("flags", "Features")), install)
 
     def openvino_model(self, model: Model, weights: str) -> Path:
-        checkpoint, folder = model.checkpoint(), self.cache / model.name / f"openvino-{weights}"
+        checkpoint, folder = self.checkpoint(model), self.cache / model.name / f"openvino-{weights}"
         python = self.openvino_python()
         # Isolated: with our sources on PYTHONPATH, it would load our commands, whose packages it lacks.
         export = (
@@ -124,7 +132,7 @@ class Peers:
         )
 
     def gguf_model(self, model: Model, weights: str) -> Path:
-        checkpoint, gguf = model.checkpoint(), self.cache / model.name / f"gguf-{weights}" / "model.gguf"
+        checkpoint, gguf = self.checkpoint(model), self.cache / model.name / f"gguf-{weights}" / "model.gguf"
         folder = self.llama_cpp()
 
         def convert() -> None:

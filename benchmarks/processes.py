@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -12,11 +13,12 @@ def progress(message: str) -> None:
     print(f"[benchmarks] {message}", file=sys.stderr, flush=True)
 
 
-def run(*command: object) -> str:
+def run(*command: object, folder: Path = ROOT, variables: Mapping[str, str] | None = None) -> str:
     """Returns the command's stdout. Its stderr is shown only if it fails."""
     words = [str(word) for word in command]
+    environment = {**os.environ, **(variables or {})}
     try:
-        done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
     except FileNotFoundError:
         raise SystemExit(f"The benchmark needs {words[0]}, which was not found. Install it and run again.") from None
     if done.returncode:

@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.method import PIECE_TOKENS, PIECES, SCORED_TOKENS, Rows
 from benchmarks.models import Model
-from benchmarks.peers import built
+from benchmarks.peers import Peers, built
 
 
 class Reference:
     def __init__(self, model: Model, cache: Path) -> None:
-        checkpoint, file = model.checkpoint(), cache / model.name / "reference" / "log_probs.pt"
+        checkpoint, file = Peers(cache).checkpoint(model), cache / model.name / "reference" / "log_probs.pt"
         text = "\n".join(topics[name] for name in sorted(topics))
         tokenizer = AutoTokenizer.from_pretrained(checkpoint)
         ids = tokenizer(text, add_special_tokens=False, truncation=True, max_length=PIECES * PIECE_TOKENS).input_ids

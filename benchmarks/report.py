@@ -28,7 +28,7 @@ def target_row(targets: Targets, speeds: dict[str, float]) -> str:
 
 def table(results: Results) -> list[str]:
     lines = [row("tokens/s", "prefill", "decode", "batch 16", "KL"), "|---|--:|--:|--:|--:|"]
-    for each in results.measurements:
+    for each in filter(None, (*results.measurements, results.earlier)):
         kl = "" if each.kl is None else f"{max(each.kl, 0.0):.5f}"
         lines.append(speeds_row(label(each.engine, each.setting), each.speeds, kl))
     if results.fastest_peer:
@@ -39,6 +39,9 @@ def table(results: Results) -> list[str]:
         lines.append(target_row(results.targets, results.target))
     if results.ratio:
         lines.append(row(f"{OURS} / fastest peer", *(f"{ratio:.2f}" for ratio in results.ratio), ""))
+    if results.earlier and results.ratio_to_earlier:
+        ratios = (f"{ratio:.2f}" for ratio in results.ratio_to_earlier)
+        lines.append(row(f"{OURS} now / {results.earlier.engine}", *ratios, ""))
     if results.share_of_limit:
         lines.append(row(f"{OURS} / limit", *(f"{share:.0%}" for share in results.share_of_limit), ""))
     if results.met:
@@ -71,6 +74,6 @@ def plain(value: Any) -> Any:
 
 
 def as_json(results: Results) -> str:
-    names = ("fastest_peer", "targets", "target", "ratio", "share_of_limit", "met")
+    names = ("fastest_peer", "targets", "target", "ratio", "ratio_to_earlier", "share_of_limit", "met")
     derived = {name: plain(getattr(results, name)) for name in names}
     return json.dumps({**plain(results), "model": results.model.id, **derived}, indent=2)

@@ -32,6 +32,7 @@ class Results:
     threads: int
     limits: Limits | None
     measurements: list[Measurement]
+    earlier: Measurement | None = None  # ours at another revision, which is no peer
 
     @property
     def targets(self) -> Targets:
@@ -63,6 +64,12 @@ class Results:
         if not (self.ours and self.fastest_peer):
             return None
         return Speeds(*(ours / peer for ours, peer in zip(self.ours.speeds, self.fastest_peer, strict=True)))
+
+    @property
+    def ratio_to_earlier(self) -> Speeds | None:
+        if not (self.ours and self.earlier):
+            return None
+        return Speeds(*(now / then for now, then in zip(self.ours.speeds, self.earlier.speeds, strict=True)))
 
     @property
     def share_of_limit(self) -> Speeds | None:

@@ -1,11 +1,12 @@
 """Gets every engine ready, then measures them in turn, round after round."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.cpu import cpu_model
 from benchmarks.entries import Entry, prepare, threads
-from benchmarks.formats import LIMITS, Format
+from benchmarks.formats import LIMITS, OURS, Format
 from benchmarks.job import Outcome
 from benchmarks.limits import LimitSampler
 from benchmarks.method import best_speeds
@@ -13,6 +14,7 @@ from benchmarks.models import Model
 from benchmarks.processes import progress
 from benchmarks.quality import Reference
 from benchmarks.results import Measurement, Results, label
+from benchmarks.revisions import Revision
 
 
 def measure(entry: Entry, reference: Reference | None) -> tuple[Outcome, float | None]:
@@ -23,10 +25,19 @@ def measure(entry: Entry, reference: Reference | None) -> tuple[Outcome, float |
 
 
 def run_suite(
-    model: Model, weight_format: Format, names: Collection[str], cache: Path, rounds: int, with_kl: bool
+    model: Model,
+    weight_format: Format,
+    names: Collection[str],
+    cache: Path,
+    rounds: int,
+    with_kl: bool,
+    against: Revision | None,
 ) -> Results:
     settings = {engine: own for engine, own in weight_format.settings(model).items() if engine in names}
     entries = [prepare(engine, setting, model, cache) for engine, own in settings.items() for setting in own]
+    if against:  # next in turn after today's code, which is first
+        entries.insert(1, replace(entries[0], engine=f"{OURS} at {against.commit}", sources=against.folder))
+        settings[entries[1].engine] = settings[OURS]
     reference = Reference(model, cache) if with_kl and entries else None
     sampler = LimitSampler(model, weight_format) if LIMITS in names else None
     visits: list[list[tuple[Outcome, float | None]]] = [[] for _ in entries]
@@ -41,4 +52,5 @@ def run_suite(
         Measurement(entry.engine, entry.setting, own[-1][0].version, best_speeds(o.seconds for o, _ in own), own[-1][1])
         for entry, own in zip(entries, visits, strict=True)
     ]
-    return Results(model, weight_format, cpu_model(), threads(), sampler.limits() if sampler else None, measurements)
+    earlier, limits = measurements.pop(1) if against else None, sampler.limits() if sampler else None
+    return Results(model, weight_format, cpu_model(), threads(), limits, measurements, earlier)
