@@ -26,15 +26,23 @@ from .generation_options import set_values
 
 def read_model_config(source: Source, dtype: str | None = None) -> Any:
     """The source's config.json as a transformers config."""
+    try:
+        return AutoConfig.for_model(**_config_values(source, dtype))
+    except Exception:  # transformers lacks the family, or rejects an option that we have, with any kind of error
+        return _generic_config(source, dtype)
+
+
+def _generic_config(source: Source, dtype: str | None) -> PretrainedConfig:
+    """The source's config.json in transformers' base class, whatever its family."""
+    config = PretrainedConfig()
+    vars(config).update(_config_values(source, dtype), _name_or_path=source.label)
+    return config
+
+
+def _config_values(source: Source, dtype: str | None) -> dict[str, Any]:
     values = source.json(MODEL_CONFIG_NAME)
     values.pop("torch_dtype", None)
-    values |= {"dtype": dtype, "name_or_path": source.label}
-    try:
-        return AutoConfig.for_model(**copy.deepcopy(values))
-    except Exception:  # transformers lacks the family, or rejects an option that we have, with any kind of error
-        config = PretrainedConfig()
-        vars(config).update(values, _name_or_path=source.label)
-        return config
+    return values | {"dtype": dtype, "name_or_path": source.label}
 
 
 class Companions:
@@ -63,7 +71,7 @@ class Companions:
                 if source.small_files.get(TOKENIZER_CONFIG_NAME) == BARE_TOKENIZER_CONFIG:
                     return PreTrainedTokenizerFast.from_pretrained(folder)  # not the class of the model's family
                 trust = source.options.trust_remote_code
-                return AutoTokenizer.from_pretrained(folder, config=self.config, trust_remote_code=trust)
+                return AutoTokenizer.from_pretrained(folder, config=self._config_for_tokenizer(), trust_remote_code=trust)
             except Exception as cause:  # the tokenizers library raises the base class
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
@@ -84,6 +92,17 @@ class Companions:
             return dict(self._source.small_files)
         values = {name: value.to_dict() if hasattr(value, "to_dict") else value for name, value in values.items()}
         return self._source.small_files | {GENERATION_CONFIG_NAME: dump_json(values)}
+
+    def _config_for_tokenizer(self) -> Any:
+        """Importing a family's config class may take as long as importing torch, so it is left out where it can be.
+
+        AutoTokenizer looks at the config's class only if the tokenizer names no class, or has code of its own.
+        """
+        source = self._source
+        declared = source.json(TOKENIZER_CONFIG_NAME) if TOKENIZER_CONFIG_NAME in source.small_files else {}
+        if declared.get("tokenizer_class") and "auto_map" not in declared:
+            return _generic_config(source, self._dtype)
+        return self.config
 
     def _read_generation_config(self) -> GenerationConfig:
         source, config = self._source, GenerationConfig()

@@ -17,7 +17,6 @@ from transformers import (
     StoppingCriteriaList,
     StopStringCriteria,
 )
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..engine.core import Core
 from ..engine.executor import Want
@@ -149,6 +148,8 @@ def generate(
     sequences: Any = ids.to(batch.device)
     if not options.return_dict_in_generate:
         return sequences
+    from transformers.generation.utils import GenerateDecoderOnlyOutput  # late, as it imports torch's compiler
+
     rounds: dict[str, Any] = {name: tuple(tensors) for name, tensors in steps.items()}
     return GenerateDecoderOnlyOutput(sequences, **rounds, **as_output_field(GenerateDecoderOnlyOutput, cache))
 

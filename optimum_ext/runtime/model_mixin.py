@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import GenerationMixin
 from typing_extensions import Self
 
 from ..errors import UnsupportedSettingError
@@ -51,7 +51,7 @@ class TransformersModelMixin:
         normalize_logits: bool = False,
     ) -> Tensor:
         """The score of each generated token, from what `generate` returns with `output_scores` or `output_logits`."""
-        compute: Any = GenerationMixin.compute_transition_scores
+        compute: Any = transformers.GenerationMixin.compute_transition_scores
         return compute(self, sequences, scores, beam_indices, normalize_logits)
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:

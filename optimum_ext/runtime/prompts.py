@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+import transformers
 
 from ..errors import InputError
 from .generation_options import GenerationOptions
@@ -44,7 +44,7 @@ def heal(batch: PaddedBatch, generate: Callable[..., Any], tokenizer: Any) -> Pa
         generate=partial(generate, token_healing=False, num_return_sequences=1, return_dict_in_generate=False)
     )
     prompts: list[Any] = [torch.tensor([prompt], device="cpu") for prompt in batch.prompts()]
-    healed = [GenerationMixin.heal_tokens(model, prompt, tokenizer)[0].tolist() for prompt in prompts]
+    healed = [transformers.GenerationMixin.heal_tokens(model, prompt, tokenizer)[0].tolist() for prompt in prompts]
     return PaddedBatch.left_padded(healed, tokenizer.pad_token_id, batch.ids.shape[1], batch.device)
 
 
