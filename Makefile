@@ -108,11 +108,15 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks --format int8
 	$(BIN)/python -m benchmarks --format int4
 	$(BIN)/python -m benchmarks --format fp8
+	$(BIN)/python -m benchmarks --model wide --format int4 --no-kl
 	$(BIN)/python -m benchmarks.long
 	$(BIN)/python -m benchmarks.long --format int8
 	$(BIN)/python -m benchmarks.kv
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.footprint.quantized
+	$(MAKE) wheel
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.sharing
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.server
 	$(BIN)/python -m benchmarks.artifacts

@@ -12,7 +12,7 @@ from benchmarks.method import Rows
 from benchmarks.processes import ROOT, run
 
 Setting = dict[str, Any]
-Workloads = Literal["short", "long", "none"]
+Workloads = Literal["short", "decode", "long", "none"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    seconds: tuple[float, ...]  # `Seconds`, `LongSeconds` or empty, by the job's workloads
+    seconds: tuple[float, ...]  # `Seconds`, `time_decode`'s pair, `LongSeconds` or empty, by the job's workloads
     version: str
 
 

@@ -4,6 +4,7 @@ import random
 import time
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 BATCH_SIZE = 16
@@ -59,13 +60,13 @@ class LongSpeeds(NamedTuple):
     decode: float
 
 
-def add_rounds_option(parser: ArgumentParser) -> None:
+def add_rounds_option(parser: ArgumentParser, meaning: str = "of which the best counts") -> None:
     def count(text: str) -> int:
         if int(text) < 1:
             raise ArgumentTypeError(f"needs at least 1, but got {text}")
         return int(text)
 
-    parser.add_argument("--rounds", type=count, default=ROUNDS, help="of which the best counts (default: %(default)s)")
+    parser.add_argument("--rounds", type=count, default=ROUNDS, help=f"{meaning} (default: %(default)s)")
 
 
 def best_speeds(rounds: Iterable[Sequence[float]]) -> Speeds:
@@ -78,19 +79,23 @@ def best_speeds(rounds: Iterable[Sequence[float]]) -> Speeds:
     )
 
 
-def time_workloads(generate: Generate, tokens: range) -> Seconds:
+def time_call(generate: Generate, tokens: range, batch: int, prompt_tokens: int, new_tokens: int) -> float:
     """`generate(prompts, n)` must add exactly `n` greedy tokens to each prompt. Prompts are drawn from `tokens`."""
+    prompts = [random.choices(tokens, k=prompt_tokens) for _ in range(batch)]
+    start = time.perf_counter()
+    generate(prompts, new_tokens)
+    return time.perf_counter() - start
 
-    def seconds(batch: int, prompt_tokens: int, new_tokens: int) -> float:
-        prompts = [random.choices(tokens, k=prompt_tokens) for _ in range(batch)]
-        start = time.perf_counter()
-        generate(prompts, new_tokens)
-        return time.perf_counter() - start
 
-    def decode(batch: int) -> tuple[float, float]:
-        seconds(batch, PROMPT_TOKENS, WARM_UP_TOKENS)
-        return seconds(batch, PROMPT_TOKENS, 1), seconds(batch, PROMPT_TOKENS, NEW_TOKENS)
+def time_decode(generate: Generate, tokens: range, batch: int = 1) -> tuple[float, float]:
+    """Seconds to the first token and to the last, after a warm-up."""
+    seconds = partial(time_call, generate, tokens, batch, PROMPT_TOKENS)
+    seconds(WARM_UP_TOKENS)
+    return seconds(1), seconds(NEW_TOKENS)
 
+
+def time_workloads(generate: Generate, tokens: range) -> Seconds:
+    seconds, decode = partial(time_call, generate, tokens), partial(time_decode, generate, tokens)
     seconds(1, PREFILL_TOKENS, 1)  # warms up
     return Seconds(seconds(1, PREFILL_TOKENS, 1), *decode(1), *decode(BATCH_SIZE))
 

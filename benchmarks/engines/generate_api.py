@@ -7,7 +7,15 @@ import torch
 from transformers import LogitsProcessorList
 
 from benchmarks.job import Job
-from benchmarks.method import SCORED_TOKENS, LongSeconds, Rows, check_new_tokens, time_long_context, time_workloads
+from benchmarks.method import (
+    SCORED_TOKENS,
+    LongSeconds,
+    Rows,
+    check_new_tokens,
+    time_decode,
+    time_long_context,
+    time_workloads,
+)
 
 
 def greedy(model: Any, prompts: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -61,6 +69,8 @@ def measure_model(model: Any, job: Job) -> tuple[float, ...]:
     seconds: tuple[float, ...] = ()
     if job.workloads == "short":
         seconds = time_workloads(generate, job.ordinary_tokens)
+    elif job.workloads == "decode":
+        seconds = time_decode(generate, job.ordinary_tokens)
     elif job.workloads == "long":
         seconds = time_long_context(generate_timed, job.ordinary_tokens)
     if job.pieces:

@@ -35,6 +35,12 @@ def time_workloads(folder: Path, job: Job) -> method.Seconds:
     return method.Seconds(prefill["t_pp"], 0, one["t_tg"], 0, sixteen["t_tg"])  # t_tg leaves the prompt out
 
 
+def time_decode(folder: Path, job: Job) -> tuple[float, float]:
+    steps = [method.WARM_UP_TOKENS, method.DECODE_STEPS]
+    _, record = batched_bench(folder, job, method.SEQUENCE_LENGTH, [method.PROMPT_TOKENS], steps, [1])
+    return 0, record["t_tg"]
+
+
 def time_long_context(folder: Path, job: Job) -> method.LongSeconds:
     prompts = [method.LONG_WARM_UP_TOKENS, method.LONG_PROMPT_TOKENS]
     _, record = batched_bench(folder, job, method.LONG_SEQUENCE_LENGTH, prompts, [method.DECODE_STEPS], [1])
@@ -60,6 +66,8 @@ def measure(job: Job) -> Outcome:
     seconds: tuple[float, ...] = ()
     if job.workloads == "short":
         seconds = time_workloads(folder, job)
+    elif job.workloads == "decode":
+        seconds = time_decode(folder, job)
     elif job.workloads == "long":
         seconds = time_long_context(folder, job)
     if job.pieces:

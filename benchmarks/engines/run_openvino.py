@@ -41,6 +41,8 @@ def pipeline_seconds(job: Job) -> tuple[float, ...]:
 
     if job.workloads == "long":
         return method.time_long_context(generate_timed, job.ordinary_tokens)
+    if job.workloads == "decode":
+        return method.time_decode(generate, job.ordinary_tokens)
     return method.time_workloads(generate, job.ordinary_tokens)
 
 
