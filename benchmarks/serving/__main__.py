@@ -6,7 +6,7 @@ from benchmarks.cpu import cpu_model
 from benchmarks.models import SMOLLM2
 from benchmarks.peers import Peers, add_cache_option
 
-PARTS = ("prefix", "batching", "speculation", "overhead")
+PARTS = ("prefix", "batching", "speculation", "overhead", "host")
 
 
 def main() -> None:
@@ -18,11 +18,11 @@ def main() -> None:
     import torch
 
     from benchmarks.serving.comparisons import batching, prefix, print_lines, speculation
-    from benchmarks.serving.overhead import overhead
+    from benchmarks.serving.overhead import host, overhead
 
-    chosen = [part for part in (prefix, batching, speculation, overhead) if part.__name__ in arguments.only]
+    chosen = [part for part in (prefix, batching, speculation, overhead, host) if part.__name__ in arguments.only]
     print_lines(line for part in chosen for line in part(Peers(arguments.cache_dir)))
-    print(f"\n- {SMOLLM2.id} in bf16, on {torch.get_num_threads()} cores of {cpu_model()}.")
+    print(f"\n- {SMOLLM2.id} in bf16 unless a row says otherwise, on {torch.get_num_threads()} cores of {cpu_model()}.")
 
 
 if __name__ == "__main__":
