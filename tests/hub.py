@@ -40,7 +40,7 @@ def is_large(path):
 class Hub:
     def __init__(self, home, monkeypatch):
         self.repos, self.objects, self.parts = {}, {}, {}
-        self.downloaded, self.before_commit = [], lambda: None
+        self.requests, self.downloaded, self.before_commit = [], [], lambda: None
         self.lists_only_branches = False  # as some mirrors do
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub, self.url = self, f"http://127.0.0.1:{self._server.server_port}"
@@ -88,6 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.hub, self.reply_headers = self.server.hub, {}
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = f"{self.command.replace('HEAD', 'GET')} {urlsplit(self.path).path}"
+        self.hub.requests.append(request)
         try:
             route, found = next(((own, m) for p, own in ROUTES.items() if (m := re.fullmatch(p, request))), (0, 0))
             if not route:
@@ -137,14 +138,17 @@ class _Handler(BaseHTTPRequestHandler):
         repo.refs[name] = commit
         return {}
 
+    def listing(self, repo_id, revision):
+        if self.hub.lists_only_branches and re.fullmatch("[0-9a-f]{40}", revision or ""):
+            raise Refused(404)
+        return self.open(repo_id, revision)
+
     def info(self, repo_id, revision):
-        repo, commit, files = self.open(repo_id, revision)
+        repo, commit, files = self.listing(repo_id, revision)
         return {"id": repo_id, "sha": commit, "private": repo.private, "siblings": [{"rfilename": n} for n in files]}
 
     def tree(self, repo_id, revision):
-        if self.hub.lists_only_branches and re.fullmatch("[0-9a-f]{40}", revision):
-            raise Refused(404)
-        files = self.open(repo_id, revision)[2].items()
+        files = self.listing(repo_id, revision)[2].items()
         return [{"type": "file", "path": path, "size": len(data), "oid": git_oid(data)} for path, data in files]
 
     def resolve(self, repo_id, revision, path):

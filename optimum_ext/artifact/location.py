@@ -74,12 +74,14 @@ class Location:
     @cached_property
     def _listed(self) -> list[str]:
         with self._reaching_hub(f"The weights of {self.id} aren't downloaded"):
-            return self._list(self.commit)
+            return self._list(self.commit)[1]
 
-    def _list(self, revision: str | None) -> list[str]:
+    def _list(self, revision: str | None) -> tuple[str | None, list[str]]:
+        """The commit that a revision stands for on the Hub, and the names of its files."""
         if self._options.local_files_only:
             raise FileNotFoundError(self.id)
-        return huggingface_hub.list_repo_files(self.id, revision=revision, token=self._options.token)
+        info = huggingface_hub.model_info(self.id, revision=revision or "main", token=self._options.token)
+        return info.sha, [file.rfilename for file in info.siblings or ()]
 
     def fetch(self, name: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""
@@ -101,18 +103,23 @@ class Location:
         return Path(path).parents[name.count("/")]
 
     def _download(self, names: Sequence[str]) -> Path:
-        """The first file settles the commit. snapshot_download would list that commit, which not every mirror can."""
+        """One request, if the revision hasn't moved since its files were fetched. Otherwise the first file settles the
+        commit, and the client records it. snapshot_download would list that commit, which not every mirror can.
+        """
         options, root = self._options, None
         patterns = [MODEL_CONFIG_NAME, *(os.path.join(glob.escape(options.subfolder or ""), name) for name in names)]
         with self._reaching_hub(f"{self.id!r} is not a folder"), without_progress_bars():
             try:
-                self._listed = self._list(options.revision)
+                commit, self._listed = self._list(options.revision)
             except Exception as cause:
                 if isinstance(cause, hub_errors.RevisionNotFoundError) or not (root := self._cached(patterns)):
                     raise
                 return root
+            cached = self._cached(patterns)
+            revision = commit if cached and cached.name == commit else options.revision
             for name in filter_repo_objects(self._listed, allow_patterns=patterns):
-                root = self._get(name, root.name if root else options.revision)
+                root = self._get(name, revision)
+                revision = root.name
         if root is None:
             if not set(WEIGHT_FILES).intersection(listed := self._listed_in_folder()):
                 check_folder_format(self.label, listed)

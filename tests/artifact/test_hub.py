@@ -226,6 +226,36 @@ def test_a_mirror_that_cant_list_a_commit_serves_a_checkpoint(hub, llama, refere
     assert_each_row_as_if_alone(model, reference, [prompt(5)])
 
 
+@pytest.mark.parametrize("source", ["llama", "artifact"])
+def test_a_downloaded_model_costs_one_request(hub, source, request):
+    hub.put("ada/tiny", request.getfixturevalue(source))
+    load("ada/tiny", **EAGER)
+    hub.requests.clear()
+    assert load("ada/tiny", **EAGER).tokenizer is not None
+    assert [asked for asked in hub.requests if "ada/tiny" in asked] == ["GET /api/models/ada/tiny/revision/main"]
+
+
+def test_a_branch_that_has_moved_is_followed_and_then_loads_offline(hub, checkpoint):
+    def loaded(**options):
+        model = load("ada/tiny", **EAGER, **options)
+        return model.neuron_config.checkpoint_revision, model.generation_config.top_k
+
+    commits = []
+    for top_k in (3, 7):
+        edit_json(checkpoint / "generation_config.json", top_k=top_k)
+        commits.append(hub.put("ada/tiny", checkpoint))
+        assert loaded() == loaded(local_files_only=True) == (commits[-1], top_k)
+    hub.repos["ada/tiny"].refs["main"] = commits[0]  # back to one whose files are all here
+    assert loaded() == loaded(local_files_only=True) == (commits[0], 3)
+
+
+def test_a_small_file_that_is_missing_from_the_download_is_fetched_again(hub, llama, tmp_path):
+    hub.put("ada/tiny", llama)
+    load("ada/tiny", cache_dir=tmp_path / "downloads", **EAGER)
+    next(tmp_path.glob("downloads/*/snapshots/*/tokenizer.json")).unlink()
+    assert load("ada/tiny", cache_dir=tmp_path / "downloads", **EAGER).tokenizer is not None
+
+
 def test_an_edited_config_that_a_push_keeps_loses_its_local_paths(hub, artifact, llama, cli, tmp_path):
     edited = shutil.copytree(artifact, tmp_path / "edited")
     edit_json(edited / "neuron_config.json", batch_size=3)
