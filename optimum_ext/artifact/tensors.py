@@ -21,7 +21,8 @@ from .formats import check_file_magic
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 _LFS_POINTER = b"version https://git-lfs"
-_BYTES_A_MAPPING = 256 << 20
+# What has been read through a mapping of a file stays in memory until the file is mapped anew, after so many bytes.
+_BYTES_A_PICKLE_MAPPING, _BYTES_A_SAFETENSORS_MAPPING = 256 << 20, 16 << 20
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Tensors(Protocol):
     headers: dict[str, Header]
 
     def read(self, name: str) -> Tensor:
-        """Often a view of a file. Dropping it gives the memory back."""
+        """Often a view of a file, so not to be changed in place. Dropping it gives the memory back."""
 
 
 @runtime_checkable
@@ -67,6 +68,15 @@ def check_not_lfs_content(data: bytes, subject: str, error: type[OptimumExtError
         raise error(f"{subject} is only a Git LFS pointer. Run `git lfs pull` there.")
 
 
+@dataclass
+class _Mapping:
+    """An open safetensors file."""
+
+    file: Any
+    version: tuple[int, ...]  # tells it from any other file, and from itself after a change
+    bytes_read: int = 0
+
+
 class TensorFiles:
     """Safetensors, or torch's pickles, of which nothing but tensors is ever built."""
 
@@ -76,6 +86,7 @@ class TensorFiles:
         self._paths: dict[str, Path] = {}
         self._unpickled: dict[Path, dict[str, Tensor]] = {}  # the last file alone
         self._bytes_read = 0
+        self._mapping: _Mapping | None = None
         for path in paths:
             for name, header in self._headers(path).items():
                 self._paths[name], self.headers[name] = path, header  # the last file wins, as in transformers
@@ -83,12 +94,23 @@ class TensorFiles:
     def read(self, name: str) -> Tensor:
         path = self._paths[name]
         if path.suffix not in _PICKLE_SUFFIXES:
-            with self._open(path) as file:
-                return file.get_tensor(name)
+            return self._read_safetensor(path, name)
         tensor = self._unpickle(path)[name].detach()
         self._bytes_read += tensor.nbytes
-        if self._bytes_read > _BYTES_A_MAPPING and zipfile.is_zipfile(path):  # what was read stays in memory till then
+        if self._bytes_read > _BYTES_A_PICKLE_MAPPING and zipfile.is_zipfile(path):
             self._unpickled, self._bytes_read = {}, 0
+        return tensor
+
+    def _read_safetensor(self, path: Path, name: str) -> Tensor:
+        """Small tensors share a mapping, since opening a file parses the header of every tensor in it."""
+        with self._reading(path):
+            status = path.stat()
+            version = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+            if (mapping := self._mapping) is None or mapping.version != version:
+                mapping = _Mapping(safe_open(path, framework="pt"), version)
+            tensor = mapping.file.get_tensor(name)
+        mapping.bytes_read += tensor.nbytes
+        self._mapping = mapping if mapping.bytes_read < _BYTES_A_SAFETENSORS_MAPPING else None
         return tensor
 
     def _headers(self, path: Path) -> dict[str, Header]:
@@ -98,15 +120,14 @@ class TensorFiles:
             names = {dtype: name for name, dtype in FLOATS.items()}
             tensors = self._unpickle(path).items()
             return {name: Header(tuple(t.shape), names.get(t.dtype, str(t.dtype))) for name, t in tensors}
-        with self._open(path) as file:
+        with self._reading(path), safe_open(path, framework="pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
             return {name: Header(tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
 
     @contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
+    def _reading(self, path: Path) -> Iterator[None]:
         try:
-            with safe_open(path, framework="pt") as file:
-                yield file
+            yield
         except (SafetensorError, OSError) as cause:
             raise self._damaged(path, cause) from cause
 
