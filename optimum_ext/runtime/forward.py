@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..engine.admission import check_params, check_prompt
 from ..engine.core import Core
@@ -45,6 +44,8 @@ class Forward:
         return_dict: bool | None = None,
         num_items_in_batch: Any = None,
     ) -> Any:
+        from transformers.modeling_outputs import CausalLMOutputWithPast  # late, as generating doesn't need it
+
         batch, start = _with_past(input_ids, attention_mask, cache)
         new_columns = list(range(start, batch.ids.shape[1]))
         if cache_position is not None and plain(cache_position) != new_columns:
