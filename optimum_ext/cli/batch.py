@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from .._gc import gc_paused_for_imports
 from .._progress import count_off, logger
 from ..engine.request import RequestOutput
 from ..engine.sampling_params import SamplingParams
@@ -52,8 +53,9 @@ def run_batch(arguments: argparse.Namespace, params: SamplingParams, keywords: d
 
 
 def _load(arguments: argparse.Namespace, keywords: dict[str, Any]) -> "NeuronModelForCausalLM":
-    from ..export.serving import plan_for_serving
-    from ..runtime.model import NeuronModelForCausalLM
+    with gc_paused_for_imports(freeze=True):
+        from ..export.serving import plan_for_serving
+        from ..runtime.model import NeuronModelForCausalLM
 
     return NeuronModelForCausalLM(plan_for_serving(arguments.model, keywords), arguments.draft_model)
 

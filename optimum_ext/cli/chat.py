@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .._files import decode, with_line_feeds
+from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..chat.replies import Segment, text_of
 from ..engine.sampling_params import SamplingParams
@@ -36,8 +37,9 @@ def run(arguments: argparse.Namespace) -> None:
     params, keywords = sampling_params(arguments, arguments.json), model_keywords(arguments)
     system = SystemPrompt(arguments)
 
-    from ..export.plan import make_plan
-    from ..runtime.model import NeuronModelForCausalLM
+    with gc_paused_for_imports(freeze=True):
+        from ..export.plan import make_plan
+        from ..runtime.model import NeuronModelForCausalLM
 
     plan = make_plan(arguments.model, keywords)
     may_share = plan.config.capacity_factor is None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._files import check_distinct
+from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import tokenize
@@ -65,7 +66,8 @@ def _answer_one(arguments: argparse.Namespace, params: SamplingParams, keywords:
     if arguments.chat and not arguments.prompt:
         raise InputError("The prompt is empty: it has 0 tokens, but needs at least 1.")
 
-    from ..runtime.model import NeuronModelForCausalLM
+    with gc_paused_for_imports(freeze=True):
+        from ..runtime.model import NeuronModelForCausalLM
 
     with NeuronModelForCausalLM.from_pretrained(
         arguments.model, draft_model=arguments.draft_model, **keywords

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..configs.validated import Count, Number, Positive, Validated, require
 from ..parallel.torchrun import Torchrun
@@ -91,11 +92,12 @@ def run(arguments: argparse.Namespace) -> None:
             hosts = arguments.allowed_hosts or ()
             access = Access.choose(keys, arguments.no_api_key, hosts, options.host, is_loopback(listener))
 
-        from ..export.serving import plan_for_serving
-        from ..runtime.companions import Companions
-        from ..server.hosting import InThisProcess, Replicas, in_processes
-        from ..server.running import Server
-        from ..server.vocabulary import Vocabulary
+        with gc_paused_for_imports(freeze=True):
+            from ..export.serving import plan_for_serving
+            from ..runtime.companions import Companions
+            from ..server.hosting import InThisProcess, Replicas, in_processes
+            from ..server.running import Server
+            from ..server.vocabulary import Vocabulary
 
         plan = plan_for_serving(arguments.model, keywords, count)
         _check_role(plan, node)

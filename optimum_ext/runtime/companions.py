@@ -71,7 +71,9 @@ class Companions:
                 if source.small_files.get(TOKENIZER_CONFIG_NAME) == BARE_TOKENIZER_CONFIG:
                     return PreTrainedTokenizerFast.from_pretrained(folder)  # not the class of the model's family
                 trust = source.options.trust_remote_code
-                return AutoTokenizer.from_pretrained(folder, config=self._config_for_tokenizer(), trust_remote_code=trust)
+                return AutoTokenizer.from_pretrained(
+                    folder, config=self._config_for_tokenizer(), trust_remote_code=trust
+                )
             except Exception as cause:  # the tokenizers library raises the base class
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause

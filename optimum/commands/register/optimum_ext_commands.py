@@ -1,6 +1,5 @@
 """Adds `export neuron` and `neuron COMMAND` to optimum-cli, which imports every module in this folder."""
 
-import gc
 import importlib.metadata
 import sys
 from argparse import ArgumentParser
@@ -10,15 +9,13 @@ from typing import Any
 from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
 from optimum.commands.export.base import ExportCommand
 
-# What is imported stays, so looking for garbage in it, now and at exit, would only add a fifth to the time of --help.
-gc.disable()
 try:
-    from optimum_ext.cli import main
+    from optimum_ext._gc import gc_paused_for_imports
+
+    with gc_paused_for_imports(freeze=True):
+        from optimum_ext.cli import main
 except KeyboardInterrupt:  # this is most of the time before a command begins
     sys.exit(130)
-finally:
-    gc.freeze()
-    gc.enable()
 
 
 def _info(name: str, command: ModuleType) -> Any:

@@ -8,6 +8,7 @@ import sys
 import warnings
 from contextlib import suppress
 
+from ..._gc import gc_paused_for_imports
 from ...parallel.pulse import WORKING, Pulse
 from .channel import Channel
 from .heartbeat import start_heartbeat
@@ -23,8 +24,9 @@ def main(rank: int, descriptor: int) -> None:
     channel, pulse = Channel(socket.socket(fileno=descriptor)), Pulse(WORKING)
     start_heartbeat(channel, pulse, lambda: os._exit(1))
 
-    from .following import follow
-    from .identity import plan_from
+    with gc_paused_for_imports(freeze=True):
+        from .following import follow
+        from .identity import plan_from
 
     with suppress(OSError):
         description, _ = channel.receive()
