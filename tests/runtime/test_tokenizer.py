@@ -19,7 +19,7 @@ def assert_as_auto_tokenizer(name):
 
 
 @pytest.mark.parametrize("declared", [None, "PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer"])
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2", "qwen3", "mistral", "phi3", "granite"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2", "qwen3", "mistral", "phi3", "mpt"])
 def test_the_class_is_chosen_from_the_family_and_the_tokenizers_config(model_type, declared, tmp_path):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
