@@ -1,4 +1,4 @@
-"""The build hook of `make wheel`, which adds a kernel library for each instruction set. Other builds are pure Python."""
+"""The build hook of `make wheel`, which adds the kernels for each instruction set. Other builds are pure Python."""
 
 import platform
 from typing import Any

@@ -50,7 +50,7 @@ class Backend(Protocol):
         """Rows of a placed weight, or of one matrix of a placed stack, on the host, as they were before."""
 
 
-CompiledStep = Callable[[Mapping[str, int], Sequence[int], AbstractContextManager[None]], list[NDArray[Any]]]
+CompiledStep = Callable[[Mapping[str, int], list[int], AbstractContextManager[None]], list[NDArray[Any]]]
 
 
 class StepCompiler(Protocol):

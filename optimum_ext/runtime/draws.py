@@ -1,7 +1,9 @@
 """The inputs of `ops.draw_tokens` and its result, for the device or for a kernel on the host."""
 
+from array import array
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +19,27 @@ from .transfer import to_device
 _GREEDY = (0.0, 1.0, 1.0, 0.0, 1.0, 0.0, 0.0)
 
 
+class DrawArrays(NamedTuple):
+    """The fields of Draws, each flat."""
+
+    rows: int
+    fields: Sequence["array[Any]"]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"history": len(self.fields[2]) // self.rows, "biases": len(self.fields[3]) // self.rows}
+
+    def matrices(self) -> list[NDArray[Any]]:
+        """They share this memory."""
+        return [np.asarray(field).reshape(self.rows, -1) for field in self.fields]
+
+    def to(self, device: torch.device) -> Draws:
+        return Draws._make(to_device(torch.from_numpy(matrix), device) for matrix in self.matrices())
+
+
 def build_draws(draws: Sequence[Draw], shape: Shape | None, vocabulary: int, device: torch.device) -> Draws:
     """A history begins with a blank if the host hasn't read its newest token."""
-    return Draws._make(to_device(torch.from_numpy(array), device) for array in lay_out_draws(draws, shape, vocabulary))
+    return lay_out_draws(draws, shape, vocabulary).to(device)
 
 
 def fits_static_graph(draws: Sequence[Draw]) -> bool:
@@ -36,7 +56,7 @@ def sample_together(
         places += range(first, first + 1 + len(drafts))
         draws += [draw, *(draw._replace(tokens=[*draw.tokens, *drafts[: n + 1]]) for n in range(len(drafts)))]
     most = max(0, *(_logprobs_wanted(draw, vocabulary) for _, draw, _ in rows))
-    results, outcomes, end = kernel(logits, places, lay_out_draws(draws, None, vocabulary), most), [], 0
+    results, outcomes, end = kernel(logits, places, lay_out_draws(draws, None, vocabulary).matrices(), most), [], 0
     for _, draw, drafts in rows:
         first, end = end, end + 1 + len(drafts)
         whole = read_draw(results[first], draw, len(draw.tokens), vocabulary)
@@ -61,27 +81,36 @@ def read_draw(result: NDArray[np.float32], draw: Draw, position: int, vocabulary
     return Outcome([token], [{token: float(result[LOGPROB])} | ranked])
 
 
-def lay_out_draws(draws: Sequence[Draw], shape: Shape | None, vocabulary: int) -> tuple[NDArray[Any], ...]:
-    rows, padding = shape.rows if shape else len(draws), shape.rows - len(draws) if shape else 0
+def lay_out_draws(draws: Sequence[Draw], shape: Shape | None, vocabulary: int) -> DrawArrays:
+    # Without numpy: after a pass over the weights the caches are cold, and each call into a library is slow.
+    padding = shape.rows - len(draws) if shape else 0
     counts = [(*penalised_counts(draw), _logprobs_wanted(draw, vocabulary)) for draw in draws]
     biases = [_biases(draw, vocabulary) for draw in draws]
-    lengths, width = [max(own[:2]) for own in counts], max(map(len, biases))
+    lengths, width = [max(own[:2]) for own in counts], max(1, *map(len, biases))
     if shape:
         width = min(FEW_BIASES, vocabulary) if width <= FEW_BIASES else vocabulary
-    history = np.zeros((rows, shape.positions if shape else max(1, *lengths)), np.int32)
-    biased, amounts = np.zeros((rows, width or 1), np.int32), np.zeros((rows, width or 1), np.float32)
+    rows, reach = len(draws) + padding, shape.positions if shape else max(1, *lengths)
+    history, biased, amounts = _zeros("i", rows * reach), _zeros("i", rows * width), _zeros("f", rows * width)
     for row, (draw, length, bias) in enumerate(zip(draws, lengths, biases, strict=True)):
         if (known := length - draw.unread) > 0:
-            history[row, draw.unread : length] = draw.tokens[: -known - 1 : -1]
+            newest_first = array("i", draw.tokens[: -known - 1 : -1])
+            history[(first := row * reach + draw.unread) : first + len(newest_first)] = newest_first
         if bias:
-            biased[row, : len(bias)], amounts[row, : len(bias)] = list(bias), list(bias.values())
+            own = slice(row * width, row * width + len(bias))
+            biased[own], amounts[own] = array("i", bias), array("f", bias.values())
     settings = [_settings(draw, vocabulary) for draw in draws] + [_GREEDY] * padding
     if any(own[0] for own in settings):
-        luck = noise([*draws, *[draws[0]] * padding], vocabulary)
+        noises = array("f", noise([*draws, *[draws[0]] * padding], vocabulary).tobytes())
     else:
-        luck = np.zeros((rows, noise_width(vocabulary)), np.float32)
+        noises = _zeros("f", rows * noise_width(vocabulary))
     counts += [(0, 0, -1)] * padding
-    return np.array(settings, np.float32), np.array(counts, np.int32), history, biased, amounts, luck
+    return DrawArrays(
+        rows, (array("f", chain(*settings)), array("i", chain(*counts)), history, biased, amounts, noises)
+    )
+
+
+def _zeros(code: str, count: int) -> "array[Any]":
+    return array(code, bytes(4 * count))
 
 
 def _settings(draw: Draw, vocabulary: int) -> tuple[float, ...]:

@@ -95,7 +95,6 @@ class LocalExecutor:
         self._capacity = decoder.expert_capacity(config.capacity_factor) if config.capacity_factor else None
         self._assignments_a_token = decoder.assignments_a_token
 
-    @torch.inference_mode()
     def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
         if len(self.kv[-1]) <= self._limits.pages:  # the pool may still grow
             self._make_room(max(max(row.pages) for row in rows))
@@ -121,6 +120,7 @@ class LocalExecutor:
         if page > (held := len(self.kv[-1]) - 1):
             self._grow(min(max(page, 2 * held), self._limits.pages))
 
+    @torch.inference_mode()
     def _grow(self, pages: int) -> None:
         grow_pools(self.kv, pages)
 
@@ -150,6 +150,7 @@ class LocalExecutor:
             return most is not None
         return row.want is Want.TOKEN and not row.drafts and (row.draw.params.logprobs or 0) <= most
 
+    @torch.inference_mode()
     def _call(
         self, rows: Sequence[Row], members: list[int], shape: Shape | None, samples: bool, after: LaunchedStep | None
     ) -> Called | None:

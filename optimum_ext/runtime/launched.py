@@ -27,7 +27,7 @@ class Called:
     members: list[int]  # among the step's rows
     ranges: list[slice]  # each one's among the results
     drawn: Tensor | None = None  # by the device, and still on it
-    draws: HostCopy | None = None
+    draws: HostCopy | NDArray[np.float32] | None = None
     logits: HostCopy | None = None
     dropped: HostCopy | None = None
 
@@ -58,9 +58,8 @@ class LaunchedStep:
         outcomes = [_NOTHING] * len(self.rows)
         for call in self.calls:
             with self.timeline.span("wait"):
-                draws, logits, dropped = (
-                    own.read() if own else None for own in (call.draws, call.logits, call.dropped)
-                )
+                draws = call.draws.read().numpy() if isinstance(call.draws, HostCopy) else call.draws
+                logits, dropped = (own.read() if own else None for own in (call.logits, call.dropped))
             with self.timeline.span("sample"):
                 for index, outcome in zip(call.members, self._outcomes(call, draws, logits), strict=True):
                     outcomes[index] = outcome
@@ -70,7 +69,7 @@ class LaunchedStep:
                 outcomes[index] = outcomes[index]._replace(assignments=assignments, dropped=count)
         return outcomes
 
-    def _outcomes(self, call: Called, draws: Tensor | None, logits: Tensor | None) -> list[Outcome]:
+    def _outcomes(self, call: Called, draws: NDArray[np.float32] | None, logits: Tensor | None) -> list[Outcome]:
         rows = [self.rows[index] for index in call.members]
         drawing = {at: row for at, row in enumerate(rows) if row.want in (Want.TOKEN, Want.TOKEN_AND_LOGITS)}
         drawn: dict[int, Outcome] = {}
@@ -78,9 +77,8 @@ class LaunchedStep:
         if slices and logits is not None and any(row.want not in (Want.NOTHING, Want.TOKEN) for row in rows):
             logits, slices = slices.whole(logits), None
         if draws is not None:
-            results = draws.numpy()
             for at, row in drawing.items():
-                drawn[at] = read_draw(results[call.ranges[at].start], row.draw, row.end, self.vocabulary)
+                drawn[at] = read_draw(draws[call.ranges[at].start], row.draw, row.end, self.vocabulary)
         elif logits is not None:
             drawn = self._sample(logits.numpy(), drawing, call.ranges, slices)
         outcomes = [drawn.get(at, _NOTHING) for at in range(len(rows))]

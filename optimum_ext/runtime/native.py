@@ -19,7 +19,7 @@ from ..ops.graph import Operand
 from ..ops.sampling import Draws, draw_operands
 from ..parallel.links import Links
 from .batches import Batch, Layout, Shape, is_capped, lay_out_batch, wants_logits
-from .draws import lay_out_draws
+from .draws import DrawArrays, lay_out_draws
 from .executor import LocalExecutor
 from .launched import Called, LaunchedStep
 from .stages import Tap
@@ -80,7 +80,7 @@ class NativeExecutor(LocalExecutor):
             has_draws, has_logits = samples and bool(wanting), bool(wanting) and wants_logits(rows, samples)
             own = stages.own_count(rows, layout.sizes["tokens"])
             kind = _Kind(bool(own), is_capped(rows, self._capacity), stages.sends, has_draws, has_logits)
-            draws = lay_out_draws(wanting, None, limits.vocabulary) if has_draws else ()
+            draws = lay_out_draws(wanting, None, limits.vocabulary) if has_draws else None
             sizes, addresses, others = layout.sizes, layout.addresses, list[Tensor]()
             is_blank = after is not None and any(row.follows is not None for row in rows)
             if is_blank or kind.is_capped or stages.receives or self._is_watched:
@@ -88,26 +88,28 @@ class NativeExecutor(LocalExecutor):
             if own:
                 sizes["own"] = own
                 addresses.append(addresses[-1])  # the first of every_token
+            addresses += [tensor.data_ptr() for tensor in others]
             if draws:
-                sizes["history"], sizes["biases"] = draws[2].shape[1], draws[3].shape[1]
-            addresses += [own.data_ptr() for own in others] + [own.ctypes.data for own in draws]
+                sizes |= draws.sizes
+                addresses += [field.buffer_info()[0] for field in draws.fields]
         step = self._steps.get(kind) or self._compile(kind)
         timer = span("model", rows=len(rows), tokens=sizes["tokens"])
-        results = [torch.from_numpy(own) for own in step(sizes, addresses, timer)]
+        results = step(sizes, addresses, timer)
         caps = tuple(others[:2]) if kind.is_capped else ()
         if kind.gives_hidden:
-            stages.send(results[0], caps)
+            stages.send(torch.from_numpy(results[0]), caps)
         if self._head is None:
             return None
         call = Called(members, layout.logit_ranges, dropped=HostCopy(caps[1]) if caps else None)
         if has_draws:
-            call.drawn, call.draws = results[0], HostCopy(results[0])
+            call.draws, call.drawn = results[0], torch.from_numpy(results[0]) if limits.overlap else None
         if has_logits:
-            call.logits = HostCopy(results[-1])
+            call.logits = HostCopy(torch.from_numpy(results[-1]))
         return call
 
+    @torch.inference_mode()
     def _prepare(
-        self, rows: Sequence[Row], layout: Layout, draws: Sequence[Any], after: LaunchedStep | None
+        self, rows: Sequence[Row], layout: Layout, draws: DrawArrays | None, after: LaunchedStep | None
     ) -> list[Tensor]:
         """The rarer work, which takes tensors. Returns the capacities and counts, and then what was received."""
         batch = layout.to(self._device)
@@ -115,7 +117,7 @@ class NativeExecutor(LocalExecutor):
         if after is not None:
             self._fill_blanks(rows, batch, after)
         if draws:
-            self._fill_history(rows, batch, Draws._make(map(torch.from_numpy, draws)))
+            self._fill_history(rows, batch, draws.to(self._device))
         received = self._stages.receive(batch, caps := self._caps(rows, batch))
         return [*caps] if received is None else [*caps, received.contiguous()]
 

@@ -75,6 +75,7 @@ class ReplayExecutor(LocalExecutor):
             own = [rows[index] for index in members]
             yield members, self._shapes.for_replay(own, self._limits.batch_size) or shape, samples
 
+    @torch.inference_mode()
     def _call(
         self, rows: Sequence[Row], members: list[int], shape: Shape | None, samples: bool, after: LaunchedStep | None
     ) -> Called | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from ctypes import addressof, c_char
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -99,12 +100,15 @@ class Step:
         self._linked, self._run = linked, partial(kernels.run_program, linked.native, arena)
         program, inputs = linked.source.traced.program, linked.source.operands
         self._names, self._shapes = names_of(inputs), [result.sizes for result in program.results]
+        self._sized: tuple[list[int] | None, list[list[int]]] = None, []  # values of the names, and the shapes for them
         if any(program.buffers[result.buffer - len(inputs)].dtype for result in program.results):
             raise ValueError("a result isn't float32")
 
     def __call__(
-        self, sizes: Mapping[str, int], addresses: Sequence[int], timer: AbstractContextManager[None]
+        self, sizes: Mapping[str, int], addresses: list[int], timer: AbstractContextManager[None]
     ) -> list[NDArray[np.float32]]:
-        results = [np.empty([evaluate(size, sizes) for size in shape], np.float32) for shape in self._shapes]
-        self._run([sizes[name] for name in self._names], [*addresses, *[own.ctypes.data for own in results]], timer)
+        if (values := [sizes[name] for name in self._names]) != self._sized[0]:  # as a rule they are the last step's
+            self._sized = values, [[evaluate(size, sizes) for size in shape] for shape in self._shapes]
+        results = [np.empty(shape, np.float32) for shape in self._sized[1]]
+        self._run(values, addresses + [addressof(c_char.from_buffer(own)) for own in results], timer)
         return results

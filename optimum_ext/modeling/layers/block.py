@@ -67,7 +67,8 @@ class Block:
             output = ranks.sum_own(weights, part, x.shape[0])
         else:
             output = ranks.sum(weights, layer(weights["layer"], normed))
-        return x + self.residual_scale * self.output_norm(weights["output_norm"], output)
+        output = self.output_norm(weights["output_norm"], output)
+        return x + (output if self.residual_scale == 1 else self.residual_scale * output)
 
 
 @dataclass(frozen=True)

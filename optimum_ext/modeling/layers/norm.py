@@ -47,7 +47,8 @@ class RMSNorm(PlainRMSNorm):
         return {"weight": declare(f"{name}.weight", norm=self.size)}
 
     def _gain(self, weights: Weights) -> Tensor:
-        return weights["weight"].float() + self.offset
+        gain = weights["weight"].float()
+        return gain + self.offset if self.offset else gain
 
 
 @dataclass(frozen=True)

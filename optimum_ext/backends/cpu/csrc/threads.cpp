@@ -20,8 +20,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::microseconds;
 
-// A worker spins through the gaps in a step and between steps, and the caller through a worker's usual last item.
-constexpr microseconds kWorkerSpin(500), kCallerSpin(100);
+// A worker spins through the gaps within a step, but sleeps between steps, when torch's threads may want its core. The
+// caller spins through a worker's usual last item.
+constexpr microseconds kWorkerSpin(50), kCallerSpin(300);
+// A worker that shares its core offers it this often, between jobs. Otherwise the system would take the core in the
+// middle of an item, and every thread would wait for a whole time slice.
+constexpr microseconds kYieldInterval(100);
 
 void relax() {
 #if defined(__x86_64__)
@@ -61,7 +65,8 @@ class Signal {
   std::condition_variable changed_;
 };
 
-struct Job {
+// On a cache line of its own, apart from what the caller writes on its stack.
+struct alignas(128) Job {
   void (*visit)(void*, int64_t, Claims&);
   void* context;
   std::atomic<bool> has_failed{false};
@@ -154,11 +159,13 @@ class Pool {
 
   void serve(int64_t index) {
     thread_index = index;
+    auto yielded = Clock::now();
     for (uint64_t seen = 0;;) {
       started_.wait(kWorkerSpin, [&] { return jobs_ != seen; });
       seen = jobs_;
       if (is_stopping_) return;
       take_part(index);
+      if (Clock::now() > yielded + kYieldInterval) sched_yield(), yielded = Clock::now();
     }
   }
 
