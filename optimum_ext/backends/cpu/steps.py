@@ -110,5 +110,5 @@ class Step:
         if (values := [sizes[name] for name in self._names]) != self._sized[0]:  # as a rule they are the last step's
             self._sized = values, [[evaluate(size, sizes) for size in shape] for shape in self._shapes]
         results = [np.empty(shape, np.float32) for shape in self._sized[1]]
-        self._run(values, addresses + [addressof(c_char.from_buffer(own)) for own in results], timer)
+        self._run(values, addresses + [addressof(c_char.from_buffer(own.data)) for own in results], timer)
         return results
