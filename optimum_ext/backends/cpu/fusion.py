@@ -1,6 +1,6 @@
 """Fusing neighbouring instructions into loops over tiles of rows.
 
-All of a loop's instructions run on one tile before the next, so what passes between them stays in a core's L1 cache,
+All of a loop's instructions run on one tile before the next, so what passes between them stays in a core's own cache,
 and its threads meet once. That joins a norm's steps, a residual add with what follows, and rotation with the KV write.
 """
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from .program import BY_ROW, Instruction, Size, Variable, View, written_by
 
-_TILE_ELEMENTS = 4096  # in a tile of a loop's widest operand
+_TILE_ELEMENTS = 8192  # in a tile of a loop's widest operand
 _MOST_TILE_ROWS = 64
 
 

@@ -26,23 +26,23 @@ struct Operation {
 };
 
 template <int Inputs, class Function>
-OE_INLINE void apply(const Block& block, Function function) {
-  const int64_t columns = block.columns;
+OE_INLINE void apply(const Block block, Function function) {
+  const int64_t whole = block.columns / kLanes * kLanes;
   for (int64_t row = 0; row < block.rows; ++row) {
-    Vec repeated[Inputs], x[kMostInputs] = {};
+    const auto repeats = [&](int i) { return block.repeats[1 + i]; };
     const float* from[Inputs];
-    int64_t steps[Inputs], left = columns;
+    Vec x[kMostInputs] = {};
     OE_UNROLL for (int i = 0; i < Inputs; ++i) {
-      from[i] = block.data[1 + i] + row * block.pitch[1 + i], steps[i] = kLanes;
-      if (block.repeats[1 + i]) repeated[i] = splat(*from[i]), from[i] = (const float*)&repeated[i], steps[i] = 0;
+      from[i] = block.data[1 + i] + row * block.pitch[1 + i];
+      if (repeats(i)) x[i] = splat(*from[i]);
     }
     float* to = block.data[0] + row * block.pitch[0];
-    for (; left >= kLanes; left -= kLanes, to += kLanes) {
-      OE_UNROLL for (int i = 0; i < Inputs; ++i) x[i] = load(from[i]), from[i] += steps[i];
-      store(to, function(x[0], x[1], x[2]));
+    for (int64_t k = 0; k < whole; k += kLanes) {
+      OE_UNROLL for (int i = 0; i < Inputs; ++i) x[i] = repeats(i) ? x[i] : load(from[i] + k);
+      store(to + k, function(x[0], x[1], x[2]));
     }
-    for (int64_t k = 0; k < left; ++k) {
-      OE_UNROLL for (int i = 0; i < Inputs; ++i) x[i] = splat(from[i][k]);
+    for (int64_t k = whole; k < block.columns; ++k) {
+      OE_UNROLL for (int i = 0; i < Inputs; ++i) x[i] = repeats(i) ? x[i] : splat(from[i][k]);
       to[k] = function(x[0], x[1], x[2])[0];
     }
   }

@@ -20,7 +20,6 @@ struct Blocks {
   };
 
   static void stage(const float* row, int64_t depth, float* to, int64_t stride) {
-    typedef Value Values __attribute__((vector_size(kLanes * sizeof(Value))));
     constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
     for (int64_t first = 0; first < depth; first += Block, to += stride) {
       Rounded& block = *reinterpret_cast<Rounded*>(to);
@@ -39,7 +38,7 @@ struct Blocks {
                         : v < kVectors / 2 ? every_other<0>(values[pair], values[pair + 1], lanes)
                                            : every_other<1>(values[pair], values[pair + 1], lanes);
         const Ints whole = (Ints)((Bits)(own * inverse + 12582912.f) << 24) >> 24;  // 1.5 * 2^23, as in exp2
-        store(reinterpret_cast<Value*>(block.words) + v * kLanes, __builtin_convertvector(whole, Values));
+        store_narrowed(reinterpret_cast<Value*>(block.words) + v * kLanes, whole);
         total += whole;
       }
       block.scale = largest[0] * (1.f / 127);

@@ -102,6 +102,19 @@ OE_INLINE Bits zero_extend_bytes(const uint8_t* from) {
 #endif
 }
 
+// Stores each lane as a narrower integer, which must hold it. With AVX2 alone, GCC would move one lane at a time.
+template <class Narrow>
+OE_INLINE void store_narrowed(Narrow* to, Ints values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+  sizeof(Narrow) == 2 ? store(to, shorts) : store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+#else
+  typedef Narrow Narrowed __attribute__((vector_size(kLanes * sizeof(Narrow))));
+  store(to, __builtin_convertvector(values, Narrowed));
+#endif
+}
+
 // Lane i of the result is lane i ^ Distance.
 template <int Distance, int... Lane>
 OE_INLINE Ints swap_lanes(Ints a, std::integer_sequence<int, Lane...>) {
