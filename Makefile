@@ -32,7 +32,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Hundreds of the tests' processes import the package, so it is compiled once, even where Python keeps no bytecode.
 test: lint
+	$(BIN)/python -m compileall -q optimum_ext
 	$(PYTEST)
 
 test-full: lint test-xla .venv-lm-eval/.ready .venv-clients/.ready

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -21,6 +22,13 @@ from tests.neuron.machine import Machine
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and tests send it
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Closing a model and checking one collect garbage, which would search all that torch and transformers define."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

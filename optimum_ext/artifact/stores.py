@@ -39,7 +39,8 @@ class Stores:
         """A file that may run. In this machine's cache it must have `own_key`, which names the compiler too."""
         if (path := self.cache(flavour).find(own_key)) or not self.is_trusted:
             return path
-        return self._find_elsewhere(flavour, key)
+        path = self._find_elsewhere(flavour, key)
+        return None if path and path.suffix == DATA_SUFFIX else path  # such a file is passed on with no trust
 
     def find_data(self, flavour: str, key: str) -> Path | None:
         """A file that isn't code, from anywhere. Its reader must check it."""

@@ -8,10 +8,14 @@ from pathlib import Path
 from .cgroups import cgroup_folders
 
 
+def affinity() -> frozenset[int]:
+    """The CPUs that this thread may run on."""
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def allowed_cpus() -> list[int]:
-    """Those that this thread may run on, with the hardware threads of one core side by side."""
-    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return sorted(own, key=lambda cpu: (_core_of(cpu), cpu))
+    """The same, with the hardware threads of one core side by side."""
+    return sorted(affinity(), key=lambda cpu: (_core_of(cpu), cpu))
 
 
 def physical_cores(cpus: Iterable[int]) -> int:

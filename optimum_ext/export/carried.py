@@ -6,6 +6,8 @@ from .._progress import logger
 from ..backends.backend import Backend
 from ..backends.builds import Builds
 from ..backends.cpu.files import CpuFiles
+from ..backends.cpu.library import prebuilt_library
+from ..backends.cpu.toolchain import INSTRUCTION_SETS
 from ..configs.nxd import NEURON_ONLY
 from .plan import Plan
 
@@ -23,7 +25,12 @@ def graphs_to_carry(plan: Plan, backend: Backend) -> tuple[Graphs, list[str]]:
     named, builds = plan.source.options.cpu_isa or (), [backend.builds] if backend.builds else []
     if named and backend.builds and backend.name == "cpu" and backend.builds.flavour.partition("/")[2] not in named:
         builds = []  # they only stood in for the check
-    others = [_for_cpu(plan, name) for name in named if all(own.flavour != f"cpu/{name}" for own in builds)]
+    # Where the package brings the kernels, the source's CPUs cost nothing to keep, and need no trust.
+    kept = [
+        name for name in INSTRUCTION_SETS if f"cpu/{name}" in plan.source.stores.toolchains and prebuilt_library(name)
+    ]
+    wanted = dict.fromkeys((*named, *kept))
+    others = [_for_cpu(plan, name) for name in wanted if all(own.flavour != f"cpu/{name}" for own in builds)]
     graphs = {own.flavour: (own.record, own.files) for own in (*builds, *others)}
     return _inherited(plan, set(graphs)) | graphs, backend.built + [what for own in others for what in own.built]
 

@@ -23,7 +23,7 @@ _GRAMMAR_STACK_BYTES = 256 << 20  # far more than the deepest schema that is adm
 
 
 class Replica:
-    """`run` belongs on the thread that loaded the model: a second team of OpenMP threads would slow the first."""
+    """`run` belongs on the thread that loaded the model, which has its device and its pool of threads."""
 
     def __init__(self, model: NeuronModelForCausalLM, vocabulary: Vocabulary, node: PrefillNode | None) -> None:
         self._model, self._core, self._vocabulary, self._node = model, model._core, vocabulary, node

@@ -196,7 +196,17 @@ def test_a_platform_wheels_kernels_need_neither_a_compiler_nor_a_cache(artifact,
     model = load(llama, require_compiled=True)
     assert_each_row_as_if_alone(model, reference, [prompt(9)])
     model.save_pretrained(tmp_path / "saved")
-    assert [path.read_bytes() for path in (tmp_path / "saved").rglob("*.so")] == [built.read_bytes()]
+    load(tmp_path / "saved", enforce_eager=True).save_pretrained(tmp_path / "again")
+    for name in ("saved", "again"):
+        assert [path.read_bytes() for path in (tmp_path / name).rglob("*.so")] == [built.read_bytes()]
+
+
+def test_native_code_under_a_programs_name_never_runs(artifact, request):
+    (built,), manifest = artifact.glob("graphs/cpu/*/*.so"), artifact / "manifest.json"
+    manifest.write_text(manifest.read_text().replace(built.name, built.rename(built.with_suffix(".program")).name))
+    request.getfixturevalue("no_compiler")
+    with pytest.raises(errors.CompilationError, match="no C"):
+        load(artifact, trust_remote_code=True, require_compiled=True)
 
 
 @pytest.mark.usefixtures("no_compiler")

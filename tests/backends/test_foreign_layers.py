@@ -1,5 +1,6 @@
 """Other packages' layers on the cpu back end, where they may do what no kernel or no one program can."""
 
+import ctypes
 import json
 from dataclasses import dataclass
 
@@ -25,6 +26,23 @@ def by_the_number_of_tokens(x):
 
 def by_length(x):
     return x * 2 if len(x) > 20 else x
+
+
+def by_the_size_of_its_shape(x):
+    return x * 2 if x.shape.numel() > 1000 else x
+
+
+def by_a_slice(x):
+    return x + x[:-25].sum(0) / 9
+
+
+def by_every_other_token(x):
+    return x + x[::2].mean(0)
+
+
+def by_its_memory(x):
+    ctypes.memmove((y := torch.empty_like(x)).data_ptr(), x.data_ptr(), x.nbytes)
+    return 2 * y
 
 
 def by_a_value(x):
@@ -86,6 +104,10 @@ def logits_with(function, reference, ids, everywhere):
         (with_a_constant, None),
         (by_the_number_of_tokens, "the whole head, since its Python computes with the number of tokens"),
         (by_length, "the whole head, since its Python computes with the number of tokens"),
+        (by_the_size_of_its_shape, "the whole head, since its Python computes with the number of tokens"),
+        (by_a_slice, "the whole head, since its Python computes with the number of tokens"),
+        (by_every_other_token, "the whole head, since what it does changes with the number of tokens"),
+        (by_its_memory, "the whole head, since its Python reads a tensor's values"),
         (by_a_value, "the whole head, since aten._local_scalar_dense.default depends on a tensor's values"),
         (by_a_list, "the whole head, since its Python reads a tensor's values"),
         (by_a_mask, "the whole head, since aten.index.Tensor depends on a tensor's values"),

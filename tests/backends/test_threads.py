@@ -40,13 +40,13 @@ def pool_of(monkeypatch):
     ("cpus", "files", "torchs", "variable", "expected"),
     [
         (range(16), {}, 8, None, 8),
-        (range(16), {}, 16, None, 8),  # some builds of torch count hardware threads
+        (range(16), {}, 16, None, 16),  # set before we were imported
         ([0, 1, 8, 9], {}, 8, None, 2),
         (range(16), {"pod/cpu.max": "250000 100000", "pod/app/cpu.max": "max 100000"}, 8, None, 3),
         (range(16), {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 8, None, 1),
         (range(16), {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8, None, 8),
         (range(16), {"cpu.max": "200000 100000"}, 8, "8", 8),
-        (range(16), {"cpu.max": "200000 100000"}, 5, None, 5),  # set before we were imported
+        (range(16), {"cpu.max": "200000 100000"}, 5, None, 5),
     ],
 )
 def test_it_is_sized_by_affinity_quota_and_cores_unless_the_user_says(
@@ -102,6 +102,23 @@ def test_many_short_jobs_from_several_callers_on_more_threads_than_cores_lose_no
 
     with ThreadPoolExecutor(3) as callers:
         assert all(callers.map(call, (1, 3, 14)))
+
+
+def test_a_process_exits_cleanly_while_a_daemon_thread_is_in_a_step(llama, model, python):
+    code = f"""
+import threading, time, torch
+from optimum_ext import NeuronModelForCausalLM
+model, started = NeuronModelForCausalLM.from_pretrained({str(llama)!r}, target="cpu"), threading.Event()
+def work():
+    while True:
+        model(torch.ones(4, 500, dtype=torch.long), logits_to_keep=1)
+        started.set()
+threading.Thread(target=work, daemon=True).start()
+started.wait()
+time.sleep(0.05)
+"""
+    done = python("-c", code)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("count", [1, 3])

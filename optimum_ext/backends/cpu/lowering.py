@@ -92,7 +92,6 @@ _RULES |= {
     **dict.fromkeys(("ones", "ones_like", "new_ones"), _elementwise("copy", lambda *_, **__: (1,))),
     **dict.fromkeys(("full", "full_like", "new_full"), _elementwise("copy", lambda *args, **_: args[-1:])),
     **dict.fromkeys(("scalar_tensor", "fill_"), _elementwise("copy", lambda *args, **_: args[-1:])),
-    **dict.fromkeys(("empty", "empty_like", "new_empty"), lambda *_, **__: None),
     "copy_": _elementwise("copy", lambda _, source, *__: (source,)),
     "masked_fill": _elementwise("where", lambda x, mask, value: (mask, value, x)),
 }

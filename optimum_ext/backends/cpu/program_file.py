@@ -22,15 +22,14 @@ from .program import (
     Size,
     Variable,
     View,
-    evaluate,
     product,
     written_by,
 )
 
 _MOST_BYTES = 1 << 20
 _LARGEST = 1 << 31  # of any integer
-_EXAMPLE = 1 << 10  # the value of each named size, when a program's work is weighed
-_MOST_WORK = 1 << 11  # elements that a program touches for a token, as a multiple of the graph's widest axis
+# The elements that a program may hold and touch for a token, as multiples of the graph's widest axis.
+_MOST_MEMORY, _MOST_WORK = 128, 1024
 
 
 def write_program(program: Program) -> bytes:
@@ -98,18 +97,25 @@ def _check_instruction(
 
 def _check_sizes(program: Program, weights: Sequence[Operand], inputs: Sequence[Operand]) -> None:
     """The work and the memory grow in proportion to a step's tokens and rows, and not with the KV pool."""
-    names = {own.shape[0]: _EXAMPLE for own in inputs if isinstance(own.shape[0], str) and len(own.shape) <= 3}
+    names = {own.shape[0] for own in inputs if isinstance(own.shape[0], str) and len(own.shape) <= 3}
     for size in _sizes_in(program):
-        scale, own, shift = size if isinstance(size, Variable) else (0, (*names,)[:1], size)
-        _require(len(own) == 1 and own[0] in names and max(abs(scale), abs(shift)) < _LARGEST, "a size is out of range")
+        _require(isinstance(size, int) or (len(size.names) == 1 and size.names[0] in names), "a size has a wrong name")
+        _require(_magnitude(size) < _LARGEST, "a size is out of range")
     views = [own for instruction in program.instructions for own in instruction.arguments if isinstance(own, View)]
     _require(all(len(result.sizes) <= MOST_AXES for result in program.results), "a result has too many axes")
     _require(all(len(own.sizes) == len(own.strides) <= MOST_AXES for own in views), "an operand has the wrong rank")
     counts = [buffer.elements for buffer in program.buffers] + [product(view.sizes) for view in views]
     _require(all(isinstance(count, int) or len(count.names) == 1 for count in counts), "it grows with a square")
-    work = sum(abs(evaluate(count, names)) for count in counts)
     widest = max(size for own in (*weights, *inputs) for size in (*own.shape, 1) if isinstance(size, int))
-    _require(work <= _MOST_WORK * widest * _EXAMPLE, "it does too much work")
+    _require(
+        sum(_magnitude(own.elements) for own in program.buffers) <= _MOST_MEMORY * widest, "it takes too much memory"
+    )
+    _require(sum(map(_magnitude, counts)) <= _MOST_WORK * widest, "it does too much work")
+
+
+def _magnitude(size: Size) -> int:
+    """A bound on it for each token."""
+    return abs(size) if isinstance(size, int) else abs(size.scale) + abs(size.shift)
 
 
 def _sizes_in(program: Program) -> Iterator[Size]:

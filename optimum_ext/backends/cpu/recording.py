@@ -4,6 +4,7 @@ Views need no instruction: an operand is written down as its buffer, with the of
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -55,6 +56,8 @@ class Recorder(TorchDispatchMode):
         self._constants: dict[int, Tensor] = {}
         self._targets: list[Any] = []
         self._callbacks: dict[str, None] = {}
+        self._blank: set[int] = set()  # buffers from `torch.empty` that no instruction has touched
+        self.overrun: list[int] = []  # the size of each axis that a slice ran past. At another size it might not
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -67,6 +70,7 @@ class Recorder(TorchDispatchMode):
                 returned = tree_leaves(function(*operands))
         finally:
             active.reset(token)
+        self._check_filled(returned)
         results: list[Result] = []
         for tensor in returned:
             results.append(Result(self._as_result(tensor, [own.buffer for own in results]), tuple(tensor.shape)))
@@ -99,10 +103,14 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if _reads_values(op, args):
             raise UntraceableError(f"{op} depends on a tensor's values")
+        self.overrun += _overrun(op, *args)
         result = args[0].clone() if op is torch.ops.aten.lift_fresh.default else op(*args, **kwargs)
         given = {_storage(own) for own in tensors_in((args, kwargs))}
         fresh = [self._adopt(own) for own in tensors_in(result) if own.numel() and _storage(own) not in given]
-        if fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):
+        if "empty" in op._opname:
+            self._blank.update(self._numbers[_storage(own)] for own in fresh)
+        elif fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):
+            self._check_filled((args, kwargs), is_written=op._schema.is_mutable)
             before = len(self.instructions)
             try:
                 lower(self, op, result, args, kwargs)
@@ -111,7 +119,15 @@ class Recorder(TorchDispatchMode):
                 self._call_torch(op, args, kwargs, result, fresh)
         return result
 
+    def _check_filled(self, args: Any, is_written: bool = False) -> None:
+        """An empty tensor that is read has been filled behind torch's back, as by an extension in C."""
+        blank = self._blank.intersection(self._numbers.get(_storage(own)) for own in tensors_in(args))
+        if blank and not is_written:
+            raise UntraceableError("something other than torch fills a tensor")
+        self._blank -= blank
+
     def _emit_op(self, op: Any, args: Sequence[Any]) -> Tensor | None:
+        self._check_filled(args)
         like = RESULTS[op](*args)
         results = [] if like is None else [self.new(like.shape, like.dtype)]
         self.emit(op._opname, *(self.contiguous(own) if isinstance(own, Tensor) else own for own in args), *results)
@@ -181,6 +197,16 @@ def _run_in_torch(
     results = tensors_in(op(*args, **kwargs))
     for at, home in zip(kept, values[len(places) :], strict=True):
         home.copy_(results[at])
+
+
+def _overrun(op: Any, x: Any = None, *args: Any) -> list[int]:
+    if op is torch.ops.aten.slice.Tensor and args:
+        axis, *bounds = args[:3]
+    elif op is torch.ops.aten.split.Tensor:
+        bounds, axis = [args[0]], (*args, 0)[1]
+    else:
+        return []
+    return [x.shape[axis]] * any(x.shape[axis] < abs(bound or 0) < sys.maxsize for bound in bounds)
 
 
 def _reads_values(op: Any, args: Sequence[Any]) -> bool:

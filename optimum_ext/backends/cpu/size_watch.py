@@ -5,6 +5,8 @@ A branch on the number of tokens would be recorded as the small examples take it
 
 import sys
 from collections.abc import Callable
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from .recording import UntraceableError
 
 _SHAPES = (Tensor.shape.__get__, Tensor.size)  # type: ignore[attr-defined]
 _COUNTS = (Tensor.__len__, Tensor.numel, Tensor.nelement, torch.numel)
-_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__)
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow", "and", "or", "lshift", "rshift")
 _OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "bool", "hash", "neg", "int", "float", "str", "format")
 
@@ -36,12 +38,17 @@ class SizeWatch(TorchFunctionMode):
         if function in _COUNTS:
             self.seen.append(result)
             return result
-        return self._watched(result) if isinstance(result, int) else torch.Size(map(self._watched, result))
+        return self._watched(result) if isinstance(result, int) else _Shape(map(self._watched, result))
 
     def _watched(self, size: int) -> int:
         watched = _WatchedSize(size)
         watched.seen = self.seen
         return watched
+
+
+class _Shape(tuple[int, ...]):
+    def numel(self) -> int:
+        return reduce(mul, self, 1)
 
 
 class _WatchedSize(int):

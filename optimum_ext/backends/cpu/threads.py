@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from ..cores import cpu_quota, physical_cores
+from ..cores import affinity, cpu_quota, physical_cores
 
 _OMP_PAUSE_SOFT = 1
 # OpenMP 5's function, from the runtime that torch links. Older runtimes lack it.
@@ -18,16 +18,14 @@ _AT_IMPORT = torch.get_num_threads()
 
 def thread_count() -> int:
     """torch's number if the user has set it. Otherwise no more than the physical cores that we may keep busy."""
-    return _thread_count(torch.get_num_threads(), frozenset(os.sched_getaffinity(0)))
+    return _thread_count(torch.get_num_threads(), affinity())
 
 
 @cache
 def _thread_count(torchs: int, allowed: frozenset[int]) -> int:
     cores = physical_cores(allowed)
     # torch doesn't say whether its number was set. One that it would have picked by itself counts as not set.
-    is_default = torchs == _AT_IMPORT and (
-        torchs in (cores, len(allowed)) or torchs == physical_cores(range(os.cpu_count() or 1))
-    )
+    is_default = torchs == _AT_IMPORT and (torchs == cores or torchs == physical_cores(range(os.cpu_count() or 1)))
     if not is_default or os.environ.get("OMP_NUM_THREADS"):
         return torchs
     return min(torchs, cores, math.ceil(cpu_quota() or cores))

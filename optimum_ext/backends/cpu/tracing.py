@@ -24,6 +24,7 @@ from .size_watch import SizeWatch
 
 # The three values of each name. No name, nor product of two, is a linear function of another over them.
 EXAMPLES = ((2, 3, 5), (3, 5, 6), (5, 6, 7), (4, 7, 8), (6, 9, 11), (7, 12, 13), (9, 10, 14), (8, 11, 15))
+_LARGER = 37
 
 
 def trace_graph(graph: Graph) -> Traced:
@@ -53,14 +54,17 @@ def names_of(operands: Sequence[Operand]) -> list[str]:
 
 
 def trace(function: Callable[..., Any], operands: Sequence[Operand], is_foreign: bool = False) -> Traced:
-    names, runs, watches = names_of(operands), [], []
+    """Another package's code is watched, and recorded once more at larger sizes."""
+    names, runs, seen = names_of(operands), [], []
     assignments = [{name: EXAMPLES[index][run] for index, name in enumerate(names)} for run in range(3)]
+    assignments += [{name: _LARGER + index for index, name in enumerate(names)}] * is_foreign
     with torch.inference_mode(False), torch.no_grad():
         for sizes in assignments:
             tensors = [example(operand.sized(sizes).sizes, operand.dtype) for operand in operands]
-            watches.append(watch := SizeWatch())
-            runs.append(Recorder(tensors).record(partial(_within, watch if is_foreign else None, function), *tensors))
-    if any(watch.seen != watches[0].seen for watch in watches):
+            recorder, watch = Recorder(tensors), SizeWatch()
+            runs.append(recorder.record(partial(_within, watch if is_foreign else None, function), *tensors))
+            seen.append(watch.seen + recorder.overrun)
+    if any(own != seen[0] for own in seen):
         raise UntraceableError("its Python computes with the number of tokens")
     program = _solve([run.program for run in runs], assignments)
     for first, *others in zip(*(run.constants.values() for run in runs), strict=True):
@@ -76,16 +80,16 @@ def _within(watch: SizeWatch | None, function: Callable[..., Any], *tensors: Ten
 
 def _solve(parts: Sequence[Any], assignments: Sequence[Mapping[str, int]]) -> Any:
     """One part of a program, from that part of each recording. A number that changes becomes a Variable."""
-    first, second, third = parts
-    if first == second == third:
+    first, second, *_ = parts
+    if parts.count(first) == len(parts):
         return first
-    if type(first) is type(second) is type(third) is int:
+    if all(type(own) is int for own in parts):
         for count in (1, 2):
             for names in combinations_with_replacement(sorted(assignments[0]), count):
-                a, b, c = (evaluate(Variable(1, names), sizes) for sizes in assignments)
-                scale = (second - first) // (b - a)
-                if (second, third) == (first + scale * (b - a), first + scale * (c - a)):
-                    return Variable(scale, names, first - scale * a)
+                values = [evaluate(Variable(1, names), sizes) for sizes in assignments]
+                scale = (second - first) // (values[1] - values[0])
+                if all(own - first == scale * (value - values[0]) for own, value in zip(parts, values, strict=True)):
+                    return Variable(scale, names, first - scale * values[0])
     elif all(isinstance(own, tuple) and type(own) is type(first) and len(own) == len(first) for own in parts):
         solved = [_solve(own, assignments) for own in zip(*parts, strict=True)]
         return tuple(solved) if type(first) is tuple else type(first)(*solved)

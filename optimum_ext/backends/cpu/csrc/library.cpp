@@ -1,5 +1,6 @@
 // The library's entry points, and its ways back into Python. It links to neither Python nor torch.
 #include <time.h>
+#include <unistd.h>
 
 #include <exception>
 
@@ -17,6 +18,12 @@ struct Python {
   void* (*call_function)(void* callable, const char* format, ...);
   void (*release)(void* object);
 } python;
+
+// At exit, Python ends a daemon thread that asks for the GIL by unwinding its stack. The pool may still be working on
+// that stack, so the thread waits for the process to end instead.
+void take_gil(void* state) try { python.restore_thread(state); } catch (...) {
+  while (true) pause();
+}
 
 // A Python exception is set, which ctypes raises once the call returns.
 struct Raised {};
@@ -39,7 +46,7 @@ class PythonCall : public Call {
   PythonCall(Arena& arena, int64_t threads)
       : Call{arena, threads, check_signals}, outer_(std::exchange(current_call, this)), state_(python.save_thread()) {}
   ~PythonCall() {
-    python.restore_thread(state_);
+    take_gil(state_);
     current_call = outer_;
   }
 
@@ -47,7 +54,7 @@ class PythonCall : public Call {
   template <class Body>
   static void with_gil(Body body) {
     PythonCall& call = static_cast<PythonCall&>(*current_call);
-    python.restore_thread(call.state_);
+    take_gil(call.state_);
     const bool has_raised = body();
     call.state_ = python.save_thread();
     if (has_raised) throw Raised{};
