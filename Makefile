@@ -5,17 +5,19 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 XLA_VENV ?= .venv-xla
 CPP := $(shell find optimum_ext benchmarks tests -name '*.cpp' -o -name '*.h')
-# torch's threads would spin, and starve the other worker's.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Each of the two workers gets one thread. Tests of threading set their own number.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Only the modules that are imported get compiled, which saves a minute of installing. So Python must keep their bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo wheel test test-full test-oldest test-newest test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
+.PHONY: setup demo wheel test pytest test-full test-oldest test-newest test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
 
 setup: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable '.[dev]'
 	touch $@
 
 demo: $(READY)
@@ -32,9 +34,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Hundreds of the tests' processes import the package, so it is compiled once, even where Python keeps no bytecode.
-test: lint
-	$(BIN)/python -m compileall -q optimum_ext
+test: $(READY)
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: $(READY)
 	$(PYTEST)
 
 test-full: lint test-xla .venv-lm-eval/.ready .venv-clients/.ready

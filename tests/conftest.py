@@ -22,6 +22,14 @@ from tests.neuron.machine import Machine
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and tests send it
+gc.set_threshold(100_000)  # tracing makes many objects and little garbage
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("full_if_eager") and item.callspec.params["load"] == "eager":
+            item.add_marker(pytest.mark.full)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -12,7 +12,7 @@ from huggingface_hub.file_download import repo_folder_name
 from .._files import read_text, replace_file, writing
 from ..configs.loading import LoadOptions
 from ..configs.validated import read_token
-from .cache import entries, first_intact, has_key, holds_local_path, is_intact
+from .cache import DATA_SUFFIX, entries, first_intact, has_key, holds_local_path, is_intact
 from .hub import check_repo_id, create_if_absent, explain, pushing, without_progress_bars
 
 REPO_VARIABLE = "CUSTOM_CACHE_REPO"
@@ -48,7 +48,8 @@ def synchronize(repo_id: str, root: Path, token: str | None) -> list[str]:
     api = HfApi(token=read_token(token))
     with pushing(check_repo_id(repo_id)):
         there = {own.rfilename for own in api.model_info(repo_id).siblings or ()}
-        new = [entry for entry in entries(root) if entry.name not in there and is_intact(entry.path)]
+        code = (entry for entry in entries(root) if entry.path.suffix != DATA_SUFFIX)
+        new = [entry for entry in code if entry.name not in there and is_intact(entry.path)]
         if private := [entry for entry in new if holds_local_path(entry.path)]:
             warnings.warn(
                 f"{len(private)} files, such as {private[0].name}, aren't uploaded, since they hold local paths.",

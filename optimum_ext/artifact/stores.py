@@ -39,16 +39,13 @@ class Stores:
         """A file that may run. In this machine's cache it must have `own_key`, which names the compiler too."""
         if (path := self.cache(flavour).find(own_key)) or not self.is_trusted:
             return path
-        path = self._find_elsewhere(flavour, key)
-        return None if path and path.suffix == DATA_SUFFIX else path  # such a file is passed on with no trust
+        # A file that is named as data is passed on with no trust, so it must never run as code.
+        path = first_intact(self._fetch(name) for name in self.shipped(flavour, key) if not name.endswith(DATA_SUFFIX))
+        return path or (self.shared.fetch(_backend(flavour), key) if self.shared else None)
 
     def find_data(self, flavour: str, key: str) -> Path | None:
-        """A file that isn't code, from anywhere. Its reader must check it."""
-        return self.cache(flavour).find(key) or self._find_elsewhere(flavour, key)
-
-    def _find_elsewhere(self, flavour: str, key: str) -> Path | None:
-        path = first_intact(map(self._fetch, self.shipped(flavour, key)))
-        return path or (self.shared.fetch(_backend(flavour), key) if self.shared else None)
+        """A file that isn't code, which its reader must check. Making one is quicker than asking the shared cache."""
+        return self.cache(flavour).find(key) or first_intact(map(self._fetch, self.shipped(flavour, key)))
 
     def holders(self, flavour: str, key: str, own_key: str) -> list[str]:
         """Whether trusted or not, and with nothing fetched."""

@@ -49,8 +49,8 @@ class Builds:
     def find(self, key: str) -> Path | None:
         return self._stores.find(self.flavour, key, self._own_key(key))
 
-    def holders(self, key: str, is_code: bool = True) -> list[str]:
-        return self._stores.holders(self.flavour, key, self._own_key(key) if is_code else key)
+    def holders(self, key: str) -> list[str]:
+        return self._stores.holders(self.flavour, key, self._own_key(key))
 
     def find_data(self, key: str) -> Path | None:
         """A file that isn't code, and so needs no trust."""

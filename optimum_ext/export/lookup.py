@@ -1,4 +1,4 @@
-"""Which of a plan's compiled files exist, and where."""
+"""Which of the native code that a plan needs exists, and where."""
 
 from typing import Any
 
@@ -19,12 +19,9 @@ def look_up(plan: Plan) -> dict[str, Any]:
     """Nothing is compiled or fetched."""
     config, stores = plan.config, plan.source.stores
     files: list[dict[str, Any]] = []
-    ready: list[bool] = []  # whether each can be used with no trust
 
-    def add(builds: Builds, key: str, is_code: bool = True, is_prebuilt: bool = False) -> None:
-        holders = [_PACKAGE] * is_prebuilt + builds.holders(key, is_code)
-        files.append({"for": builds.flavour, "key": key, "in": holders})
-        ready.append(is_prebuilt or OWN in holders if is_code else bool(holders))
+    def add(builds: Builds, key: str, is_prebuilt: bool = False) -> None:
+        files.append({"for": builds.flavour, "key": key, "in": [_PACKAGE] * is_prebuilt + builds.holders(key)})
 
     check_neuron_settings(plan, False)
     if config._is_neuron:
@@ -37,11 +34,9 @@ def look_up(plan: Plan) -> dict[str, Any]:
     for name in plan.source.options.cpu_isa or [usual_instruction_set()] * (not config._is_neuron):
         own = CpuFiles(name, stores)
         add(own.builds, own.kernels_key, is_prebuilt=own.prebuilt is not None)
-        for graph in plan.graphs():
-            add(own.builds, own.program_key(graph), is_code=False)
     return {
         "shared_cache": stores.shared and stores.shared.repo_id,
         "files": files,
-        "to_compile": ready.count(False),
+        "to_compile": sum({OWN, _PACKAGE}.isdisjoint(own["in"]) for own in files),
         "to_compile_if_trusted": sum(not own["in"] for own in files),
     }

@@ -72,11 +72,11 @@ def test_shared_files_run_only_when_trusted_and_never_pass_for_this_machines(hub
     assert (cache("set", "--clear"), cache("status")["shared_cache"]) == ({"shared_cache": None}, None)
 
 
-def test_programs_are_counted_shared_and_cleaned_as_code_is(hub, cache):
+def test_programs_are_counted_and_cleaned_but_never_uploaded(hub, cache):
     CompileCache("cpu").replace("block", b"[]", ".program")
     obtain()
     cache("create")
-    assert sorted(name[:7] for name in cache("synchronize")["uploaded"]) == ["cpu/blo", "cpu/key"]
+    assert sorted(name[:7] for name in cache("synchronize")["uploaded"]) == ["cpu/key"]
     assert (cache("status")["files"], len(cache("cleanup", "--all")["removed"])) == (2, 2)
 
 
@@ -115,12 +115,12 @@ def test_a_shared_cache_that_fails_costs_a_warning_and_a_compile(fault, hub, cac
 
 @pytest.mark.usefixtures("model")
 def test_a_model_runs_on_the_shared_caches_graphs(hub, cache, artifact, llama, reference, tmp_path, monkeypatch):
-    assert cache("lookup", llama, "--target=cpu")["to_compile_if_trusted"] == 4
+    assert cache("lookup", llama, "--target=cpu")["to_compile_if_trusted"] == 1
     shutil.copytree(next(artifact.glob("graphs/cpu/*")), tmp_path / "theirs/cpu")
     cache("create")
     cache("synchronize", "--cache_dir", tmp_path / "theirs")
     found = cache("lookup", "-m", llama, "--target=cpu")
-    assert ([own["in"] for own in found["files"]], found["to_compile"]) == ([["the shared cache"]] * 4, 1)
+    assert ([own["in"] for own in found["files"]], found["to_compile"]) == ([["the shared cache"]], 1)
     monkeypatch.setenv("CXX", "absent")
     model = NeuronModelForCausalLM.from_pretrained(llama, target="cpu", trust_remote_code=True, require_compiled=True)
     assert_each_row_as_if_alone(model, reference, [prompt(5)])

@@ -20,6 +20,10 @@ def with_a_constant(x):
     return x.view(x.shape[0], -1) * torch.tensor([1.0, 0.5] * (x.shape[-1] // 2))
 
 
+def with_a_division(x):
+    return x * (x.shape[1:].numel() // (x != 0).sum(1, keepdim=True))
+
+
 def by_the_number_of_tokens(x):
     return x * 2 if x.shape[0] > 20 else x
 
@@ -102,6 +106,7 @@ def logits_with(function, reference, ids, everywhere):
     [
         (with_torchs_ops, "aten.cumsum.default"),
         (with_a_constant, None),
+        (with_a_division, "aten.sum.dim_IntList"),
         (by_the_number_of_tokens, "the whole head, since its Python computes with the number of tokens"),
         (by_length, "the whole head, since its Python computes with the number of tokens"),
         (by_the_size_of_its_shape, "the whole head, since its Python computes with the number of tokens"),

@@ -36,6 +36,7 @@ WITH_KERNELS = {
     "dtypes": lambda x, ids: x.bfloat16().float() * GAIN + x.half().float() + x.int() + (x.bfloat16() * GAIN).float(),
     "integers": lambda x, ids: ((ids - 5) // 3 + (ids - 5) % 4 + (ids - 5).div(-3, rounding_mode="trunc") * ids) / 2,
     "masks": lambda x, ids: torch.where(((x > 0) & (x <= 1)) | ~(ids[:, None] != 2), x, -1.0).masked_fill(x >= 2, 7),
+    "large integers": lambda x, ids: ((ids.long() + 2**40).masked_fill(ids > 9, 0.0) % 7).float(),
     "broadcasts": lambda x, ids: x.unflatten(1, (7, 6)) * ids[:, None, None] + x[:, None, :6].maximum(x[:, 6:13, None]),
     "strides": lambda x, ids: torch.cat((x[:, 1::2], x[:, ::2], x[:, WIDTH:]), 1).unflatten(1, (6, 7)).mT,
     "stack and pad": lambda x, ids: functional.pad(torch.stack((x, -x)), (1, 2, 0, 0, 1, 0), value=4.0),

@@ -97,6 +97,7 @@ HOSTILE = {
     "memory for each page": lambda b, i, r, c: b[0].__setitem__(1, [1000, ["pages"], 0]),
     "an endless loop": lambda b, i, r, c: first(i, "mul")[0].__setitem__(slice(2, 4), [[2**30] * 2, [0, 0]]),
     "work that is none at one size": lambda b, i, r, c: b[0].__setitem__(1, [-(2**20), ["tokens"], 2**30]),
+    "a second result": lambda b, i, r, c: r.append([first(i, "project")[-1][0], first(i, "project")[-1][2]]),
     "what an earlier step left": lambda b, i, r, c: i.pop(0),
     "a result larger than its buffer": lambda b, i, r, c: r[0][1].append(2),
 }

@@ -18,14 +18,16 @@ from tests.modeling.test_capacity import capped_mixtral
 
 PROMPTS = [prompt(3), prompt(41), prompt(1)]
 EVERY_SPLIT = {"vocab_parallel": True, "sequence_parallel_enabled": True}
-FULL = pytest.mark.full
+FULL, FULL_IF_EAGER = pytest.mark.full, pytest.mark.full_if_eager
 
 
 def names(value):
     return value if isinstance(value, str) else "+".join(f"{key}={own}" for key, own in value.items())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[FULL_IF_EAGER] * (name not in ("llama", "mixtral"))) for name in FAMILIES]
+)
 def test_every_family_matches_transformers_at_tp_2(family, load, tmp_path):
     reference = build_family(tmp_path, family)
     assert_each_row_as_if_alone(load(tmp_path, tp_degree=2), reference, PROMPTS, count=3)
@@ -51,7 +53,7 @@ def test_the_degrees_together_match_transformers(family, settings, load, tmp_pat
     assert_each_row_as_if_alone(load(tmp_path, **settings), reference, PROMPTS, count=3)
 
 
-@pytest.mark.parametrize("degree", [2, 4])
+@pytest.mark.parametrize("degree", [2, pytest.param(4, marks=FULL_IF_EAGER)])
 def test_9_heads_3_kv_heads_and_101_tokens_give_no_padded_token(degree, load, tmp_path):
     sizes = {"vocab_size": 101, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
     reference, model = build(tmp_path, **sizes), load(tmp_path, tp_degree=degree, vocab_parallel=True)

@@ -20,7 +20,7 @@ from .library import build_library, library_digest, prebuilt_library, usual_inst
 from .program import Traced
 from .program_file import check_program, parse_program, write_program
 from .toolchain import describe_machine, find_compiler, runnable_instruction_sets
-from .tracing import trace_graph
+from .tracing import gives_the_results_of, trace_graph
 
 
 class NoCompilerError(CompilationError):
@@ -61,8 +61,9 @@ class CpuFiles:
         if path := self.builds.find_data(key := self.program_key(graph)):
             with suppress(ValueError, OSError):
                 check_program(program := parse_program(path), tree_leaves(graph.weights), graph.inputs)
-                self.builds.carry(key, write_program(program), DATA_SUFFIX)
-                return Traced(program)
+                if gives_the_results_of(program, graph):
+                    self.builds.carry(key, write_program(program), DATA_SUFFIX)
+                    return Traced(program)
         try:
             traced = trace_graph(graph)
         except Exception as cause:  # another package's layer may raise anything

@@ -93,7 +93,6 @@ _RULES |= {
     **dict.fromkeys(("full", "full_like", "new_full"), _elementwise("copy", lambda *args, **_: args[-1:])),
     **dict.fromkeys(("scalar_tensor", "fill_"), _elementwise("copy", lambda *args, **_: args[-1:])),
     "copy_": _elementwise("copy", lambda _, source, *__: (source,)),
-    "masked_fill": _elementwise("where", lambda x, mask, value: (mask, value, x)),
 }
 
 
@@ -164,6 +163,11 @@ _RULES |= {
     "clamp_max": lambda to, out, x, most: _clamp(to, out, x, None, most),
     "hardtanh": lambda to, out, x, least=-1, most=1: _clamp(to, out, x, least, most),
 }
+
+
+@_rule("masked_fill")
+def _masked_fill(to: Emitter, out: Tensor, x: Tensor, mask: Tensor, value: Any) -> None:
+    _map(to, "where", out, mask, _map(to, "copy", to.new((1,), x.dtype), value).reshape(()), x)
 
 
 @_rule("gelu")

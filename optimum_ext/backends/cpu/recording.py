@@ -1,4 +1,4 @@
-"""Recording the kernel calls that a function makes, by running it on small tensors of zeros.
+"""Recording the kernel calls that a function makes, by running it on small example tensors.
 
 Views need no instruction: an operand is written down as its buffer, with the offset and strides that torch gave it.
 """
@@ -34,6 +34,8 @@ from .program import (
     View,
 )
 
+_MOST_RANDOM = 1 << 19  # elements. What is larger, or has four axes, is a matrix of weights that only our ops read
+
 active: ContextVar["Recorder"] = ContextVar("recorder")
 
 
@@ -41,14 +43,19 @@ class UntraceableError(Exception):
     """No one list of kernel calls does what the function does. The message says why."""
 
 
-def example(sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Zeros, which are valid as indices, in memory that costs nothing until it is written."""
-    return torch.frombuffer(np.zeros(math.prod(sizes) * dtype.itemsize, np.uint8), dtype=dtype).view(sizes)
+def example(sizes: Sequence[int], dtype: torch.dtype, is_random: bool = False) -> Tensor:
+    """Zeros, which are valid as indices and cost no memory until written, or if asked random floats."""
+    tensor = torch.frombuffer(np.zeros(math.prod(sizes) * dtype.itemsize, np.uint8), dtype=dtype).view(sizes)
+    if is_random and dtype.is_floating_point and tensor.dim() < 4 and tensor.numel() <= _MOST_RANDOM:
+        tensor.uniform_(0.5, 1.5, generator=torch.Generator("cpu").manual_seed(0))
+    return tensor
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, operands: Sequence[Tensor]) -> None:
+    def __init__(self, operands: Sequence[Tensor], is_random: bool) -> None:
+        """`is_random` is for code that zeros might upset, as by a division."""
         super().__init__()
+        self._is_random = is_random
         self.instructions: list[Instruction] = []
         self._operands, self._buffers = {id(own): at for at, own in enumerate(operands)}, list[Buffer]()
         self._held = list(operands)  # by buffer, so that no two ever have the same address
@@ -78,7 +85,7 @@ class Recorder(TorchDispatchMode):
         return Traced(program, self._constants, self._targets)
 
     def new(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self._adopt(example(sizes, dtype))
+        return self._adopt(example(sizes, dtype, self._is_random))
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.is_contiguous() else self._copy(tensor)

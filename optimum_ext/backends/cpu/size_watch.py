@@ -47,6 +47,14 @@ class SizeWatch(TorchFunctionMode):
 
 
 class _Shape(tuple[int, ...]):
+    """As torch.Size, whose `numel` would multiply unseen."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return _Shape(tuple(self)[index]) if isinstance(index, slice) else tuple(self)[index]
+
+    def __add__(self, other: Any) -> "_Shape":
+        return _Shape((*self, *other))
+
     def numel(self) -> int:
         return reduce(mul, self, 1)
 

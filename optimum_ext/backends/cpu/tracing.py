@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from ...ops.graph import Graph, Operand
 from ...ops.library import RESULTS, substituting
 from .packing import as_held
-from .program import OPS, Traced, Variable, evaluate
+from .program import DTYPES, OPS, Program, Traced, Variable, evaluate
 from .recording import Recorder, UntraceableError, active, example
 from .size_watch import SizeWatch
 
@@ -29,15 +29,36 @@ _LARGER = 37
 
 def trace_graph(graph: Graph) -> Traced:
     """A graph that no one program can stand for, such as one that branches on its values, runs in torch as a whole."""
-    operands, structure = flatten(graph, lanes=4)
-
-    def function(*tensors: Tensor) -> Any:
-        return graph.function(*tree_unflatten(tensors, structure))
-
+    operands, function = _as_flat_function(graph)
     try:
         return trace(function, operands, is_foreign=bool(graph.foreign_code))
     except UntraceableError as reason:
         return trace(partial(_call_back_whole, f"the whole {graph.name}, since {reason}", function), operands)
+
+
+def gives_the_results_of(program: Program, graph: Graph) -> bool:
+    """Whether they have the same number, dtypes and shapes, on an example."""
+    operands, function = _as_flat_function(graph)
+    sizes = {name: EXAMPLES[index][0] for index, name in enumerate(names_of(operands))}
+    likes = _results_on_examples(function, [own.sized(sizes) for own in operands])
+    dtypes = [DTYPES[program.buffers[result.buffer - len(operands)].dtype] for result in program.results]
+    shapes = [tuple(evaluate(size, sizes) for size in result.sizes) for result in program.results]
+    return (dtypes, shapes) == ([like.dtype for like in likes], [like.shape for like in likes])
+
+
+def _as_flat_function(graph: Graph) -> tuple[list[Operand], Callable[..., Any]]:
+    operands, structure = flatten(graph, lanes=4)
+    return operands, lambda *tensors: graph.function(*tree_unflatten(tensors, structure))
+
+
+def _results_on_examples(function: Callable[..., Any], operands: Sequence[Operand]) -> list[Tensor]:
+    """None of our ops is computed, so only the results' shapes and dtypes mean anything."""
+
+    def stand_in(op: Any, *arguments: Any) -> Tensor | None:
+        return None if (like := RESULTS[op](*arguments)) is None else example(like.shape, like.dtype, is_random=True)
+
+    tensors = [example(own.sizes, own.dtype, is_random=True) for own in operands]
+    return tree_leaves(substituting({op: partial(stand_in, op) for op in OPS.values()}, function, *tensors))
 
 
 def flatten(graph: Graph, lanes: int) -> tuple[list[Operand], Any]:
@@ -60,8 +81,8 @@ def trace(function: Callable[..., Any], operands: Sequence[Operand], is_foreign:
     assignments += [{name: _LARGER + index for index, name in enumerate(names)}] * is_foreign
     with torch.inference_mode(False), torch.no_grad():
         for sizes in assignments:
-            tensors = [example(operand.sized(sizes).sizes, operand.dtype) for operand in operands]
-            recorder, watch = Recorder(tensors), SizeWatch()
+            tensors = [example(operand.sized(sizes).sizes, operand.dtype, is_foreign) for operand in operands]
+            recorder, watch = Recorder(tensors, is_foreign), SizeWatch()
             runs.append(recorder.record(partial(_within, watch if is_foreign else None, function), *tensors))
             seen.append(watch.seen + recorder.overrun)
     if any(own != seen[0] for own in seen):
@@ -97,9 +118,6 @@ def _solve(parts: Sequence[Any], assignments: Sequence[Mapping[str, int]]) -> An
 
 
 def _call_back_whole(name: str, function: Callable[..., Any], *tensors: Tensor) -> list[Tensor]:
-    def zeros(op: Any, *arguments: Any) -> Tensor | None:
-        return None if (like := RESULTS[op](*arguments)) is None else like.zero_()
-
     def callback(kernels: Any, *values: Tensor) -> None:
         def tuned(op: Any, *arguments: Any) -> Any:
             return kernels.call(op, *(own.contiguous() if isinstance(own, Tensor) else own for own in arguments))
@@ -110,7 +128,7 @@ def _call_back_whole(name: str, function: Callable[..., Any], *tensors: Tensor) 
 
     recorder, count = active.get(), len(tensors)
     with _disable_current_modes():
-        likes = tree_leaves(substituting({op: partial(zeros, op) for op in OPS.values()}, function, *tensors))
+        likes = _results_on_examples(function, [Operand(tuple(own.shape), own.dtype) for own in tensors])
         results = [recorder.new(like.shape, like.dtype) for like in likes]
         recorder.call_back(name, callback, *tensors, *results)
     return results
