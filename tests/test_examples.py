@@ -22,9 +22,8 @@ from tests.parallel.test_torchrun import free_port
 from tests.published import FORMATS, publish
 
 # These are the tests and benchmarks themselves, or need a GPU or a second host. test_torchrun.py runs what plan prints.
-NOT_RUN = r"make |\S*=\S+ \.venv/|\.venv/|torchrun |.*--target cuda"
-# Each of these pages' models would compile graphs of its own.
-EAGER = {"adapters.md", "models.md", "published.md", "quantization.md", "modeling/README.md"}
+# test_installing.py installs the platform wheel.
+NOT_RUN = r"pip install dist/|make |\S*=\S+ \.venv/|\.venv/|torchrun |.*--target cuda"
 DATA = ROOT / "tests/data"
 
 
@@ -90,7 +89,7 @@ def test_the_examples_run(page, llama, hub, machine, compile_cache, cli, tmp_pat
             else:
                 if arguments[0] == "export" and "--overwrite" not in arguments:
                     shutil.rmtree(arguments[-1], ignore_errors=True)
-                code, _, error = cli(*arguments, *["--enforce_eager"] * str(page).endswith(tuple(EAGER)))
+                code, _, error = cli(*arguments)
                 assert code == 0, f"{text}\n{error}"
 
 
