@@ -41,7 +41,6 @@ class _Kind(NamedTuple):
 
     is_split: bool  # by position, between ranks
     is_capped: bool
-    gives_hidden: bool
     gives_draws: bool
     gives_logits: bool
 
@@ -79,7 +78,7 @@ class NativeExecutor(LocalExecutor):
             wanting = [row.draw for row in rows if row.want is not Want.NOTHING] if self._head else []
             has_draws, has_logits = samples and bool(wanting), bool(wanting) and wants_logits(rows, samples)
             own = stages.own_count(rows, layout.sizes["tokens"])
-            kind = _Kind(bool(own), is_capped(rows, self._capacity), stages.sends, has_draws, has_logits)
+            kind = _Kind(bool(own), is_capped(rows, self._capacity), has_draws, has_logits)
             draws = lay_out_draws(wanting, None, limits.vocabulary) if has_draws else None
             sizes, addresses, others = layout.sizes, layout.addresses, list[Tensor]()
             is_blank = after is not None and any(row.follows is not None for row in rows)
@@ -96,7 +95,7 @@ class NativeExecutor(LocalExecutor):
         timer = span("model", rows=len(rows), tokens=sizes["tokens"])
         results = step(sizes, addresses, timer)
         caps = tuple(others[:2]) if kind.is_capped else ()
-        if kind.gives_hidden:
+        if stages.sends:
             stages.send(torch.from_numpy(results[0]), caps)
         if self._head is None:
             return None
@@ -129,21 +128,18 @@ class NativeExecutor(LocalExecutor):
         def show(number: int, hidden: Tensor) -> None:
             self._compiler.call_back(lambda own: stages.show(running[0], running[1], number, own), hidden)
 
-        def tick(function: Callable[[], None]) -> None:
-            self._compiler.call_back(function)
-
-        self._steps[kind] = self._compiler.compile(partial(self._run, kind, show, tick), inputs)
+        self._steps[kind] = self._compiler.compile(partial(self._run, kind, show), inputs)
         return self._steps[kind]
 
-    def _run(self, kind: _Kind, show: Callable[..., None], defer: Callable[..., None], *inputs: Tensor) -> list[Tensor]:
+    def _run(self, kind: _Kind, show: Callable[..., None], *inputs: Tensor) -> list[Tensor]:
         """The pass, as it is traced."""
         stages, rest = self._stages, iter(inputs[len(_BATCH) :])
         batch = Batch(inputs[0], inputs[1], inputs[2], Rows(*inputs[3:8]), inputs[8], inputs[9], [], [])
         own_tokens = next(rest) if kind.is_split else None
         caps = (next(rest), next(rest)) if kind.is_capped else ()
         received = next(rest) if stages.receives else None
-        hidden = stages.run(batch, caps, stages.tables(batch), received, own_tokens, show, defer)
+        hidden = stages.run(batch, caps, stages.tables(batch), received, own_tokens, show, self._compiler.call_back)
         if kind.gives_draws:
             drawn, logits = self._draw(hidden, Draws(*rest))
             return [drawn, logits] if kind.gives_logits and logits is not None else [drawn]
-        return [self._head(hidden)] if kind.gives_logits and self._head else [hidden] * kind.gives_hidden
+        return [self._head(hidden)] if kind.gives_logits and self._head else [hidden] * stages.sends
