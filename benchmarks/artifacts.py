@@ -58,7 +58,7 @@ def loading(folder: Path) -> Iterator[Line]:
 
     def unchecked() -> None:
         """With neither the files' digests nor the tensors', which saved prefixes are held to."""
-        with mock.patch.object(Manifest, "matches"), mock.patch("optimum_ext.runtime.weights.digest_tensor", id):
+        with mock.patch.object(Manifest, "matches"), mock.patch("optimum_ext.runner.weights.digest_tensor", id):
             load("plain")
 
     sides = unchecked, partial(load, "plain"), partial(load, "encrypted", key_file=folder / "key")

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.formats import OURS
-from benchmarks.job import Job, Outcome, Setting, Workloads, submit
+from benchmarks.job import Job, RowResult, Setting, Workloads, submit
 from benchmarks.models import Model
 from benchmarks.peers import Peers
 from benchmarks.processes import ROOT
@@ -31,7 +31,7 @@ class Entry:
     python: Path = Path(sys.executable)
     sources: Path = ROOT  # the folder that holds optimum_ext
 
-    def visit(self, workloads: Workloads, reference: Reference | None = None) -> tuple[Outcome, float | None]:
+    def visit(self, workloads: Workloads, reference: Reference | None = None) -> tuple[RowResult, float | None]:
         """One round, and with a reference the KL divergence."""
         with tempfile.TemporaryDirectory() as folder:
             pieces, file = reference.pieces if reference else None, Path(folder) / "logits.f32"

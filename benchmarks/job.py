@@ -30,7 +30,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RowResult:
     seconds: tuple[float, ...]  # `Seconds`, `time_decode`'s pair, `LongSeconds` or empty, by the job's workloads
     version: str
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.cpu import cpu_model
 from benchmarks.entries import prepare, threads
 from benchmarks.formats import BF16, FORMATS, INT8, OURS, Format
-from benchmarks.job import Outcome
+from benchmarks.job import RowResult
 from benchmarks.method import LONG_PROMPT_TOKENS, LongSpeeds, add_rounds_option, best_long_speeds
 from benchmarks.models import SMOLLM2
 from benchmarks.peers import add_cache_option
@@ -25,7 +25,7 @@ def measure(weight_format: Format, names: Collection[str], cache: Path, rounds: 
     settings = weight_format.settings(SMOLLM2) | {INT8_KV: [weight_format.ours(SMOLLM2) | {"kv_cache_dtype": "int8"}]}
     chosen = [(name, setting) for name in NAMES if name in names for setting in settings[name]]
     entries = [prepare(name if name in PEERS else OURS, setting, SMOLLM2, cache) for name, setting in chosen]
-    outcomes: list[list[Outcome]] = [[] for _ in entries]
+    outcomes: list[list[RowResult]] = [[] for _ in entries]
     for round_ in range(1, rounds + 1):
         progress(f"round {round_} of {rounds}")
         for entry, own in zip(entries, outcomes, strict=True):

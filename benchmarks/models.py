@@ -48,8 +48,8 @@ class Model:
 
     def checkpoint(self) -> Path:
         # Late, since the peers' environments lack our package.
-        from optimum_ext.artifact.location import Location
-        from optimum_ext.artifact.names import SMALL_FILES
+        from optimum_ext.checkpoint.location import Location
+        from optimum_ext.checkpoint.names import SMALL_FILES
         from optimum_ext.configs.loading import LoadOptions
 
         return Location(self.id, LoadOptions(), [*SMALL_FILES, "model.safetensors"]).folder

@@ -25,7 +25,7 @@ TARGETS = {("tp 2", 1): 0.7, ("tp 2, vocab_parallel", 1): 0.7, ("pp 2", BATCH_SI
 
 def most_held(model: Any) -> int:
     """The bytes of the weights that a rank has placed, padding and packing included."""
-    loaded = model._open()
+    loaded = model.loaded_model()
     return max(loaded.bytes_by_rank) if model.neuron_config.world_size > 1 else loaded.weights.nbytes
 
 
@@ -37,7 +37,7 @@ def main() -> None:
     import torch
 
     from benchmarks.serving.comparisons import load
-    from optimum_ext.runtime.timing import time_batch
+    from optimum_ext.cli.timing import time_batch
 
     speeds: dict[tuple[str, int], list[float]] = {}  # the best prefill and decode
     with ExitStack() as stack:

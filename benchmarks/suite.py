@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.cpu import cpu_model
 from benchmarks.entries import Entry, prepare, threads
 from benchmarks.formats import LIMITS, OURS, Format
-from benchmarks.job import Outcome
+from benchmarks.job import RowResult
 from benchmarks.limits import LimitSampler
 from benchmarks.method import best_speeds
 from benchmarks.models import Model
@@ -17,7 +17,7 @@ from benchmarks.results import Measurement, Results, label
 from benchmarks.revisions import Revision
 
 
-def measure(entry: Entry, reference: Reference | None) -> tuple[Outcome, float | None]:
+def measure(entry: Entry, reference: Reference | None) -> tuple[RowResult, float | None]:
     outcome, kl = entry.visit("short", reference)
     speeds = " / ".join(f"{speed:,.1f}" for speed in best_speeds([outcome.seconds]))
     progress(f"{label(entry.engine, entry.setting)}: {speeds} tokens/s" + ("" if kl is None else f", KL {kl:.5f}"))
@@ -40,7 +40,7 @@ def run_suite(
         settings[entries[1].engine] = settings[OURS]
     reference = Reference(model, cache) if with_kl and entries else None
     sampler = LimitSampler(model, weight_format) if LIMITS in names else None
-    visits: list[list[tuple[Outcome, float | None]]] = [[] for _ in entries]
+    visits: list[list[tuple[RowResult, float | None]]] = [[] for _ in entries]
     for round_ in range(1, rounds + 1):
         progress(f"round {round_} of {rounds}")
         if sampler:

@@ -12,13 +12,12 @@ from ._gc import gc_paused_for_imports
 from ._version import __version__
 
 if TYPE_CHECKING:
-    from .configs.neuron_config import NeuronConfig, register_neuron_config
-    from .configs.nxd import NxDNeuronConfig
+    from .api.model import NeuronModelForCausalLM
+    from .api.pipeline import pipeline
+    from .configs.neuron_config import NeuronConfig, NxDNeuronConfig, register_neuron_config
     from .engine.sampling_params import SamplingParams
     from .errors import IncompatibleConfigError
     from .modeling.registry import register_architecture
-    from .runtime.model import NeuronModelForCausalLM
-    from .runtime.pipeline import pipeline
 
 __all__ = [
     "IncompatibleConfigError",
@@ -36,10 +35,10 @@ __all__ = [
 _HOMES = {
     "IncompatibleConfigError": ".errors",
     "NeuronConfig": ".configs.neuron_config",
-    "NeuronModelForCausalLM": ".runtime.model",
-    "NxDNeuronConfig": ".configs.nxd",
+    "NeuronModelForCausalLM": ".api.model",
+    "NxDNeuronConfig": ".configs.neuron_config",
     "SamplingParams": ".engine.sampling_params",
-    "pipeline": ".runtime.pipeline",
+    "pipeline": ".api.pipeline",
     "register_architecture": ".modeling.registry",
     "register_neuron_config": ".configs.neuron_config",
 }

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from optimum_ext.runtime.draws import build_draws, read_draw
+from optimum_ext.runner.sampling import read_sample, sampling_tensors
 
 
 def assert_follows(counts, weights):
@@ -18,10 +18,10 @@ def assert_follows(counts, weights):
 
 
 def draw_on_device(op, logits, draws, shape, most):
-    """As the executor calls `draw_tokens`, but on given logits."""
+    """As the executor calls `sample_tokens`, but on given logits."""
     vocabulary = len(logits[0])
-    inputs = build_draws(draws, shape, vocabulary, torch.device("cpu"))
+    inputs = sampling_tensors(draws, shape, vocabulary, torch.device("cpu"))
     padded = torch.zeros(len(inputs.history), vocabulary)
     padded[: len(draws)] = torch.from_numpy(np.stack(logits))
     results = op(padded, *inputs, most).numpy()
-    return [read_draw(result, draw, 0, vocabulary) for result, draw in zip(results, draws, strict=False)]
+    return [read_sample(result, draw, 0, vocabulary) for result, draw in zip(results, draws, strict=False)]

@@ -14,11 +14,11 @@ import torch
 
 import optimum_ext
 from optimum_ext.modeling import registry
-from tests.artifact.test_adapters import adapt
+from tests.checkpoint.test_adapters import adapt
 from tests.checkpoints import SMOL, build, prompt
+from tests.distributed.test_torchrun import free_port
 from tests.families import build_family
 from tests.pages import PAGES, ROOT, arguments_of, examples
-from tests.parallel.test_torchrun import free_port
 from tests.published import FORMATS, publish
 
 # These are the tests and benchmarks themselves, or need a GPU or a second host. test_torchrun.py runs what plan prints.

@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_ext import NeuronConfig
 from tests.checkpoints import SMOL
+from tests.distributed.test_torchrun import free_port
 from tests.families import build_family
-from tests.parallel.test_torchrun import free_port
 
 ROOT = Path(__file__).parents[1]
 DATA, PRESETS = ROOT / "tests/data", sorted((ROOT / "configs").glob("*.yaml"))

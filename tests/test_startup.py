@@ -30,7 +30,7 @@ import sys
 from optimum_ext.cli.main import main
 assert main(["generate", "-m", *sys.argv[1:], "--target=cpu", "--prompt=Hi", "--max_new_tokens=2"]) == 0
 """
-SERVER = "import optimum_ext.export.serving, optimum_ext.server.running"
+SERVER = "import optimum_ext.plan.serving, optimum_ext.server.running"
 
 
 @pytest.fixture(scope="module")

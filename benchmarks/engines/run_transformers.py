@@ -6,13 +6,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.engines.generate_api import measure_model
-from benchmarks.job import Job, Outcome, serve
+from benchmarks.job import Job, RowResult, serve
 
 
 @torch.inference_mode()
-def measure(job: Job) -> Outcome:
+def measure(job: Job) -> RowResult:
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=job.setting["dtype"])
-    return Outcome(measure_model(model, job), f"{version('transformers')} on torch {version('torch')}")
+    return RowResult(measure_model(model, job), f"{version('transformers')} on torch {version('torch')}")
 
 
 if __name__ == "__main__":

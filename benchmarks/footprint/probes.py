@@ -48,9 +48,9 @@ def start(facts: Model, engine: str, folder: str, rows: str) -> dict[str, float]
 def weights(facts: Model, folder: str) -> int:
     """The bytes that the loaded weights hold."""
     from optimum_ext import NeuronModelForCausalLM
-    from optimum_ext.runtime.weights import PlacedWeights
+    from optimum_ext.runner.weights import PlacedWeights
 
-    placed = NeuronModelForCausalLM.from_pretrained(folder)._open().weights
+    placed = NeuronModelForCausalLM.from_pretrained(folder).loaded_model().weights
     assert isinstance(placed, PlacedWeights)
     return placed.nbytes
 

@@ -47,7 +47,7 @@ class NativeCalls:
 def native_calls(model: NeuronModelForCausalLM, count: int) -> Iterator[NativeCalls]:
     """Records the model's native calls, of which there must be `count`."""
     calls = NativeCalls()
-    with mock.patch.object(model._core.timeline, "span", calls.span):
+    with mock.patch.object(model.engine.core.timeline, "span", calls.span):
         yield calls
     if len(calls.ends) != count:
         raise RuntimeError(f'Expected {count} spans named "model", one for each pass, but got {len(calls.ends)}.')

@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
+from ..checkpoint.names import MODEL_CONFIG_NAME
 from ..configs.neuron_config import NeuronConfig
 from ..errors import CheckpointError
 from .local_paths import PublicArtifact
 from .manifest import GRAPHS_FOLDER, WEIGHTS_FOLDER, Manifest
-from .names import MODEL_CONFIG_NAME
 from .source import Source
 
 

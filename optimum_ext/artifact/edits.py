@@ -8,10 +8,10 @@ from pathlib import Path
 import jinja2
 
 from .._files import parse_json
+from ..checkpoint.names import is_small_file
 from ..configs.files import CONFIG_NAME
 from ..errors import ArtifactError
 from .manifest import Manifest
-from .names import is_small_file
 
 _AGAIN = "Copy or export the artifact again."
 _OF_TRANSFORMERS = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._files import decode, parse_json
+from ..checkpoint.formats import check_folder_format
+from ..checkpoint.location import Location
+from ..checkpoint.names import FIRST_FILES, SMALL_FILES, WEIGHT_FILES
+from ..checkpoint.tensors import check_not_lfs_pointer
 from ..configs.files import CONFIG_NAME, parse_settings
 from ..configs.neuron_config import NeuronConfig
 from ..errors import ArtifactError, CheckpointError, ConfigError
-from .formats import check_folder_format
-from .location import Location
 from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Manifest
-from .names import FIRST_FILES, SMALL_FILES, WEIGHT_FILES
-from .tensors import check_not_lfs_pointer
 
 _FETCHED_AT_ONCE = 4
 

@@ -8,10 +8,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..checkpoint.tensors import digest_tensor, has_format
 from ..errors import InputError
 from .manifest import KV_SCALES_NAME, digest
-from .signatures import has_format
-from .tensors import digest_tensor
 
 FORMAT_NAME, FORMAT_VERSION = "optimum-ext KV scales", 1
 OWN_SCALES = "<artifact>"  # the kv_scale_dir that an artifact saves

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._files import dump_json, parse_json
-from ..configs.files import CONFIG_NAME
-from ..configs.saved import with_values
+from ..configs.files import CONFIG_NAME, with_values
 from ..errors import ArtifactError
 from .cache import holds_local_path
 from .kv_scales import OWN_SCALES

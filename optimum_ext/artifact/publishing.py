@@ -11,16 +11,16 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from .._files import read_text
 from .._progress import announce
+from ..checkpoint.hub import create_if_absent, pushing, status_of, without_progress_bars
+from ..checkpoint.names import ADAPTER_CONFIG_NAME, WEIGHT_FILES, is_small_file
 from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
 from ..configs.validated import read_token
 from ..errors import ArtifactError, DestinationError
 from .card import write_card
 from .contents import describe_contents, require_artifact
-from .hub import create_if_absent, pushing, status_of, without_progress_bars
 from .local_paths import public_artifact, public_content
 from .manifest import MANIFEST_NAME, Manifest
-from .names import ADAPTER_CONFIG_NAME, WEIGHT_FILES, is_small_file
 from .source import Source
 
 _CARD_NAME = "README.md"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..checkpoint.tensors import Header, Tensors
 from ..quantization.matrix import Quantized, dequantize, describe
 from .manifest import QuantizedEntry
-from .tensors import Header, Tensors
 
 _DTYPES = {torch.uint8: "U8", torch.bfloat16: "BF16", torch.float32: "F32"}
 

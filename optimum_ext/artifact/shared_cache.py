@@ -10,10 +10,10 @@ from huggingface_hub import CommitOperationAdd, HfApi, constants, hf_hub_downloa
 from huggingface_hub.file_download import repo_folder_name
 
 from .._files import read_text, replace_file, writing
+from ..checkpoint.hub import check_repo_id, create_if_absent, explain, pushing, without_progress_bars
 from ..configs.loading import LoadOptions
 from ..configs.validated import read_token
 from .cache import DATA_SUFFIX, entries, first_intact, has_key, holds_local_path, is_intact
-from .hub import check_repo_id, create_if_absent, explain, pushing, without_progress_bars
 
 REPO_VARIABLE = "CUSTOM_CACHE_REPO"
 _LISTING_SECONDS = 10

@@ -7,21 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from .._files import dump_json, parse_json
-from ..configs.files import CONFIG_NAME
-from ..configs.loading import LoadOptions
-from ..configs.overrides import ROPE_KEYS, TOKEN_KEYS, apply_overrides
-from ..configs.validated import require
-from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
-from .adapter import Adapter
-from .checkpoint import WeightFiles, find_tokenizer, find_variant, find_weights, variant_names
-from .ciphers import Scheme, opening_cipher
-from .edits import check_edits
-from .folder import Folder, holds_artifact
-from .formats import check_file_format, check_not_mlx
-from .location import Location
-from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Provenance
-from .migration import read_former_export
-from .names import (
+from ..checkpoint.adapter import Adapter
+from ..checkpoint.files import WeightFiles, find_tokenizer, find_variant, find_weights, variant_names
+from ..checkpoint.formats import check_file_format, check_not_mlx
+from ..checkpoint.location import Location
+from ..checkpoint.names import (
     ADAPTER_CONFIG_NAME,
     FIRST_FILES,
     GENERATION_CONFIG_NAME,
@@ -30,12 +20,21 @@ from .names import (
     WEIGHT_FILES,
     is_tokenizer_file,
 )
-from .published import Declaration, PublishedTensors, read_declaration
+from ..checkpoint.optimum_neuron import read_former_export
+from ..checkpoint.published import Declaration, PublishedTensors, read_declaration
+from ..checkpoint.tensors import TensorFiles, Tensors, check_not_lfs_content
+from ..configs.files import CONFIG_NAME
+from ..configs.loading import LoadOptions
+from ..configs.overrides import ROPE_KEYS, TOKEN_KEYS, apply_overrides
+from ..configs.validated import require
+from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
+from .edits import check_edits
+from .encryption import Head, Scheme, SealedFile, SealedTensors, opening_cipher
+from .folder import Folder, holds_artifact
+from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Provenance
 from .quantized import QuantizedFiles
 from .respelling import respelling
-from .sealed import Head, SealedFile, SealedTensors
 from .stores import Stores
-from .tensors import TensorFiles, Tensors, check_not_lfs_content
 
 
 def names_artifact(name: str | os.PathLike[str], options: LoadOptions) -> bool:
@@ -206,7 +205,7 @@ class Source:
             raise ArtifactError(f"{CONFIG_NAME} of {self.label} has a kv_scale_dir, but it was made without KV scales.")
         return str(self._files.need_intact(KV_SCALES_NAME).parent)
 
-    def kept_reference(self) -> bytes | None:
+    def reference_logits(self) -> bytes | None:
         """The reference logits of an artifact that has some, unless overrides have made it another model."""
         return None if self.options.config_overrides else self._kept
 

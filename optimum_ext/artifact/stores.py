@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from ..checkpoint.location import Location
 from ..configs.loading import LoadOptions
 from ..errors import CheckpointError
 from .cache import DATA_SUFFIX, CompileCache, first_intact, has_key
-from .location import Location
 from .manifest import GRAPHS_FOLDER, Manifest
 from .shared_cache import SharedCache, chosen_repo
 

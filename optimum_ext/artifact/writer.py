@@ -14,14 +14,13 @@ import safetensors.torch
 from torch import Tensor
 
 from .._files import copy_permissions, write_synced, writing
+from ..checkpoint.names import is_small_file
 from ..configs.files import CONFIG_NAME
 from ..errors import ArtifactError, DestinationError, DiskFullError
 from ..quantization.matrix import Matrix, Quantized
 from .atomic import recover, staging, swap_in
-from .ciphers import Cipher
+from .encryption import ID_BYTES, SUFFIX, Cipher, Head, seal
 from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Encryption, Entry, Manifest, QuantizedEntry, digest
-from .names import is_small_file
-from .sealed import ID_BYTES, SUFFIX, Head, seal
 
 _FILE_BYTES = 128 << 20  # tensors are held until they fill a file, so this bounds the memory of an export
 

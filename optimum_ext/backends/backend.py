@@ -26,6 +26,41 @@ class Peers(Collectives, Protocol):
         """Wait a moment for another. Returns whether to go on waiting."""
 
 
+class Pipe(Protocol):
+    """The connection between a rank and its counterpart in the next pipeline stage."""
+
+    def send(self, x: Tensor) -> None: ...
+
+    def receive(self, like: Tensor) -> Tensor:
+        """Return the next tensor, which has the shape and dtype of `like` and may be written into it."""
+
+
+class RankLinks(Protocol):
+    """How one rank of a distributed model reaches the others."""
+
+    groups: dict[int, Tensor]  # this rank's groups by their size, in the form that graphs take
+    store: Any  # a torch.distributed store that all ranks share
+    address: str  # of this host, as the other ranks reach it
+    local_ranks: range  # the ranks on this host
+    has_nccl: bool  # collectives stay on the GPUs
+
+    @property
+    def before(self) -> Pipe | None: ...
+
+    @property
+    def after(self) -> Pipe | None: ...
+
+    @property
+    def stage(self) -> Collectives:
+        """The ranks of this rank's pipeline stage."""
+
+    def tick(self) -> None:
+        """Tell the watchdog that this rank is making progress."""
+
+    def without_timeout(self) -> AbstractContextManager[None]:
+        """Exempt a long wait, such as for a compiler, from worker_timeout."""
+
+
 class Backend(Protocol):
     name: str
     device: torch.device
@@ -85,4 +120,4 @@ class Replaying(Protocol):
     def new_recorder(self) -> Recorder: ...
 
     def sampler(self, vocabulary: int, most: int) -> Callable[..., Tensor] | None:
-        """`ops.draw_tokens` without its last argument, and with any top_k. It gives `most` log-probabilities."""
+        """`ops.sample_tokens` without its last argument, and with any top_k. It gives `most` log-probabilities."""

@@ -28,8 +28,8 @@ def source_digest(folder: Path, pattern: str) -> str:
 def traced_digest(backend: str) -> str:
     """Of our own source, as far as it shapes this back end's graphs."""
     folders = ("ops", "modeling", "quantization", f"backends/{backend}")
-    shared = (PACKAGE / "backends" / "tracing.py").read_bytes()
-    return short_digest(shared, [source_digest(PACKAGE / folder, "*.py") for folder in folders])
+
+    return short_digest([source_digest(PACKAGE / folder, "*.py") for folder in folders])
 
 
 class Builds:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .cgroups import cgroup_folders
+from .cores import cgroup_folders
 
 _CHUNK_BYTES = 1 << 30
 _ALIGNMENT = 64
@@ -55,7 +55,7 @@ def available_memory() -> int:
         return total // 2
 
 
-def give_back_freed() -> None:
+def release_freed_memory() -> None:
     """What Python, glibc and torch keep of freed memory for the next allocation."""
     gc.collect()
     with suppress(AttributeError):

@@ -13,13 +13,13 @@ from .._progress import count_off, logger
 from ..engine.request import RequestOutput
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError, StepError
-from ..parallel.torchrun import Torchrun
+from ..plan.torchrun import Torchrun
 from .results import Results, open_results
 from .rows import Row, read_rows
 from .tracing import tracing
 
 if TYPE_CHECKING:
-    from ..runtime.model import NeuronModelForCausalLM
+    from ..api.model import NeuronModelForCausalLM
 
 _MOST_UNWRITTEN = 1024  # rows that have ended and wait for an earlier one, and that an interruption would cost
 
@@ -36,7 +36,7 @@ def run_batch(arguments: argparse.Namespace, params: SamplingParams, keywords: d
         if kept := len(rows) - len(results.to_do):
             logger.info("%s already holds %d of the %d rows.", arguments.output_file, kept, len(rows))
         started = time.perf_counter()
-        with tracing(model._core.timeline, arguments.trace), ExitStack() as stack:
+        with tracing(model.engine.core.timeline, arguments.trace), ExitStack() as stack:
             stack.callback(results.settle)
             for index, result in count_off(job.run(results), len(results.to_do), "Rows"):
                 results.put(index, result)
@@ -54,8 +54,8 @@ def run_batch(arguments: argparse.Namespace, params: SamplingParams, keywords: d
 
 def _load(arguments: argparse.Namespace, keywords: dict[str, Any]) -> "NeuronModelForCausalLM":
     with gc_paused_for_imports(freeze=True):
-        from ..export.serving import plan_for_serving
-        from ..runtime.model import NeuronModelForCausalLM
+        from ..api.model import NeuronModelForCausalLM
+        from ..plan.serving import plan_for_serving
 
     return NeuronModelForCausalLM(plan_for_serving(arguments.model, keywords), arguments.draft_model)
 
@@ -97,7 +97,7 @@ class _Job:
                 except InputError as error:
                     yield index, self._failure(index, error)
             outputs = engine.step()
-            if failure := self._model._open().failure():  # no row's fault
+            if failure := self._model.loaded_model().failure():  # no row's fault
                 raise failure
             for output in outputs:
                 if output.finish_reason:

@@ -35,8 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         check_plot_file(arguments.plot)
 
-    from ..runtime.model import NeuronModelForCausalLM
-    from ..runtime.timing import fit_lengths, time_batch
+    from ..api.model import NeuronModelForCausalLM
+    from .timing import fit_lengths, time_batch
 
     with NeuronModelForCausalLM.from_pretrained(arguments.model, **keywords) as model:
         config = model.neuron_config

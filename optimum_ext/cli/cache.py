@@ -71,8 +71,8 @@ def _lookup(arguments: argparse.Namespace) -> Answer:
     keywords = model_keywords(arguments)
 
     from ..artifact.shared_cache import SharedCache
-    from ..export.lookup import look_up
-    from ..export.plan import make_plan
+    from ..plan.compilation import look_up
+    from ..plan.resolve import make_plan
 
     plan = make_plan(arguments.model or arguments.model_id, keywords, reads_weights=False)
     if arguments.repo_id:

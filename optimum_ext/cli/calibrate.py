@@ -41,10 +41,10 @@ def run(arguments: argparse.Namespace) -> None:
     if not (text := read_text(arguments.input_file.expanduser(), "The input file").strip()):
         raise InputError(f"The input file {arguments.input_file} is empty.")
 
+    from ..api.model import NeuronModelForCausalLM
     from ..artifact.kv_scales import dump_kv_scales, is_kv_scales_file
     from ..artifact.manifest import KV_SCALES_NAME, MANIFEST_NAME
-    from ..runtime.calibration import calibrate
-    from ..runtime.model import NeuronModelForCausalLM
+    from ..runner.calibration import calibrate
 
     path = arguments.output.expanduser() / KV_SCALES_NAME
     check_replaceable(path, "a file of scales that calibrate wrote", is_kv_scales_file)
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
             warnings.warn(
                 f"Scales from only {len(ids)} tokens may clip other text. Use {_FEW_TOKENS} or more.", stacklevel=1
             )
-        replace_file(path, dump_kv_scales(calibrate(model._core, model._plan.decoder, pieces)))
+        replace_file(path, dump_kv_scales(calibrate(model.engine.core, model.plan.decoder, pieces)))
     if arguments.json:
         print(json.dumps({"output": str(arguments.output), "tokens": len(ids)}, indent=2))
     else:

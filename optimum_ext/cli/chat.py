@@ -38,8 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
     system = SystemPrompt(arguments)
 
     with gc_paused_for_imports(freeze=True):
-        from ..export.plan import make_plan
-        from ..runtime.model import NeuronModelForCausalLM
+        from ..api.model import NeuronModelForCausalLM
+        from ..plan.resolve import make_plan
 
     plan = make_plan(arguments.model, keywords)
     may_share = plan.config.capacity_factor is None
@@ -112,7 +112,7 @@ class _Conversation:
             del self._turns[: 2 * dropped]
             which = f"{dropped} oldest turns were" if dropped > 1 else "oldest turn was"
             logger.warning("The context is full, so the %s dropped.", which)
-        output, detokenizer = None, self._engine._added[request_id].detokenizer
+        output, detokenizer = None, self._engine.request(request_id).detokenizer
         try:
             for output in stream(self._engine, self._shows):  # noqa: B007  (the last one is used)
                 pass
@@ -133,10 +133,10 @@ class _Conversation:
 
     def _fit(self, asked: dict[str, str]) -> tuple[int, list[Any], list[int]]:
         """How many of the oldest turns must go to leave room for an answer, and the chat and tokens that remain."""
-        core = self._engine._core
+        core = self._engine.core
         for dropped in range(len(self._turns) // 2 + 1):
             messages = [*self._system, *self._turns[2 * dropped :], asked]
-            tokens, _ = tokenize(messages, self._engine._tokenizer())
+            tokens, _ = tokenize(messages, self._engine.tokenizer)
             length = core.longest(tokens)
             room = min(self._params.max_tokens or _USUAL_ANSWER, length // 4)
             if len(tokens) <= min(core.limits.max_context_length, length - max(room, 1)):
@@ -145,6 +145,6 @@ class _Conversation:
 
     def _params_after(self, prompt: list[int]) -> SamplingParams:
         """A stated length gives way to the end of the context."""
-        if (self._params.max_tokens or 0) <= self._engine._core.longest(prompt) - len(prompt):
+        if (self._params.max_tokens or 0) <= self._engine.core.longest(prompt) - len(prompt):
             return self._params
         return self._params.model_copy(update={"max_tokens": None})

@@ -34,8 +34,8 @@ def _examine() -> dict[str, Any]:
     from ..backends.memory import host_memory
     from ..backends.neuron.host import PACKAGES, Sdk, find_devices, usable_chip
     from ..configs.neuron_config import NeuronConfig
-    from ..export.compilation import choose_backend
-    from ..export.settings import usable_targets
+    from ..plan.compilation import choose_backend
+    from ..plan.resolve import usable_targets
 
     compiler, devices, sdk, target = find_compiler(), find_devices(), Sdk.find(), usable_targets()[0]
     backend, reason = choose_backend(NeuronConfig(target=target), Stores())

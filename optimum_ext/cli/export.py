@@ -4,7 +4,7 @@ import argparse
 import json
 import time
 
-from ..configs.bound import Bound
+from ..configs.loading import Bound
 from ..configs.validated import require
 from ..errors import DestinationError, UnsupportedSettingError
 from .flags import add_flags, add_model_flags, model_keywords, spellings
@@ -42,14 +42,14 @@ def run(arguments: argparse.Namespace) -> None:
     require(arguments.push_to_hub is not None or not arguments.private, "--private needs --push_to_hub.")
 
     from ..artifact.publishing import Repository
-    from ..export.neuron import has_device
-    from ..export.plan import make_plan
-    from ..export.ranks import warn_if_alone
+    from ..distributed.joining import reporting_to_rank_0
+    from ..export.pipeline import export_artifact
     from ..export.writing import Output
-    from ..runtime.exporting import export_artifact
-    from ..runtime.ranks.joining import excusing
+    from ..plan.compilation import has_device
+    from ..plan.ranks import warn_if_alone
+    from ..plan.resolve import make_plan
 
-    with excusing():
+    with reporting_to_rank_0():
         plan = make_plan(arguments.model, keywords)
         warn_if_alone(plan.config)
     repository = None
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
     folder, manifest, backend = done.folder, done.manifest, done.backend
     size, seconds = sum(entry.size for entry in manifest.files.values()), time.perf_counter() - started
     settings, weight_bytes = plan.config.model_dump(mode="json"), 0 if arguments.no_weights else plan.weight_bytes
-    on_host = plan.config._is_neuron and (arguments.defer_compile or not has_device(plan))
+    on_host = plan.config.is_neuron and (arguments.defer_compile or not has_device(plan))
     if arguments.json:
         report = {"output": str(folder), "backend": backend.name, "parameters": plan.parameters, "bytes": size}
         report |= {"weight_bytes": weight_bytes, "graphs": list(manifest.toolchains), "commit": commit and commit.oid}

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from xxhash import xxh32_hexdigest
 
 from ..artifact.local_paths import without_local_paths
-from ..artifact.names import MODEL_CONFIG_NAME, TOKENIZER_CONFIG_NAME, is_tokenizer_file
+from ..checkpoint.names import MODEL_CONFIG_NAME, TOKENIZER_CONFIG_NAME, is_tokenizer_file
 from ..configs.overrides import DTYPE_KEYS
 from ..engine.admission import check_params
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import is_messages
-from ..runtime.generation_options import set_values
+from ..runner.assets import set_values
 
 if TYPE_CHECKING:
-    from ..runtime.model import NeuronModelForCausalLM
+    from ..api.model import NeuronModelForCausalLM
 
 # A fingerprint is a digest for each of these, so that a refusal can name what has changed.
 _PARTS = (
@@ -36,16 +36,16 @@ class Fingerprints:
     """
 
     def __init__(self, model: "NeuronModelForCausalLM", add_special_tokens: bool) -> None:
-        self._core, self._config, self._add_special_tokens = model._core, model.neuron_config, add_special_tokens
+        self._core, self._config, self._add_special_tokens = model.engine.core, model.neuron_config, add_special_tokens
         self._generation = set_values(model.generation_config)
-        self._weights = _digest(model._open().weights.digest, str(model.dtype))
-        self._model_config = _digest(_meaningful(model._plan.source.json(MODEL_CONFIG_NAME)))
+        self._weights = _digest(model.loaded_model().weights.digest, str(model.dtype))
+        self._model_config = _digest(_meaningful(model.plan.source.json(MODEL_CONFIG_NAME)))
         self._tokenizer = _digest(_tokenizer_files(model))
         self._template = _digest(getattr(model.tokenizer, "chat_template", None))
 
     def of(self, prompt: Any, params: SamplingParams, prompt_tokens: int) -> str:
         config = self._config
-        capacity = config.capacity_factor and (config.capacity_factor, min(config._chunk, prompt_tokens))
+        capacity = config.capacity_factor and (config.capacity_factor, min(config.chunk_size, prompt_tokens))
         reduction = str(config.rpl_reduce_dtype) if config.world_size > 1 else str(config.torch_dtype)
         framing = self._template if is_messages(prompt) else isinstance(prompt, str) and self._add_special_tokens
         arithmetic = _digest(config.kv_cache_dtype, reduction, capacity)
@@ -80,7 +80,7 @@ class Fingerprints:
     def _sampling(self, params: SamplingParams) -> list[dict[str, Any]]:
         """The parameters in force, wherever each came from, and the rest of the generation config."""
         limits = self._core.limits
-        params = check_params(params._completed(self._generation, limits.max_topk), limits)
+        params = check_params(params.with_defaults(self._generation, limits.max_topk), limits)
         unused = _ONLY_FOR_SAMPLING if params.temperature == 0 else set()
         rest = {name: value for name, value in self._generation.items() if name not in SamplingParams.model_fields}
         return [params.model_dump(exclude=_WITHOUT_EFFECT | unused, exclude_defaults=True), _meaningful(rest)]
@@ -88,7 +88,7 @@ class Fingerprints:
 
 def _tokenizer_files(model: "NeuronModelForCausalLM") -> dict[str, Any]:
     """Without the chat template, which only the rows with messages depend on."""
-    source, files = model._plan.source, dict[str, Any]()
+    source, files = model.plan.source, dict[str, Any]()
     for name, data in source.small_files.items():
         if name == TOKENIZER_CONFIG_NAME:
             files[name] = _meaningful(source.json(name)) | {"chat_template": None}

@@ -10,8 +10,7 @@ from pydantic import BaseModel
 
 from ..configs.files import read_config_file, refuse_unknown
 from ..configs.loading import ALIASES, KEYWORDS, LoadOptions
-from ..configs.neuron_config import NeuronConfig
-from ..configs.nxd import NxDNeuronConfig
+from ..configs.neuron_config import NeuronConfig, NxDNeuronConfig
 from ..configs.target import target_name
 from ..configs.validated import suggest
 from ..errors import ConfigError

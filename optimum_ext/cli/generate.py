@@ -67,7 +67,7 @@ def _answer_one(arguments: argparse.Namespace, params: SamplingParams, keywords:
         raise InputError("The prompt is empty: it has 0 tokens, but needs at least 1.")
 
     with gc_paused_for_imports(freeze=True):
-        from ..runtime.model import NeuronModelForCausalLM
+        from ..api.model import NeuronModelForCausalLM
 
     with NeuronModelForCausalLM.from_pretrained(
         arguments.model, draft_model=arguments.draft_model, **keywords
@@ -77,7 +77,7 @@ def _answer_one(arguments: argparse.Namespace, params: SamplingParams, keywords:
         if arguments.verbose_prompt:
             _list_tokens(tokens, model.tokenizer)
         model.engine.add_request(prompt, params, add_special_tokens=arguments.add_special_tokens)
-        with tracing(model._core.timeline, arguments.trace):
+        with tracing(model.engine.core.timeline, arguments.trace):
             started, first = time.perf_counter(), None
             for output in stream(model.engine, shows=not arguments.json):  # noqa: B007  (the last one is used)
                 first = first or time.perf_counter()

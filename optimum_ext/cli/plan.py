@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ..configs.hardware import INSTANCES, Instance
 from ..configs.loading import LoadOptions
-from ..configs.nxd import NxDNeuronConfig
+from ..configs.neuron_config import NxDNeuronConfig
+from ..configs.target import INSTANCES, Instance
 from ..configs.validated import Positive, Validated, fold_case, suggest
 from ..errors import ConfigError
 from .flags import add_flags, add_model_flags, given, model_keywords
@@ -35,11 +35,11 @@ def run(arguments: argparse.Namespace) -> None:
     estimate, keywords = Estimate(**given(arguments, Estimate)), model_keywords(arguments)
     instance = _named_instance(keywords)
 
-    from ..export.outlook import on_hosts, outlook
-    from ..export.plan import make_plan
+    from ..plan.report import on_hosts, plan_report
+    from ..plan.resolve import make_plan
 
     plan = make_plan(arguments.model, keywords, reads_weights=False)
-    report = outlook(on_hosts(plan, estimate.nnodes or 1), instance, estimate.prompt_tokens)
+    report = plan_report(on_hosts(plan, estimate.nnodes or 1), instance, estimate.prompt_tokens)
     report["commands"] = estimate.nnodes and _commands(
         arguments.model, keywords, estimate.nnodes, plan.config.world_size
     )

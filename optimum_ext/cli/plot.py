@@ -10,7 +10,7 @@ from .._files import check_replaceable, replace_file
 from ..errors import InputError
 
 if TYPE_CHECKING:
-    from ..runtime.timing import Timing
+    from .timing import Timing
 
 _FORMATS = (".png", ".svg", ".pdf")
 _CREATOR = "optimum-ext benchmark --plot, which may replace this file"

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._progress import logger
-from ..parallel.torchrun import AloneWarning
+from ..plan.torchrun import AloneWarning
 
 SIGNALLED = 128  # a shell's exit code for a signal is this plus its number
 

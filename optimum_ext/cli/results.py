@@ -69,9 +69,9 @@ class Results:
         with writing(self._path):
             data = self._path.read_bytes() if self._path.exists() else b""
         whole, _, tail = data.rpartition(b"\n")
-        is_torn = json.detect_encoding(data).startswith("utf-8") and self._is_torn(tail, whole)
+        dirty = json.detect_encoding(data).startswith("utf-8") and self._is_torn(tail, whole)
         try:
-            text = decode(whole + b"\n" if is_torn else data)
+            text = decode(whole + b"\n" if dirty else data)
             kept = [json.loads(line) for line in text.split("\n") if line.strip()]
         except (ValueError, RecursionError) as cause:
             raise self._foreign("it isn't JSON Lines") from cause

@@ -13,7 +13,7 @@ from pydantic import Field
 from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..configs.validated import Count, Number, Positive, Validated, require
-from ..parallel.torchrun import Torchrun
+from ..plan.torchrun import Torchrun
 from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, read_keys
 from ..server.address import is_loopback, reserve, url_of
 from .answering import add_draft_flag
@@ -22,8 +22,8 @@ from .reporting import reporting
 from .system_prompt import SystemPrompt, add_system_prompt_flags
 
 if TYPE_CHECKING:
-    from ..export.plan import Plan
-    from ..runtime.model import NeuronModelForCausalLM
+    from ..api.model import NeuronModelForCausalLM
+    from ..plan.plan import Plan
     from ..server.prefill_node import PrefillNode
 
 USAGE = "-m MODEL [flags]"
@@ -93,8 +93,8 @@ def run(arguments: argparse.Namespace) -> None:
             access = Access.choose(keys, arguments.no_api_key, hosts, options.host, is_loopback(listener))
 
         with gc_paused_for_imports(freeze=True):
-            from ..export.serving import plan_for_serving
-            from ..runtime.companions import Companions
+            from ..plan.serving import plan_for_serving
+            from ..runner.assets import ModelAssets
             from ..server.hosting import InThisProcess, Replicas, in_processes
             from ..server.running import Server
             from ..server.vocabulary import Vocabulary
@@ -106,8 +106,8 @@ def run(arguments: argparse.Namespace) -> None:
             replicas = own = InThisProcess(*stack.enter_context(_load(plan, arguments.draft_model, system)), node)
             vocabulary = own.vocabulary
         else:
-            companions = Companions(plan.source, plan.config.torch_dtype)
-            vocabulary = Vocabulary(companions, plan.decoder.embedding.layer.vocabulary)
+            assets = ModelAssets(plan.source, plan.config.torch_dtype)
+            vocabulary = Vocabulary(assets, plan.decoder.embedding.layer.vocabulary)
             loads = [
                 partial(_load_replica, arguments.model, keywords | devices, count, arguments.draft_model, system)
                 for devices in _share_devices(plan, count)
@@ -139,7 +139,7 @@ def _share_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
 
 @contextmanager
 def _load(plan: "Plan", draft: str | None, system: SystemPrompt) -> Iterator[tuple["NeuronModelForCausalLM", Any]]:
-    from ..runtime.model import NeuronModelForCausalLM
+    from ..api.model import NeuronModelForCausalLM
 
     with NeuronModelForCausalLM(plan, draft) as model:
         system.pin(model.engine, plan.config.capacity_factor is None)
@@ -151,7 +151,7 @@ def _load_replica(
     model: str, keywords: dict[str, Any], count: int, draft: str | None, system: SystemPrompt
 ) -> Iterator[tuple["NeuronModelForCausalLM", Any]]:
     """In a new process."""
-    from ..export.serving import plan_for_serving
+    from ..plan.serving import plan_for_serving
 
     with reporting(), _load(plan_for_serving(model, keywords, count), draft, system) as loaded:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -46,17 +46,17 @@ class SystemPrompt:
         """Where prefixes can't be shared, a system prompt with no prefix file is simply encoded at every turn."""
         if self._file is None:
             if self.messages and may_share:
-                engine._pin(engine._compute_prefix(self.messages))
+                engine.pin_prefix(engine.compute_prefix(self.messages))
             return
-        saved = engine._prefix_files.read(self._file) if _has_content(self._file) else None
+        saved = engine.prefix_files.read(self._file) if _has_content(self._file) else None
         if saved and not self.messages:
             if not saved.messages:
                 raise InputError(f"{self._file} wasn't made from chat messages. Add --system_prompt_file to remake it.")
             self.messages = saved.messages
-        if saved is None or saved.tokens != tokenize_prefix(self.messages, engine._tokenizer()):
+        if saved is None or saved.tokens != tokenize_prefix(self.messages, engine.tokenizer):
             logger.info("Writing %s%s.", self._file, " again, since the system prompt has changed" if saved else "")
-            engine._prefix_files.write(saved := engine._compute_prefix(self.messages), self._file)
-        counts = engine._pin(saved), len(saved.tokens), engine._core.limits.page_size
+            engine.prefix_files.write(saved := engine.compute_prefix(self.messages), self._file)
+        counts = engine.pin_prefix(saved), len(saved.tokens), engine.core.limits.page_size
         logger.info("%d of the system prompt's %d tokens are pinned, in whole pages of %d.", *counts)
 
 

@@ -6,8 +6,7 @@ import json
 import math
 from typing import Any
 
-from ..configs.bound import Bound
-from ..configs.loading import split_keywords
+from ..configs.loading import Bound, split_keywords
 from ..configs.validated import PathText, Positive
 from ..errors import ValidationError
 from .flags import add_flags, add_model_flags, given, model_keywords
@@ -36,8 +35,8 @@ def as_json(report: Any) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     check, keywords = Check(**given(arguments, Check)), model_keywords(arguments)
 
+    from ..api.model import NeuronModelForCausalLM
     from ..artifact.source import names_artifact
-    from ..runtime.model import NeuronModelForCausalLM
 
     options = check.model_dump(exclude_none=True)
     if names_artifact(arguments.model, split_keywords(keywords)[0]):  # then these say where its source is

@@ -1,3 +1,1 @@
-"""The NeuronConfig hierarchy. Nothing here loads torch."""
-
-from . import nxd  # noqa: F401  (registers NxDNeuronConfig, which a saved config may name)
+"""`NeuronConfig` and the other settings classes. Nothing here loads torch."""

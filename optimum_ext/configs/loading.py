@@ -1,19 +1,60 @@
-"""The options of loading, which say where a model comes from and are no part of its NeuronConfig."""
+"""A user's function as an option: itself, or its name as `module:function`."""
 
+import os
+import pkgutil
 import posixpath
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from ..errors import ConfigError
-from .functions import Function
-from .hardware import InstructionSet
-from .nxd import NxDNeuronConfig
+from .neuron_config import NxDNeuronConfig
 from .optimum_neuron import OPTIMUM_NEURONS_NAMES
 from .overrides import read_overrides
 from .shapes import split_list
-from .validated import Count, Number, PathText, Validated, fold_case, read_token
+from .target import InstructionSet
+from .validated import Count, Number, PathText, Validated, fold_case, read_token, require
+
+
+def _check(given: Any) -> Any:
+    if not (callable(given) or (isinstance(given, str) and ":" in given)):
+        raise ValueError("it should be a function, or one's name as module:function")
+    return given
+
+
+Function = Annotated[Callable[[bytes], bytes] | str, PlainValidator(_check)]
+
+
+def resolve(function: Function, option: str) -> Callable[[bytes], bytes]:
+    """A module may be in the current folder too."""
+    if not isinstance(function, str):
+        return function
+    sys.path.append(here := os.getcwd())
+    try:
+        found = pkgutil.resolve_name(function)
+    except Exception as cause:  # a module may raise anything
+        raise ConfigError(f"{option}={function!r} can't be imported: {cause!r}.") from cause
+    finally:
+        sys.path.reverse()
+        sys.path.remove(here)
+        sys.path.reverse()
+    if not callable(found):
+        raise ConfigError(f"{option}={function!r} is a {type(found).__name__}, not a function.")
+    return found
+
+
+def name_of(function: Function) -> str | None:
+    """By which another process would find it, if there is one."""
+    if isinstance(function, str):
+        return function
+    name = f"{getattr(function, '__module__', '__main__')}:{getattr(function, '__qualname__', '')}"
+    with suppress(ImportError, AttributeError, ValueError):
+        return name if not name.startswith("__main__:") and pkgutil.resolve_name(name) == function else None
+    return None
+
 
 ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
 
@@ -102,3 +143,13 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, 
     if fold_case(settings.get("torch_dtype")) == "auto":  # transformers' word for the checkpoint's own
         del settings["torch_dtype"]
     return LoadOptions(**options), settings
+
+
+class Bound(Validated):
+    atol: Annotated[Number, Field(ge=0)] | None = None
+    """The largest error in a logit that passes, in place of the tolerances that follow from the dtype."""
+
+    @classmethod
+    def of(cls, atol: Any, disable_validation: bool = False) -> float | None:
+        require(atol is None or not disable_validation, "atol is for the check, but disable_validation skips that.")
+        return cls(atol=atol).atol

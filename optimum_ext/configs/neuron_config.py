@@ -2,23 +2,20 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 from typing_extensions import Self
 
 from ..errors import ConfigError
-from .architecture import ExpertsSection, ModelSection
 from .automatic import AUTOMATIC, give_way
-from .batching import SamplingSection
-from .files import read_config_file, refuse_unknown, write_config_file
+from .files import CLASS_KEY, read_config_file, read_saved, refuse_unknown, to_saved, write_config_file
 from .optimum_neuron import is_from_optimum_neuron, read_optimum_neuron
 from .parallel import ParallelSection
 from .precision import PrecisionSection
-from .saved import CLASS_KEY, read_saved, to_saved
-from .shapes import BucketingSection
-from .target import SourceSection, TargetSection
-from .validated import read_token, require
+from .shapes import BucketingSection, ExpertsSection, ModelSection, SamplingSection
+from .target import FIRST_NEURON_CHIPS, LATER_NEURON_CHIPS, SourceSection, TargetSection
+from .validated import Integer, Positive, read_token, require
 
 _CLASSES: dict[str, type["NeuronConfig"]] = {}
 
@@ -81,20 +78,31 @@ class NeuronConfig(
         return []
 
     @property
-    def _context_lengths(self) -> tuple[int, ...]:
+    def context_lengths(self) -> tuple[int, ...]:
         """That a static graph pads a prompt's row to."""
-        return _reaching(self.context_encoding_buckets, self._chunk)
+        return _reaching(self.context_encoding_buckets, self.chunk_size)
 
     @property
-    def _generation_lengths(self) -> tuple[int, ...]:
+    def generation_lengths(self) -> tuple[int, ...]:
         return _reaching(self.token_generation_buckets, self.sequence_length)
 
     @property
-    def _compiler_settings(self) -> dict[str, Any]:
+    def compiler_settings(self) -> dict[str, Any]:
         """Those of NxDNeuronConfig, at their defaults if this isn't one."""
         nxd = _CLASSES["NxDNeuronConfig"]
         own = self if isinstance(self, nxd) else nxd(target=self.target)
         return {name: getattr(own, name) for name in nxd.model_fields if name not in NeuronConfig.model_fields}
+
+    @property
+    def neuron_config(self) -> "NeuronConfig":
+        return self
+
+    @property
+    def is_length_automatic(self) -> bool:
+        return "sequence_length" in self._chosen
+
+    def with_changes(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with these changes. Values that the user never set are worked out again."""
@@ -188,3 +196,44 @@ def _reaching(buckets: tuple[int, ...] | None, longest: int) -> tuple[int, ...]:
 
 
 register_neuron_config(NeuronConfig)
+
+
+# What means something only to the Neuron compiler.
+NEURON_ONLY = ("neuron_route", "logical_nc_config", "cc_pipeline_tiling_factor", "optlevel")
+
+
+@register_neuron_config
+class NxDNeuronConfig(NeuronConfig):
+    """A NeuronConfig with the options of the Neuron compiler."""
+
+    attn_kernel_enabled: bool = False
+    """Use the Neuron SDK's attention kernel. Other targets always use their own."""
+    qkv_kernel_enabled: bool = False
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
+    mlp_kernel_enabled: bool = False
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
+    mlp_kernel_fuse_residual_add: bool = False
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
+    logical_nc_config: Annotated[Integer, Field(ge=1, le=2)] = Field(
+        default_factory=lambda given: 2 if given["target"] in LATER_NEURON_CHIPS else 1
+    )
+    """Physical Neuron cores in a logical one. By default 2 on trn2 and trn3, else 1."""
+    cc_pipeline_tiling_factor: Positive = 2
+    """How finely the Neuron compiler tiles collectives to overlap them with compute."""
+    optlevel: Annotated[Integer, Field(ge=1, le=3)] | None = None
+    """The Neuron compiler's -O. By default 1 for prompts and 2 for token generation."""
+
+    @model_validator(mode="after")
+    def _check_chip(self) -> Self:
+        if self.target in FIRST_NEURON_CHIPS:
+            for name, works in (
+                ("qkv_kernel_enabled", False),
+                ("mlp_kernel_enabled", False),
+                ("mlp_kernel_fuse_residual_add", False),
+                ("logical_nc_config", 1),
+            ):
+                require(
+                    getattr(self, name) == works,
+                    f"{name}={getattr(self, name)} needs trn2 or trn3, but target={self.target!r}. Use {name}={works}.",
+                )
+        return self

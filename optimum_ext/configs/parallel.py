@@ -35,7 +35,7 @@ class ParallelSection(Validated):
         return self.tp_degree * self.pp_degree * self.ep_degree
 
     @property
-    def _stage_ranks(self) -> int:
+    def ranks_per_stage(self) -> int:
         return self.tp_degree * self.ep_degree
 
     @model_validator(mode="after")

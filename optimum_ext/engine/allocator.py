@@ -68,7 +68,7 @@ class Allocator:
 
     def first_missing(self, request: Request) -> Key | None:
         """The key of the first page that it would have to compute, if that is one that could be shared."""
-        if not self._limits.prefix_caching or request.want is Want.ALL_LOGITS or request.is_wary:
+        if not self._limits.prefix_caching or request.want is Want.ALL_LOGITS or request.skip_prefix_cache:
             return None
         index = request.computed // self._size if request.pages else len(self._cached(request))
         return self._keys(request, index + 1)[index] if index < self._shareable(request.tokens) else None
@@ -92,7 +92,7 @@ class Allocator:
             return []
         count = self._shareable(request.tokens)
         keys = self._keys(request, count)[:count]
-        return self.pool.find(takewhile(self.pool.pinned.__contains__, keys) if request.is_wary else keys)
+        return self.pool.find(takewhile(self.pool.pinned.__contains__, keys) if request.skip_prefix_cache else keys)
 
     def _shareable(self, tokens: Sequence[int]) -> int:
         return (len(tokens) - 1) // self._size

@@ -44,7 +44,7 @@ class Stats:
         return self.dropped_assignments / max(self.expert_assignments, 1)
 
 
-class Core:
+class EngineCore:
     """Several callers may have requests here at once, from any thread. A step moves everyone's."""
 
     def __init__(self, executor: Executor, limits: Limits, timeline: Timeline | None = None) -> None:
@@ -63,7 +63,7 @@ class Core:
     def stats(self) -> Stats:
         stepper, pool = self._stepper, self._allocator.pool
         with self.lock:
-            self._mend()
+            self._recover()
             pages = pool.free, pool.total, len(pool.pinned), self._scheduler.preemptions, pool.evictions
             return Stats(*pages, stepper.draft_tokens, stepper.accepted_tokens, stepper.assignments, stepper.dropped)
 
@@ -168,7 +168,7 @@ class Core:
             request.max_length = math.inf
             with self.lock, self.owning([request]):
                 self.run([request])
-                kv[request.is_long] = self.executor.read_kv(request.pages, len(tokens))
+                kv[request.is_long] = self.executor.read_kv([request.pages], len(tokens))
         return kv
 
     def pin(self, tokens: Sequence[int], kv: Mapping[bool, Any]) -> int:
@@ -186,14 +186,14 @@ class Core:
             for key, own, index in pages:
                 if key not in pool.pinned:
                     pool.forget(key)  # a request that failed may have spoiled its page
-                    executor.write_kv(own, index, page := pool.take())
+                    executor.write_kv(own, index, [page := pool.take()])
                     pool.cache(page, key)
                     pool.pin(key)
                     pool.give_back([page])
 
         with self.lock:
             executor = self.executor
-            self._mend()
+            self._recover()
             self._check_room_to_pin(sum(key not in pool.pinned for key, _, _ in pages))
             self._change(change)
         return count * limits.page_size if regimes else 0
@@ -220,20 +220,20 @@ class Core:
     def _change(self, change: Callable[[], Result]) -> Result:
         """If this is cut short, as by Ctrl-C, whoever comes next mends the accounts first."""
         with self.lock:
-            self._mend()
-            self._stepper.is_torn = True
+            self._recover()
+            self._stepper.dirty = True
             result = change()
-            self._stepper.is_torn = False
+            self._stepper.dirty = False
             return result
 
-    def _mend(self) -> None:
-        if self._stepper.is_torn:
-            self._stepper.mend()
-            self._stepper.is_torn = False
+    def _recover(self) -> None:
+        if self._stepper.dirty:
+            self._stepper.recover()
+            self._stepper.dirty = False
 
     def _has_come_to_rest(self, request: Request, length: float) -> bool:
         with self.lock:  # another thread's step may be halfway through it
-            self._mend()
+            self._recover()
             is_long_enough = len(request.tokens) - request.prompt_length >= length
             return request not in self._scheduler or request.is_waiting_for_owner or is_long_enough
 

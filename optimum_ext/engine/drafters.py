@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 
 from ..errors import InputError
-from .core import Core
+from .core import EngineCore
 from .request import Request
 
 LONGEST_MATCH = 3
@@ -40,7 +40,7 @@ class PromptLookup:
 class DraftModel:
     """Each request has a shadow in the draft's core, which draws with the same parameters and the same noise."""
 
-    def __init__(self, length: int, core: Core) -> None:
+    def __init__(self, length: int, core: EngineCore) -> None:
         self.length, self._core = length, core
         self._shadows: dict[Request, tuple[Request, int]] = {}  # with the length at which the two last agreed
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from ..chat.replies import ReplyFormat
 from ..errors import IncompatibleConfigError, InputError
 from .admission import check_tokens
-from .core import Core, Stats
+from .core import EngineCore, Stats
 from .detokenizer import Detokenizer
 from .executor import Want
 from .request import Drafter, HostSampler, Request, RequestOutput
@@ -34,7 +34,7 @@ class PrefixFiles(Protocol):
 class Engine:
     def __init__(
         self,
-        core: Core,
+        core: EngineCore,
         tokenizer: Callable[[], Any],
         generation_defaults: Callable[[], Mapping[str, Any]],
         new_seed: Callable[[], int],
@@ -42,14 +42,19 @@ class Engine:
         drafter: Drafter | None,
         host_sampler: Callable[[Mapping[str, Any], Sequence[int], SamplingParams], HostSampler | None],
     ) -> None:
-        self._core, self._tokenizer, self._defaults, self._new_seed = core, tokenizer, generation_defaults, new_seed
-        self._prefix_files, self._drafter, self._host_sampler = prefix_files, drafter, host_sampler
+        self.core, self._tokenizer, self._defaults, self._new_seed = core, tokenizer, generation_defaults, new_seed
+        self.prefix_files, self._drafter, self._host_sampler = prefix_files, drafter, host_sampler
         self._added: dict[int, Request] = {}  # until `step` has reported their end
         self._moved: dict[int, Request] = {}
 
     @property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer, or None if it has none."""
+        return self._tokenizer()
+
+    @property
     def stats(self) -> Stats:
-        return self._core.stats
+        return self.core.stats
 
     def generate(
         self,
@@ -72,8 +77,8 @@ class Engine:
         if len(each) != len(batch):
             raise InputError(f"There are {len(batch)} prompts and {len(each)} SamplingParams. Give one, or one each.")
         requests = [self._create(*pair, add_special_tokens) for pair in zip(batch, each, strict=True)]
-        with self._core.owning(requests):
-            self._core.run(requests, raises=False)
+        with self.core.owning(requests):
+            self.core.run(requests, raises=False)
         for index, request in enumerate(requests):
             if request.error:
                 warnings.warn(f"Prompt {index} failed. {request.error}", stacklevel=2)
@@ -85,20 +90,20 @@ class Engine:
         """Queue a request for `step`, and return its id."""
         request = self._create(prompt, params, add_special_tokens)
         request.on_change = self._note_moved
-        with self._core.lock:
+        with self.core.lock:
             try:
-                self._core.add([request])
+                self.core.add([request])
                 self._added[request.id] = request
             except BaseException:
-                self._core.remove(request)
+                self.core.remove(request)
                 raise
         return request.id
 
     def step(self) -> list[RequestOutput]:
         """Run one step. Returns an output, with all of its tokens so far, for each added request that moved."""
-        with self._core.lock:
-            self._core.step()
-            with self._core.timeline.span("report"):
+        with self.core.lock:
+            self.core.step()
+            with self.core.timeline.span("report"):
                 outputs = [self._moved[request_id].output() for request_id in sorted(self._moved)]
             for output in outputs:
                 if output.finish_reason:
@@ -108,36 +113,40 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         """Drop a request and free its pages. One that has already ended is left alone."""
-        with self._core.lock:
+        with self.core.lock:
             if request_id in self._added:
-                self._core.remove(self._added[request_id])
+                self.core.remove(self._added[request_id])
                 self._moved.pop(request_id, None)
                 del self._added[request_id]
+
+    def request(self, request_id: int) -> Request:
+        """The state of an added request whose end `step` hasn't reported yet."""
+        return self._added[request_id]
 
     def has_unfinished(self) -> bool:
         return bool(self._added or self._moved)
 
     def save_prefix(self, prompt: Prompt, path: FileName, *, add_special_tokens: bool = True) -> None:
         """Compute the KV of what prompts will begin with, and write it to a file for `load_prefix`."""
-        self._prefix_files.check_destination(path)
-        self._prefix_files.write(self._compute_prefix(prompt, add_special_tokens), path)
+        self.prefix_files.check_destination(path)
+        self.prefix_files.write(self.compute_prefix(prompt, add_special_tokens), path)
 
     def load_prefix(self, path: FileName) -> int:
         """Pin a saved prefix, so that prompts which begin with it skip it. Returns how many tokens they can skip."""
-        return self._pin(self._prefix_files.read(path))
+        return self.pin_prefix(self.prefix_files.read(path))
 
-    def _compute_prefix(self, prompt: Any, add_special_tokens: bool = True) -> Prefix:
+    def compute_prefix(self, prompt: Any, add_special_tokens: bool = True) -> Prefix:
         self._check_shares_prefixes()
-        tokens = tokenize_prefix(prompt, self._tokenizer(), add_special_tokens)
-        return Prefix(tokens, self._core.compute_kv(tokens), list(prompt) if is_messages(prompt) else None)
+        tokens = tokenize_prefix(prompt, self.tokenizer, add_special_tokens)
+        return Prefix(tokens, self.core.compute_kv(tokens), list(prompt) if is_messages(prompt) else None)
 
-    def _pin(self, prefix: Prefix) -> int:
+    def pin_prefix(self, prefix: Prefix) -> int:
         self._check_shares_prefixes()
-        check_tokens(prefix.tokens, "The prefix", self._core.limits)
-        return self._core.pin(prefix.tokens, prefix.kv)
+        check_tokens(prefix.tokens, "The prefix", self.core.limits)
+        return self.core.pin(prefix.tokens, prefix.kv)
 
     def _check_shares_prefixes(self) -> None:
-        if self._core.limits.prompts_apart:
+        if self.core.limits.prompts_apart:
             raise IncompatibleConfigError(
                 "capacity_factor makes a token's result depend on how its prompt was cut, which a saved prefix "
                 "changes. Use capacity_factor=None."
@@ -149,13 +158,13 @@ class Engine:
     def _create(self, prompt: Any, given: SamplingParams | None, add_special_tokens: bool) -> Request:
         if not isinstance(given, SamplingParams | None):
             raise InputError(f"params must be SamplingParams, not a {type(given).__name__}.")
-        tokens, reply = tokenize(prompt, self._tokenizer(), add_special_tokens)
-        return self._request(tokens, given or SamplingParams(), reply)
+        tokens, reply = tokenize(prompt, self.tokenizer, add_special_tokens)
+        return self.create_request(tokens, given or SamplingParams(), reply)
 
-    def _request(self, tokens: list[int], given: SamplingParams, reply: ReplyFormat | None) -> Request:
+    def create_request(self, tokens: list[int], given: SamplingParams, reply: ReplyFormat | None) -> Request:
         """`reply` is None unless the prompt is a chat."""
-        defaults, tokenizer, limits = self._defaults(), self._tokenizer(), self._core.limits
-        params = given._completed(defaults, limits.max_topk)
+        defaults, tokenizer, limits = self._defaults(), self.tokenizer, self.core.limits
+        params = given.with_defaults(defaults, limits.max_topk)
         if tokenizer is None and params.stop:
             raise InputError("This model has no tokenizer, so it takes no stop strings.")
         eos = [] if params.ignore_eos else token_list(defaults.get("eos_token_id"))
@@ -163,7 +172,7 @@ class Engine:
             eos += [token for token in reply.end_tokens if token < limits.vocabulary]
         eos = list(dict.fromkeys([*eos, *params.stop_token_ids]))
         seed = params.seed if params.seed is not None else self._new_seed() if params.temperature else 0
-        request = self._core.create(tokens, params, eos=eos, seed=seed, drafter=self._drafter)
+        request = self.core.create(tokens, params, eos=eos, seed=seed, drafter=self._drafter)
         if sampler := self._host_sampler(defaults, tokens, request.params):
             request.sampler, request.want = sampler, Want.LAST_LOGITS
         request.detokenizer = Detokenizer(tokenizer, tokens, params, reply) if tokenizer is not None else None

@@ -22,6 +22,7 @@ class Limits:
     page_size: int
     vocabulary: int
     reserved_pages: int = sys.maxsize  # the pool grows beyond these only for requests, never to keep a cached page
+    windows: tuple[int, ...] = (0,)  # of each page group: the positions that its layers look back over, or 0 for all
     model_limit: int | None = None  # the positions that the model was made for
     is_bound_by_memory: bool = False  # sequence_length is less than the model's limit for lack of memory
     prefix_caching: bool = False
@@ -32,6 +33,16 @@ class Limits:
     prompts_apart: bool = False  # no row may hold both prompt tokens and generated ones
     prefill_only: bool = False  # a request ends with its first token
 
+    def reserved_in(self, window: int) -> int:
+        """The pages that the group with this window starts with."""
+        most = self.max_batch_size * window_pages(window, self.chunk, self.page_size) if window else self.pages
+        return min(most, self.pages, self.reserved_pages)
+
+
+def window_pages(window: int, chunk: int, page_size: int) -> int:
+    """The most pages that a running sequence holds in a sliding layer: its window, its chunk and some slack."""
+    return -(-(window + chunk) // page_size) + 2
+
 
 class Want(Enum):
     NOTHING = auto()
@@ -41,7 +52,7 @@ class Want(Enum):
     ALL_LOGITS = auto()
 
 
-class Draw(NamedTuple):
+class SamplingState(NamedTuple):
     """Everything that a sequence's next token depends on besides its logits."""
 
     params: SamplingParams
@@ -66,22 +77,22 @@ class Row(NamedTuple):
     tokens: Sequence[int]
     start: int  # the first one's position
     total: int  # the length of the whole sequence, of which this may be a chunk
-    pages: Sequence[int]
+    pages: Sequence[Sequence[int]]  # a page table for each of Limits.windows
     want: Want
-    draw: Draw
+    sampling: SamplingState
     drafts: int = 0  # the last tokens are guesses, and what is wanted is wanted after each of them too
     follows: int | None = None  # the one token is a blank for what this row of the step before drew
 
     @property
     def is_prompt(self) -> bool:
-        return self.start < self.draw.prompt_length
+        return self.start < self.sampling.prompt_length
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
 
-class Outcome(NamedTuple):
+class RowResult(NamedTuple):
     tokens: Sequence[int] = ()  # the drafts that were right, and one more
     logprobs: Sequence[dict[int, float]] = ()
     logits: Any = None  # [positions, vocabulary], passed on unread
@@ -92,7 +103,7 @@ class Outcome(NamedTuple):
 
 
 class Launched(Protocol):
-    def read(self) -> list[Outcome]:
+    def read(self) -> list[RowResult]:
         """Wait for the step, and give what each row wants. Reading again gives the same."""
 
 
@@ -102,8 +113,8 @@ class Executor(Protocol):
     def launch(self, rows: Sequence[Row], after: Any) -> Launched:
         """Start writing the rows' KV. `after` is the step that they follow. Running rows again does no harm."""
 
-    def read_kv(self, pages: Sequence[int], length: int) -> Any:
+    def read_kv(self, pages: Sequence[Sequence[int]], length: int) -> Any:
         """A copy of a sequence's first tokens' KV, in a form that doesn't depend on the page size."""
 
-    def write_kv(self, kv: Any, index: int, page: int) -> None:
-        """Fill a page with what is page `index` of a sequence's KV."""
+    def write_kv(self, kv: Any, index: int, pages: Sequence[int]) -> None:
+        """Copy page `index` of a sequence's KV into one page of each group. A group whose page is 0 is skipped."""

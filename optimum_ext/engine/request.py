@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from .detokenizer import Detokenizer
-from .executor import Draw, Outcome, Want
+from .executor import RowResult, SamplingState, Want
 from .pages import Key
 from .sampling_params import SamplingParams
 
@@ -44,7 +44,7 @@ class Drafter(Protocol):
 class HostSampler(Protocol):
     """Samples on the host what SamplingParams can't express, such as a checkpoint's `bad_words_ids`."""
 
-    def __call__(self, request: "Request", allowed: Any = None) -> Outcome:
+    def __call__(self, request: "Request", allowed: Any = None) -> RowResult:
         """The token that follows `request.logits[0]`. `allowed` is a mask over the vocabulary."""
 
 
@@ -83,7 +83,7 @@ class Request:
     offered: int = 0  # leading pages that may be in the cache
     cached_tokens: int | None = None
     has_borrowed: bool = False  # pages that another request filled, and that aren't pinned
-    is_wary: bool = False  # it takes no such pages
+    skip_prefix_cache: bool = False  # it takes no such pages
     turn: int = 0  # the step in which it last generated
     drafts: list[int] = field(default_factory=list)  # being checked, with their KV after `computed`
     logits: Any = None  # for its next token and then after each draft; with ALL_LOGITS a list, of each chunk's
@@ -117,8 +117,8 @@ class Request:
     def is_generating(self) -> bool:
         return self.prompt_length <= self.launched == self.length - 1
 
-    def draw(self) -> Draw:
-        return Draw(self.params, self.tokens, self.prompt_length, self.seed, self.eos, self.unread)
+    def sampling_state(self) -> SamplingState:
+        return SamplingState(self.params, self.tokens, self.prompt_length, self.seed, self.eos, self.unread)
 
     def append(self, token: int) -> bool:
         """Returns whether it was the next draft, whose KV and logits are then there already."""

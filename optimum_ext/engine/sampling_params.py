@@ -73,7 +73,7 @@ class SamplingParams(Validated):
         )
         return self
 
-    def _completed(self, checkpoint: Mapping[str, Any], max_topk: int | None) -> "SamplingParams":
+    def with_defaults(self, checkpoint: Mapping[str, Any], max_topk: int | None) -> "SamplingParams":
         """With no value left to the checkpoint. A filter that the user gave means that they want sampling."""
         given = self.model_dump(exclude_none=True, exclude_unset=True)
         defaults = _NEUTRAL | {name: checkpoint[name] for name in _NEUTRAL if checkpoint.get(name) is not None}

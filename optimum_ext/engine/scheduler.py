@@ -87,7 +87,7 @@ class Scheduler:
         tokens = [0] if request.unread else request.tokens[start:end] + request.drafts
         want = request.want if end == request.length or request.want is Want.ALL_LOGITS else Want.NOTHING
         total, follows = max(request.length, request.least_total), follows if request.unread else None
-        return Row(tokens, start, total, request.pages, want, request.draw(), len(request.drafts), follows)
+        return Row(tokens, start, total, [request.pages], want, request.sampling_state(), len(request.drafts), follows)
 
     def _admit(self) -> list[Request]:
         """Returns those in flight."""

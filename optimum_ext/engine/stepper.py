@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import OptimumExtError, StepError
 from .allocator import Allocator
-from .executor import Executor, Launched, Limits, Outcome, Row, Want
+from .executor import Executor, Launched, Limits, Row, RowResult, Want
 from .request import Drafter, Request
 from .scheduler import Scheduler
 from .timeline import Timeline
@@ -31,7 +31,7 @@ class Stepper:
         self._flights: deque[_Flight] = deque()
         self.allocator = Allocator(limits)
         self.scheduler = Scheduler(limits, self.allocator)
-        self.is_torn = False
+        self.dirty = False
         self.assignments = self.dropped = self.draft_tokens = self.accepted_tokens = 0
 
     @property
@@ -72,7 +72,7 @@ class Stepper:
         self.allocator.pool.uncache(request.pages)
         self.remove(request)
 
-    def mend(self) -> None:
+    def recover(self) -> None:
         """Rebuild the accounts from what can't be torn, the requests' tokens and the cache. KV is computed again."""
         self._flights.clear()
         requests = self.scheduler.requests
@@ -124,13 +124,13 @@ class Stepper:
 
     def _outside(self, call: Callable[[], Result]) -> Result:
         """While the executor works, which is nearly always, the accounts are whole and an interrupt costs nothing."""
-        self.is_torn = False
+        self.dirty = False
         try:
             result = call()
         except Exception:
-            self.is_torn = True
+            self.dirty = True
             raise
-        self.is_torn = True
+        self.dirty = True
         return result
 
     def _isolate(self, requests: Iterable[Request], cause: Exception) -> None:
@@ -145,7 +145,7 @@ class Stepper:
                 try:
                     (outcome,) = self.executor.launch([row], None).read()
                 except Exception as error:
-                    outcome, is_explained = Outcome(error=error), True
+                    outcome, is_explained = RowResult(error=error), True
                 self._note_launched(request, row)
                 self._apply(request, row, outcome)
         if not is_explained:
@@ -157,7 +157,7 @@ class Stepper:
             if request.received is not None and request.pages:
                 kv, request.received = request.received.get(request.is_long), None
                 for index in range(request.offered, self.allocator.pages_for(request.computed)):
-                    self.executor.write_kv(kv, index, request.pages[index])
+                    self.executor.write_kv(kv, index, [request.pages[index]])
 
     def _draft(self, chosen: list[Request]) -> None:
         """Drafts take only pages that are left over, and never reach across a change of regime."""
@@ -183,7 +183,7 @@ class Stepper:
         request.unread += row.want is not Want.NOTHING
         self.draft_tokens += row.drafts
 
-    def _apply(self, request: Request, row: Row, outcome: Outcome) -> None:
+    def _apply(self, request: Request, row: Row, outcome: RowResult) -> None:
         if request not in self.scheduler:  # it ended while this step was in flight
             return
         request.unread -= row.want is not Want.NOTHING
@@ -191,7 +191,7 @@ class Stepper:
         self.dropped += outcome.dropped
         if request.on_change and (outcome.tokens or (outcome.error and not request.has_borrowed)):
             request.on_change(request)
-        if row.pages is request.pages and (outcome.tokens or not outcome.error):  # else it was preempted meanwhile
+        if row.pages[0] is request.pages and (outcome.tokens or not outcome.error):  # else it was preempted meanwhile
             request.computed = row.end - row.drafts
             self.allocator.offer(request)
         if outcome.logprobs:
@@ -236,6 +236,6 @@ class Stepper:
         """The fault may be in pages that it shares: one token's NaN spoils those that were encoded with it."""
         self.allocator.pool.uncache(request.pages)
         self.allocator.release(request)
-        request.is_wary, request.has_borrowed, request.unread, request.cached_tokens = True, False, 0, None
+        request.skip_prefix_cache, request.has_borrowed, request.unread, request.cached_tokens = True, False, 0, None
         for flight in self._flights:
             flight.void.add(request)

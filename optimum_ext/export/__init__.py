@@ -1,1 +1,1 @@
-"""From a checkpoint or an artifact, and settings, to a checked plan, compiled graphs and a new artifact."""
+"""The export pipeline: compile a plan, validate it, and write an artifact."""

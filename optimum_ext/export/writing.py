@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from .._files import dump_json
 from .._progress import track
-from ..artifact.ciphers import Cipher, sealing_cipher
+from ..artifact.encryption import Cipher, sealing_cipher
 from ..artifact.kv_scales import OWN_SCALES, dump_kv_scales
 from ..artifact.manifest import KV_SCALES_NAME, REFERENCE_NAME, Manifest, Pin, Validation
 from ..artifact.writer import check_destination, new_artifact
@@ -18,10 +18,9 @@ from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
 from ..configs.validated import require
 from ..errors import IncompatibleConfigError
-from ..modeling.weights import Stored
-from .carried import Graphs
-from .plan import Plan
-from .runnable import check_mappable
+from ..modeling.weights import StoredTensor
+from ..plan.compilation import Graphs, check_mappable
+from ..plan.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -49,20 +48,20 @@ class Output:
 
 @dataclass(frozen=True)
 class Contents:
-    read: Callable[[Stored], Any]
+    read: Callable[[StoredTensor], Any]
     small_files: dict[str, bytes]
     graphs: Graphs = field(default_factory=dict)
-    kept_reference: bytes | None = None
+    reference_logits: bytes | None = None
     validation: Validation | None = None
 
 
 def write_artifact(plan: Plan, contents: Contents, output: Output) -> Manifest:
-    config = plan.config.to_dict() | ({"kv_scale_dir": OWN_SCALES} if plan.decoder.calibrated else {})
+    config = plan.config.neuron_config.to_dict() | ({"kv_scale_dir": OWN_SCALES} if plan.decoder.calibrated else {})
     with new_artifact(output.folder, output.overwrite, output.cipher) as artifact:
         for name, data in (contents.small_files | {CONFIG_NAME: dump_json(config)}).items():
             artifact.add(name, data)
-        if contents.kept_reference is not None:
-            artifact.add(REFERENCE_NAME, contents.kept_reference)
+        if contents.reference_logits is not None:
+            artifact.add(REFERENCE_NAME, contents.reference_logits)
         if calibrated := plan.decoder.calibrated:
             artifact.add(KV_SCALES_NAME, dump_kv_scales({part.name: contents.read(part) for part in calibrated}))
         manifest = artifact.manifest

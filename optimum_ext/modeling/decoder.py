@@ -1,16 +1,16 @@
-"""A whole model as data: its stages in order, each with the weights that it takes."""
+"""What it takes for transformers to compute the same model, as the reference of `verify`."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..errors import UnsupportedArchitectureError
 from ..ops.graph import Weights
-from .counterpart import Counterpart
 from .hyperparameters import Hyperparameters
 from .layers.block import Block, CappedBlock, Rejoin, Scatter
 from .layers.ends import Embedding, Head, SamplingHead
@@ -18,7 +18,18 @@ from .layers.experts import Mixture, Router
 from .layers.norm import Norm
 from .layers.positions import Positions
 from .layout import STACKED_EXPERTS, Layout, with_other_prefixes
-from .weights import Group, Stored, Weight
+from .weights import Group, StoredTensor, Weight
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    # Options of this config.json that transformers passes over. With any, it is no reference.
+    ignores: tuple[str, ...] = ()
+    # config.json for a sequence of this many tokens.
+    config: Callable[[dict[str, Any], int], dict[str, Any]] = lambda values, length: values
+    # A tensor of the checkpoint, by its name there.
+    tensor: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor
+
 
 Layer = TypeVar("Layer", Embedding, Block, CappedBlock, Scatter, Rejoin, Head, SamplingHead)
 
@@ -75,7 +86,7 @@ class Decoder:
         return next(filter(None, (stage.layer.attention.positions.long_beyond for stage in self.blocks)), None)
 
     @property
-    def tied(self) -> Stored | None:
+    def tied(self) -> StoredTensor | None:
         """The embedding's table, if it is the head's matrix too."""
         return next((part for weight in self.embedding.declared for part in weight.parts if part.tied_name), None)
 
@@ -90,7 +101,7 @@ class Decoder:
         return {i: s.layer.mlp.router for i, s in enumerate(self.blocks) if isinstance(s.layer.mlp, Mixture)}
 
     @property
-    def assignments_a_token(self) -> int:
+    def assignments_per_token(self) -> int:
         return sum(router.top_k for router in self.routers.values())
 
     def expert_share(self, capacity_factor: float) -> Fraction:
@@ -122,24 +133,24 @@ class Decoder:
         sizes, group = (block.attention.hidden, block.ranks), {"group": Group(block.ranks.count)}
         return Stage("scatter", Scatter(*sizes), group), Stage("rejoin", Rejoin(*sizes), group)
 
-    def stored_by_stage(self) -> dict[str, list[Stored]]:
+    def stored_by_stage(self) -> dict[str, list[StoredTensor]]:
         """Each stored tensor once, under the first stage that takes it."""
-        owners: dict[Stored, str] = {}
+        owners: dict[StoredTensor, str] = {}
         for stage in self.stages:
             for weight in stage.declared:
                 for part in weight.parts:
                     if not part.is_calibrated:
                         owners.setdefault(part, stage.name)
-        by_stage: dict[str, list[Stored]] = {}
+        by_stage: dict[str, list[StoredTensor]] = {}
         for part, name in owners.items():
             by_stage.setdefault(name, []).append(part)
         return by_stage
 
-    def stored(self) -> list[Stored]:
+    def stored(self) -> list[StoredTensor]:
         return [part for parts in self.stored_by_stage().values() for part in parts]
 
     @property
-    def calibrated(self) -> list[Stored]:
+    def calibrated(self) -> list[StoredTensor]:
         """The static KV scales, if it has any."""
         return [part for stage in self.blocks for own in stage.declared for part in own.parts if part.is_calibrated]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from .weights import Stored
+from .weights import StoredTensor
 
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
@@ -39,19 +39,21 @@ class Layout:
     def then(self, renames: Mapping[str, str]) -> "Layout":
         return Layout({**self.renames, **renames}, self.transposed)
 
-    def locate(self, parts: Iterable[Stored]) -> dict[Stored, Origin]:
-        fused: dict[str, dict[int | None, list[Stored]]] = {}
+    def locate(self, parts: Iterable[StoredTensor]) -> dict[StoredTensor, Origin]:
+        fused: dict[str, dict[int | None, list[StoredTensor]]] = {}
         for part in parts:
             name, expert = self._rename(part.name), _EXPERT.search(part.name)
             place = int(expert[1]) if expert and not _EXPERT.search(name) else None
             fused.setdefault(name, {}).setdefault(place, []).append(part)
-        origins: dict[Stored, Origin] = {}
+        origins: dict[StoredTensor, Origin] = {}
         for name, stack in fused.items():
             for place, members in stack.items():
                 origins |= self._locate_fused(name, members, place, len(stack))
         return origins
 
-    def _locate_fused(self, name: str, members: list[Stored], place: int | None, count: int) -> dict[Stored, Origin]:
+    def _locate_fused(
+        self, name: str, members: list[StoredTensor], place: int | None, count: int
+    ) -> dict[StoredTensor, Origin]:
         first = members[0]
         shape = (sum(member.shape[0] for member in members), *first.shape[1:])
         axes = (" + ".join(member.axes[0] for member in members), *first.axes[1:])
@@ -72,9 +74,11 @@ class Layout:
         return name
 
 
-def best_layout(layouts: Iterable[Layout], parts: Sequence[Stored], names: Container[str]) -> dict[Stored, Origin]:
+def best_layout(
+    layouts: Iterable[Layout], parts: Sequence[StoredTensor], names: Container[str]
+) -> dict[StoredTensor, Origin]:
     """Where the parts are, in the first layout that finds most of them among these names."""
-    best: dict[Stored, Origin] = {}
+    best: dict[StoredTensor, Origin] = {}
     most = -1
     for layout in layouts:
         origins = layout.locate(parts)

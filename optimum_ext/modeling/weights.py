@@ -8,7 +8,7 @@ from ..quantization.scheme import Scheme
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor as an artifact stores it. A matrix has its output axis first."""
 
     name: str
@@ -25,7 +25,7 @@ class Stored:
 class Weight:
     """An input of a graph: stored tensors, joined along their first axis or stacked along a new one."""
 
-    parts: tuple[Stored, ...]
+    parts: tuple[StoredTensor, ...]
     stacked: bool = False
 
     @property
@@ -49,7 +49,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Take:
+class Slice:
     """What a rank holds of an axis: from `start` to `stop`, and then zeros up to `size`."""
 
     start: int
@@ -58,31 +58,31 @@ class Take:
     grain: int = field(default=1, compare=False)  # that every rank's start is a multiple of
 
     @classmethod
-    def share(cls, count: int, parts: int, index: int, multiple: int = 1) -> "Take":
+    def share(cls, count: int, parts: int, index: int, multiple: int = 1) -> "Slice":
         size = -(-count // (parts * multiple)) * multiple
         return cls(min(index * size, count), min((index + 1) * size, count), size, size)
 
-    def times(self, unit: int) -> "Take":
-        return Take(self.start * unit, self.stop * unit, self.size * unit, self.grain * unit)
+    def times(self, unit: int) -> "Slice":
+        return Slice(self.start * unit, self.stop * unit, self.size * unit, self.grain * unit)
 
     def __len__(self) -> int:
         return self.stop - self.start
 
 
 @dataclass(frozen=True)
-class Cut(Weight):
+class ShardedWeight(Weight):
     """A rank's slice of a weight."""
 
-    takes: tuple[tuple[Take, ...], ...] = ()  # for each part and axis
+    slices: tuple[tuple[Slice, ...], ...] = ()  # for each part and axis
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(take.size for take in takes) for takes in self.takes]
+        return [tuple(take.size for take in slices) for slices in self.slices]
 
     @property
     def scheme(self) -> Scheme | None:
         """Where a rank's rows may begin inside a group, groups are cut into parts that repeat the scale."""
-        whole, depth, take = self.parts[0].scheme, self.parts[0].shape[-1], self.takes[0][-1]
+        whole, depth, take = self.parts[0].scheme, self.parts[0].shape[-1], self.slices[0][-1]
         if whole is None or whole.group == depth:
             return whole and replace(whole, group=take.size)
         return replace(whole, group=whole.group if take.size >= depth else math.gcd(whole.group, take.grain))
@@ -99,12 +99,12 @@ def declare(
     name: str, tied_name: str | None = None, /, float32: bool = False, optional: bool = False, **axes: int
 ) -> Weight:
     """One stored tensor, as in `declare("norm.weight", hidden=576)`."""
-    return Weight((Stored(name, tuple(axes.values()), tuple(axes), tied_name, float32, optional),))
+    return Weight((StoredTensor(name, tuple(axes.values()), tuple(axes), tied_name, float32, optional),))
 
 
 def join(*weights: Weight) -> Weight:
     return Weight(tuple(part for weight in weights for part in weight.parts))
 
 
-def pile(weights: Iterable[Weight]) -> Weight:
+def stack_weights(weights: Iterable[Weight]) -> Weight:
     return Weight(join(*weights).parts, stacked=True)

@@ -7,21 +7,21 @@ what executes. Under `torch.export` the op stays one node, which a back end may 
 from .attention import Rows, paged_attention, partial_attention, write_kv, write_scaled_kv
 from .collectives import all_gather, all_reduce, reduce_scatter
 from .experts import admit, routed_experts
-from .linear import embed, project, swiglu
-from .sampling import draw_tokens
+from .matmul import embed, linear, swiglu
+from .sampling import sample_tokens
 
 __all__ = [
     "Rows",
     "admit",
     "all_gather",
     "all_reduce",
-    "draw_tokens",
     "embed",
+    "linear",
     "paged_attention",
     "partial_attention",
-    "project",
     "reduce_scatter",
     "routed_experts",
+    "sample_tokens",
     "swiglu",
     "write_kv",
     "write_scaled_kv",

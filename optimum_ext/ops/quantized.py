@@ -16,7 +16,7 @@ from ..quantization.matrix import Quantized, dequantize
 from ..quantization.scheme import Scheme
 from .experts import pick, run_experts
 from .library import op
-from .linear import rows_of
+from .matmul import rows_of
 
 _KINDS = get_args(Quantization)
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -61,7 +61,7 @@ def embed_codes(
 
 
 @op(rows_of)
-def project_codes(
+def linear_codes(
     x: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, columns: int
 ) -> Tensor:
     return _product(x, codes, scales, zeros, form)

@@ -21,7 +21,7 @@ TOKEN, BEST_SCORE, LOGPROB, RANKED = range(4)  # columns of the result
 FEW_BIASES = 512  # a static graph takes this many a row
 
 
-class Draws(NamedTuple):
+class SamplingTensors(NamedTuple):
     """What each row's token depends on besides its logits."""
 
     settings: Tensor  # [rows, 7] temperature (0 is greedy), top_k, top_p, min_p; repetition, presence and frequency
@@ -32,7 +32,7 @@ class Draws(NamedTuple):
     noise: Tensor  # [rows, noise_width]: for the lanes, then for the places
 
 
-# `draw_tokens` for the host, with any top_k. It takes logits, the row of each draw, Draws as arrays, and `most`.
+# `sample_tokens` for the host, with any top_k. It takes logits, the row of each draw, Draws as arrays, and `most`.
 HostKernel = Callable[[NDArray[Any], Sequence[int], Sequence[NDArray[Any]], int], NDArray[Any]]
 
 
@@ -40,7 +40,7 @@ def noise_width(vocabulary: int) -> int:
     return LANES + -(-vocabulary // LANES)
 
 
-def draw_operands(rows: str, vocabulary: int) -> tuple[Operand, ...]:
+def sampling_operands(rows: str, vocabulary: int) -> tuple[Operand, ...]:
     """The shapes of Draws, with this name for the number of rows."""
     integers = (Operand((rows, width), torch.int32) for width in (3, "history", "biases"))
     settings, biases, noise = (
@@ -50,7 +50,7 @@ def draw_operands(rows: str, vocabulary: int) -> tuple[Operand, ...]:
 
 
 @op(lambda logits, *others: logits.new_empty((logits.shape[0], RANKED + 2 * others[-1])))
-def draw_tokens(
+def sample_tokens(
     logits: Tensor,
     settings: Tensor,
     counts: Tensor,
@@ -68,16 +68,16 @@ def draw_tokens(
     log-probability for as many of the best logits as were asked for. -1 asks for none, not even the token's. What
     wasn't asked for is 0. If the best score is NaN, the token is some valid id.
     """
-    draws = Draws(settings, counts, history, biased, biases, noise)
+    draws = SamplingTensors(settings, counts, history, biased, biases, noise)
     best, ids = penalised(logits, draws).topk(most)
     token, logprobs = _race(best, ids.int(), draws, logits.shape[1]), logits.log_softmax(1)
     return _report(token, best, logprobs.gather(1, token.long()), *logprobs.topk(most), draws)
 
 
-def draw_from_slices(
-    logits: Tensor, draws: Draws, most: int, first: Tensor, vocabulary: int, join: Callable[[Tensor], Tensor]
+def sample_from_shards(
+    logits: Tensor, draws: SamplingTensors, most: int, first: Tensor, vocabulary: int, join: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`draw_tokens` on ranks that each hold a slice of the logits, from token `first`. They share only their best.
+    """`sample_tokens` on ranks that each hold a slice of the logits, from token `first`. They share only their best.
 
     `join` puts the ranks' [rows, n] side by side.
     """
@@ -98,7 +98,7 @@ def draw_from_slices(
     return _report(token, best, own - normaliser, values - normaliser, valued.gather(1, ranked), draws)
 
 
-def penalised(logits: Tensor, draws: Draws, first: Tensor | int | None = None) -> Tensor:
+def penalised(logits: Tensor, draws: SamplingTensors, first: Tensor | int | None = None) -> Tensor:
     """With the penalties and biases. If `first` is given, the logits are a slice that begins with that token."""
     repetition, presence, frequency = draws.settings[:, 4:, None].unbind(1)
     back = torch.arange(draws.history.shape[1], dtype=torch.int32, device=logits.device)
@@ -114,7 +114,7 @@ def penalised(logits: Tensor, draws: Draws, first: Tensor | int | None = None) -
     return scores - torch.where(times > 0, presence + frequency * times, 0.0) + spread(draws.biased, draws.biases)
 
 
-def _race(best: Tensor, ids: Tensor, draws: Draws, vocabulary: int) -> Tensor:
+def _race(best: Tensor, ids: Tensor, draws: SamplingTensors, vocabulary: int) -> Tensor:
     """The best scores in order and their ids, [rows, most] -> the token, [rows, 1]"""
     (temperature, top_k, top_p, min_p), noise, most = draws.settings[:, :4, None].unbind(1), draws.noise, best.shape[1]
     top, rank = best[:, :1], torch.arange(most, dtype=torch.int32, device=best.device)
@@ -132,7 +132,9 @@ def _race(best: Tensor, ids: Tensor, draws: Draws, vocabulary: int) -> Tensor:
     return torch.where(standing == standing.amax(1, keepdim=True), ids, vocabulary - 1).amin(1, keepdim=True)
 
 
-def _report(token: Tensor, best: Tensor, logprob: Tensor, values: Tensor, ranked: Tensor, draws: Draws) -> Tensor:
+def _report(
+    token: Tensor, best: Tensor, logprob: Tensor, values: Tensor, ranked: Tensor, draws: SamplingTensors
+) -> Tensor:
     wanted, rank = draws.counts[:, 2, None], torch.arange(best.shape[1], dtype=torch.int32, device=best.device)
     pairs = torch.where((rank < wanted)[:, :, None], torch.stack((ranked.float(), values), dim=2), 0.0)
     return torch.cat((token.float(), best[:, :1], torch.where(wanted >= 0, logprob, 0.0), pairs.flatten(1)), dim=1)

@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 from typing import Any, Protocol
 
+from ..api.model import NeuronModelForCausalLM
+from ..distributed.cores import take_share
 from ..errors import OptimumExtError, StepError
-from ..parallel.cores import take_share
-from ..runtime.model import NeuronModelForCausalLM
 from .jobs import Order, Ready, Report
 from .prefill_node import PrefillNode
 from .replica import Replica
@@ -41,9 +41,9 @@ class Replicas(Protocol):
 
 class InThisProcess:
     def __init__(self, model: NeuronModelForCausalLM, system: list[Any], node: PrefillNode | None) -> None:
-        self.vocabulary = Vocabulary(model._companions, model._core.limits.vocabulary)
+        self.vocabulary = Vocabulary(model.assets, model.engine.core.limits.vocabulary)
         self._replica, self._intake = Replica(model, self.vocabulary, node), ThreadPoolExecutor(1)
-        self.ready = [Ready(model._core.limits, system, self._replica.report())]
+        self.ready = [Ready(model.engine.core.limits, system, self._replica.report())]
 
     def send(self, index: int, order: Order) -> None:
         self._intake.submit(self._replica.receive, order)

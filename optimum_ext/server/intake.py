@@ -128,7 +128,7 @@ class Intake:
         with blaming():
             params = SamplingParams(**values, max_tokens=most, logprobs=logprobs)
             params = check_first_token_only(params) if self.limits.prefill_only else params
-            return check_params(params._completed(self.vocabulary.defaults, self.limits.max_topk), self.limits)
+            return check_params(params.with_defaults(self.vocabulary.defaults, self.limits.max_topk), self.limits)
 
 
 def _check_length(text: str, longest: int, field: str) -> None:

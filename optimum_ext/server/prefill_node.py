@@ -12,8 +12,8 @@ from .._progress import logger
 from ..errors import ConfigError, InputError
 
 if TYPE_CHECKING:
-    from ..runtime.handoff import Handoff
-    from ..runtime.model import NeuronModelForCausalLM
+    from ..api.handoff import Handoff
+    from ..api.model import NeuronModelForCausalLM
     from .jobs import Job
 
 ROUTE = "/prefill"
@@ -46,7 +46,7 @@ class PrefillNode:
 
     def fetch(self, model: "NeuronModelForCausalLM", job: "Job") -> "Handoff | None":
         """None if this node must prefill by itself."""
-        from ..runtime.handoff import most_bytes, take_over
+        from ..api.handoff import most_bytes, take_over
 
         if time.monotonic() < self._rests_until:
             return None

@@ -7,11 +7,11 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from .._progress import logger
+from ..api.handoff import Handoff
+from ..api.model import NeuronModelForCausalLM
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError, OptimumExtError, StepError
-from ..runtime.handoff import Handoff
-from ..runtime.model import NeuronModelForCausalLM
 from .jobs import Accepted, Ended, Job, Order, Report, Update
 from .prefill_node import PrefillNode
 from .refusals import Refusal
@@ -26,7 +26,7 @@ class Replica:
     """`run` belongs on the thread that loaded the model, which has its device and its pool of threads."""
 
     def __init__(self, model: NeuronModelForCausalLM, vocabulary: Vocabulary, node: PrefillNode | None) -> None:
-        self._model, self._core, self._vocabulary, self._node = model, model._core, vocabulary, node
+        self._model, self._core, self._vocabulary, self._node = model, model.engine.core, vocabulary, node
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._tasks: dict[int, Task] = {}
         self._owners: dict[Request, Task] = {}  # of what is in the engine
@@ -78,7 +78,7 @@ class Replica:
         last = self.report()
         try:
             while self._read_inbox():
-                if failure := self._model._open().failure():
+                if failure := self._model.loaded_model().failure():
                     raise failure
                 self._fetch()
                 if self._updates:

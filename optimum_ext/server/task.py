@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..api.handoff import Handoff, hand_off
+from ..api.model import NeuronModelForCausalLM
 from ..engine.executor import Want
 from ..engine.request import HostSampler, Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import StepError
-from ..runtime.handoff import Handoff, hand_off
-from ..runtime.model import NeuronModelForCausalLM
-from ..runtime.sampler import logprobs_of, sample
+from ..runner.sampling import logprobs_of, sample
 from .jobs import Job, Piece, Prefilled, Scored, Update
 from .vocabulary import Constraint, Vocabulary
 
@@ -31,7 +31,7 @@ class Task:
     """Making one needs no lock, and may be slow. All else happens between steps."""
 
     def __init__(self, number: int, job: Job, model: NeuronModelForCausalLM, vocabulary: Vocabulary) -> None:
-        self.number, self.job, self._model, self._core = number, job, model, model._core
+        self.number, self.job, self._model, self._core = number, job, model, model.engine.core
         salted = SamplingParams(cache_salt=job.params.cache_salt)
         self.scoring = self._core.create(job.tokens, salted, want=Want.ALL_LOGITS) if job.scores else None
         self._scores: dict[int, dict[int, float]] = {}
@@ -41,7 +41,7 @@ class Task:
             constraints = vocabulary.constraints(job.grammar, job.choices, job.params.cache_salt)
         for index, constraint in enumerate(constraints):
             seed = None if job.params.seed is None else job.params.seed + index
-            request = model.engine._request(job.tokens, job.params.model_copy(update={"seed": seed}), job.reply)
+            request = model.engine.create_request(job.tokens, job.params.model_copy(update={"seed": seed}), job.reply)
             if constraint or job.hands_off:
                 request.want = Want.LAST_LOGITS
             if constraint:
@@ -79,7 +79,7 @@ class Task:
         if sampler:
             outcome = sampler(request, allowed)
         else:
-            outcome = sample(request.logits[:1].numpy(), request.draw(), allowed=allowed)
+            outcome = sample(request.logits[:1].numpy(), request.sampling_state(), allowed=allowed)
         if outcome.error:
             self._core.fail(request, outcome.error)
             raise outcome.error

@@ -10,11 +10,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 from numpy.typing import NDArray
 
+from ..api.generation_options import engine_defaults
 from ..chat.messages import ChatTemplate
 from ..engine.text import token_list
 from ..errors import InputError
-from ..runtime.companions import Companions
-from ..runtime.generation_options import engine_defaults
+from ..runner.assets import ModelAssets
 from .jobs import Grammar
 from .refusals import Refusal
 
@@ -22,11 +22,11 @@ _GRAMMARS_KEPT = 8
 
 
 class Vocabulary:
-    def __init__(self, companions: Companions, size: int) -> None:
-        if (tokenizer := companions.tokenizer) is None:
+    def __init__(self, assets: ModelAssets, size: int) -> None:
+        if (tokenizer := assets.tokenizer) is None:
             raise InputError("A server needs a tokenizer, and this model has none. Name one with --tokenizer.")
         self.tokenizer, self.size = tokenizer, size
-        self.defaults = engine_defaults(companions.generation_config)
+        self.defaults = engine_defaults(assets.generation_config)
         tokenizer.model_max_length = 1 << 62  # or it logs a warning for a prompt that we go on to refuse
         tokenizer.encode("a")  # the first call may change its settings, which two threads can't do at once
         self.longest_token = max(map(len, tokenizer.get_vocab()))

@@ -43,7 +43,7 @@ class Report:
     atol: float | None = None
     """The bound on `worst_error` that decided, if one was given."""
 
-    def _held_to(self, atol: float) -> "Report":
+    def held_to(self, atol: float) -> "Report":
         if self.worst_error <= atol:
             return replace(self, passed=True, failure=None, first_difference=None, atol=atol)
         failure = self.failure or f"The logits differ from {self.reference}."

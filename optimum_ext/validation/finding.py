@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..errors import CheckpointError
-from ..export.plan import Plan
+from ..plan.plan import Plan
 from .kept import fit_kept, keep, read_kept
-from .origin import Whereabouts, source_checkpoint
+from .origin import CheckpointLocation, source_checkpoint
 from .probe import make_probe
 from .quantized import rounded_activations
 from .recording import record_reference
@@ -16,9 +16,9 @@ from .reference import Reference, coarsest
 from .transformers_model import NoReferenceError
 
 
-def find_reference(plan: Plan, tokenizer: Any, given: Whereabouts, max_length: int | None) -> Reference:
+def find_reference(plan: Plan, tokenizer: Any, given: CheckpointLocation, max_length: int | None) -> Reference:
     """With no `max_length`, for the short check. Nothing stands in for a checkpoint that was named."""
-    data = plan.kept_reference()
+    data = plan.reference_logits()
     kept = None if data is None else read_kept(plan, data)
     # An artifact's weights stay as coarse as they have ever been.
     configs = [config for config in (plan.config, plan.source.saved_config) if config]
@@ -29,7 +29,7 @@ def find_reference(plan: Plan, tokenizer: Any, given: Whereabouts, max_length: i
         checkpoint = source_checkpoint(plan, given)
         return record_reference(checkpoint, plan, make_probe(plan, tokenizer, max_length), dtype, activations)
     except (CheckpointError, NoReferenceError) as cause:
-        if given != Whereabouts():
+        if given != CheckpointLocation():
             raise
         is_absent = isinstance(cause, CheckpointError)
         reason = f"its checkpoint can't be had ({str(cause).rstrip('.')})" if is_absent else str(cause)
@@ -44,8 +44,8 @@ def find_reference(plan: Plan, tokenizer: Any, given: Whereabouts, max_length: i
 def reference_for_export(plan: Plan, tokenizer: Any) -> tuple[Reference | None, bytes | None]:
     """For the short check, if there is one, and the logits for the artifact to keep."""
     try:
-        reference = find_reference(plan, tokenizer, Whereabouts(), None)
+        reference = find_reference(plan, tokenizer, CheckpointLocation(), None)
     except NoReferenceError as cause:
         warnings.warn(f"The export is not validated, since it has no reference: {cause}.", stacklevel=4)
-        return None, plan.kept_reference()
-    return reference, keep(reference) if reference.columns is None else plan.kept_reference()
+        return None, plan.reference_logits()
+    return reference, keep(reference) if reference.columns is None else plan.reference_logits()

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 
 from ..artifact.manifest import REFERENCE_NAME
 from ..errors import ArtifactError
-from ..export.plan import Plan
+from ..plan.plan import Plan
 from .probe import Case, Probe
 from .reference import Reference, Track, coarsest
 from .tolerance import logit_errors

@@ -4,15 +4,15 @@ import os
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..artifact.names import MODEL_CONFIG_NAME
 from ..artifact.source import Source
+from ..checkpoint.names import MODEL_CONFIG_NAME
 from ..errors import CheckpointError
-from ..export.plan import Plan
 from ..modeling.hyperparameters import Hyperparameters
 from ..modeling.registry import build_decoder
+from ..plan.plan import Plan
 
 
-class Whereabouts(NamedTuple):
+class CheckpointLocation(NamedTuple):
     """What a user says of the source. The options are as for loading."""
 
     checkpoint: str | os.PathLike[str] | None = None
@@ -20,7 +20,7 @@ class Whereabouts(NamedTuple):
     base_model: str | os.PathLike[str] | None = None
 
 
-def source_checkpoint(plan: Plan, given: Whereabouts) -> Plan:
+def source_checkpoint(plan: Plan, given: CheckpointLocation) -> Plan:
     """The plan's own checkpoint, the one that its artifact recorded, or the one named, with the same overrides."""
     own, config, provenance = plan.source, plan.config, plan.source.provenance
     moved = {name: value for name in ("weight_file", "base_model") if (value := getattr(given, name)) is not None}

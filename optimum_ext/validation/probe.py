@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..export.plan import Plan
+from ..plan.plan import Plan
 
 _STEPS = 7
 _SHORT_EDGE = 128
@@ -52,14 +52,14 @@ def make_probe(plan: Plan, tokenizer: Any, max_length: int | None) -> Probe:
         prompts = {first - 3, first}
     else:
         for attention in (stage.layer.attention for stage in decoder.blocks):
-            edges |= {attention.window, attention.chunk, decoder.long_beyond or 0, config._chunk}
+            edges |= {attention.window, attention.chunk, decoder.long_beyond or 0, config.chunk_size}
         prompts = {1} | {edge + step for edge in edges for step in (-3, 0, 1)}
     cases = [Case(0, prompt, min(_STEPS, longest - prompt)) for prompt in sorted(prompts) if 0 < prompt <= longest]
     # Other tokens than its neighbours in the batch have, or it could read their KV unnoticed.
     brief = min(_BRIEF_PROMPT, context)
     cases.insert(0, Case(1, brief, min(_STEPS, longest - brief)))
     if config.capacity_factor is not None:
-        prompt = min(cases[-1].prompt, context, config._chunk, _CAPPED_PROMPT)
+        prompt = min(cases[-1].prompt, context, config.chunk_size, _CAPPED_PROMPT)
         capacity = decoder.expert_capacity(config.capacity_factor)(prompt)
         cases.append(Case(0, prompt, 0, min(capacity, _STEPS + 1)))
     tokens = _tokens(tokenizer, decoder.embedding.layer.vocabulary, longest + _BRIEF_PROMPT + _STEPS)

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import DynamicCache
 
-from ..artifact.tensors import Tensors
+from ..checkpoint.tensors import Tensors
 from ..errors import ValidationError
-from ..export.compilation import choose_backend
-from ..export.plan import Plan
-from ..export.tensors import CheckedTensors
 from ..modeling.layers.positions import Rope
 from ..modeling.layout import Origin
-from ..modeling.weights import Stored
+from ..modeling.weights import StoredTensor
+from ..plan.compilation import choose_backend
+from ..plan.plan import Plan
+from ..plan.tensors import CheckedTensors
 from ..quantization.matrix import Quantized, dequantize
 
 _ACTIVATION_BLOCK = 64  # the most that a kernel rounds with one scale
@@ -43,7 +43,7 @@ class AsQuantized:
         self.headers = {name: header for name, header in files.headers.items() if name not in checked.passed_over}
         self._files, self._own, self._model = files, CheckedTensors(model), model.source.label
         quantized = {part.name: part for part in model.decoder.stored() if part.scheme}
-        self._inside: dict[str, list[tuple[Stored, Origin]]] = {}
+        self._inside: dict[str, list[tuple[StoredTensor, Origin]]] = {}
         for part, origin in checked.origins.items():
             for name in origin.names if part.name in quantized else ():
                 self._inside.setdefault(name, []).append((quantized[part.name], origin))

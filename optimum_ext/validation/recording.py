@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from .._progress import announce
-from ..artifact.adapter import MergedTensors
-from ..artifact.names import MODEL_CONFIG_NAME
+from ..checkpoint.adapter import MergedTensors
+from ..checkpoint.names import MODEL_CONFIG_NAME
 from ..errors import ValidationError
-from ..export.plan import Plan
-from ..export.tensors import CheckedTensors
 from ..modeling.decoder import Decoder
 from ..modeling.layers.positions import Rope
+from ..plan.plan import Plan
+from ..plan.tensors import CheckedTensors
 from .probe import Probe
 from .quantized import AsQuantized, activation_rounding, check_static_scales, kv_rounding
 from .reference import Reference, Track, TrackKey, track_key

@@ -18,8 +18,8 @@ import transformers
 from torch import nn
 from transformers.utils import logging
 
-from ..artifact.tensors import Tensors
 from ..backends.memory import available_memory
+from ..checkpoint.tensors import Tensors
 from ..configs.overrides import older_rope_spelling
 from ..errors import OptimumExtError
 from ..modeling.decoder import Decoder

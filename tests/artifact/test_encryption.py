@@ -8,7 +8,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from optimum_ext.artifact import sealed
+from optimum_ext.artifact import encryption as sealed
 from optimum_ext.artifact.manifest import digest
 from tests.checkpoints import assert_each_row_as_if_alone, edit_json, prompt
 

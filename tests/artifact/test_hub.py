@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from optimum_ext import NeuronModelForCausalLM, errors
 from optimum_ext.artifact.manifest import Entry, Manifest, digest
-from optimum_ext.export.plan import make_plan
-from optimum_ext.export.tensors import CheckedTensors
+from optimum_ext.plan.resolve import make_plan
+from optimum_ext.plan.tensors import CheckedTensors
 from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, edit_json, edit_tensors, prompt, reference_steps
 from tests.hub import TOKEN
 

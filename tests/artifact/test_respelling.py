@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
-from optimum_ext.runtime import prefixes
+from optimum_ext.runner import prefixes
 from tests.checkpoints import IS_TRANSFORMERS_4, TOLERANCE, build, edit_json, prompt, reference_steps
 from tests.families import FAMILIES, LONGROPE, ORIGINAL, build_family
 

@@ -42,8 +42,8 @@ def test_linear_layers_equal_their_portable_forms(kernels, dtype, rows, columns,
     own_gate, own_up = packed(kernels, gate) if pack else gate, packed(kernels, up)
     close = {"atol": 2e-4, "rtol": 2e-4}
     for shift in (bias, None):
-        expected = ops.project(x, gate.float(), shift, columns)
-        torch.testing.assert_close(kernels.call(ops.project, x, own_gate, shift, columns), expected, **close)
+        expected = ops.linear(x, gate.float(), shift, columns)
+        torch.testing.assert_close(kernels.call(ops.linear, x, own_gate, shift, columns), expected, **close)
     expected = ops.swiglu(x, gate.float(), up.float(), columns)
     torch.testing.assert_close(kernels.call(ops.swiglu, x, own_gate, own_up, columns), expected, **close)
     tokens = ints([columns - 1, 0, columns // 2])
@@ -53,18 +53,18 @@ def test_linear_layers_equal_their_portable_forms(kernels, dtype, rows, columns,
 @pytest.mark.usefixtures("threads")
 def test_more_rows_than_fit_the_cache_are_cut_into_blocks(kernels):
     x, weight = random(500, 1500), random(70, 1500, dtype=torch.bfloat16)
-    result = kernels.call(ops.project, x, packed(kernels, weight), None, 70)
+    result = kernels.call(ops.linear, x, packed(kernels, weight), None, 70)
     torch.testing.assert_close(result, x @ weight.float().T, atol=1e-3, rtol=1e-4)
 
 
 def test_a_result_is_freed_with_its_last_reference(kernels):
-    storage = StorageWeakRef(kernels.call(ops.project, random(2, 4), random(3, 4), None, 3).untyped_storage())
+    storage = StorageWeakRef(kernels.call(ops.linear, random(2, 4), random(3, 4), None, 3).untyped_storage())
     assert storage.expired()
 
 
 def test_every_float16_value_widens_exactly(kernels):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)[:, None]
-    result = kernels.call(ops.project, torch.ones(1, 1), values, None, len(values))
+    result = kernels.call(ops.linear, torch.ones(1, 1), values, None, len(values))
     torch.testing.assert_close(result[0], values[:, 0].float(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -184,17 +184,17 @@ def attention(**changes):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        ((ops.project, random(2, 5), random(3, 4), None, 3), "weight has the wrong shape"),
-        ((ops.project, random(2, 4), random(3, 4), None, 30), "weight has the wrong shape"),
-        ((ops.project, random(2, 4), random(1, 1, 1, 1), None, 3), "weight has the wrong shape"),
+        ((ops.linear, random(2, 5), random(3, 4), None, 3), "weight has the wrong shape"),
+        ((ops.linear, random(2, 4), random(3, 4), None, 30), "weight has the wrong shape"),
+        ((ops.linear, random(2, 4), random(1, 1, 1, 1), None, 3), "weight has the wrong shape"),
         ((ops.embed, ints([0]), random(3, 4), 2**40, 4), "out of range"),
-        ((ops.project, random(2, 4), random(3, 4), random(2), 3), "bias has the wrong shape"),
-        ((ops.project, random(4), random(3, 4), None, 3), "x has the wrong shape"),
-        ((ops.project, random(0, 4), random(3, 4), None, 3), "x is empty"),
-        ((ops.project, random(4, 2).T, random(3, 4), None, 3), "x must be contiguous"),
-        ((ops.project, random(2, 4).half(), random(3, 4), None, 3), "x has the wrong dtype"),
-        ((ops.project, random(2, 4), random(3, 4).double(), None, 3), "weight must be float32"),
-        ((ops.project, random(2, 4).to("meta"), random(3, 4), None, 3), "on the CPU"),
+        ((ops.linear, random(2, 4), random(3, 4), random(2), 3), "bias has the wrong shape"),
+        ((ops.linear, random(4), random(3, 4), None, 3), "x has the wrong shape"),
+        ((ops.linear, random(0, 4), random(3, 4), None, 3), "x is empty"),
+        ((ops.linear, random(4, 2).T, random(3, 4), None, 3), "x must be contiguous"),
+        ((ops.linear, random(2, 4).half(), random(3, 4), None, 3), "x has the wrong dtype"),
+        ((ops.linear, random(2, 4), random(3, 4).double(), None, 3), "weight must be float32"),
+        ((ops.linear, random(2, 4).to("meta"), random(3, 4), None, 3), "on the CPU"),
         ((ops.swiglu, random(2, 4), random(3, 4), random(3, 4).half(), 3), "up has the wrong dtype"),
         ((ops.embed, ints([3]), random(3, 4), 3, 4), "a token is out of range"),
         ((ops.embed, ints([-1]), random(3, 4), 3, 4), "a token is out of range"),
@@ -243,11 +243,11 @@ def test_drawing_tokens_equals_its_portable_form(kernels, rows, vocabulary, most
     logits, biases = 3 * torch.randn(rows, vocabulary, generator=generator), random(rows, 2) * pick(0, 1)[:, None]
     arguments = logits, values, counts, ids(9), ids(2), biases, noise, most
     torch.testing.assert_close(
-        kernels.call(ops.draw_tokens, *arguments), ops.draw_tokens(*arguments), atol=1e-4, rtol=0
+        kernels.call(ops.sample_tokens, *arguments), ops.sample_tokens(*arguments), atol=1e-4, rtol=0
     )
     arguments[3][0, 0] = vocabulary
     with pytest.raises(errors.StepError, match="a token is out of range"):
-        kernels.call(ops.draw_tokens, *arguments)
+        kernels.call(ops.sample_tokens, *arguments)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -16,7 +16,7 @@ from optimum_ext.backends.cpu.kernels import Kernels
 from optimum_ext.backends.cpu.program import KERNELS, product
 from optimum_ext.backends.cpu.program_file import check_program, parse_program, write_program
 from optimum_ext.backends.cpu.tracing import flatten, trace_graph
-from optimum_ext.export.plan import make_plan
+from optimum_ext.plan.resolve import make_plan
 from tests.checkpoints import prompt, reference_steps
 from tests.families import FAMILIES, MIXTURES, build_family
 
@@ -41,7 +41,7 @@ def test_a_built_in_family_leaves_no_op_to_torch_and_its_programs_pass_as_files(
 
 
 def test_a_norm_joins_the_loop_before_it_and_rotation_the_kv_write(model):
-    graph = model._plan.graphs()[1]
+    graph = model.plan.graphs()[1]
     program, (operands, _) = trace_graph(graph).program, flatten(graph, 4)
     counts = [product(own.shape) for own in operands] + [own.elements for own in program.buffers]
     loops = [[own.kernel for own in loop.instructions] for loop in fuse(program.instructions, counts) if loop.rows]
@@ -55,8 +55,8 @@ def test_a_step_is_one_native_call_with_its_sampling(model, monkeypatch):
     calls, run = [], Kernels.run_program
     monkeypatch.setattr(Kernels, "run", lambda *_: pytest.fail("a kernel was called by itself"))
     monkeypatch.setattr(Kernels, "run_program", lambda *given: calls.append(run(*given)))
-    monkeypatch.setattr("optimum_ext.runtime.launched.sample", lambda *_: pytest.fail("sampled in numpy"))
-    monkeypatch.setattr(model._core.executor, "_steps", {})
+    monkeypatch.setattr("optimum_ext.runner.launched.sample", lambda *_: pytest.fail("sampled in numpy"))
+    monkeypatch.setattr(model.engine.core.executor, "_steps", {})
     for options in ({}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}):
         model.generate(prompt(5), max_new_tokens=4, min_new_tokens=4, **options)
     assert len(calls) == 8
@@ -68,12 +68,12 @@ def planted(compile_cache, model, tmp_path, monkeypatch):
     others = shutil.ignore_patterns(f"*{DATA_SUFFIX}", ".building-*", "locks")
     shutil.copytree(compile_cache / "cpu", tmp_path / "cache/cpu", ignore=others)
     monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "cache"))
-    key_of = files.choose_files(model._plan.source.stores).program_key
+    key_of = files.choose_files(model.plan.source.stores).program_key
     return lambda graph, data: CompileCache("cpu").replace(key_of(graph), data, DATA_SUFFIX)
 
 
 def block_with(model, change):
-    graph = model._plan.graphs()[1]
+    graph = model.plan.graphs()[1]
     buffers, instructions, results, callbacks = program = json.loads(write_program(trace_graph(graph).program))
     change(buffers, instructions, results, callbacks)
     return graph, json.dumps(program).encode()
@@ -88,7 +88,7 @@ HOSTILE = {
     "a callback": lambda b, i, r, c: i.insert(0, ["callback", [0]]),
     "a kernel that only loading uses": lambda b, i, r, c: i[0].__setitem__(0, "pack"),
     "a write to a weight": lambda b, i, r, c: first(i, "mul")[-1].__setitem__(0, 0),
-    "a result over its input": lambda b, i, r, c: first(i, "project").__setitem__(-1, first(i, "project")[0]),
+    "a result over its input": lambda b, i, r, c: first(i, "linear").__setitem__(-1, first(i, "linear")[0]),
     "a group of its own making": lambda b, i, r, c: i.append(
         ["all_reduce", [*first(i, "mul")[:2], 2, first(i, "add")[2]]]
     ),
@@ -97,7 +97,7 @@ HOSTILE = {
     "memory for each page": lambda b, i, r, c: b[0].__setitem__(1, [1000, ["pages"], 0]),
     "an endless loop": lambda b, i, r, c: first(i, "mul")[0].__setitem__(slice(2, 4), [[2**30] * 2, [0, 0]]),
     "work that is none at one size": lambda b, i, r, c: b[0].__setitem__(1, [-(2**20), ["tokens"], 2**30]),
-    "a second result": lambda b, i, r, c: r.append([first(i, "project")[-1][0], first(i, "project")[-1][2]]),
+    "a second result": lambda b, i, r, c: r.append([first(i, "linear")[-1][0], first(i, "linear")[-1][2]]),
     "what an earlier step left": lambda b, i, r, c: i.pop(0),
     "a result larger than its buffer": lambda b, i, r, c: r[0][1].append(2),
 }

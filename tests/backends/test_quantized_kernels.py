@@ -10,8 +10,8 @@ from torch.nn.functional import silu
 
 from optimum_ext import errors
 from optimum_ext.backends.cpu.packing import Packing
-from optimum_ext.ops import either
-from optimum_ext.ops.quantized import embed_codes, flatten, project_codes, routed_codes, swiglu_codes
+from optimum_ext.ops import dispatch
+from optimum_ext.ops.quantized import embed_codes, flatten, linear_codes, routed_codes, swiglu_codes
 from optimum_ext.quantization.matrix import Quantized, from_codes
 from optimum_ext.quantization.scheme import Scheme
 from tests.backends.kernels import experts_by_definition, ints, random
@@ -80,14 +80,14 @@ def test_linear_layers_follow_the_definition(kernels, kind, rows, columns, depth
     x, own_gate, own_up = whole_numbers(rows, depth), packed(kernels, gate), packed(kernels, up)
     product, tokens = x @ gate_values.T, ints([columns - 1, 0, columns // 2])
     for op, expected, portable, tuned in (
-        (project_codes, product, (x, gate, columns), (x, own_gate, columns)),
+        (linear_codes, product, (x, gate, columns), (x, own_gate, columns)),
         (swiglu_codes, silu(product) * (x @ up_values.T), (x, gate, up, columns), (x, own_gate, own_up, columns)),
         (embed_codes, gate_values[tokens], (tokens, gate, columns, depth), (tokens, own_gate, columns, depth)),
     ):
         assert_near(op(*flatten(*portable)), expected, 2e-5)
         assert_near(kernels.call(op, *flatten(*tuned)), expected, 2e-5)
     narrow = flatten(x, replace(own_gate, dtype=torch.bfloat16), columns)  # a weight may then be rounded to that
-    assert ((kernels.call(project_codes, *narrow) - product).abs() <= 2**-8 * (x.abs() @ gate_values.abs().T)).all()
+    assert ((kernels.call(linear_codes, *narrow) - product).abs() <= 2**-8 * (x.abs() @ gate_values.abs().T)).all()
 
 
 @pytest.mark.parametrize("scheme", [Scheme("int8", 64), Scheme("int8", 32), Scheme("int4", 64, True)], ids=repr)
@@ -97,7 +97,7 @@ def test_the_largest_codes_and_activations_overflow_nothing(kernels, scheme):
     zeros = top - codes[:, :groups] if scheme.has_zeros else None
     matrix = packed(kernels, from_codes(scheme, codes, torch.ones(2, groups).bfloat16(), zeros))
     values = torch.tensor([15.0, -15.0] if scheme.has_zeros else [127.0, -128.0])
-    assert_near(kernels.call(project_codes, *flatten(x, matrix, 2)), 128 * x[:, :1] * values, 1e-6)
+    assert_near(kernels.call(linear_codes, *flatten(x, matrix, 2)), 128 * x[:, :1] * values, 1e-6)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -105,7 +105,7 @@ def test_an_outlier_coarsens_only_its_own_block_and_nan_reaches_the_result(kerne
     (matrix, values), x = any_codes(Scheme.ours(kind, None, 256), 30, 256), random(4, 256)
     x[0, 5], x[1], x[2, 200], x[3, 9] = 1000, 0, torch.nan, torch.inf
     steps = x[0].abs().view(-1, 64).amax(1).repeat_interleave(64) / 127
-    result = kernels.call(project_codes, *flatten(x, packed(kernels, matrix), 30))
+    result = kernels.call(linear_codes, *flatten(x, packed(kernels, matrix), 30))
     assert ((result[0] - values @ x[0]).abs() <= values.abs() @ steps / 2).all()
     assert (result[1].count_nonzero(), result[2:].isfinite().any()) == (0, False)
 
@@ -132,7 +132,7 @@ def test_experts_follow_their_definition(kernels, kind, tokens, count, hidden, w
     x, gates = whole_numbers(tokens, hidden), (random(tokens, count) + 0.2).clamp(min=0)
     rest = (width, max(1, int((gates != 0).sum(1).max())), scales_input, None, 1.0)
     expected = experts_by_definition(x, gates, *values, down_values, scales_input)
-    assert_near(either.routed_experts(x, gates, *stacks, *rest), expected, 2e-5)
+    assert_near(dispatch.routed_experts(x, gates, *stacks, *rest), expected, 2e-5)
     tuned = kernels.call(routed_codes, *flatten(x, gates, *(packed(kernels, stack) for stack in stacks), *rest))
     # Rounding to int8 moves each inner activation by at most half a step of its largest.
     inner = silu(x @ values[0].mT * (gates.T[:, :, None] if scales_input else 1)) * (x @ values[1].mT)
@@ -143,10 +143,10 @@ def test_experts_follow_their_definition(kernels, kind, tokens, count, hidden, w
 def test_a_matrix_of_another_size_or_form_is_an_error_not_a_crash(kernels):
     x, codes, _, _, form = flatten(random(2, 64), packed(kernels, any_codes(Scheme("int4", 32), 20, 64)[0]))
     for call, message in (
-        ((project_codes, x, codes, None, None, form, 200), "weight has the wrong shape"),
-        ((project_codes, x, codes, None, None, form ^ 1, 20), "weight has the wrong shape"),
-        ((project_codes, x, codes, None, None, form % 256, 20), "form is not valid"),
-        ((project_codes, x, codes.float(), None, None, form, 20), "weight has the wrong dtype"),
+        ((linear_codes, x, codes, None, None, form, 200), "weight has the wrong shape"),
+        ((linear_codes, x, codes, None, None, form ^ 1, 20), "weight has the wrong shape"),
+        ((linear_codes, x, codes, None, None, form % 256, 20), "form is not valid"),
+        ((linear_codes, x, codes.float(), None, None, form, 20), "weight has the wrong dtype"),
         ((swiglu_codes, x, codes, None, None, form, codes, None, None, form ^ 1, 20), "up has another form"),
         ((embed_codes, ints([20]), codes, None, None, form, 20, 64), "a token is out of range"),
     ):

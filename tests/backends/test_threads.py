@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from optimum_ext import errors, ops
-from optimum_ext.backends import cgroups, cores
+from optimum_ext.backends import cores
+from optimum_ext.backends import cores as cgroups
 from optimum_ext.backends.cpu import kernels as kernels_module
 from optimum_ext.backends.cpu import threads
 from optimum_ext.ops.graph import Operand
@@ -80,7 +81,7 @@ def test_its_threads_follow_the_count_sleep_when_idle_and_end_with_their_caller(
         before = thread_ids()
         for count in (4, 2, 3):
             pool_of(count)
-            kernels.call(ops.project, x, weight, None, 400)
+            kernels.call(ops.linear, x, weight, None, 400)
             assert wait_until(lambda count=count: len(thread_ids() - before) == count - 1)
             assert wait_until(lambda: all(map(is_asleep, thread_ids() - before)))
         return thread_ids() - before
@@ -97,7 +98,7 @@ def test_many_short_jobs_from_several_callers_on_more_threads_than_cores_lose_no
         x, weight = random(rows, 40), random(30 * rows, 40)
         expected = x.double() @ weight.double().T
         return all(
-            (kernels.call(ops.project, x, weight, None, 30 * rows) - expected).abs().max() < 1e-4 for _ in range(150)
+            (kernels.call(ops.linear, x, weight, None, 30 * rows) - expected).abs().max() < 1e-4 for _ in range(150)
         )
 
     with ThreadPoolExecutor(3) as callers:
@@ -128,7 +129,7 @@ def test_a_signals_handler_runs_in_the_middle_of_a_step_and_can_end_it(kernels, 
 
     def endless(x, flag):
         for _ in range(2000):  # minutes of work
-            x = ops.project(x, weight, None, 2000)
+            x = ops.linear(x, weight, None, 2000)
         flag.fill_(1)
         return x
 
@@ -150,5 +151,5 @@ def test_a_signals_handler_runs_in_the_middle_of_a_step_and_can_end_it(kernels, 
         signal.signal(signal.SIGUSR1, before)
     assert (reached.item(), len(errors_inside)) == (0, 1)
     torch.testing.assert_close(
-        kernels.call(ops.project, weight[:3], weight, None, 2000), weight[:3] @ weight.T, atol=1e-2, rtol=1e-4
+        kernels.call(ops.linear, weight[:3], weight, None, 2000), weight[:3] @ weight.T, atol=1e-2, rtol=1e-4
     )

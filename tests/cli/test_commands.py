@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from optimum_ext import NeuronConfig, NxDNeuronConfig
-from optimum_ext.engine.core import Core
-from optimum_ext.runtime import timing
+from optimum_ext.cli import timing
+from optimum_ext.engine.core import EngineCore
 from tests.checkpoints import edit_json, edit_tensors
 
 OPTIMUM_CLI = Path(sys.executable).with_name("optimum-cli")
@@ -98,8 +98,8 @@ def test_sampling_flags_reach_the_sampler(cli, llama, model):
 
 
 def test_benchmark_reports_and_plots_each_batch(cli, llama, tmp_path, monkeypatch):
-    steps, step = [], Core.step  # on this clock, each step takes one second
-    monkeypatch.setattr(Core, "step", lambda core: steps.append(step(core)))
+    steps, step = [], EngineCore.step  # on this clock, each step takes one second
+    monkeypatch.setattr(EngineCore, "step", lambda core: steps.append(step(core)))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(steps)))
     flags = ["--batch_size", 3, "--prompt_length", 10, "--max_new_tokens", 4, "--runs", 1]
     code, out, _ = cli("benchmark", "-m", llama, *flags, "--json", "--plot", tmp_path / "chart.svg")

@@ -49,7 +49,7 @@ def matrices(scheme, dtype, count, *shape):
 
 def linear(scheme, dtype, rows, columns, depth, is_gated):
     weights = matrices(scheme, dtype, 1 + is_gated, columns, depth)
-    op = quantized.swiglu_codes if is_gated else quantized.project_codes
+    op = quantized.swiglu_codes if is_gated else quantized.linear_codes
     return op, quantized.flatten(random(rows, depth, dtype=dtype), *weights, columns)
 
 

@@ -37,7 +37,7 @@ def calls(is_thorough):
     yield cases.linear(schemes["int8"], half, 200, 16, 1024, False)
     yield cases.linear(schemes["fp8 in blocks"], half, 8, 16, 1024, False)
     yield cases.experts(None, half, 40, 2, 1, 256, 256)
-    yield ops.draw_tokens, CHECKED[ops.draw_tokens].kernel.trial(torch.zeros(1, 49152), 8)
+    yield ops.sample_tokens, CHECKED[ops.sample_tokens].kernel.trial(torch.zeros(1, 49152), 8)
     if not is_thorough:
         return
     yield ops.write_scaled_kv, (decode[1], keys, keys, ints([0]))

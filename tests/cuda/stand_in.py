@@ -68,4 +68,4 @@ class TapeBackend(EagerBackend):
         return replay
 
     def sampler(self, vocabulary, most):
-        return lambda logits, *draws: ops.draw_tokens(logits, *draws, vocabulary)
+        return lambda logits, *draws: ops.sample_tokens(logits, *draws, vocabulary)

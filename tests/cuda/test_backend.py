@@ -36,7 +36,7 @@ def load(device, monkeypatch, folder, is_compiled=False, **settings):
         return backend
 
     if device == "cpu":
-        monkeypatch.setattr("optimum_ext.runtime.model.compile_plan", compile_plan)
+        monkeypatch.setattr("optimum_ext.api.model.compile_plan", compile_plan)
     return NeuronModelForCausalLM.from_pretrained(folder, target=device, batch_size=2, sequence_length=64, **settings)
 
 
@@ -67,7 +67,9 @@ def test_generating_replays_and_copies_no_pool(llama):
     ) as profile:
         run()
     assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 8
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < model._core.executor.kv[0].nbytes / 10
+    assert (
+        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < model.engine.core.executor.kv[0].nbytes / 10
+    )
 
 
 @pytest.mark.cuda

@@ -12,11 +12,11 @@ from optimum_ext.backends.cuda.checked import Checked
 from optimum_ext.backends.cuda.forms import CHECKED
 from optimum_ext.backends.cuda.kernels.attention import Tiles
 from optimum_ext.backends.cuda.kernels.sampling import draw
-from optimum_ext.engine.executor import Draw
+from optimum_ext.engine.executor import SamplingState
 from optimum_ext.ops import quantized
-from optimum_ext.ops.sampling import Draws
+from optimum_ext.ops.sampling import SamplingTensors
 from optimum_ext.quantization.scheme import Scheme
-from optimum_ext.runtime.sampler import sample
+from optimum_ext.runner.sampling import sample
 from tests.backends.kernels import ints, random
 from tests.backends.test_quantized_kv import stale_pool
 from tests.cuda import cases
@@ -165,12 +165,12 @@ def test_the_device_draws_the_hosts_tokens_with_any_settings(device, vocabulary)
     draws = []
     for seed, (own, options) in enumerate(zip(logits, settings, strict=True)):
         best = np.argsort(-own)[[0, 1, 0, 2, 1, 1]].tolist()
-        draws.append(Draw(SamplingParams(**options), best, 2, seed, eos=[1]))
+        draws.append(SamplingState(SamplingParams(**options), best, 2, seed, eos=[1]))
 
     def op(*arguments):
         scores, *inputs, most = cases.on(device, arguments)
-        assert CHECKED[ops.draw_tokens].is_sound(None, scores, most)
-        return draw(scores, Draws(*inputs), most, vocabulary).cpu()
+        assert CHECKED[ops.sample_tokens].is_sound(None, scores, most)
+        return draw(scores, SamplingTensors(*inputs), most, vocabulary).cpu()
 
     for ours, own, each in zip(draw_on_device(op, logits, draws, None, 4), logits, draws, strict=True):
         theirs = sample(own[None], each)
@@ -194,11 +194,11 @@ def broken(kernel):
 
 
 @pytest.mark.parametrize(("spoil", "message"), [(wrong, "gave a wrong result"), (broken, r"failed \(out of resource")])
-@pytest.mark.parametrize("op", [ops.paged_attention, quantized.project_codes, ops.routed_experts], ids=str)
+@pytest.mark.parametrize("op", [ops.paged_attention, quantized.linear_codes, ops.routed_experts], ids=str)
 def test_a_kernel_that_fails_its_check_gives_way_with_one_warning(device, op, spoil, message):
     arguments = {
         ops.paged_attention: cases.attention([(0, 5), (9, 1)], torch.float32),
-        quantized.project_codes: cases.linear(cases.SCHEMES["int4"], torch.float32, 3, 20, 40, False)[1],
+        quantized.linear_codes: cases.linear(cases.SCHEMES["int4"], torch.float32, 3, 20, 40, False)[1],
         ops.routed_experts: cases.experts(None, torch.float32, 3, 4, 2, 16, 8)[1],
     }[op]
     sound, own = CHECKED[op], cases.on(device, arguments)

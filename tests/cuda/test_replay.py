@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
-from optimum_ext.export.plan import make_plan
-from optimum_ext.runtime import kv
-from optimum_ext.runtime.executor import limits_of
-from optimum_ext.runtime.loaded import Loaded
-from optimum_ext.runtime.transfer import Buffers
+from optimum_ext.plan.resolve import make_plan
+from optimum_ext.runner import cache as kv
+from optimum_ext.runner.loading import LoadedModel
+from optimum_ext.runner.model_runner import limits_of
+from optimum_ext.runner.transfer import Buffers
 from tests.checkpoints import assert_each_row_as_if_alone, edit_json, prompt, reference_steps
 from tests.cuda.stand_in import TapeBackend
 from tests.families import build_family
@@ -23,7 +23,7 @@ greedy = partial(SamplingParams, temperature=0, ignore_eos=True)
 @pytest.fixture
 def backend(monkeypatch):
     own = TapeBackend()
-    monkeypatch.setattr("optimum_ext.runtime.model.compile_plan", lambda *_: own)
+    monkeypatch.setattr("optimum_ext.api.model.compile_plan", lambda *_: own)
     return own
 
 
@@ -87,7 +87,7 @@ def test_a_replay_draws_what_the_host_does(backend, llama, monkeypatch, is_async
     prompts, model = [prompt(5, seed)[0].tolist() for seed in range(3)], load(llama, async_mode=is_async, max_topk=256)
     monkeypatch.undo()
     expected = load(llama).engine.generate(prompts, params)
-    monkeypatch.setattr("optimum_ext.runtime.launched.sample", None)
+    monkeypatch.setattr("optimum_ext.runner.launched.sample", None)
     assert [own.token_ids for own in model.engine.generate(prompts, params)] == [own.token_ids for own in expected]
 
 
@@ -110,10 +110,10 @@ def test_a_draft_leaves_room_for_the_weights_and_pages_of_its_target(llama, monk
 
 
 def test_a_draft_with_room_for_one_sequence_serves_a_batch(llama, reference, monkeypatch):
-    monkeypatch.setattr("optimum_ext.runtime.drafting.pages_with_room", lambda *_: 0)
+    monkeypatch.setattr("optimum_ext.runner.drafting.pages_with_room", lambda *_: 0)
     settings = {"batch_size": 3, "sequence_length": 64, "pa_block_size": 16, "enforce_eager": True, "target": "cpu"}
     model = NeuronModelForCausalLM.from_pretrained(llama, draft_model=llama, **settings)
-    assert (model._drafting.own._core.limits.pages, model._core.limits.pages) == (4, 12)
+    assert (model._drafting.own._core.limits.pages, model.engine.core.limits.pages) == (4, 12)
     assert_each_row_as_if_alone(model, reference, [prompt(30, seed) for seed in range(3)])
 
 
@@ -138,7 +138,7 @@ def test_a_chosen_length_fits_the_gpu_and_reserves_only_what_usual_requests_need
     def limits(free, **settings):
         monkeypatch.setattr(kv, "free_on_gpu", lambda _: free)
         plan = make_plan(checkpoint, {"target": "cuda", "batch_size": 2} | settings, reads_weights=False)
-        loaded = Loaded(plan, None, None).fit_to_memory()
+        loaded = LoadedModel(plan, None, None).fit_to_memory()
         fitted = kv.fit_pool(loaded.plan, limits_of(loaded.plan), loaded.room)
         return fitted.sequence_length, fitted.pages * 32, fitted.reserved_pages * 32
 
@@ -152,7 +152,7 @@ def test_a_chosen_length_fits_the_gpu_and_reserves_only_what_usual_requests_need
 
 
 def test_steps_are_recorded_again_when_the_pool_grows(backend, llama, reference, monkeypatch):
-    monkeypatch.setattr("optimum_ext.runtime.executor.USUAL_LENGTH", 8)
+    monkeypatch.setattr("optimum_ext.runner.model_runner.USUAL_LENGTH", 8)
     model = NeuronModelForCausalLM.from_pretrained(llama, target="cpu", enforce_eager=True, pa_block_size=4)
     assert_each_row_as_if_alone(model, reference, [prompt(3)], count=20)
-    assert (len(model._core.executor.kv[0]), backend.replayed > 20) == (1 + 8, True)
+    assert (len(model.engine.core.executor.kv[0]), backend.replayed > 20) == (1 + 8, True)

@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 from optimum_ext import SamplingParams
-from optimum_ext.engine.core import Core
+from optimum_ext.engine.core import EngineCore
 from optimum_ext.engine.engine import Engine
-from optimum_ext.engine.executor import Limits, Outcome, Want
+from optimum_ext.engine.executor import Limits, RowResult, Want
 
 PAGE, LENGTH, VOCABULARY = 4, 24, 9
 # No sum gives these. A prompt with the first makes its whole step raise, and one with the second fails alone.
@@ -50,24 +50,24 @@ class Adder:
         is_long = row.total > (self.limits.reencode_beyond or LENGTH * 2)
         tokens = row.tokens if row.follows is None else after.outcomes[row.follows].tokens or [0]
         for position, token in enumerate(tokens, row.start):
-            self.slots[row.pages[position // PAGE], position % PAGE] = token, is_long
-        held = [self.slots[row.pages[i // PAGE], i % PAGE] for i in range(row.end)]
+            self.slots[row.pages[0][position // PAGE], position % PAGE] = token, is_long
+        held = [self.slots[row.pages[0][i // PAGE], i % PAGE] for i in range(row.end)]
         seen = [token if regime == is_long else 1000 for token, regime in held]
         if row.want is Want.NOTHING:
-            return Outcome()
+            return RowResult()
         if BREAKS_ITS_ROW in seen:
-            return Outcome(error=RuntimeError("the row broke"))
+            return RowResult(error=RuntimeError("the row broke"))
         answers = [next_token(seen[:end]) for end in range(row.end - row.drafts, row.end + 1)]
         if row.want is Want.LAST_LOGITS:
-            return Outcome(logits=answers)
+            return RowResult(logits=answers)
         drafts = [*seen[row.end - row.drafts :], None]
-        return Outcome(answers[: 1 + [*map(int.__eq__, answers, drafts[:-1]), False].index(False)])
+        return RowResult(answers[: 1 + [*map(int.__eq__, answers, drafts[:-1]), False].index(False)])
 
     def read_kv(self, pages, length):
-        return [self.slots[pages[i // PAGE], i % PAGE] for i in range(length)]
+        return [self.slots[pages[0][i // PAGE], i % PAGE] for i in range(length)]
 
-    def write_kv(self, kv, index, page):
-        self.slots |= {(page, place): kv[index * PAGE + place] for place in range(PAGE)}
+    def write_kv(self, kv, index, pages):
+        self.slots |= {(pages[0], place): kv[index * PAGE + place] for place in range(PAGE)}
 
 
 def start(batch_size=2, chunk=12, fails_late=False, **changes):
@@ -75,7 +75,7 @@ def start(batch_size=2, chunk=12, fails_late=False, **changes):
     fixed = {"sequence_length": LENGTH, "max_context_length": 12, "page_size": PAGE, "vocabulary": VOCABULARY}
     limits = Limits(batch_size=batch_size, chunk=chunk, **(fixed | usual | changes))
     executor = Adder(limits, fails_late)
-    return Core(executor, limits), executor
+    return EngineCore(executor, limits), executor
 
 
 def add(core, prompt, new, **fields):

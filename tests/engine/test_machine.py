@@ -89,7 +89,7 @@ class Machine(RuleBasedStateMachine):
         limits, holders = self.core.limits, Counter(page for request in self.live for page in request.pages)
         cached = set(self.pool._pages.values())
         for row in rows:
-            for page in {row.pages[position // PAGE] for position in range(row.start, row.end)}:
+            for page in {row.pages[0][position // PAGE] for position in range(row.start, row.end)}:
                 self.faults += ["a shared page is written"] * (holders[page] != 1 or page in cached)
         self.faults += ["over the budget"] * (sum(len(row.tokens) for row in rows if row.is_prompt) > limits.budget)
 

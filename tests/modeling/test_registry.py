@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from optimum_ext import NeuronModelForCausalLM, errors, modeling, register_architecture
-from optimum_ext.export.plan import make_plan
 from optimum_ext.modeling import registry
+from optimum_ext.plan.resolve import make_plan
 from tests.checkpoints import assert_each_row_as_if_alone, build, edit_json, prompt
 
 TUTORIAL = Path(__file__).parents[2] / "modeling"
@@ -76,7 +76,7 @@ def test_a_router_of_ones_own_runs_and_editing_it_changes_the_graph(load, tmp_pa
 
     plan = make_plan(tmp_path, {}, None)
     graph = repr(plan.graph(plan.decoder.blocks[0]))
-    show = "from optimum_ext.export.plan import *; p = make_plan('.', {}, None); print(p.graph(p.decoder.blocks[0]))"
+    show = "from optimum_ext.plan.resolve import *; p = make_plan('.', {}, None); print(p.graph(p.decoder.blocks[0]))"
     assert python("-c", show, cwd=tmp_path, PYTHONPATH="site").stdout.strip() == graph
     (tmp_path / "site/own_layers.py").write_text(OWN_LAYERS.format(temperature="0.5"))
     assert python("-c", show, cwd=tmp_path, PYTHONPATH="site").stdout.strip() not in (graph, "")

@@ -7,7 +7,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from optimum_ext.backends.neuron import host, seats
+from optimum_ext.backends.neuron import cores as seats
+from optimum_ext.backends.neuron import host
 
 STAND_IN = Path(__file__).parent / "stand_in"
 VERSIONS = {

@@ -6,10 +6,10 @@ import torch
 
 from optimum_ext import SamplingParams
 from optimum_ext.engine.executor import Want
-from optimum_ext.export.compilation import compile_plan
-from optimum_ext.export.plan import make_plan
-from optimum_ext.export.tensors import CheckedTensors
-from optimum_ext.runtime.loaded import Loaded
+from optimum_ext.plan.compilation import compile_plan
+from optimum_ext.plan.resolve import make_plan
+from optimum_ext.plan.tensors import CheckedTensors
+from optimum_ext.runner.loading import LoadedModel
 from tests.checkpoints import TOLERANCE, prompt, reference_steps
 
 SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 48, "prefill_chunk_size": 16, "pa_block_size": 8}
@@ -19,7 +19,7 @@ SPLITS = dict.fromkeys(("vocab_parallel", "sequence_parallel_enabled", "flash_de
 def load_with(session_class, folder, **settings):
     plan = make_plan(folder, SHAPES | settings)
     tensors = CheckedTensors(plan)
-    loaded = Loaded.place(plan, compile_plan(plan, defer_compile=True), tensors)
+    loaded = LoadedModel.place(plan, compile_plan(plan, defer_compile=True), tensors)
     return replace(loaded, session=session_class(loaded.backend.steps, loaded.weights.hand_over(tensors)))
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, NxDNeuronConfig, SamplingParams, errors
-from optimum_ext.configs.programs import programs_of
+from optimum_ext.backends.neuron.programs import programs_of
 from tests.checkpoints import TOLERANCE, VOCABULARY, assert_each_row_as_if_alone, prompt, reference_steps
 from tests.families import build_family
 
@@ -120,7 +120,7 @@ def test_the_default_config_has_one_shape_a_phase():
 def test_a_prefill_node_has_no_token_generation_program(device, llama, reference):
     settings = {"sequence_length": 16, "batch_size": 2, "prefill_chunk_size": 4}
     model = NeuronModelForCausalLM.export(llama, role="prefill", **settings)
-    assert {program.kind for program in model._plan.programs} == {"context_encoding", "chunk", "scoring"}
+    assert {program.kind for program in model.plan.programs} == {"context_encoding", "chunk", "scoring"}
     prompts = [prompt(5, seed) for seed in range(2)]  # whose last chunks are one token
     outputs = model.engine.generate([own[0].tolist() for own in prompts])
     assert [own.token_ids for own in outputs] == [reference_steps(reference, own, 1)[0] for own in prompts]

@@ -12,9 +12,9 @@ from optimum_ext.backends.neuron.collectives import gathered, replica_groups, sc
 from optimum_ext.backends.neuron.session import Session
 from optimum_ext.backends.neuron.splicing import substitute
 from optimum_ext.backends.neuron.steps import group_name, pack
-from optimum_ext.export.tensors import CheckedTensors
 from optimum_ext.modeling.layers.positions import Alibi
-from optimum_ext.runtime.weights import PlacedWeights
+from optimum_ext.plan.tensors import CheckedTensors
+from optimum_ext.runner.weights import PlacedWeights
 from tests.families import FAMILIES, MIXTURES, build_family
 from tests.neuron.outside import SPLITS, assert_generates_as_transformers, load_with
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from optimum_ext.backends.neuron.session import Session
-from optimum_ext.export.plan import make_plan
-from optimum_ext.export.programs import steps_of
+from optimum_ext.plan.compilation import steps_of
+from optimum_ext.plan.resolve import make_plan
 from tests.families import FAMILIES, build_family
 from tests.neuron.outside import SHAPES, SPLITS, assert_generates_as_transformers, load_with
 

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_ext.export.plan import make_plan
-from optimum_ext.export.tensors import CheckedTensors
 from optimum_ext.export.writing import Contents, Output, write_artifact
+from optimum_ext.plan.resolve import make_plan
+from optimum_ext.plan.tensors import CheckedTensors
 
 FORMATS = {
     "int8": {"quantization": "int8"},

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM
-from optimum_ext.export.plan import make_plan
-from optimum_ext.export.programs import steps_of
+from optimum_ext.plan.compilation import steps_of
+from optimum_ext.plan.resolve import make_plan
 from tests.checkpoints import prompt
 from tests.families import build_family
 from tests.neuron.outside import SHAPES, assert_generates_as_transformers, load_with

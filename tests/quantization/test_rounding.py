@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimum_ext.modeling.weights import Cut, Stored, Take
-from optimum_ext.parallel.cutting import take_quantized
+from optimum_ext.modeling.weights import ShardedWeight, Slice, StoredTensor
+from optimum_ext.plan.sharding import slice_quantized
 from optimum_ext.quantization.matrix import dequantize
 from optimum_ext.quantization.rounding import quantize
 from optimum_ext.quantization.scheme import Scheme
@@ -27,14 +27,14 @@ def test_each_weight_is_within_half_a_step_of_its_groups_range(kind, depth, grou
 
 @given(kind=KINDS, depth=st.integers(1, 300), group=st.sampled_from([1, 7, 32, 48, 128, 999]), ranks=st.integers(2, 5))
 def test_the_ranks_slices_hold_the_very_same_values_and_zeros_beyond(kind, depth, group, ranks):
-    part = Stored("weight", (5, depth), ("hidden", "mlp"), scheme=Scheme.ours(kind, group, depth))
+    part = StoredTensor("weight", (5, depth), ("hidden", "mlp"), scheme=Scheme.ours(kind, group, depth))
     whole, schemes = quantize(random(5, depth), part.scheme), set()
     for rank in range(ranks):
-        rows, columns = takes = Take.share(5, ranks, rank), Take.share(depth, ranks, rank)
-        schemes.add(scheme := Cut((part,), False, (takes,)).scheme)
+        rows, columns = takes = Slice.share(5, ranks, rank), Slice.share(depth, ranks, rank)
+        schemes.add(scheme := ShardedWeight((part,), False, (takes,)).scheme)
         expected = torch.zeros(rows.size, columns.size)
         expected[: len(rows), : len(columns)] = dequantize(whole)[rows.start : rows.stop, columns.start : columns.stop]
-        assert torch.equal(dequantize(take_quantized(whole, takes, scheme)), expected)
+        assert torch.equal(dequantize(slice_quantized(whole, takes, scheme)), expected)
     assert len(schemes) == 1
 
 

@@ -24,7 +24,7 @@ ENDLESS = {"extra_body": {"ignore_eos": True}}
 # As sitecustomize.py: files in the server's folder make each step crawl, wait or fail.
 LEVERS = """
 import pathlib, time
-from optimum_ext.runtime.executor import LocalExecutor
+from optimum_ext.runner.model_runner import LocalExecutor
 folder, launch = pathlib.Path(__file__).parent, LocalExecutor.launch
 def levered(self, rows, after):
     while (folder / "hold").exists():

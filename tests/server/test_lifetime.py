@@ -12,8 +12,8 @@ import pytest
 import requests
 
 from tests.checkpoints import byte_tokenizer, prompt
-from tests.parallel.processes import assert_gone
-from tests.parallel.test_torchrun import free_port
+from tests.distributed.processes import assert_gone
+from tests.distributed.test_torchrun import free_port
 from tests.server.served import EAGER, ENDLESS, Served, eventually, greedy_text, joined
 
 IDS = prompt(5)[0].tolist()

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
+from optimum_ext.api.handoff import hand_off, take_over
 from optimum_ext.engine.executor import Want
-from optimum_ext.runtime.handoff import hand_off, take_over
 from optimum_ext.server.jobs import Job
 from optimum_ext.server.prefill_node import PrefillNode
 from tests.checkpoints import TOLERANCE, prompt, reference_steps
@@ -28,7 +28,7 @@ def eager(folder, **settings):
 
 
 def prefilled(model, tokens):
-    core = model._core
+    core = model.engine.core
     with core.owning([request := core.create(tokens, SamplingParams(), want=Want.LAST_LOGITS)]):
         core.run([request])
         return hand_off(model, request, 0)
@@ -113,7 +113,7 @@ def test_received_kv_continues_as_the_models_own_does(family, length, settings, 
     build_family(tmp_path, family)
     tokens, params = prompt(length)[0].tolist(), SamplingParams(max_tokens=6, ignore_eos=True, logprobs=0)
     with eager(tmp_path, role="prefill", **settings) as sender, eager(tmp_path, pa_block_size=4, **settings) as model:
-        (expected,), core = model.engine.generate([tokens], params), model._core
+        (expected,), core = model.engine.generate([tokens], params), model.engine.core
         request, handoff = core.create(tokens, params), take_over(model, tokens, prefilled(sender, tokens))
         request.received = handoff.kv
         with core.owning([request]):

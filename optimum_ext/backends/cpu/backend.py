@@ -20,7 +20,7 @@ from .collectives import kernel_group
 from .files import CpuFiles
 from .kernels import Kernels
 from .packing import Packing, as_held
-from .program import sample_tokens
+from .program import sample_rows
 from .steps import StepCompiler, Subprogram
 from .toolchain import runnable_instruction_sets
 from .tracing import flatten
@@ -53,7 +53,7 @@ class CpuBackend:
         return StepCompiler(self.kernels)
 
     def sampler(self, vocabulary: int, most: int) -> Callable[..., Tensor]:
-        return lambda *arguments: sample_tokens(*arguments, None, most)
+        return lambda *arguments: sample_rows(*arguments, None, most)
 
     def group(self, peers: Peers) -> Tensor:
         return kernel_group(self.kernels, peers)

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...errors import CompilationError, StepError
 from ...ops.library import RESULTS
 from .arguments import pack_arguments
-from .program import sample_tokens
+from .program import sample_rows
 from .threads import stop_torch_threads, thread_count
 
 # What library.cpp calls back into.
@@ -85,7 +85,7 @@ class Kernels:
     ) -> NDArray[Any]:
         """A HostKernel."""
         arrays = np.ascontiguousarray(logits, np.float32), *draws, np.array(places, np.int32)
-        return self.call(sample_tokens, *map(torch.from_numpy, arrays), most).numpy()
+        return self.call(sample_rows, *map(torch.from_numpy, arrays), most).numpy()
 
     def new_arena(self) -> Native:
         return Native(self._library.oe_new_arena(), self._library.oe_delete_arena)

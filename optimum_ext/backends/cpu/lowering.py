@@ -224,7 +224,7 @@ def _triu(to: Emitter, out: Tensor, x: Tensor, diagonal: int = 0) -> None:
 @_rule("mm")
 def _mm(to: Emitter, out: Tensor, x: Tensor, matrix: Tensor) -> None:
     _require(out.dtype == torch.float32 and out.is_contiguous())
-    to.emit("project", to.contiguous(x), to.contiguous(matrix.T), None, out.shape[1], out)
+    to.emit("linear", to.contiguous(x), to.contiguous(matrix.T), None, out.shape[1], out)
 
 
 def _along(to: Emitter, kernel: str, axis: int, *tensors: Tensor) -> None:

@@ -79,13 +79,13 @@ Callback = Callable[..., None]  # takes the loaded kernels, and then the instruc
 
 CALL, CALLBACK = "call", "callback"
 
-# `ops.draw_tokens` with any top_k, from the rows of logits at `places`. `most` is the number of log-probabilities.
-sample_tokens = declare(
-    "sample_tokens(Tensor logits, Tensor settings, Tensor counts, Tensor history, Tensor biased, Tensor biases, "
+# `ops.sample_tokens` with any top_k, from the rows of logits at `places`. `most` is the number of log-probabilities.
+sample_rows = declare(
+    "sample_rows(Tensor logits, Tensor settings, Tensor counts, Tensor history, Tensor biased, Tensor biases, "
     "Tensor noise, Tensor? places, int most) -> Tensor",
     lambda logits, settings, *others: logits.new_empty((settings.shape[0], RANKED + 2 * others[-1])),
 )
-OPS = {op._opname: op for op in (*PORTABLE, sample_tokens)}  # each has a kernel of the same name and arguments
+OPS = {op._opname: op for op in (*PORTABLE, sample_rows)}  # each has a kernel of the same name and arguments
 
 ELEMENTWISE = frozenset(
     """copy add sub mul div abs maximum minimum eq ne lt le where div_trunc div_floor remainder sqrt rsqrt exp log log1p

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from ..._progress import announce
 from ...errors import CompilationError
-from ...ops import draw_tokens
+from ...ops import sample_tokens
 from ...ops.graph import Graph, Weights
-from ...ops.sampling import Draws
+from ...ops.sampling import SamplingTensors
 from ..backend import Recorder
 from ..eager import EagerBackend
 from .recorder import CudaRecorder
@@ -88,6 +88,6 @@ class CudaBackend(EagerBackend):
         from .forms import CHECKED
         from .kernels.sampling import draw
 
-        if not CHECKED[draw_tokens].is_sound(None, torch.empty(1, vocabulary, device=self.device), most):
+        if not CHECKED[sample_tokens].is_sound(None, torch.empty(1, vocabulary, device=self.device), most):
             return None
-        return lambda logits, *draws: draw(logits, Draws(*draws), most, vocabulary)
+        return lambda logits, *draws: draw(logits, SamplingTensors(*draws), most, vocabulary)

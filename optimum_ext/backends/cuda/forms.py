@@ -26,17 +26,17 @@ _IN_THE_MODELS_DTYPE: dict[Any, Any] = {
     ops.paged_attention: ATTEND,
     ops.routed_experts: EXPERTS,
     quantized.routed_codes: EXPERTS,
-    quantized.project_codes: LINEAR,
+    quantized.linear_codes: LINEAR,
     quantized.swiglu_codes: LINEAR,
 }
 _AS_THEY_COME: dict[Any, Any] = {
     ops.write_kv: WRITE,
     ops.write_scaled_kv: WRITE_SCALED,
     ops.partial_attention: ATTEND_IN_PART,
-    ops.draw_tokens: DRAW,
+    ops.sample_tokens: DRAW,
 }
 # Not embed_codes: of a row whose last group is short, Inductor's code for the CPU has left values unwritten.
-_TRACED = (ops.embed, ops.project, ops.swiglu)
+_TRACED = (ops.embed, ops.linear, ops.swiglu)
 
 
 def _checked(op: Any, kernel: Any) -> Checked:

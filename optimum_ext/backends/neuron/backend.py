@@ -21,9 +21,9 @@ from ...errors import CompilationError, DeviceError, OptimumExtError
 from ..builds import Builds, short_digest, traced_digest
 from ..eager import EagerBackend
 from ..environment import environment
+from .cores import CoreAssignment, core_variables_preserved
 from .flags import CompilerFlags
 from .host import Sdk
-from .seats import Seat, seats_kept
 from .session import Session
 from .steps import Steps
 
@@ -75,7 +75,7 @@ class NeuronBackend(EagerBackend):
         self.builds, self.built = builds, builds.built
         self._compiled = route, paths
 
-    def start(self, weights: Sequence[Tensor], seat: Seat) -> Session:
+    def start(self, weights: Sequence[Tensor], assignment: CoreAssignment) -> Session:
         """All of a stage's ranks call this together."""
         assert self._compiled is not None
         route, paths = self._compiled
@@ -83,8 +83,8 @@ class NeuronBackend(EagerBackend):
         module, files = self._import(route), list(dict.fromkeys((paths[self._own], *paths.values())))
         opening, advice = "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
         # Pools that were made in inference mode could be written only in that mode.
-        with _explained(DeviceError, opening, advice), torch.inference_mode(False), seat.taken():
-            return module.OnDevice(self.steps, self._flags, files, weights, seat.world)
+        with _explained(DeviceError, opening, advice), torch.inference_mode(False), assignment.taken():
+            return module.OnDevice(self.steps, self._flags, files, weights, assignment.world)
 
     def has_passed(self, weights_digest: str) -> bool:
         """Whether these programs have given the right logits with these weights on this machine."""
@@ -102,7 +102,7 @@ class NeuronBackend(EagerBackend):
         """With no device, importing neuronx-distributed fails unless it is told the platform."""
         opening = f"The Neuron SDK's {route} route can't be imported"
         advice = "`doctor` shows what is installed"
-        with _explained(DeviceError, opening, advice), environment(self._flags.platform), seats_kept():
+        with _explained(DeviceError, opening, advice), environment(self._flags.platform), core_variables_preserved():
             return importlib.import_module(f"{__package__}.{route}")
 
     def _build(self, route: str, steps: Steps, what: str, kept: Path | None, folder: Path) -> Path:
@@ -113,7 +113,7 @@ class NeuronBackend(EagerBackend):
         with tempfile.TemporaryDirectory(prefix="optimum-ext-") as scratch:
             (workdir := Path(scratch, "work")).mkdir()
             try:
-                with _explained(CompilationError, f"Compiling {what} failed", advice), seats_kept():
+                with _explained(CompilationError, f"Compiling {what} failed", advice), core_variables_preserved():
                     built = module.build(steps, graphs, self._flags, workdir, Path(scratch))
                 return Path(shutil.move(built, folder))
             finally:

@@ -6,10 +6,10 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from ...configs.neuron_config import NeuronConfig
-from ...configs.programs import Program
+from ...configs.resolved import ResolvedConfig
 from ...configs.validated import require
 from ...errors import ConfigError
+from .programs import Program
 
 _TILING = "--cc-pipeline-tiling-factor"
 
@@ -24,9 +24,9 @@ class CompilerFlags:
     others: tuple[str, ...]
 
     @classmethod
-    def of(cls, config: NeuronConfig) -> "CompilerFlags":
+    def of(cls, config: ResolvedConfig) -> "CompilerFlags":
         """The user's flags overrule our defaults, and may not contradict a setting."""
-        settings: dict[str, Any] = config._compiler_settings | {"target": config.target}
+        settings: dict[str, Any] = config.compiler_settings | {"target": config.target}
         theirs, others = _read_environment()
         tensorizer = theirs.tensorizer_options.split()
         tilings = [option.partition("=")[2] for option in tensorizer if option.startswith(f"{_TILING}=")]
@@ -37,7 +37,7 @@ class CompilerFlags:
             (
                 "cc_pipeline_tiling_factor",
                 (tilings or [None])[-1],
-                "cc_pipeline_tiling_factor" in config.model_fields_set,
+                "cc_pipeline_tiling_factor" in config.neuron_config.model_fields_set,
             ),
         ):
             require(

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from ...configs.hardware import CHIPS
-from ...configs.target import LATER_NEURON_CHIPS
+from ...configs.target import CHIPS, LATER_NEURON_CHIPS
 from ...errors import DeviceError
 
 ROOT = Path("/")

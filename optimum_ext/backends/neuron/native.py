@@ -23,17 +23,17 @@ from torch._dynamo.backends.registry import lookup_backend
 
 from ..._files import replace_file
 from ..._progress import track
-from ...configs.hardware import INSTANCES
-from ...configs.programs import Program
+from ...configs.target import INSTANCES
 from ...errors import CompilationError, DeviceError
 from ...ops.graph import Operand
 from ..builds import PACKAGE
 from ..environment import environment
 from .attention import calling, causal_attention
 from .collectives import gathered, replica_groups, scattered, summed
+from .cores import World
 from .flags import CompilerFlags
 from .host import find_devices
-from .seats import World
+from .programs import Program
 from .session import Session
 from .splicing import substitute
 from .steps import Steps

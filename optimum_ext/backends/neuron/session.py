@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from ...configs.programs import Program
+from .programs import Program
 from .steps import Steps, pack
 
 

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, fx
 
 from ..._progress import track
-from ...configs.programs import Program
 from ...errors import CompilationError
 from ...ops import Rows
 from ...ops.collectives import GROUP_WORDS
 from ...ops.graph import Graph, Operand
-from ...ops.sampling import Draws
+from ...ops.sampling import SamplingTensors
 from .portability import UnportableError, check_values
+from .programs import Program
 from .splicing import inline
 from .tracing import trace
 
@@ -75,11 +75,11 @@ class Steps:
     page_size: int
     biases: int  # that a row's draw has room for
     ranks: int
-    team: int  # of those, that share a page's slots under flash decoding
+    kv_group: int  # of those, that share a page's slots under flash decoding
 
     @property
     def group_sizes(self) -> list[int]:
-        return sorted({self.ranks, self.team} - {1})
+        return sorted({self.ranks, self.kv_group} - {1})
 
     @property
     def pools(self) -> list[Operand]:
@@ -87,7 +87,7 @@ class Steps:
 
     @property
     def _pool_sizes(self) -> dict[str, int]:
-        return {"pages": self.pages, "page_slots": self.page_size // self.team}
+        return {"pages": self.pages, "page_slots": self.page_size // self.kv_group}
 
     def inputs(self, program: Program) -> dict[str, Operand]:
         """What the host provides, by name."""
@@ -156,7 +156,7 @@ class Steps:
             calls += [named(split.scatter, "hidden", "own_tokens"), *(block(split, index) for index in range(whole))]
             calls.append(named(split.rejoin, "hidden", "slots"))
         calls += [block(self, index) for index in range(whole, len(self.blocks))]
-        head, draws = (self.sampling_head, Draws._fields) if program.samples else (self.head, ())
+        head, draws = (self.sampling_head, SamplingTensors._fields) if program.samples else (self.head, ())
         return [*calls, named(head, "hidden", *draws, tokens=program.wanted, biases=self.biases)] if head else calls
 
     def _join(self, program: Program, stages: list[fx.GraphModule]) -> fx.GraphModule:

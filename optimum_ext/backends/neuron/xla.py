@@ -12,12 +12,12 @@ from torch import Tensor, fx
 from torch_neuronx.xla_impl.ops import TopK
 
 from ..._progress import track
-from ...configs.programs import Program
 from ..environment import environment
 from .attention import calling, causal_attention
 from .collectives import gathered, replica_groups, scattered, summed
+from .cores import World
 from .flags import CompilerFlags
-from .seats import World
+from .programs import Program
 from .session import Session
 from .splicing import substitute
 from .steps import Steps, aten

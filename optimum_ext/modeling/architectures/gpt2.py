@@ -3,8 +3,7 @@
 from functools import partial
 from typing import Any
 
-from ..counterpart import Counterpart
-from ..decoder import Decoder, stack
+from ..decoder import Counterpart, Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.mlp import ACTIVATIONS, MLP
 from ..layers.norm import LayerNorm

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops.graph import Weights
-from ..counterpart import Counterpart
-from ..decoder import Decoder, stack
+from ..decoder import Counterpart, Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.experts import Choice, Mixture, Router

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ..counterpart import Counterpart
-from ..decoder import Decoder, stack
+from ..decoder import Counterpart, Decoder, stack
 from ..hyperparameters import Hyperparameters
 from ..standard import LLAMA_SIZES, read_attention, read_blocks, read_layers, sliding_where
 

@@ -10,7 +10,7 @@ from ... import ops
 from ...ops.attention import SCALE_BYTES
 from ...ops.graph import Operand, Weights
 from ...ops.library import quotient
-from ..weights import Stored, Weight, join
+from ..weights import StoredTensor, Weight, join
 from .linear import declare_linear, linear
 from .norm import Norm
 from .positions import NO_POSITIONS, Positions
@@ -32,7 +32,7 @@ class Attention:
     query_norm: Norm = Norm()  # noqa: RUF009  (frozen)
     key_norm: Norm = Norm()  # noqa: RUF009
     value_norm: Norm = Norm()  # noqa: RUF009
-    team: Ranks = ALONE  # that have the same KV head, and under flash decoding take its positions in turn
+    kv_group: Ranks = ALONE  # that have the same KV head, and under flash decoding take its positions in turn
     kv_dtype: torch.dtype | None = None  # int8, or None for the model's
 
     def declare(self, name: str) -> Weights:
@@ -50,7 +50,7 @@ class Attention:
         """Static ones, for each channel of the keys and then of the values."""
         shape = (self.kv_heads * self.head_size,)
         names = (f"layers.{layer}.{half}" for half in ("keys", "values"))
-        return Weight(tuple(Stored(own, shape, ("kv_heads",), float32=True, is_calibrated=True) for own in names))
+        return Weight(tuple(StoredTensor(own, shape, ("kv_heads",), float32=True, is_calibrated=True) for own in names))
 
     def state(self, dtype: torch.dtype) -> Operand:
         """What this layer keeps between steps. A team's ranks each have their share of a page's slots."""
@@ -77,7 +77,7 @@ class Attention:
             queries, write = self._times(queries, key_scales), ops.write_scaled_kv
             keys, values = keys / key_scales, values / value_scales
         write(kv, keys.contiguous(), values.contiguous(), self._own_slots(weights, rows.slots))
-        if self.team.count == 1:
+        if self.kv_group.count == 1:
             attended = ops.paged_attention(queries.contiguous(), *reading)
         else:
             attended = self._attend_together(weights, queries, reading)
@@ -92,15 +92,15 @@ class Attention:
 
     def _own_slots(self, weights: Weights, slots: Tensor) -> Tensor:
         """Another rank's token goes to the scratch page."""
-        if (count := self.team.count) == 1:
+        if (count := self.kv_group.count) == 1:
             return slots
-        return torch.where(slots % count == self.team.index(weights), quotient(slots, count), 0)
+        return torch.where(slots % count == self.kv_group.index(weights), quotient(slots, count), 0)
 
     def _attend_together(self, weights: Weights, queries: Tensor, reading: tuple[Any, ...]) -> Tensor:
         """Each rank takes all the team's queries through its own positions, and then merges the results of its own."""
-        team, size = self.team, self.head_size
-        everyones = team.side_by_side(weights, queries.flatten(1)).unflatten(1, (-1, size))
-        partial = ops.partial_attention(everyones, *reading, weights["group"], team.count)  # type: ignore[call-arg]
-        each = team.each(weights, partial).unflatten(2, (-1, size + 1))
-        values, logs = each.index_select(2, team.own(weights, self.heads)).split([size, 1], dim=3)
+        kv_group, size = self.kv_group, self.head_size
+        everyones = kv_group.side_by_side(weights, queries.flatten(1)).unflatten(1, (-1, size))
+        partial = ops.partial_attention(everyones, *reading, weights["group"], kv_group.count)  # type: ignore[call-arg]
+        each = kv_group.each(weights, partial).unflatten(2, (-1, size + 1))
+        values, logs = each.index_select(2, kv_group.own(weights, self.heads)).split([size, 1], dim=3)
         return (values * logs.softmax(0)).sum(0).flatten(1)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops import either
+from ...ops import dispatch
 from ...ops.graph import Operand, Weights
-from ...ops.sampling import RULED_OUT, Draws, draw_from_slices, draw_operands
+from ...ops.sampling import RULED_OUT, SamplingTensors, sample_from_shards, sampling_operands
 from ..weights import declare
 from .block import TOKENS
 from .linear import declare_linear, linear
@@ -39,16 +39,16 @@ class Embedding:
         """tokens[tokens], positions[tokens] -> [tokens, hidden]"""
         x = self._look_up(weights, tokens) * self.scale
         if self.learned_positions:
-            x = x + either.embed(positions, weights["positions"], self.learned_positions, self.hidden)
+            x = x + dispatch.embed(positions, weights["positions"], self.learned_positions, self.hidden)
         return x
 
     def _look_up(self, weights: Weights, tokens: Tensor) -> Tensor:
         if self.ranks.count == 1:
-            return either.embed(tokens, weights["table"], self.vocabulary, self.hidden)
+            return dispatch.embed(tokens, weights["table"], self.vocabulary, self.hidden)
         share = self.ranks.share(self.vocabulary)
         wanted = tokens - self.ranks.index(weights) * share
         own = wanted.clamp(0, share - 1)
-        x = either.embed(own, weights["table"], share, self.hidden)
+        x = dispatch.embed(own, weights["table"], share, self.hidden)
         return self.ranks.sum(weights, torch.where((own == wanted)[:, None], x, 0.0))
 
 
@@ -89,14 +89,14 @@ class SamplingHead:
     with_logits: bool
 
     def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        return (*self.head.inputs(dtype), *draw_operands("tokens", self.head.vocabulary))
+        return (*self.head.inputs(dtype), *sampling_operands("tokens", self.head.vocabulary))
 
     def __call__(self, weights: Weights, x: Tensor, *draws: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """[tokens, hidden], and ops.sampling.Draws -> what `ops.draw_tokens` gives"""
+        """[tokens, hidden], and ops.sampling.Draws -> what `ops.sample_tokens` gives"""
         logits, ranks = self.head(weights, x), self.head.ranks
         if ranks.count == 1:
-            drawn = ops.draw_tokens(logits, *draws, self.most)  # type: ignore[call-arg,arg-type]
+            drawn = ops.sample_tokens(logits, *draws, self.most)  # type: ignore[call-arg,arg-type]
         else:
             first, join = ranks.index(weights) * logits.shape[1], partial(ranks.side_by_side, weights)
-            drawn = draw_from_slices(logits, Draws(*draws), self.most, first, self.head.vocabulary, join)
+            drawn = sample_from_shards(logits, SamplingTensors(*draws), self.most, first, self.head.vocabulary, join)
         return (drawn, logits) if self.with_logits else drawn

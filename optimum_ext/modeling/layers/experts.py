@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import ops
-from ...ops import either
+from ...ops import dispatch
 from ...ops.graph import Weights
 from ...ops.library import quotient
-from ..weights import declare, pile
+from ..weights import declare, stack_weights
 from .linear import linear
 from .mlp import GatedMLP
 
@@ -75,7 +75,7 @@ class Mixture:
         each = [expert.declare(f"{name}.experts.{index}") for index in range(self.router.experts)]
         return {
             "router": self.router.declare(f"{name}.gate", self.hidden),
-            "experts": [pile(own[kind]["weight"] for own in each) for kind in ("gate", "up", "down")],
+            "experts": [stack_weights(own[kind]["weight"] for own in each) for kind in ("gate", "up", "down")],
             "shared": self.shared.declare(f"{name}.shared_experts") if self.shared else {},
         }
 
@@ -88,7 +88,7 @@ class Mixture:
             chosen = ops.admit(chosen, cap.rows.offset, cap.rows.length, cap.capacity, cap.dropped)
         gates = self._own(weights, router.weigh(Choice(chosen, gates)))
         top_k = min(router.top_k, gates.shape[1])
-        routed = either.routed_experts(
+        routed = dispatch.routed_experts(
             x, gates, gate, up, down, self.width, top_k, int(self.scales_input), capacity, share
         )
         return routed + self.shared(weights["shared"], x) if self.shared else routed

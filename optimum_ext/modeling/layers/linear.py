@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ...ops import either
+from ...ops import dispatch
 from ...ops.graph import Weights
 from ..weights import declare
 
@@ -18,4 +18,4 @@ def declare_linear(name: str, bias: bool, **axes: int) -> Weights:
 
 def linear(weights: Weights, x: Tensor, columns: int) -> Tensor:
     """[tokens, depth] -> [tokens, columns]"""
-    return either.project(x, weights["weight"], weights.get("bias"), columns)
+    return dispatch.linear(x, weights["weight"], weights.get("bias"), columns)

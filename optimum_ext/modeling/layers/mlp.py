@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from ...ops import either
+from ...ops import dispatch
 from ...ops.graph import Weights
 from .linear import declare_linear, linear
 
@@ -70,5 +70,5 @@ class GatedMLP(MLP):
     def _widen(self, weights: Weights, x: Tensor) -> Tensor:
         gate, up, activate = weights["gate"], weights["up"], ACTIVATIONS[self.activation]
         if activate is functional.silu and not self.bias:
-            return either.swiglu(x, gate["weight"], up["weight"], self.width)
+            return dispatch.swiglu(x, gate["weight"], up["weight"], self.width)
         return activate(linear(gate, x, self.width)) * linear(up, x, self.width)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...ops.graph import Weights
-from ..weights import Take, declare
+from ..weights import Slice, declare
 from .ranks import Ranks
 
 
@@ -76,7 +76,7 @@ class AcrossRanks(Norm):
 
     norm: Norm
     ranks: Ranks
-    columns: tuple[Take, ...]  # each rank's
+    columns: tuple[Slice, ...]  # each rank's
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
         once = dict(zip(self.columns, self.ranks.each(weights, x).unbind(), strict=True))  # KV heads may be copies

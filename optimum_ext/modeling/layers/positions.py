@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..weights import Take
+from ..weights import Slice
 
 
 class Encoded(NamedTuple):
@@ -41,7 +41,7 @@ class Positions:
     def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
         return Encoded(queries, keys)
 
-    def for_heads(self, heads: Take) -> "Positions":
+    def for_heads(self, heads: Slice) -> "Positions":
         """On a rank that attends with only these."""
         return self
 
@@ -82,13 +82,13 @@ class Rope(Positions):
 class Alibi(Positions):
     heads: int
     bias_max: float = field(repr=False)
-    own: Take | None = field(default=None, repr=False)  # a rank's heads
+    own: Slice | None = field(default=None, repr=False)  # a rank's heads
 
     @property
     def table_shape(self) -> tuple[int | str, ...]:
         return (self.heads if self.own is None else self.own.size,)
 
-    def for_heads(self, heads: Take) -> Positions:
+    def for_heads(self, heads: Slice) -> Positions:
         return replace(self, own=heads)
 
     def table(self, positions: Tensor, regimes: Tensor) -> Tensor:

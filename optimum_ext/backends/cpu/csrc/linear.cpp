@@ -85,7 +85,7 @@ void multiply_codes(const Tensor& x, const Tensor& weight, const Tensor& up, int
   });
 }
 
-void project_codes(Handle x, Handle weight, Unused, Unused, int64_t form, int64_t columns, Handle result) {
+void linear_codes(Handle x, Handle weight, Unused, Unused, int64_t form, int64_t columns, Handle result) {
   multiply_codes<false>({x, "x"}, {weight, "weight"}, {weight, "weight"}, form, columns, result);
 }
 
@@ -95,7 +95,7 @@ void swiglu_codes(Handle x, Handle gate, Unused, Unused, int64_t form, Handle up
   multiply_codes<true>({x, "x"}, {gate, "gate"}, {up, "up"}, form, columns, result);
 }
 
-void project(Handle x, Handle weight, Handle bias, int64_t columns, Handle result) {
+void linear(Handle x, Handle weight, Handle bias, int64_t columns, Handle result) {
   multiply<false>({x, "x"}, {weight, "weight"}, {weight, "weight"}, bias, columns, result);
 }
 
@@ -103,9 +103,9 @@ void swiglu(Handle x, Handle gate, Handle up, int64_t columns, Handle result) {
   multiply<true>({x, "x"}, {gate, "gate"}, {up, "up"}, nullptr, columns, result);
 }
 
-OE_KERNEL(project_codes);
+OE_KERNEL(linear_codes);
 OE_KERNEL(swiglu_codes);
-OE_KERNEL(project);
+OE_KERNEL(linear);
 OE_KERNEL(swiglu);
 
 }  // namespace

@@ -249,7 +249,7 @@ struct Draw {
   }
 };
 
-// A call's inputs, as `ops.draw_tokens` describes them.
+// A call's inputs, as `ops.sample_tokens` describes them.
 struct Draws {
   int64_t rows, vocabulary, reach, bias_count, most_drawn, most_ranked;
   const float *logits, *settings;
@@ -317,19 +317,19 @@ void draw(Handle logits, Handle settings, Handle counts, Handle history, Handle 
   draws.run(result_matrix(result, rows, kRanked + 2 * most_ranked));
 }
 
-void draw_tokens(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases,
-                 Handle noise, int64_t most, Handle result) {
+void sample_tokens(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases,
+                   Handle noise, int64_t most, Handle result) {
   draw(logits, settings, counts, history, biased, biases, noise, nullptr, most, most, result);
 }
 
 // With any top_k, from the rows of logits at `places`, or else from each.
-void sample_tokens(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases,
-                   Handle noise, Handle places, int64_t most_ranked, Handle result) {
+void sample_rows(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases,
+                 Handle noise, Handle places, int64_t most_ranked, Handle result) {
   draw(logits, settings, counts, history, biased, biases, noise, places, INT32_MAX, most_ranked, result);
 }
 
-OE_KERNEL(draw_tokens);
 OE_KERNEL(sample_tokens);
+OE_KERNEL(sample_rows);
 
 }  // namespace
 }  // namespace oe

@@ -1,4 +1,4 @@
-"""`ops.draw_tokens`, a row a program. A row pays only for the penalties and filters that it has, and nothing is sorted.
+"""`ops.sample_tokens`, a row a program. A row pays only for its own penalties and filters, and nothing is sorted.
 
 Scores are compared as keys: integers that are in the same order.
 """
@@ -171,7 +171,7 @@ def _draw(
             value, id_ = following[0], following[1]
 
 
-def draw(logits: Tensor, draws: sampling.Draws, most: int, most_kept: int) -> Tensor:
+def draw(logits: Tensor, draws: sampling.SamplingTensors, most: int, most_kept: int) -> Tensor:
     """As the op, but that `most` bounds only the log-probabilities, and `most_kept` only top_k."""
     (rows, vocabulary), (settings, counts, history, biased, biases, luck) = logits.shape, draws
     scores, scratch = logits.clone(), torch.zeros_like(logits)
@@ -189,7 +189,7 @@ def draw(logits: Tensor, draws: sampling.Draws, most: int, most_kept: int) -> Te
 
 
 def _run(_: None, logits: Tensor, *rest: Any) -> Tensor:
-    return draw(logits, sampling.Draws(*rest[:-1]), rest[-1], rest[-1])
+    return draw(logits, sampling.SamplingTensors(*rest[:-1]), rest[-1], rest[-1])
 
 
 def _trial(logits: Tensor, *rest: Any) -> tuple[Any, ...]:

@@ -1,0 +1,1 @@
+"""`NeuronModelForCausalLM` and `pipeline`: transformers' interface, on the engine."""

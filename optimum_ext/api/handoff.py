@@ -1,0 +1,52 @@
+"""What a prefill node gives a decode node: a saved prefix of the whole prompt, its first token and its last logits."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..engine.engine import Prefix
+from ..engine.request import Request
+from ..errors import InputError
+from ..ops.graph import Operand
+from ..runner.cache import in_whole_pages
+from .model import NeuronModelForCausalLM
+
+_HEADER_BYTES = 1 << 22  # at most
+
+
+class Handoff(NamedTuple):
+    kv: dict[bool, list[Tensor]]  # as Request.received
+    logits: Tensor  # [1, vocabulary]
+
+
+def hand_off(model: NeuronModelForCausalLM, request: Request, first_token: int) -> bytes:
+    """Of a request that holds its prompt's pages and logits."""
+    with model.engine.core.lock:
+        kv = model.engine.core.executor.read_kv([request.pages], request.prompt_length)
+    others = {"first_token": torch.tensor([first_token], dtype=torch.int32), "logits": request.logits[0].clone()}
+    return model.prefix_files.encode(Prefix(request.tokens, {request.is_long: kv}, None), others)
+
+
+def take_over(model: NeuronModelForCausalLM, tokens: list[int], data: bytes) -> Handoff:
+    """Raises unless it is whole, for these tokens, and what this model would have computed."""
+    prefix, tensors = model.prefix_files.decode(data, "Its answer")
+    limits, logits = model.engine.core.limits, tensors.get("logits")
+    wanted = [(own.sizes[1:], own.dtype) for own in _layers(model, len(tokens))]
+    is_right = [[(own.shape, own.dtype) for own in layers] for layers in prefix.kv.values()] == [wanted]
+    if prefix.tokens != tokens or not is_right or logits is None or logits.shape != (limits.vocabulary,):
+        raise InputError("Its answer doesn't hold this prompt's KV and logits.")
+    if logits.isnan().any():
+        raise InputError("Its logits are NaN.")
+    kv = {is_long: [in_whole_pages(own, limits.page_size) for own in layers] for is_long, layers in prefix.kv.items()}
+    return Handoff(kv, logits.float()[None])
+
+
+def most_bytes(model: NeuronModelForCausalLM, length: int) -> int:
+    kv = sum(own.nbytes for own in _layers(model, length))
+    return kv + 4 * (length + model.engine.core.limits.vocabulary) + _HEADER_BYTES
+
+
+def _layers(model: NeuronModelForCausalLM, length: int) -> list[Operand]:
+    states = (stage.layer.attention.state(model.dtype) for stage in model.plan.decoder.blocks)
+    return [state.sized({"pages": 1, "page_slots": length}) for state in states]

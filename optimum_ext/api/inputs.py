@@ -1,0 +1,178 @@
+"""From a padded batch, as transformers' calls take it, to each row's own tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..errors import InputError
+from .generation_options import GenerationOptions
+from .token_cache import TokenCache, foreign_cache
+
+
+@dataclass(frozen=True)
+class PaddedBatch:
+    ids: Tensor  # [batch, length], int64, on the host
+    mask: Tensor  # [batch, length], bool
+    device: torch.device  # where the caller's tensors were, and results go
+
+    @classmethod
+    def read(cls, input_ids: Any, attention_mask: Any, padding: int | None = None) -> "PaddedBatch":
+        """Without a mask, every token counts except `padding`."""
+        if input_ids is None:
+            raise InputError("There is no prompt: give input_ids, as in `model.generate(**tokenizer(text, ...))`.")
+        ids = matrix(input_ids, "input_ids")
+        if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
+            raise InputError(f"input_ids must hold whole numbers, not {ids.dtype}.")
+        if not len(ids):
+            raise InputError("input_ids has no rows.")
+        if attention_mask is None:
+            mask = torch.ones_like(ids) if padding is None else ids != padding
+        else:
+            mask = matrix(attention_mask, "attention_mask")
+            if mask.shape != ids.shape:
+                raise InputError(f"attention_mask has the shape {list(mask.shape)}, but input_ids {list(ids.shape)}.")
+            if ((mask != 0) & (mask != 1)).any():
+                raise InputError("attention_mask must hold only 0 and 1.")
+        return cls(ids.cpu().long(), mask.cpu().bool(), ids.device)
+
+    @classmethod
+    def left_padded(cls, rows: list[list[int]], padding: int, width: int, device: torch.device) -> "PaddedBatch":
+        """Pad the rows to the longest. Several rows are also padded to `width`, so that none of their columns move."""
+        width = max(width if len(rows) > 1 else 0, *map(len, rows))
+        ids = [[padding] * (width - len(row)) + row for row in rows]
+        mask = [[False] * (width - len(row)) + [True] * len(row) for row in rows]
+        return cls(torch.tensor(ids, dtype=torch.long, device="cpu"), torch.tensor(mask, device="cpu"), device)
+
+    def prompts(self) -> list[list[int]]:
+        return [ids[mask].tolist() for ids, mask in zip(self.ids, self.mask, strict=True)]
+
+    def check_positions(self, position_ids: Any, start: int = 0) -> None:
+        """Refuse positions other than those that the tokens get anyway. They are for the columns from `start` on."""
+        given, mask = matrix(position_ids, "position_ids").cpu(), self.mask[:, start:]
+        fits = given.shape[1] == mask.shape[1] and len(given) in (1, len(mask))
+        if not fits or (given != self.mask.cumsum(1)[:, start:] - 1)[mask].any():
+            raise InputError(
+                "position_ids must count each row's tokens from 0, without its padding. Leave them out, and give an "
+                "attention_mask by its keyword."
+            )
+
+    def sequences(self) -> list[tuple[int, Tensor]]:
+        """Each row, with the columns that hold its tokens."""
+        return [(row, mask.nonzero()[:, 0]) for row, mask in enumerate(self.mask)]
+
+    def packed_sequences(self, position_ids: Any) -> list[tuple[int, Tensor]]:
+        """Each sequence's row and columns, in an unpadded batch where a position of 0 starts another sequence."""
+        given = matrix(position_ids, "position_ids").cpu()
+        if given.shape[1] != self.ids.shape[1] or len(given) not in (1, len(self.ids)):
+            raise InputError(f"position_ids has the shape {list(given.shape)}, but input_ids {list(self.ids.shape)}.")
+        sequences, every_column = [], torch.arange(given.shape[1], device="cpu")
+        for row, positions in enumerate(given.expand_as(self.ids)):
+            starts = [column for column in (positions == 0).nonzero()[:, 0].tolist() if column]
+            for columns in every_column.tensor_split(starts):
+                if (positions[columns] != every_column[: len(columns)]).any():
+                    raise InputError(f"position_ids of row {row} must count each sequence's tokens from 0.")
+                sequences.append((row, columns))
+        return sequences
+
+    def runs(self, position_ids: Any) -> list[tuple[int, list[int]]]:
+        """Each row's first position and tokens: the run of positions up to its highest. The rest is padding."""
+        if position_ids is None:
+            raise InputError("With seq_ids, forward needs position_ids, which say where in its slot each token goes.")
+        given = matrix(position_ids, "position_ids").cpu()
+        if given.shape != self.ids.shape or given.is_floating_point():
+            raise InputError(
+                f"position_ids must be whole numbers in the shape of input_ids, {list(self.ids.shape)}, not "
+                f"{given.dtype} in {list(given.shape)}."
+            )
+        runs = []
+        for row, (tokens, own, mask) in enumerate(zip(self.prompts(), given, self.mask, strict=True)):
+            positions = own[mask].tolist()
+            first = last = positions.index(max(positions)) if positions else 0
+            if positions == [1, 0]:
+                raise InputError(f"Either of the position_ids [1, 0] of row {row} may be padding. Add attention_mask.")
+            if 0 in positions and positions[positions.index(0) :] in ([0], [0, 1]) and max(positions) == 1:
+                first = last = len(positions) - 1  # a very short prompt, padded on the left with ones
+            while first and positions[first - 1] == positions[first] - 1 >= 0:
+                first -= 1
+            padding = {*positions[:first], *positions[last + 1 :]}
+            if not positions or positions[first] < 0 or padding - {-1, 0, 1, positions[last]}:
+                raise InputError(
+                    f"position_ids of row {row} must count up by one from 0 or more, with 0, 1 or the last position at "
+                    f"padding, not {positions!r:.80}."
+                )
+            runs.append((positions[first], tokens[first : last + 1]))
+        return runs
+
+    def repeated(self, times: int) -> "PaddedBatch":
+        return PaddedBatch(self.ids.repeat_interleave(times, 0), self.mask.repeat_interleave(times, 0), self.device)
+
+
+def matrix(value: Any, name: str) -> Tensor:
+    try:
+        tensor = torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as cause:
+        raise InputError(
+            f"{name} must be a tensor, or rows of one length, of shape [batch, length]: {cause}."
+        ) from cause
+    if tensor.dim() != 2:
+        raise InputError(f"{name} must have the shape [batch, length], not {list(tensor.shape)}.")
+    return tensor
+
+
+def read_prompts(input_ids: Any, attention_mask: Any, options: GenerationOptions, device: torch.device) -> PaddedBatch:
+    """With no input, each prompt is the BOS token."""
+    if input_ids is None and options.bos_token_id is not None:
+        rows = 1 if attention_mask is None else len(matrix(attention_mask, "attention_mask"))
+        return PaddedBatch.read(torch.full((rows, 1), options.bos_token_id, device=device), attention_mask)
+    padding = None if options.pad_token_id in options.eos_token_id else options.pad_token_id
+    return PaddedBatch.read(input_ids, attention_mask, padding)
+
+
+def check_cache(cache: Any, batch: PaddedBatch) -> None:
+    """`generate` is given whole sequences, so a cache can only spare it work, and it needs nothing from one."""
+    if cache is None:
+        return
+    if not isinstance(cache, TokenCache):
+        raise foreign_cache(cache, "Leave it out, and load the model with is_prefix_caching=True to reuse a prefix.")
+    if cache.get_seq_length() >= batch.ids.shape[1]:
+        raise InputError(
+            f"past_key_values holds {cache.get_seq_length()} tokens, but input_ids has only {batch.ids.shape[1]}. "
+            "Give the whole sequence, with the new tokens at its end."
+        )
+
+
+def heal(batch: PaddedBatch, generate: Callable[..., Any], tokenizer: Any) -> PaddedBatch:
+    """Apply transformers' token healing to each prompt alone. `generate` is the model's."""
+    if tokenizer is None or tokenizer.bos_token_id is None or tokenizer.pad_token_id is None:
+        raise InputError("token_healing needs a tokenizer that has a bos_token and a pad_token. Pass tokenizer=.")
+    model: Any = SimpleNamespace(
+        generate=partial(generate, token_healing=False, num_return_sequences=1, return_dict_in_generate=False)
+    )
+    prompts: list[Any] = [torch.tensor([prompt], device="cpu") for prompt in batch.prompts()]
+    healed = [transformers.GenerationMixin.heal_tokens(model, prompt, tokenizer)[0].tolist() for prompt in prompts]
+    return PaddedBatch.left_padded(healed, tokenizer.pad_token_id, batch.ids.shape[1], batch.device)
+
+
+def negative_prompts(batch: PaddedBatch, options: GenerationOptions, ids: Any, attention_mask: Any) -> list[list[int]]:
+    """One for each sequence that is generated, or none without guidance. The default is the prompt's last token."""
+    if options.guidance_scale == 1:
+        return []
+    if ids is None:
+        prompts = [prompt[-1:] for prompt in batch.prompts()]
+    else:
+        try:
+            prompts = PaddedBatch.read(ids, attention_mask).prompts()
+        except InputError as cause:
+            raise InputError(f"negative_prompt_ids can't be read as input_ids are: {cause}") from cause
+    sequences = len(batch.ids) * options.num_return_sequences
+    if len(prompts) not in (1, len(batch.ids), sequences):
+        raise InputError(
+            f"negative_prompt_ids has {len(prompts)} rows, but input_ids has {len(batch.ids)}. Give one, or one each."
+        )
+    return [prompt for prompt in prompts for _ in range(sequences // len(prompts))]

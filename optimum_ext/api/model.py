@@ -1,0 +1,522 @@
+"""NeuronModelForCausalLM."""
+
+import copy
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from typing_extensions import Self
+
+from ..artifact.manifest import Validation
+from ..backends.memory import release_freed_memory
+from ..configs.loading import Bound, Function, split_keywords
+from ..configs.neuron_config import NeuronConfig
+from ..configs.validated import require
+from ..distributed.joining import reporting_to_rank_0
+from ..distributed.model import ModelLoader
+from ..engine.core import EngineCore, closed
+from ..engine.engine import Engine
+from ..errors import DeviceError, InputError, UnsupportedSettingError
+from ..export.pipeline import check_export, export_artifact
+from ..export.writing import Contents, Output, write_artifact
+from ..plan.compilation import bundled_graphs, check_runnable, compile_plan
+from ..plan.memory import expected_pages, fit_length
+from ..plan.plan import Plan
+from ..plan.ranks import warn_if_alone
+from ..plan.resolve import make_plan
+from ..plan.sizing import check_neuron_fit
+from ..plan.tensors import CheckedTensors
+from ..runner.assets import ModelAssets
+from ..runner.drafting import Draft, Drafting, plan_draft
+from ..runner.forking import guard_against_forks
+from ..runner.loading import LoadedModel
+from ..runner.prefixes import PrefixFiles
+from ..runner.weights import check_fit
+from ..validation.comparison import Report
+from ..validation.finding import reference_for_export
+from ..validation.origin import CheckpointLocation
+from ..validation.verifier import Verifier
+from .forward import Forward
+from .generation import Hooks, generate, new_seed
+from .generation_options import engine_defaults, merge_options
+from .inputs import PaddedBatch, check_cache, heal, negative_prompts, read_prompts
+from .loading_keywords import pop_generation_values, translate_keywords, with_config_changes
+from .model_mixin import TransformersModelMixin
+from .processors import checkpoint_sampler
+from .slots import Slots
+from .token_cache import pop_cache
+
+ModelName = str | os.PathLike[str]
+
+_FORWARD_OPTIONS = ("labels", "use_cache", "cache_position", "logits_to_keep", "return_dict", "num_items_in_batch")
+
+
+class NeuronModelForCausalLM(TransformersModelMixin):
+    """A causal language model on compiled graphs. Get one from `from_pretrained` or `export`."""
+
+    CHECKPOINT_DIR = "checkpoint"  # where optimum-neuron's exports keep their checkpoint
+
+    def __init__(
+        self,
+        plan: Plan,
+        draft_model: "ModelName | NeuronModelForCausalLM | None" = None,
+        *,
+        must_run: bool = True,
+        defer_compile: bool = False,
+        checks_programs: bool = True,
+        load_weights: bool = True,
+    ) -> None:
+        self.plan, self.assets = plan, ModelAssets(plan.source, plan.config.torch_dtype)
+        self._defer_compile = defer_compile
+        self._atol: float | None = None
+        self._loaded: LoadedModel | None = None
+        self._load_lock = threading.Lock()
+        self._pending_load: Callable[[], None] | None = partial(self._start, draft_model, checks_programs)
+        with reporting_to_rank_0():
+            check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
+            check_neuron_fit(plan)
+        if load_weights:
+            self._load_if_pending()
+        else:
+            CheckedTensors(plan)  # refuses a checkpoint that lacks a weight
+            if draft_model is not None:
+                Drafting(plan, self.assets).length_for("draft_model")
+                if not isinstance(draft_model, NeuronModelForCausalLM):
+                    CheckedTensors(plan_draft(draft_model, plan))
+            backend = compile_plan(plan, defer_compile)
+            self._backend_name, self._device = backend.name, backend.device
+            self.plan = fit_length(plan, expected_pages(plan))
+
+    def _load_if_pending(self) -> None:
+        """A model that was exported with load_weights=False loads them when it first runs."""
+        if self._pending_load is not None:
+            with self._load_lock:
+                if self._pending_load is not None:
+                    self._pending_load()
+                    self._pending_load = None
+
+    def _start(self, draft_model: Any, checks_programs: bool) -> None:
+        with reporting_to_rank_0():
+            loading = ModelLoader(self.plan, self._defer_compile)
+            check_fit(loading.plan)
+        with loading:
+            self._load(self.plan, loading, draft_model, self._defer_compile, checks_programs)
+
+    def _load(
+        self, plan: Plan, loading: ModelLoader, draft_model: Any, defer_compile: bool, checks_programs: bool
+    ) -> None:
+        config, assets = plan.config, self.assets
+        self._drafting = drafting = Drafting(plan, assets)
+        if draft_model is not None:
+            length = drafting.length_for("draft_model")
+            if isinstance(draft_model, NeuronModelForCausalLM):
+                drafting.adopt(_lent(draft_model, "draft_model"), length)
+            else:
+                named = NeuronModelForCausalLM(plan_draft(draft_model, plan))
+                drafting.adopt(Draft(named.loaded_model(), named.assets), length)
+        tensors = CheckedTensors(loading.plan, only_own=True)
+        backend = compile_plan(plan, defer_compile)
+        loaded = loading.place(backend, tensors).fit_to_memory(drafting.room)
+        if not config.is_neuron:
+            self.plan = loaded.plan  # whose sequence_length may be shorter
+        if checks_programs:
+            Verifier(loaded).check_programs()
+        self._loaded = loaded
+        self._is_validated, self._kept_logits = False, plan.reference_logits()
+        self._validation: Validation | None = None
+        self._backend_name, self._device = backend.name, backend.device
+        self._core = loaded.new_core()
+        if config.is_neuron and not loaded.is_on_neuron:
+            self._core.close(partial(_only_for_saving, str(config.target)))
+        guard_against_forks(self._core, loaded)
+        self._slots, self._forward = Slots(self._core, config.output_logits), Forward(self._core)
+        self.prefix_files = PrefixFiles(plan, loaded.weights.digest)
+        self._engine = Engine(
+            self._core,
+            lambda: assets.tokenizer,
+            lambda: engine_defaults(assets.generation_config),
+            new_seed,
+            self.prefix_files,
+            drafting.own,
+            checkpoint_sampler,
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model_id: ModelName,
+        *,
+        neuron_config: NeuronConfig | None = None,
+        export: bool | None = None,
+        config: Any = None,
+        disable_validation: bool = False,
+        draft_model: "ModelName | NeuronModelForCausalLM | None" = None,
+        defer_compile: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """Load an artifact, or a checkpoint, which is compiled on the way. `export=True` validates it too.
+
+        `settings` are fields of NeuronConfig, options of loading, and the keywords of transformers' `from_pretrained`.
+        They override `neuron_config`, which overrides an artifact's own; whatever is left unset is chosen to suit the
+        checkpoint and the machine.
+        """
+        if export or defer_compile:
+            settings |= {"disable_validation": disable_validation, "defer_compile": defer_compile}
+            return cls.export(model_id, neuron_config, config=config, draft_model=draft_model, **settings)
+        generation = pop_generation_values(settings)
+        plan = _plan(model_id, neuron_config, config, settings)
+        model = cls(plan, draft_model, checks_programs=not disable_validation)
+        model._update_generation_config(*generation)
+        return model
+
+    @classmethod
+    def export(
+        cls,
+        model_id: ModelName,
+        neuron_config: NeuronConfig | None = None,
+        *,
+        config: Any = None,
+        disable_validation: bool = False,
+        draft_model: "ModelName | NeuronModelForCausalLM | None" = None,
+        defer_compile: bool = False,
+        atol: float | None = None,
+        load_weights: bool = True,
+        **settings: Any,
+    ) -> Self:
+        """Compile a checkpoint, load it and check its logits. `save_pretrained` then writes the artifact.
+
+        For a Neuron target this needs no device, and with `defer_compile` no SDK. The model can then only be saved.
+
+        With `load_weights=False` it only compiles, as in optimum-neuron. `save_pretrained` then checks the logits and
+        copies the weights from the checkpoint, and the model loads them only if it is asked to run.
+        """
+        generation = pop_generation_values(settings)
+        atol, plan = Bound.of(atol, disable_validation), _plan(model_id, neuron_config, config, settings)
+        model = cls(
+            plan,
+            draft_model,
+            must_run=False,
+            defer_compile=defer_compile,
+            checks_programs=False,
+            load_weights=load_weights,
+        )
+        model._atol = atol
+        model._update_generation_config(*generation)
+        try:
+            if load_weights and not disable_validation:
+                model._validate()
+        except BaseException:
+            model.close()
+            raise
+        return model
+
+    @classmethod
+    def get_neuron_config(cls, model_name_or_path: ModelName, *, config: Any = None, **settings: Any) -> NeuronConfig:
+        """The config that `from_pretrained` would use with these settings."""
+        pop_generation_values(settings)
+        plan = _plan(model_name_or_path, None, config, settings, only_config=True)
+        return fit_length(plan, expected_pages(plan)).config.neuron_config
+
+    @property
+    def engine(self) -> Engine:
+        """Generation a request at a time."""
+        self._load_if_pending()
+        if not hasattr(self, "_engine"):  # it was closed before its weights were loaded
+            raise closed()
+        return self._engine
+
+    @property
+    def neuron_config(self) -> NeuronConfig:
+        return self.plan.config.neuron_config
+
+    @property
+    def config(self) -> Any:
+        """The checkpoint's transformers config."""
+        return self.assets.config
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        return self.assets.generation_config
+
+    @generation_config.setter
+    def generation_config(self, config: GenerationConfig) -> None:
+        self.assets.generation_config = config
+
+    @property
+    def tokenizer(self) -> Any:
+        """The checkpoint's tokenizer, or None if it has none."""
+        return self.assets.tokenizer
+
+    @property
+    def backend(self) -> str:
+        """What runs the graphs: "cpu", "cuda", "eager" or "neuron"."""
+        return self._backend_name
+
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: Any = None,
+        logits_processor: Any = None,
+        stopping_criteria: Any = None,
+        prefix_allowed_tokens_fn: Callable[[int, Tensor], list[int]] | None = None,
+        *,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        negative_prompt_ids: Tensor | None = None,
+        negative_prompt_attention_mask: Tensor | None = None,
+        streamer: Any = None,
+        tokenizer: Any = None,
+        assistant_model: "NeuronModelForCausalLM | None" = None,
+        assistant_tokenizer: Any = None,
+        **options: Any,
+    ) -> Any:
+        """As transformers' `generate`: the input, padding and all, with the new tokens after it.
+
+        Any number of rows runs, padded on either side, each as if it were alone.
+        """
+        try:
+            core, cache = self._running_core(), pop_cache(options)
+            if isinstance(generation_config, Tensor) and attention_mask is None:  # optimum-neuron's order of arguments
+                attention_mask, generation_config, logits_processor = generation_config, logits_processor, None
+            if inputs is not None and input_ids is not None:
+                raise InputError("The prompt is given twice, as inputs and as input_ids. Give it once.")
+            merged = merge_options(self.generation_config, generation_config, options, core.limits.max_topk)
+            batch = read_prompts(input_ids if inputs is None else inputs, attention_mask, merged, self.device)
+            check_cache(cache, batch)
+            if position_ids is not None:
+                batch.check_positions(position_ids)
+            if tokenizer is None and (merged.stop_strings or merged.token_healing):
+                tokenizer = self.tokenizer
+            if merged.token_healing:
+                batch = heal(batch, self.generate, tokenizer)
+            negatives = negative_prompts(batch, merged, negative_prompt_ids, negative_prompt_attention_mask)
+            processors, criteria = LogitsProcessorList(logits_processor or ()), stopping_criteria or ()
+            hooks = Hooks(processors, StoppingCriteriaList(criteria), streamer, prefix_allowed_tokens_fn)
+            lookup = merged.prompt_lookup_num_tokens, merged.max_matching_ngram_size
+            assistant = _assistant(assistant_model, assistant_tokenizer)
+            drafter = self._drafting.choose(*lookup, assistant, merged.num_assistant_tokens)
+            return generate(core, batch, negatives, merged, hooks, tokenizer, drafter, cache)
+        finally:
+            if streamer is not None:
+                streamer.end()  # also on an error, or a thread that reads the stream would wait for ever
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        seq_ids: Tensor | None = None,
+        sampling_params: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        **others: Any,
+    ) -> Any:
+        """As transformers' `forward`: logits for every token, [batch, length, vocabulary] in float32, with zeros at
+        padding. It also takes `labels`, `past_key_values`, `use_cache`, `logits_to_keep` and `return_dict`.
+
+        With `seq_ids` it is one step of the sequences in those slots, as in optimum-neuron. That gives the last logits,
+        [batch, 1, vocabulary], or with on-device sampling the tokens, [batch], or with `output_logits` too the pair.
+        """
+        self._running_core()
+        others.pop("token_type_ids", None)  # some tokenizers add them, and no architecture here reads them
+        cache, options = pop_cache(others), {name: others.pop(name, None) for name in _FORWARD_OPTIONS}
+        for name, value in others.items():
+            if value is not None and value is not False:
+                raise UnsupportedSettingError(
+                    f"forward doesn't support {name}. The compiled graphs take only token ids and give only logits."
+                )
+        if seq_ids is None:
+            if sampling_params is not None:
+                raise InputError("sampling_params are for a stateful step, which needs seq_ids and position_ids too.")
+            return self._forward(input_ids, attention_mask, position_ids, cache, **options)
+        if cache is not None or options["labels"] is not None or options["logits_to_keep"] is not None:
+            raise InputError("With seq_ids, forward takes no labels, logits_to_keep or past_key_values.")
+        return self._slots.step(PaddedBatch.read(input_ids, attention_mask), position_ids, seq_ids, sampling_params)
+
+    __call__ = forward
+
+    def reset(self) -> None:
+        """Empty the slots of the stateful `forward`, and give back their pages and those of `past_key_values`."""
+        if self._loaded is not None:
+            self._slots.reset()
+            self._forward.reset()
+
+    def verify(
+        self,
+        checkpoint: ModelName | None = None,
+        *,
+        max_length: int = 8200,
+        weight_file: ModelName | None = None,
+        base_model: ModelName | None = None,
+        atol: float | None = None,
+    ) -> Report:
+        """Compare the graphs' logits, around every bucket's edge, with the checkpoint's in transformers.
+
+        Raises ValidationError, which names the first layer that differs and holds the report, if they don't match.
+        """
+        self._running_core()
+        given = CheckpointLocation(checkpoint, weight_file, base_model)
+        return Verifier(self.loaded_model(), Bound.of(atol)).verify(self.assets.working_tokenizer(), given, max_length)
+
+    def save_pretrained(
+        self,
+        save_directory: ModelName,
+        *,
+        overwrite: bool = False,
+        disable_validation: bool = False,
+        no_weights: bool = False,
+        key_file: ModelName | None = None,
+        encrypt: Function | None = None,
+    ) -> None:
+        """Write an artifact, after the check that `export` runs if that hasn't run yet.
+
+        A folder that holds anything is replaced only with `overwrite`, and only if it is an artifact. `key_file` or
+        `encrypt` take the place of those that the model was loaded with.
+        """
+        loaded = self.loaded_model() if self._pending_load is None else None
+        plan, keys, files = self.plan, self.plan.source.options, self.assets.small_files()
+        if key_file is not None or encrypt is not None:
+            keys = split_keywords({"key_file": key_file, "encrypt": encrypt})[0]
+        output = Output.checked(plan, save_directory, overwrite, no_weights, keys)
+        if loaded is None:
+            export_artifact(plan, lambda: output, not disable_validation, self._defer_compile, self._atol, files)
+            return
+        if not disable_validation:
+            self._validate()
+        graphs, _ = bundled_graphs(plan, loaded.backend)
+        write_artifact(plan, Contents(loaded.weights.read, files, graphs, self._kept_logits, self._validation), output)
+
+    def push_to_hub(
+        self,
+        save_directory: ModelName | None = None,
+        repository_id: str | None = None,
+        private: bool | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        endpoint: str | None = None,
+        *,
+        repo_id: str | None = None,
+        subfolder: str | None = None,
+        commit_message: str | None = None,
+        no_weights: bool = False,
+        key_file: ModelName | None = None,
+        encrypt: Function | None = None,
+        disable_validation: bool = False,
+    ) -> Any:
+        """Publish in one commit, with a model card. Returns the Hub client's CommitInfo.
+
+        `push_to_hub(repo_id)` saves the model on the way, with the last four options, which are `save_pretrained`'s.
+        `push_to_hub(save_directory, repository_id)` publishes the artifact that was saved there.
+        """
+        from ..artifact.publishing import Repository
+
+        if repository_id is None and repo_id is None:
+            save_directory, repo_id = None, os.fspath(save_directory or "")
+        require(repository_id is None or repo_id is None, "repository_id and repo_id are one thing. Give one.")
+        token = self.plan.source.options.token if token is None else token
+        repository = Repository(repository_id or repo_id or "", private, revision, subfolder, token, endpoint)
+        saving: dict[str, Any] = {"no_weights": no_weights, "key_file": key_file, "encrypt": encrypt}
+        saving["disable_validation"] = disable_validation
+        if save_directory is not None:
+            for name, value in saving.items():
+                require(not value, f"{name} is for saving, but {save_directory} is pushed as it is. Leave one out.")
+            return repository.push(Path(save_directory).expanduser(), commit_message)
+        repository.prepare()
+        with tempfile.TemporaryDirectory(prefix="optimum-ext-") as scratch:
+            self.save_pretrained(Path(scratch, "artifact"), **saving)
+            return repository.push(Path(scratch, "artifact"), commit_message)
+
+    def _update_generation_config(self, config: GenerationConfig | None, values: dict[str, Any]) -> None:
+        if config is not None:
+            self.generation_config = copy.deepcopy(config)
+        vars(self.generation_config).update(values)
+
+    def _validate(self) -> None:
+        if not self._is_validated:
+            reference, kept = reference_for_export(self.plan, self.assets.working_tokenizer())
+            if reference:
+                self._validation = check_export(self.loaded_model(), reference, self._atol)[1]
+            self._is_validated, self._kept_logits = True, kept
+
+    def _running_core(self) -> EngineCore:
+        """Raises unless the model can run in this process."""
+        self.loaded_model()
+        _ = self._core.executor
+        return self._core
+
+    def loaded_model(self) -> LoadedModel:
+        self._load_if_pending()
+        if self._loaded is None:
+            raise closed()
+        return self._loaded
+
+    def close(self) -> None:
+        """Give the weights' and the KV's memory back, and end the other ranks."""
+        self._pending_load = None
+        if self._loaded is None:
+            return
+        self._loaded.close()  # first, so that a step in another thread ends
+        self._core.close()
+        self._drafting.close()
+        self._loaded = None
+        self.assets.release()
+        release_freed_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.plan.source.label!r} on the {self.backend} back end>"
+
+
+def _assistant(model: Any, tokenizer: Any) -> Draft | None:
+    """transformers takes an `assistant_tokenizer` only for an assistant that has another vocabulary."""
+    if model is not None and tokenizer is not None:
+        warnings.warn(
+            "An assistant_model with its own assistant_tokenizer can't draft for this model, so generate runs without "
+            "it. The output is the same.",
+            stacklevel=3,
+        )
+    return None if model is None or tokenizer is not None else _lent(model, "assistant_model")
+
+
+def _lent(model: Any, option: str) -> Draft:
+    """One that the caller has loaded."""
+    if not isinstance(model, NeuronModelForCausalLM):
+        raise InputError(
+            f"{option} must be a NeuronModelForCausalLM, not a {type(model).__name__}. Load it with "
+            "NeuronModelForCausalLM.from_pretrained."
+        )
+    if model.neuron_config.is_neuron:
+        raise UnsupportedSettingError(
+            f"{option} is loaded on Neuron, where its one KV pool is its own engine's. Give its name as draft_model "
+            "when loading this model, or load it with target='cpu'."
+        )
+    return Draft(model.loaded_model(), model.assets)
+
+
+def _only_for_saving(target: str) -> DeviceError:
+    return DeviceError(
+        f"This model was exported for {target}, but isn't on such a device, so it can only be saved. Call "
+        "save_pretrained and load that folder, which runs on whatever the machine has."
+    )
+
+
+def _plan(
+    model: ModelName, base: NeuronConfig | None, config: Any, settings: dict[str, Any], only_config: bool = False
+) -> Plan:
+    with reporting_to_rank_0():
+        keywords = with_config_changes(model, base, config, translate_keywords(settings))
+        plan = make_plan(model, keywords, base, only_config=only_config)
+        warn_if_alone(plan.config)
+    return plan

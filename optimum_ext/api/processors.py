@@ -1,0 +1,195 @@
+"""Sampling a request's tokens on the host, with transformers' logits processors in transformers' order."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..engine.executor import RowResult
+from ..engine.request import Request
+from ..engine.sampling_params import SamplingParams
+from ..errors import InputError, OptimumExtError, UnsupportedSettingError
+from ..runner.sampling import Scores, can_sample, check_best_score, is_greedy, logprobs_of, penalise, pick, warp
+from .generation_options import ProcessorOptions
+
+Processor = Callable[[Any, Any], Tensor]  # from token ids, [1, length], and scores, [1, vocabulary], to new scores
+
+_HOST = torch.device("cpu")
+_UNFILTERED = SamplingParams(temperature=1)
+_GREEDY = SamplingParams(temperature=0)
+
+
+class RequestSampler:
+    """Samples one request's tokens. The processors see that request's tokens alone, with no padding.
+
+    `process` and `sample` are separate because a caller's own processors run between them.
+    """
+
+    def __init__(
+        self,
+        options: ProcessorOptions,
+        request: Request,
+        vocabulary: int,
+        *,
+        allowed_tokens: Callable[[Tensor], list[int]] | None = None,
+        replaced: Collection[type] = (),
+        device: torch.device = _HOST,
+    ) -> None:
+        """`allowed_tokens` gives the tokens that may follow a sequence. Processors of the `replaced` classes are left
+        out, since the caller has their own. A watermark is made on `device`, whose random numbers a detector uses.
+        """
+        _check_tokens(options, vocabulary)
+        self._request, self._is_greedy = request, is_greedy(request.params)
+        self._biases, self._constraints = (
+            [processor for processor in stage if type(processor) not in replaced]
+            for stage in (_biases(options, request), _constraints(options, request, allowed_tokens))
+        )
+        self._first_filters = [] if self._is_greedy else list(_first_filters(options))
+        self._last = [] if self._is_greedy else list(_last_filters(options))
+        if options.watermarking_config is not None:
+            watermark = options.watermarking_config.construct_processor(vocabulary, device)
+            self._last.append(lambda ids, scores: watermark(ids.to(device), scores.to(device)).cpu())
+        if options.renormalize_logits:
+            self._last.append(transformers.LogitNormalization())
+
+    def process(self, logits: Scores) -> Scores:
+        """Apply the biases, penalties and constraints."""
+        scores = penalise(self._apply(self._biases, logits), self._request.sampling_state())
+        return self._apply(self._constraints, scores)
+
+    def sample(self, scores: Scores) -> tuple[int, Scores]:
+        """Apply the temperature, filters and watermark. Returns the token and the scores that it was sampled from."""
+        draw, params = self._request.sampling_state(), self._request.params
+        check_best_score(float(scores.max()), len(draw.tokens))
+        if self._first_filters:
+            scores = self._apply(self._first_filters, scores / np.float32(params.temperature))
+            params = params.model_copy(update={"temperature": 1.0})
+        scores = self._apply(self._last, warp(scores, params))
+        return pick(scores, draw._replace(params=_GREEDY if self._is_greedy else _UNFILTERED)), scores
+
+    def _apply(self, processors: Sequence[Processor], scores: Scores) -> Scores:
+        if not processors:
+            return scores
+        ids, result = torch.tensor([self._request.tokens], device=_HOST), torch.from_numpy(scores)[None]
+        for processor in processors:
+            result = processor(ids, result)
+        return result[0].numpy()
+
+
+class CheckpointSampler:
+    """Samples one of the engine's requests under the processors that its checkpoint's generation config asks for."""
+
+    def __init__(self, options: ProcessorOptions, min_tokens: int) -> None:
+        self._options, self._min_tokens = options, min_tokens
+        self._sampler: RequestSampler | None = None  # made at the first token, once the request's length is settled
+
+    def __call__(self, request: Request, allowed: NDArray[np.bool_] | None = None) -> RowResult:
+        """The token after `request.logits[0]`. The processors give way where they rule out all that is `allowed`."""
+        logits = request.logits[0].numpy()
+        try:
+            if self._sampler is None:
+                self._sampler = RequestSampler(self._options, request, len(logits))
+            scores = self._sampler.process(logits)
+            if len(request.tokens) - request.prompt_length < self._min_tokens:
+                scores = np.where(np.isin(np.arange(len(scores)), request.eos), -np.inf, scores)
+            if allowed is not None:
+                scores = np.where(allowed, scores, -np.inf)
+                if not can_sample(scores.max()):
+                    scores = np.where(allowed, penalise(logits, request.sampling_state()), -np.inf)
+            token, _ = self._sampler.sample(scores)
+        except OptimumExtError as error:
+            return RowResult(error=error)
+        count = request.params.logprobs
+        return RowResult([token], [] if count is None else [logprobs_of(logits, token, count)])
+
+
+def checkpoint_sampler(
+    values: Mapping[str, Any], prompt: Sequence[int], params: SamplingParams
+) -> CheckpointSampler | None:
+    """A sampler for one request, or None if the checkpoint's generation values ask for nothing beyond `params`.
+
+    `values` are what `engine_defaults` gives, and `params` have been completed from them.
+    """
+    given = {name: values[name] for name in ProcessorOptions.model_fields if values.get(name) is not None}
+    options, min_tokens = ProcessorOptions(**given), 0
+    if values.get("min_new_tokens") is None and "min_length" in values:
+        min_tokens = (values["min_length"] or 0) - len(prompt)
+    if options.changes_tokens(is_greedy(params)) or min_tokens > params.min_tokens:
+        return CheckpointSampler(options, min_tokens)
+    return None
+
+
+def _check_tokens(options: ProcessorOptions, vocabulary: int) -> None:
+    for name, tokens in options.named_tokens().items():
+        for token in tokens:
+            if not 0 <= token < vocabulary:
+                raise InputError(f"{name} has the token id {token}, but ids run from 0 to {vocabulary - 1}.")
+
+
+def _prompt(request: Request) -> Any:
+    return torch.tensor([request.tokens[: request.prompt_length]], device=_HOST)
+
+
+def _biases(options: ProcessorOptions, request: Request) -> Iterator[Processor]:
+    """The processors that come before the repetition penalty."""
+    if options.sequence_bias:
+        biases: Any = {tuple(tokens): bias for tokens, bias in options.sequence_bias}
+        yield transformers.SequenceBiasLogitsProcessor(biases)
+    if options.encoder_repetition_penalty != 1:
+        yield transformers.EncoderRepetitionPenaltyLogitsProcessor(options.encoder_repetition_penalty, _prompt(request))
+
+
+def _constraints(
+    options: ProcessorOptions, request: Request, allowed_tokens: Callable[[Tensor], list[int]] | None
+) -> Iterator[Processor]:
+    """The processors that come after the repetition penalty and the minimum length."""
+    eos, start = list(request.eos), request.prompt_length
+    if options.no_repeat_ngram_size > 0:
+        yield transformers.NoRepeatNGramLogitsProcessor(options.no_repeat_ngram_size)
+    if options.encoder_no_repeat_ngram_size > 0:
+        yield transformers.EncoderNoRepeatNGramLogitsProcessor(options.encoder_no_repeat_ngram_size, _prompt(request))
+    # transformers never bans an EOS on its own.
+    if bad_words := [word for word in options.bad_words_ids if len(word) > 1 or word[0] not in eos]:
+        yield transformers.NoBadWordsLogitsProcessor(bad_words)
+    if allowed_tokens is not None:
+        yield transformers.PrefixConstrainedLogitsProcessor(lambda _, ids: allowed_tokens(ids), num_beams=1)
+    if options.forced_bos_token_id is not None:
+        yield transformers.ForcedBOSTokenLogitsProcessor(options.forced_bos_token_id)
+    if options.forced_eos_token_id:
+        yield transformers.ForcedEOSTokenLogitsProcessor(int(request.max_length), list(options.forced_eos_token_id))
+    if options.remove_invalid_values:
+        yield transformers.InfNanRemoveLogitsProcessor()
+    if options.exponential_decay_length_penalty and eos:
+        yield transformers.ExponentialDecayLengthPenalty(options.exponential_decay_length_penalty, eos, start)
+    if options.suppress_tokens:
+        yield transformers.SuppressTokensLogitsProcessor(options.suppress_tokens)
+    if options.begin_suppress_tokens:
+        follows_forced_bos = start == 1 and options.forced_bos_token_id is not None
+        yield transformers.SuppressTokensAtBeginLogitsProcessor(
+            options.begin_suppress_tokens, start + follows_forced_bos
+        )
+
+
+def _first_filters(options: ProcessorOptions) -> Iterator[Processor]:
+    """The filters that come between the temperature and top-k."""
+    if options.top_h is not None:
+        if not hasattr(transformers, "TopHLogitsWarper"):
+            raise UnsupportedSettingError(
+                f"top_h={options.top_h} needs transformers 5, but {transformers.__version__} is installed. "
+                "Upgrade it, or use top_h=None."
+            )
+        yield transformers.TopHLogitsWarper(options.top_h)
+
+
+def _last_filters(options: ProcessorOptions) -> Iterator[Processor]:
+    """The filters that come after min-p."""
+    if options.typical_p < 1:
+        yield transformers.TypicalLogitsWarper(options.typical_p)
+    if 0 < options.epsilon_cutoff < 1:
+        yield transformers.EpsilonLogitsWarper(options.epsilon_cutoff)
+    if 0 < options.eta_cutoff < 1:
+        yield transformers.EtaLogitsWarper(options.eta_cutoff)

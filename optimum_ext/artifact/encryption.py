@@ -1,0 +1,253 @@
+"""What encrypts a piece of a file: AES-256-GCM under a key file, or a user's own pair of functions."""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple, Protocol
+
+import torch
+import xxhash
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from torch import Tensor
+
+from .._files import decode
+from ..checkpoint.tensors import FLOATS, Header
+from ..configs.loading import Function, LoadOptions, resolve
+from ..errors import ArtifactError, InputError, OptimumExtError
+
+Scheme = Literal["aes-256-gcm", "custom"]
+Piece = bytes | memoryview
+
+_KEY_BYTES, _NONCE_BYTES, _DIGEST_BYTES = 32, 12, 16
+_LONGEST_KEY_FILE = 1024
+
+
+class Cipher(Protocol):
+    """A piece opens only in the context that it was sealed in, so none can be moved or swapped."""
+
+    scheme: Scheme
+    blame: str  # for a piece that won't open
+
+    def seal(self, piece: Piece, context: bytes) -> bytes: ...
+    def open(self, sealed: bytes, context: bytes) -> Piece | None: ...
+
+
+class KeyCipher:
+    scheme: Scheme = "aes-256-gcm"
+
+    def __init__(self, key_file: str) -> None:
+        self._aead, self.blame = AESGCM(_read_key(key_file)), f"key_file={key_file!r} is the wrong key"
+
+    def seal(self, piece: Piece, context: bytes) -> bytes:
+        return (nonce := os.urandom(_NONCE_BYTES)) + self._aead.encrypt(nonce, piece, context)
+
+    def open(self, sealed: bytes, context: bytes) -> Piece | None:
+        with suppress(InvalidTag, ValueError):
+            return self._aead.decrypt(sealed[:_NONCE_BYTES], memoryview(sealed)[_NONCE_BYTES:], context)
+        return None
+
+
+class OwnCipher:
+    """The functions need only be inverses: a digest inside each piece shows a wrong key."""
+
+    scheme: Scheme = "custom"
+    blame = "decrypt doesn't undo what encrypted it"
+
+    def __init__(self, encrypt: Function | None, decrypt: Function | None) -> None:
+        self._encrypt = resolve(encrypt, "encrypt") if encrypt else None
+        self._decrypt = resolve(decrypt, "decrypt") if decrypt else None
+
+    def seal(self, piece: Piece, context: bytes) -> bytes:
+        plain = _digest(piece, context) + piece
+        if (sealed := _call(self._encrypt, "encrypt", plain, InputError)) == plain:
+            raise InputError("encrypt returned its input as it was, so nothing would be encrypted.")
+        return sealed
+
+    def open(self, sealed: bytes, context: bytes) -> Piece | None:
+        plain = memoryview(_call(self._decrypt, "decrypt", sealed, ArtifactError))
+        piece = plain[_DIGEST_BYTES:]
+        return piece if plain[:_DIGEST_BYTES] == _digest(piece, context) else None
+
+
+def opening_cipher(scheme: Scheme, options: LoadOptions, label: str) -> Cipher:
+    if scheme == KeyCipher.scheme and options.key_file is not None:
+        return KeyCipher(options.key_file)
+    if scheme == OwnCipher.scheme and options.decrypt is not None:
+        return OwnCipher(None, options.decrypt)
+    means = "a key. Give its file as key_file" if scheme == KeyCipher.scheme else "a function. Give its twin as decrypt"
+    raise ArtifactError(f"{label} is encrypted with {means}.")
+
+
+def sealing_cipher(options: LoadOptions, opened_with: Scheme | None) -> Cipher | None:
+    """For what a model writes. What came encrypted is never written plain."""
+    if options.encrypt is not None:
+        if options.key_file is not None and opened_with != KeyCipher.scheme:
+            raise InputError("key_file and encrypt are two ways to encrypt. Give one.")
+        return OwnCipher(options.encrypt, None)
+    if options.key_file is not None:
+        return KeyCipher(options.key_file)
+    if opened_with is not None:
+        raise InputError("This model is encrypted, and so is all that it saves. Give encrypt or key_file as well.")
+    return None
+
+
+def _read_key(name: str) -> bytes:
+    """32 bytes, or those in hexadecimal or base64."""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            data = file.read(_LONGEST_KEY_FILE)
+    except (OSError, ValueError) as cause:
+        raise InputError(f"key_file={name!r} can't be read: {getattr(cause, 'strerror', cause)}.") from cause
+    is_short_line = re.fullmatch(rb"[ -~]{0,31}\r?\n", data)  # whose end would pass for part of the key
+    if len(data) >= _KEY_BYTES and data[_KEY_BYTES:] in (b"", b"\n", b"\r\n") and not is_short_line:
+        return data[:_KEY_BYTES]
+    readers: tuple[Callable[[str], bytes], ...] = (bytes.fromhex, base64.urlsafe_b64decode)
+    for read in readers:
+        with suppress(ValueError):
+            if len(key := read(decode(data).strip())) == _KEY_BYTES:
+                return key
+    raise InputError(
+        f"key_file={name!r} should hold {_KEY_BYTES} bytes, as they are or in hexadecimal or base64. "
+        f"Make one with `openssl rand {_KEY_BYTES} > FILE`."
+    )
+
+
+def _digest(piece: Piece, context: bytes) -> bytes:
+    state = xxhash.xxh3_128(context)
+    state.update(piece)
+    return state.digest()
+
+
+def _call(function: Callable[[bytes], bytes] | None, name: str, data: bytes, error: type[Exception]) -> bytes:
+    assert function is not None
+    try:
+        result = function(data)
+    except Exception as cause:
+        raise error(f"{name} raised {cause!r:.200}.") from cause
+    if not isinstance(result, bytes | bytearray | memoryview):
+        raise InputError(f"{name} must return bytes, not a {type(result).__name__}.")
+    return bytes(result)
+
+
+SUFFIX = ".enc"
+ID_BYTES = 16
+Kind = Literal["weights", "prefix"]
+
+_MAGIC, _VERSION = b"OEXTENC", 1
+_KINDS: dict[bytes, Kind] = {b"W": "weights", b"P": "prefix"}
+_SCHEMES: dict[bytes, Scheme] = {b"K": "aes-256-gcm", b"C": "custom"}
+_HEAD_BYTES = len(_MAGIC) + 3 + ID_BYTES
+_PIECE_BYTES = 4 << 20
+_DTYPES = FLOATS | {"U8": torch.uint8}
+
+
+class Head(NamedTuple):
+    kind: Kind
+    scheme: Scheme
+    id: bytes  # one for all the files that were written together
+
+    @classmethod
+    def of(cls, path: Path) -> "Head | None":
+        with path.open("rb") as file:
+            data = file.read(_HEAD_BYTES)
+        version, kind, scheme = (data[at : at + 1] for at in range(len(_MAGIC), len(_MAGIC) + 3))
+        if not data.startswith(_MAGIC):
+            return None
+        if version > bytes([_VERSION]):
+            raise ArtifactError(f"{path} is encrypted in format {version[0]}, which is newer. Upgrade optimum-ext.")
+        return cls(_KINDS[kind], _SCHEMES[scheme], data[-ID_BYTES:]) if kind in _KINDS and scheme in _SCHEMES else None
+
+    def to_bytes(self) -> bytes:
+        letters = {value: letter for letter, value in (*_KINDS.items(), *_SCHEMES.items())}
+        return _MAGIC + bytes([_VERSION]) + letters[self.kind] + letters[self.scheme] + self.id
+
+
+def seal(data: bytes, cipher: Cipher, head: Head, name: str) -> bytearray:
+    """`data` is a safetensors file. It opens only under this name."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    sealed, spans = bytearray(head.to_bytes()), [(0, end)]
+    spans += [(end + start, end + stop) for own in _spans(data[:end]).values() for start, stop in own]
+    for index, (start, stop) in enumerate(spans):
+        piece = cipher.seal(memoryview(data)[start:stop], _context(head, name, index))
+        sealed += len(piece).to_bytes(8, "little")
+        sealed += piece
+    return sealed
+
+
+class SealedFile:
+    def __init__(self, path: Path, cipher: Cipher, head: Head, name: str, label: str) -> None:
+        self._path, self._cipher, self._head, self._name, self._label = path, cipher, head, name, label
+        with path.open("rb") as file:
+            self._places = list(_places(file))
+        self._header = bytes(self._open(0))
+        self.layouts = {name: own for name, own in json.loads(self._header[8:]).items() if name != "__metadata__"}
+        self._pieces, count = dict[str, range](), 1
+        for tensor, spans in _spans(self._header).items():
+            self._pieces[tensor], count = range(count, count + len(spans)), count + len(spans)
+
+    def read(self, name: str) -> Tensor:
+        layout = self.layouts[name]
+        tensor, at = torch.empty(layout["shape"], dtype=_DTYPES[layout["dtype"]], device="cpu"), 0
+        memory = tensor.view(-1).view(torch.uint8).numpy().data
+        for piece in map(self._open, self._pieces[name]):
+            memory[at : (at := at + len(piece))] = piece
+        return tensor
+
+    def read_all(self) -> bytes:
+        """The safetensors file."""
+        return b"".join([self._header, *(self._open(index) for own in self._pieces.values() for index in own)])
+
+    def _open(self, index: int) -> Piece:
+        if index >= len(self._places):
+            raise ArtifactError(f"{self._label} is cut short.")
+        (start, size), context = self._places[index], _context(self._head, self._name, index)
+        with self._path.open("rb") as file:
+            file.seek(start)
+            sealed = file.read(size)
+        try:
+            piece = self._cipher.open(sealed, context)
+        except ArtifactError as cause:
+            raise ArtifactError(f"{self._label} can't be decrypted: {cause}") from cause
+        if piece is None:
+            raise ArtifactError(f"{self._label} can't be decrypted: {self._cipher.blame}, or the file was altered.")
+        return piece
+
+
+class SealedTensors:
+    """An encrypted artifact's weights."""
+
+    error: type[OptimumExtError] = ArtifactError
+
+    def __init__(self, files: Sequence[SealedFile], label: str) -> None:
+        self.label, self._files = label, {name: file for file in files for name in file.layouts}
+        layouts = {name: file.layouts[name] for name, file in self._files.items()}
+        self.headers = {name: Header(tuple(own["shape"]), own["dtype"]) for name, own in layouts.items()}
+
+    def read(self, name: str) -> Tensor:
+        return self._files[name].read(name)
+
+
+def _spans(header: bytes) -> dict[str, list[tuple[int, int]]]:
+    """Each tensor's pieces within the data that follows a safetensors header, in their order there."""
+    offsets = {name: own["data_offsets"] for name, own in json.loads(header[8:]).items() if name != "__metadata__"}
+    return {
+        name: [(at, min(at + _PIECE_BYTES, stop)) for at in range(start, stop, _PIECE_BYTES)]
+        for name, (start, stop) in sorted(offsets.items(), key=lambda item: item[1])
+    }
+
+
+def _places(file: BinaryIO) -> Iterator[tuple[int, int]]:
+    """Each whole piece's start and size."""
+    end, at = os.fstat(file.fileno()).st_size, _HEAD_BYTES
+    while at + 8 + (size := int.from_bytes(os.pread(file.fileno(), 8, at), "little")) <= end:
+        yield at + 8, size
+        at += 8 + size
+
+
+def _context(head: Head, name: str, index: int) -> bytes:
+    return head.to_bytes() + index.to_bytes(8, "little") + name.encode()

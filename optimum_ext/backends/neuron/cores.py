@@ -1,0 +1,75 @@
+"""Which core a rank takes, and how the Neuron runtime finds the rank's peers. It starts only once in a process."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ...configs.target import CHIPS
+from ...errors import ConfigError, DeviceError
+from ..environment import environment
+from .host import Devices
+
+VISIBLE_VARIABLE, ROOT_VARIABLE = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_ROOT_COMM_ID"
+
+_held: list[int | None] = []  # the core that this process's runtime was started on, once it has been
+
+
+@dataclass(frozen=True)
+class World:
+    """A pipeline stage's ranks, as one of them sees them. Neuron's collectives stay within a stage."""
+
+    index: int
+    size: int
+    local: range  # the indices on this host
+    root: str  # host:port, where index 0's runtime listens
+    store: Any  # torch.distributed's, and theirs alone
+
+
+@dataclass(frozen=True)
+class CoreAssignment:
+    core: int | None = None  # None leaves the choice to the runtime
+    world: World | None = None
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """For starting the runtime. The variables go back, because they describe the host to a later model."""
+        check_free(self.core, self.world is not None)
+        variables = {} if self.core is None else {VISIBLE_VARIABLE: str(self.core)}
+        if world := self.world:
+            local = {"LOCAL_RANK": str(world.local.index(world.index)), "LOCAL_WORLD_SIZE": str(len(world.local))}
+            variables |= local | {ROOT_VARIABLE: os.environ.get(ROOT_VARIABLE) or world.root}
+        with environment(variables):
+            yield
+        if not _held:
+            _held.append(self.core)
+
+
+@contextmanager
+def core_variables_preserved() -> Iterator[None]:
+    """torch-xla's Neuron plug-in fills these variables in, and its defaults would later pass for the user's."""
+    with environment({name: os.environ.get(name) for name in (VISIBLE_VARIABLE, ROOT_VARIABLE)}):
+        yield
+
+
+def check_free(core: int | None, has_peers: bool) -> None:
+    """That this process's runtime can still be given this core, and peers."""
+    if _held and (has_peers or core not in (None, _held[0])):
+        asked = "tp_degree or ep_degree above 1" if has_peers else f"core {core}, for pp_degree or device_ids,"
+        raise DeviceError(
+            f"A model with {asked} must start the Neuron runtime itself, but an earlier model has started this "
+            "process's, and closing that doesn't stop it. Load this one in a new process."
+        )
+
+
+def visible_cores(devices: Devices, physical: int) -> list[int]:
+    """The logical cores, of so many physical ones each, that this process may use. A device id is a place in them."""
+    every = range(devices.count * CHIPS[devices.family].cores // physical)
+    if not (text := os.environ.get(VISIBLE_VARIABLE, "").replace(" ", "")):
+        return list(every)
+    if not re.fullmatch(r"\d+(-\d+)?(,\d+(-\d+)?)*", text):
+        raise ConfigError(f"{VISIBLE_VARIABLE}={text!r} can't be read. Give cores as in 0-3 or 0,2.")
+    spans = [[int(end) for end in part.split("-")] for part in text.split(",")]
+    return list(dict.fromkeys(core for span in spans for core in every[span[0] : span[-1] + 1]))

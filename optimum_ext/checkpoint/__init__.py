@@ -1,0 +1,1 @@
+"""Other tools' files: Hugging Face checkpoints, PEFT adapters, quantized formats and optimum-neuron's exports."""

@@ -1,0 +1,5 @@
+"""The config as everything after `resolve` sees it."""
+
+from .neuron_config import NeuronConfig
+
+ResolvedConfig = NeuronConfig

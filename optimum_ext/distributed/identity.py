@@ -1,0 +1,83 @@
+"""Telling a worker which model to load, and whether all ranks have loaded the same one."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from .._version import __version__
+from ..artifact.manifest import WEIGHTS_FOLDER, digest
+from ..artifact.source import Source
+from ..checkpoint.names import MODEL_CONFIG_NAME
+from ..configs.loading import LoadOptions, name_of
+from ..configs.validated import require
+from ..errors import IncompatibleConfigError
+from ..modeling.registry import registered_in
+from ..plan.plan import Plan
+from ..plan.ranks import HOST_SETTINGS
+from ..plan.resolve import plan_from_resolved, resolved_settings
+
+_SAME = "Start every rank with the same model, settings and version."
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    """For `plan_from`, in a new process on this host."""
+    source, model_type = plan.source, plan.source.json(MODEL_CONFIG_NAME)["model_type"]
+    module = registered_in(model_type)
+    require(
+        module is None or (module != "__main__" and getattr(sys.modules.get(module), "__spec__", None) is not None),
+        f"The architecture {model_type!r} is registered in the script or notebook itself, which the workers for "
+        f"{plan.config.world_size} ranks don't run. Move it into a module, and import that.",
+    )
+    decrypt = source.options.decrypt if source.encryption == "custom" else None
+    require(
+        decrypt is None or name_of(decrypt) is not None,
+        f"The workers for {plan.config.world_size} ranks must import decrypt, so it can't be a lambda or be defined in "
+        "the script itself. Move it to the top level of a module.",
+    )
+    options = source.options.model_dump(mode="json", exclude={"decrypt", "encrypt", "tokenizer"})
+    options |= {"revision": source.location.commit, "decrypt": decrypt and name_of(decrypt)}
+    return {
+        "model": source.location.id,
+        "options": options,
+        "config": resolved_settings(plan.config),
+        "module": module,
+    }
+
+
+def plan_from(description: Mapping[str, Any], rank: int) -> Plan:
+    if description["module"]:
+        importlib.import_module(description["module"])
+    source = Source(description["model"], LoadOptions(**description["options"]))
+    return plan_from_resolved(source, description["config"], rank)
+
+
+def identify(plan: Plan) -> dict[str, Any]:
+    """All that must be the same on every rank and is known before a weight is read. Paths may differ."""
+    source, manifest = plan.source, plan.source.manifest
+    files = sorted(manifest.files[name].xxh3_128 for name in manifest.under(WEIGHTS_FOLDER)) if manifest else None
+    values = {f"{name} in {MODEL_CONFIG_NAME}": value for name, value in source.json(MODEL_CONFIG_NAME).items()}
+    facts = {"optimum-ext": __version__, "artifact": files and digest("".join(files).encode()), **values}
+    own = (*HOST_SETTINGS, "checkpoint_id", "checkpoint_revision", "kv_scale_dir")
+    return facts | {name: value for name, value in resolved_settings(plan.config).items() if name not in own}
+
+
+def check_same(facts: Mapping[int, Mapping[str, Any]]) -> None:
+    """`facts` are by rank."""
+    for rank, own in sorted(facts.items()):
+        for name in {**facts[0], **own}:
+            if repr(own.get(name)) != repr(facts[0].get(name)):
+                raise IncompatibleConfigError(
+                    f"Rank {rank} has another {name} than rank 0: {own.get(name)!r:.80}, not "
+                    f"{facts[0].get(name)!r:.80}. {_SAME}"
+                )
+
+
+def merge_digests(digests: Mapping[int, Mapping[str, str]]) -> dict[str, str]:
+    """Of the tensors that each rank has read."""
+    merged: dict[str, tuple[str, int]] = {}
+    for rank, own in sorted(digests.items()):
+        for name, value in own.items():
+            known, first = merged.setdefault(name, (value, rank))
+            require(known == value, f"Rank {rank} has other weights than rank {first}, such as {name}. {_SAME}")
+    return {name: value for name, (value, _) in merged.items()}

@@ -1,0 +1,1 @@
+"""From a checkpoint and settings to a plan: the resolved config, each rank's shard, and what they need of a machine."""

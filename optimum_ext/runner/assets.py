@@ -1,0 +1,136 @@
+"""The transformers objects that come with a model: its config, generation config and tokenizer."""
+
+import copy
+import tempfile
+from collections.abc import Mapping, Set, ValuesView
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedTokenizerFast
+
+from .._files import dump_json, writing
+from ..artifact.source import Source
+from ..checkpoint.names import (
+    BARE_TOKENIZER_CONFIG,
+    GENERATION_CONFIG_NAME,
+    MODEL_CONFIG_NAME,
+    TOKENIZER_CONFIG_NAME,
+    VOCABULARY_FILES,
+)
+from ..configs.overrides import TOKEN_KEYS
+from ..configs.precision import dtype_name
+from ..errors import OptimumExtError
+
+
+def plain(value: Any) -> Any:
+    """The value as JSON would hold it: tensors and numpy's values become Python's, and other sequences lists."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping) and any(isinstance(key, tuple) for key in value):  # one form of sequence_bias
+        return plain(list(value.items()))
+    if isinstance(value, list | tuple | Set | range | ValuesView):
+        return [plain(item) for item in value]
+    return value
+
+
+def set_values(config: GenerationConfig) -> dict[str, Any]:
+    """What differs from a blank config, which in transformers 4 already holds every default."""
+    blank, values = vars(GenerationConfig()), {name: plain(value) for name, value in vars(config).items()}
+    return {name: value for name, value in values.items() if name[0] != "_" and value != blank.get(name)}
+
+
+def read_model_config(source: Source, dtype: str | None = None) -> Any:
+    """The source's config.json as a transformers config."""
+    try:
+        return AutoConfig.for_model(**_config_values(source, dtype))
+    except Exception:  # transformers lacks the family, or rejects an option that we have, with any kind of error
+        return _generic_config(source, dtype)
+
+
+def _generic_config(source: Source, dtype: str | None) -> PretrainedConfig:
+    """The source's config.json in transformers' base class, whatever its family."""
+    config = PretrainedConfig()
+    vars(config).update(_config_values(source, dtype), _name_or_path=source.label)
+    return config
+
+
+def _config_values(source: Source, dtype: str | None) -> dict[str, Any]:
+    values = source.json(MODEL_CONFIG_NAME)
+    values.pop("torch_dtype", None)
+    return values | {"dtype": dtype, "name_or_path": source.label}
+
+
+class ModelAssets:
+    """Built from bytes held in memory, so they don't depend on the source staying where it is."""
+
+    def __init__(self, source: Source, dtype: object) -> None:
+        self._source, self._dtype = source, dtype_name(dtype)
+        self.generation_config = self._read_generation_config()
+        self._generation_as_read = copy.deepcopy(set_values(self.generation_config))
+
+    @cached_property
+    def config(self) -> Any:
+        return read_model_config(self._source, self._dtype)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None if the source has none."""
+        source = self._source
+        if not any(name in source.small_files for name in VOCABULARY_FILES):
+            return None
+        with writing(Path(tempfile.gettempdir()), "set TMPDIR"), tempfile.TemporaryDirectory() as folder:
+            for name, data in source.small_files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(data)
+            try:
+                if source.small_files.get(TOKENIZER_CONFIG_NAME) == BARE_TOKENIZER_CONFIG:
+                    return PreTrainedTokenizerFast.from_pretrained(folder)  # not the class of the model's family
+                trust = source.options.trust_remote_code
+                return AutoTokenizer.from_pretrained(
+                    folder, config=self._config_for_tokenizer(), trust_remote_code=trust
+                )
+            except Exception as cause:  # the tokenizers library raises the base class
+                source.check_json()
+                raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
+
+    def working_tokenizer(self) -> Any:
+        """None for one that can't be loaded: the model still takes ids."""
+        with suppress(OptimumExtError):
+            return self.tokenizer
+
+    def release(self) -> None:
+        """The tokenizer's tens of megabytes. It is made again if it is asked for."""
+        vars(self).pop("tokenizer", None)
+
+    def small_files(self) -> dict[str, bytes]:
+        """For saving: as they were read, but for changes to the generation config."""
+        values = set_values(self.generation_config)
+        if values == self._generation_as_read:
+            return dict(self._source.small_files)
+        values = {name: value.to_dict() if hasattr(value, "to_dict") else value for name, value in values.items()}
+        return self._source.small_files | {GENERATION_CONFIG_NAME: dump_json(values)}
+
+    def _config_for_tokenizer(self) -> Any:
+        """Importing a family's config class may take as long as importing torch, so it is left out where it can be.
+
+        AutoTokenizer looks at the config's class only if the tokenizer names no class, or has code of its own.
+        """
+        source = self._source
+        declared = source.json(TOKENIZER_CONFIG_NAME) if TOKENIZER_CONFIG_NAME in source.small_files else {}
+        if declared.get("tokenizer_class") and "auto_map" not in declared:
+            return _generic_config(source, self._dtype)
+        return self.config
+
+    def _read_generation_config(self) -> GenerationConfig:
+        source, config = self._source, GenerationConfig()
+        model = source.json(MODEL_CONFIG_NAME)
+        if GENERATION_CONFIG_NAME in source.small_files:
+            ids = {name: model.get(name) for name in TOKEN_KEYS}
+            values = ids | {name: v for name, v in source.json(GENERATION_CONFIG_NAME).items() if v is not None}
+        else:
+            values = {name: value for name, value in model.items() if name in vars(config)}
+        # Set one by one: the constructor warns of harmless combinations that many checkpoints have.
+        vars(config).update({name: value for name, value in values.items() if value is not None})
+        return config

@@ -1,0 +1,44 @@
+"""Static KV scales, from the largest keys and values that a model has on some text."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._progress import track
+from ..engine.core import EngineCore
+from ..errors import StepError
+from ..modeling.decoder import Decoder
+from ..modeling.layers.attention import Attention
+from ..modeling.layers.positions import Rope
+
+_HEADROOM = 1.25  # other text goes a little further, and clipping costs more than a coarser step
+_LEAST_SHARE = 2.0**-10  # of its head's largest scale, for a channel that the text leaves silent
+
+
+def calibrate(core: EngineCore, decoder: Decoder, pieces: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+    """Each piece is a prompt. The result is named as `Attention.declare_kv_scales` has it."""
+    attentions = [stage.layer.attention for stage in decoder.blocks]
+    peaks = [torch.zeros(2, own.kv_heads, own.head_size, device="cpu") for own in attentions]
+    for piece in track(pieces, "Calibrating"):
+        for layers in core.compute_kv(piece).values():
+            peaks = [peak.maximum(_reach(own, kv)) for peak, own, kv in zip(peaks, attentions, layers, strict=True)]
+    scales: dict[str, Tensor] = {}
+    for index, (attention, peak) in enumerate(zip(attentions, peaks, strict=True)):
+        if not peak.isfinite().all():
+            raise StepError(f"Layer {index} has keys or values that aren't finite on this text. Run verify.")
+        steps = peak.maximum(peak.amax(2, keepdim=True) * _LEAST_SHARE).clamp(min=1e-12) * (_HEADROOM / 127)
+        names = (part.name for part in attention.declare_kv_scales(index).parts)
+        scales |= zip(names, steps.flatten(1), strict=True)
+    return scales
+
+
+def _reach(attention: Attention, kv: Tensor) -> Tensor:
+    """[2, KV heads, tokens, head size] -> [2, KV heads, head size]
+
+    At some later position, RoPE turns the whole length of a key's pair of channels into either.
+    """
+    sizes = kv.float().abs()
+    if isinstance(rope := attention.positions, Rope):
+        sizes[0, ..., : rope.size] = torch.hypot(*sizes[0, ..., : rope.size].chunk(2, -1)).repeat(1, 1, 2)
+    return sizes.amax(2)

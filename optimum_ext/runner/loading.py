@@ -1,0 +1,97 @@
+"""A model whose graphs are ready and whose weights are in memory."""
+
+import warnings
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeGuard
+
+from typing_extensions import Self
+
+from ..backends.backend import Backend, RankLinks, Replaying, WholeSteps
+from ..backends.neuron.backend import NeuronBackend
+from ..backends.neuron.session import Session
+from ..engine.core import EngineCore
+from ..engine.executor import Executor, Limits
+from ..engine.timeline import Timeline
+from ..plan.memory import explain_shortening, fit_length, is_shortened
+from ..plan.plan import Plan
+from ..plan.tensors import CheckedTensors
+from .cache import fit_pool, pages_with_room
+from .model_runner import LocalExecutor, limits_of
+from .native import NativeExecutor
+from .program_executor import ProgramExecutor
+from .replay import ReplayExecutor
+from .seating import start_session
+from .stages import HiddenStateHook
+from .weights import PlacedWeights, StoredWeights
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """In this process: all of a model, or one rank's part."""
+
+    plan: Plan
+    backend: Backend
+    weights: StoredWeights
+    session: Session | None = None  # if it is on a Neuron device
+    links: RankLinks | None = None  # if it is a part
+    room: int | None = field(default=None, kw_only=True)  # the KV pages that `fit_to_memory` found room for
+
+    @classmethod
+    def place(
+        cls, plan: Plan, backend: Backend, tensors: CheckedTensors, links: RankLinks | None = None
+    ) -> "LoadedModel":
+        weights = PlacedWeights(plan, backend, tensors, links)
+        if starts_on_neuron(backend):
+            return cls(plan, backend, weights, start_session(plan, backend, weights.hand_over(tensors), links), links)
+        return cls(plan, backend, weights, None, links)
+
+    @property
+    def is_on_neuron(self) -> bool:
+        return self.session is not None
+
+    def borrowed(self) -> AbstractContextManager[None]:
+        """On Neuron, the one KV pool, for a check's own pages."""
+        assert self.session is not None
+        return self.session.borrowed()
+
+    def with_settings(self, **settings: Any) -> Self:
+        """On the same graphs, so only for settings that switch something off."""
+        return replace(self, plan=replace(self.plan, config=self.plan.config.with_changes(**settings)))
+
+    def pages_with_room(self) -> int | None:
+        return pages_with_room(self.plan)
+
+    def fit_to_memory(self, room_beside_draft: int | None = None) -> Self:
+        """Find the room for KV that every rank has. A chosen sequence_length is shortened to it, with a warning."""
+        if (room := self.pages_with_room()) is not None and room_beside_draft is not None:
+            room = min(room, room_beside_draft)
+        if is_shortened(plan := fit_length(self.plan, room)):
+            warnings.warn(explain_shortening(plan), stacklevel=2)
+        return replace(self, plan=plan, room=room)
+
+    def new_core(self, limits: Limits | None = None, hook: HiddenStateHook | None = None) -> EngineCore:
+        """With a KV pool of its own. But a Neuron device has one, for one core at a time, and its programs no tap."""
+        limits, timeline = limits or fit_pool(self.plan, limits_of(self.plan), self.room), Timeline()
+        if self.is_on_neuron:
+            limits, hook = replace(limits, pages=min(limits.pages, self.plan.config.num_pages)), None
+        return EngineCore(self.new_executor(limits, timeline, hook), limits, timeline)
+
+    def new_executor(self, limits: Limits, timeline: Timeline, hook: HiddenStateHook | None) -> Executor:
+        assert isinstance(self.weights, PlacedWeights)
+        if self.session is not None:
+            return ProgramExecutor(self.plan, self.session, limits, timeline, self.links, self.weights.host_embedding)
+        executor: type[LocalExecutor] = ReplayExecutor if isinstance(self.backend, Replaying) else LocalExecutor
+        executor = NativeExecutor if isinstance(self.backend, WholeSteps) else executor
+        return executor(self.plan, self.backend, self.weights, limits, timeline, hook, self.links)
+
+    def failure(self) -> Exception | None:
+        """What has ended it for good, such as a rank's death."""
+        return None
+
+    def close(self) -> None:
+        """What one process holds goes with the last reference to it."""
+
+
+def starts_on_neuron(backend: Backend) -> TypeGuard[NeuronBackend]:
+    return isinstance(backend, NeuronBackend) and backend.can_start

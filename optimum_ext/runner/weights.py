@@ -1,0 +1,159 @@
+"""embedding_on_disk: the embedding on the host, from a table that stays in its file."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from .._progress import track
+from ..artifact.manifest import digest
+from ..backends.backend import Backend, RankLinks
+from ..backends.memory import forget_pages, is_mapped, memory_of
+from ..checkpoint.tensors import digest_tensor
+from ..errors import CheckpointError, DeviceError, OptimumExtError
+from ..modeling.decoder import AnyStage
+from ..modeling.weights import Group, ShardedWeight, Slice, StoredTensor, Weight
+from ..ops.graph import Weights
+from ..plan.plan import Plan
+from ..plan.sharding import slice_quantized, slice_tensor
+from ..plan.tensors import CheckedTensors
+from ..quantization.matrix import Matrix, join_rows
+from ..quantization.rounding import quantize
+
+
+class HostEmbedding:
+    """Every rank looks tokens up in the whole table, which the system holds at most once for all of them."""
+
+    def __init__(self, plan: Plan, tensors: CheckedTensors, read: Callable[[StoredTensor], Matrix]) -> None:
+        """`read` also records a tensor's digest."""
+        stage = plan.decoder.embedding
+        parts = {name: weight.parts[0] for name, weight in stage.weights.items()}
+        self._layer, self._others = stage.layer, {name: read(part) for name, part in parts.items()}
+        del self._others["table"]  # with the mapping whose every page has just been touched
+        self._table, self._scheme = tensors.as_stored(parts["table"]), parts["table"].scheme
+        self._dtype, leaves = plan.dtype_of(parts["table"]), tree_leaves(self._table)
+        self._mapped = list(filter(is_mapped, leaves))
+        if len(self._mapped) < len(leaves) and sys.platform == "linux":
+            warnings.warn(
+                f"embedding_on_disk saves no memory with {plan.source.label}, whose table has to be converted. It "
+                "does once that is exported.",
+                stacklevel=2,
+            )
+
+    def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """tokens[tokens], positions[tokens] -> [tokens, hidden], on their device"""
+        rows = self._table[tokens.cpu()]
+        for mapped in self._mapped:
+            forget_pages(mapped)
+        if isinstance(rows, Tensor):
+            rows = quantize(rows.to(self._dtype), self._scheme) if self._scheme else rows.to(self._dtype)
+        weights, each = self._others | {"table": rows}, torch.arange(len(tokens), device="cpu")
+        return replace(self._layer, vocabulary=len(tokens))(weights, each, positions.cpu()).to(tokens.device)
+
+
+def check_fit(plan: Plan) -> None:
+    """Refuse weights that would only get a process killed. A GPU holds one rank's, and a host all of its ranks'."""
+    config, device = plan.config, "cuda" if plan.config.target == "cuda" else "cpu"
+    needed = plan.shard_bytes * (config.local_ranks_size if device == "cpu" else 1)
+    if needed > (memory := memory_of(plan.device) or 0):
+        smaller = {None: "quantization='int8'", "int4": "a smaller model"}.get(
+            config.quantization, "quantization='int4'"
+        )
+        advice = (
+            "torch_dtype='bfloat16'" if config.torch_dtype == torch.float32 and not config.quantization else smaller
+        )
+        if device == "cuda":
+            advice += (
+                f", or {config.world_size * -(-needed // max(1, int(0.8 * memory)))} GPUs with tp_degree or pp_degree"
+            )
+        raise DeviceError(
+            f"The weights take {needed / 1e9:,.1f} GB, but the {device} has {memory / 1e9:,.1f} GB of memory. "
+            f"Use {advice}."
+        )
+
+
+class StoredWeights:
+    """A model's weights where they came from, and the digest of each tensor as it was loaded."""
+
+    def __init__(self, plan: Plan, digests: dict[str, str], files: CheckedTensors | None = None) -> None:
+        self._plan, self.digests, self._files = plan, digests, files
+
+    @property
+    def digest(self) -> str:
+        """The same for a checkpoint and its artifacts. Saved prefixes hold it, so it must never change its meaning."""
+        return digest("".join(f"{name} {self.digests[name]}\n" for name in sorted(self.digests)).encode())
+
+    def read(self, part: StoredTensor) -> Matrix:
+        """A stored tensor again."""
+        self._files = self._files or CheckedTensors(self._plan)
+        if digest_tensor(tensor := self._files.read(part)) != self.digests[part.name]:
+            raise CheckpointError(f"{self._plan.source.label} has changed since it was loaded. Load it again.")
+        return tensor
+
+
+class PlacedWeights(StoredWeights):
+    """This rank's. A weight that two stages declare, such as a tied embedding and head, is held once."""
+
+    def __init__(self, plan: Plan, backend: Backend, tensors: CheckedTensors, links: RankLinks | None = None) -> None:
+        super().__init__(plan, {}, tensors if plan.embeds_on_host else None)
+        self._backend, self._is_handed_over = backend, False
+        self._placed: dict[Weight | Group, Matrix] = {
+            Group(size): own for size, own in (links.groups if links else {}).items()
+        }
+        self._homes: dict[StoredTensor, tuple[Weight, int, range]] = {}
+
+        def read(part: StoredTensor) -> Matrix:
+            self.digests[part.name] = digest_tensor(tensor := tensors.read(part))
+            if links:
+                links.tick()
+            return tensor
+
+        # A weight is held twice while it is placed, so the largest go first, when little else is in memory.
+        weights = sorted(plan.weights, key=lambda weight: -torch.Size(weight.shape).numel())
+        for weight in weights if plan.rank else track(weights, "Loading weights"):
+            try:
+                self._placed[weight] = backend.place(_pieces(weight, read), plan.operand(weight))
+            except OptimumExtError:
+                raise
+            except (OSError, MemoryError, torch.OutOfMemoryError) as cause:
+                raise DeviceError(
+                    f"The {backend.device.type} ran out of memory for {plan.shard_bytes / 1e9:,.1f} GB of weights. "
+                    "Free some, or use quantization or a smaller model."
+                ) from cause
+            first = 0
+            for index, part in enumerate(weight.parts):
+                self._homes[part] = weight, index, range(first, first + part.shape[0])
+                first += 0 if weight.stacked else part.shape[0]
+        self.nbytes = sum(self._placed[weight].nbytes for weight in weights)
+        self.host_embedding = HostEmbedding(plan, tensors, read) if plan.embeds_on_host else None
+
+    def of(self, stage: AnyStage) -> Weights:
+        return tree_map(self._placed.__getitem__, stage.weights)
+
+    def hand_over(self, files: CheckedTensors) -> list[Tensor]:
+        """In the plan's order, for a device that can't give them back. From here on the host holds none."""
+        self._files, self._is_handed_over = files, True
+        return tree_leaves([self._placed.pop(weight) for weight in self._plan.weights])
+
+    def read(self, part: StoredTensor) -> Matrix:
+        """While the whole is held, saving doesn't depend on the files that the model came from."""
+        if self._is_handed_over or part not in self._homes:
+            return super().read(part)
+        weight, index, rows = self._homes[part]
+        placed = self._placed[weight][index] if weight.stacked else self._placed[weight]
+        return self._backend.restore(placed, self._plan.operand(weight), rows)
+
+
+def _pieces(weight: Weight, read: Callable[[StoredTensor], Matrix]) -> Iterator[Matrix]:
+    def take(whole: Any, slices: Sequence[Slice]) -> Matrix:
+        return slice_quantized(whole, slices, weight.scheme) if weight.scheme else slice_tensor(whole, slices)
+
+    pieces: Iterator[Matrix] = map(read, weight.parts)
+    if isinstance(weight, ShardedWeight):
+        pieces = map(take, pieces, weight.slices)
+    return pieces if weight.stacked or len(weight.parts) == 1 else iter([join_rows(list(pieces))])

@@ -1,1 +1,0 @@
-"""A loaded model: its weights, graphs and KV, and the calls that users make on it."""

@@ -1,0 +1,193 @@
+"""Checking a model: its real graphs, teacher-forced through the scheduler, against a reference."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._progress import logger, track
+from ..backends.neuron.backend import NeuronBackend
+from ..engine.executor import Limits, Want
+from ..engine.request import Request
+from ..engine.sampling_params import SamplingParams
+from ..errors import CheckpointError, InputError, ValidationError
+from ..runner.loading import LoadedModel
+from ..runner.model_runner import limits_of
+from ..runner.sampling import sample
+from ..runner.stages import Spans
+from .comparison import Comparison, Report
+from .finding import find_reference
+from .kept import fit_kept, read_kept
+from .origin import CheckpointLocation
+from .probe import Case
+from .reference import Reference
+from .transformers_model import NoReferenceError
+
+_WEAK_TOLERANCE = 0.5
+
+
+@dataclass(frozen=True)
+class Verifier:
+    loaded: LoadedModel
+    atol: float | None = None  # on every logit, in place of the tolerances that follow from the dtype
+
+    def verify(self, tokenizer: Any, given: CheckpointLocation, max_length: int) -> Report:
+        """The whole check. It is an error to have no reference."""
+        if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 1:
+            raise InputError(f"max_length={max_length!r} is not valid: it should be a whole number from 1 up.")
+        try:
+            return self._check(find_reference(self.loaded.plan, tokenizer, given, max_length))
+        except NoReferenceError as cause:
+            raise CheckpointError(f"{self.loaded.plan.source.label} can't be verified: {cause}.") from cause
+
+    def validate(self, reference: Reference) -> Report:
+        """The short check of an export."""
+        return self._check(reference, " Nothing was written; disable_validation skips this check.")
+
+    def check_programs(self) -> None:
+        """Hold an artifact's programs to the logits that it keeps, unless they have passed on this machine before."""
+        loaded, plan = self.loaded, self.loaded.plan
+        if not (loaded.is_on_neuron and plan.source.manifest) or self._neuron.has_passed(loaded.weights.digest):
+            return
+        data = plan.reference_logits()
+        kept = None if data is None else fit_kept(plan, read_kept(plan, data), plan.config.sequence_length)
+        if kept is None or not kept.probe.cases:
+            warnings.warn(
+                f"{plan.source.label} keeps no reference logits for these settings, so its programs are unchecked on "
+                "this device. Run verify.",
+                stacklevel=2,
+            )
+        else:
+            logger.info("%s", self._check(kept, " Run verify for more; disable_validation=True loads it all the same."))
+
+    @property
+    def _neuron(self) -> NeuronBackend:
+        assert isinstance(self.loaded.backend, NeuronBackend)
+        return self.loaded.backend
+
+    def _check(self, reference: Reference, advice: str = "") -> Report:
+        if not self.loaded.is_on_neuron:
+            return self._compare(reference, advice)
+        with self.loaded.borrowed():
+            report = self._compare(reference.logits_alone(self.loaded.plan.decoder), advice)
+        self._neuron.record_pass(self.loaded.weights.digest)
+        return report
+
+    def _compare(self, reference: Reference, advice: str) -> Report:
+        loaded = self.loaded.with_settings(is_prefix_caching=False, async_mode=False)  # every token is to be seen
+        comparison, size = Comparison(reference, loaded.plan.decoder), _cases_at_once(loaded, reference)
+        dropless = loaded.with_settings(capacity_factor=None)
+        cases, dropped_share = [case for case in reference.probe.cases if not case.undropped], None
+        for first in track(range(0, len(cases), size), "Checking logits"):
+            _Run(dropless, reference, comparison).force(cases[first : first + size])
+        for case in reference.probe.cases[len(cases) :]:
+            dropped_share = _Run(loaded, reference, comparison).encode_capped(case)
+        report = comparison.report(dropped_share)
+        if self.atol is not None:
+            report = report.held_to(self.atol)
+        if not report.passed:
+            raise ValidationError(f"{report}{advice}", report)
+        if loaded.plan.config.on_device_sampling:
+            _check_sampling_head(dropless, reference.probe.sequences[cases[0].sequence][: cases[0].prompt], advice)
+        if report.tolerance > _WEAK_TOLERANCE and self.atol is None:
+            config = loaded.plan.config
+            is_int8 = config.kv_cache_dtype or {config.quantization, config.expert_quantization} & {"int8", "int4"}
+            warnings.warn(
+                f"Rounding to {'int8' if is_int8 else reference.dtype} changes this model's logits so much, in "
+                "transformers too, that the check says little. Use torch_dtype='float32' for a sharp one"
+                f"{', in verify, with enforce_eager=True and no kv_cache_dtype' if is_int8 else ''}.",
+                stacklevel=5,
+            )
+        return report
+
+
+def _cases_at_once(loaded: LoadedModel, reference: Reference) -> int:
+    """A whole batch, or as many of the longest case as memory has room for."""
+    config = loaded.plan.config
+    if loaded.room is None:
+        return config.batch_size
+    pages = -(-max(map(len, reference.probe.sequences)) // config.pa_block_size)
+    return max(1, min(config.batch_size, loaded.room // pages))
+
+
+def _limits_for(loaded: LoadedModel, longest: int) -> Limits:
+    """One more position, so that the last one is run: a sequence's final token is never fed back."""
+    limits = limits_of(loaded.plan)
+    pages = limits.batch_size * -(-longest // limits.page_size)
+    if loaded.room is not None:
+        pages = min(pages, max(loaded.room, pages // limits.batch_size))
+    return replace(limits, pages=pages, sequence_length=longest + 1, prefill_only=False)
+
+
+def _check_sampling_head(loaded: LoadedModel, prompt: list[int], advice: str) -> None:
+    """The device's draw against the host's, from the logits that were just checked."""
+    core = loaded.new_core(_limits_for(loaded, len(prompt)))
+    penalties: dict[str, Any] = {"repetition_penalty": 1.3, "logit_bias": {prompt[0]: 1.0}}
+    params = SamplingParams(max_tokens=1, temperature=0.9, top_p=0.95, logprobs=0, **penalties)
+    device, host = (core.create(prompt, params, want=want) for want in (Want.TOKEN, Want.LAST_LOGITS))
+    for request in (device, host):  # each alone, so that both take the same kernels
+        core.add([request])
+        core.run([request])
+    expected = sample(host.logits.numpy(), host.sampling_state())
+    core.close()
+    (drawn,), (wanted,) = device.logprobs, expected.logprobs
+    if drawn.keys() != wanted.keys() or any(not abs(drawn[token] - wanted[token]) < 1e-3 for token in drawn):
+        raise ValidationError(
+            f"On-device sampling draws {drawn}, as a token and its log-probability, but the host {wanted}. "
+            f"Use on_device_sampling=False.{advice}"
+        )
+
+
+class _Run:
+    """Some cases in one batch, on the model's graphs and weights but in a new KV pool, which holds nothing to find."""
+
+    def __init__(self, loaded: LoadedModel, reference: Reference, comparison: Comparison) -> None:
+        self._sequences, self._comparison = reference.probe.sequences, comparison
+        self._core = loaded.new_core(_limits_for(loaded, max(map(len, self._sequences))), self._hook)
+        self._cases: dict[Request, Case] = {}
+
+    def force(self, cases: Sequence[Case]) -> None:
+        for case in cases:
+            self._add(case, Want.LAST_LOGITS)
+        while self._cases:
+            self._core.run(self._cases)
+            for request, case in list(self._cases.items()):
+                self._comparison.see_logits(case, request.logits)
+                if len(request.tokens) < case.prompt + case.steps:
+                    self._core.append(request, self._sequences[case.sequence][len(request.tokens)])
+                else:
+                    self._core.remove(request)
+                    del self._cases[request]
+        self._core.close()
+
+    def encode_capped(self, case: Case) -> float:
+        """Returns the share of assignments that were dropped."""
+        request = self._add(case, Want.ALL_LOGITS)
+        self._core.run([request])
+        self._comparison.see_logits(case, request.logits[0][: case.undropped])
+        self._core.close()
+        return self._core.stats.dropped_share
+
+    def _add(self, case: Case, want: Want) -> Request:
+        prompt = self._sequences[case.sequence][: case.prompt]
+        # What a prompt has no room for is added as if it had been generated, and is encoded in chunks.
+        first = min(len(prompt), self._core.limits.max_context_length)
+        params = SamplingParams(max_tokens=len(prompt) - first + case.steps + 1)
+        request = self._core.create(prompt[:first], params, want=want)
+        self._core.add([request])
+        for token in prompt[first:]:
+            self._core.append(request, token)
+        self._cases[request] = case
+        return request
+
+    def _hook(self, stage: int, hidden: Tensor, spans: Spans) -> None:
+        cases = {id(request.tokens): case for request, case in self._cases.items()}
+        for row, own in spans:
+            case, end = cases[id(row.sampling.tokens)], row.end
+            positions = torch.arange(end - len(own), end)[: case.undropped or None]
+            if len(positions):
+                part = hidden[own.start : own.start + len(positions)]
+                part.copy_(self._comparison.see_hidden(case, row.total, stage, positions, part.cpu()))
