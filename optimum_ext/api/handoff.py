@@ -22,8 +22,7 @@ class Handoff(NamedTuple):
 
 def hand_off(model: NeuronModelForCausalLM, request: Request, first_token: int) -> bytes:
     """Of a request that holds its prompt's pages and logits."""
-    with model.engine.core.lock:
-        kv = model.engine.core.executor.read_kv([request.pages], request.prompt_length)
+    kv = model.engine.core.read_kv(request)
     others = {"first_token": torch.tensor([first_token], dtype=torch.int32), "logits": request.logits[0].clone()}
     return model.prefix_files.encode(Prefix(request.tokens, {request.is_long: kv}, None), others)
 

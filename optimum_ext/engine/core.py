@@ -165,11 +165,16 @@ class EngineCore:
         threshold, kv = self.limits.reencode_beyond, {}
         for total in {len(tokens), max(len(tokens), 0 if threshold is None else threshold + 1)}:
             request = self.create(tokens, SamplingParams(), pause_at=len(tokens) + 1, least_total=total)
-            request.max_length = math.inf
+            request.max_length, request.keeps_all_pages = math.inf, True
             with self.lock, self.owning([request]):
                 self.run([request])
-                kv[request.is_long] = self.executor.read_kv([request.pages], len(tokens))
+                kv[request.is_long] = self.read_kv(request)
         return kv
+
+    def read_kv(self, request: Request) -> Any:
+        """A copy of the prompt's KV, from a request that `keeps_all_pages` and has computed its prompt."""
+        with self.lock:
+            return self.executor.read_kv([request.pages], request.prompt_length)
 
     def pin(self, tokens: Sequence[int], kv: Mapping[bool, Any]) -> int:
         """Keep a prefix's whole pages for good, as far as a prompt could share them. Returns their tokens' count."""

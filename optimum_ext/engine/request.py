@@ -66,6 +66,7 @@ class Request:
     want: Want = Want.TOKEN
     pause_at: float = math.inf
     least_total: int = 0  # it is encoded as the beginning of a sequence at least this long
+    keeps_all_pages: bool = False  # even those that leave a sliding window, for EngineCore.read_kv
     drafter: Drafter | None = None
     sampler: HostSampler | None = None  # answers its logits in its owner's place
     detokenizer: Detokenizer | None = None

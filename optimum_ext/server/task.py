@@ -42,6 +42,7 @@ class Task:
         for index, constraint in enumerate(constraints):
             seed = None if job.params.seed is None else job.params.seed + index
             request = model.engine.create_request(job.tokens, job.params.model_copy(update={"seed": seed}), job.reply)
+            request.keeps_all_pages = job.hands_off
             if constraint or job.hands_off:
                 request.want = Want.LAST_LOGITS
             if constraint:

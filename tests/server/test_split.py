@@ -29,7 +29,8 @@ def eager(folder, **settings):
 
 def prefilled(model, tokens):
     core = model.engine.core
-    with core.owning([request := core.create(tokens, SamplingParams(), want=Want.LAST_LOGITS)]):
+    request = core.create(tokens, SamplingParams(), want=Want.LAST_LOGITS, keeps_all_pages=True)
+    with core.owning([request]):
         core.run([request])
         return hand_off(model, request, 0)
 
