@@ -1,29 +1,84 @@
-"""What the runtime asks of a back end."""
+"""`Backend`: the one interface between the package and a device."""
 
 import mmap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, runtime_checkable
+from fractions import Fraction
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
-from ..ops.collectives import Collectives
+from ..artifact.source import Source
+from ..artifact.stores import Stores
+from ..configs.resolved import ResolvedConfig
+from ..errors import CompilationError, DeviceError
+from ..ops.collectives import Collectives, group_tensor
 from ..ops.graph import Graph, Operand, Weights
+from ..ops.library import substituting
 from ..ops.sampling import HostKernel
 from ..quantization.matrix import Matrix
+from . import long_attention
 from .builds import Builds
+from .cores import allowed_cpus
+from .memory import host_memory
+
+
+class AttentionShape(NamedTuple):
+    """What a kernel's limits depend on, for one attention layer on one rank."""
+
+    heads: int
+    head_size: int
+    chunk: int
+    has_slopes: bool
+
+
+class ModelPlan(Protocol):
+    """What a back end is told of a model. `plan.plan.Plan` implements it."""
+
+    @property
+    def config(self) -> ResolvedConfig: ...
+
+    @property
+    def source(self) -> Source: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def device_id(self) -> int: ...
+
+    @property
+    def ranks_on_host(self) -> int: ...
+
+    @property
+    def shard_bytes(self) -> int: ...
+
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def expert_share(self) -> Fraction | None: ...
+
+    @property
+    def attention_shapes(self) -> list[AttentionShape]: ...
+
+    def graphs(self) -> list[Graph]: ...
+
+    def steps(self, stage: int) -> Any: ...
 
 
 class Peers(Collectives, Protocol):
-    """A group of ranks, for a back end that has collectives of its own."""
+    """A group of ranks, as a back end with its own collectives needs it."""
 
     def share(self, size: int) -> mmap.mmap | None:
-        """So many zero bytes that all of them see, if they are on one host."""
+        """Allocate `size` zeroed bytes shared by all ranks; None if they span hosts."""
 
     def pause(self) -> bool:
-        """Wait a moment for another. Returns whether to go on waiting."""
+        """Sleep briefly while waiting for another rank. Returns whether to go on waiting."""
 
 
 class Pipe(Protocol):
@@ -61,28 +116,202 @@ class RankLinks(Protocol):
         """Exempt a long wait, such as for a compiler, from worker_timeout."""
 
 
-class Backend(Protocol):
-    name: str
-    device: torch.device
-    static_shapes: bool  # whether steps are padded to buckets, with their rows at a fixed stride
-    builds: Builds | None  # its compiled files, if it has any that an artifact can carry
-    built: list[str]  # what had to be compiled, because no cache held it
-    host_sampler: HostKernel | None
+class Diagnosis(NamedTuple):
+    """A back end's part of `doctor`'s report."""
 
-    def compile(self, graphs: Sequence[Graph]) -> None:
-        """Make the graphs ready, from a cache where possible."""
+    facts: dict[str, Any]  # for --json
+    rows: list[tuple[str, str]]  # a label and a line of text each
+    remark: str = ""  # whether its device can be used, as a sentence
 
-    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
-        """A compiled graph with one stage's placed weights, as a function of the graph's inputs."""
+
+class BackendUnavailableError(CompilationError):
+    """This machine lacks what a back end needs, so the target's next back end may take over."""
+
+
+class Backend:
+    """A way to run graphs on one kind of device.
+
+    The class methods describe the machine and check a plan, and cost little. An instance belongs to one rank of one
+    model. The defaults run the portable ops on the host, so a new back end overrides only what its device changes.
+    """
+
+    name: ClassVar[str]
+    targets: ClassVar[tuple[str, ...]]
+    device_noun: ClassVar[str] = "core"  # what a rank runs on, for messages
+    is_eager: ClassVar[bool] = False  # it compiles nothing, so enforce_eager chooses it
+    uses_host_memory: ClassVar[bool] = True  # a host's ranks share its memory, and have no device ids
+    fixed_shapes: ClassVar[bool] = False  # the lengths, the batch, the draft length and the one cache are compiled in
+    serving_batch_size: ClassVar[int] = 4  # beyond this many rows a step only gets longer
+
+    static_shapes = True
+    builds: Builds | None = None  # the compiled files that an artifact can bundle
+    host_sampler: HostKernel | None = None  # a faster form of the portable sampler, for logits on the host
+    fork_obstacle: str | None = None  # why a forked child can't run the model
+
+    def __init__(self, plan: ModelPlan) -> None:
+        self.device = torch.device("cpu")  # where torch holds this rank's tensors
+        self.built: list[str] = []  # what had to be compiled, because no cache held it
+
+    # The machine
+
+    @classmethod
+    def present_target(cls) -> str | None:
+        """The one among `targets` that this machine can run."""
+        return cls.targets[0]
+
+    @classmethod
+    def unusable_device(cls) -> str | None:
+        """If the machine has this back end's device but can't use it, a sentence that says why."""
+        return None
+
+    @classmethod
+    def rank_capacity(cls) -> int | None:
+        """How many ranks this host has devices for. None if only `check_machine` can tell."""
+        return len(allowed_cpus())
+
+    @classmethod
+    def total_memory(cls, config: ResolvedConfig) -> int | None:
+        """The bytes of the device that a rank runs on. None if that takes a device that isn't here."""
+        return host_memory()
+
+    @classmethod
+    def free_memory(cls, plan: ModelPlan) -> int | None:
+        """The bytes now free on this rank's device. None with `uses_host_memory` or `fixed_shapes`."""
+        return None
+
+    @classmethod
+    def availability(cls, stores: Stores) -> tuple[bool, str]:
+        """Whether the tools that it needs are here, and a sentence that says so."""
+        return True, "It needs no compiler."
+
+    @classmethod
+    def diagnose(cls) -> Diagnosis:
+        return Diagnosis({}, [])
+
+    # A plan, before anything is compiled or fetched
+
+    @classmethod
+    def check_settings(cls, plan: ModelPlan, defer_compile: bool) -> None:
+        """Refuse what no machine could honour. Every back end is asked, since its settings may be given in vain."""
+
+    @classmethod
+    def check_machine(cls, plan: ModelPlan, must_run: bool, defer_compile: bool) -> None:
+        """Refuse a plan that this machine can't compile, or with `must_run` can't run. Every back end is asked."""
+
+    @classmethod
+    def check_weights_fit(cls, plan: ModelPlan) -> None:
+        """Refuse weights that would only get the process killed."""
+        needed = plan.shard_bytes * plan.config.local_ranks_size
+        if needed > (memory := host_memory()):
+            raise weights_too_large(plan.config, needed, memory, "cpu")
+
+    @classmethod
+    def has_device(cls, plan: ModelPlan) -> bool:
+        """False if the plan can only be exported here. The portable ops then stand in for its check."""
+        return True
+
+    @classmethod
+    def weight_bytes(cls, operand: Operand) -> int:
+        """The size of a weight as `place` lays it out."""
+        return operand.nbytes
+
+    @classmethod
+    def activation_format(cls, config: ResolvedConfig, has_integer_weights: bool) -> str | None:
+        """The format, "int8" or "fp8", that its products quantize activations to, which a check must allow for."""
+        return None
+
+    @classmethod
+    def describe_graphs(cls, plan: ModelPlan) -> list[dict[str, Any]]:
+        """What would be compiled, for `plan`'s report."""
+        return [] if cls.is_eager else [{"name": graph.name} for graph in plan.graphs()]
+
+    @classmethod
+    def cache_entries(cls, plan: ModelPlan) -> list[tuple[Builds, str, bool]]:
+        """The key of each file that the plan needs from the compile cache, and whether the package brings it."""
+        return []
+
+    @classmethod
+    def builds_to_bundle(cls, plan: ModelPlan, running: "Backend") -> list[Builds]:
+        """This back end's files for an artifact whose model was compiled by `running`."""
+        return [running.builds] if type(running) is cls and running.builds else []
+
+    # One rank of one model
+
+    def compile(self, plan: ModelPlan, defer_compile: bool = False) -> None:
+        """Make the plan's graphs ready, from a cache where possible. May raise BackendUnavailableError."""
+
+    @property
+    def can_run(self) -> bool:
+        """False if it compiled for a device that isn't here, so that only a check can run, on the portable ops."""
+        return True
+
+    @property
+    def description(self) -> str:
+        """Where a check ran, for an artifact's manifest."""
+        return self.builds.flavour if self.builds else f"{self.device.type}/{self.name}"
+
+    @property
+    def device_uuid(self) -> str | None:
+        """Ranks whose UUIDs all differ use NCCL. None for a device that it doesn't serve."""
+        return None
+
+    def activate(self) -> None:
+        """Make this rank's device the calling thread's current one."""
+
+    def has_passed(self, weights_digest: str) -> bool:
+        """False if an artifact's programs must be held to its reference logits before they are used here."""
+        return True
+
+    def record_pass(self, weights_digest: str) -> None:
+        """Note that the programs have given the right logits with these weights on this machine."""
 
     def group(self, peers: Peers) -> Tensor:
-        """These ranks in the form that the graphs take. All of them call this together."""
+        """Turn a group of ranks into the tensor that graphs take. All its members call this together."""
+        return group_tensor(peers, self.device)
 
     def place(self, pieces: Iterable[Matrix], operand: Operand) -> Matrix:
-        """A copy of a weight in the form that the graphs take. A stack comes a matrix at a time, the rest whole."""
+        """Copy a weight into the layout that the graphs take. A stack comes a matrix at a time, any other whole."""
+        placed = tree_map(lambda part: torch.empty(part.sizes, dtype=part.dtype, device=self.device), operand.portable)
+        for index, piece in enumerate(pieces):
+            destination = placed[index] if operand.is_stack else placed
+            for target, source in zip(tree_leaves(destination), tree_leaves(piece), strict=True):
+                target.copy_(source)
+        return placed
 
     def restore(self, placed: Matrix, operand: Operand, rows: range) -> Matrix:
-        """Rows of a placed weight, or of one matrix of a placed stack, on the host, as they were before."""
+        """Undo `place` for some rows of a weight, or of one matrix of a stack, and return them on the host."""
+        return tree_map(lambda part: part[rows.start : rows.stop].to("cpu", copy=True), placed)
+
+    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
+        run, last_axes = partial(graph.function, weights), [operand.shape[-1] for operand in graph.inputs]
+        if "table_width" not in last_axes:  # it doesn't attend
+            return run
+        page_table = last_axes.index("table_width")
+
+        def run_block(hidden: Tensor, kv: Tensor, *rest: Tensor) -> Any:
+            inputs = (hidden, kv, *rest)
+            if long_attention.is_long(kv, inputs[page_table]):
+                return substituting(long_attention.FORMS, run, *inputs)
+            return run(*inputs)
+
+        return run_block
+
+
+class EagerBackend(Backend):
+    """No compiler: the portable ops, on the padded static shapes that a Neuron target gets."""
+
+    name, targets, is_eager = "eager", ("cpu",), True
+
+
+def weights_too_large(config: ResolvedConfig, needed: int, memory: int, place: str, remedy: str = "") -> DeviceError:
+    if config.quantization:
+        advice = "a smaller model" if config.quantization == "int4" else "quantization='int4'"
+    else:
+        advice = "torch_dtype='bfloat16'" if config.torch_dtype == torch.float32 else "quantization='int8'"
+    return DeviceError(
+        f"The weights take {needed / 1e9:,.1f} GB, but the {place} has {memory / 1e9:,.1f} GB of memory. "
+        f"Use {advice}{remedy}."
+    )
 
 
 CompiledStep = Callable[[Mapping[str, int], list[int], AbstractContextManager[None]], list[NDArray[Any]]]

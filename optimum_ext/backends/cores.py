@@ -1,9 +1,14 @@
 """Where the limits of this process's control groups are."""
 
+import ctypes
+import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+import torch
 
 _ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -53,3 +58,31 @@ def _core_of(cpu: int) -> tuple[int, ...]:
         folder = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
         return tuple(int((folder / name).read_text()) for name in ("physical_package_id", "core_id"))
     return 0, cpu
+
+
+_OMP_PAUSE_SOFT = 1
+# OpenMP 5's function, from the runtime that torch links. Older runtimes lack it.
+_pause_openmp = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+CAN_STOP_TORCH_THREADS = _pause_openmp is not None
+_AT_IMPORT = torch.get_num_threads()
+
+
+def thread_count() -> int:
+    """torch's number if the user has set it. Otherwise no more than the physical cores that we may keep busy."""
+    return _thread_count(torch.get_num_threads(), affinity())
+
+
+@cache
+def _thread_count(torchs: int, allowed: frozenset[int]) -> int:
+    cores = physical_cores(allowed)
+    # torch doesn't say whether its number was set. One that it would have picked by itself counts as not set.
+    is_default = torchs == _AT_IMPORT and (torchs == cores or torchs == physical_cores(range(os.cpu_count() or 1)))
+    if not is_default or os.environ.get("OMP_NUM_THREADS"):
+        return torchs
+    return min(torchs, cores, math.ceil(cpu_quota() or cores))
+
+
+def stop_torch_threads() -> None:
+    """End the calling thread's OpenMP threads, which spin for milliseconds after each op. torch restarts them."""
+    if _pause_openmp:
+        _pause_openmp(_OMP_PAUSE_SOFT)

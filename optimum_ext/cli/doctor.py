@@ -28,8 +28,8 @@ def _examine() -> dict[str, Any]:
 
     from ..artifact.cache import cache_folder
     from ..artifact.stores import Stores
+    from ..backends.cores import thread_count
     from ..backends.cpu.library import usual_instruction_set
-    from ..backends.cpu.threads import thread_count
     from ..backends.cpu.toolchain import cpu_features, find_compiler
     from ..backends.memory import host_memory
     from ..backends.neuron.host import PACKAGES, Sdk, find_devices, usable_chip

@@ -80,7 +80,7 @@ class Rank:
         with self.status.during(PATIENT):
             if not self.prepared:
                 tensors = self._fetched.pop() if self._fetched else CheckedTensors(plan, only_own=True)
-                self.prepared.append((EagerBackend("cpu") if stands_in else compile_plan(plan), tensors))
+                self.prepared.append((EagerBackend(plan) if stands_in else compile_plan(plan), tensors))
         ((backend, tensors),) = self.prepared
         if self._store is not None and not plan.source.holds_weights:  # nothing else tells two fine-tunes apart
             for part in plan.decoder.stored():

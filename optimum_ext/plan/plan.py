@@ -5,28 +5,36 @@ import inspect
 import math
 import secrets
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from fractions import Fraction
 from functools import cache, cached_property
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ..artifact.manifest import digest
 from ..artifact.source import Source
+from ..backends.backend import AttentionShape, Backend
 from ..backends.neuron.programs import Program, programs_of
+from ..backends.neuron.steps import ByPosition, Call, Steps, group_name
+from ..backends.registry import backend_for
 from ..configs.resolved import ResolvedConfig
 from ..configs.validated import suggest
 from ..errors import IncompatibleConfigError
 from ..modeling.decoder import AnyStage, Decoder, Stage
 from ..modeling.layers.ends import SamplingHead
+from ..modeling.layers.positions import Alibi
 from ..modeling.layout import Layout
 from ..modeling.weights import Group, StoredTensor, Weight
 from ..ops.collectives import GROUP_WORDS
 from ..ops.graph import Graph, Operand
+from ..ops.sampling import FEW_BIASES
 from .precision import SETTINGS
 from .sharding import RankPlacement, shard_decoder
+from .torchrun import Torchrun
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,52 @@ class Plan:
     config: ResolvedConfig
     rank: int = 0
     replicas: int = 1  # copies of the model that share this host's memory
+
+    @property
+    def backend_class(self) -> type[Backend]:
+        """The target's best back end, for facts about its device. `choose_backend` says which one would run."""
+        return backend_for(self.config.target)
+
+    @property
+    def ranks_on_host(self) -> int:
+        """Without torchrun, all ranks run here, whatever host an export was made for."""
+        return self.config.local_ranks_size if Torchrun.find() else self.config.world_size
+
+    @property
+    def vocabulary(self) -> int:
+        return self.decoder.embedding.layer.vocabulary
+
+    @property
+    def expert_share(self) -> Fraction | None:
+        """Under a capacity factor, the share of a prompt's tokens that one expert takes."""
+        factor = self.config.capacity_factor
+        return self.decoder.expert_share(factor) if factor else None
+
+    @property
+    def attention_shapes(self) -> list[AttentionShape]:
+        layers = (stage.layer.attention for stage in self.shard.blocks)
+        return [
+            AttentionShape(layer.heads, layer.head_size, layer.chunk, isinstance(layer.positions, Alibi))
+            for layer in layers
+        ]
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """The window of each page group, with 0 for full attention. All ranks number the groups alike."""
+        return tuple(
+            sorted({stage.layer.attention.window or stage.layer.attention.chunk for stage in self.decoder.blocks})
+        )
+
+    def page_bytes(self) -> list[int]:
+        """For each page group, the bytes that one page takes in all of this rank's layers."""
+        sizes = dict.fromkeys(self.windows, 0)
+        for layer in (self.shard.blocks[index].layer.attention for index in self.layers):
+            page = layer.state(self.config.torch_dtype).sized({"pages": 1, "page_slots": self.page_slots})
+            sizes[layer.window or layer.chunk] += page.nbytes
+        return list(sizes.values())
+
+    def steps(self, stage: int) -> Any:
+        return steps_of(replace(self, rank=stage * self.config.ranks_per_stage))
 
     @property
     def place(self) -> RankPlacement:
@@ -178,8 +232,50 @@ class Plan:
         stages: list[AnyStage] = []
         for decoder in filter(None, (self.shard, self.by_position)):
             stages += [*decoder.stages, *decoder.capped_blocks(self.config.capacity_factor).values()]
-        stages += filter(None, [self.sampling_head])
+        if head := self.sampling_head:
+            stages.append(replace(head, layer=replace(head.layer, with_logits=self.config.output_logits)))
         return list({repr(graph): graph for graph in map(self.graph, stages)}.values())
+
+
+def steps_of(plan: Plan) -> Steps:
+    """Of the rank's pipeline stage."""
+    config, own, place, schemes = plan.config, plan.shard, plan.place, plan.shard.schemes
+    operands, places = list[Operand](), dict[Weight | Group, Sequence[int | str]]()
+    for weight in plan.weights:
+        first = len(operands)
+        operands += tree_leaves(plan.operand(weight).portable)
+        places[weight] = range(first, len(operands))
+
+    def call(name: str, stage: AnyStage, table: int = 0) -> Call:
+        leaves = ([group_name(leaf.size)] if isinstance(leaf, Group) else places[leaf] for leaf in stage.leaves)
+        return Call(name, plan.graph(stage), tuple(each for leaf in leaves for each in leaf), table)
+
+    def blocks(decoder: Decoder, layers: Sequence[int]) -> tuple[tuple[Call, ...], dict[int, Call]]:
+        def block(index: int, stage: AnyStage) -> Call:
+            return call(f"layer {index}", stage, schemes.index(decoder.blocks[index].layer.attention.positions))
+
+        capped = decoder.capped_blocks(config.capacity_factor)
+        plain = tuple(block(index, decoder.blocks[index]) for index in layers)
+        return plain, {at: block(index, capped[index]) for at, index in enumerate(layers) if index in capped}
+
+    by_position = None
+    if (split := plan.by_position) and (layers := [i for i in plan.layers if split.blocks[i].layer.by_position]):
+        scatter, rejoin = (call(f"sequence parallelism's {stage.name}", stage) for stage in own.around_positions)
+        by_position = ByPosition(scatter, *blocks(split, layers), rejoin)
+    return Steps(
+        plan.programs,
+        tuple(operands),
+        call("the embedding", own.embedding) if place.is_first and not plan.embeds_on_host else None,
+        *blocks(own, plan.layers),
+        by_position,
+        call("the head", own.head) if place.is_last else None,
+        call("the sampling head", plan.sampling_head) if place.is_last and plan.sampling_head else None,
+        config.num_pages + 1,
+        config.pa_block_size,
+        min(FEW_BIASES, own.embedding.layer.vocabulary),
+        place.width,
+        config.num_cores_per_group,
+    )
 
 
 def foreign_code(layer: object) -> str:

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from ..backends.cpu.threads import CAN_STOP_TORCH_THREADS, stop_torch_threads
+from ..backends.cores import CAN_STOP_TORCH_THREADS, stop_torch_threads
 from ..engine.core import EngineCore
 from ..engine.executor import Executor
 from ..errors import DeviceError, OptimumExtError

@@ -8,9 +8,9 @@ from torch import Tensor, distributed
 
 from ..backends.backend import RankLinks
 from ..backends.neuron.backend import NeuronBackend
+from ..backends.neuron.checks import core_of
 from ..backends.neuron.cores import CoreAssignment, World
 from ..backends.neuron.session import Session
-from ..plan.compilation import core_of
 from ..plan.plan import Plan
 
 

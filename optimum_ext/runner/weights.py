@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from .._progress import track
 from ..artifact.manifest import digest
 from ..backends.backend import Backend, RankLinks
-from ..backends.memory import forget_pages, is_mapped, memory_of
+from ..backends.memory import forget_pages, is_mapped
 from ..checkpoint.tensors import digest_tensor
 from ..errors import CheckpointError, DeviceError, OptimumExtError
 from ..modeling.decoder import AnyStage
@@ -57,24 +57,7 @@ class HostEmbedding:
 
 
 def check_fit(plan: Plan) -> None:
-    """Refuse weights that would only get a process killed. A GPU holds one rank's, and a host all of its ranks'."""
-    config, device = plan.config, "cuda" if plan.config.target == "cuda" else "cpu"
-    needed = plan.shard_bytes * (config.local_ranks_size if device == "cpu" else 1)
-    if needed > (memory := memory_of(plan.device) or 0):
-        smaller = {None: "quantization='int8'", "int4": "a smaller model"}.get(
-            config.quantization, "quantization='int4'"
-        )
-        advice = (
-            "torch_dtype='bfloat16'" if config.torch_dtype == torch.float32 and not config.quantization else smaller
-        )
-        if device == "cuda":
-            advice += (
-                f", or {config.world_size * -(-needed // max(1, int(0.8 * memory)))} GPUs with tp_degree or pp_degree"
-            )
-        raise DeviceError(
-            f"The weights take {needed / 1e9:,.1f} GB, but the {device} has {memory / 1e9:,.1f} GB of memory. "
-            f"Use {advice}."
-        )
+    plan.backend_class.check_weights_fit(plan)
 
 
 class StoredWeights:

@@ -13,8 +13,8 @@ import torch
 from optimum_ext import errors, ops
 from optimum_ext.backends import cores
 from optimum_ext.backends import cores as cgroups
+from optimum_ext.backends import cores as threads
 from optimum_ext.backends.cpu import kernels as kernels_module
-from optimum_ext.backends.cpu import threads
 from optimum_ext.ops.graph import Operand
 from tests.backends.kernels import compiled, random
 

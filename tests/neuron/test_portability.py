@@ -7,7 +7,7 @@ from optimum_ext import errors, ops
 from optimum_ext.backends.neuron.collectives import gathered, scattered, summed
 from optimum_ext.backends.neuron.steps import aten
 from optimum_ext.modeling.layers.mlp import GatedMLP
-from optimum_ext.plan.compilation import steps_of
+from optimum_ext.plan.plan import steps_of
 from optimum_ext.plan.resolve import make_plan
 from tests.families import FAMILIES, MIXTURES, build_family
 from tests.neuron.outside import SPLITS

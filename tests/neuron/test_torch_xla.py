@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from optimum_ext.backends.neuron.session import Session
-from optimum_ext.plan.compilation import steps_of
+from optimum_ext.plan.plan import steps_of
 from optimum_ext.plan.resolve import make_plan
 from tests.families import FAMILIES, build_family
 from tests.neuron.outside import SHAPES, SPLITS, assert_generates_as_transformers, load_with

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM
-from optimum_ext.plan.compilation import steps_of
+from optimum_ext.plan.plan import steps_of
 from optimum_ext.plan.resolve import make_plan
 from tests.checkpoints import prompt
 from tests.families import build_family

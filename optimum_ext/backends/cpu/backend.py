@@ -1,5 +1,7 @@
 """Running the kernels and the graphs' programs on this machine."""
 
+import platform
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -9,39 +11,127 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import ops
+from ...artifact.stores import Stores
+from ...configs.resolved import ResolvedConfig
+from ...configs.validated import require
 from ...errors import DeviceError
 from ...ops.graph import Graph, Operand, Weights
-from ...ops.sampling import HostKernel
 from ...quantization.matrix import Matrix, Quantized
-from ..backend import Peers
+from ..backend import Backend, BackendUnavailableError, Diagnosis, ModelPlan, Peers
 from ..builds import Builds
-from ..memory import Arena
+from ..cores import thread_count
+from ..memory import Arena, host_memory
 from .collectives import kernel_group
-from .files import CpuFiles
+from .files import CpuFiles, choose_files
 from .kernels import Kernels
-from .packing import Packing, as_held
+from .library import prebuilt_library, usual_instruction_set
+from .packing import Packing, as_held, packed_bytes
 from .program import sample_rows
 from .steps import StepCompiler, Subprogram
-from .toolchain import runnable_instruction_sets
+from .toolchain import INSTRUCTION_SETS, cpu_features, find_compiler, runnable_instruction_sets
 from .tracing import flatten
 
 
-class CpuBackend:
-    name = "cpu"
-    device = torch.device("cpu")
+class CpuBackend(Backend):
+    """Graphs traced into programs, which an interpreter runs on the package's own kernels."""
+
+    name, targets = "cpu", ("cpu",)
+    serving_batch_size = 16
     static_shapes = False
 
-    def __init__(self, files: CpuFiles) -> None:
-        self._files, self._arena = files, Arena()
-        self._programs: dict[str, Subprogram] = {}
+    def __init__(self, plan: ModelPlan) -> None:
+        super().__init__(plan)
+        if problem := _unsupported_platform():
+            raise BackendUnavailableError(problem)
+        self._files = choose_files(plan.source.stores, plan.source.options.cpu_isa)
         if self._files.instruction_set not in runnable_instruction_sets():
             raise DeviceError(f"This CPU can't run code for {self._files.instruction_set}.")
-        self.builds: Builds | None = self._files.builds
-        self.built, self.kernels = self._files.builds.built, Kernels(self._files.kernels)
-        self.host_sampler: HostKernel | None = self.kernels.draw
+        self.builds, self.built = self._files.builds, self._files.builds.built
+        self.kernels = Kernels(self._files.kernels)
+        self.host_sampler = self.kernels.draw
+        self._arena, self._programs = Arena(), dict[str, Subprogram]()
 
-    def compile(self, graphs: Sequence[Graph]) -> None:
-        for graph in graphs:
+    @classmethod
+    def availability(cls, stores: Stores) -> tuple[bool, str]:
+        if problem := _unsupported_platform():
+            return False, problem
+        if (files := choose_files(stores)).prebuilt:
+            return True, "The package brings its kernels."
+        if files.builds.find(files.kernels_key):
+            return True, "Its kernels are already built."
+        if (compiler := find_compiler()) is None:
+            return False, "No C++ compiler was found to build the kernels. Install g++, or a platform wheel."
+        return True, f"{compiler.version} builds its kernels, once."
+
+    @classmethod
+    def diagnose(cls) -> Diagnosis:
+        compiler, features = find_compiler(), sorted(cpu_features())
+        facts: dict[str, Any] = {
+            "machine": platform.machine(),
+            "threads": thread_count(),
+            "memory_bytes": host_memory(),
+            "kernels": usual_instruction_set(),
+            "features": features,
+            "compiler": compiler and compiler.version,
+        }
+        rows = [
+            ("CPU", f"{facts['machine']}, {facts['threads']} threads, {facts['memory_bytes'] / 1e9:,.1f} GB"),
+            ("", f"{facts['kernels']} kernels, for {' '.join(features) or 'unknown features'}"),
+            ("C++", facts["compiler"] or "no compiler"),
+        ]
+        return Diagnosis({"cpu": facts}, rows)
+
+    @classmethod
+    def check_machine(cls, plan: ModelPlan, must_run: bool, defer_compile: bool) -> None:
+        if (named := plan.source.options.cpu_isa) is None:
+            return
+        option = f"cpu_isa={','.join(named)}"
+        require(
+            not plan.config.enforce_eager and not _unsupported_platform(),
+            f"{option} asks for compiled graphs, which takes Linux and enforce_eager=False.",
+        )
+        require(
+            not must_run or plan.config.target in cls.targets,
+            f"{option} is for exporting, or for running on a CPU, but target={plan.config.target!r}.",
+        )
+        if must_run and not set(named) & set(runnable := runnable_instruction_sets()):
+            raise DeviceError(f"{option}, but this CPU runs only {', '.join(runnable)}. Leave it out.")
+
+    @classmethod
+    def weight_bytes(cls, operand: Operand) -> int:
+        return packed_bytes(operand, usual_instruction_set())
+
+    @classmethod
+    def activation_format(cls, config: ResolvedConfig, has_integer_weights: bool) -> str | None:
+        return "int8" if has_integer_weights else None
+
+    @classmethod
+    def cache_entries(cls, plan: ModelPlan) -> list[tuple[Builds, str, bool]]:
+        names: Sequence[str] = plan.source.options.cpu_isa or ()
+        if not names and plan.config.target in cls.targets:
+            names = [usual_instruction_set()]
+        each = [CpuFiles(name, plan.source.stores) for name in names]
+        return [(files.builds, files.kernels_key, files.prebuilt is not None) for files in each]
+
+    @classmethod
+    def builds_to_bundle(cls, plan: ModelPlan, running: Backend) -> list[Builds]:
+        """The running instruction set's files, or those that cpu_isa names, whatever the target."""
+        stores = plan.source.stores
+        current = {running._files.instruction_set: running._files} if isinstance(running, CpuBackend) else {}
+        # Where the package brings the kernels, the source's instruction sets cost nothing to keep, and need no trust.
+        inherited = [name for name in INSTRUCTION_SETS if f"cpu/{name}" in stores.toolchains and prebuilt_library(name)]
+        builds = []
+        for name in dict.fromkeys((*(plan.source.options.cpu_isa or current), *inherited)):
+            if (files := current.get(name)) is None:
+                files = CpuFiles(name, stores)
+                _ = files.kernels
+                for graph in plan.graphs():
+                    files.program(graph)
+            builds.append(files.builds)
+        return builds
+
+    def compile(self, plan: ModelPlan, defer_compile: bool = False) -> None:
+        for graph in plan.graphs():
             operands, _ = flatten(graph, self.kernels.lanes)
             self._programs[repr(graph)] = Subprogram(graph.name, self._files.program(graph), operands)
 
@@ -78,3 +168,7 @@ class CpuBackend:
             return placed[rows.start : rows.stop].clone()
         pieces, size = torch.arange(rows.start, rows.stop, dtype=torch.int32).split(1024), operand.shape[-2:]
         return torch.cat([self.kernels.call(ops.embed, piece, placed, *size).to(placed.dtype) for piece in pieces])
+
+
+def _unsupported_platform() -> str | None:
+    return None if sys.platform == "linux" else f"This version compiles graphs on Linux only, not on {sys.platform}."

@@ -15,16 +15,13 @@ from ...artifact.cache import DATA_SUFFIX
 from ...artifact.stores import Stores
 from ...errors import CompilationError
 from ...ops.graph import Graph
+from ..backend import BackendUnavailableError
 from ..builds import Builds, short_digest, traced_digest
 from .library import build_library, library_digest, prebuilt_library, usual_instruction_set
 from .program import Traced
 from .program_file import check_program, parse_program, write_program
 from .toolchain import describe_machine, find_compiler, runnable_instruction_sets
 from .tracing import gives_the_results_of, trace_graph
-
-
-class NoCompilerError(CompilationError):
-    """The kernels must be built, and the machine has no C++ compiler."""
 
 
 class CpuFiles:
@@ -50,7 +47,7 @@ class CpuFiles:
         what, key = f"the {self.instruction_set} kernels", self.kernels_key
         if (path := self.builds.obtain(key, what, self._build, "This happens once, and serves every model.")) is None:
             why = f" Those that are built can't be had: {reason}." if (reason := self.builds.why_not_found(key)) else ""
-            raise NoCompilerError(
+            raise BackendUnavailableError(
                 f"Found no C++ compiler ({os.environ.get('CXX') or 'g++ or clang++'}) to build {what}. "
                 f"Install g++, as with `apt install g++`, point CXX at one, or install a platform wheel.{why}"
             )

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ...errors import CompilationError, StepError
 from ...ops.library import RESULTS
+from ..cores import stop_torch_threads, thread_count
 from .arguments import pack_arguments
 from .program import sample_rows
-from .threads import stop_torch_threads, thread_count
 
 # What library.cpp calls back into.
 _PYTHON = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", "PyObject_CallFunction", "Py_DecRef")

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,16 +11,23 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..._progress import announce
-from ...errors import CompilationError
+from ...artifact.stores import Stores
+from ...configs.resolved import ResolvedConfig
+from ...errors import CompilationError, DeviceError
 from ...ops import sample_tokens
 from ...ops.graph import Graph, Weights
 from ...ops.sampling import SamplingTensors
-from ..backend import Recorder
-from ..eager import EagerBackend
+from ..backend import Backend, BackendUnavailableError, Diagnosis, ModelPlan, Recorder, weights_too_large
+from ..memory import free_on_gpu, memory_of
 from .recorder import CudaRecorder
 
 _LEAST_CAPABILITY = (8, 0)
 _COMPILED: dict[tuple[str, torch.dtype, torch.device], Callable[..., Any]] = {}  # they hold no weights
+
+
+def _device_name(plan: ModelPlan) -> str:
+    """A lone rank uses torch's current GPU, unless device_ids names one."""
+    return f"cuda:{plan.device_id}" if plan.config.world_size > 1 or plan.source.options.device_ids else "cuda"
 
 
 def why_not_cuda(device: str) -> str | None:
@@ -34,22 +41,95 @@ def why_not_cuda(device: str) -> str | None:
     return None
 
 
-class CudaBackend(EagerBackend):
-    """Weights lie as the portable ops take them, so that any kernel can give way to its portable form."""
+class EagerCudaBackend(Backend):
+    """The portable ops on a GPU."""
 
-    name = "cuda"
+    name, targets, is_eager = "eager", ("cuda",), True
+    device_noun = "GPU"
+    uses_host_memory = False
+    fork_obstacle = "its GPU context belongs to the parent"
+
+    def __init__(self, plan: ModelPlan) -> None:
+        super().__init__(plan)
+        self.device = self._find_device(plan)
+
+    @classmethod
+    def _find_device(cls, plan: ModelPlan) -> torch.device:
+        return torch.empty(0, device=_device_name(plan)).device  # with its index, since each thread has a current GPU
+
+    @classmethod
+    def present_target(cls) -> str | None:
+        return "cuda" if torch.cuda.is_available() else None
+
+    @classmethod
+    def rank_capacity(cls) -> int:
+        return torch.cuda.device_count()
+
+    @classmethod
+    def total_memory(cls, config: ResolvedConfig) -> int | None:
+        return memory_of("cuda")
+
+    @classmethod
+    def free_memory(cls, plan: ModelPlan) -> int:
+        return free_on_gpu(_device_name(plan))
+
+    @classmethod
+    def check_machine(cls, plan: ModelPlan, must_run: bool, defer_compile: bool) -> None:
+        if plan.config.target in cls.targets and not torch.cuda.is_available():
+            raise DeviceError(f"target='cuda' needs a GPU, but torch {torch.__version__} finds none. Use target='cpu'.")
+
+    @classmethod
+    def check_weights_fit(cls, plan: ModelPlan) -> None:
+        if (needed := plan.shard_bytes) > (memory := memory_of(_device_name(plan)) or 0):
+            gpus = plan.config.world_size * -(-needed // max(1, int(0.8 * memory)))
+            raise weights_too_large(
+                plan.config, needed, memory, "cuda", f", or {gpus} GPUs with tp_degree or pp_degree"
+            )
+
+    @property
+    def device_uuid(self) -> str | None:
+        return str(torch.cuda.get_device_properties(self.device).uuid)
+
+    def activate(self) -> None:
+        torch.cuda.set_device(self.device)
+
+
+class CudaBackend(EagerCudaBackend):
+    """Graphs compiled by Inductor around Triton kernels, and decode steps replayed as CUDA graphs.
+
+    Weights lie as the portable ops take them, so that any kernel can fall back to its portable form.
+    """
+
+    name, is_eager = "cuda", False
+    serving_batch_size = 64
     static_shapes = False
 
-    def __init__(self, device: str, dtype: torch.dtype, is_strict: bool = False) -> None:
-        """If it is strict, a kernel that gives way is an error."""
-        super().__init__(device)
-        self._is_strict = is_strict
-        self._dtype, self._compiled = dtype, dict[str, Callable[..., Any]]()
+    def __init__(self, plan: ModelPlan) -> None:
+        super().__init__(plan)
+        self._is_strict = plan.source.options.require_compiled  # a kernel that falls back is then an error
+        self._dtype, self._compiled = plan.config.torch_dtype, dict[str, Callable[..., Any]]()
 
-    def compile(self, graphs: Sequence[Graph]) -> None:
+    @classmethod
+    def availability(cls, stores: Stores) -> tuple[bool, str]:
+        problem = why_not_cuda("cuda") if torch.cuda.is_available() else None  # `plan` asks without a GPU too
+        return problem is None, problem or "Inductor and Triton compile its graphs."
+
+    @classmethod
+    def diagnose(cls) -> Diagnosis:
+        names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+        remark = "" if torch.cuda.is_available() else f"torch {torch.__version__} finds no GPU."
+        return Diagnosis({"gpus": names}, [("GPUs", ", ".join(names) or "none")], remark)
+
+    @classmethod
+    def activation_format(cls, config: ResolvedConfig, has_integer_weights: bool) -> str | None:
+        return "fp8" if config.quantization == "fp8" and config.torch_dtype == torch.bfloat16 else None
+
+    def compile(self, plan: ModelPlan, defer_compile: bool = False) -> None:
+        if problem := why_not_cuda(str(self.device)):
+            raise BackendUnavailableError(problem)
         from .inductor import compile_graph
 
-        for graph in graphs:
+        for graph in plan.graphs():
             if (key := (repr(graph), self._dtype, self.device)) not in _COMPILED:
                 announce(f"Compiling the {graph.name} graph")
                 self.built.append(f"the {graph.name} graph")

@@ -5,11 +5,13 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,39 +19,136 @@ from torch import Tensor
 from ..._files import is_disk_full, write_synced, writing
 from ...artifact.cache import cache_folder
 from ...artifact.stores import Stores
+from ...configs.resolved import ResolvedConfig
+from ...configs.target import CHIPS, NEURON_CHIPS
 from ...errors import CompilationError, DeviceError, OptimumExtError
+from ..backend import Backend, Diagnosis, ModelPlan
 from ..builds import Builds, short_digest, traced_digest
-from ..eager import EagerBackend
 from ..environment import environment
-from .cores import CoreAssignment, core_variables_preserved
+from .checks import check_neuron_host, check_neuron_settings, missing_device
+from .cores import CORES_VARIABLE, CoreAssignment, core_variables_preserved
 from .flags import CompilerFlags
-from .host import Sdk
+from .host import PACKAGES, Sdk, find_devices, usable_chip
+from .programs import programs_of
 from .session import Session
 from .steps import Steps
 
-_CORES_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
+_SDK_VARIABLES = ("NEURON_", "TORCH_NEURONX_")
 _ANOTHER_WORKDIR = "choose another compiler_workdir"
 
 
-class NeuronBackend(EagerBackend):
-    """On the host it is the eager back end, which is how an export is checked where there is no device."""
+class NeuronBackend(Backend):
+    """Whole steps, each compiled ahead of time for one shape. Where there is no device, the portable ops check it."""
 
-    name = "neuron"
+    name, targets = "neuron", NEURON_CHIPS
+    device_noun = "Neuron core"
+    uses_host_memory = False
+    fixed_shapes = True
+    serving_batch_size = 8
+    fork_obstacle = "its Neuron device belongs to the parent"
 
-    def __init__(self, stages: Mapping[int, Steps], own: int, flags: CompilerFlags, has_device: bool) -> None:
-        """`stages` are the pipeline's that this process gets the programs of, and `own` is the one that it runs."""
-        super().__init__("cpu")
-        self.steps, self._stages, self._own = stages[own], stages, own
-        self._flags, self._has_device = flags, has_device
+    def __init__(self, plan: ModelPlan) -> None:
+        super().__init__(plan)
+        self._stage = plan.rank // plan.config.ranks_per_stage
+        stages = [self._stage] if plan.rank else range(plan.config.pp_degree)  # rank 0 saves every stage's programs
+        self._stages = {stage: plan.steps(stage) for stage in stages}
+        self.steps = self._stages[self._stage]
+        self._flags, self._has_device = CompilerFlags.of(plan.config), self.has_device(plan)
         self._compiled: tuple[str, dict[int, Path]] | None = None  # by which route, and each stage's file
 
+    @classmethod
+    def present_target(cls) -> str | None:
+        return usable_chip()[0]
+
+    @classmethod
+    def unusable_device(cls) -> str | None:
+        chip, reason = usable_chip()
+        return reason if chip is None and find_devices() else None
+
+    @classmethod
+    def rank_capacity(cls) -> None:
+        return None
+
+    @classmethod
+    def total_memory(cls, config: ResolvedConfig) -> int:
+        chip = CHIPS[str(config.target)]
+        return chip.memory // (chip.cores // config.compiler_settings["logical_nc_config"])
+
+    @classmethod
+    def availability(cls, stores: Stores) -> tuple[bool, str]:
+        if "neuronx-cc" not in Sdk.find().versions:
+            return True, "Without neuronx-cc, only programs that are already compiled can run."
+        return True, "neuronx-cc compiles its programs."
+
+    @classmethod
+    def diagnose(cls) -> Diagnosis:
+        devices, sdk = find_devices(), Sdk.find()
+        packages = {name: sdk.versions.get(name) for name in PACKAGES}
+        variables = {name: value for name, value in os.environ.items() if name.startswith(_SDK_VARIABLES)}
+        facts = {
+            "family": devices and devices.family,
+            "devices": devices.count if devices else 0,
+            "packages": packages,
+            "placeholders": sdk.placeholders,
+            "route": sdk.route,
+            "advice": sdk.advice(),
+            "environment": variables,
+        }
+        rows = [
+            ("Neuron", f"{devices.count} x {devices.family}" if devices else "no devices"),
+            ("SDK", ", ".join(f"{name} {version or 'not installed'}" for name, version in packages.items())),
+            ("", sdk.advice()),
+            *(("", f"{name}={value!r}") for name, value in variables.items()),
+        ]
+        return Diagnosis({"neuron": facts}, rows, usable_chip()[1])
+
+    @classmethod
+    def check_settings(cls, plan: ModelPlan, defer_compile: bool) -> None:
+        check_neuron_settings(plan, defer_compile)
+
+    @classmethod
+    def check_machine(cls, plan: ModelPlan, must_run: bool, defer_compile: bool) -> None:
+        if plan.config.target in cls.targets and not defer_compile:
+            check_neuron_host(plan, must_run)
+
+    @classmethod
+    def has_device(cls, plan: ModelPlan) -> bool:
+        return missing_device(plan) is None
+
+    @classmethod
+    def describe_graphs(cls, plan: ModelPlan) -> list[dict[str, Any]]:
+        return [
+            {"name": program.kind, "rows": program.rows, "tokens": program.stride, "positions": program.positions}
+            for program in programs_of(plan.config, plan.expert_share)
+        ]
+
+    @classmethod
+    def cache_entries(cls, plan: ModelPlan) -> list[tuple[Builds, str, bool]]:
+        if plan.config.target not in cls.targets:
+            return []
+        builds, keys = cls(plan).keys(_route(plan.config), plan.source.stores)
+        return [(builds, key, False) for key in keys.values()]
+
+    def compile(self, plan: ModelPlan, defer_compile: bool = False) -> None:
+        if defer_compile:
+            for steps in self._stages.values():
+                steps.check()
+            return
+        named = plan.source.options.compiler_workdir
+        workdir = Path(named).expanduser().absolute() if named else None
+        self._compile_programs(_route(plan.config), plan.source.stores, workdir)
+        if workdir and not self.built and not plan.rank:
+            warnings.warn(f"Nothing had to be compiled, so compiler_workdir, {workdir}, gets no files.", stacklevel=2)
+
     @property
-    def can_start(self) -> bool:
+    def can_run(self) -> bool:
         return self._compiled is not None and self._has_device
 
-    def check_programs(self) -> None:
-        for steps in self._stages.values():
-            steps.check()
+    can_start = can_run
+
+    @property
+    def description(self) -> str:
+        return super().description if self.can_run else "cpu, standing in for the device"
 
     def keys(self, route: str, stores: Stores) -> tuple[Builds, dict[int, str]]:
         """With each pipeline stage's."""
@@ -62,7 +161,7 @@ class NeuronBackend(EagerBackend):
         keys = {stage: f"{route}-{short_digest(toolchain, self._flags, own)}" for stage, own in self._stages.items()}
         return Builds(f"{self.name}/{self._flags.target}", toolchain, compiler, stores), keys
 
-    def compile_programs(self, route: str, stores: Stores, workdir: Path | None) -> None:
+    def _compile_programs(self, route: str, stores: Stores, workdir: Path | None) -> None:
         (builds, keys), paths = self.keys(route, stores), {}
         for stage, steps in self._stages.items():
             key, what, kept = keys[stage], f"{len(steps.programs)} programs for {self._flags.target}", workdir
@@ -79,18 +178,19 @@ class NeuronBackend(EagerBackend):
         """All of a stage's ranks call this together."""
         assert self._compiled is not None
         route, paths = self._compiled
-        os.environ.setdefault(_CORES_VARIABLE, str(self._flags.cores))  # the runtime reads it when it starts
-        module, files = self._import(route), list(dict.fromkeys((paths[self._own], *paths.values())))
+        os.environ.setdefault(CORES_VARIABLE, str(self._flags.cores))  # the runtime reads it when it starts
+        module, files = self._import(route), list(dict.fromkeys((paths[self._stage], *paths.values())))
         opening, advice = "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
         # Pools that were made in inference mode could be written only in that mode.
         with _explained(DeviceError, opening, advice), torch.inference_mode(False), assignment.taken():
             return module.OnDevice(self.steps, self._flags, files, weights, assignment.world)
 
     def has_passed(self, weights_digest: str) -> bool:
-        """Whether these programs have given the right logits with these weights on this machine."""
-        return self._record(weights_digest).exists()
+        return not self.can_run or self._record(weights_digest).exists()
 
     def record_pass(self, weights_digest: str) -> None:
+        if not self.can_run:
+            return
         with writing(cache_folder(), "set OPTIMUM_EXT_CACHE to another folder"):
             write_synced(self._record(weights_digest), b"")
 
@@ -123,19 +223,15 @@ class NeuronBackend(EagerBackend):
                             shutil.move(path, logs)
 
 
+def _route(config: ResolvedConfig) -> str:
+    return Sdk.find().route_for(str(config.target), config.neuron_route)
+
+
 def _new_log_folder(workdir: Path) -> Path:
     """A new folder for one compilation's logs, so that they replace nothing that is in compiler_workdir."""
     with writing(workdir, _ANOTHER_WORKDIR):
         workdir.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M%S-"), dir=workdir))
-
-
-def check_cores(cores: int) -> None:
-    if (given := os.environ.get(_CORES_VARIABLE, str(cores))) != str(cores):
-        raise DeviceError(
-            f"logical_nc_config={cores}, but this process has {_CORES_VARIABLE}={given}, which the Neuron runtime "
-            f"follows. Start it with {_CORES_VARIABLE}={cores}, or change the setting."
-        )
 
 
 @contextmanager

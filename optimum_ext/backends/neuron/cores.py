@@ -14,6 +14,7 @@ from .host import Devices
 
 VISIBLE_VARIABLE, ROOT_VARIABLE = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_ROOT_COMM_ID"
 
+CORES_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 _held: list[int | None] = []  # the core that this process's runtime was started on, once it has been
 
 
@@ -52,6 +53,14 @@ def core_variables_preserved() -> Iterator[None]:
     """torch-xla's Neuron plug-in fills these variables in, and its defaults would later pass for the user's."""
     with environment({name: os.environ.get(name) for name in (VISIBLE_VARIABLE, ROOT_VARIABLE)}):
         yield
+
+
+def check_cores(cores: int) -> None:
+    if (given := os.environ.get(CORES_VARIABLE, str(cores))) != str(cores):
+        raise DeviceError(
+            f"logical_nc_config={cores}, but this process has {CORES_VARIABLE}={given}, which the Neuron runtime "
+            f"follows. Start it with {CORES_VARIABLE}={cores}, or change the setting."
+        )
 
 
 def check_free(core: int | None, has_peers: bool) -> None:
