@@ -19,10 +19,11 @@ from transformers import (
 )
 
 from ..engine.core import EngineCore
-from ..engine.executor import Want
+from ..engine.executor import Limits, Want
 from ..engine.request import Drafter, Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
+from ..ops.sampling import HostKernel
 from ..runner.sampling import Scores, is_greedy
 from .generation_options import GenerationOptions
 from .inputs import PaddedBatch
@@ -55,6 +56,8 @@ class _Row:
     batch: PaddedBatch
     options: GenerationOptions
     hooks: Hooks
+    limits: Limits
+    kernel: HostKernel | None
 
     @property
     def requests(self) -> list[Request]:
@@ -66,7 +69,8 @@ class _Row:
         return RequestSampler(
             self.options,
             self.request,
-            vocabulary=self.request.logits.shape[-1],
+            self.limits,
+            self.kernel,
             allowed_tokens=self._allowed_tokens if self.hooks.prefix_allowed_tokens_fn else None,
             replaced={type(processor) for processor in self.hooks.processors},
             device=self.batch.device,
@@ -113,6 +117,7 @@ def generate(
     tokenizer: Any,
     drafter: Drafter | None,
     cache: Any,
+    kernel: HostKernel | None,
 ) -> Any:
     """Rows run freely, joining and leaving the engine's batch, unless something must see them all at each step."""
     batch, width = batch.repeated(options.num_return_sequences), batch.ids.shape[1]
@@ -133,7 +138,7 @@ def generate(
     for index, prompt in enumerate(batch.prompts()):
         request = core.create(prompt, params, seed=seeds.getrandbits(63), **shared)
         negative = _negative_request(core, negative_prompts[index], request) if negative_prompts else None
-        rows.append(_Row(index, request, negative, batch, options, hooks))
+        rows.append(_Row(index, request, negative, batch, options, hooks, core.limits, kernel))
 
     steps: dict[str, list[Tensor]] = {name: [] for name in kept}
     requests = _requests_of(rows)
@@ -189,7 +194,7 @@ def _run_sampling_on_host(core: EngineCore, rows: list[_Row]) -> None:
                 for request in filter(row_of.__contains__, core.admitted):
                     row = row_of[request]
                     while request.logits is not None and not request.finish_reason:  # more than once after a draft
-                        core.append(request, row.sampler.sample(row.scores())[0])
+                        core.append(request, row.sampler.sample(row.scores()))
                     if request.finish_reason:
                         vars(row).pop("sampler", None)  # its tables are as long as the vocabulary
                 core.step()
@@ -266,7 +271,7 @@ def _sample_round(core: EngineCore, live: list[_Row], ids: Any, hooks: Hooks, ke
     if hooks.processors:
         scores = hooks.processors(ids, scores.to(ids.device)).detach().to("cpu", torch.float32, copy=True)
     for row in live:
-        token, scores.numpy()[row.index] = row.sampler.sample(scores.numpy()[row.index])
+        token = row.sampler.sample(scores.numpy()[row.index], warps_in_place="scores" in kept)
         for request in row.requests:
             core.append(request, token)
             if request.error:

@@ -145,7 +145,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             new_seed,
             self.prefix_files,
             drafting.own,
-            checkpoint_sampler,
+            partial(checkpoint_sampler, self._core.limits, backend.host_sampler),
         )
 
     @classmethod
@@ -303,7 +303,8 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             lookup = merged.prompt_lookup_num_tokens, merged.max_matching_ngram_size
             assistant = _assistant(assistant_model, assistant_tokenizer)
             drafter = self._drafting.choose(*lookup, assistant, merged.num_assistant_tokens)
-            return generate(core, batch, negatives, merged, hooks, tokenizer, drafter, cache)
+            kernel = self.loaded_model().backend.host_sampler
+            return generate(core, batch, negatives, merged, hooks, tokenizer, drafter, cache, kernel)
         finally:
             if streamer is not None:
                 streamer.end()  # also on an error, or a thread that reads the stream would wait for ever

@@ -9,18 +9,18 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..engine.executor import RowResult
+from ..engine.admission import check_tokens
+from ..engine.executor import Limits, RowResult
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
-from ..errors import InputError, OptimumExtError, UnsupportedSettingError
-from ..runner.sampling import Scores, can_sample, check_best_score, is_greedy, logprobs_of, penalise, pick, warp
+from ..errors import OptimumExtError, UnsupportedSettingError
+from ..ops.sampling import HostKernel
+from ..runner.sampling import Scores, can_sample, check_best_score, is_greedy, logprobs_of, penalise, sample, warp
 from .generation_options import ProcessorOptions
 
 Processor = Callable[[Any, Any], Tensor]  # from token ids, [1, length], and scores, [1, vocabulary], to new scores
 
 _HOST = torch.device("cpu")
-_UNFILTERED = SamplingParams(temperature=1)
-_GREEDY = SamplingParams(temperature=0)
 
 
 class RequestSampler:
@@ -33,7 +33,8 @@ class RequestSampler:
         self,
         options: ProcessorOptions,
         request: Request,
-        vocabulary: int,
+        limits: Limits,
+        kernel: HostKernel | None,
         *,
         allowed_tokens: Callable[[Tensor], list[int]] | None = None,
         replaced: Collection[type] = (),
@@ -42,16 +43,19 @@ class RequestSampler:
         """`allowed_tokens` gives the tokens that may follow a sequence. Processors of the `replaced` classes are left
         out, since the caller has their own. A watermark is made on `device`, whose random numbers a detector uses.
         """
-        _check_tokens(options, vocabulary)
-        self._request, self._is_greedy = request, is_greedy(request.params)
+        for name, tokens in options.named_tokens().items():
+            check_tokens(tokens, name, limits)
+        self._request, self._kernel, greedy = request, kernel, is_greedy(request.params)
+        self._filters = SamplingParams(**request.params.model_dump(include={"temperature", "top_k", "top_p", "min_p"}))
+        self._unfiltered = SamplingParams(temperature=0 if greedy else 1)
         self._biases, self._constraints = (
             [processor for processor in stage if type(processor) not in replaced]
             for stage in (_biases(options, request), _constraints(options, request, allowed_tokens))
         )
-        self._first_filters = [] if self._is_greedy else list(_first_filters(options))
-        self._last = [] if self._is_greedy else list(_last_filters(options))
+        self._first_filters = [] if greedy else list(_first_filters(options))
+        self._last = [] if greedy else list(_last_filters(options))
         if options.watermarking_config is not None:
-            watermark = options.watermarking_config.construct_processor(vocabulary, device)
+            watermark = options.watermarking_config.construct_processor(limits.vocabulary, device)
             self._last.append(lambda ids, scores: watermark(ids.to(device), scores.to(device)).cpu())
         if options.renormalize_logits:
             self._last.append(transformers.LogitNormalization())
@@ -61,15 +65,22 @@ class RequestSampler:
         scores = penalise(self._apply(self._biases, logits), self._request.sampling_state())
         return self._apply(self._constraints, scores)
 
-    def sample(self, scores: Scores) -> tuple[int, Scores]:
-        """Apply the temperature, filters and watermark. Returns the token and the scores that it was sampled from."""
-        draw, params = self._request.sampling_state(), self._request.params
-        check_best_score(float(scores.max()), len(draw.tokens))
+    def sample(self, scores: Scores, warps_in_place: bool = False) -> int:
+        """Sample a token under the temperature, filters and watermark, which `warps_in_place` applies to `scores`."""
+        state, warped = self._request.sampling_state()._replace(params=self._filters), scores
+        if self._first_filters or self._last:
+            check_best_score(float(scores.max()), len(state.tokens))
         if self._first_filters:
-            scores = self._apply(self._first_filters, scores / np.float32(params.temperature))
-            params = params.model_copy(update={"temperature": 1.0})
-        scores = self._apply(self._last, warp(scores, params))
-        return pick(scores, draw._replace(params=_GREEDY if self._is_greedy else _UNFILTERED)), scores
+            warped = self._apply(self._first_filters, scores / np.float32(state.params.temperature))
+            state = state._replace(params=state.params.model_copy(update={"temperature": 1.0}))
+        if self._last:
+            warped, state = self._apply(self._last, warp(warped, state)), state._replace(params=self._unfiltered)
+        result = sample(warped[None], state, kernel=self._kernel)
+        if result.error:
+            raise result.error
+        if warps_in_place:
+            scores[:] = warp(warped, state)
+        return result.tokens[0]
 
     def _apply(self, processors: Sequence[Processor], scores: Scores) -> Scores:
         if not processors:
@@ -83,8 +94,8 @@ class RequestSampler:
 class CheckpointSampler:
     """Samples one of the engine's requests under the processors that its checkpoint's generation config asks for."""
 
-    def __init__(self, options: ProcessorOptions, min_tokens: int) -> None:
-        self._options, self._min_tokens = options, min_tokens
+    def __init__(self, options: ProcessorOptions, min_tokens: int, limits: Limits, kernel: HostKernel | None) -> None:
+        self._options, self._min_tokens, self._limits, self._kernel = options, min_tokens, limits, kernel
         self._sampler: RequestSampler | None = None  # made at the first token, once the request's length is settled
 
     def __call__(self, request: Request, allowed: NDArray[np.bool_] | None = None) -> RowResult:
@@ -92,7 +103,7 @@ class CheckpointSampler:
         logits = request.logits[0].numpy()
         try:
             if self._sampler is None:
-                self._sampler = RequestSampler(self._options, request, len(logits))
+                self._sampler = RequestSampler(self._options, request, self._limits, self._kernel)
             scores = self._sampler.process(logits)
             if len(request.tokens) - request.prompt_length < self._min_tokens:
                 scores = np.where(np.isin(np.arange(len(scores)), request.eos), -np.inf, scores)
@@ -100,7 +111,7 @@ class CheckpointSampler:
                 scores = np.where(allowed, scores, -np.inf)
                 if not can_sample(scores.max()):
                     scores = np.where(allowed, penalise(logits, request.sampling_state()), -np.inf)
-            token, _ = self._sampler.sample(scores)
+            token = self._sampler.sample(scores)
         except OptimumExtError as error:
             return RowResult(error=error)
         count = request.params.logprobs
@@ -108,7 +119,7 @@ class CheckpointSampler:
 
 
 def checkpoint_sampler(
-    values: Mapping[str, Any], prompt: Sequence[int], params: SamplingParams
+    limits: Limits, kernel: HostKernel | None, values: Mapping[str, Any], prompt: Sequence[int], params: SamplingParams
 ) -> CheckpointSampler | None:
     """A sampler for one request, or None if the checkpoint's generation values ask for nothing beyond `params`.
 
@@ -119,15 +130,8 @@ def checkpoint_sampler(
     if values.get("min_new_tokens") is None and "min_length" in values:
         min_tokens = (values["min_length"] or 0) - len(prompt)
     if options.changes_tokens(is_greedy(params)) or min_tokens > params.min_tokens:
-        return CheckpointSampler(options, min_tokens)
+        return CheckpointSampler(options, min_tokens, limits, kernel)
     return None
-
-
-def _check_tokens(options: ProcessorOptions, vocabulary: int) -> None:
-    for name, tokens in options.named_tokens().items():
-        for token in tokens:
-            if not 0 <= token < vocabulary:
-                raise InputError(f"{name} has the token id {token}, but ids run from 0 to {vocabulary - 1}.")
 
 
 def _prompt(request: Request) -> Any:

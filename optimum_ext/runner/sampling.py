@@ -1,10 +1,10 @@
-"""Drawing tokens on the host: penalties, temperature, top-k, top-p, min-p, and then the race of `ops.sample_tokens`."""
+"""Requests' sampling states as the inputs of ops/sampling.py or of a kernel, and its results as tokens."""
 
 import math
 from array import array
 from collections.abc import Sequence
 from hashlib import shake_128
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,72 +14,87 @@ from numpy.typing import NDArray
 from ..engine.executor import RowResult, SamplingState
 from ..engine.sampling_params import SamplingParams
 from ..errors import StepError
-from ..ops.sampling import (
-    BEST_SCORE,
-    FEW_BIASES,
-    LANES,
-    LOGPROB,
-    RANKED,
-    RULED_OUT,
-    TOKEN,
-    HostKernel,
-    SamplingTensors,
-    noise_width,
-)
+from ..ops import sampling
+from ..ops.sampling import FEW_BIASES, RULED_OUT, HostKernel, SamplingTensors, noise_width
 from .batches import Shape
 from .transfer import to_device
 
 Scores = NDArray[np.float32]  # [vocabulary]
 
+_HOST = torch.device("cpu")
 _COLDEST = 1e-5  # a lower temperature is greedy
-_COLUMNS = 1024  # whose maxima bound the k-th best score from below
-
-
-class _Kept(NamedTuple):
-    ids: NDArray[np.intp] | None  # None for all
-    weights: Scores  # the best token's is 1
+_HOTTEST = 1e20  # a higher one changes nothing, but would bring RULED_OUT back in
+_GREEDY = (0.0, 1.0, 1.0, 0.0, 1.0, 0.0, 0.0)  # the settings of a row of padding
 
 
 def sample(
     logits: NDArray[np.float32],
-    draw: SamplingState,
+    state: SamplingState,
     drafts: Sequence[int] = (),
     allowed: NDArray[np.bool_] | None = None,
+    kernel: HostKernel | None = None,
 ) -> RowResult:
-    """logits[1 + drafts, vocabulary]. A draft is right if it is the token that would have been drawn without it."""
+    """`sample_together` for one row, logits[1 + drafts, vocabulary], among the `allowed` tokens."""
+    scores = logits if allowed is None else np.where(allowed, logits, -np.inf)
+    (result,) = sample_together(kernel, scores, [(0, state, drafts)], logits.shape[1])
+    if allowed is None or (count := state.params.logprobs) is None:
+        return result
+    unmasked = [logprobs_of(row, token, count) for row, token in zip(logits, result.tokens, strict=False)]
+    return result._replace(logprobs=unmasked)
+
+
+def sample_together(
+    kernel: HostKernel | None,
+    logits: NDArray[np.float32],
+    rows: Sequence[tuple[int, SamplingState, Sequence[int]]],
+    vocabulary: int,
+) -> list[RowResult]:
+    """Sample on the host, in one call of the back end's `host_sampler` or, for None, of the portable one.
+
+    A row is the index of its first logits, its state and its draft tokens. It gets the drafts that are right, which
+    are those that equal what is sampled in their place, and one more token.
+    """
+    places = [first + count for first, _, drafts in rows for count in range(1 + len(drafts))]
+    states = [after for _, state, drafts in rows for after in _states_after(state, drafts)]
+    if logits.shape[1] == vocabulary and all(map(_is_argmax, states)):  # done before a kernel's inputs would be
+        tokens = [int(logits[place].argmax()) for place in places]
+        sampled: Any = [(token, logits[place, token]) for place, token in zip(places, tokens, strict=True)]
+    else:
+        most = max(0, *(_logprobs_wanted(state, vocabulary) for state in states))
+        arrays = sampling_arrays(states, None, vocabulary).matrices()
+        sampled = (kernel or sampling.sample_rows)(logits, places, arrays, most)
+    results = (read_sample(row, at, len(at.tokens), vocabulary) for row, at in zip(sampled, states, strict=True))
+    return [_accept_drafts(list(islice(results, 1 + len(drafts))), drafts) for _, _, drafts in rows]
+
+
+def _states_after(state: SamplingState, drafts: Sequence[int]) -> list[SamplingState]:
+    """The state before any draft token, and after each."""
+    return [state, *(state._replace(tokens=[*state.tokens, *drafts[: last + 1]]) for last in range(len(drafts)))]
+
+
+def _accept_drafts(results: list[RowResult], drafts: Sequence[int]) -> RowResult:
+    """Join a row's results, up to the first that isn't its draft token."""
     tokens: list[int] = []
     logprobs: list[dict[int, float]] = []
-    for own, draft in zip(logits, (*drafts, None), strict=True):
-        here = draw._replace(tokens=[*draw.tokens, *tokens]) if tokens else draw
-        scores = penalise(own, here)
-        try:
-            tokens.append(pick(scores if allowed is None else np.where(allowed, scores, -np.inf), here))
-        except StepError as error:
-            return RowResult(tokens, logprobs, error=error)
-        if draw.params.logprobs is not None:
-            logprobs.append(logprobs_of(own, tokens[-1], draw.params.logprobs))
-        if tokens[-1] != draft:
+    for result, draft in zip(results, (*drafts, None), strict=True):
+        tokens += result.tokens
+        logprobs += result.logprobs
+        if result.error or tokens[-1] != draft:
             break
-    return RowResult(tokens, logprobs)
+    return RowResult(tokens, logprobs, error=result.error)
 
 
-def is_greedy(params: SamplingParams) -> bool:
-    return (params.temperature or 0) < _COLDEST or params.top_p == 0
-
-
-def penalised_counts(draw: SamplingState) -> tuple[int, int]:
-    """How many of the last tokens the repetition penalty looks at, and how many the other two."""
-    params, length = draw.params, len(draw.tokens) + draw.unread
-    reach = length if params.repeat_last_n is None or params.repeat_last_n < 0 else min(params.repeat_last_n, length)
-    counts_output = bool(params.presence_penalty or params.frequency_penalty)
-    return reach * (params.repetition_penalty not in (None, 1)), max(draw.generated, 0) * counts_output
-
-
-def noise(draws: Sequence[SamplingState], vocabulary: int) -> NDArray[np.float32]:
-    """[draws, noise_width]. A row depends on its request's seed and length alone, and not on what shares its batch."""
-    size = 4 * noise_width(vocabulary)
-    bits = b"".join([shake_128(f"{draw.seed} {draw.generated}".encode()).digest(size) for draw in draws])
-    return (-1 / np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)).astype(np.float32).reshape(len(draws), -1)
+def read_sample(result: NDArray[np.float32], state: SamplingState, position: int, vocabulary: int) -> RowResult:
+    """One row of what `ops.sample_tokens` or a HostKernel gives, as the engine takes it."""
+    try:
+        check_best_score(float(result[sampling.BEST_SCORE]), position)
+    except StepError as error:
+        return RowResult(error=error)
+    token = int(result[sampling.TOKEN])
+    if (count := _logprobs_wanted(state, vocabulary)) < 0:
+        return RowResult([token])
+    ranked = {int(id_): value for id_, value in result[sampling.RANKED :].reshape(-1, 2)[:count].tolist()}
+    return RowResult([token], [{token: float(result[sampling.LOGPROB])} | ranked])
 
 
 def can_sample(best_score: float) -> bool:
@@ -94,113 +109,48 @@ def check_best_score(score: float, position: int) -> None:
         )
 
 
-def penalise(logits: Scores, draw: SamplingState) -> Scores:
-    """The logits themselves if nothing applies, or else a copy."""
-    params, banned, (repeated, generated) = draw.params, draw.banned, penalised_counts(draw)
-    if not (repeated or generated or params.logit_bias or banned):
+# Single stages, for a caller that runs transformers' logits processors between them.
+
+
+def penalise(logits: Scores, state: SamplingState) -> Scores:
+    """The scores after the penalties and biases, with -inf for banned tokens. The logits are left as they are."""
+    if not _is_penalised(state):
         return logits
-    scores = logits.copy()
-    if repeated:
-        seen, penalty = np.array(draw.tokens[-repeated:], np.intp), np.float32(params.repetition_penalty)
-        own = scores[seen]
-        scores[seen] = np.where(own < 0, own * penalty, own / penalty)
-    if generated:
-        seen, times = np.unique(np.array(draw.tokens[-generated:], np.intp), return_counts=True)
-        scores[seen] -= params.presence_penalty + params.frequency_penalty * times
-    for token, bias in (params.logit_bias or {}).items():
-        scores[token] += bias
-    for token in banned:
-        if 0 <= token < len(scores):
-            scores[token] = -np.inf
-    return scores
+    inputs = sampling_tensors([state], None, len(logits), _HOST)
+    inputs.biases.masked_fill_(inputs.biases <= RULED_OUT, -math.inf)
+    return sampling.penalised_row(torch.from_numpy(logits)[None], inputs)[0].numpy()
 
 
-@np.errstate(over="ignore")
-def warp(scores: Scores, params: SamplingParams) -> Scores:
-    """As transformers reports them: over the temperature, and minus infinity for tokens that are left out."""
-    if is_greedy(params) or not np.isfinite(top := scores.max()):
+def warp(scores: Scores, state: SamplingState) -> Scores:
+    """The scores as transformers reports them: over the temperature, with -inf for tokens that a filter removes."""
+    if is_greedy(state.params) or not math.isfinite(scores.max()):
         return scores
-    ids, warped = _filter(scores, top, params).ids, scores / np.float32(params.temperature)
-    if ids is None:
-        return warped
-    kept = np.full_like(scores, -np.inf)
-    kept[ids] = warped[ids]
-    return kept
-
-
-def pick(scores: Scores, draw: SamplingState) -> int:
-    best = int(scores.argmax())  # NaN counts as the largest
-    check_best_score(top := float(scores[best]), len(draw.tokens))
-    if is_greedy(draw.params) or top == math.inf:
-        return best
-    (ids, weights), luck = _filter(scores, top, draw.params), noise([draw], len(scores))[0]
-    if ids is None:
-        whole = len(weights) - len(weights) % LANES
-        lane_weights = weights[:whole].reshape(-1, LANES).sum(0)
-        lane_weights[: len(weights) - whole] += weights[whole:]
-        lane = int((lane_weights * luck[:LANES]).argmax())
-        own = weights[lane::LANES]
-        return lane + LANES * int((own * luck[LANES : LANES + len(own)]).argmax())
-    places, lanes = np.divmod(ids, LANES)
-    won = lanes == (np.bincount(lanes, weights, LANES) * luck[:LANES]).argmax()
-    return int(ids[(weights * luck[LANES:][places] * won).argmax()])
-
-
-@np.errstate(over="ignore")
-def _filter(scores: Scores, top: float, params: SamplingParams) -> _Kept:
-    """Each filter keeps what ties with the last token that it keeps. Nothing as long as the vocabulary is sorted."""
-    top_k, top_p, least = params.top_k or 0, params.top_p or 1, params.min_p or 0
-    ids = _best(scores, top_k) if 0 < top_k < len(scores) else None
-    weights = (scores if ids is None else scores[ids]) - np.float32(top)
-    weights /= np.float32(params.temperature)
-    np.exp(weights, out=weights)
-    if top_p < 1:
-        total = float(weights.sum())
-        # All the lighter tokens together weigh less than what top_p leaves out.
-        own = np.flatnonzero(weights >= (1 - top_p) * total / len(weights) / 2)
-        ids, weights = own if ids is None else ids[own], weights[own]
-        ranked = np.sort(weights)[::-1]
-        last = int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total))
-        least = max(least, ranked[min(last, len(ranked) - 1)])
-    if not least:
-        return _Kept(ids, weights)
-    own = np.flatnonzero(weights >= least)
-    return _Kept(own if ids is None else ids[own], weights[own])
-
-
-def _best(scores: Scores, count: int) -> NDArray[np.intp]:
-    """The ids of so many of the best, and of those that tie with the last, in the order of the ids."""
-    whole = len(scores) - len(scores) % _COLUMNS
-    bounds = scores[:whole].reshape(-1, _COLUMNS).max(0) if whole and count <= _COLUMNS else scores
-    ids = np.flatnonzero(scores >= np.partition(bounds, -count)[-count])
-    own = scores[ids]
-    return ids[own >= np.partition(own, -count)[-count]]
+    inputs = sampling_tensors([state], None, len(scores), _HOST)
+    return (sampling.filtered_row(torch.from_numpy(scores)[None], inputs)[0] / inputs.settings[0, 0]).numpy()
 
 
 def logprobs_of(logits: Scores, token: int, count: int) -> dict[int, float]:
-    """Under the model's own distribution, before penalties and filters."""
-    top = logits.max()
-    normaliser = top + np.log(np.exp(logits - top).sum())
-    best = _best(logits, min(count, len(logits))) if count else np.empty(0, np.intp)
-    ranked = best[np.argsort(-logits[best], kind="stable")[:count]]
-    return {int(id_): float(logits[id_] - normaliser) for id_ in (token, *ranked)}
+    """The log-probabilities of a token and of the `count` likeliest, before any penalty or filter."""
+    logprob, best, ids = sampling.row_logprobs(torch.from_numpy(logits)[None], token, min(count, len(logits)))
+    return {token: float(logprob)} | dict(zip(ids.tolist(), best.tolist(), strict=True))
 
 
-_GREEDY = (0.0, 1.0, 1.0, 0.0, 1.0, 0.0, 0.0)
+# The inputs.
 
 
 class SamplingArrays(NamedTuple):
-    """The fields of Draws, each flat."""
+    """The fields of SamplingTensors, each as a flat array."""
 
     rows: int
     fields: Sequence["array[Any]"]
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The values of the named sizes in `sampling_operands`."""
         return {"history": len(self.fields[2]) // self.rows, "biases": len(self.fields[3]) // self.rows}
 
     def matrices(self) -> list[NDArray[Any]]:
-        """They share this memory."""
+        """Each field as a view of shape [rows, any]."""
         return [np.asarray(field).reshape(self.rows, -1) for field in self.fields]
 
     def to(self, device: torch.device) -> SamplingTensors:
@@ -208,74 +158,32 @@ class SamplingArrays(NamedTuple):
 
 
 def sampling_tensors(
-    draws: Sequence[SamplingState], shape: Shape | None, vocabulary: int, device: torch.device
+    states: Sequence[SamplingState], shape: Shape | None, vocabulary: int, device: torch.device
 ) -> SamplingTensors:
-    """A history begins with a blank if the host hasn't read its newest token."""
-    return sampling_arrays(draws, shape, vocabulary).to(device)
+    return sampling_arrays(states, shape, vocabulary).to(device)
 
 
-def fits_static_graph(draws: Sequence[SamplingState]) -> bool:
-    return all(len(draw.params.logit_bias or ()) + len(draw.banned) <= FEW_BIASES for draw in draws)
-
-
-def sample_together(
-    kernel: HostKernel,
-    logits: NDArray[np.float32],
-    rows: Sequence[tuple[int, SamplingState, Sequence[int]]],
-    vocabulary: int,
-) -> list[RowResult]:
-    """As `sample` of each: where its logits begin, its draw and its drafts."""
-    draws: list[SamplingState] = []
-    places: list[int] = []
-    for first, draw, drafts in rows:
-        places += range(first, first + 1 + len(drafts))
-        draws += [draw, *(draw._replace(tokens=[*draw.tokens, *drafts[: n + 1]]) for n in range(len(drafts)))]
-    most = max(0, *(_logprobs_wanted(draw, vocabulary) for _, draw, _ in rows))
-    results, outcomes, end = kernel(logits, places, sampling_arrays(draws, None, vocabulary).matrices(), most), [], 0
-    for _, draw, drafts in rows:
-        first, end = end, end + 1 + len(drafts)
-        whole = read_sample(results[first], draw, len(draw.tokens), vocabulary)
-        for at, draft in enumerate(drafts, first + 1):
-            if whole.error or whole.tokens[-1] != draft:
-                break
-            own = read_sample(results[at], draw, len(draws[at].tokens), vocabulary)
-            whole = RowResult([*whole.tokens, *own.tokens], [*whole.logprobs, *own.logprobs], error=own.error)
-        outcomes.append(whole)
-    return outcomes
-
-
-def read_sample(result: NDArray[np.float32], draw: SamplingState, position: int, vocabulary: int) -> RowResult:
-    try:
-        check_best_score(float(result[BEST_SCORE]), position)
-    except StepError as error:
-        return RowResult(error=error)
-    token = int(result[TOKEN])
-    if (count := _logprobs_wanted(draw, vocabulary)) < 0:
-        return RowResult([token])
-    ranked = {int(id_): value for id_, value in result[RANKED:].reshape(-1, 2)[:count].tolist()}
-    return RowResult([token], [{token: float(result[LOGPROB])} | ranked])
-
-
-def sampling_arrays(draws: Sequence[SamplingState], shape: Shape | None, vocabulary: int) -> SamplingArrays:
+def sampling_arrays(states: Sequence[SamplingState], shape: Shape | None, vocabulary: int) -> SamplingArrays:
+    """The inputs, padded to `shape` if given. A history begins with a blank if the host hasn't read its last token."""
     # Without numpy: after a pass over the weights the caches are cold, and each call into a library is slow.
-    padding = shape.rows - len(draws) if shape else 0
-    counts = [(*penalised_counts(draw), _logprobs_wanted(draw, vocabulary)) for draw in draws]
-    biases = [_biases(draw, vocabulary) for draw in draws]
-    lengths, width = [max(own[:2]) for own in counts], max(1, *map(len, biases))
+    padding = shape.rows - len(states) if shape else 0
+    counts = [(*penalised_counts(state), _logprobs_wanted(state, vocabulary)) for state in states]
+    biases = [_biases(state, vocabulary) for state in states]
+    lengths, width = [max(count[:2]) for count in counts], max(1, *map(len, biases))
     if shape:
         width = min(FEW_BIASES, vocabulary) if width <= FEW_BIASES else vocabulary
-    rows, reach = len(draws) + padding, shape.positions if shape else max(1, *lengths)
+    rows, reach = len(states) + padding, shape.positions if shape else max(1, *lengths)
     history, biased, amounts = _zeros("i", rows * reach), _zeros("i", rows * width), _zeros("f", rows * width)
-    for row, (draw, length, bias) in enumerate(zip(draws, lengths, biases, strict=True)):
-        if (known := length - draw.unread) > 0:
-            newest_first = array("i", draw.tokens[: -known - 1 : -1])
-            history[(first := row * reach + draw.unread) : first + len(newest_first)] = newest_first
+    for row, (state, length, bias) in enumerate(zip(states, lengths, biases, strict=True)):
+        if (known := length - state.unread) > 0:
+            newest_first, start = array("i", state.tokens[: -known - 1 : -1]), row * reach + state.unread
+            history[start : start + len(newest_first)] = newest_first
         if bias:
-            own = slice(row * width, row * width + len(bias))
-            biased[own], amounts[own] = array("i", bias), array("f", bias.values())
-    settings = [_settings(draw, vocabulary) for draw in draws] + [_GREEDY] * padding
-    if any(own[0] for own in settings):
-        noises = array("f", noise([*draws, *[draws[0]] * padding], vocabulary).tobytes())
+            entries = slice(row * width, row * width + len(bias))
+            biased[entries], amounts[entries] = array("i", bias), array("f", bias.values())
+    settings = [_settings(state.params, vocabulary) for state in states] + [_GREEDY] * padding
+    if any(temperature for temperature, *_ in settings):
+        noises = array("f", noise([*states, *[states[0]] * padding], vocabulary).tobytes())
     else:
         noises = _zeros("f", rows * noise_width(vocabulary))
     counts += [(0, 0, -1)] * padding
@@ -284,24 +192,53 @@ def sampling_arrays(draws: Sequence[SamplingState], shape: Shape | None, vocabul
     )
 
 
+def fits_static_graph(states: Sequence[SamplingState]) -> bool:
+    """Whether every row has at most FEW_BIASES biased or banned tokens."""
+    return all(len(state.params.logit_bias or ()) + len(state.banned) <= FEW_BIASES for state in states)
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    return (params.temperature or 0) < _COLDEST or params.top_p == 0
+
+
+def penalised_counts(state: SamplingState) -> tuple[int, int]:
+    """How many of the last tokens the repetition penalty looks at, and how many the presence and frequency ones."""
+    params, length = state.params, len(state.tokens) + state.unread
+    reach = length if params.repeat_last_n is None or params.repeat_last_n < 0 else min(params.repeat_last_n, length)
+    repeated = 0 if params.repetition_penalty in (None, 1) else reach
+    return repeated, max(state.generated, 0) if params.presence_penalty or params.frequency_penalty else 0
+
+
+def noise(states: Sequence[SamplingState], vocabulary: int) -> NDArray[np.float32]:
+    """[rows, noise_width]. A row depends on its request's seed and length alone, and not on what shares its batch."""
+    size = 4 * noise_width(vocabulary)
+    bits = b"".join([shake_128(f"{state.seed} {state.generated}".encode()).digest(size) for state in states])
+    return (-1 / np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)).astype(np.float32).reshape(len(states), -1)
+
+
+def _is_penalised(state: SamplingState) -> bool:
+    return bool(any(penalised_counts(state)) or state.params.logit_bias or state.banned)
+
+
+def _is_argmax(state: SamplingState) -> bool:
+    """Whether all that is wanted is the token with the largest logit."""
+    return is_greedy(state.params) and state.params.logprobs is None and not _is_penalised(state)
+
+
 def _zeros(code: str, count: int) -> "array[Any]":
     return array(code, bytes(4 * count))
 
 
-def _settings(draw: SamplingState, vocabulary: int) -> tuple[float, ...]:
-    params = draw.params
-    temperature = 0 if is_greedy(params) else params.temperature or 0
-    filters = (
-        min(params.top_k, vocabulary) if params.top_k and params.top_k > 0 else vocabulary,
-        params.top_p or 1,
-        params.min_p or 0,
-    )
-    return temperature, *filters, params.repetition_penalty or 1, params.presence_penalty, params.frequency_penalty
+def _settings(params: SamplingParams, vocabulary: int) -> tuple[float, ...]:
+    temperature = 0 if is_greedy(params) else min(params.temperature or 0, _HOTTEST)
+    top_k = min(params.top_k, vocabulary) if params.top_k and params.top_k > 0 else vocabulary
+    penalties = params.repetition_penalty or 1, params.presence_penalty, params.frequency_penalty
+    return temperature, top_k, params.top_p or 1, params.min_p or 0, *penalties
 
 
-def _logprobs_wanted(draw: SamplingState, vocabulary: int) -> int:
-    return -1 if draw.params.logprobs is None else min(draw.params.logprobs, vocabulary)
+def _logprobs_wanted(state: SamplingState, vocabulary: int) -> int:
+    return -1 if state.params.logprobs is None else min(state.params.logprobs, vocabulary)
 
 
-def _biases(draw: SamplingState, vocabulary: int) -> dict[int, float]:
-    return (draw.params.logit_bias or {}) | {token: RULED_OUT for token in draw.banned if 0 <= token < vocabulary}
+def _biases(state: SamplingState, vocabulary: int) -> dict[int, float]:
+    return (state.params.logit_bias or {}) | {token: RULED_OUT for token in state.banned if 0 <= token < vocabulary}

@@ -1,6 +1,7 @@
 """The host's sampler and the device's, in their portable forms and as kernels, each against the definitions."""
 
 from collections import Counter
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -12,12 +13,12 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from optimum_ext import SamplingParams, errors, ops
 from optimum_ext.artifact.stores import Stores
-from optimum_ext.backends.cpu.backend import CpuBackend
 from optimum_ext.backends.cpu.files import choose_files
+from optimum_ext.backends.cpu.kernels import Kernels
 from optimum_ext.engine.executor import SamplingState
 from optimum_ext.runner.batches import Shape
 from optimum_ext.runner.sampling import penalise, sample, sample_together, warp
-from tests.sampling import assert_follows, draw_on_device
+from tests.sampling import assert_follows, draw_on_device, expected_token
 
 # Three share a lane, and two a place.
 PROBABILITIES, IDS = np.array([0.1, 0.4, 0.05, 0.25, 0.2]), [3, 259, 260, 515, 598]
@@ -26,21 +27,24 @@ LOGITS[IDS] = np.log(PROBABILITIES)
 
 
 @pytest.fixture(scope="module")
-def host_kernel():
-    return CpuBackend(choose_files(Stores())).host_sampler
+def kernels():
+    return Kernels(choose_files(Stores()).kernels)
+
+
+@pytest.fixture(scope="module")
+def host_kernel(kernels):
+    return kernels.draw
 
 
 @pytest.fixture(scope="module", params=["host", "host kernel", "portable", "static", "kernel"])
-def sampler(request, host_kernel):
-    """From each row's logits and Draw to its Outcome."""
-    if request.param == "host":
-        return lambda logits, draws: [sample(own[None], draw) for own, draw in zip(logits, draws, strict=True)]
-    if request.param == "host kernel":
+def sampler(request, kernels, host_kernel):
+    """From each row's logits and SamplingState to its RowResult."""
+    if request.param.startswith("host"):
+        kernel = host_kernel if request.param == "host kernel" else None
         return lambda logits, draws: sample_together(
-            host_kernel, np.stack(logits), [(at, draw, ()) for at, draw in enumerate(draws)], len(logits[0])
+            kernel, np.stack(logits), [(at, draw, ()) for at, draw in enumerate(draws)], len(logits[0])
         )
-    kernels = CpuBackend(choose_files(Stores())).kernels if request.param == "kernel" else None
-    op = (lambda *arguments: kernels.call(ops.sample_tokens, *arguments)) if kernels else ops.sample_tokens
+    op = partial(kernels.call, ops.sample_tokens) if request.param == "kernel" else ops.sample_tokens
 
     def run(logits, draws):
         shape = Shape(len(draws) + 1, 1, max(len(draw.tokens) for draw in draws)) if request.param == "static" else None
@@ -83,21 +87,35 @@ def test_with_no_filter_the_host_draws_from_the_whole_vocabulary(sampler):
 
 
 @pytest.mark.parametrize("vocabulary", [7, 1024, 5003])
-def test_the_hosts_kernel_takes_any_filter_and_drafts_as_the_host_does(host_kernel, vocabulary):
+def test_the_host_takes_any_filter_and_accepts_the_drafts_that_it_would_have_sampled(host_kernel, vocabulary):
     logits = 3 * np.random.default_rng(0).standard_normal((3, vocabulary), np.float32)
     logits[:, 5] = -np.inf
-    rows, expected = [], []
+    logprobs, rows, expected = torch.from_numpy(logits).log_softmax(1), [], []
     for seed, filters in enumerate(product([0, 1, 40, 2000], [1, 0.99, 0.6, 1e-60], [0, 0.05], [0.5, 3], range(3))):
-        options = dict(zip(("top_k", "top_p", "min_p", "temperature"), filters, strict=False))
-        draw, drafts = SamplingState(params(**options, frequency_penalty=1, logprobs=2), [1, 2], 1, seed), []
-        for _ in range(2):
-            drafts = sample(logits[: len(drafts) + 1], draw, drafts).tokens
-        rows.append((0, draw, [*drafts[: filters[-1]], 5, 5][:2]))  # so many are right
-        expected.append(sample(logits, *rows[-1][1:]))
-    assert {len(outcome.tokens) for outcome in expected} == {1, 2, 3}
-    for outcome, own in zip(sample_together(host_kernel, logits, rows, logits.shape[1]), expected, strict=True):
-        assert outcome.tokens == own.tokens
-        assert outcome.logprobs == [pytest.approx(step, abs=1e-5) for step in own.logprobs]
+        options, right = dict(zip(("top_k", "top_p", "min_p", "temperature"), filters, strict=False)), filters[-1]
+        state, tokens = SamplingState(params(**options, frequency_penalty=1, logprobs=2), [1, 2], 1, seed), []
+        for position in logits[: right + 1]:
+            tokens.append(expected_token(position, state._replace(tokens=[1, 2, *tokens])))
+        rows.append((0, state, [*tokens[:right], 5, 5][:2]))
+        expected.append(tokens)
+    for kernel in (None, host_kernel):
+        for result, tokens in zip(sample_together(kernel, logits, rows, vocabulary), expected, strict=True):
+            assert result.tokens == tokens
+            for reported, token, row in zip(result.logprobs, tokens, logprobs[: len(tokens)], strict=True):
+                ids = [token, *row.topk(2).indices.tolist()]
+                assert reported == pytest.approx({id_: row[id_].item() for id_ in ids}, abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 0, "top_p": 0.9}, {"temperature": 1e300}])
+def test_a_mask_limits_the_tokens_and_leaves_the_logprobs_alone(host_kernel, options):
+    logits = np.random.default_rng(0).standard_normal(3000, np.float32)
+    allowed, logprobs = np.arange(3000) % 500 == 7, torch.from_numpy(logits).log_softmax(0)
+    for kernel, seed in product((None, host_kernel), range(10)):
+        state = SamplingState(params(**options, logprobs=1), [0], 1, seed)
+        token = expected_token(np.where(allowed, logits, -np.inf), state)
+        result = sample(logits[None], state, allowed=allowed, kernel=kernel)
+        assert result.tokens == [token]
+        assert result.logprobs == [pytest.approx({id_: logprobs[id_].item() for id_ in (token, logits.argmax())})]
 
 
 def test_cold_and_warm_rows_share_a_batch(sampler):
@@ -159,7 +177,7 @@ def test_the_filters_keep_what_transformers_keeps(size, temperature, top_k, top_
     for warper in warpers + [TopPLogitsWarper(top_p)] * (top_p < 1) + [MinPLogitsWarper(min_p)]:
         expected = warper(None, expected)
     own = params(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    torch.testing.assert_close(torch.from_numpy(warp(scores[0].numpy(), own)), expected[0])
+    torch.testing.assert_close(torch.from_numpy(warp(scores[0].numpy(), SamplingState(own, [0], 1, 0))), expected[0])
 
 
 def test_a_seed_draws_the_same_token_on_the_host_and_on_the_device(sampler):
@@ -175,7 +193,7 @@ def test_a_seed_draws_the_same_token_on_the_host_and_on_the_device(sampler):
         own_params = SamplingParams(**options, logit_bias=biases, logprobs=[None, 0, 4][seed % 3])
         draws.append(SamplingState(own_params, pick(likely, 4 + seed % 9).tolist(), 4, seed, [int(likely[-1])]))
     for own, draw, outcome in zip(logits, draws, sampler(logits, draws), strict=True):
-        assert outcome.tokens == sample(own[None], draw).tokens
+        assert outcome.tokens == [expected_token(own, draw)]
         logprobs = torch.from_numpy(own).log_softmax(0)
         ids = [*outcome.tokens, *logprobs.topk(draw.params.logprobs or 0).indices.tolist()]
         expected = [pytest.approx({id_: logprobs[id_].item() for id_ in ids}, abs=1e-5)]

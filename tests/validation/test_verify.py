@@ -13,8 +13,8 @@ from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.cli.main import main
 from optimum_ext.export import pipeline as exporting
 from optimum_ext.modeling.layers.positions import Rope
+from optimum_ext.ops.sampling import sample_rows
 from optimum_ext.runner import batches, native, weights
-from optimum_ext.runner.sampling import noise
 from optimum_ext.validation import transformers_model
 from tests.checkpoints import IS_TRANSFORMERS_4, build, edit_json, edit_tensors, prompt
 from tests.families import FAMILIES, build_family
@@ -331,6 +331,10 @@ def test_every_engine_feature_may_be_on_and_a_wrong_sampling_head_is_caught(load
     features = {"async_mode": True, "is_prefix_caching": True, "prefill_chunk_size": 20, "max_batch_size": 3}
     model = load(llama, batch_size=2, sequence_length=64, **features)
     assert model.verify().passed
-    monkeypatch.setattr("optimum_ext.runner.sampling.noise", lambda *arguments: 1 / noise(*arguments))
+
+    def with_other_noise(logits, places, arrays, most):
+        return sample_rows(logits, places, [*arrays[:-1], 1 / arrays[-1]], most)
+
+    monkeypatch.setattr("optimum_ext.ops.sampling.sample_rows", with_other_noise)
     with pytest.raises(errors.ValidationError, match="On-device sampling draws"):
         model.verify()
