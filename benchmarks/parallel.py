@@ -37,7 +37,7 @@ def main() -> None:
     import torch
 
     from benchmarks.serving.comparisons import load
-    from optimum_ext.cli.timing import time_batch
+    from optimum_ext.cli.benchmark import time_batch
 
     speeds: dict[tuple[str, int], list[float]] = {}  # the best prefill and decode
     with ExitStack() as stack:

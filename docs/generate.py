@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def generated() -> dict[str, str]:
-    """By path."""
+    """Each generated file's text, by its path."""
     return {"docs/reference.md": "\n".join(_reference()), "configs/schema.json": json.dumps(_schema(), indent=2) + "\n"}
 
 
@@ -35,24 +35,29 @@ def _reference() -> Iterator[str]:
     add_model_flags(shared)
     add_common_flags(shared)
     yield "\n## Flags of every command that takes settings\n"
-    yield from _table([own for own in shared._actions if own.dest not in NxDNeuronConfig.model_fields])
+    yield from _table(shared, left_out=NxDNeuronConfig.model_fields)
     for name, command in COMMANDS.items():
         configure(parser := argparse.ArgumentParser(prog=name), command)
-        yield from _command(parser, {own.dest for own in shared._actions})
+        yield from _command(parser, {action.dest for action in _actions(shared)})
+
+
+def _actions(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    return parser._actions  # argparse has no public way to list them
 
 
 def _command(parser: argparse.ArgumentParser, shared: set[str]) -> Iterator[str]:
-    takes_settings = any(own.dest == "batch_size" for own in parser._actions)
-    yield f"## {parser.prog}\n\n{parser.description}{' It takes settings.' * takes_settings}\n"
-    left_out = shared if takes_settings else {"help", "json", "debug"}
-    yield from _table([own for own in parser._actions if own.dest not in left_out])
-    for action in parser._actions:
-        for inner in action.choices.values() if isinstance(action, argparse._SubParsersAction) else ():
-            yield from _command(inner, shared)
+    takes_settings = any(action.dest == "batch_size" for action in _actions(parser))
+    yield f"## {parser.prog}\n\n{parser.description}{' It takes settings.' if takes_settings else ''}\n"
+    yield from _table(parser, left_out=shared if takes_settings else {"json", "debug"})
+    for action in _actions(parser):
+        if isinstance(action.choices, dict):  # subcommands
+            for subparser in action.choices.values():
+                yield from _command(subparser, shared)
 
 
-def _table(actions: list[argparse.Action]) -> Iterator[str]:
-    if shown := [own for own in actions if own.help not in (None, argparse.SUPPRESS) and own.dest != "help"]:
+def _table(parser: argparse.ArgumentParser, left_out: Collection[str]) -> Iterator[str]:
+    documented = [action for action in _actions(parser) if action.help not in (None, argparse.SUPPRESS)]
+    if shown := [action for action in documented if action.dest not in ("help", *left_out)]:
         yield "| argument | meaning |\n|---|---|"
         for action in shown:
             flags = [flag for flag in action.option_strings if flag.startswith("--")] or action.option_strings

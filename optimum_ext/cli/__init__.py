@@ -1,1 +1,1 @@
-"""The command line: one file a command. Building the parsers loads neither torch nor transformers."""
+"""The command line: one file for each command. Building the parsers loads neither torch nor transformers."""

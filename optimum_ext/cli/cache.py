@@ -9,42 +9,41 @@ from typing import Any
 
 from .._progress import logger
 from ..errors import ConfigError
-from .flags import add_common_flags, add_model_flags, model_keywords, spellings
+from .flags import TOKEN_HELP, add_common_flags, add_model_flags, model_keywords
 
 USAGE = "ACTION [flags]"
-
-Answer = tuple[Any, str]  # as JSON, and in words
+Answer = tuple[Any, str]  # an action's result, for --json and as text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION", prog=parser.prog)
 
-    def action(act: Callable[[argparse.Namespace], Answer], *, takes_token: bool = False) -> argparse.ArgumentParser:
-        own = actions.add_parser(act.__name__.strip("_"), help=act.__doc__, description=act.__doc__, allow_abbrev=False)
-        own.set_defaults(act=act)
-        add_common_flags(own, argparse.SUPPRESS)
-        if takes_token:
-            own.add_argument("--token", help="A Hugging Face access token. By default the one that you logged in with.")
-        return own
+    def action(act: Callable[[argparse.Namespace], Answer]) -> argparse.ArgumentParser:
+        subparser = actions.add_parser(act.__name__[1:], help=act.__doc__, description=act.__doc__, allow_abbrev=False)
+        subparser.set_defaults(act=act)
+        add_common_flags(subparser, default=argparse.SUPPRESS)
+        return subparser
 
     action(_status)
     lookup = action(_lookup)
     lookup.usage = "%(prog)s MODEL [flags]"
     lookup.add_argument("model_id", nargs="?", metavar="MODEL", help="As -m.")
-    lookup.add_argument(*spellings("repo_id"), metavar="REPO", help="A shared cache other than the one that is set.")
-    add_model_flags(lookup, is_required=False)
+    lookup.add_argument("--repo_id", metavar="REPO", help="A shared cache other than the one that is set.")
+    add_model_flags(lookup, required=False)
     cleanup = action(_cleanup).add_mutually_exclusive_group()
-    cleanup.add_argument(*spellings("max_size"), metavar="SIZE", help="As in 5GB. By default the cache's cap.")
+    cleanup.add_argument("--max_size", metavar="SIZE", help="As in 5GB. By default the cache's cap.")
     cleanup.add_argument("--all", action="store_const", const="0", dest="max_size", help="Remove every compiled file.")
-    create = action(_create, takes_token=True)
+    create = action(_create)
+    create.add_argument("--token", help=TOKEN_HELP)
     create.add_argument("-n", "--name", default="optimum-ext-cache", help="By default %(default)s, under your account.")
     create.add_argument("--public", action="store_true", help="By default it is private.")
     choice = action(_set).add_mutually_exclusive_group(required=True)
     choice.add_argument("name", nargs="?", metavar="REPO", help="The repository's id.")
     choice.add_argument("--clear", action="store_true", help="Use no shared cache.")
-    synchronize = action(_synchronize, takes_token=True)
-    synchronize.add_argument(*spellings("repo_id"), metavar="REPO", help="By default the one that is set.")
-    synchronize.add_argument(*spellings("cache_dir"), type=Path, help="A compile cache other than this machine's.")
+    synchronize = action(_synchronize)
+    synchronize.add_argument("--token", help=TOKEN_HELP)
+    synchronize.add_argument("--repo_id", metavar="REPO", help="By default the one that is set.")
+    synchronize.add_argument("--cache_dir", type=Path, help="A compile cache other than this machine's.")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -57,10 +56,10 @@ def _status(arguments: argparse.Namespace) -> Answer:
     from ..artifact.cache import cache_folder, entries, size_cap
     from ..artifact.shared_cache import chosen_repo
 
-    held, cap, shared = entries(folder := cache_folder()), size_cap(), chosen_repo()
-    size = sum(entry.size for entry in held)
-    report = {"folder": str(folder), "files": len(held), "bytes": size, "max_bytes": cap, "shared_cache": shared}
-    words = f"{folder} holds {len(held)} files: {size / 1e6:,.1f} MB, of at most {cap / 1e6:,.0f} MB."
+    files, cap, shared = entries(folder := cache_folder()), size_cap(), chosen_repo()
+    size = sum(entry.size for entry in files)
+    report = {"folder": str(folder), "files": len(files), "bytes": size, "max_bytes": cap, "shared_cache": shared}
+    words = f"{folder} holds {len(files)} files: {size / 1e6:,.1f} MB, of at most {cap / 1e6:,.0f} MB."
     return report, f"{words}\n{f'The shared cache is {shared}.' if shared else 'No shared cache is set.'}"
 
 
@@ -78,10 +77,11 @@ def _lookup(arguments: argparse.Namespace) -> Answer:
     if arguments.repo_id:
         plan.source.stores.shared = SharedCache(arguments.repo_id, plan.source.options)
     report = look_up(plan)
-    lines = [f"{own['for']:<18}{own['key']:<32}{', '.join(own['in']) or 'not compiled'}" for own in report["files"]]
-    trusted = f", or {report['to_compile_if_trusted']} with trust_remote_code"
-    differs = report["to_compile"] != report["to_compile_if_trusted"]
-    return report, "\n".join([*lines, f"{report['to_compile']} of {len(lines)} would be compiled{trusted * differs}."])
+    lines = [f"{file['for']:<18}{file['key']:<32}{', '.join(file['in']) or 'not compiled'}" for file in report["files"]]
+    summary = f"{report['to_compile']} of {len(lines)} would be compiled"
+    if report["to_compile"] != report["to_compile_if_trusted"]:
+        summary += f", or {report['to_compile_if_trusted']} with trust_remote_code"
+    return report, "\n".join([*lines, f"{summary}."])
 
 
 def _cleanup(arguments: argparse.Namespace) -> Answer:

@@ -4,17 +4,16 @@ import argparse
 import json
 import warnings
 from pathlib import Path
-from typing import Any
 
 from .._files import check_replaceable, read_text, replace_file
 from ..configs.validated import Positive, Validated, require
 from ..errors import DestinationError, InputError
-from .flags import add_flags, add_model_flags, given, model_keywords, spellings
+from .flags import add_flags, add_model_flags, given, model_keywords
 
 USAGE = "-m MODEL --input_file FILE [flags] OUTPUT"
 _FEW_TOKENS = 256
-_LONGEST_PIECE = 1024
-_MOST_CHARACTERS_A_TOKEN = 64
+_MAX_CHUNK_TOKENS = 1024
+_MAX_CHARACTERS_PER_TOKEN = 64  # so that a huge file isn't tokenized whole
 
 
 class Calibration(Validated):
@@ -25,19 +24,16 @@ class Calibration(Validated):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", type=Path, metavar="OUTPUT", help="The folder for the scales.")
     parser.add_argument(
-        *spellings("input_file"), type=Path, required=True, metavar="FILE", help="Text like what the model will see."
+        "--input_file", type=Path, required=True, metavar="FILE", help="Text like what the model will see."
     )
     parser.add_argument("--overwrite", action="store_true", help="Replace the scales that calibrate wrote in OUTPUT.")
-    add_flags(parser, "calibration", Calibration, {})
+    add_flags(parser, "calibration", Calibration)
     add_model_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    most, keywords = Calibration(**given(arguments, Calibration)).max_tokens, model_keywords(arguments)
-    require(
-        "kv_scale_dir" not in vars(arguments),
-        "calibrate makes KV scales, and takes no kv_scale_dir. Name it as OUTPUT.",
-    )
+    max_tokens, keywords = Calibration(**given(arguments, Calibration)).max_tokens, model_keywords(arguments)
+    require("kv_scale_dir" not in arguments, "calibrate makes KV scales, and takes no kv_scale_dir. Name it as OUTPUT.")
     if not (text := read_text(arguments.input_file.expanduser(), "The input file").strip()):
         raise InputError(f"The input file {arguments.input_file} is empty.")
 
@@ -53,24 +49,21 @@ def run(arguments: argparse.Namespace) -> None:
     if path.exists() and not arguments.overwrite:
         raise DestinationError(f"{path} exists. Add --overwrite to replace it.")
 
-    exact: dict[str, Any] = {"kv_cache_dtype": None, "kv_scale_dir": None}  # so the KV is measured unrounded
-    with NeuronModelForCausalLM.from_pretrained(arguments.model, **keywords | exact) as model:
+    keywords |= {"kv_cache_dtype": None, "kv_scale_dir": None}  # so the KV is measured unquantized
+    with NeuronModelForCausalLM.from_pretrained(arguments.model, **keywords) as model:
         if (tokenizer := model.tokenizer) is None:
             raise InputError(f"{arguments.model} has no tokenizer to read the text with. Name one with --tokenizer.")
-        config, opening = model.neuron_config, tokenizer("").input_ids[:1]
-        longest = min(_LONGEST_PIECE, config.max_context_length, max(config.sequence_length - 1, 1))
-        ids = tokenizer(text[: most * _MOST_CHARACTERS_A_TOKEN], add_special_tokens=False, verbose=False).input_ids[
-            :most
-        ]
-        step = max(1, longest - len(opening))
-        pieces = [(opening + ids[first : first + step])[:longest] for first in range(0, len(ids), step)]
-        if not pieces:
+        text = text[: max_tokens * _MAX_CHARACTERS_PER_TOKEN]
+        if not (ids := tokenizer(text, add_special_tokens=False, verbose=False).input_ids[:max_tokens]):
             raise InputError(f"The input file {arguments.input_file} holds no tokens.")
         if len(ids) < _FEW_TOKENS:
-            warnings.warn(
-                f"Scales from only {len(ids)} tokens may clip other text. Use {_FEW_TOKENS} or more.", stacklevel=1
-            )
-        replace_file(path, dump_kv_scales(calibrate(model.engine.core, model.plan.decoder, pieces)))
+            message = f"Scales from only {len(ids)} tokens may clip other text. Use {_FEW_TOKENS} or more."
+            warnings.warn(message, stacklevel=1)
+        config, bos = model.plan.config, tokenizer("").input_ids[:1]
+        longest = min(_MAX_CHUNK_TOKENS, config.max_context_length, max(config.sequence_length - 1, 1))
+        step = max(1, longest - len(bos))
+        chunks = [(bos + ids[first : first + step])[:longest] for first in range(0, len(ids), step)]
+        replace_file(path, dump_kv_scales(calibrate(model.engine.core, model.plan.decoder, chunks)))
     if arguments.json:
         print(json.dumps({"output": str(arguments.output), "tokens": len(ids)}, indent=2))
     else:

@@ -7,7 +7,7 @@ import time
 from ..configs.loading import Bound
 from ..configs.validated import require
 from ..errors import DestinationError, UnsupportedSettingError
-from .flags import add_flags, add_model_flags, model_keywords, spellings
+from .flags import add_flags, add_model_flags, model_keywords
 from .plan import precision
 from .verify import as_json
 
@@ -19,18 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUTPUT", help="The artifact's folder.")
     parser.add_argument("--overwrite", action="store_true", help="Replace OUTPUT if it is an artifact.")
     parser.add_argument("--task", type=str.lower, default=_TASKS[0], help="Only text-generation.")
-    parser.add_argument(*spellings("disable_validation"), action="store_true", help="Don't check the logits.")
+    parser.add_argument("--disable_validation", action="store_true", help="Don't check the logits.")
     parser.add_argument(
-        *spellings("defer_compile"),
+        "--defer_compile",
         action="store_true",
         help="For a Neuron target, with no SDK: leave compiling to the artifact's first load on the device.",
     )
     parser.add_argument(
-        *spellings("no_weights"), action="store_true", help="Leave the weights out, and pin the checkpoint's commit."
+        "--no_weights", action="store_true", help="Leave the weights out, and pin the checkpoint's commit."
     )
-    parser.add_argument(*spellings("push_to_hub"), metavar="REPO", help="Publish the artifact, with a model card.")
+    parser.add_argument("--push_to_hub", metavar="REPO", help="Publish the artifact, with a model card.")
     parser.add_argument("--private", action="store_true", help="Create that repository as a private one.")
-    add_flags(parser, "the check", Bound, {})
+    add_flags(parser, "the check", Bound)
     add_model_flags(parser)
 
 
@@ -42,10 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
     require(arguments.push_to_hub is not None or not arguments.private, "--private needs --push_to_hub.")
 
     from ..artifact.publishing import Repository
+    from ..backends.registry import stand_in_backend
     from ..distributed.joining import reporting_to_rank_0
     from ..export.pipeline import export_artifact
     from ..export.writing import Output
-    from ..plan.compilation import has_device
     from ..plan.ranks import warn_if_alone
     from ..plan.resolve import make_plan
 
@@ -69,13 +69,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise DestinationError(f"{cause} The artifact is in {done.folder}, and `push` tries again.") from cause
     folder, manifest, backend = done.folder, done.manifest, done.backend
     size, seconds = sum(entry.size for entry in manifest.files.values()), time.perf_counter() - started
-    settings, weight_bytes = plan.config.model_dump(mode="json"), 0 if arguments.no_weights else plan.weight_bytes
-    on_host = plan.config.is_neuron and (arguments.defer_compile or not has_device(plan))
+    settings = plan.config.neuron_config.model_dump(mode="json")
+    weight_bytes = 0 if arguments.no_weights else plan.weight_bytes
+    on_host = arguments.defer_compile or not backend.has_device(plan)
     if arguments.json:
         report = {"output": str(folder), "backend": backend.name, "parameters": plan.parameters, "bytes": size}
         report |= {"weight_bytes": weight_bytes, "graphs": list(manifest.toolchains), "commit": commit and commit.oid}
         report["validation"] = done.report and as_json(done.report)
-        report["validated_on"] = done.report and ("cpu" if on_host else plan.config.target)
+        report["validated_on"] = done.report and (stand_in_backend(plan).device.type if on_host else plan.config.target)
         print(json.dumps(report | {"compiled": done.compiled, "seconds": seconds, "neuron_config": settings}, indent=2))
     else:
         if done.report:
@@ -90,8 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"Its programs for {plan.config.target} are {state}.")
         if on_host and done.report:
             print("The check above ran their ops on the CPU. They are checked at the first load on the device.")
-        ran_on = manifest.validation and manifest.validation.ran_on
-        if unchecked := [own for own in manifest.toolchains if own.startswith("cpu/") and ran_on not in (None, own)]:
-            print(f"The check didn't run the graphs for {', '.join(unchecked)}. `verify` does, on such a CPU.")
+        if manifest.validation and (unchecked := [name for name in manifest.toolchains if name != backend.description]):
+            print(f"The check didn't run the graphs for {', '.join(unchecked)}. `verify` does, on such a machine.")
         if commit:
             print(f"Pushed to {commit.commit_url}")

@@ -1,8 +1,7 @@
-"""Flags, generated from the settings classes. They pass on text, which those classes read and check."""
+"""Flags that several commands share, most generated from the settings classes, which parse and check their text."""
 
 import argparse
-import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,77 +12,81 @@ from ..configs.loading import ALIASES, KEYWORDS, LoadOptions
 from ..configs.neuron_config import NeuronConfig, NxDNeuronConfig
 from ..configs.target import target_name
 from ..configs.validated import suggest
+from ..engine.sampling_params import SamplingParams
 from ..errors import ConfigError
 
-
-def spellings(*names: str) -> list[str]:
-    return list(dict.fromkeys(f"--{spelt}" for name in names for spelt in (name, name.replace("_", "-"))))
+TOKEN_HELP = "A Hugging Face access token. By default the one that you logged in with."
 
 
 def add_flags(
     parser: argparse.ArgumentParser,
     title: str,
     cls: type[BaseModel],
-    aliases: dict[str, str],
+    aliases: Mapping[str, str] = {},
     skip: Collection[str] = (),
 ) -> None:
-    """A flag for each field. One that isn't given leaves no attribute, so the field counts as unset."""
+    """Add a flag for each field. One that isn't given leaves no attribute, so the field counts as unset."""
     group = parser.add_argument_group(title)
     for name, field in cls.model_fields.items():
         if name in skip:
             continue
-        options: dict[str, Any] = {"metavar": "VALUE"}
-        if field.annotation is bool:
-            options = {"action": argparse.BooleanOptionalAction}
-        names = [name, *(alias for alias, meaning in aliases.items() if meaning == name)]
+        options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+        options |= {"action": argparse.BooleanOptionalAction} if field.annotation is bool else {"metavar": "VALUE"}
         text = (field.description or "") + (" With commas between." if name.endswith("_buckets") else "")
-        shown, *others = spellings(*names)
-        group.add_argument(shown, dest=name, default=argparse.SUPPRESS, help=text, **options)
-        if others:
-            group.add_argument(*others, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **options)
-
-
-def _refuse_unknown_flags(parser: argparse.ArgumentParser) -> None:
-    """By name, with the nearest right one. argparse would only list them, under the root command's usage."""
-    parse, known = parser.parse_known_args, parser._option_string_actions
-
-    def checked(arguments: Any = None, namespace: Any = None) -> Any:
-        for word in itertools.takewhile("--".__ne__, arguments or ()):
-            if (flag := word.partition("=")[0]).startswith("--") and " " not in flag and flag not in known:
-                parser.error(f"this version has no flag {flag}.{suggest(flag, known)}")
-        return parse(arguments, namespace)
-
-    parser.parse_known_args = checked  # type: ignore[assignment,method-assign]
+        group.add_argument(f"--{name}", help=text, **options)
+        if hidden := [f"--{alias}" for alias, meaning in aliases.items() if meaning == name]:
+            group.add_argument(*hidden, help=argparse.SUPPRESS, **options)
 
 
 def given(arguments: argparse.Namespace, cls: type[BaseModel]) -> dict[str, Any]:
+    """The flags on the command line that are fields of `cls`."""
     return {name: value for name, value in vars(arguments).items() if name in cls.model_fields}
+
+
+def _resolve_spellings(parser: argparse.ArgumentParser) -> None:
+    """Have the parser take - for _ in any flag, and refuse an unknown flag by name, with the nearest known one.
+
+    argparse would only list unknown flags, under the root command's usage.
+    """
+    parse, known = parser.parse_known_args, parser._option_string_actions
+
+    def parse_respelt(arguments: Any = None, namespace: Any = None) -> Any:
+        words, by_dashes = list(arguments or ()), {flag.replace("_", "-"): flag for flag in known}
+        for index, word in enumerate(words):
+            if word == "--":
+                break
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--") and " " not in flag:
+                if (declared := by_dashes.get(flag.replace("_", "-"))) is None:
+                    parser.error(f"this version has no flag {flag}.{suggest(flag, known)}")
+                words[index] = declared + equals + value
+        return parse(words, namespace)
+
+    parser.parse_known_args = parse_respelt  # type: ignore[assignment,method-assign]
 
 
 def add_common_flags(parser: argparse.ArgumentParser, default: Any = False) -> None:
     parser.add_argument("--json", action="store_true", default=default, help="Print the result as one JSON value.")
     parser.add_argument("--debug", action="store_true", default=default, help="On an error, show its traceback.")
-    if not parser._subparsers:
-        _refuse_unknown_flags(parser)
+    if not parser._subparsers:  # which know the flags that follow them
+        _resolve_spellings(parser)
 
 
-def add_model_flags(parser: argparse.ArgumentParser, is_required: bool = True) -> None:
-    parser.add_argument(
-        "-m", "--model", required=is_required, help="A checkpoint or an artifact: a folder or a Hub id."
-    )
+def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    parser.add_argument("-m", "--model", required=required, help="A checkpoint or an artifact: a folder or a Hub id.")
     parser.add_argument("--config", type=Path, metavar="FILE", help="A preset, in YAML or JSON. Flags override it.")
     aliases = {alias: name for alias, name in ALIASES.items() if alias != "instance_type"}
-    add_flags(parser, "settings (each flag is also spelt with - for _)", NxDNeuronConfig, aliases)
-    # Apart from --target, so that one doesn't silently replace the other.
-    parser.add_argument(*spellings("instance_type"), default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    add_flags(parser, "settings (any flag is also spelt with - for _)", NxDNeuronConfig, aliases)
+    # Not an alias of --target, so that one doesn't silently replace the other.
+    parser.add_argument("--instance_type", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     parser.add_argument(
         "-O", dest="optlevel", default=argparse.SUPPRESS, metavar="LEVEL", help="-O1 to -O3: --optlevel."
     )
-    add_flags(parser, "loading", LoadOptions, {})
+    add_flags(parser, "loading", LoadOptions)
 
 
 def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    """What `from_pretrained` takes. A preset is not checked alone: the model and the flags may complete it."""
+    """The keywords for `from_pretrained`. A preset is not validated alone: the model and the flags may complete it."""
     preset: dict[str, Any] = {}
     if arguments.config is not None:
         if not arguments.config.expanduser().exists():
@@ -100,3 +103,41 @@ def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ConfigError(f"{misplaced[0]} has no place in a preset, which may be shared. Give it as a flag.")
     flags |= given(arguments, LoadOptions)
     return {name: value for name, value in preset.items() if ALIASES.get(name, name) not in flags} | flags
+
+
+def add_draft_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--draft_model",
+        metavar="MODEL",
+        help="A smaller model that proposes draft tokens. Without one, --speculation_length takes them from the text.",
+    )
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max_new_tokens",
+        "--max_tokens",
+        dest="max_tokens",
+        metavar="N",
+        help="The most new tokens. By default the rest of the context.",
+    )
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="End the output before this. May be repeated.")
+    parser.add_argument(
+        "--logit_bias", action="append", metavar="ID=BIAS", help="Add to a token's logit. May be repeated."
+    )
+    add_draft_flag(parser)
+    add_flags(
+        parser, "sampling", SamplingParams, {"min_new_tokens": "min_tokens"}, ("max_tokens", "stop", "logit_bias")
+    )
+
+
+def sampling_params(arguments: argparse.Namespace, writes_json: bool) -> SamplingParams:
+    values = given(arguments, SamplingParams)
+    if arguments.logit_bias:
+        if malformed := [item for item in arguments.logit_bias if "=" not in item]:
+            raise ConfigError(f"--logit_bias takes ID=BIAS, as in 42=-1.5, not {malformed[0]!r}.")
+        values["logit_bias"] = dict(item.split("=", 1) for item in arguments.logit_bias)
+    params = SamplingParams(**values)
+    if params.logprobs is not None and not writes_json:
+        raise ConfigError("--logprobs has nowhere to go in plain text. Add --json.")
+    return params

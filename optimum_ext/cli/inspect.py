@@ -8,14 +8,13 @@ from ..configs.loading import LoadOptions
 from .flags import add_flags, given
 
 USAGE = "-m ARTIFACT [flags]"
-
-_OF_THE_HUB = ("revision", "token", "subfolder", "cache_dir", "local_files_only")
+_HUB_OPTIONS = ("revision", "token", "subfolder", "cache_dir", "local_files_only")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--model", required=True, help="An artifact: a folder or a Hub id.")
     parser.add_argument("--check", action="store_true", help="Hold every file to its digest, fetching it if need be.")
-    add_flags(parser, "the Hub", LoadOptions, {}, skip=LoadOptions.model_fields.keys() - _OF_THE_HUB)
+    add_flags(parser, "the Hub", LoadOptions, skip=LoadOptions.model_fields.keys() - _HUB_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,21 +26,24 @@ def run(arguments: argparse.Namespace) -> None:
     contents = describe_contents(source := Source(arguments.model, options))
     if arguments.check:
         source.check_files()
-    print(json.dumps(contents, indent=2) if arguments.json else _in_words(contents, arguments.check))
+    print(json.dumps(contents, indent=2) if arguments.json else _as_text(contents, arguments.check))
 
 
-def _in_words(contents: dict[str, Any], is_checked: bool) -> str:
+def _as_text(contents: dict[str, Any], is_checked: bool) -> str:
     from ..artifact.contents import main_settings, validation_in_words
 
     formats = "".join(f", {count} tensors in {kind}" for kind, count in contents["quantized_tensors"].items())
     encryption = f", encrypted ({contents['encryption']})" if contents["encryption"] else ""
     weights, validation = f"{contents['weight_bytes'] / 1e6:,.1f} MB{formats}{encryption}", contents["validation"]
     graphs = [
-        ("graphs", f"{name}: " + ", ".join(f"{key} {value}" for key, value in own.items() if key != "bytes"))
-        for name, own in contents["graphs"].items()
+        ("graphs", f"{name}: " + ", ".join(f"{key} {value}" for key, value in toolchain.items() if key != "bytes"))
+        for name, toolchain in contents["graphs"].items()
     ]
-    edited = ", ".join(contents["edited"])
-    state = f"; edited: {edited}" + "; the rest intact" * is_checked if edited else ", all intact" * is_checked
+    files = f"{contents['files']}, {contents['bytes'] / 1e6:,.1f} MB"
+    if edited := ", ".join(contents["edited"]):
+        files += f"; edited: {edited}"
+    if is_checked:
+        files += "; the rest intact" if edited else ", all intact"
     rows = [
         ("format", f"{contents['format_version']}, written by optimum-ext {contents['written_by']}"),
         ("model", contents["model_type"]),
@@ -51,11 +53,11 @@ def _in_words(contents: dict[str, Any], is_checked: bool) -> str:
         ("weights", weights if contents["has_weights"] else "none; they come from the source"),
         *(graphs or [("graphs", "none")]),
         ("validation", validation_in_words(validation) + (f", run on {validation['ran_on']}" if validation else "")),
-        ("files", f"{contents['files']}, {contents['bytes'] / 1e6:,.1f} MB" + state),
+        ("files", files),
     ]
     return "\n".join(f"{name:<11} {_printable(str(value))}" for name, value in rows)
 
 
 def _printable(text: str) -> str:
-    """It comes from someone else's files."""
+    """Escape control characters, since an artifact's text may come from anyone."""
     return text if text.isprintable() else repr(text)

@@ -1,4 +1,4 @@
-"""What all commands share: their parsers, and how they end."""
+"""The entry point: building each command's parser, running it, and turning its errors into exit codes."""
 
 import argparse
 import os
@@ -13,22 +13,10 @@ from .._version import __version__
 from ..errors import DiskFullError, OptimumExtError
 from . import benchmark, cache, calibrate, chat, doctor, export, generate, inspect, plan, push, serve, verify
 from .flags import add_common_flags
-from .reporting import SIGNALLED, interrupted, reporting
+from .reporting import SIGNAL_EXIT_BASE, report_interrupt, reporting
 
-COMMANDS = {
-    "export": export,
-    "generate": generate,
-    "chat": chat,
-    "serve": serve,
-    "calibrate": calibrate,
-    "verify": verify,
-    "benchmark": benchmark,
-    "plan": plan,
-    "inspect": inspect,
-    "push": push,
-    "doctor": doctor,
-    "cache": cache,
-}
+_MODULES = export, generate, chat, serve, calibrate, verify, benchmark, plan, inspect, push, doctor, cache
+COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
 def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
@@ -39,16 +27,16 @@ def configure(parser: argparse.ArgumentParser, command: ModuleType) -> None:
 
 
 def run(command: ModuleType, arguments: argparse.Namespace) -> int:
-    """Returns the exit code."""
+    """Run a command, and return its exit code."""
     with reporting():
         try:
             command.run(arguments)
             sys.stdout.flush()
         except KeyboardInterrupt:
-            return interrupted()
+            return report_interrupt()
         except BrokenPipeError:  # the reader has seen enough, as `head` does
             _drop_output()
-            return SIGNALLED + signal.SIGPIPE
+            return SIGNAL_EXIT_BASE + signal.SIGPIPE
         except Exception as error:
             code, message = _explain(error)
             logger.error("error: %s", message, exc_info=arguments.debug)
@@ -59,14 +47,14 @@ def run(command: ModuleType, arguments: argparse.Namespace) -> int:
 def _explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, OptimumExtError):
         return error.exit_code, str(error)
-    if is_disk_full(error):  # ours are named where they happen, so this is a redirected stdout
+    if is_disk_full(error):  # our writes raise DiskFullError, so this is a redirected stdout
         _drop_output()
         return DiskFullError.exit_code, "The disk that the output goes to is full."
     return 1, f"{error!r}. This is unexpected; --debug shows where."
 
 
 def _drop_output() -> None:
-    """Or Python would try to flush it again at exit, and complain."""
+    """Point stdout at /dev/null, or Python would flush it again at exit and print that failure."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from ..configs.loading import LoadOptions
 from ..configs.neuron_config import NxDNeuronConfig
-from ..configs.target import INSTANCES, Instance
+from ..configs.target import CHIPS, INSTANCES, Instance
 from ..configs.validated import Positive, Validated, fold_case, suggest
 from ..errors import ConfigError
 from .flags import add_flags, add_model_flags, given, model_keywords
@@ -27,33 +27,31 @@ class Estimate(Validated):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"--instance_type takes a family, or one of {', '.join(INSTANCES)}."
-    add_flags(parser, "the estimate", Estimate, {})
+    add_flags(parser, "the estimate", Estimate)
     add_model_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     estimate, keywords = Estimate(**given(arguments, Estimate)), model_keywords(arguments)
-    instance = _named_instance(keywords)
+    instance, hosts = _named_instance(keywords), estimate.nnodes
 
     from ..plan.report import on_hosts, plan_report
     from ..plan.resolve import make_plan
 
     plan = make_plan(arguments.model, keywords, reads_weights=False)
-    report = plan_report(on_hosts(plan, estimate.nnodes or 1), instance, estimate.prompt_tokens)
-    report["commands"] = estimate.nnodes and _commands(
-        arguments.model, keywords, estimate.nnodes, plan.config.world_size
-    )
+    report = plan_report(on_hosts(plan, hosts or 1), instance, estimate.prompt_tokens)
+    report["commands"] = hosts and _torchrun_commands(arguments.model, keywords, hosts, plan.config.world_size)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report, instance is None)))
 
 
-def _commands(model: str, keywords: dict[str, Any], hosts: int, ranks: int) -> list[str]:
-    """A token is a secret, and the ranks' places are torchrun's to give."""
+def _torchrun_commands(model: str, keywords: dict[str, Any], hosts: int, ranks: int) -> list[str]:
+    """Each host's command, without the Hub token, which is a secret, and the ranks, which torchrun assigns."""
     words = ["-m", "optimum_ext", "generate", f"--model={model}"]
     fields = NxDNeuronConfig.model_fields | LoadOptions.model_fields
     for name, value in keywords.items():
         if name in fields and fields[name].annotation is bool:  # a preset gives it as text
-            value = None if value is None else TypeAdapter(bool).validate_python(value)
-            words += [f"--{'' if value else 'no-'}{name}"] * (value is not None)
+            if value is not None:
+                words.append(f"--{name}" if TypeAdapter(bool).validate_python(value) else f"--no-{name}")
         elif name not in ("token", "start_rank_id", "local_ranks_size"):
             text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
             words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else text}")
@@ -74,7 +72,7 @@ def _named_instance(keywords: dict[str, Any]) -> Instance | None:
 
 
 def precision(settings: dict[str, Any]) -> str:
-    """As in "bfloat16, int8 weights, int4 experts"."""
+    """The settings' dtypes in words, as in "bfloat16, int8 weights, int4 experts"."""
     dense, experts, kv = (settings[name] for name in ("quantization", "expert_quantization", "kv_cache_dtype"))
     kinds = {"weights": dense, "experts": experts != dense and (experts or "unquantized"), "KV": kv}
     return ", ".join((settings["torch_dtype"], *(f"{kind} {name}" for name, kind in kinds.items() if kind)))
@@ -83,16 +81,14 @@ def precision(settings: dict[str, Any]) -> str:
 def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     settings, target = report["neuron_config"], report["target"]
     shown = ("batch_size", "sequence_length", "tp_degree", "pp_degree", "ep_degree")
+    weights, kv = _size(report["weight_bytes_per_rank"]), _size(report["kv_bytes_per_rank"])
     rows = [
         ("model", f"{report['model']}, {report['parameters']:,} parameters"),
         ("settings", ", ".join((target, precision(settings), *(f"{name} {settings[name]}" for name in shown)))),
         *_graph_rows(report["graphs"]),
-        (
-            "a rank",
-            f"{_size(report['weight_bytes_per_rank'])} of weights and {_size(report['kv_bytes_per_rank'])} of KV",
-        ),
+        ("a rank", f"{weights} of weights and {kv} of KV"),
     ]
-    where = "this machine" if target in ("cpu", "cuda") else target
+    where = target if target in CHIPS else "this machine"
     if report["fits"]:
         rows.append(("fits", f"Yes: on {where} a rank has {_size(report['memory_bytes_per_rank'])}."))
         rows.append(("", "Activations and compiled programs need room too, and aren't counted."))
@@ -102,10 +98,7 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
         rows += [
             ("instance", report["instance"] + (", the smallest that holds it" if is_chosen else "")),
             ("bound", f"A roofline for {report['instance']} from AWS's figures, not a measurement. A run is slower."),
-            (
-                "",
-                f"first token, {bound['prompt_tokens']:,} in: {bound['first_token_seconds'] * 1e3:,.1f} ms",
-            ),
+            ("", f"first token, {bound['prompt_tokens']:,} in: {bound['first_token_seconds'] * 1e3:,.1f} ms"),
             ("", f"between tokens, alone: {bound['seconds_between_tokens'] * 1e3:,.3f} ms"),
             ("", f"at batch_size {settings['batch_size']}: {bound['tokens_per_second']:,.0f} tokens/s"),
         ]

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from .flags import spellings
+from .flags import TOKEN_HELP
 
 USAGE = "-m ARTIFACT [flags] REPO"
 
@@ -15,14 +15,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--private", action="store_true", default=None, help="Create the repository as a private one.")
     parser.add_argument("--revision", help="A branch, which is created if need be.")
     parser.add_argument("--subfolder", help="The artifact's folder within the repository.")
-    parser.add_argument("--token", help="A Hugging Face access token. By default the one that you logged in with.")
-    parser.add_argument(*spellings("commit_message"), metavar="TEXT", help="The commit's message.")
+    parser.add_argument("--token", help=TOKEN_HELP)
+    parser.add_argument("--commit_message", metavar="TEXT", help="The commit's message.")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from ..artifact.publishing import Repository
 
-    where = Repository(arguments.repo_id, arguments.private, arguments.revision, arguments.subfolder, arguments.token)
-    commit = where.push(arguments.model.expanduser(), arguments.commit_message)
-    report = {"repo_id": where.repo_id, "commit": commit.oid}
+    repo = Repository(arguments.repo_id, arguments.private, arguments.revision, arguments.subfolder, arguments.token)
+    commit = repo.push(arguments.model.expanduser(), arguments.commit_message)
+    report = {"repo_id": repo.repo_id, "commit": commit.oid}
     print(json.dumps(report) if arguments.json else f"Pushed to {commit.commit_url}")

@@ -1,5 +1,6 @@
-"""How a command's process speaks on stderr, and takes a signal."""
+"""What a command reports while it runs: logs on stderr, signals, streamed text on stdout, and the trace file."""
 
+import json
 import logging
 import os
 import signal
@@ -7,24 +8,33 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from .._files import check_replaceable, replace_file
 from .._progress import logger
+from ..engine.request import Request, RequestOutput
+from ..engine.timeline import Timeline
 from ..plan.torchrun import AloneWarning
 
-SIGNALLED = 128  # a shell's exit code for a signal is this plus its number
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+
+SIGNAL_EXIT_BASE = 128  # a shell's exit code for a signal is this plus its number
+_TRACE_SIGNATURE = {"otherData": {"written_by": "optimum-ext"}}  # the first key of every trace
 
 
-def interrupted() -> int:
-    """Says so, and returns the exit code."""
+def report_interrupt() -> int:
+    """Print that Ctrl-C ended the command, and return the exit code."""
     print("\nInterrupted.", file=sys.stderr, flush=True)
-    return SIGNALLED + signal.SIGINT
+    return SIGNAL_EXIT_BASE + signal.SIGINT
 
 
 def _unwind(number: int, _: object) -> None:
-    """While torch is being imported there is nothing to undo yet, and an exception can abort its C++."""
+    """Turn a signal into an exception. During torch's import, whose C++ that could abort, just exit."""
     if getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False):
-        os._exit(interrupted() if number == signal.SIGINT else SIGNALLED + number)
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(SIGNALLED + number)
+        os._exit(report_interrupt() if number == signal.SIGINT else SIGNAL_EXIT_BASE + number)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(SIGNAL_EXIT_BASE + number)
 
 
 @contextmanager
@@ -37,9 +47,8 @@ def reporting() -> Iterator[None]:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler, level, propagates = logging.StreamHandler(), logger.level, logger.propagate
     logger.addHandler(handler)
-    logger.setLevel(
-        logging.ERROR if os.environ.get("RANK", "0") != "0" and "MASTER_PORT" in os.environ else logging.INFO
-    )
+    is_follower = os.environ.get("RANK", "0") != "0" and "MASTER_PORT" in os.environ
+    logger.setLevel(logging.ERROR if is_follower else logging.INFO)
     logger.propagate = False
     on_terminate = signal.signal(signal.SIGTERM, _unwind)
     if (on_interrupt := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
@@ -55,3 +64,41 @@ def reporting() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagates
+
+
+def stream(engine: "Engine", request: Request, echo: bool) -> Iterator[RequestOutput]:
+    """Run a queued request to its end, and yield its output as it grows. With `echo`, print its text as it comes."""
+    printed, encoding = 0, sys.stdout.encoding or "utf-8"
+    while not request.finish_reason:
+        engine.step()
+        output = request.output()
+        if echo and output.text:  # a character that the terminal's encoding lacks becomes a question mark
+            print(output.text[printed:].encode(encoding, "replace").decode(encoding), end="", flush=True)
+            printed = len(output.text)
+        if output.error:
+            raise output.error
+        if output.token_ids:
+            yield output
+
+
+def check_trace_file(path: Path) -> None:
+    check_replaceable(path.expanduser(), "a trace that --trace wrote", _has_trace_signature)
+
+
+def _has_trace_signature(path: Path) -> bool:
+    beginning = json.dumps(_TRACE_SIGNATURE).removesuffix("}").encode()
+    with path.open("rb") as file:
+        return file.read(len(beginning)) == beginning
+
+
+@contextmanager
+def tracing(timeline: Timeline, path: Path | None) -> Iterator[None]:
+    """Record the steps and write them to `path` in Chrome's trace format, even if the run fails or is interrupted."""
+    timeline.events = [] if path else None
+    try:
+        yield
+    finally:
+        if path:
+            check_trace_file(path)  # again, since a run takes a while
+            trace = _TRACE_SIGNATURE | {"traceEvents": timeline.events, "displayTimeUnit": "ms"}
+            replace_file(path.expanduser(), json.dumps(trace).encode())

@@ -16,8 +16,7 @@ from ..configs.validated import Count, Number, Positive, Validated, require
 from ..plan.torchrun import Torchrun
 from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, read_keys
 from ..server.address import is_loopback, reserve, url_of
-from .answering import add_draft_flag
-from .flags import add_flags, add_model_flags, given, model_keywords, spellings
+from .flags import add_draft_flag, add_flags, add_model_flags, given, model_keywords
 from .reporting import reporting
 from .system_prompt import SystemPrompt, add_system_prompt_flags
 
@@ -48,27 +47,27 @@ class ServerOptions(Validated):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        *spellings("api_key"),
+        "--api_key",
         action="append",
         metavar="KEY",
         help="Guards every route but /health. May be repeated, and each key has its own prefix cache. By default "
         f"${KEY_VARIABLE}, and those in ${KEYS_VARIABLE}, with commas between.",
     )
-    parser.add_argument(*spellings("no_api_key"), action="store_true", help="Listen beyond loopback without a key.")
+    parser.add_argument("--no_api_key", action="store_true", help="Listen beyond loopback without a key.")
     parser.add_argument(
-        *spellings("allowed_hosts"),
+        "--allowed_hosts",
         action="append",
         metavar="NAMES",
         help="Host names, besides loopback's, that a server without a key answers to. With commas between.",
     )
     parser.add_argument(
-        *spellings("allow_non_cached_model"),
+        "--allow_non_cached_model",
         action="store_true",
         help="optimum-neuron's permission to compile what isn't cached, which is always given here.",
     )
     add_draft_flag(parser)
     add_system_prompt_flags(parser)
-    add_flags(parser, "server", ServerOptions, {})
+    add_flags(parser, "server", ServerOptions)
     add_model_flags(parser)
 
 
@@ -103,14 +102,14 @@ def run(arguments: argparse.Namespace) -> None:
         _check_role(plan, node)
         replicas: Replicas
         if count == 1:
-            replicas = own = InThisProcess(*stack.enter_context(_load(plan, arguments.draft_model, system)), node)
-            vocabulary = own.vocabulary
+            replicas = local = InThisProcess(*stack.enter_context(_load(plan, arguments.draft_model, system)), node)
+            vocabulary = local.vocabulary
         else:
             assets = ModelAssets(plan.source, plan.config.torch_dtype)
             vocabulary = Vocabulary(assets, plan.decoder.embedding.layer.vocabulary)
             loads = [
                 partial(_load_replica, arguments.model, keywords | devices, count, arguments.draft_model, system)
-                for devices in _share_devices(plan, count)
+                for devices in _replica_devices(plan, count)
             ]
             replicas = stack.enter_context(in_processes(loads, node))
         name = options.served_model_name or arguments.model
@@ -125,8 +124,9 @@ def _check_role(plan: "Plan", node: "PrefillNode | None") -> None:
     require(role == "decode" or not node, f"--prefill_url is for a decode node, but role={role!r}. Use --role decode.")
 
 
-def _share_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
-    if plan.config.target == "cpu":
+def _replica_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
+    """Each replica's device_ids, as loading keywords."""
+    if plan.backend_class.uses_host_memory:
         return [{}] * count
     ranks = plan.config.world_size
     ids = plan.source.options.device_ids or range(ranks * count)
@@ -142,7 +142,7 @@ def _load(plan: "Plan", draft: str | None, system: SystemPrompt) -> Iterator[tup
     from ..api.model import NeuronModelForCausalLM
 
     with NeuronModelForCausalLM(plan, draft) as model:
-        system.pin(model.engine, plan.config.capacity_factor is None)
+        system.pin(model)
         yield model, system.messages
 
 
@@ -150,7 +150,7 @@ def _load(plan: "Plan", draft: str | None, system: SystemPrompt) -> Iterator[tup
 def _load_replica(
     model: str, keywords: dict[str, Any], count: int, draft: str | None, system: SystemPrompt
 ) -> Iterator[tuple["NeuronModelForCausalLM", Any]]:
-    """In a new process."""
+    """Load the model in a replica's process, which has to set up its logging and its plan anew."""
     from ..plan.serving import plan_for_serving
 
     with reporting(), _load(plan_for_serving(model, keywords, count), draft, system) as loaded:
@@ -160,10 +160,8 @@ def _load_replica(
 
 def _announce(name: str, url: str, plan: "Plan", length: int, count: int, as_json: bool) -> None:
     shown = ("batch_size", "sequence_length", "prefill_chunk_size", "is_prefix_caching", "role")
-    settings = {own: getattr(plan.config, own) for own in shown} | {
-        "sequence_length": length,
-        "data_parallel_size": count,
-    }
-    logger.info("Serving %r at %s/v1, with %s.", name, url, ", ".join(f"{own}={settings[own]}" for own in settings))
+    settings = {key: getattr(plan.config, key) for key in shown}
+    settings |= {"sequence_length": length, "data_parallel_size": count}
+    logger.info("Serving %r at %s/v1, with %s.", name, url, ", ".join(f"{key}={settings[key]}" for key in settings))
     if as_json:
         print(json.dumps({"url": url, "model": name} | settings), flush=True)

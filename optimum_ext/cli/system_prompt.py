@@ -1,4 +1,4 @@
-"""--system_prompt_file and --prefix_file: a system prompt whose KV is pinned, and kept across restarts."""
+"""--system_prompt_file and --prefix_file: a system prompt whose KV is pinned, and saved across restarts."""
 
 import argparse
 from pathlib import Path
@@ -8,18 +8,15 @@ from .._files import check_writable, read_text
 from .._progress import logger
 from ..engine.text import tokenize_prefix
 from ..errors import InputError
-from .flags import spellings
 
 if TYPE_CHECKING:
-    from ..engine.engine import Engine
+    from ..api.model import NeuronModelForCausalLM
 
 
 def add_system_prompt_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system_prompt_file", type=Path, metavar="FILE", help="A text file with the system prompt.")
     parser.add_argument(
-        *spellings("system_prompt_file"), type=Path, metavar="FILE", help="A text file with the system prompt."
-    )
-    parser.add_argument(
-        *spellings("prefix_file"),
+        "--prefix_file",
         type=Path,
         metavar="FILE",
         help="Keeps the system prompt and its KV across restarts. It is written if absent, or if that prompt changed.",
@@ -27,7 +24,7 @@ def add_system_prompt_flags(parser: argparse.ArgumentParser) -> None:
 
 
 class SystemPrompt:
-    """Making one refuses what it can without the model."""
+    """The system prompt that the flags name. Its files are checked at once, before the model is loaded."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._file: Path | None = arguments.prefix_file and arguments.prefix_file.expanduser()
@@ -42,10 +39,11 @@ class SystemPrompt:
                 raise InputError(f"The prefix {self._file} {state}. Add --system_prompt_file to make it.")
             check_writable(self._file)
 
-    def pin(self, engine: "Engine", may_share: bool) -> None:
-        """Where prefixes can't be shared, a system prompt with no prefix file is simply encoded at every turn."""
+    def pin(self, model: "NeuronModelForCausalLM") -> None:
+        """Pin the system prompt's KV, from the prefix file if that is current, and otherwise computed and saved."""
+        engine = model.engine
         if self._file is None:
-            if self.messages and may_share:
+            if self.messages and model.plan.config.capacity_factor is None:  # under one, every turn encodes it again
                 engine.pin_prefix(engine.compute_prefix(self.messages))
             return
         saved = engine.prefix_files.read(self._file) if _has_content(self._file) else None
@@ -61,5 +59,5 @@ class SystemPrompt:
 
 
 def _has_content(path: Path) -> bool:
-    """An empty file, such as mktemp makes, counts as absent."""
+    """Whether a file exists and isn't empty, as one from mktemp is."""
     return path.exists() and path.stat().st_size > 0

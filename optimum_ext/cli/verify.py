@@ -22,12 +22,12 @@ class Check(Bound):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, "the check", Check, {})
+    add_flags(parser, "the check", Check)
     add_model_flags(parser)
 
 
 def as_json(report: Any) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """A validation report with null for NaN and the infinities, which JSON lacks."""
     values = dataclasses.asdict(report).items()
     return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in values}
 

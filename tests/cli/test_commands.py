@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from optimum_ext import NeuronConfig, NxDNeuronConfig
-from optimum_ext.cli import timing
+from optimum_ext.cli import benchmark
 from optimum_ext.engine.core import EngineCore
 from tests.checkpoints import edit_json, edit_tensors
 
@@ -100,7 +100,7 @@ def test_sampling_flags_reach_the_sampler(cli, llama, model):
 def test_benchmark_reports_and_plots_each_batch(cli, llama, tmp_path, monkeypatch):
     steps, step = [], EngineCore.step  # on this clock, each step takes one second
     monkeypatch.setattr(EngineCore, "step", lambda core: steps.append(step(core)))
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(steps)))
+    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: len(steps)))
     flags = ["--batch_size", 3, "--prompt_length", 10, "--max_new_tokens", 4, "--runs", 1]
     code, out, _ = cli("benchmark", "-m", llama, *flags, "--json", "--plot", tmp_path / "chart.svg")
     results = json.loads(out)["results"]
@@ -139,6 +139,18 @@ def test_an_error_is_one_message_with_its_exit_code(arguments, spoil, code, mess
     (line,) = [line for line in err.splitlines() if not line.startswith(("Loading", "Compiling"))]
     assert (exit_code, out, line.startswith("error: "), message in line) == (code, "", True, True)
     assert list(checkpoint.parent.iterdir()) == [checkpoint]
+
+
+def test_any_flag_is_also_spelt_with_dashes(cli, monkeypatch):
+    seen = []
+    monkeypatch.setattr("optimum_ext.cli.main.run", lambda _, arguments: seen.append(arguments))
+    cli("generate", "-m", "a_b-c", "--prompt=x-y_z", "--min-new-tokens", 2, "--no-add-special-tokens")
+    cli("cache", "cleanup", "--max-size=1GB")
+    cli("export", "-m", "model", "--no-weights", "--", "--my-folder")
+    generate, cleanup, export = seen
+    assert (generate.model, generate.prompt, generate.min_tokens) == ("a_b-c", "x-y_z", "2")
+    assert (generate.add_special_tokens, cleanup.max_size) == (False, "1GB")
+    assert (export.no_weights, export.output) == (True, "--my-folder")
 
 
 def test_an_unknown_flag_is_named_with_the_nearest_right_one(cli, capsys):

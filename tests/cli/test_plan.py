@@ -171,7 +171,7 @@ def test_a_gpu_fits_the_weights_and_one_sequence(plan, monkeypatch, gigabytes, f
 @pytest.mark.parametrize(("gigabytes", "is_whole"), [(24, False), (80, True)])
 def test_the_length_is_the_models_limit_as_far_as_memory_allows(cli, monkeypatch, target, gigabytes, is_whole):
     """The weights take 16.1 GB, and the KV of all 131,072 positions 17.2."""
-    for name in ("report.memory_of", "memory.memory_of", "kv_budget.host_memory"):
+    for name in ("report.memory_of", "memory.memory_of", "memory.host_memory"):
         monkeypatch.setattr(f"optimum_ext.plan.{name}", lambda *_: gigabytes * 10**9)
     flags = "--target", target, "--batch_size", 16, "--prompt_tokens", 20_000
     code, output, error = cli("plan", "-m", LLAMA, "--json", *flags)

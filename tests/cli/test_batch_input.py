@@ -8,7 +8,7 @@ import json
 import pytest
 
 from optimum_ext import SamplingParams, errors
-from optimum_ext.cli.rows import read_rows
+from optimum_ext.cli.batch_input import read_rows
 
 PROMPTS = ['Café, "please"; now', "Two\n\nlines\twith a tab", "x" * 140_000]
 
