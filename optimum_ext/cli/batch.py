@@ -3,9 +3,12 @@
 import argparse
 import json
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from xxhash import xxh3_64_hexdigest
 
 from .._progress import count_off, logger
 from ..api.model import NeuronModelForCausalLM
@@ -55,15 +58,24 @@ class _Job:
     ) -> None:
         self._arguments, self._model, self._rows, self._params = arguments, model, rows, params
         self._fingerprints = Fingerprints(model, arguments.add_special_tokens)
+        self._weights_digest = model.loaded_model().weights.digest
         self.errors: list[Exception] = []
         self.new_tokens = 0
 
     def mismatch(self, index: int, result: Result) -> str | None:
         """Why this run would not give a row's stored result. None if it would."""
+        if result["fingerprint"] == self._fingerprint_of_0_1(index):
+            warnings.warn("Results from optimum-ext 0.1 are checked only for their weights and flags.", stacklevel=1)
+            return None
         try:
             return self._fingerprints.mismatch(*self._request(index), result)
         except InputError as error:
             return f"would now be refused ({str(error).rstrip('.')})"
+
+    def _fingerprint_of_0_1(self, index: int) -> str:
+        flags = self._params.model_dump(exclude_defaults=True), self._arguments.chat, self._arguments.add_special_tokens
+        values = [self._weights_digest, *flags, self._rows[index].value]
+        return xxh3_64_hexdigest(json.dumps(values, sort_keys=True).encode())
 
     def run(self, output_file: OutputFile) -> Iterator[tuple[int, Result]]:
         """Yield each row's index and result as it finishes."""

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -179,6 +180,25 @@ def test_a_job_goes_on_under_settings_that_change_no_answer(job, checkpoint, exp
     flags = "-m", checkpoint, "--batch_size", 3, "--sequence_length", 64, "--temperature", 0, "--seed", 1
     code, rows, error = job("A\nB", EAGER, *flags)
     assert (code, [row["text"] for row in rows]) == (0, [expected("A"), expected("B")]), error
+
+
+@pytest.mark.parametrize(
+    ("version", "fingerprint"),
+    [("0.1", "0ef1ac0658b9a682"), ("0.2", "1dbb551a-5a705e57-3c59b06e-0e46686b-cad702be-1f3fa341")],
+)
+def test_an_output_that_an_earlier_version_wrote_resumes(version, fingerprint, cli, tmp_path):
+    """The fingerprints are as those versions stored them."""
+    result = {"index": 0, "prompt": [4, 5], "text": None, "finish_reason": "length", "token_ids": [11, 16, 15]}
+    stored = json.dumps(result | {"prompt_tokens": 2, "fingerprint": fingerprint}) + "\n"
+    (tmp_path / "in").write_text('{"prompt": [4, 5], "temperature": 0.5, "seed": 3}\n{"prompt": [1, 2, 3]}')
+    (tmp_path / "out").write_text(stored)
+    files = "--input_file", tmp_path / "in", "--output_file", tmp_path / "out"
+    command = "generate", "-m", Path(__file__).parents[1] / "data/format-1/plain", *files, "--target=cpu", EAGER
+    assert (cli(*command, "--max_new_tokens", 4)[0], (tmp_path / "out").read_text()) == (2, stored)
+    code, _, error = cli(*command, "--max_new_tokens", 3)
+    first, second = (tmp_path / "out").read_text().splitlines(keepends=True)
+    assert (code, first, json.loads(second)["token_ids"]) == (0, stored, [11, 10, 28])
+    assert error.count("checked only for their weights and flags") == (version == "0.1")
 
 
 def test_a_longer_context_completes_a_job_unless_the_shorter_one_cut_an_answer(job, expected, tmp_path):
