@@ -30,14 +30,14 @@ def resident_megabytes() -> float:
 
 
 def load_and_close(folder: Path, **options: Any) -> float:
-    """Returns the memory that it had, after an answer."""
+    """Load the model, answer a prompt, and return the resident megabytes before it is closed."""
     with NeuronModelForCausalLM.from_pretrained(folder, **options) as model:
         model.engine.generate(PROMPT, greedy(32))
         return resident_megabytes()
 
 
 def export(folder: Path) -> float:
-    """Returns the table's megabytes. The head is a copy of it, since SmolLM2 ties the two."""
+    """Export SmolLM2 with its head untied, plain and encrypted. Returns the embedding table's megabytes."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     source: Any = AutoModelForCausalLM.from_pretrained(SMOLLM2.id, dtype="bfloat16")
@@ -57,7 +57,7 @@ def loading(folder: Path) -> Iterator[Line]:
         NeuronModelForCausalLM.from_pretrained(folder / name, **options)
 
     def unchecked() -> None:
-        """With neither the files' digests nor the tensors', which saved prefixes are held to."""
+        """Load without computing the files' digests or the tensors'."""
         with mock.patch.object(Manifest, "matches"), mock.patch("optimum_ext.runner.weights.digest_tensor", id):
             load("plain")
 

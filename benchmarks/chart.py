@@ -19,7 +19,7 @@ def plot(results: Results, path: Path) -> None:
     figure.suptitle(f"Tokens/s: {model}, {results.threads} cores of {results.cpu}", size=10, parse_math=False)
     for index, title in enumerate(TITLES):
         axes = figure.add_subplot(1, len(TITLES), index + 1, title=title, xticks=[], frame_on=False)
-        speeds = [max(own.speeds[index] for own in results.measurements if own.engine == name) for name in engines]
+        speeds = [max(each.speeds[index] for each in results.measurements if each.engine == name) for name in engines]
         bars = axes.barh(engines, speeds, color=["#d9622b" if name == OURS else "#9aa5b1" for name in engines])
         axes.bar_label(bars, fmt=lambda value: f"{value:,.{0 if value >= 100 else 1}f}", padding=3)
         axes.tick_params(left=False, labelleft=index == 0)

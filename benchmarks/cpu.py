@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def cpu_field(*names: str) -> str:
-    """The first core's value under any of `names`, which differ between x86 and Arm."""
+    """The first core's value in /proc/cpuinfo under any of `names`, which differ between x86 and Arm."""
     for line in Path("/proc/cpuinfo").read_text().splitlines():
         name, _, value = line.partition(":")
         if name.strip() in names:

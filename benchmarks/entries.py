@@ -1,4 +1,4 @@
-"""An engine in one of its settings: getting it ready, and one visit to it."""
+"""An engine in one of its settings: preparing its model, and running one round."""
 
 import sys
 import tempfile
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.formats import OURS
-from benchmarks.job import Job, RowResult, Setting, Workloads, submit
+from benchmarks.job import Job, Outcome, Setting, Workloads, submit
 from benchmarks.models import Model
 from benchmarks.peers import Peers
 from benchmarks.processes import ROOT
@@ -16,7 +16,7 @@ from benchmarks.quality import Reference
 
 
 def threads() -> int:
-    """torch and OpenVINO take one for each physical core by themselves; llama.cpp is told the same number."""
+    """The threads for every engine: one for each physical core, which is torch's and OpenVINO's default."""
     return torch.get_num_threads()
 
 
@@ -31,8 +31,8 @@ class Entry:
     python: Path = Path(sys.executable)
     sources: Path = ROOT  # the folder that holds optimum_ext
 
-    def visit(self, workloads: Workloads, reference: Reference | None = None) -> tuple[RowResult, float | None]:
-        """One round, and with a reference the KL divergence."""
+    def visit(self, workloads: Workloads, reference: Reference | None = None) -> tuple[Outcome, float | None]:
+        """Time one round in a new process. With a reference, also measure the KL divergence from it."""
         with tempfile.TemporaryDirectory() as folder:
             pieces, file = reference.pieces if reference else None, Path(folder) / "logits.f32"
             tokens = self.model.ordinary_tokens

@@ -31,10 +31,10 @@ class Format:
 
     def settings(self, model: Model) -> dict[str, list[Setting]]:
         peers = self.wide_peers if model is WIDE and self.wide_peers else self.peers
-        return {OURS: [self.ours(model)]} | {name: own for name, own in peers.items() if name in model.peers}
+        return {OURS: [self.ours(model)]} | {name: tried for name, tried in peers.items() if name in model.peers}
 
     def bytes_read(self, model: Model, rows: int) -> float:
-        """Of our weights, by one decode step. Norms and routers, under 1% of it, count as the dense layers do."""
+        """The bytes of our weights that a decode step reads. Norms and routers, under 1%, count as dense layers."""
         setting = self.ours(model)
         dense = setting.get("quantization")
         parts = (

@@ -17,7 +17,7 @@ Workloads = Literal["short", "decode", "long", "none"]
 
 @dataclass(frozen=True)
 class Job:
-    """With `pieces`, the engine also writes `logits_file`: raw float32, `[pieces, scored tokens, vocab]`."""
+    """One round of one engine. With `pieces` it writes `logits_file`: float32, `[pieces, scored tokens, vocab]`."""
 
     model: str
     ordinary_tokens: range
@@ -30,13 +30,13 @@ class Job:
 
 
 @dataclass(frozen=True)
-class RowResult:
+class Outcome:
     seconds: tuple[float, ...]  # `Seconds`, `time_decode`'s pair, `LongSeconds` or empty, by the job's workloads
     version: str
 
 
 def submit(job: object, python: Path, module: str, sources: Path = ROOT) -> Any:
-    """Returns what the module's `measure` makes of the job, with the optimum_ext that is in `sources`."""
+    """Run the module's `measure` on the job in a new process, with the optimum_ext that is in `sources`."""
     # Another revision gets a compile cache of its own, where today's code can't evict its entries.
     variables = {} if sources == ROOT else {"PYTHONPATH": str(ROOT), "OPTIMUM_EXT_CACHE": str(sources / "cache")}
     with tempfile.TemporaryDirectory() as folder:
@@ -47,5 +47,6 @@ def submit(job: object, python: Path, module: str, sources: Path = ROOT) -> Any:
 
 
 def serve(measure: Callable[[Any], object]) -> None:
+    """The child's half of `submit`: read the job, measure it, and write the result in its place."""
     mailbox = Path(sys.argv[1])
     mailbox.write_bytes(pickle.dumps(measure(pickle.loads(mailbox.read_bytes()))))

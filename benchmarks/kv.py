@@ -21,7 +21,7 @@ CALIBRATION_CHARACTERS = 16_000
 
 
 def calibrate(folder: Path) -> Path:
-    """On the prose and code of `difflib`. Not on later `pydoc_data.topics`, which repeat parts of the scored ones."""
+    """Make KV scales from difflib's source. The later `pydoc_data.topics` would repeat parts of the scored text."""
     progress("calibrating")
     text, scales = folder / "calibration.txt", folder / "scales"
     text.write_text(inspect.getsource(difflib)[:CALIBRATION_CHARACTERS], encoding="utf-8")

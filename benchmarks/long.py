@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.cpu import cpu_model
 from benchmarks.entries import prepare, threads
 from benchmarks.formats import BF16, FORMATS, INT8, OURS, Format
-from benchmarks.job import RowResult
+from benchmarks.job import Outcome
 from benchmarks.method import LONG_PROMPT_TOKENS, LongSpeeds, add_rounds_option, best_long_speeds
 from benchmarks.models import SMOLLM2
 from benchmarks.peers import add_cache_option
@@ -21,17 +21,17 @@ NAMES = (OURS, INT8_KV, *PEERS)
 
 
 def measure(weight_format: Format, names: Collection[str], cache: Path, rounds: int) -> Iterator[str]:
-    """The report's lines."""
+    """Measure the engines in turn, and yield the report's lines."""
     settings = weight_format.settings(SMOLLM2) | {INT8_KV: [weight_format.ours(SMOLLM2) | {"kv_cache_dtype": "int8"}]}
     chosen = [(name, setting) for name in NAMES if name in names for setting in settings[name]]
     entries = [prepare(name if name in PEERS else OURS, setting, SMOLLM2, cache) for name, setting in chosen]
-    outcomes: list[list[RowResult]] = [[] for _ in entries]
+    outcomes: list[list[Outcome]] = [[] for _ in entries]
     for round_ in range(1, rounds + 1):
         progress(f"round {round_} of {rounds}")
-        for entry, own in zip(entries, outcomes, strict=True):
-            own.append(entry.visit("long")[0])
-            progress(f"{label(entry.engine, entry.setting)}: {' / '.join(cells(best_long_speeds([own[-1].seconds])))}")
-    best = [best_long_speeds(each.seconds for each in own) for own in outcomes]
+        for entry, visits in zip(entries, outcomes, strict=True):
+            visits.append(outcome := entry.visit("long")[0])
+            progress(f"{label(entry.engine, entry.setting)}: {' / '.join(cells(best_long_speeds([outcome.seconds])))}")
+    best = [best_long_speeds(each.seconds for each in visits) for visits in outcomes]
 
     yield from (row("tokens/s", "prefill", "decode"), "|---|--:|--:|")
     for entry, speeds in zip(entries, best, strict=True):
@@ -41,7 +41,8 @@ def measure(weight_format: Format, names: Collection[str], cache: Path, rounds: 
         f"\n- {SMOLLM2.id} in {weight_format.name}, with a prompt of {LONG_PROMPT_TOKENS:,} tokens, "
         f"on {threads()} cores of {cpu_model()}."
     )
-    yield from {f"- {entry.engine} {own[-1].version}.": None for entry, own in zip(entries, outcomes, strict=True)}
+    versions = (f"- {entry.engine} {visits[-1].version}." for entry, visits in zip(entries, outcomes, strict=True))
+    yield from dict.fromkeys(versions)
 
 
 def cells(speeds: LongSpeeds) -> list[str]:
@@ -54,7 +55,7 @@ def comparison(best: list[tuple[str, LongSpeeds]]) -> Iterator[str]:
     fastest = LongSpeeds(*map(max, zip(*peers, strict=True)))
     yield row("fastest peer", *cells(fastest))
     for name, speeds in best:
-        ratios = [own / peer for own, peer in zip(speeds, fastest, strict=True)]
+        ratios = [speed / peer for speed, peer in zip(speeds, fastest, strict=True)]
         if name == OURS:
             yield row(f"{OURS} / fastest peer", *(f"{ratio:.2f}" for ratio in ratios))
             yield row("target met: ahead of the fastest peer", *("yes" if ratio > 1 else "no" for ratio in ratios))

@@ -39,7 +39,7 @@ class Speeds(NamedTuple):
 
 
 class Seconds(NamedTuple):
-    """One run of each workload. A decode run has two: to its first token, and to its last."""
+    """The seconds of one run of each workload. A decode run has two: to its first token, and to its last."""
 
     prefill: float
     decode_first: float
@@ -49,7 +49,7 @@ class Seconds(NamedTuple):
 
 
 class LongSeconds(NamedTuple):
-    """Both from one run: to the first token, and from there to the last."""
+    """One long run's seconds: to the first token, and from there to the last."""
 
     prefill: float
     decode: float
@@ -80,7 +80,7 @@ def best_speeds(rounds: Iterable[Sequence[float]]) -> Speeds:
 
 
 def time_call(generate: Generate, tokens: range, batch: int, prompt_tokens: int, new_tokens: int) -> float:
-    """`generate(prompts, n)` must add exactly `n` greedy tokens to each prompt. Prompts are drawn from `tokens`."""
+    """Time `generate(prompts, n)` on random prompts. It must add exactly `n` greedy tokens to each."""
     prompts = [random.choices(tokens, k=prompt_tokens) for _ in range(batch)]
     start = time.perf_counter()
     generate(prompts, new_tokens)
@@ -106,12 +106,12 @@ def best_long_speeds(rounds: Iterable[Sequence[float]]) -> LongSpeeds:
 
 
 def time_long_context(generate: Callable[[Rows, int], LongSeconds], tokens: range) -> LongSeconds:
-    """Here `generate` times itself, as the difference of two long runs would be mostly their prompts' noise."""
+    """Time a long prompt. `generate` times itself, as two long runs would differ mostly by their prompts' noise."""
     generate([random.choices(tokens, k=LONG_WARM_UP_TOKENS)], WARM_UP_TOKENS)
     return generate([random.choices(tokens, k=LONG_PROMPT_TOKENS)], NEW_TOKENS)
 
 
 def check_new_tokens(produced: Iterable[int], wanted: int) -> None:
-    """An engine that stopped early would look fast."""
+    """Refuse a run that stopped early, which would look fast."""
     if (counts := set(produced)) != {wanted}:
         raise RuntimeError(f"Asked for {wanted} new tokens a row, but got {sorted(counts)}.")

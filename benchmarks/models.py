@@ -43,7 +43,7 @@ class Model:
     random_shape: Shape | None = None
 
     def expert_parameters_read(self, rows: int) -> float:
-        """By one decode step, on average, if each row picks its experts evenly and independently of the others."""
+        """The experts' parameters that a decode step reads on average, if rows pick evenly and independently."""
         return self.expert_parameters * (1 - (1 - self.share_of_experts_a_token) ** rows)
 
     def checkpoint(self) -> Path:

@@ -23,10 +23,10 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 TARGETS = {("tp 2", 1): 0.7, ("tp 2, vocab_parallel", 1): 0.7, ("pp 2", BATCH_SIZE): 0.8}
 
 
-def most_held(model: Any) -> int:
-    """The bytes of the weights that a rank has placed, padding and packing included."""
+def rank_weight_bytes(model: Any) -> int:
+    """The most bytes of weights that any rank has placed, padding and packing included."""
     loaded = model.loaded_model()
-    return max(loaded.bytes_by_rank) if model.neuron_config.world_size > 1 else loaded.weights.nbytes
+    return max(loaded.bytes_by_rank) if model.plan.config.world_size > 1 else loaded.weights.nbytes
 
 
 def main() -> None:
@@ -41,14 +41,14 @@ def main() -> None:
 
     speeds: dict[tuple[str, int], list[float]] = {}  # the best prefill and decode
     with ExitStack() as stack:
-        models = {name: stack.enter_context(load(**SHAPES, **own)) for name, own in LAYOUTS.items()}
-        held = {name: most_held(model) for name, model in models.items()}
+        models = {name: stack.enter_context(load(**SHAPES, **layout)) for name, layout in LAYOUTS.items()}
+        held = {name: rank_weight_bytes(model) for name, model in models.items()}
         for batch in (1, BATCH_SIZE, 2 * BATCH_SIZE) * rounds:
             for name, model in models.items():
                 timing = time_batch(model, batch, PROMPT_TOKENS, NEW_TOKENS, runs=1)
-                own = [timing.prefill_tokens_per_second, timing.decode_tokens_per_second]
-                progress(f"{name}, batch {batch}: {own[0]:.0f} and {own[1]:.1f} tokens/s")
-                speeds[name, batch] = list(map(max, own, speeds.get((name, batch), own)))
+                rates = [timing.prefill_tokens_per_second, timing.decode_tokens_per_second]
+                progress(f"{name}, batch {batch}: {rates[0]:.0f} and {rates[1]:.1f} tokens/s")
+                speeds[name, batch] = list(map(max, rates, speeds.get((name, batch), rates)))
 
     print("| | sequences | prefill, tokens/s | decode, tokens/s | of one process's decode | target | met |")
     print("|---|--:|--:|--:|--:|--:|---|")
@@ -58,7 +58,7 @@ def main() -> None:
         print(f"| {name} | {batch} | {prefill:,.0f} | {decode:,.1f} | {share:.0%} | {verdict} |")
     print("\n| | a rank's weights | of an even share | target | met |\n|---|--:|--:|--:|---|")
     for name, size in held.items():
-        share = size * models[name].neuron_config.world_size / held[ALONE]
+        share = size * models[name].plan.config.world_size / held[ALONE]
         is_met = "yes" if share <= MOST_OF_AN_EVEN_SHARE else "no"
         verdict = f"{MOST_OF_AN_EVEN_SHARE} | {is_met}" if LAYOUTS[name].get("vocab_parallel") else " | "
         print(f"| {name} | {size / 1e6:,.0f} MB | {share:.2f} | {verdict} |")

@@ -31,7 +31,7 @@ class Reference:
         self.log_probs = torch.load(file)
 
     def divergence(self, logits_file: Path) -> float:
-        """In nats a token. The file holds raw float32, `[pieces, scored tokens, vocab]`."""
+        """The mean KL divergence, in nats a token. The file holds raw float32, `[pieces, scored tokens, vocab]`."""
         logits = torch.from_file(str(logits_file), size=self.log_probs.numel(), dtype=torch.float32)
         gaps = self.log_probs - logits.view_as(self.log_probs).log_softmax(-1)
         return float((self.log_probs.exp() * gaps).sum(-1).mean())

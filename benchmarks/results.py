@@ -24,7 +24,7 @@ def label(engine: str, setting: Setting) -> str:
 
 @dataclass(frozen=True)
 class Results:
-    """A derived figure is None when the run left out something that it needs."""
+    """One run of the suite. A derived figure is None when the run left out something that it needs."""
 
     model: Model
     weight_format: Format
@@ -49,7 +49,7 @@ class Results:
 
     @property
     def target(self) -> dict[str, float] | None:
-        """Tokens a second, for each workload that has a target."""
+        """The tokens a second to reach, for each workload that has a target."""
         if not self.fastest_peer:
             return None
         wanted = {name: ratio * getattr(self.fastest_peer, name) for name, ratio in self.targets.ratios.items()}

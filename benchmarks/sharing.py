@@ -61,20 +61,20 @@ def decode_speed(entry: Entry) -> float:
 
 
 def busy(names: Collection[str], cache: Path, rounds: int) -> Iterator[Line]:
-    """The median round counts, since the best would be the one in which the busy process was least in the way."""
-    settings = {engine: own for engine, own in INT8.settings(SMOLLM2).items() if engine in names}
-    entries = [prepare(engine, setting, SMOLLM2, cache) for engine, own in settings.items() for setting in own]
+    """Decode beside a busy process. The median round counts, since in the best that process was least in the way."""
+    settings = {engine: tried for engine, tried in INT8.settings(SMOLLM2).items() if engine in names}
+    entries = [prepare(engine, setting, SMOLLM2, cache) for engine, tried in settings.items() for setting in tried]
     speeds: list[list[tuple[float, float]]] = [[] for _ in entries]
     for _ in range(rounds):
-        for entry, own in zip(entries, speeds, strict=True):
+        for entry, pairs in zip(entries, speeds, strict=True):
             alone = decode_speed(entry)
             with running(SPIN.format(pid=os.getpid())):
                 beside = decode_speed(entry)
-            own.append((alone, beside))
+            pairs.append((alone, beside))
             progress(f"{label(entry.engine, entry.setting)}: {beside:.1f} tokens/s, and {alone:.1f} alone")
     best: dict[str, float] = {}
-    for entry, own in zip(entries, speeds, strict=True):
-        alone, beside = map(median, zip(*own, strict=True))
+    for entry, pairs in zip(entries, speeds, strict=True):
+        alone, beside = map(median, zip(*pairs, strict=True))
         best[entry.engine] = max(beside, best.get(entry.engine, 0))
         name = f"decode beside a busy process and alone, {label(entry.engine, entry.setting)}"
         line = Line(name, f"{beside:.1f} against {alone:.1f} tokens/s", f"{beside / alone:.0%}")
@@ -97,8 +97,8 @@ def cpu_seconds(pid: int) -> float:
     parents, ticks = {}, {}
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):  # it has ended since
-            fields, own = path.read_text().rpartition(")")[2].split(), int(path.parent.name)
-            parents[own], ticks[own] = int(fields[1]), sum(map(int, fields[11:15]))  # utime, stime, cutime, cstime
+            fields, each = path.read_text().rpartition(")")[2].split(), int(path.parent.name)
+            parents[each], ticks[each] = int(fields[1]), sum(map(int, fields[11:15]))  # utime, stime, cutime, cstime
 
     def total(root: int) -> int:
         return ticks[root] + sum(total(child) for child, parent in parents.items() if parent == root)
@@ -122,7 +122,7 @@ def idle() -> Line:
 
 
 def interrupt(rounds: int) -> Line:
-    """The prompt is one pass, since between chunks Python would see the signal anyway. The slowest round counts."""
+    """The slowest response to Ctrl-C in an unchunked prompt. Between chunks Python would see the signal anyway."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     model = NeuronModelForCausalLM.from_pretrained(
         SMOLLM2.id, target="cpu", require_compiled=True, is_chunked_prefill=False

@@ -100,7 +100,7 @@ def measure(wheel: Path | None, rounds: int, folder: Path) -> Iterator[Line]:
             outcomes[name].append(outcome := side())
             progress(f"{name}: {outcome if isinstance(outcome, str) else f'{outcome:.2f} s'}")
     yield Line("`import torch`", f"{min(imports):.2f} s")
-    yield from (line(name, own, min(imports)) for name, own in outcomes.items())
+    yield from (line(name, results, min(imports)) for name, results in outcomes.items())
 
 
 def line(name: str, outcomes: list[float | str], baseline: float) -> Line:

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.cpu import cpu_model
 from benchmarks.entries import Entry, prepare, threads
 from benchmarks.formats import LIMITS, OURS, Format
-from benchmarks.job import RowResult
+from benchmarks.job import Outcome
 from benchmarks.limits import LimitSampler
 from benchmarks.method import best_speeds
 from benchmarks.models import Model
@@ -17,7 +17,7 @@ from benchmarks.results import Measurement, Results, label
 from benchmarks.revisions import Revision
 
 
-def measure(entry: Entry, reference: Reference | None) -> tuple[RowResult, float | None]:
+def measure(entry: Entry, reference: Reference | None) -> tuple[Outcome, float | None]:
     outcome, kl = entry.visit("short", reference)
     speeds = " / ".join(f"{speed:,.1f}" for speed in best_speeds([outcome.seconds]))
     progress(f"{label(entry.engine, entry.setting)}: {speeds} tokens/s" + ("" if kl is None else f", KL {kl:.5f}"))
@@ -33,24 +33,24 @@ def run_suite(
     with_kl: bool,
     against: Revision | None,
 ) -> Results:
-    settings = {engine: own for engine, own in weight_format.settings(model).items() if engine in names}
-    entries = [prepare(engine, setting, model, cache) for engine, own in settings.items() for setting in own]
+    settings = {engine: tried for engine, tried in weight_format.settings(model).items() if engine in names}
+    entries = [prepare(engine, setting, model, cache) for engine, tried in settings.items() for setting in tried]
     if against:  # next in turn after today's code, which is first
         entries.insert(1, replace(entries[0], engine=f"{OURS} at {against.commit}", sources=against.folder))
         settings[entries[1].engine] = settings[OURS]
     reference = Reference(model, cache) if with_kl and entries else None
     sampler = LimitSampler(model, weight_format) if LIMITS in names else None
-    visits: list[list[tuple[RowResult, float | None]]] = [[] for _ in entries]
+    visits: list[list[tuple[Outcome, float | None]]] = [[] for _ in entries]
     for round_ in range(1, rounds + 1):
         progress(f"round {round_} of {rounds}")
         if sampler:
             sampler.sample()
-        for entry, own in zip(entries, visits, strict=True):
+        for entry, history in zip(entries, visits, strict=True):
             is_scored = round_ == rounds and entry.setting == settings[entry.engine][0]
-            own.append(measure(entry, reference if is_scored else None))
-    measurements = [
-        Measurement(entry.engine, entry.setting, own[-1][0].version, best_speeds(o.seconds for o, _ in own), own[-1][1])
-        for entry, own in zip(entries, visits, strict=True)
-    ]
+            history.append(measure(entry, reference if is_scored else None))
+    measurements = []
+    for entry, history in zip(entries, visits, strict=True):
+        (last, kl), speeds = history[-1], best_speeds(outcome.seconds for outcome, _ in history)
+        measurements.append(Measurement(entry.engine, entry.setting, last.version, speeds, kl))
     earlier, limits = measurements.pop(1) if against else None, sampler.limits() if sampler else None
     return Results(model, weight_format, cpu_model(), threads(), limits, measurements, earlier)

@@ -49,7 +49,7 @@ def seconds(model: Any, rows: int, prompt_tokens: int, new_tokens: int) -> float
 
 
 def speeds(model: Any, rounds: int) -> tuple[float, float, float]:
-    """Prefill, decode and decode of a batch. One more round warms up."""
+    """Tokens a second in prefill, decode and batched decode. One more round warms up."""
     times = [[seconds(model, *run) for run in RUNS] for _ in range(1 + rounds)]
     prefill, first, last, batch_first, batch_last = map(min, zip(*times[1:], strict=True))
     return (
@@ -60,7 +60,7 @@ def speeds(model: Any, rounds: int) -> tuple[float, float, float]:
 
 
 def bandwidth() -> float:
-    """The better of a sum and a copy, in bytes read and written a second."""
+    """The GPU's memory bandwidth: the better of a sum and a copy, in bytes read and written a second."""
     source, copy = torch.rand(2, 1 << 29, device="cuda")
 
     def rate(run: Any, size: int) -> float:
@@ -82,7 +82,7 @@ def measure(shape: str, names: Sequence[str], rounds: int, limit: float) -> Iter
         theirs, size = speeds(peer, rounds), bytes_read(peer)
         del peer
         yield from (row(f"{shape}, tokens/s", "prefill", "decode", f"batch {BATCH_SIZE}"), "|---|--:|--:|--:|")
-        yield row("transformers", *(f"{own:,.0f}" for own in theirs))
+        yield row("transformers", *(f"{speed:,.0f}" for speed in theirs))
         for name in names:
             progress(f"{shape}: {name}")
             gc.collect()
@@ -91,14 +91,12 @@ def measure(shape: str, names: Sequence[str], rounds: int, limit: float) -> Iter
                 folder, target="cuda", require_compiled=True, **shapes, **SETTINGS[name]
             ) as model:
                 ours = speeds(model, rounds)
-            ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
-            yield row(
-                f"optimum-ext, {name}", *(f"{own:,.0f} ({ratio:.1f}x)" for own, ratio in zip(ours, ratios, strict=True))
-            )
+            ratios = [speed / other for speed, other in zip(ours, theirs, strict=True)]
+            cells = (f"{speed:,.0f} ({ratio:.1f}x)" for speed, ratio in zip(ours, ratios, strict=True))
+            yield row(f"optimum-ext, {name}", *cells)
             if name == "bf16":
-                yield row(
-                    f"target met: {LEAST_RATIO}x", "", *("yes" if own >= LEAST_RATIO else "no" for own in ratios[1:])
-                )
+                verdicts = ("yes" if ratio >= LEAST_RATIO else "no" for ratio in ratios[1:])
+                yield row(f"target met: {LEAST_RATIO}x", "", *verdicts)
             if "quantization" not in SETTINGS[name] and shape == "llama-8b":
                 share = ours[1] * size / limit
                 verdict = "yes" if share >= LEAST_SHARE else "no"

@@ -29,14 +29,14 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def build(shape: str) -> Any:
-    """In transformers, on the GPU."""
+    """Build a transformers model of this shape on the GPU."""
     config = LlamaConfig(num_hidden_layers=32, max_position_embeddings=8192, **SHAPES[shape])
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def save(model: Any, folder: Path) -> None:
-    """A tensor at a time, so that the host needn't hold the model."""
+    """Write a checkpoint a tensor at a time, so that the host needn't hold the model."""
     model.config.save_pretrained(folder)
     files = {name: f"{index}.safetensors" for index, (name, _) in enumerate(model.named_parameters())}
     for name, weight in model.named_parameters():
@@ -45,6 +45,6 @@ def save(model: Any, folder: Path) -> None:
 
 
 def bytes_read(model: Any) -> int:
-    """By a decode step: all but an embedding that isn't the head too."""
-    table = model.get_input_embeddings().weight
-    return sum(own.nbytes for own in model.parameters()) - table.nbytes * (not model.config.tie_word_embeddings)
+    """The bytes that a decode step reads: all weights but an embedding that isn't the head too."""
+    table = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
+    return sum(weight.nbytes for weight in model.parameters()) - table

@@ -1,11 +1,11 @@
-"""llama.cpp, timed by its own `llama-batched-bench`, which draws fresh random prompts and leaves out sampling."""
+"""llama.cpp, timed by its own `llama-batched-bench`, which makes fresh random prompts and leaves out sampling."""
 
 import json
 from itertools import product
 from pathlib import Path
 
 from benchmarks import method
-from benchmarks.job import Job, RowResult, serve
+from benchmarks.job import Job, Outcome, serve
 from benchmarks.peers import LLAMA_CPP_PYTHON, Peers
 from benchmarks.processes import compile_native, run
 
@@ -61,7 +61,7 @@ def write_forced_logits(folder: Path, job: Job, pieces: method.Rows) -> None:
     run(program, *settings, job.logits_file, len(pieces), method.SCORED_TOKENS, *tokens)
 
 
-def measure(job: Job) -> RowResult:
+def measure(job: Job) -> Outcome:
     folder = Peers(job.cache).llama_cpp()
     seconds: tuple[float, ...] = ()
     if job.workloads == "short":
@@ -72,7 +72,7 @@ def measure(job: Job) -> RowResult:
         seconds = time_long_context(folder, job)
     if job.pieces:
         write_forced_logits(folder, job, job.pieces)
-    return RowResult(seconds, f"from llama-cpp-python {LLAMA_CPP_PYTHON}")
+    return Outcome(seconds, f"from llama-cpp-python {LLAMA_CPP_PYTHON}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import openvino
 import openvino_genai
 
 from benchmarks import method
-from benchmarks.job import Job, RowResult, serve
+from benchmarks.job import Job, Outcome, serve
 
 
 def attention_properties(attention: str, prompt_tokens: int) -> dict[str, object]:
@@ -62,12 +62,12 @@ def forced_logits(model: Path, pieces: np.ndarray) -> np.ndarray:
     return np.concatenate(steps[-method.SCORED_TOKENS :], axis=1, dtype=np.float32)
 
 
-def measure(job: Job) -> RowResult:
+def measure(job: Job) -> Outcome:
     seconds = () if job.workloads == "none" else pipeline_seconds(job)
     # GenAI gives no logits. The plain runtime does, but it runs only the SDPA form of the model.
     if job.pieces and job.setting["attention"] == "sdpa":
         forced_logits(Path(job.model), np.array(job.pieces, dtype=np.int64)).tofile(job.logits_file)
-    return RowResult(seconds, f"GenAI {version('openvino-genai')}")
+    return Outcome(seconds, f"GenAI {version('openvino-genai')}")
 
 
 if __name__ == "__main__":

@@ -6,13 +6,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.engines.generate_api import measure_model
-from benchmarks.job import Job, RowResult, serve
+from benchmarks.job import Job, Outcome, serve
 
 
 @torch.inference_mode()
-def measure(job: Job) -> RowResult:
+def measure(job: Job) -> Outcome:
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=job.setting["dtype"])
-    return RowResult(measure_model(model, job), f"{version('transformers')} on torch {version('torch')}")
+    return Outcome(measure_model(model, job), f"{version('transformers')} on torch {version('torch')}")
 
 
 if __name__ == "__main__":

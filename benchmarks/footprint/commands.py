@@ -15,7 +15,7 @@ BATCH_SIZE = 4
 
 
 class Export(NamedTuple):
-    """Of the whole command."""
+    """What a whole `export` command cost."""
 
     seconds: float
     builds: int

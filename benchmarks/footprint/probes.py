@@ -26,26 +26,26 @@ def generate(model: Any, tokens: range, rows: int, length: int, new_tokens: int)
     model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, min_new_tokens=new_tokens)
 
 
-def start(facts: Model, engine: str, folder: str, rows: str) -> dict[str, float]:
+def start(spec: Model, engine: str, folder: str, rows: str) -> dict[str, float]:
     """Seconds from the end of the imports to the first token, and the peak memory of going on to generate."""
     loader: Any
     if engine == "transformers":
         import transformers
 
         # By name: the Auto class would import the architecture on the clock.
-        loader = getattr(transformers, facts.architecture)
+        loader = getattr(transformers, spec.architecture)
     else:
         from optimum_ext import NeuronModelForCausalLM as loader
 
     started = time.perf_counter()
     model = loader.from_pretrained(folder, dtype=torch.bfloat16)
-    generate(model, facts.ordinary_tokens, 1, PROMPT_TOKENS, 1)
+    generate(model, spec.ordinary_tokens, 1, PROMPT_TOKENS, 1)
     seconds = time.perf_counter() - started
-    generate(model, facts.ordinary_tokens, int(rows), PROMPT_TOKENS, NEW_TOKENS)
+    generate(model, spec.ordinary_tokens, int(rows), PROMPT_TOKENS, NEW_TOKENS)
     return {"seconds": seconds, "peak": peak_bytes()}
 
 
-def weights(facts: Model, folder: str) -> int:
+def weights(spec: Model, folder: str) -> int:
     """The bytes that the loaded weights hold."""
     from optimum_ext import NeuronModelForCausalLM
     from optimum_ext.runner.weights import PlacedWeights
@@ -55,13 +55,13 @@ def weights(facts: Model, folder: str) -> int:
     return placed.nbytes
 
 
-def pool(facts: Model, folder: str, pages: str) -> float:
+def pool(spec: Model, folder: str, pages: str) -> float:
     """A decode step's time with ten times the pages, over its time with that many. The two take turns."""
     from optimum_ext import NeuronModelForCausalLM, SamplingParams
 
     models = [NeuronModelForCausalLM.from_pretrained(folder, pa_num_blocks=int(pages) * times) for times in (1, 10)]
     for model in models:
-        model.engine.add_request([facts.ordinary_tokens.start] * PROMPT_TOKENS, SamplingParams(ignore_eos=True))
+        model.engine.add_request([spec.ordinary_tokens.start] * PROMPT_TOKENS, SamplingParams(ignore_eos=True))
         model.engine.step()
 
     def seconds(model: NeuronModelForCausalLM) -> float:
@@ -73,7 +73,7 @@ def pool(facts: Model, folder: str, pages: str) -> float:
     return median(seconds(models[1]) / seconds(models[0]) for _ in range(POOL_ROUNDS))
 
 
-def context(facts: Model, folder: str) -> float:
+def context(spec: Model, folder: str) -> float:
     """A short request's time at the default length of a model with a long context, over its time at 4,096, by turns."""
     from optimum_ext import NeuronModelForCausalLM
 
@@ -85,22 +85,22 @@ def context(facts: Model, folder: str) -> float:
 
     def seconds(model: NeuronModelForCausalLM) -> float:
         started = time.perf_counter()
-        generate(model, facts.ordinary_tokens, 1, SHORT_PROMPT, POOL_STEPS)
+        generate(model, spec.ordinary_tokens, 1, SHORT_PROMPT, POOL_STEPS)
         return time.perf_counter() - started
 
     return median(seconds(models[0]) / seconds(models[1]) for _ in range(POOL_ROUNDS))
 
 
-def prompt(facts: Model, folder: str, backend: str, length: str) -> int:
+def prompt(spec: Model, folder: str, backend: str, length: str) -> int:
     """What a prompt adds to the peak memory of a model that has already run."""
     from optimum_ext import NeuronModelForCausalLM
 
     settings = {"batch_size": 1, "sequence_length": int(length) + 1, "enforce_eager": backend == "eager"}
     model = NeuronModelForCausalLM.from_pretrained(folder, **settings)  # type: ignore[arg-type]
-    generate(model, facts.ordinary_tokens, 1, 1, 1)
+    generate(model, spec.ordinary_tokens, 1, 1, 1)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading
     before = peak_bytes()
-    generate(model, facts.ordinary_tokens, 1, int(length), 1)
+    generate(model, spec.ordinary_tokens, 1, int(length), 1)
     return peak_bytes() - before
 
 

@@ -48,7 +48,8 @@ class Server:
     def metric(self, name: str) -> float:
         with urlopen(f"http://127.0.0.1:{self.port}/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
-        return next(own.value for family in families for own in family.samples if own.name == f"optimum_ext_{name}")
+        samples = (sample for family in families for sample in family.samples)
+        return next(sample.value for sample in samples if sample.name == f"optimum_ext_{name}")
 
     def megabytes(self) -> float:
         return int(Path(f"/proc/{self.pid}/status").read_text().partition("VmRSS:")[2].split()[0]) / 1024

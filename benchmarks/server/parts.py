@@ -1,4 +1,4 @@
-"""The measurements. The server and the engine alone take turns."""
+"""The server's throughput, longest stall and replies to many clients, each against the engine alone, in turns."""
 
 import asyncio
 import itertools
@@ -28,18 +28,18 @@ def _prompts(count: int, length: int = PROMPT) -> list[list[int]]:
     return [random.choices(SMOLLM2.ordinary_tokens, k=length) for _ in range(count)]
 
 
-def _spread(ratios: list[float]) -> str:
+def _median_and_range(ratios: list[float]) -> str:
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def throughput() -> Iterator[Line]:
-    """Short prompts and long answers, where the server's share is largest."""
+    """Tokens a second with short prompts and long answers, where the server's overhead is largest."""
     engine = NeuronModelForCausalLM.from_pretrained(SMOLLM2.id, **SETTINGS).engine
 
     async def ask(server: Server) -> None:
         streams = [Streamed() for _ in range(BATCH_SIZE)]
         await asyncio.gather(*map(server.stream, _prompts(BATCH_SIZE), itertools.repeat(NEW), streams))
-        if {own.tokens for own in streams} != {NEW}:
+        if {stream.tokens for stream in streams} != {NEW}:
             raise SystemExit("A stream was cut short.")
 
     with serving(SMOLLM2.id, SETTINGS) as server:
@@ -54,7 +54,7 @@ def throughput() -> Iterator[Line]:
         f"{BATCH_SIZE} streaming clients, against the engine alone",
         f"{served:.0f} and {alone:.0f} tokens/s",
     )
-    yield Line(name, measured, _spread(ratios), f"at least {LEAST_SHARE}", median(ratios) >= LEAST_SHARE)
+    yield Line(name, measured, _median_and_range(ratios), f"at least {LEAST_SHARE}", median(ratios) >= LEAST_SHARE)
 
 
 def stall() -> Iterator[Line]:
@@ -68,13 +68,13 @@ def stall() -> Iterator[Line]:
     async def longest_wait(server: Server) -> float:
         streams, arrival = [Streamed() for _ in range(others)], Streamed()
         running = asyncio.gather(*map(server.stream, _prompts(others), itertools.repeat(48), streams))
-        while min(len(own.times) for own in streams) < 8:
+        while min(len(stream.times) for stream in streams) < 8:
             await asyncio.sleep(0.01)
         sent = time.perf_counter()
         await server.stream(_prompts(1, LONG_PROMPT)[0], 1, arrival)
         await running
         # Of the streams that got a chunk for every token: part of a character waits for the next step by design.
-        whole = [own.times for own in streams if len(own.times) == own.tokens]
+        whole = [stream.times for stream in streams if len(stream.times) == stream.tokens]
         return max(b - a for times in whole for a, b in itertools.pairwise(times) if b > sent and a < arrival.times[0])
 
     rounds = []
@@ -82,28 +82,28 @@ def stall() -> Iterator[Line]:
         for _ in range(1 + ROUNDS):
             chunks, step = steps(_prompts(1, LONG_PROMPT), 1), median(steps(_prompts(others), 16))
             rounds.append((asyncio.run(longest_wait(server)), max(chunks), mean(chunks), step))
-    wait, slowest, usual, step = (1e3 * median(own) for own in zip(*rounds[1:], strict=True))
-    ratios = [own[0] / (own[1] + own[3]) for own in rounds[1:]]
+    wait, slowest, usual, step = (1e3 * median(column) for column in zip(*rounds[1:], strict=True))
+    ratios = [waited / (chunk + decode) for waited, chunk, _, decode in rounds[1:]]
     yield Line(
         f"longest wait of {others} streams while {LONG_PROMPT:,} tokens arrive, over its slowest chunk and a step",
         f"{wait:.0f} ms, over {slowest:.0f} + {step:.0f} (the mean chunk takes {usual:.0f})",
-        _spread(ratios),
+        _median_and_range(ratios),
         f"at most {MOST_WAIT}",
         median(ratios) <= MOST_WAIT,
     )
 
 
 def crowd() -> Iterator[Line]:
-    """In float32, where a reply doesn't depend on what shares its steps, so that each can be held to the engine's."""
+    """Compare many clients' replies with the engine's. In float32 a reply doesn't depend on the rest of its batch."""
     settings: dict[str, Any] = SETTINGS | {"torch_dtype": "float32", "sequence_length": 128}
-    chance = random.Random(0)
-    prompts = [chance.choices(SMOLLM2.ordinary_tokens, k=chance.randint(4, 40)) for _ in range(REQUESTS)]
-    counts = [chance.randint(8, 16) for _ in prompts]
-    patience = [chance.randrange(4) if index % round(1 / HANGING_UP) == 0 else None for index in range(REQUESTS)]
+    rng = random.Random(0)
+    prompts = [rng.choices(SMOLLM2.ordinary_tokens, k=rng.randint(4, 40)) for _ in range(REQUESTS)]
+    counts = [rng.randint(8, 16) for _ in prompts]
+    patience = [rng.randrange(4) if index % round(1 / HANGING_UP) == 0 else None for index in range(REQUESTS)]
     streams, memory = [Streamed() for _ in prompts], dict[int, float]()
     progress("The engine's own replies")
     with NeuronModelForCausalLM.from_pretrained(DRAFT_MODEL, **settings) as model:
-        expected = [own.text or "" for own in model.engine.generate(prompts, list(map(greedy, counts)))]
+        expected = [output.text or "" for output in model.engine.generate(prompts, list(map(greedy, counts)))]
 
     async def run(server: Server) -> None:
         waiting, ended = iter(range(REQUESTS)), itertools.count(1)
@@ -119,9 +119,12 @@ def crowd() -> Iterator[Line]:
     with serving(DRAFT_MODEL, settings) as server:
         asyncio.run(run(server))
         held = server.metric("kv_pages") - server.metric("kv_free_pages")
-    lost = sum(own.tokens != count for own, count, left in zip(streams, counts, patience, strict=True) if left is None)
+    lost = sum(
+        stream.tokens != count for stream, count, left in zip(streams, counts, patience, strict=True) if left is None
+    )
     wrong = sum(
-        own.text != (text if own.tokens else text[: len(own.text)]) for own, text in zip(streams, expected, strict=True)
+        stream.text != (text if stream.tokens else text[: len(stream.text)])
+        for stream, text in zip(streams, expected, strict=True)
     )
     name = f"{REQUESTS:,} requests from {CLIENTS} clients, {HANGING_UP:.0%} hanging up"
     faults = f"{lost} lost, {wrong} not the engine's own reply, {held:.0f} pages still held"

@@ -17,6 +17,8 @@ from optimum_ext import NeuronModelForCausalLM, SamplingParams
 
 
 class Line(NamedTuple):
+    """A row of a benchmark's table."""
+
     name: str
     measured: str
     figure: str = ""
@@ -82,7 +84,7 @@ def batching(peers: Peers) -> Iterator[Line]:
         with load(batch_size=BATCH_SIZE, continuous_batching=continuous) as model:
             model.engine.generate([prompt[::-1] for prompt, _ in requests[:BATCH_SIZE]], greedy(WARM_UP_TOKENS))
             start = time.perf_counter()
-            outputs = model.engine.generate([own.prompt for own in requests], [greedy(own[1]) for own in requests])
+            outputs = model.engine.generate([prompt for prompt, _ in requests], [greedy(new) for _, new in requests])
             seconds = time.perf_counter() - start
         for request, output in zip(requests, outputs, strict=True):
             check_new_tokens([len(output.token_ids)], request.new_tokens)
@@ -93,7 +95,7 @@ def batching(peers: Peers) -> Iterator[Line]:
         batches = [requests[first : first + BATCH_SIZE] for first in range(0, len(requests), BATCH_SIZE)]
         with load(batch_size=BATCH_SIZE, continuous_batching=False) as model:
             model.engine.generate([prompt[::-1] for prompt, _ in batches[0]], greedy(WARM_UP_TOKENS))
-            calls = [([own.prompt for own in batch], greedy(max(own[1] for own in batch))) for batch in batches]
+            calls = [([prompt for prompt, _ in batch], greedy(max(new for _, new in batch))) for batch in batches]
             return sum(timed(partial(model.engine.generate, *call)) for call in calls)
 
     def theirs(split_fuse: bool) -> float:
@@ -105,10 +107,10 @@ def batching(peers: Peers) -> Iterator[Line]:
     sides: dict[str, Callable[[], float]] = {"whole batches": whole_batches}
     sides |= {"continuous": partial(ours, True), "static": partial(ours, False)}
     best = best_of(sides | {f"openvino, dynamic_split_fuse={on}": partial(theirs, on) for on in (True, False)})
-    own, peer = best["continuous"], min(seconds for name, seconds in best.items() if name not in sides)
-    yield speedup("continuous batching and static batches that keep their rows", own, best["whole batches"], 1.5)
-    yield speedup("continuous batching and static batches that drop finished rows", own, best["static"], 1.5)
-    yield speedup(f"continuous batching and that of {versions.pop()}", own, peer, 1)
+    seconds, peer = best["continuous"], min(best[name] for name in best if name not in sides)
+    yield speedup("continuous batching and static batches that keep their rows", seconds, best["whole batches"], 1.5)
+    yield speedup("continuous batching and static batches that drop finished rows", seconds, best["static"], 1.5)
+    yield speedup(f"continuous batching and that of {versions.pop()}", seconds, peer, 1)
 
 
 def speculation(peers: Peers) -> Iterator[Line]:

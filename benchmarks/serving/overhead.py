@@ -54,7 +54,7 @@ def native_calls(model: NeuronModelForCausalLM, count: int) -> Iterator[NativeCa
 
 
 def host(peers: Peers) -> Iterator[Line]:
-    """int4 has the shortest step, and so the largest share of the host. The fastest round counts."""
+    """The host's share of a decode step in int4, which has the shortest step. The fastest round counts."""
     model = load(quantization="int4")
 
     def decode() -> tuple[float, float]:
@@ -70,7 +70,7 @@ def host(peers: Peers) -> Iterator[Line]:
 
 
 def step(model: NeuronModelForCausalLM) -> tuple[float, float]:
-    """Seconds in all, and in the native call."""
+    """Run a step, and return its seconds in all and in the native call."""
     with native_calls(model, 1) as calls:
         seconds = timed(model.engine.step)
     return seconds, calls.ends[0] - calls.starts[0]
@@ -86,12 +86,12 @@ def overhead(peers: Peers) -> Iterator[Line]:
             model.engine.step()  # the prompts
             model.engine.step()
         steps = list(zip(*([step(model) for model in models] for _ in range(STEPS)), strict=True))
-        for (way, where), own in zip(sides, steps, strict=True):
+        for (way, where), times in zip(sides, steps, strict=True):
             # Sampling is part of the native call, which takes so much longer than the first side's beside it.
-            sampling = max(0.0, median(ours[1] - plain[1] for ours, plain in zip(own, steps[0], strict=True)))
-            name = f"overhead at batch {batch}{f' with {waiting:,} waiting' * bool(waiting)}, {way} on the {where}"
-            outside = mean(seconds - native for seconds, native in own)
-            yield share(name, outside, mean(seconds for seconds, _ in own), sampling)
+            sampling = max(0.0, median(ours[1] - plain[1] for ours, plain in zip(times, steps[0], strict=True)))
+            name = f"overhead at batch {batch}{f' with {waiting:,} waiting' if waiting else ''}, {way} on the {where}"
+            outside = mean(seconds - native for seconds, native in times)
+            yield share(name, outside, mean(seconds for seconds, _ in times), sampling)
         for model in models:
             model.close()
 

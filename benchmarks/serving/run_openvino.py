@@ -21,7 +21,7 @@ def measure(job: tuple[str, bool, list[Request]]) -> tuple[float, str]:
     pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
 
     def seconds(requests: list[Request]) -> float:
-        """It is fed so as to keep a batch in flight, since max_num_seqs is only for its unfused scheduler."""
+        """Time the requests, with at most a batch in flight, since max_num_seqs binds only the unfused scheduler."""
         start, waiting = time.perf_counter(), list(enumerate(requests))[::-1]
         running: list[tuple[Any, int]] = []
         while waiting or running:

@@ -1,4 +1,4 @@
-"""What is run. OpenVINO's environment imports this too, so it needs only the standard library."""
+"""The requests of the serving benchmarks. OpenVINO's environment imports this, so it uses only the standard library."""
 
 import random
 from pydoc_data.topics import topics
@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
 
 def mixed_requests(tokens: range) -> list[Request]:
-    """The same exponentially distributed lengths every time, of fresh random tokens."""
+    """Requests of fresh random tokens, with the same exponentially distributed lengths every time."""
     lengths = random.Random(0)
 
     def length(mean: int) -> int:
@@ -44,6 +44,6 @@ def mixed_requests(tokens: range) -> list[Request]:
 
 
 def passages(count: int) -> list[str]:
-    """English, since what sampling costs depends on how probability is spread."""
+    """Prompts in real English, since what sampling costs depends on how probability is spread."""
     words = " ".join(topics[name] for name in sorted(topics)).split()
     return [" ".join(words[24 * index : 24 * (index + 1)]) for index in range(count)]
