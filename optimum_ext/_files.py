@@ -14,6 +14,7 @@ from .errors import DestinationError, DiskFullError, InputError, OptimumExtError
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ACL = "system.posix_acl_access"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def decode(data: bytes, strict: bool = True) -> str:
@@ -27,7 +28,7 @@ def with_line_feeds(text: str) -> str:
 
 
 def read_text(path: Path, what: str, strict: bool = True) -> str:
-    """A user's file, with every line ending as a line feed."""
+    """Read a user's text file, with every line ending as a line feed. `what` names it in errors."""
     try:
         return with_line_feeds(decode(path.read_bytes(), strict))
     except OSError as cause:
@@ -36,7 +37,21 @@ def read_text(path: Path, what: str, strict: bool = True) -> str:
         raise InputError(f"{what} {path} is not text in UTF-8 or UTF-16: {cause}. Save it as UTF-8.") from cause
 
 
+def first_bytes(path: Path) -> bytes:
+    """Read enough of a file to recognise its format, or nothing if it can't be read."""
+    if os.path.isfile(path):  # opening a pipe would block
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(32)
+    return b""
+
+
+def check_not_lfs_pointer(data: bytes, name: str, error: type[OptimumExtError]) -> None:
+    if data.startswith(_LFS_POINTER):
+        raise error(f"{name} is only a Git LFS pointer. Run `git lfs pull` there.")
+
+
 def parse_json(data: bytes, name: str, error: type[OptimumExtError]) -> dict[str, Any]:
+    check_not_lfs_pointer(data, name, error)
     try:
         value = json.loads(data)
     except ValueError as cause:
@@ -72,7 +87,7 @@ def writing(destination: Path, advice: str = "choose another place") -> Iterator
 
 
 def check_writable(path: Path) -> None:
-    """Before the work that is to end in this file."""
+    """Refuse a path that no file can be written to, so that long work fails before it starts."""
     with writing(path):
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if path.exists() and not path.is_file():
@@ -108,7 +123,7 @@ def copy_permissions(old: Path, new: Path) -> None:
     with suppress(OSError):
         os.chown(new, -1, status.st_gid)
     if hasattr(os, "setxattr"):
-        with suppress(OSError):  # one that it took from its folder's default
+        with suppress(OSError):  # drop the access list that it inherited from its folder
             os.removexattr(new, _ACL)
         with suppress(OSError):  # most files have no access list
             os.setxattr(new, _ACL, os.getxattr(old, _ACL))
@@ -127,7 +142,7 @@ def write_synced(path: Path, data: bytes | bytearray) -> None:
 
 
 def replace_file(path: Path, data: bytes | bytearray) -> None:
-    """Leave at `path` the old file or the new one, whole. A link is written through, and permissions are kept."""
+    """Replace a file atomically, preserving its permissions. A symbolic link is written through."""
     with writing(path):
         target = Path(os.path.realpath(path))
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -140,3 +155,16 @@ def replace_file(path: Path, data: bytes | bytearray) -> None:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def backup_path(folder: Path) -> Path:
+    """Where a folder waits while it is replaced in two renames."""
+    return folder.with_name(f".{folder.name}.previous")
+
+
+def restore_backup(folder: Path) -> None:
+    """Put a folder back if the process that was replacing it died between its two renames."""
+    with suppress(OSError):
+        folder = folder.resolve()
+        if folder.name and not folder.exists():
+            backup_path(folder).rename(folder)

@@ -11,7 +11,7 @@ def gc_paused_for_imports(freeze: bool = False) -> Iterator[None]:
     """Import without collecting garbage. What is imported stays, so the search would only add a fifth to the time.
 
     The new objects then join the oldest generation unsearched. With `freeze` no object that exists by then is ever
-    searched again, not even at exit, which is only for a command: a library's caller may have garbage of its own.
+    searched again, not even at exit, which suits only a command: a library's caller may have garbage to collect.
     """
     modules = len(sys.modules)
     if was_enabled := gc.isenabled():

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 logger = logging.getLogger("optimum_ext")
 
-_SECONDS_A_LINE = 10.0
+_LOG_INTERVAL_SECONDS = 10.0
 
 Item = TypeVar("Item")
 
@@ -17,13 +17,13 @@ def announce(message: str) -> None:
     """Say that a slow step begins. A person at a terminal or a notebook is told even with logging off."""
     if logger.isEnabledFor(logging.INFO):
         logger.info("%s", message)
-    elif _is_watched():
+    elif _is_interactive():
         print(message, file=sys.stderr)
 
 
 def track(items: Collection[Item], action: str) -> Iterator[Item]:
     """Yield the items, showing how many are done."""
-    if _is_watched():
+    if _is_interactive():
         from tqdm import tqdm  # late, as --help would wait for it
 
         yield from tqdm(items, desc=action, leave=False, delay=0.5)
@@ -35,8 +35,8 @@ def track(items: Collection[Item], action: str) -> Iterator[Item]:
 
 
 def count_off(items: Iterable[Item], total: int, action: str) -> Iterator[Item]:
-    """As `track`, for work that may take hours: a log gets a line every few seconds."""
-    if _is_watched():
+    """Yield the items of a job that may take hours, with a progress bar or a log line every few seconds."""
+    if _is_interactive():
         from tqdm import tqdm
         from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -46,10 +46,10 @@ def count_off(items: Iterable[Item], total: int, action: str) -> Iterator[Item]:
     logged = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if done == total or time.monotonic() > logged + _SECONDS_A_LINE:
+        if done == total or time.monotonic() > logged + _LOG_INTERVAL_SECONDS:
             logger.info("%s: %d of %d", action, done, total)
             logged = time.monotonic()
 
 
-def _is_watched() -> bool:
+def _is_interactive() -> bool:
     return (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules

@@ -1,1 +1,1 @@
-"""Files: checkpoints and artifacts, on disk and on the Hub, and the compile cache."""
+"""Our format: reading, writing, encrypting and publishing artifacts, and the compile cache."""

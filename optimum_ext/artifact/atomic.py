@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from .._files import copy_permissions
+from .._files import backup_path, copy_permissions, restore_backup
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _RANDOM_BYTES = 6  # in a working folder's name
@@ -20,25 +20,25 @@ _RANDOM_BYTES = 6  # in a working folder's name
 @contextmanager
 def working_folder(parent: Path, prefix: str) -> Iterator[Path]:
     """A new folder, removed on leaving. Those that killed processes left behind are removed on entering."""
-    sweep(parent, prefix)
+    remove_abandoned(parent, prefix)
     while True:
         folder = parent / f"{prefix}{secrets.token_hex(_RANDOM_BYTES)}"
         try:
             folder.mkdir()
             with ExitStack() as stack:
                 with suppress(FileNotFoundError):
-                    stack.enter_context(_held(folder, waits=True))
-                if folder.exists():  # or another process has swept it away before it was held
+                    stack.enter_context(_locked(folder, waits=True))
+                if folder.exists():  # or another process removed it before it was locked
                     yield folder
                     return
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def sweep(parent: Path, prefix: str) -> None:
-    """Remove the working folders that no process holds."""
+def remove_abandoned(parent: Path, prefix: str) -> None:
+    """Remove the working folders that no process has locked."""
     for stale in parent.glob(glob.escape(prefix) + "[0-9a-f]" * 2 * _RANDOM_BYTES):
-        with suppress(OSError), _held(stale):
+        with suppress(OSError), _locked(stale):
             shutil.rmtree(stale)
 
 
@@ -49,7 +49,7 @@ def staging(destination: Path) -> Iterator[Path]:
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with working_folder(destination.parent, f".{destination.name}.partial-") as folder:
-            if destination.exists():  # before anything is in it, it is closed to others until it is swapped in
+            if destination.exists():  # the old folder may be private, so this one is until it takes those permissions
                 with suppress(OSError):  # a file system without modes
                     folder.chmod(folder.stat().st_mode & ~0o077)
             yield folder
@@ -62,22 +62,14 @@ def staging(destination: Path) -> Iterator[Path]:
 def swap_in(folder: Path, destination: Path) -> None:
     """Move the folder, whose files are already synced, to the destination. What was there is dropped."""
     for directory, _, _ in os.walk(folder):
-        _sync(Path(directory))
+        sync(Path(directory))
     if not destination.exists():
         folder.rename(destination)
     else:
         _inherit_permissions(destination, folder)
         if not _exchange(folder, destination):
             _replace_in_two_steps(folder, destination)
-    _sync(destination.parent)
-
-
-def recover(destination: Path) -> None:
-    """Put the old folder back if a writer died between its two renames."""
-    with suppress(OSError):
-        destination = destination.resolve()
-        if destination.name and not destination.exists():
-            _previous(destination).rename(destination)
+    sync(destination.parent)
 
 
 def _inherit_permissions(old: Path, new: Path) -> None:
@@ -90,18 +82,14 @@ def _inherit_permissions(old: Path, new: Path) -> None:
 
 
 def _replace_in_two_steps(folder: Path, destination: Path) -> None:
-    previous = _previous(destination)
-    shutil.rmtree(previous, ignore_errors=True)
+    backup = backup_path(destination)
+    shutil.rmtree(backup, ignore_errors=True)
     try:
-        destination.rename(previous)
+        destination.rename(backup)
         folder.rename(destination)
     finally:
-        recover(destination)
-    shutil.rmtree(previous, ignore_errors=True)
-
-
-def _previous(destination: Path) -> Path:
-    return destination.with_name(f".{destination.name}.previous")
+        restore_backup(destination)
+    shutil.rmtree(backup, ignore_errors=True)
 
 
 def _exchange(a: Path, b: Path) -> bool:
@@ -117,8 +105,8 @@ def _exchange(a: Path, b: Path) -> bool:
 
 
 @contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor
     finally:
@@ -126,17 +114,17 @@ def _opened(folder: Path) -> Iterator[int]:
 
 
 @contextmanager
-def _held(folder: Path, waits: bool = False) -> Iterator[None]:
+def _locked(folder: Path, waits: bool = False) -> Iterator[None]:
     """Lock the folder. The system lets go when the process ends, however it ends."""
     with _opened(folder) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
         except OSError:
-            if not waits:  # one that waits fails only where there are no locks, and there nothing is swept
+            if not waits:  # a wait fails only on a file system without locks, where nothing is removed either
                 raise
         yield
 
 
-def _sync(folder: Path) -> None:
-    with _opened(folder) as descriptor:
+def sync(path: Path) -> None:
+    with _opened(path) as descriptor:
         os.fsync(descriptor)

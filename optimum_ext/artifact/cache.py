@@ -1,6 +1,6 @@
 """This machine's compile cache: files named `<key>-<digest>`, so that each is whole or absent, and damage shows.
 
-All that is in it was built here, which is why it may run unasked.
+Each back end has a folder. All that is in it was built here, so it may run without trust_remote_code.
 """
 
 import os
@@ -17,14 +17,14 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from .._files import writing
 from ..errors import ConfigError
-from .atomic import sweep, working_folder
+from .atomic import remove_abandoned, working_folder
 from .manifest import digest_file
 
 DATA_SUFFIX = ".program"  # of the files that aren't native code
-_FOLDERS = ("cpu", "neuron")
-SIZE_VARIABLE, _USUAL_SIZE = "OPTIMUM_EXT_CACHE_SIZE", "20GB"
+_LOCKS = "locks"  # a folder within each back end's
+SIZE_VARIABLE, _DEFAULT_SIZE = "OPTIMUM_EXT_CACHE_SIZE", "20GB"
 _NAME = re.compile(r"\w[\w-]*-[0-9a-f]{32}\.(so|program|pt|zip)")
-_BUILDING = ".building-"
+_BUILD_PREFIX = ".building-"
 _IN_USE_SECONDS = 3600  # a model that is loading has found its files, and opens them later
 _SOURCE_FILE = re.compile(rb"\0/(?!usr/include/|usr/lib/gcc/)[^\0\n]{1,4096}\.(?:h|hpp|cpp)\0")  # as __FILE__ leaves it
 _SYSTEM_FOLDERS = ("/", "/usr", "/usr/local", "/tmp")
@@ -54,15 +54,16 @@ def read_size(text: str, name: str) -> int:
 
 
 def size_cap() -> int:
-    return read_size(os.environ.get(SIZE_VARIABLE) or _USUAL_SIZE, SIZE_VARIABLE)
+    return read_size(os.environ.get(SIZE_VARIABLE) or _DEFAULT_SIZE, SIZE_VARIABLE)
 
 
 def has_key(name: str, key: str) -> bool:
-    """This key, or a longer one that begins with it."""
+    """Whether a file's name has this key, or a longer one that begins with it."""
     return name.startswith(f"{key}-")
 
 
 def is_intact(path: Path) -> bool:
+    """Whether a compiled file has the digest that its name ends in."""
     with suppress(OSError):
         return path.stem.endswith(digest_file(path))
     return False
@@ -80,20 +81,23 @@ def first_intact(paths: Iterable[Path | None]) -> Path | None:
 
 
 def entries(root: Path) -> list[Entry]:
-    """The least recently used first."""
+    """The cache's files, least recently used first. The root may also hold other programs' folders."""
     found = []
-    paths = (path for folder in _FOLDERS for path in (root / folder).glob("*"))
-    for path in (path for path in paths if _NAME.fullmatch(path.name) and path.is_file()):
+    for path in root.glob("*/*"):
+        if not (_NAME.fullmatch(path.name) and path.is_file()):
+            continue
         with suppress(OSError):  # another process has just removed it
-            found.append(Entry(path, (status := path.stat()).st_size, status.st_mtime))
+            if (path.parent / _LOCKS).is_dir() or is_intact(path):
+                status = path.stat()
+                found.append(Entry(path, status.st_size, status.st_mtime))
     return sorted(found, key=lambda entry: entry.used)
 
 
 def trim(root: Path, cap: int, spared_seconds: float = 0.0) -> list[Entry]:
     """Remove the least recently used until the rest fit. Returns those removed."""
-    held, removed = entries(root), []
-    size = sum(entry.size for entry in held)
-    for entry in held:
+    cached, removed = entries(root), []
+    size = sum(entry.size for entry in cached)
+    for entry in cached:
         if size <= cap or (spared_seconds and entry.used > time.time() - spared_seconds):
             break
         entry.path.unlink(missing_ok=True)
@@ -103,10 +107,10 @@ def trim(root: Path, cap: int, spared_seconds: float = 0.0) -> list[Entry]:
 
 
 def clean(root: Path, cap: int) -> list[Entry]:
-    """As `trim`, after removing what is damaged and what killed builds have left."""
+    """Remove damaged files and what killed builds have left, and then trim. Returns the entries removed."""
     with writing(root, "set OPTIMUM_EXT_CACHE to another folder"):
-        for folder in _FOLDERS:
-            sweep(root / folder, _BUILDING)
+        for locks in root.glob(f"*/{_LOCKS}"):
+            remove_abandoned(locks.parent, _BUILD_PREFIX)
         damaged = [entry for entry in entries(root) if not is_intact(entry.path)]
         for entry in damaged:
             entry.path.unlink(missing_ok=True)
@@ -114,6 +118,8 @@ def clean(root: Path, cap: int) -> list[Entry]:
 
 
 class CompileCache:
+    """One back end's folder of the cache."""
+
     def __init__(self, backend: str, root: Path | None = None) -> None:
         self._folder = (root or cache_folder()) / backend
 
@@ -141,11 +147,11 @@ class CompileCache:
         """Store the file that `make` leaves in a working folder, unless another process does so first."""
         cap = size_cap()
         with writing(self._folder, "set OPTIMUM_EXT_CACHE to another folder"):
-            (self._folder / "locks").mkdir(parents=True, exist_ok=True)
-            with FileLock(self._folder / "locks" / key):
+            (self._folder / _LOCKS).mkdir(parents=True, exist_ok=True)
+            with FileLock(self._folder / _LOCKS / key):
                 if found := self.find(key):
                     return found
-                with working_folder(self._folder, _BUILDING) as folder:
+                with working_folder(self._folder, _BUILD_PREFIX) as folder:
                     made = make(folder)
                     path = made.replace(self._folder / f"{key}-{digest_file(made)}{made.suffix}")
             trim(self._folder.parent, cap, _IN_USE_SECONDS)

@@ -1,4 +1,4 @@
-"""What encrypts a piece of a file: AES-256-GCM under a key file, or a user's own pair of functions."""
+"""Encrypted safetensors files, sealed piece by piece with AES-256-GCM or with a user's pair of functions."""
 
 import base64
 import json
@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, Protocol
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol
 
 import torch
 import xxhash
@@ -16,22 +16,30 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from torch import Tensor
 
 from .._files import decode
-from ..checkpoint.tensors import FLOATS, Header
+from ..checkpoint.tensors import DTYPES, Header
 from ..configs.loading import Function, LoadOptions, resolve
 from ..errors import ArtifactError, InputError, OptimumExtError
 
 Scheme = Literal["aes-256-gcm", "custom"]
+Kind = Literal["weights", "prefix"]
 Piece = bytes | memoryview
 
 _KEY_BYTES, _NONCE_BYTES, _DIGEST_BYTES = 32, 12, 16
-_LONGEST_KEY_FILE = 1024
+_MAX_KEY_FILE_BYTES = 1024
+SUFFIX = ".enc"
+ID_BYTES = 16
+_MAGIC, _VERSION = b"OEXTENC", 1
+_KINDS: dict[bytes, Kind] = {b"W": "weights", b"P": "prefix"}
+_SCHEMES: dict[bytes, Scheme] = {b"K": "aes-256-gcm", b"C": "custom"}
+_HEAD_BYTES = len(_MAGIC) + 3 + ID_BYTES
+_PIECE_BYTES = 4 << 20
 
 
 class Cipher(Protocol):
     """A piece opens only in the context that it was sealed in, so none can be moved or swapped."""
 
     scheme: Scheme
-    blame: str  # for a piece that won't open
+    likely_cause: str  # of a piece that won't open, for the error
 
     def seal(self, piece: Piece, context: bytes) -> bytes: ...
     def open(self, sealed: bytes, context: bytes) -> Piece | None: ...
@@ -41,7 +49,7 @@ class KeyCipher:
     scheme: Scheme = "aes-256-gcm"
 
     def __init__(self, key_file: str) -> None:
-        self._aead, self.blame = AESGCM(_read_key(key_file)), f"key_file={key_file!r} is the wrong key"
+        self._aead, self.likely_cause = AESGCM(_read_key(key_file)), f"key_file={key_file!r} is the wrong key"
 
     def seal(self, piece: Piece, context: bytes) -> bytes:
         return (nonce := os.urandom(_NONCE_BYTES)) + self._aead.encrypt(nonce, piece, context)
@@ -52,11 +60,11 @@ class KeyCipher:
         return None
 
 
-class OwnCipher:
-    """The functions need only be inverses: a digest inside each piece shows a wrong key."""
+class CustomCipher:
+    """A user's encrypt and decrypt functions. A digest inside each piece shows a wrong key."""
 
     scheme: Scheme = "custom"
-    blame = "decrypt doesn't undo what encrypted it"
+    likely_cause = "decrypt doesn't undo what encrypted it"
 
     def __init__(self, encrypt: Function | None, decrypt: Function | None) -> None:
         self._encrypt = resolve(encrypt, "encrypt") if encrypt else None
@@ -77,18 +85,18 @@ class OwnCipher:
 def opening_cipher(scheme: Scheme, options: LoadOptions, label: str) -> Cipher:
     if scheme == KeyCipher.scheme and options.key_file is not None:
         return KeyCipher(options.key_file)
-    if scheme == OwnCipher.scheme and options.decrypt is not None:
-        return OwnCipher(None, options.decrypt)
+    if scheme == CustomCipher.scheme and options.decrypt is not None:
+        return CustomCipher(None, options.decrypt)
     means = "a key. Give its file as key_file" if scheme == KeyCipher.scheme else "a function. Give its twin as decrypt"
     raise ArtifactError(f"{label} is encrypted with {means}.")
 
 
 def sealing_cipher(options: LoadOptions, opened_with: Scheme | None) -> Cipher | None:
-    """For what a model writes. What came encrypted is never written plain."""
+    """The cipher for what a model saves, if any. A model that was loaded encrypted never saves plain files."""
     if options.encrypt is not None:
         if options.key_file is not None and opened_with != KeyCipher.scheme:
             raise InputError("key_file and encrypt are two ways to encrypt. Give one.")
-        return OwnCipher(options.encrypt, None)
+        return CustomCipher(options.encrypt, None)
     if options.key_file is not None:
         return KeyCipher(options.key_file)
     if opened_with is not None:
@@ -97,10 +105,10 @@ def sealing_cipher(options: LoadOptions, opened_with: Scheme | None) -> Cipher |
 
 
 def _read_key(name: str) -> bytes:
-    """32 bytes, or those in hexadecimal or base64."""
+    """Read a key of 32 bytes: raw, or in hexadecimal or base64."""
     try:
         with Path(name).expanduser().open("rb") as file:
-            data = file.read(_LONGEST_KEY_FILE)
+            data = file.read(_MAX_KEY_FILE_BYTES)
     except (OSError, ValueError) as cause:
         raise InputError(f"key_file={name!r} can't be read: {getattr(cause, 'strerror', cause)}.") from cause
     is_short_line = re.fullmatch(rb"[ -~]{0,31}\r?\n", data)  # whose end would pass for part of the key
@@ -134,19 +142,9 @@ def _call(function: Callable[[bytes], bytes] | None, name: str, data: bytes, err
     return bytes(result)
 
 
-SUFFIX = ".enc"
-ID_BYTES = 16
-Kind = Literal["weights", "prefix"]
-
-_MAGIC, _VERSION = b"OEXTENC", 1
-_KINDS: dict[bytes, Kind] = {b"W": "weights", b"P": "prefix"}
-_SCHEMES: dict[bytes, Scheme] = {b"K": "aes-256-gcm", b"C": "custom"}
-_HEAD_BYTES = len(_MAGIC) + 3 + ID_BYTES
-_PIECE_BYTES = 4 << 20
-_DTYPES = FLOATS | {"U8": torch.uint8}
-
-
 class Head(NamedTuple):
+    """The plain bytes that an encrypted file begins with."""
+
     kind: Kind
     scheme: Scheme
     id: bytes  # one for all the files that were written together
@@ -168,10 +166,10 @@ class Head(NamedTuple):
 
 
 def seal(data: bytes, cipher: Cipher, head: Head, name: str) -> bytearray:
-    """`data` is a safetensors file. It opens only under this name."""
+    """Encrypt the safetensors file `data`. It can be decrypted only under this `name`."""
     end = 8 + int.from_bytes(data[:8], "little")
     sealed, spans = bytearray(head.to_bytes()), [(0, end)]
-    spans += [(end + start, end + stop) for own in _spans(data[:end]).values() for start, stop in own]
+    spans += [(end + start, end + stop) for tensor in _spans(data[:end]).values() for start, stop in tensor]
     for index, (start, stop) in enumerate(spans):
         piece = cipher.seal(memoryview(data)[start:stop], _context(head, name, index))
         sealed += len(piece).to_bytes(8, "little")
@@ -180,32 +178,37 @@ def seal(data: bytes, cipher: Cipher, head: Head, name: str) -> bytearray:
 
 
 class SealedFile:
+    """An encrypted safetensors file, decrypted a piece at a time."""
+
     def __init__(self, path: Path, cipher: Cipher, head: Head, name: str, label: str) -> None:
         self._path, self._cipher, self._head, self._name, self._label = path, cipher, head, name, label
         with path.open("rb") as file:
-            self._places = list(_places(file))
+            self._piece_ranges = list(_piece_ranges(file))
         self._header = bytes(self._open(0))
-        self.layouts = {name: own for name, own in json.loads(self._header[8:]).items() if name != "__metadata__"}
+        self.headers = {
+            name: Header(tuple(entry["shape"]), entry["dtype"]) for name, entry in _entries(self._header).items()
+        }
         self._pieces, count = dict[str, range](), 1
         for tensor, spans in _spans(self._header).items():
             self._pieces[tensor], count = range(count, count + len(spans)), count + len(spans)
 
     def read(self, name: str) -> Tensor:
-        layout = self.layouts[name]
-        tensor, at = torch.empty(layout["shape"], dtype=_DTYPES[layout["dtype"]], device="cpu"), 0
-        memory = tensor.view(-1).view(torch.uint8).numpy().data
+        header = self.headers[name]
+        tensor = torch.empty(header.shape, dtype=DTYPES[header.dtype], device="cpu")
+        memory, at = tensor.view(-1).view(torch.uint8).numpy().data, 0
         for piece in map(self._open, self._pieces[name]):
-            memory[at : (at := at + len(piece))] = piece
+            memory[at : at + len(piece)] = piece
+            at += len(piece)
         return tensor
 
     def read_all(self) -> bytes:
-        """The safetensors file."""
-        return b"".join([self._header, *(self._open(index) for own in self._pieces.values() for index in own)])
+        """Decrypt the whole safetensors file."""
+        return b"".join([self._header, *(self._open(index) for pieces in self._pieces.values() for index in pieces)])
 
     def _open(self, index: int) -> Piece:
-        if index >= len(self._places):
+        if index >= len(self._piece_ranges):
             raise ArtifactError(f"{self._label} is cut short.")
-        (start, size), context = self._places[index], _context(self._head, self._name, index)
+        (start, size), context = self._piece_ranges[index], _context(self._head, self._name, index)
         with self._path.open("rb") as file:
             file.seek(start)
             sealed = file.read(size)
@@ -214,7 +217,9 @@ class SealedFile:
         except ArtifactError as cause:
             raise ArtifactError(f"{self._label} can't be decrypted: {cause}") from cause
         if piece is None:
-            raise ArtifactError(f"{self._label} can't be decrypted: {self._cipher.blame}, or the file was altered.")
+            raise ArtifactError(
+                f"{self._label} can't be decrypted: {self._cipher.likely_cause}, or the file was altered."
+            )
         return piece
 
 
@@ -224,24 +229,27 @@ class SealedTensors:
     error: type[OptimumExtError] = ArtifactError
 
     def __init__(self, files: Sequence[SealedFile], label: str) -> None:
-        self.label, self._files = label, {name: file for file in files for name in file.layouts}
-        layouts = {name: file.layouts[name] for name, file in self._files.items()}
-        self.headers = {name: Header(tuple(own["shape"]), own["dtype"]) for name, own in layouts.items()}
+        self.label, self._files = label, {name: file for file in files for name in file.headers}
+        self.headers = {name: file.headers[name] for name, file in self._files.items()}
 
     def read(self, name: str) -> Tensor:
         return self._files[name].read(name)
 
 
+def _entries(header: bytes) -> dict[str, Any]:
+    return {name: entry for name, entry in json.loads(header[8:]).items() if name != "__metadata__"}
+
+
 def _spans(header: bytes) -> dict[str, list[tuple[int, int]]]:
     """Each tensor's pieces within the data that follows a safetensors header, in their order there."""
-    offsets = {name: own["data_offsets"] for name, own in json.loads(header[8:]).items() if name != "__metadata__"}
+    offsets = {name: entry["data_offsets"] for name, entry in _entries(header).items()}
     return {
         name: [(at, min(at + _PIECE_BYTES, stop)) for at in range(start, stop, _PIECE_BYTES)]
         for name, (start, stop) in sorted(offsets.items(), key=lambda item: item[1])
     }
 
 
-def _places(file: BinaryIO) -> Iterator[tuple[int, int]]:
+def _piece_ranges(file: BinaryIO) -> Iterator[tuple[int, int]]:
     """Each whole piece's start and size."""
     end, at = os.fstat(file.fileno()).st_size, _HEAD_BYTES
     while at + 8 + (size := int.from_bytes(os.pread(file.fileno(), 8, at), "little")) <= end:

@@ -1,4 +1,4 @@
-"""A folder of static KV scales, as `calibrate` writes it. An artifact that was made with some is one too."""
+"""A folder of static KV scales, as `calibrate` writes it. An artifact that has scales is such a folder."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ _AGAIN = "Run calibrate on this model."
 
 def dump_kv_scales(scales: Mapping[str, Tensor]) -> bytes:
     metadata = {"format": FORMAT_NAME, "format_version": str(FORMAT_VERSION), "xxh3_128": _digest(scales)}
-    return safetensors.torch.save({name: own.clone() for name, own in scales.items()}, metadata)
+    return safetensors.torch.save({name: tensor.clone() for name, tensor in scales.items()}, metadata)
 
 
 def is_kv_scales_file(path: Path) -> bool:
@@ -28,7 +28,7 @@ def is_kv_scales_file(path: Path) -> bool:
 
 
 def read_kv_scales(folder: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
-    """`shapes` are those that the model calls for."""
+    """Read the scales in a folder, and check them against the `shapes` that the model calls for."""
     if not (path := Path(folder).expanduser() / KV_SCALES_NAME).is_file():
         raise InputError(f"kv_scale_dir={folder!r} is not a folder with a {KV_SCALES_NAME}. {_AGAIN}")
     try:

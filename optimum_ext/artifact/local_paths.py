@@ -13,7 +13,7 @@ from ..configs.files import CONFIG_NAME, with_values
 from ..errors import ArtifactError
 from .cache import holds_local_path
 from .kv_scales import OWN_SCALES
-from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, Entry, Manifest, Provenance, digest
+from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, Manifest, Provenance
 from .source import Source
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -44,15 +44,13 @@ def public_artifact(source: Source) -> PublicArtifact:
             "again, which copies them in."
         )
     settings = without_local_paths(_without_local_source(saved, manifest))
-    rewritten = {CONFIG_NAME: settings} if settings != saved else {}
-    for name in source.small_files:
-        if name.endswith(".json") and name not in _VOCABULARIES:
-            values = source.json(name)
-            rewritten |= {name: public} if (public := without_local_paths(values)) != values else {}
-    for name, values in rewritten.items():
-        files[name] = data = dump_json(values)
-        if name not in source.edited:  # an edited file goes on differing from the manifest, so it is known as edited
-            manifest.files[name] = Entry(size=len(data), xxh3_128=digest(data))
+    rewritten = {CONFIG_NAME: dump_json(settings)} if settings != saved else {}
+    for name, data in source.small_files.items():
+        if (public := public_content(name, data)) != data:
+            rewritten[name] = public
+    files |= rewritten
+    for name in rewritten.keys() - source.edited:  # an edited file must go on differing from the manifest
+        manifest.record(name, rewritten[name])
     for name in _drop_graphs_with_paths(manifest, folder):
         del files[name]
     files[MANIFEST_NAME] = manifest.to_bytes()
@@ -60,7 +58,7 @@ def public_artifact(source: Source) -> PublicArtifact:
 
 
 def public_content(name: str, data: bytes) -> bytes:
-    """A small file that is no part of the artifact, without local paths if it is JSON that may have any."""
+    """A small file's content without local paths. It is unchanged unless it is JSON that has some."""
     if name.endswith(".json") and name not in _VOCABULARIES:
         with suppress(ValueError):
             if (public := without_local_paths(values := json.loads(data))) != values:
@@ -104,17 +102,17 @@ def _without_local_source(settings: dict[str, Any], manifest: Manifest) -> dict[
 
 
 def _drop_graphs_with_paths(manifest: Manifest, folder: Path) -> list[str]:
-    """Take them out of the manifest, and return their names. Graphs are only a cache, so the model stays whole."""
+    """Take graphs that hold a local path out of the manifest, and return their names. They are only a cache."""
     dropped = []
-    for flavour in list(manifest.toolchains):
-        names = manifest.under(f"{GRAPHS_FOLDER}/{flavour}")
-        if telling := next((name for name in names if holds_local_path(folder / name)), None):
+    for platform in list(manifest.toolchains):
+        names = manifest.under(f"{GRAPHS_FOLDER}/{platform}")
+        if leaking := next((name for name in names if holds_local_path(folder / name)), None):
             warnings.warn(
-                f"The graphs for {flavour} aren't pushed, since {telling} holds a local path. They will be compiled "
+                f"The graphs for {platform} aren't pushed, since {leaking} holds a local path. They will be compiled "
                 "where the model is loaded. If an earlier version built them, export the model again.",
                 stacklevel=2,
             )
-            del manifest.toolchains[flavour]
+            del manifest.toolchains[platform]
             dropped += names
     manifest.files = {name: entry for name, entry in manifest.files.items() if name not in dropped}
     return dropped

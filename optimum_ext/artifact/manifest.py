@@ -9,6 +9,8 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_valid
 
 from .._files import dump_json, parse_json
 from .._version import __version__
+from ..checkpoint.names import is_small_file
+from ..configs.files import CONFIG_NAME
 from ..configs.precision import Quantization
 from ..errors import ArtifactError
 from ..quantization.scheme import Scheme
@@ -19,7 +21,7 @@ WEIGHTS_FOLDER, GRAPHS_FOLDER = "weights", "graphs"
 REFERENCE_NAME = "reference/logits.safetensors"
 KV_SCALES_NAME = "kv_scales.safetensors"
 TORCH_OPS = "ops left to torch"  # in a toolchain's record, if its programs have any that lack a kernel
-_LONGEST_PATH = 255
+_MAX_PATH_BYTES = 255
 
 
 def digest(data: bytes | bytearray) -> str:
@@ -32,6 +34,11 @@ def digest_file(path: Path) -> str:
         while count := file.readinto(buffer):
             state.update(buffer[:count])
     return state.hexdigest()
+
+
+def is_editable(name: str) -> bool:
+    """Whether a user may edit this file of an artifact. A change to any other is damage."""
+    return name == CONFIG_NAME or is_small_file(name)
 
 
 class Entry(BaseModel):
@@ -70,7 +77,7 @@ class Encryption(BaseModel):
 
 
 class Pin(BaseModel):
-    """The checkpoint on the Hub that has the weights of an artifact with none."""
+    """The checkpoint on the Hub that an artifact without weights takes them from."""
 
     id: str
     commit: Annotated[str, Field(pattern="^[0-9a-f]{40}$")]
@@ -105,16 +112,16 @@ class Manifest(BaseModel):
         for name in files:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
                 raise ValueError(f"{name!r} lies outside the artifact")
-            if len(name.encode(errors="replace")) > _LONGEST_PATH:
+            if len(name.encode(errors="replace")) > _MAX_PATH_BYTES:
                 raise ValueError(f"{name:.40}... is too long a path")
         return files
 
     @field_validator("toolchains")
     @classmethod
     def _name_folders(cls, toolchains: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
-        for flavour in toolchains:
-            if not re.fullmatch(r"\w+/\w+", flavour):
-                raise ValueError(f"{flavour!r} is not a folder of graphs")
+        for platform in toolchains:
+            if not re.fullmatch(r"\w+/\w+", platform):
+                raise ValueError(f"{platform!r} is not a folder of graphs")
         return toolchains
 
     @model_validator(mode="after")
@@ -143,6 +150,9 @@ class Manifest(BaseModel):
 
     def to_bytes(self) -> bytes:
         return dump_json(self.model_dump())
+
+    def record(self, name: str, data: bytes | bytearray) -> None:
+        self.files[name] = Entry(size=len(data), xxh3_128=digest(data))
 
     def under(self, folder: str) -> list[str]:
         return [name for name in self.files if name.startswith(f"{folder}/")]

@@ -11,16 +11,14 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from .._files import read_text
 from .._progress import announce
-from ..checkpoint.hub import create_if_absent, pushing, status_of, without_progress_bars
+from ..checkpoint.location import create_if_absent, pushing, status_of, without_progress_bars
 from ..checkpoint.names import ADAPTER_CONFIG_NAME, WEIGHT_FILES, is_small_file
-from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
 from ..configs.validated import read_token
 from ..errors import ArtifactError, DestinationError
-from .card import write_card
-from .contents import describe_contents, require_artifact
+from .contents import describe_contents, require_artifact, write_card
 from .local_paths import public_artifact, public_content
-from .manifest import MANIFEST_NAME, Manifest
+from .manifest import MANIFEST_NAME, Manifest, is_editable
 from .source import Source
 
 _CARD_NAME = "README.md"
@@ -28,7 +26,7 @@ _CARD_NAME = "README.md"
 
 @dataclass
 class Repository:
-    """An artifact that is there is replaced, and stays in the history. Other files stay as they are."""
+    """A place on the Hub to push to. An artifact that is there is replaced, and other files stay as they are."""
 
     repo_id: str
     private: bool | None = None
@@ -38,7 +36,7 @@ class Repository:
     endpoint: str | None = None
 
     def prepare(self) -> None:
-        """Create it, which shows before a long export whether we may. Refuse one that holds another kind of model."""
+        """Create the repository, so that a refusal comes before a long export. One with another model is refused."""
         self._api = api = HfApi(self.endpoint, read_token(self.token))
         if self.subfolder and (posixpath.isabs(self.subfolder) or ".." in self.subfolder.split("/")):
             raise DestinationError(f"subfolder={self.subfolder!r} lies outside the repository.")
@@ -48,21 +46,19 @@ class Repository:
                 api.create_branch(self.repo_id, branch=self.revision, exist_ok=True)
             found = api.model_info(self.repo_id, revision=self.revision)
         self._commit, prefix = found.sha, self._path("")
-        names = (own.rfilename for own in found.siblings or ())
-        self._there = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
-        foreign = {
-            *WEIGHT_FILES,
-            ADAPTER_CONFIG_NAME,
-            *filter(is_small_file, () if MANIFEST_NAME in self._there else self._there),
-        }
-        if clash := foreign & self._there:
+        names = (file.rfilename for file in found.siblings or ())
+        self._remote_files = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+        foreign = {*WEIGHT_FILES, ADAPTER_CONFIG_NAME}
+        if MANIFEST_NAME not in self._remote_files:
+            foreign.update(filter(is_small_file, self._remote_files))
+        if clash := foreign & self._remote_files:
             raise DestinationError(
                 f"{self.repo_id} holds {min(clash)}, of a model that isn't one of our artifacts, so it is never "
                 "replaced. Name another repository, branch or subfolder."
             )
 
     def push(self, folder: Path, message: str | None = None) -> Any:
-        """Returns the client's CommitInfo. Only the artifact's own files go, and a README.md if the Hub has none."""
+        """Push the artifact's files and a model card, and return the Hub client's CommitInfo."""
         source = Source(folder, LoadOptions())
         require_artifact(source)
         public = public_artifact(source)
@@ -72,7 +68,7 @@ class Repository:
         with pushing(self.repo_id), tempfile.TemporaryDirectory() as scratch:
             earlier = self._earlier_manifest(scratch)
             outgoing = self._outgoing(earlier, public.files)
-            files = public.files | self._users_files(outgoing, earlier, public.files, scratch)
+            files = public.files | self._user_file_backups(outgoing, earlier, public.files, scratch)
             card = self._download(_CARD_NAME, scratch) or next(folder.glob(_CARD_NAME), None)
             where = {name: value for name in ("revision", "subfolder") if (value := getattr(self, name))}
             text = write_card(read_text(card, "The card") if card else None, contents, self.repo_id, where)
@@ -96,17 +92,17 @@ class Repository:
 
     def _outgoing(self, earlier: Manifest, files: dict[str, Path | bytes]) -> set[str]:
         """The repository's files that this push replaces or deletes. Any small file would be read with the model."""
-        taken = {*earlier.files, *files, *filter(is_small_file, self._there)}
-        return (taken & self._there) - {MANIFEST_NAME, _CARD_NAME}
+        taken = {*earlier.files, *files, *filter(is_small_file, self._remote_files)}
+        return (taken & self._remote_files) - {MANIFEST_NAME, _CARD_NAME}
 
-    def _users_files(
+    def _user_file_backups(
         self, outgoing: set[str], earlier: Manifest, files: dict[str, Path | bytes], scratch: str
     ) -> dict[str, bytes]:
         """The outgoing files that someone added or edited there, each under a free name that ends in .old."""
-        kept = {}
+        backups = {}
         for name in sorted(outgoing):
             is_listed = name in earlier.files
-            if not (name == CONFIG_NAME or is_small_file(name)):
+            if not is_editable(name):
                 if is_listed:
                     continue
                 raise DestinationError(
@@ -119,14 +115,14 @@ class Repository:
             if is_pushed_again or (is_listed and earlier.matches(name, path)):
                 continue
             free = f"{name}.old"
-            while free in self._there:
+            while free in self._remote_files:
                 free += ".old"
             warnings.warn(f"{name} of {self.repo_id} belonged to the old model, and is kept as {free}.", stacklevel=2)
-            kept[free] = public_content(name, path.read_bytes())
-        return kept
+            backups[free] = public_content(name, path.read_bytes())
+        return backups
 
     def _earlier_manifest(self, scratch: str) -> Manifest:
-        """It lists nothing if the repository has none."""
+        """The repository's manifest, or an empty one if it has none."""
         try:
             return Manifest.read(path) if (path := self._download(MANIFEST_NAME, scratch)) else Manifest(files={})
         except ArtifactError as cause:
@@ -135,7 +131,7 @@ class Repository:
             ) from cause
 
     def _download(self, name: str, scratch: str) -> Path | None:
-        if name not in self._there:
+        if name not in self._remote_files:
             return None
         with without_progress_bars():
             return Path(

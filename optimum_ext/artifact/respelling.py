@@ -46,7 +46,7 @@ def respelling(values: Values, written_by: str) -> Values:
 
 
 def _rope(config: Values, family: str) -> Values:
-    """`rope_scaling` kept the base in `rope_parameters`, and a null was no value.
+    """In 0.1.0 `rope_scaling` inherited the base in `rope_parameters`, and a null was no value.
 
     The original length at the top level won in every family, but had no default there.
     """
@@ -62,7 +62,7 @@ def _rope(config: Values, family: str) -> Values:
 
 
 def _gemma_rope(config: Values) -> Values:
-    """`type` named a scaling, the original length at the top level won, and `truncate` was read within a section."""
+    """In 0.1.0 `type` named a scaling, a top-level original length won, and `truncate` was read within a section."""
     ropes = _without_nulls(config.get("rope_parameters"))
     stored_full = _without_nulls(ropes.get(_FULL)) | _without_nulls(config.get("rope_scaling"))
     stored_sliding = _without_nulls(ropes.get(_SLIDING))

@@ -1,4 +1,4 @@
-"""A compile cache that machines share: a Hub repository with the files of theirs, under the same names."""
+"""A compile cache that machines share: a Hub repository with their compiled files, under the same names."""
 
 import os
 import warnings
@@ -10,7 +10,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, constants, hf_hub_downloa
 from huggingface_hub.file_download import repo_folder_name
 
 from .._files import read_text, replace_file, writing
-from ..checkpoint.hub import check_repo_id, create_if_absent, explain, pushing, without_progress_bars
+from ..checkpoint.location import check_repo_id, create_if_absent, explain_hub_error, pushing, without_progress_bars
 from ..configs.loading import LoadOptions
 from ..configs.validated import read_token
 from .cache import DATA_SUFFIX, entries, first_intact, has_key, holds_local_path, is_intact
@@ -20,7 +20,7 @@ _LISTING_SECONDS = 10
 
 
 def setting_file() -> Path:
-    """Beside the Hub's token, and not in the cache, which may be deleted at any time."""
+    """The file that names the shared cache. It lies beside the Hub's token, since a cache may be deleted."""
     return Path(constants.HF_HOME) / "optimum_ext_cache_repo"
 
 
@@ -39,7 +39,7 @@ def choose_repo(repo_id: str | None) -> None:
 
 
 def create_repo(repo_id: str, private: bool, token: str | None) -> str:
-    """Returns its whole name."""
+    """Create a repository for a shared cache, and return its full id."""
     return create_if_absent(HfApi(token=read_token(token)), repo_id, private)
 
 
@@ -47,9 +47,9 @@ def synchronize(repo_id: str, root: Path, token: str | None) -> list[str]:
     """Upload, in one commit, what was built here and isn't there. Returns those files' names."""
     api = HfApi(token=read_token(token))
     with pushing(check_repo_id(repo_id)):
-        there = {own.rfilename for own in api.model_info(repo_id).siblings or ()}
+        remote_files = {file.rfilename for file in api.model_info(repo_id).siblings or ()}
         code = (entry for entry in entries(root) if entry.path.suffix != DATA_SUFFIX)
-        new = [entry for entry in code if entry.name not in there and is_intact(entry.path)]
+        new = [entry for entry in code if entry.name not in remote_files and is_intact(entry.path)]
         if private := [entry for entry in new if holds_local_path(entry.path)]:
             warnings.warn(
                 f"{len(private)} files, such as {private[0].name}, aren't uploaded, since they hold local paths.",
@@ -63,7 +63,7 @@ def synchronize(repo_id: str, root: Path, token: str | None) -> list[str]:
 
 
 class SharedCache:
-    """Its files stay among the Hub's downloads, since this machine's own cache vouches for what is in it."""
+    """Reads a shared cache. Its files stay among the Hub's downloads, since whatever is in the local cache may run."""
 
     def __init__(self, repo_id: str, options: LoadOptions) -> None:
         self.repo_id, self._options = repo_id, options
@@ -91,9 +91,9 @@ class SharedCache:
         try:
             found = HfApi(token=self._options.token).model_info(self.repo_id, timeout=_LISTING_SECONDS)
         except Exception as cause:  # the Hub's HTTP client, and so its errors, differ between versions
-            self._give_up(explain(cause))
+            self._disable(explain_hub_error(cause))
             return []
-        return [PurePosixPath(own.rfilename) for own in found.siblings or ()]
+        return [PurePosixPath(file.rfilename) for file in found.siblings or ()]
 
     def _download(self, name: str) -> Path | None:
         options = self._options
@@ -101,12 +101,12 @@ class SharedCache:
             with without_progress_bars():
                 path = Path(hf_hub_download(self.repo_id, name, token=options.token, cache_dir=options.cache_dir))
         except Exception as cause:
-            self._give_up(explain(cause))
+            self._disable(explain_hub_error(cause))
             return None
         if not is_intact(path):
             warnings.warn(f"{name} of the shared cache {self.repo_id} is damaged, so it isn't used.", stacklevel=2)
         return path
 
-    def _give_up(self, reason: str) -> None:
-        self.__dict__["_files"] = []
+    def _disable(self, reason: str) -> None:
+        self._files = []
         warnings.warn(f"The shared cache {self.repo_id!r} isn't used: {reason}.", stacklevel=2)

@@ -1,4 +1,4 @@
-"""What a model is read from: a checkpoint or an artifact."""
+"""What a model is read from: a checkpoint, an adapter, an export of optimum-neuron's, or an artifact."""
 
 import os
 from collections.abc import Collection
@@ -6,33 +6,37 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .._files import dump_json, parse_json
+from .._files import check_not_lfs_pointer, dump_json, parse_json
 from ..checkpoint.adapter import Adapter
-from ..checkpoint.files import WeightFiles, find_tokenizer, find_variant, find_weights, variant_names
-from ..checkpoint.formats import check_file_format, check_not_mlx
+from ..checkpoint.files import (
+    WeightFiles,
+    find_tokenizer,
+    find_variant,
+    find_weights,
+    read_optimum_neuron_export,
+    variant_names,
+)
 from ..checkpoint.location import Location
 from ..checkpoint.names import (
     ADAPTER_CONFIG_NAME,
-    FIRST_FILES,
     GENERATION_CONFIG_NAME,
     MODEL_CONFIG_NAME,
     VOCABULARY_FILES,
     WEIGHT_FILES,
+    check_file_format,
+    check_not_mlx,
     is_tokenizer_file,
 )
-from ..checkpoint.optimum_neuron import read_former_export
-from ..checkpoint.published import Declaration, PublishedTensors, read_declaration
-from ..checkpoint.tensors import TensorFiles, Tensors, check_not_lfs_content
+from ..checkpoint.published import PublishedTensors, QuantizationConfig, read_quantization_config
+from ..checkpoint.tensors import TensorFiles, Tensors
 from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
 from ..configs.overrides import ROPE_KEYS, TOKEN_KEYS, apply_overrides
 from ..configs.validated import require
 from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
-from .edits import check_edits
-from .encryption import Head, Scheme, SealedFile, SealedTensors, opening_cipher
-from .folder import Folder, holds_artifact
-from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, WEIGHTS_FOLDER, Provenance
-from .quantized import QuantizedFiles
+from .encryption import Scheme
+from .folder import FIRST_FILES, ModelFolder, holds_artifact
+from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, Provenance
 from .respelling import respelling
 from .stores import Stores
 
@@ -42,7 +46,7 @@ def names_artifact(name: str | os.PathLike[str], options: LoadOptions) -> bool:
 
 
 class Source:
-    """Opening one reads its small files, and an adapter. The weights are fetched and checked by `open_tensors`."""
+    """A model's files. Opening it reads the configs, the tokenizer and any adapter; `open_tensors` gets the weights."""
 
     def __init__(
         self,
@@ -59,43 +63,42 @@ class Source:
         if options.weight_file is not None:
             check_file_format(options.weight_file)
         named = Location(name, options, FIRST_FILES)
-        former = read_former_export(named, options, *checkpoint)
-        self.location, self.options = (former.checkpoint, former.options) if former else (named, options)
+        export = read_optimum_neuron_export(named, options, *checkpoint)
+        self.location, self.options = (export.checkpoint, export.options) if export else (named, options)
         require(None in (variant, options.weight_file), "variant and weight_file both name the weights. Give only one.")
         self.label, folder = named.label, self.location.folder
-        self._files = Folder(self.location, self.label)
-        self.manifest, self.error = self._files.manifest, self._files.error
-        is_artifact = self.manifest is not None
-        self._adapted: tuple[Source, Adapter] | None = None
-        with self._files.reading():
-            self.small_files = self._files.read_small_files(folder)
-            if not is_artifact and (folder / ADAPTER_CONFIG_NAME).exists() and not self._names_own_weights():
-                self._adapt(base_revision, variant)
+        self._folder = ModelFolder(self.location, self.label)
+        self.manifest, self.error = self._folder.manifest, self._folder.error
+        self._base: Source | None = None  # if this is an adapter
+        with self._folder.reading():
+            self.small_files = self._folder.read_small_files(folder)
+            if not self.manifest and (folder / ADAPTER_CONFIG_NAME).exists() and not self._names_whole_weights():
+                self._open_adapter(base_revision, variant)
             else:
                 if variant is not None:
-                    self._name_weights(find_variant(self.location, variant))
-                self._files.need(MODEL_CONFIG_NAME)
-            self.saved_config = self._files.read_saved_config() if is_artifact else former.config if former else None
-            if former:  # its user may have changed the tokenizer or the generation config
-                own = self._files.read_small_files(named.folder)
-                self._overlay({name: data for name, data in own.items() if name != MODEL_CONFIG_NAME})
-            self.edited = (
-                check_edits(self.manifest, self.small_files, self._files.need, self.label) if self.manifest else []
-            )
-            is_listed = self.manifest is not None and REFERENCE_NAME in self.manifest.files
-            self._kept = self._files.need_intact(REFERENCE_NAME).read_bytes() if is_listed else None
+                    self._set_weight_file(find_variant(self.location, variant))
+                self._folder.fetch(MODEL_CONFIG_NAME)
+            self.saved_config = export.config if export else None
+            if self.manifest:
+                self.saved_config = self._folder.read_saved_config()
+            if export:  # its user may have changed the tokenizer or the generation config
+                exported = self._folder.read_small_files(named.folder)
+                self._overlay({name: data for name, data in exported.items() if name != MODEL_CONFIG_NAME})
+            self.edited = self._folder.check_edits(self.small_files)
+            has_logits = self.manifest is not None and REFERENCE_NAME in self.manifest.files
+            self._reference_logits = self._folder.fetch_verified(REFERENCE_NAME).read_bytes() if has_logits else None
             self._respelling = self._respell()
             self._apply_options()
 
     @property
     def holds_weights(self) -> bool:
-        """Whether it is an artifact with weights of its own."""
+        """Whether this is an artifact that stores its weights, and doesn't take them from a checkpoint."""
         return self.manifest is not None and self.manifest.checkpoint is None
 
     @property
     def is_local(self) -> bool:
         """Whether nothing of it comes from the Hub, not even an adapter's base."""
-        return self.location.commit is None and (self._adapted is None or self._adapted[0].is_local)
+        return self.location.commit is None and (self._base is None or self._base.is_local)
 
     @property
     def encryption(self) -> Scheme | None:
@@ -116,15 +119,15 @@ class Source:
         return Provenance(
             subfolder=options.subfolder,
             weight_file=str(path.absolute()) if path.is_file() else options.weight_file,
-            base_model=self._adapted[0].location.id if self._adapted else None,
-            base_revision=self._adapted[0].location.commit if self._adapted else None,
+            base_model=self._base.location.id if self._base else None,
+            base_revision=self._base.location.commit if self._base else None,
             config_overrides=overrides,
         )
 
     def adapter_base(self) -> "Source | None":
         """The checkpoint that an adapter is merged into, or was when this artifact was exported."""
-        if self._adapted:
-            return self._adapted[0]
+        if self._base:
+            return self._base
         name, revision = self.provenance.base_model, self.provenance.base_revision
         return Source(name, self.options.elsewhere(revision)) if name else None
 
@@ -142,75 +145,64 @@ class Source:
         self.change_config(overrides)
 
     def json(self, name: str) -> dict[str, Any]:
-        check_not_lfs_content(self.small_files[name], f"{name} of {self.label}", self.error)
         return parse_json(self.small_files[name], f"{name} of {self.label}", self.error)
 
     def check_json(self) -> None:
         """Parse the tokenizer's files too, which opening leaves out for speed."""
         for name, data in self.small_files.items():
-            check_not_lfs_content(data, f"{name} of {self.label}", self.error)
+            check_not_lfs_pointer(data, f"{name} of {self.label}", self.error)
             if name.endswith(".json"):
                 self.json(name)
 
     def may_hold(self, name: str) -> bool:
         """Whether a checkpoint may have a tensor whose name ends in this. Of shards, only the index is fetched."""
-        return self._adapted[0].may_hold(name) if self._adapted else self._weight_files().may_hold(name)
+        return self._base.may_hold(name) if self._base else self._weight_files().may_hold(name)
 
     def open_tensors(self, stages: Collection[str] | None = None) -> Tensors:
-        """Of an artifact, only these stages' files are fetched and checked."""
-        if self._adapted:
-            base, adapter = self._adapted
-            return adapter.merge(base.open_tensors(), base.json(MODEL_CONFIG_NAME))
-        if self.manifest is None:
-            named = self.options.weight_file
-            label = f"{self.label} with {named}" if named else self.label
-            files = TensorFiles(self._weight_files().fetch_all(), label, self.error)
-            if declaration := self.declaration():
-                return PublishedTensors(files, declaration)
-            if packed := next((name for name in files.headers if name.endswith(".qweight")), None):
-                raise self.error(
-                    f"{packed} of {label} is packed by GPTQ or AWQ, but config.json has no quantization_config. Copy "
-                    "it there from quantize_config.json or quant_config.json, with its quant_method."
-                )
-            return files
-        if self.manifest.checkpoint:
+        """Fetch and open the weights. Of an artifact, only these stages' files are fetched and verified."""
+        if self._base:
+            return self._adapter.merge(self._base.open_tensors(), self._base.json(MODEL_CONFIG_NAME))
+        if self.holds_weights:
+            return self._folder.open_weights(stages, self.options)
+        if self.manifest:
             return self._pinned.open_tensors()
-        names = self.manifest.under(WEIGHTS_FOLDER)
-        names = [name for name in names if stages is None or Path(name).name.partition(".")[0] in stages]
-        tensors: Tensors
-        if encryption := self.manifest.encryption:
-            cipher = opening_cipher(encryption.scheme, self.options, self.label)
-            head = Head("weights", encryption.scheme, bytes.fromhex(encryption.id))
-            paths = self._files.all_intact(names)
-            sealed = [SealedFile(path, cipher, head, name, f"{name} of {self.label}") for name, path in paths.items()]
-            tensors = SealedTensors(sealed, self.label)
-        else:
-            tensors = TensorFiles(list(self._files.all_intact(names).values()), self.label, self.error)
-        return QuantizedFiles(tensors, self.manifest.quantized) if self.manifest.quantized else tensors
+        label = f"{self.label} with {self.options.weight_file}" if self.options.weight_file else self.label
+        files = TensorFiles(self._weight_files().fetch_all(), label, self.error)
+        if quantization := self.declaration():
+            return PublishedTensors(files, quantization)
+        if packed := next((name for name in files.headers if name.endswith(".qweight")), None):
+            raise self.error(
+                f"{packed} of {label} is packed by GPTQ or AWQ, but config.json has no quantization_config. Copy "
+                "it there from quantize_config.json or quant_config.json, with its quant_method."
+            )
+        return files
 
     def check_files(self) -> list[str]:
         """Fetch all of an artifact's files, and hold them to their digests. Returns their names."""
         assert self.manifest is not None
         texts = {MANIFEST_NAME, CONFIG_NAME, *self.small_files}
-        return sorted({*texts, *self._files.all_intact([name for name in self.manifest.files if name not in texts])})
+        return sorted(
+            {*texts, *self._folder.fetch_all_verified([name for name in self.manifest.files if name not in texts])}
+        )
 
-    def declaration(self) -> Declaration | None:
-        """How it was published quantized, if it was."""
+    def declaration(self) -> QuantizationConfig | None:
+        """The format that the checkpoint was published quantized in, if it was."""
         check_not_mlx(self.label, self.json(MODEL_CONFIG_NAME))
-        return read_declaration(self.json(MODEL_CONFIG_NAME), self.label)
+        return read_quantization_config(self.json(MODEL_CONFIG_NAME), self.label)
 
     def own_kv_scales(self) -> str:
-        """The folder of those that an artifact was made with."""
+        """The folder of the KV scales that an artifact was exported with."""
         if self.manifest is None or KV_SCALES_NAME not in self.manifest.files:
             raise ArtifactError(f"{CONFIG_NAME} of {self.label} has a kv_scale_dir, but it was made without KV scales.")
-        return str(self._files.need_intact(KV_SCALES_NAME).parent)
+        return str(self._folder.fetch_verified(KV_SCALES_NAME).parent)
 
     def reference_logits(self) -> bytes | None:
         """The reference logits of an artifact that has some, unless overrides have made it another model."""
-        return None if self.options.config_overrides else self._kept
+        return None if self.options.config_overrides else self._reference_logits
 
     @cached_property
     def _pinned(self) -> "Source":
+        """The checkpoint that an artifact without weights takes them from."""
         assert self.manifest is not None
         assert self.manifest.checkpoint is not None
         pin, provenance = self.manifest.checkpoint, self.manifest.provenance
@@ -226,28 +218,28 @@ class Source:
         return source
 
     def _respell(self) -> dict[str, Any]:
-        """Keep the arithmetic that an artifact was validated with, or was asked to have. Returns what that changes."""
+        """Migrate an old config.json whose arithmetic was validated or overridden. Returns the keys that change."""
         if self.manifest is None:
             return {}
         was_asked = any(overrides.keys() & set(ROPE_KEYS) for overrides in self.manifest.provenance.config_overrides)
-        if not (self.manifest.validation or self._kept or was_asked):
+        if not (self.manifest.validation or self._reference_logits or was_asked):
             return {}
         values = self.json(MODEL_CONFIG_NAME)
         if changes := respelling(values, self.manifest.written_by):
             self.small_files[MODEL_CONFIG_NAME] = dump_json(values | changes)
         return changes
 
-    def _name_weights(self, weight_file: str | None) -> None:
+    def _set_weight_file(self, weight_file: str | None) -> None:
         self.options = self.options.model_copy(update={"weight_file": weight_file})
 
     def _weight_files(self) -> WeightFiles:
         declared = self.json(MODEL_CONFIG_NAME).get("transformers_weights")
         return find_weights(self.location, self.options.weight_file, declared)
 
-    def _names_own_weights(self) -> bool:
-        """Beside an adapter, whole weights may have it merged in already. Weights from elsewhere don't.
+    def _names_whole_weights(self) -> bool:
+        """Whether weight_file names whole weights beside the adapter, which are then read without it.
 
-        A name that is no file here, and none of the adapter's, is one of its base's.
+        A name that is neither a local file nor in the adapter's folder is one of the base's files.
         """
         if (name := self.options.weight_file) is None:
             return False
@@ -258,8 +250,8 @@ class Source:
             )
         return path.is_file() or self.location.has_any([name])
 
-    def _adapt(self, revision: str | None, variant: str | None) -> None:
-        """Put an adapter's own small files over those of its base."""
+    def _open_adapter(self, revision: str | None, variant: str | None) -> None:
+        """Open the adapter and its base, and lay the adapter's small files over the base's."""
         adapter, options, folder = Adapter(self.location), self.options, self.location.folder
         if variant is not None and self.location.has_any(variant_names(variant)):
             raise CheckpointError(
@@ -277,10 +269,10 @@ class Source:
         revision = revision if options.base_model else adapter.options.get("revision")
         try:
             location = Location(name, options.elsewhere(revision), FIRST_FILES)
-            own = location.fetch_first(WEIGHT_FILES) if location.folder.resolve() == folder.resolve() else None
-            if not own and (location.folder / ADAPTER_CONFIG_NAME).exists():
+            whole = location.fetch_first(WEIGHT_FILES) if location.folder.resolve() == folder.resolve() else None
+            if not whole and (location.folder / ADAPTER_CONFIG_NAME).exists():
                 raise CheckpointError(f"{name} is an adapter too.")
-            weight_file = options.weight_file or (own and str(own))
+            weight_file = options.weight_file or (whole and str(whole))
             base = Source(name, options.elsewhere(revision, weight_file=weight_file), variant=variant)
             if base.manifest:
                 raise CheckpointError(f"{name} is an artifact, not a checkpoint.")
@@ -289,9 +281,10 @@ class Source:
                 f"The base of the adapter {self.label} can't be read: {cause} Name another with base_model."
             ) from cause
         if variant is not None:
-            self._name_weights(base.options.weight_file)
-        self._adapted, own_files, self.small_files = (base, adapter), self.small_files, dict(base.small_files)
-        self._overlay(own_files)
+            self._set_weight_file(base.options.weight_file)
+        self._base, self._adapter = base, adapter
+        adapter_files, self.small_files = self.small_files, dict(base.small_files)
+        self._overlay(adapter_files)
         self.change_config(adapter.config_changes(base.json(MODEL_CONFIG_NAME)))
 
     def _apply_options(self) -> None:
@@ -299,16 +292,16 @@ class Source:
         for name, is_unused, reason in (
             ("weight_file", self.manifest is not None, "is an artifact, which has its own weights"),
             ("decrypt", self.encryption != "custom", "isn't encrypted with a function"),
-            ("base_model", self._adapted is None, "is not being read as an adapter"),
+            ("base_model", self._base is None, "is not being read as an adapter"),
         ):
             if is_unused and (value := getattr(options, name)) is not None:
                 raise IncompatibleConfigError(f"{name}={value!r} is given, but {self.label} {reason}. Leave it out.")
         if options.tokenizer is not None:
-            self._overlay(find_tokenizer(options.tokenizer, options, self._files.read_clean))
+            self._overlay(find_tokenizer(options.tokenizer, options, self._folder.read_small_file))
         self.change_config(options.config_overrides or {})
 
     def _overlay(self, files: dict[str, bytes]) -> None:
-        """Two tokenizers' files are never mixed."""
+        """Replace small files with these. A new vocabulary drops all of the old tokenizer's files."""
         if any(name in files for name in VOCABULARY_FILES):
             self.small_files = {name: data for name, data in self.small_files.items() if not is_tokenizer_file(name)}
         self.small_files |= files

@@ -19,9 +19,10 @@ OWN, SHIPPED, SHARED = "this machine's cache", "the artifact", "the shared cache
 
 
 class Stores:
-    """Native code runs only with trust_remote_code, unless this machine built it. The cpu back end's programs are data.
+    """Finds compiled files in the local cache, the artifact and the shared cache.
 
-    A flavour is what an artifact's files were built for, such as cpu/avx2 or neuron/trn2.
+    Native code runs only with trust_remote_code, unless this machine built it. A program that is data needs no trust.
+    A platform is what files were built for, such as cpu/avx2 or neuron/trn2.
     """
 
     def __init__(self, options: LoadOptions | None = None, artifact: tuple[Location, Manifest] | None = None) -> None:
@@ -31,39 +32,44 @@ class Stores:
         repo_id = None if self._options.disable_neuron_cache else chosen_repo()
         self.shared = SharedCache(repo_id, self._options) if repo_id else None
 
-    def cache(self, flavour: str) -> CompileCache:
+    def cache(self, platform: str) -> CompileCache:
         root = self._scratch if self._options.disable_neuron_cache else None
-        return CompileCache(_backend(flavour), root)
+        return CompileCache(_backend(platform), root)
 
-    def find(self, flavour: str, key: str, own_key: str) -> Path | None:
-        """A file that may run. In this machine's cache it must have `own_key`, which names the compiler too."""
-        if (path := self.cache(flavour).find(own_key)) or not self.is_trusted:
+    def find(self, platform: str, key: str, local_key: str) -> Path | None:
+        """Find native code that may run. In the local cache it has `local_key`, which also names the compiler."""
+        if (path := self.cache(platform).find(local_key)) or not self.is_trusted:
             return path
         # A file that is named as data is passed on with no trust, so it must never run as code.
-        path = first_intact(self._fetch(name) for name in self.shipped(flavour, key) if not name.endswith(DATA_SUFFIX))
-        return path or (self.shared.fetch(_backend(flavour), key) if self.shared else None)
+        path = first_intact(self._fetch(name) for name in self.shipped(platform, key) if not name.endswith(DATA_SUFFIX))
+        return path or (self.shared.fetch(_backend(platform), key) if self.shared else None)
 
-    def find_data(self, flavour: str, key: str) -> Path | None:
-        """A file that isn't code, which its reader must check. Making one is quicker than asking the shared cache."""
-        return self.cache(flavour).find(key) or first_intact(map(self._fetch, self.shipped(flavour, key)))
+    def find_data(self, platform: str, key: str) -> Path | None:
+        """Find a file that isn't code, which its reader must check. The shared cache is slower than making it."""
+        return self.cache(platform).find(key) or first_intact(map(self._fetch, self.shipped(platform, key)))
 
-    def holders(self, flavour: str, key: str, own_key: str) -> list[str]:
-        """Whether trusted or not, and with nothing fetched."""
-        holds = {OWN: self.cache(flavour).find(own_key), SHIPPED: self.shipped(flavour, key)}
-        shared = self.shared and self.shared.holds(_backend(flavour), key)
-        return [name for name, does in holds.items() if does] + [SHARED] * bool(shared)
+    def holders(self, platform: str, key: str, local_key: str) -> list[str]:
+        """Name the stores that have a file, trusted or not, without fetching it."""
+        found = {
+            OWN: self.cache(platform).find(local_key),
+            SHIPPED: self.shipped(platform, key),
+            SHARED: self.shared and self.shared.holds(_backend(platform), key),
+        }
+        return [store for store, has_it in found.items() if has_it]
 
-    def shipped(self, flavour: str, key: str | None = None) -> list[str]:
-        names = self._artifact[1].under(f"{GRAPHS_FOLDER}/{flavour}") if self._artifact else []
+    def shipped(self, platform: str, key: str | None = None) -> list[str]:
+        """The names of the artifact's compiled files for a platform, with this key if one is given."""
+        names = self._artifact[1].under(f"{GRAPHS_FOLDER}/{platform}") if self._artifact else []
         return [name for name in names if key is None or has_key(PurePosixPath(name).name, key)]
 
-    def vouched_for(self, flavour: str) -> dict[str, bytes] | None:
-        """All of the artifact's files of a flavour, if they may run: only those are passed on to another artifact."""
+    def vouched_for(self, platform: str) -> dict[str, bytes] | None:
+        """Read the artifact's files for a platform, to bundle in another. None if any is damaged or untrusted."""
         files = {}
-        for name in map(PurePosixPath, self.shipped(flavour)):
-            built_here = first_intact([self.cache(flavour).path_of(name.name)])
-            may_pass = self.is_trusted or name.suffix == DATA_SUFFIX
-            if not (path := built_here or (may_pass and first_intact([self._fetch(str(name))]))):
+        for name in map(PurePosixPath, self.shipped(platform)):
+            path = first_intact([self.cache(platform).path_of(name.name)])
+            if path is None and (self.is_trusted or name.suffix == DATA_SUFFIX):
+                path = first_intact([self._fetch(str(name))])
+            if path is None:
                 return None
             files[name.name] = path.read_bytes()
         return files
@@ -87,5 +93,5 @@ def _remove_scratch(folder: Path, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _backend(flavour: str) -> str:
-    return flavour.partition("/")[0]
+def _backend(platform: str) -> str:
+    return platform.partition("/")[0]

@@ -13,14 +13,13 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from .._files import copy_permissions, write_synced, writing
+from .._files import copy_permissions, restore_backup, write_synced, writing
 from ..checkpoint.names import is_small_file
-from ..configs.files import CONFIG_NAME
 from ..errors import ArtifactError, DestinationError, DiskFullError
 from ..quantization.matrix import Matrix, Quantized
-from .atomic import recover, staging, swap_in
+from .atomic import staging, swap_in, sync
 from .encryption import ID_BYTES, SUFFIX, Cipher, Head, seal
-from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Encryption, Entry, Manifest, QuantizedEntry, digest
+from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, WEIGHTS_FOLDER, Encryption, Manifest, QuantizedEntry, is_editable
 
 _FILE_BYTES = 128 << 20  # tensors are held until they fill a file, so this bounds the memory of an export
 
@@ -33,15 +32,15 @@ class ArtifactWriter:
 
     def add(self, name: str, data: bytes | bytearray) -> None:
         write_synced(self._folder / name, data)
-        self.manifest.files[name] = Entry(size=len(data), xxh3_128=digest(data))
+        self.manifest.record(name, data)
 
-    def add_graphs(self, flavour: str, toolchain: dict[str, str], files: dict[str, bytes]) -> None:
+    def add_graphs(self, platform: str, toolchain: dict[str, str], files: dict[str, bytes]) -> None:
         for name, data in files.items():
-            self.add(f"{GRAPHS_FOLDER}/{flavour}/{name}", data)
-            self.manifest.toolchains[flavour] = toolchain
+            self.add(f"{GRAPHS_FOLDER}/{platform}/{name}", data)
+            self.manifest.toolchains[platform] = toolchain
 
     def add_weights(self, stage: str, tensors: Iterable[tuple[str, Matrix]]) -> None:
-        for index, group in enumerate(_fill_files(self._parts_of(*named) for named in tensors)):
+        for index, group in enumerate(_group_into_files(self._parts_of(*named) for named in tensors)):
             name = f"{WEIGHTS_FOLDER}/{stage}.{index}.safetensors"
             data = safetensors.torch.save(group, {"format": "pt"})
             if self._cipher and (encryption := self.manifest.encryption):
@@ -54,18 +53,18 @@ class ArtifactWriter:
         if not isinstance(tensor, Quantized):
             return {name: tensor}
         entries = self.manifest.quantized
-        entry = next((own for own in entries if (own.scheme, own.depth) == (tensor.scheme, tensor.depth)), None)
+        entry = next((known for known in entries if (known.scheme, known.depth) == (tensor.scheme, tensor.depth)), None)
         if entry is None:
             entries.append(entry := QuantizedEntry(**asdict(tensor.scheme), depth=tensor.depth, tensors=[]))
         entry.tensors.append(name)
         return {f"{name}.{kind}": part for kind, part in tensor.parts.items()}
 
 
-def _fill_files(tensors: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def _group_into_files(tensors: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     group: dict[str, Tensor] = {}
     for parts in tensors:
         group |= parts
-        if sum(held.nbytes for held in group.values()) >= _FILE_BYTES:
+        if sum(tensor.nbytes for tensor in group.values()) >= _FILE_BYTES:
             yield group
             group = {}
     if group:
@@ -76,7 +75,7 @@ def check_destination(given: str | os.PathLike[str], overwrite: bool, needed_byt
     """The folder that an artifact would be written to, or an error that says why it can't be."""
     destination = Path(given).expanduser().resolve()
     with writing(destination):
-        recover(destination)
+        restore_backup(destination)
         if destination.exists():
             _check_replaceable(destination, overwrite)
         free = shutil.disk_usage(next(parent for parent in destination.parents if parent.exists())).free
@@ -117,7 +116,7 @@ def new_artifact(destination: Path, overwrite: bool, cipher: Cipher | None = Non
         write_synced(folder / MANIFEST_NAME, writer.manifest.to_bytes())
         if destination.exists():
             _check_replaceable(destination, overwrite)  # again: an export takes a while
-            _keep_users_files(destination, folder)
+            _preserve_user_files(destination, folder)
         swap_in(folder, destination)
 
 
@@ -129,15 +128,15 @@ def _old_manifest(folder: Path) -> Manifest | None:
 
 
 def _folders(folder: Path) -> Iterator[Path]:
-    """os.walk would pass over one that it fails to read."""
+    """A folder and all below it. os.walk would silently skip one that it fails to read."""
     yield folder
     for path in folder.iterdir():
         if path.is_dir() and not path.is_symlink():
             yield from _folders(path)
 
 
-def _keep_users_files(old: Path, new: Path) -> None:
-    """Carry over whatever someone put into the old artifact: notes, a model card, a git repository, an edit."""
+def _preserve_user_files(old: Path, new: Path) -> None:
+    """Link into the new artifact what a user put into the old: notes, a model card, a git repository, an edit."""
     ours = {old / name for name in _unedited_files(old)}
     ours |= {parent for path in ours for parent in path.parents}
     for directory in _folders(old):
@@ -157,12 +156,11 @@ def _keep_users_files(old: Path, new: Path) -> None:
 
 
 def _unedited_files(folder: Path) -> Iterator[str]:
-    """The artifact's files, less the texts that someone has edited. A change to any other file is damage."""
+    """The artifact's files, less the texts that someone has edited."""
     yield MANIFEST_NAME
     if manifest := _old_manifest(folder):
         for name in manifest.files:
-            is_text = name == CONFIG_NAME or is_small_file(name)
-            if not (is_text and (folder / name).is_file()) or manifest.matches(name, folder / name):
+            if not (is_editable(name) and (folder / name).is_file()) or manifest.matches(name, folder / name):
                 yield name
 
 
@@ -173,6 +171,5 @@ def _link_or_copy(path: Path, target: Path) -> None:
     except OSError:  # a file system without hard links
         shutil.copyfile(path, target, follow_symlinks=False)
         if not path.is_symlink():
-            with target.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(target)
             copy_permissions(path, target)

@@ -1,19 +1,30 @@
-"""Finding a checkpoint's files: its weights, and a tokenizer from elsewhere."""
+"""Finding a checkpoint's weights, a tokenizer from elsewhere, and the checkpoint behind an optimum-neuron export."""
 
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from .._files import parse_json
+from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
+from ..configs.neuron_config import NeuronConfig
+from ..configs.optimum_neuron import is_from_optimum_neuron
 from ..errors import CheckpointError
-from .formats import check_folder_format
 from .location import Location
-from .names import BARE_TOKENIZER_CONFIG, TOKENIZER_CONFIG_NAME, TOKENIZER_FILES, VOCABULARY_FILES, WEIGHT_FILES
-from .tensors import check_not_lfs_pointer
+from .names import (
+    BARE_TOKENIZER_CONFIG,
+    MODEL_CONFIG_NAME,
+    TOKENIZER_CONFIG_NAME,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    WEIGHT_FILES,
+    check_folder_format,
+)
 
+_BUNDLED_CHECKPOINT = "checkpoint"  # the folder in which early versions of optimum-neuron saved a copy
 # Weights that transformers saved as a variant.
 _INDEX = re.compile(r"^(model\.safetensors|pytorch_model\.bin)\.index\.[^/]+\.json$")
 _SINGLE_FILE = re.compile(r"^(model\.[^/-]+\.safetensors|pytorch_model\.[^/-]+\.bin)$")
@@ -43,23 +54,23 @@ class WeightFiles:
         return shards
 
     def _weight_map(self) -> dict[str, str]:
-        check_not_lfs_pointer(self.path, str(self.path.parent), CheckpointError)
-        files = parse_json(self.path.read_bytes(), str(self.path), CheckpointError).get("weight_map")
+        subject = f"{self.path.name} of {self.path.parent}"
+        files = parse_json(self.path.read_bytes(), subject, CheckpointError).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
             raise CheckpointError(f"{self.path} has no weight_map from tensors to files.")
         return files
 
 
 def find_weights(location: Location, weight_file: str | None, declared: Any = None) -> WeightFiles:
-    """`weight_file` is a path, or else a name among the checkpoint's files.
+    """Find the weights by `weight_file`, or else by config.json's `transformers_weights`, or else by the usual names.
 
-    `declared` is config.json's `transformers_weights`, which is such a name too, and takes the usual names' place.
+    `weight_file` is a path or a name among the checkpoint's files. `declared`, from config.json, is such a name.
     """
     if weight_file is not None:
         path = Path(weight_file).expanduser()
         if path.is_file():
-            own = location.folder / weight_file
-            if own.is_file() and not own.samefile(path):
+            namesake = location.folder / weight_file
+            if namesake.is_file() and not namesake.samefile(path):
                 raise CheckpointError(
                     f"weight_file={weight_file!r} is a file both here and in {location.label}. Give a full path."
                 )
@@ -127,3 +138,50 @@ def find_tokenizer(name: str, options: LoadOptions, read: Callable[[Path], bytes
     if not any(path.name in VOCABULARY_FILES for path in paths):
         raise CheckpointError(f"tokenizer={name!r} holds no tokenizer: none of {', '.join(VOCABULARY_FILES)}.")
     return {path.relative_to(folder).as_posix(): read(path) for path in paths}
+
+
+class OptimumNeuronExport(NamedTuple):
+    """What is used of an export: its settings and its checkpoint. Its compiled files are of no use here."""
+
+    config: NeuronConfig
+    checkpoint: Location
+    options: LoadOptions  # for reading the checkpoint
+
+
+def read_optimum_neuron_export(
+    export: Location, options: LoadOptions, moved_to: str | None, revision: str | None
+) -> OptimumNeuronExport | None:
+    """Read the export in a folder, if it holds one. `moved_to` and `revision` override its recorded checkpoint."""
+    if (saved := _saved_settings(export)) is None:
+        return None
+    config = NeuronConfig.from_dict(saved)
+    name, recorded = moved_to or config.checkpoint_id, config.checkpoint_revision
+    if name == config.checkpoint_id:
+        revision = revision or recorded
+    elif recorded and not revision:
+        warnings.warn(f"{export.label} was made from the commit {recorded}. Check that {name} is that.", stacklevel=2)
+    config = config.replace(checkpoint_id=None, checkpoint_revision=None)
+    if not moved_to and (export.has_any(WEIGHT_FILES) or (options.weight_file and not name)):
+        return OptimumNeuronExport(config, export, options)
+    advice = "Name it, as a folder or a Hub id, with checkpoint_id."
+    if not name:
+        if not any((export.folder / _BUNDLED_CHECKPOINT / file).is_file() for file in WEIGHT_FILES):
+            raise CheckpointError(f"optimum-neuron's export {export.label} doesn't record its checkpoint. {advice}")
+        name = str(export.folder / _BUNDLED_CHECKPOINT)
+    options = options.model_copy(update={"revision": revision, "subfolder": None})
+    try:
+        return OptimumNeuronExport(config, Location(name, options, export.first_files), options)
+    except CheckpointError as cause:
+        raise CheckpointError(
+            f"optimum-neuron's export {export.label} needs its checkpoint: {cause} {advice}"
+        ) from cause
+
+
+def _saved_settings(export: Location) -> dict[str, Any] | None:
+    for name in (CONFIG_NAME, MODEL_CONFIG_NAME):
+        try:
+            data = parse_json((export.folder / name).read_bytes(), name, CheckpointError)
+        except OSError:  # what is wrong with it is for whoever reads it next to say
+            continue
+        return data if is_from_optimum_neuron(data) else None
+    return None

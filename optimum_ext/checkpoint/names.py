@@ -1,9 +1,12 @@
-"""The names of the files that checkpoints and artifacts share."""
+"""The names of a checkpoint's files, and recognising the formats that aren't read, so that an error can name them."""
 
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path, PurePath
+from typing import Any, NoReturn
 
-from ..artifact.manifest import MANIFEST_NAME
-from ..configs.files import CONFIG_NAME
+from .._files import first_bytes
+from ..errors import UnsupportedArchitectureError
 
 MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME = "config.json", "generation_config.json"
 WEIGHT_FILES = (
@@ -14,7 +17,7 @@ WEIGHT_FILES = (
 )
 ADAPTER_CONFIG_NAME, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
-BARE_TOKENIZER_CONFIG = b'{"tokenizer_class": "PreTrainedTokenizerFast"}\n'  # for a tokenizer.json on its own
+BARE_TOKENIZER_CONFIG = b'{"tokenizer_class": "PreTrainedTokenizerFast"}\n'  # for a lone tokenizer.json
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
@@ -27,8 +30,25 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-SMALL_FILES = (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME, *TOKENIZER_FILES)
-FIRST_FILES = (*SMALL_FILES, "model.safetensors.index.json", ADAPTER_CONFIG_NAME, MANIFEST_NAME, CONFIG_NAME)  # fetched
+SMALL_FILES = (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME, *TOKENIZER_FILES)  # a loaded model holds them in memory
+
+_BY_NAME = {
+    "GGUF": ("*.gguf", "*.gguf.part*", "*.gguf-split-*", "*.llamafile"),
+    "GGML": ("*.ggml", "*ggml*.bin"),
+    "ONNX": ("*.onnx", "*.onnx_data", "*.onnx.data", "*.ort"),
+    "OpenVINO": ("openvino_model*.bin", "openvino_model*.xml"),
+    "Flax": ("*.msgpack", "*.msgpack.index.json"),
+    "TensorFlow": ("*.h5", "*.h5.index.json", "*.keras", "*.tflite", "saved_model.pb", "*.ckpt.index"),
+    "MLX": ("weights*.npz", "model*.npz"),
+    "Core ML": ("*.mlmodel", "*.mlpackage"),
+    "TensorRT": ("*.engine",),
+    "NeMo": ("*.nemo",),
+    "ExecuTorch": ("*.pte",),
+    "PaddlePaddle": ("*.pdparams",),
+}
+_BY_MAGIC = {b"GGUF": "GGUF", b"lmgg": "GGML", b"tjgg": "GGML", b"\x89HDF": "TensorFlow"}
+_ORIGINAL_WEIGHTS = "consolidated*"  # as Meta and Mistral first publish them, beside a params.json
+_ADVICE = "Name the checkpoint that it was converted from, which has config.json and safetensors or pytorch_model.bin."
 
 
 def is_small_file(name: str) -> bool:
@@ -37,3 +57,44 @@ def is_small_file(name: str) -> bool:
 
 def is_tokenizer_file(name: str) -> bool:
     return is_small_file(name) and name not in (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME)
+
+
+def check_file_format(name: str) -> None:
+    """Refuse a file of another format, known by its first bytes if it is on this machine, or else by its name."""
+    check_file_magic(Path(name).expanduser())
+    if kind := _format_named(name):
+        _refuse(f"{name} is a file", kind)
+
+
+def check_file_magic(path: Path) -> None:
+    """Refuse a file that begins as one of another format does, whatever its name."""
+    if kind := _BY_MAGIC.get(first_bytes(path)[:4]):
+        _refuse(f"{path} is a file", kind)
+
+
+def check_folder_format(label: str, names: Iterable[str]) -> None:
+    """Refuse a model that has none of the weights that we read, if one of its files is in another format."""
+    for name in sorted(names):
+        if kind := _format_named(name):
+            _refuse(f"{label} holds {name}, a file", kind)
+        if fnmatchcase(name, _ORIGINAL_WEIGHTS):
+            raise UnsupportedArchitectureError(
+                f"{label} holds {name}, in Meta's or Mistral's original format, which isn't read. Name the model's "
+                "checkpoint for transformers, or convert this one with transformers' script for the family."
+            )
+
+
+def check_not_mlx(label: str, config: Mapping[str, Any]) -> None:
+    """MLX keeps quantized weights in safetensors under the usual names, so only config.json gives them away."""
+    section = config.get("quantization")
+    if isinstance(section, dict) and section.keys() >= {"bits", "group_size"} and "quant_method" not in section:
+        _refuse(f"{label} is quantized", "MLX")
+
+
+def _format_named(name: str) -> str | None:
+    base = PurePath(name).name.lower()
+    return next((kind for kind, patterns in _BY_NAME.items() if any(fnmatchcase(base, p) for p in patterns)), None)
+
+
+def _refuse(subject: str, kind: str) -> NoReturn:
+    raise UnsupportedArchitectureError(f"{subject} in the {kind} format, and {kind} isn't read. {_ADVICE}")

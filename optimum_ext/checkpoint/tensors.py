@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -13,16 +13,27 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .._files import check_not_lfs_pointer, first_bytes
 from ..errors import OptimumExtError
 from ..quantization.matrix import Matrix, Quantized
 from ..quantization.scheme import Scheme
-from .formats import check_file_magic
+from .names import check_file_magic
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_INTEGERS = {"U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+_FLOAT8S = {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+DTYPES = FLOATS | _INTEGERS | _FLOAT8S  # by their names in safetensors
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
-_LFS_POINTER = b"version https://git-lfs"
-# What has been read through a mapping of a file stays in memory until the file is mapped anew, after so many bytes.
-_BYTES_A_PICKLE_MAPPING, _BYTES_A_SAFETENSORS_MAPPING = 256 << 20, 16 << 20
+# Pages that were read through a memory map stay resident until it is closed, so a file is reopened after so many bytes.
+_PICKLE_REOPEN_BYTES, _SAFETENSORS_REOPEN_BYTES = 256 << 20, 16 << 20
+_MAX_HEADER_BYTES = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -32,17 +43,19 @@ class Header:
 
 
 class Tensors(Protocol):
+    """A model's named tensors, read one at a time. Errors about them have the class `error` and quote `label`."""
+
     label: str
     error: type[OptimumExtError]
     headers: dict[str, Header]
 
     def read(self, name: str) -> Tensor:
-        """Often a view of a file, so not to be changed in place. Dropping it gives the memory back."""
+        """Read a tensor. It is often a view of a mapped file, so it must not be changed in place."""
 
 
 @runtime_checkable
 class QuantizedTensors(Tensors, Protocol):
-    """In `headers` and for `read`, a quantized matrix is the floats that it stands for."""
+    """Tensors of which some are quantized. `headers` and `read` present those dequantized."""
 
     schemes: dict[str, Scheme]
 
@@ -50,22 +63,10 @@ class QuantizedTensors(Tensors, Protocol):
 
 
 def digest_tensor(tensor: Matrix) -> str:
-    """Of the bytes of its values, in row-major order, or of its parts' digests."""
+    """Hash a tensor's bytes in row-major order, or the digests of a quantized matrix's parts."""
     if isinstance(tensor, Quantized):
         return xxhash.xxh3_128_hexdigest("".join(map(digest_tensor, tensor.parts.values())).encode())
     return xxhash.xxh3_128_hexdigest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
-def check_not_lfs_pointer(path: Path, label: str, error: type[OptimumExtError]) -> None:
-    beginning = b""
-    with suppress(OSError), path.open("rb") as file:
-        beginning = file.read(len(_LFS_POINTER))
-    check_not_lfs_content(beginning, f"{path.name} of {label}", error)
-
-
-def check_not_lfs_content(data: bytes, subject: str, error: type[OptimumExtError]) -> None:
-    if data.startswith(_LFS_POINTER):
-        raise error(f"{subject} is only a Git LFS pointer. Run `git lfs pull` there.")
 
 
 @dataclass
@@ -78,13 +79,13 @@ class _Mapping:
 
 
 class TensorFiles:
-    """Safetensors, or torch's pickles, of which nothing but tensors is ever built."""
+    """The tensors in safetensors files or torch's pickles. A pickle is never allowed to run code."""
 
     def __init__(self, paths: Sequence[Path], label: str, error: type[OptimumExtError]) -> None:
         self.label, self.error = label, error
         self.headers: dict[str, Header] = {}
         self._paths: dict[str, Path] = {}
-        self._unpickled: dict[Path, dict[str, Tensor]] = {}  # the last file alone
+        self._unpickled: dict[Path, dict[str, Tensor]] = {}  # only the file that was read last
         self._bytes_read = 0
         self._mapping: _Mapping | None = None
         for path in paths:
@@ -97,7 +98,7 @@ class TensorFiles:
             return self._read_safetensor(path, name)
         tensor = self._unpickle(path)[name].detach()
         self._bytes_read += tensor.nbytes
-        if self._bytes_read > _BYTES_A_PICKLE_MAPPING and zipfile.is_zipfile(path):
+        if self._bytes_read > _PICKLE_REOPEN_BYTES and zipfile.is_zipfile(path):  # only a zip file is mapped
             self._unpickled, self._bytes_read = {}, 0
         return tensor
 
@@ -110,16 +111,15 @@ class TensorFiles:
                 mapping = _Mapping(safe_open(path, framework="pt"), version)
             tensor = mapping.file.get_tensor(name)
         mapping.bytes_read += tensor.nbytes
-        self._mapping = mapping if mapping.bytes_read < _BYTES_A_SAFETENSORS_MAPPING else None
+        self._mapping = mapping if mapping.bytes_read < _SAFETENSORS_REOPEN_BYTES else None
         return tensor
 
     def _headers(self, path: Path) -> dict[str, Header]:
-        check_not_lfs_pointer(path, self.label, self.error)
+        check_not_lfs_pointer(first_bytes(path), f"{path.name} of {self.label}", self.error)
         check_file_magic(path)
         if path.suffix in _PICKLE_SUFFIXES:
-            names = {dtype: name for name, dtype in FLOATS.items()}
             tensors = self._unpickle(path).items()
-            return {name: Header(tuple(t.shape), names.get(t.dtype, str(t.dtype))) for name, t in tensors}
+            return {name: Header(tuple(t.shape), DTYPE_NAMES.get(t.dtype, str(t.dtype))) for name, t in tensors}
         with self._reading(path), safe_open(path, framework="pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
             return {name: Header(tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
@@ -132,24 +132,18 @@ class TensorFiles:
             raise self._damaged(path, cause) from cause
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
-        """Mapped, but for files from before torch 1.6, which can only be read whole."""
         if path not in self._unpickled:
             self._unpickled = {}
             try:
-                held = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+                loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             except pickle.UnpicklingError as cause:
-                if "not in the zipfile format" in str(cause):
-                    raise self.error(
-                        f"{path.name} of {self.label} is damaged, or has the format from before torch 1.6, which torch "
-                        f"{torch.__version__} can't read safely. Save it as safetensors, or use torch 2.13."
-                    ) from cause
                 raise self.error(
-                    f"{path.name} of {self.label} is damaged, or holds more than tensors, which would mean running "
-                    "its code. Download it again, or save its state_dict as safetensors."
+                    f"{path.name} of {self.label} can't be read safely: it is damaged, holds more than tensors, or "
+                    "dates from before torch 1.6. Download it again, or save its state_dict as safetensors."
                 ) from cause
             except Exception as cause:  # a damaged pickle may raise anything
                 raise self._damaged(path, cause) from cause
-            entries = held.items() if isinstance(held, dict) else ()
+            entries = loaded.items() if isinstance(loaded, dict) else ()
             tensors = {name: value for name, value in entries if isinstance(name, str) and isinstance(value, Tensor)}
             if not tensors:
                 raise self.error(f"{path.name} of {self.label} is not a state_dict: it must map names to tensors.")
@@ -163,11 +157,8 @@ class TensorFiles:
         )
 
 
-_LONGEST_HEADER = 1 << 27
-
-
 def has_format(path: Path, name: str) -> bool:
-    """Whether the file's metadata has this `format`. The header isn't parsed, so a damaged file counts too."""
+    """Whether a safetensors file's metadata has this `format`. Nothing is parsed, so a damaged file counts too."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
-        return size < _LONGEST_HEADER and f'"format":"{name}"'.encode() in file.read(size)
+        return size < _MAX_HEADER_BYTES and f'"format":"{name}"'.encode() in file.read(size)

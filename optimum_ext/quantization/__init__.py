@@ -1,1 +1,1 @@
-"""Quantized matrices: their formats, and rounding to them."""
+"""Quantized matrices: their formats, and quantizing floats into them."""

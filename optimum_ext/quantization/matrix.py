@@ -17,9 +17,9 @@ Other = TypeVar("Other")
 
 @dataclass(frozen=True)
 class Quantized(Generic[Part]):
-    """[columns, depth], or a stack of those. Its parts are tensors, or descriptions of them, and a pytree's leaves.
+    """A quantized matrix [columns, depth], or a stack of them. It is a pytree of tensors, or of their descriptions.
 
-    A back end that packs it may put all into `codes`.
+    A back end that repacks the matrix may put all of it into `codes`.
     """
 
     scheme: Scheme
@@ -27,7 +27,7 @@ class Quantized(Generic[Part]):
     codes: Part  # uint8 [columns, code bytes]. Of two 4-bit codes the first is the low half
     scales: Part | None = None  # [columns, groups]
     zeros: Part | None = None  # uint8 [columns, groups]
-    dtype: torch.dtype = field(default=torch.float32, kw_only=True)  # that it is widened to for a product
+    dtype: torch.dtype = field(default=torch.float32, kw_only=True)  # that it is dequantized to for a matrix product
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -55,7 +55,7 @@ Matrix = Tensor | Quantized[Tensor]
 
 
 def describe(scheme: Scheme, shape: Sequence[int]) -> Quantized[tuple[tuple[int, ...], torch.dtype]]:
-    """Each part's shape and dtype."""
+    """The shape and dtype of each part of a quantized matrix of this shape."""
     *rows, depth = shape
     groups = (*rows, scheme.groups(depth))
     scales = groups, torch.float32 if scheme.wide_scales else torch.bfloat16
@@ -64,7 +64,7 @@ def describe(scheme: Scheme, shape: Sequence[int]) -> Quantized[tuple[tuple[int,
 
 
 def from_codes(scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Quantized[Tensor]:
-    """From a byte for each code, [columns, depth]."""
+    """Pack codes that take a byte each, [columns, depth], into a quantized matrix."""
     depth = codes.shape[-1]
     if scheme.bits == 4:
         even = functional.pad(codes, (0, depth % 2))
@@ -74,7 +74,7 @@ def from_codes(scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | No
 
 
 def codes_of(matrix: Quantized[Tensor]) -> Tensor:
-    """A byte for each code."""
+    """Unpack a matrix's codes to a byte each, [columns, depth]."""
     if matrix.scheme.bits == 8:
         return matrix.codes
     pairs = matrix.codes.to(torch.int16)
@@ -82,7 +82,7 @@ def codes_of(matrix: Quantized[Tensor]) -> Tensor:
 
 
 def join_rows(pieces: Sequence[Any]) -> Any:
-    """Matrices, all quantized alike or all not."""
+    """Concatenate the rows of matrices that are all floats, or all quantized with one scheme."""
     if not isinstance(pieces[0], Quantized):
         return torch.cat(list(pieces))
     joined = map(torch.cat, zip(*(piece.parts.values() for piece in pieces), strict=True))
@@ -90,14 +90,14 @@ def join_rows(pieces: Sequence[Any]) -> Any:
 
 
 def dequantize(matrix: Quantized[Tensor]) -> Tensor:
-    """-> float32. All of it is arithmetic on floats, which any device has, whatever it makes of 4 and 8 bits."""
+    """Dequantize to float32 with float arithmetic alone, so that it runs on devices that lack 4- and 8-bit types."""
     scheme, depth, values = matrix.scheme, matrix.depth, matrix.codes.float()
     assert matrix.scales is not None
     if scheme.kind == "int4":
         high = (values * (1 / 16)).floor()
         values = torch.stack((values - 16 * high, high), -1).flatten(-2)[..., :depth]
     elif scheme.kind == "fp8":
-        values = _e4m3(values)
+        values = _decode_e4m3(values)
     if depth % scheme.group:
         values = functional.pad(values, (0, -depth % scheme.group))
     zeros = scheme.middle if matrix.zeros is None else matrix.zeros.float()[..., None]
@@ -105,9 +105,9 @@ def dequantize(matrix: Quantized[Tensor]) -> Tensor:
     return groups.flatten(-2)[..., :depth]
 
 
-def _e4m3(codes: Tensor) -> Tensor:
+def _decode_e4m3(codes: Tensor) -> Tensor:
     is_negative = codes >= 128
     size = torch.where(is_negative, codes - 128, codes)
-    exponent = ((size * (1 / 8)).floor() - 1).clamp(min=0)  # the two lowest have the same step
+    exponent = ((size * (1 / 8)).floor() - 1).clamp(min=0)  # the two lowest exponents have the same step
     size = (size - 8 * exponent) * torch.exp2(exponent).round() * 2.0**-9
     return torch.where(is_negative, -size, size)

@@ -1,4 +1,4 @@
-"""Rounding a matrix to the nearest codes. It takes no data, and gives the same bytes on any machine."""
+"""Round-to-nearest quantization. It needs no calibration data, and gives the same bytes on any machine."""
 
 import torch
 from torch import Tensor
@@ -8,11 +8,11 @@ from .matrix import Quantized, from_codes, join_rows
 from .scheme import Scheme
 
 _VALUES_AT_ONCE = 1 << 18  # so that the float32 copies stay in the cache
-_LEAST_SCALE = 2.0**-100
+_MIN_SCALE = 2.0**-100
 
 
 def quantize(weight: Tensor, scheme: Scheme) -> Quantized[Tensor]:
-    """A finite matrix, [columns, depth]."""
+    """Quantize a matrix [columns, depth] whose values are all finite."""
     return join_rows([_quantize(rows, scheme) for rows in weight.split(max(1, _VALUES_AT_ONCE // weight.shape[1]))])
 
 
@@ -36,5 +36,5 @@ def _quantize(rows: Tensor, scheme: Scheme) -> Quantized[Tensor]:
 
 
 def _round_up(scales: Tensor) -> Tensor:
-    """To values that bfloat16 holds, so that the codes make up for the rounding."""
-    return ((scales.clamp(min=_LEAST_SCALE).view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
+    """Round scales up to bfloat16 values before the codes are chosen, so that storing them adds no error."""
+    return ((scales.clamp(min=_MIN_SCALE).view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)

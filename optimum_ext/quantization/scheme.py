@@ -19,11 +19,12 @@ class Scheme:
 
     @classmethod
     def ours(cls, kind: Quantization, group: int | None, depth: int) -> "Scheme":
-        """What an export rounds a matrix with rows of this length to."""
+        """The scheme that an export quantizes a matrix with, given the length of its rows."""
         return cls(kind, group or _DEFAULT_GROUPS[kind] or depth, has_zeros=kind == "int4").within(depth)
 
     def __str__(self) -> str:
-        return f"{self.kind} in groups of {self.group}{' with zero points' * self.has_zeros}"
+        zeros = " with zero points" if self.has_zeros else ""
+        return f"{self.kind} in groups of {self.group}{zeros}"
 
     def within(self, depth: int) -> "Scheme":
         return replace(self, group=min(self.group, depth))
@@ -40,12 +41,12 @@ class Scheme:
         return -(-depth // self.group)
 
     def code_bytes(self, depth: int) -> int:
-        """Of a row."""
+        """The bytes that one row's codes take."""
         return -(-depth * self.bits // 8)
 
     @property
     def group_bytes(self) -> int:
-        """Of a group's scale and zero."""
+        """The bytes that one group's scale and zero point take."""
         return (4 if self.wide_scales else 2) + self.has_zeros
 
     def row_bytes(self, depth: int) -> int:

@@ -58,6 +58,15 @@ def test_the_least_recently_used_go_when_the_cap_is_passed(cache, monkeypatch):
     assert (len(cache("cleanup", "--max_size=1kB")["removed"]), cache("cleanup", "--all")["bytes"]) == (1, 1000)
 
 
+def test_cleanup_covers_any_back_end_and_leaves_other_programs_files(cache, tmp_path):
+    built = CompileCache("toy").build("key", maker(b"built here"))
+    foreign = tmp_path / "cache/downloads" / f"data-{'0' * 32}.zip"
+    foreign.parent.mkdir()
+    foreign.write_text("named like an entry")
+    assert cache("cleanup", "--all")["removed"] == [f"toy/{built.name}"]
+    assert foreign.exists()
+
+
 def test_shared_files_run_only_when_trusted_and_never_pass_for_this_machines(hub, cache, tmp_path, caplog):
     assert cache("create") == {"shared_cache": "ada/optimum-ext-cache"}
     obtain(b"built elsewhere")

@@ -131,7 +131,7 @@ STOPPING = """
 import errno, itertools, os, signal, sys
 from pathlib import Path
 from optimum_ext.artifact import atomic
-from optimum_ext.artifact.location import LoadOptions, Location
+from optimum_ext.checkpoint.location import LoadOptions, Location
 from optimum_ext.artifact.manifest import Manifest
 from optimum_ext.artifact.writer import check_destination, new_artifact
 destination, how, swap = Path(sys.argv[1]), *sys.argv[2:]

@@ -9,7 +9,7 @@ import torch
 from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
-from optimum_ext.checkpoint.published import PublishedTensors, read_declaration
+from optimum_ext.checkpoint.published import PublishedTensors, read_quantization_config
 from optimum_ext.checkpoint.tensors import Header, TensorFiles
 from optimum_ext.errors import CheckpointError, UnsupportedArchitectureError
 from optimum_ext.plan.tensors import find_unexpected
@@ -25,7 +25,7 @@ GPTQ, AWQ, PACKED, INT8, BLOCKS = (FORMATS[name] for name in ("gptq", "awq", "pa
 
 
 def declared(config, **others):
-    return read_declaration({"quantization_config": config, **others}, "tiny")
+    return read_quantization_config({"quantization_config": config, **others}, "tiny")
 
 
 def packed(config, columns=24, depth=72):
@@ -221,7 +221,7 @@ def test_the_config_tells_which_matrices_are_quantized(config, quantized):
 
 
 def test_a_config_without_quantization_declares_none():
-    assert read_declaration({"model_type": "llama"}, "tiny") is None
+    assert read_quantization_config({"model_type": "llama"}, "tiny") is None
     assert declared(None) is None
 
 

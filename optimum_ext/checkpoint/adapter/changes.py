@@ -1,23 +1,66 @@
-"""A LoRA adapter's tensors, sorted by the tensor that they change and checked against the adapter's config.
+"""A LoRA adapter's tensors, grouped by the tensor that they change and checked against the adapter's config.
 
 PEFT goes by the config and a merge by the tensors, so the two must agree.
 """
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
 
 from ...errors import CheckpointError
 from ..names import ADAPTER_CONFIG_NAME
 from ..tensors import Tensors
-from .options import Options
-from .spellings import STACKS, place_of
-from .targets import by_pattern, is_target_module, is_target_parameter, trained_tokens
+
+Options = Mapping[str, Any]  # the values of adapter_config.json
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save|token_adapter)\.")
 _PIECE = re.compile(
     r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta)(?:\.weight)?(\.bias)?"
 )
+STACKS = ("gate_up_proj", "down_proj")  # in the order in which transformers declares them
+_RENAMES = {
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"\.router(\.layer)?\.": ".gate.",
+    r"\.gate\.moe_statics\.": ".moe_statics.",
+    r"\.input_linear\.weight$": ".experts.gate_up_proj",
+    r"\.output_linear\.weight$": ".experts.down_proj",
+}
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(w[123]|gate_proj|up_proj|down_proj)\.weight")
+_HALVES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1}
+
+
+@dataclass(frozen=True)
+class TensorRef:
+    """A whole tensor, or one expert's matrix in a stack, under one name however it was spelt.
+
+    An adapter has the names of the model that it was trained on: transformers 5 stacks a layer's experts, and
+    transformers 4 mostly doesn't. Its base may be stored in either form.
+    """
+
+    tensor: str
+    expert: int | None = None
+    half: int | None = None  # of gate_up_proj's rows: 0 for the gate's, and 1 for the up projection's
+
+    @property
+    def is_stack(self) -> bool:
+        return self.expert is None and self.tensor.endswith(tuple(f".experts.{stack}" for stack in STACKS))
+
+    def rows(self, matrix: Tensor) -> Tensor:
+        """View the rows that this refers to within its expert's matrix."""
+        return matrix if self.half is None else matrix.chunk(2)[self.half]
+
+
+def canonical_ref(name: str) -> TensorRef:
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    if found := _EXPERT.fullmatch(name):
+        stack = "gate_up_proj" if found[3] in _HALVES else "down_proj"
+        return TensorRef(f"{found[1]}.{stack}", int(found[2]), _HALVES.get(found[3]))
+    return TensorRef(name)
 
 
 @dataclass
@@ -49,13 +92,13 @@ def plain_name(name: str) -> str:
 def is_target(options: Options, tensor: str) -> bool:
     """Whether the config asks for a change of low rank to this tensor."""
     module, _, last = tensor.rpartition(".")
-    return is_target_parameter(options, tensor) or (last == "weight" and is_target_module(options, module))
+    return _is_target_parameter(options, tensor) or (last == "weight" and _is_target_module(options, module))
 
 
 def read_changes(files: Tensors, options: Options) -> list[Change]:
     subject = f"{ADAPTER_CONFIG_NAME} of {files.label}"
     try:
-        changes = _sort_tensors(files, options)
+        changes = _group_by_target(files, options)
         problem = _find_disagreement(files, options, changes)
     except (AttributeError, TypeError, re.error) as cause:
         raise CheckpointError(f"{subject} has a bad list or pattern of modules: {cause}.") from cause
@@ -64,14 +107,14 @@ def read_changes(files: Tensors, options: Options) -> list[Change]:
     try:
         for change in changes:
             if change.rank:
-                alpha = by_pattern(options, "alpha_pattern", _key(options, change), options.get("lora_alpha", 8))
+                alpha = _by_pattern(options, "alpha_pattern", _key(options, change), options.get("lora_alpha", 8))
                 change.scale = float(alpha) / (math.sqrt(change.rank) if options.get("use_rslora") else change.rank)
     except (AttributeError, TypeError, ValueError, re.error) as cause:
         raise CheckpointError(f"{subject} has a bad lora_alpha or alpha_pattern: {cause}.") from cause
     return changes
 
 
-def _sort_tensors(files: Tensors, options: Options) -> list[Change]:
+def _group_by_target(files: Tensors, options: Options) -> list[Change]:
     changes: dict[str, Change] = {}
     for name in files.headers:
         if ".original_module." in name:  # the untrained twin of one of the modules_to_save
@@ -83,9 +126,9 @@ def _sort_tensors(files: Tensors, options: Options) -> list[Change]:
         change = changes.setdefault(target, Change(target))
         change.pieces[kind] = name
         if kind.startswith("lora_"):
-            change.rank = by_pattern(options, "rank_pattern", _key(options, change), options.get("r", 8))
+            change.rank = _by_pattern(options, "rank_pattern", _key(options, change), options.get("r", 8))
         elif kind == "trainable_tokens_delta":
-            change.tokens = list(trained_tokens(options, change.module) or ())
+            change.tokens = list(_trained_tokens(options, change.module) or ())
     return list(changes.values())
 
 
@@ -94,17 +137,17 @@ def _parameter(options: Options, module: str, depth: int) -> str:
 
     The file doesn't name it. PEFT wraps a module once for each targeted parameter, so the last has the outermost.
     """
-    stacks = [stack for stack in reversed(STACKS) if is_target_parameter(options, f"{module}.{stack}")]
+    stacks = [stack for stack in reversed(STACKS) if _is_target_parameter(options, f"{module}.{stack}")]
     return stacks[depth] if module.endswith(".experts") and depth < len(stacks) else "weight"
 
 
 def _key(options: Options, change: Change) -> str:
     """The name that rank_pattern and alpha_pattern are matched against."""
-    return change.target if is_target_parameter(options, change.target) else change.module
+    return change.target if _is_target_parameter(options, change.target) else change.module
 
 
 def _find_disagreement(files: Tensors, options: Options, changes: list[Change]) -> str | None:
-    """As a clause."""
+    """A clause that says how the tensors contradict the config, or None if they agree."""
     if not changes:
         return "it holds no tensors"
     for saved in options.get("modules_to_save") or ():
@@ -122,13 +165,50 @@ def _find_disagreement(files: Tensors, options: Options, changes: list[Change]) 
         is_tied_head = options.get("ensure_weight_tying") and module == "lm_head"
         if not (is_target(options, change.target) or is_tied_head) or change.target.endswith(".experts.weight"):
             return f"it changes {module}, which target_modules, target_parameters and the like leave out"
-        held = next(iter(files.headers[change.down].shape), 0)  # a stack has the rank once for each expert
-        if (
-            not held
-            or not change.rank
-            or (held % change.rank if place_of(change.target).is_stack else held != change.rank)
-        ):
-            return f"{module} has rank {held}, not r={change.rank!r}"
+        stored_rank = next(iter(files.headers[change.down].shape), 0)  # a stack has the rank once for each expert
+        if change.rank and canonical_ref(change.target).is_stack:
+            fits = stored_rank % change.rank == 0
+        else:
+            fits = stored_rank == change.rank
+        if not stored_rank or not fits:
+            return f"{module} has rank {stored_rank}, not r={change.rank!r}"
         if bool(options.get("use_dora")) != ("lora_magnitude_vector" in change.pieces):
             return f"use_dora={options.get('use_dora')!r} doesn't fit whether {module} has a magnitude vector"
     return None
+
+
+def _by_pattern(options: Options, patterns: str, key: str, default: Any) -> Any:
+    """Look up the rank or alpha of a module or parameter in rank_pattern or alpha_pattern."""
+    found = (value for end, value in (options.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({end})", key))
+    return next(found, default)
+
+
+def _is_target_module(options: Options, module: str) -> bool:
+    targets, layers = options.get("target_modules"), options.get("layers_to_transform")
+    if _matches(options.get("exclude_modules"), module):
+        return False
+    layer = re.search(r"\.(\d+)\.", module)
+    if layer and layers not in (None, []) and int(layer[1]) not in (layers if isinstance(layers, list) else [layers]):
+        return isinstance(targets, list) and module in targets
+    if targets is None:  # PEFT then has a default for each architecture
+        return not options.get("target_parameters")
+    return targets == "all-linear" or _matches(targets, module)
+
+
+def _is_target_parameter(options: Options, name: str) -> bool:
+    return _matches(list(options.get("target_parameters") or ()), name)
+
+
+def _trained_tokens(options: Options, module: str) -> list[int] | None:
+    """The tokens whose rows of this embedding or head were trained."""
+    tokens = options.get("trainable_token_indices")
+    if isinstance(tokens, dict):
+        return next((indices for end, indices in tokens.items() if _matches([end], module)), None)
+    return tokens
+
+
+def _matches(names: str | list[str] | None, module: str) -> bool:
+    """Match by PEFT's rule: a string is a regular expression, and a list holds suffixes of names."""
+    if isinstance(names, str):
+        return bool(re.fullmatch(names, module))
+    return any(f".{module}".endswith(f".{name}") for name in names or ())

@@ -10,11 +10,9 @@ from torch import Tensor
 
 from ...errors import CheckpointError, UnsupportedArchitectureError
 from ..tensors import Header, Tensors
-from .changes import Change, is_target
+from .changes import Change, Options, TensorRef, canonical_ref, is_target
 from .merged import MergedTensors
-from .model_config import BIAS_SWITCHES, HEAD, TABLE, bias_switches, changes_to_ends, layer_sources
-from .options import Options
-from .spellings import RankPlacement, place_of
+from .model_config import BIAS_SWITCHES, EMBEDDING, HEAD, bias_switches, embedding_overrides, layer_sources
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer, and then of an expert
 _LAYER = re.compile(r"((?:\w+\.)*?)(layers|h|blocks)\.\d+\.")
@@ -32,17 +30,17 @@ class MergedLora(MergedTensors):
         self._files = files
         # Each tensor's name in the base. A bias that has none there starts as zeros.
         self._sources = _replicate(list(base.headers), layer_sources(options, config, files.label))
-        table = next(filter(TABLE.fullmatch, base.headers), None)
-        if changes_to_ends(files.headers):
-            is_tied = config.get("tie_word_embeddings", table is None or HEAD not in base.headers)
-            if table:
-                self._sources.setdefault(HEAD, table)
+        embedding = next(filter(EMBEDDING.fullmatch, base.headers), None)
+        if embedding_overrides(files.headers):
+            is_tied = config.get("tie_word_embeddings", embedding is None or HEAD not in base.headers)
+            if embedding:
+                self._sources.setdefault(HEAD, embedding)
             elif is_tied and HEAD in base.headers:
-                self._sources[_table_name(base.headers)] = HEAD
+                self._sources[_embedding_name(base.headers)] = HEAD
             changes = _with_tied_tokens(changes) if is_tied else changes
         self.headers = {name: base.headers[source] for name, source in self._sources.items()}
         self._add_biases(bias_switches(changes, config))
-        self._places = {name: place_of(name) for name in self.headers}
+        self._refs = {name: canonical_ref(name) for name in self.headers}
         self._experts = self._count_experts()
         self._changes = self._assign(changes)
         self._check_complete(options, changes)
@@ -50,7 +48,7 @@ class MergedLora(MergedTensors):
         self._last_stack: dict[str, Tensor] = {}  # a stack is asked for once for each of its experts
         changed = {name: source for name, source in self._sources.items() if name in self._changes}
         unchanged = {name: self._sources[name] for name in self._sources if name not in changed}
-        self._follow_base(unchanged, changed)
+        self._inherit_quantization(unchanged, changed)
 
     def read(self, name: str) -> Tensor:
         if name in self._last_stack:
@@ -59,11 +57,11 @@ class MergedLora(MergedTensors):
         tensor = self._base.read(source) if source else torch.zeros(self.headers[name].shape, device="cpu")
         if name not in self._changes:
             return tensor
-        place, before = self._places[name], tensor.shape
-        tensor = tensor.to(torch.float32, copy=place.is_stack)
+        ref, before = self._refs[name], tensor.shape
+        tensor = tensor.to(torch.float32, copy=ref.is_stack)
         for change in self._changes[name]:
             try:
-                tensor = self._apply(change, tensor, place)
+                tensor = self._apply(change, tensor, ref)
                 if tensor.shape != self.headers[name].shape:
                     raise RuntimeError("the shapes differ")
             except (KeyError, RuntimeError, IndexError) as cause:
@@ -72,7 +70,7 @@ class MergedLora(MergedTensors):
                     f"The adapter {self._files.label} has {', '.join(f'{k} {v}' for k, v in shapes.items())} for "
                     f"{change.target}, but {name} is {list(before)} in {self._base.label}. {_ANOTHER_BASE}"
                 ) from cause
-        self._last_stack = {name: tensor} if place.is_stack else {}
+        self._last_stack = {name: tensor} if ref.is_stack else {}
         return tensor
 
     def _add_biases(self, switches: list[str]) -> None:
@@ -85,31 +83,31 @@ class MergedLora(MergedTensors):
     def _count_experts(self) -> dict[str, int]:
         """The size of each stack, whether the base stores it as one or not."""
         counts: dict[str, int] = {}
-        for name, place in self._places.items():
-            if place.is_stack:
-                counts[place.tensor] = self.headers[name].shape[0]
-            elif place.expert is not None:
-                counts[place.tensor] = max(counts.get(place.tensor, 0), place.expert + 1)
+        for name, ref in self._refs.items():
+            if ref.is_stack:
+                counts[ref.tensor] = self.headers[name].shape[0]
+            elif ref.expert is not None:
+                counts[ref.tensor] = max(counts.get(ref.tensor, 0), ref.expert + 1)
         return counts
 
     def _assign(self, changes: Sequence[Change]) -> dict[str, list[Change]]:
         """The changes to each of the base's tensors. Either side may have experts singly, and the other stacked."""
-        names: dict[RankPlacement, list[str]] = {}
-        for name, place in self._places.items():
-            for key in {place, RankPlacement(place.tensor)}:
+        names: dict[TensorRef, list[str]] = {}
+        for name, ref in self._refs.items():
+            for key in {ref, TensorRef(ref.tensor)}:
                 names.setdefault(key, []).append(name)
-        stacks = {place.tensor: [name] for name, place in self._places.items() if place.is_stack}
+        stacks = {ref.tensor: [name] for name, ref in self._refs.items() if ref.is_stack}
         assigned: dict[str, list[Change]] = {}
         for change in changes:
             # Either may have been saved without the class that adds the head, and so without a first part.
             target = change.target
-            places = map(place_of, (target, target.partition(".")[2], f"model.{target}", f"transformer.{target}"))
-            found = next(filter(None, (names.get(place) or stacks.get(place.tensor) for place in places)), None)
+            refs = map(canonical_ref, (target, target.partition(".")[2], f"model.{target}", f"transformer.{target}"))
+            found = next(filter(None, (names.get(ref) or stacks.get(ref.tensor) for ref in refs)), None)
             if found is None:
                 raise self._without_target(change)
             for name in found:
                 assigned.setdefault(name, []).append(change)
-                if "whole" in change.pieces and ".experts." not in self._places[name].tensor:  # it may have more tokens
+                if "whole" in change.pieces and ".experts." not in self._refs[name].tensor:  # it may have more tokens
                     shape = self._files.headers[change.pieces["whole"]].shape
                     self.headers[name] = replace(self.headers[name], shape=shape)
         return assigned
@@ -126,7 +124,7 @@ class MergedLora(MergedTensors):
         )
 
     def _check_complete(self, options: Options, changes: Sequence[Change]) -> None:
-        """Look for a target that is like a changed one but for its layer or its expert, and isn't changed."""
+        """Refuse an adapter that changes a module in some layers or experts, but not in all that its config targets."""
         targets = {change.target for change in changes if change.down}
         examples: dict[str, dict[str, str]] = {}  # for each kind of the base's tensors, one target of each kind
         for name, assigned in self._changes.items():
@@ -147,39 +145,39 @@ class MergedLora(MergedTensors):
         """
         for name, assigned in self._changes.items():
             for change in assigned:
-                if change.down and place_of(change.target).is_stack:
+                if change.down and canonical_ref(change.target).is_stack:
                     height, width = self.headers[name].shape[-2:]
-                    rows = height if self._places[name].half is None else 2 * height
+                    rows = height if self._refs[name].half is None else 2 * height
                     if rows != width:
                         return self._files.headers[change.down].shape[-1] == rows
         return False
 
-    def _apply(self, change: Change, tensor: Tensor, place: RankPlacement) -> Tensor:
-        """`tensor` is the base's at `place`, and is changed in place if it is a stack."""
-        target = place_of(change.target)
-        if target.is_stack and place.is_stack:
+    def _apply(self, change: Change, tensor: Tensor, ref: TensorRef) -> Tensor:
+        """Apply a change to the base's tensor that `ref` refers to. A stack is changed in place."""
+        target = canonical_ref(change.target)
+        if target.is_stack and ref.is_stack:
             for expert, matrix in enumerate(tensor):
-                matrix.copy_(_merge(change, matrix, self._of_expert(change, RankPlacement(place.tensor, expert))))
+                matrix.copy_(_merge(change, matrix, self._of_expert(change, TensorRef(ref.tensor, expert))))
             return tensor
         if target.is_stack:
-            return _merge(change, tensor, self._of_expert(change, place))
+            return _merge(change, tensor, self._of_expert(change, ref))
         pieces = {kind: self._files.read(name).float() for kind, name in change.pieces.items()}
-        if place.is_stack:
+        if ref.is_stack:
             matrix = target.rows(tensor[target.expert])
             matrix.copy_(_merge(change, matrix, pieces))
             return tensor
         return _merge(change, tensor, pieces)
 
-    def _of_expert(self, change: Change, place: RankPlacement) -> dict[str, Tensor]:
+    def _of_expert(self, change: Change, ref: TensorRef) -> dict[str, Tensor]:
         """One expert's pieces of a change to a stack. A is [experts * rank, width], and B [rows, rank * experts]."""
         pieces = {kind: self._files.read(name) for kind, name in change.pieces.items()}
         if "whole" in pieces:
-            pieces["whole"] = place.rows(pieces["whole"][place.expert])
+            pieces["whole"] = ref.rows(pieces["whole"][ref.expert])
         if change.rank:
-            a = pieces["lora_A"].unflatten(0, (self._experts[place.tensor], change.rank))[place.expert]
-            b = pieces["lora_B"].unflatten(1, (change.rank, self._experts[place.tensor]))[:, :, place.expert]
+            a = pieces["lora_A"].unflatten(0, (self._experts[ref.tensor], change.rank))[ref.expert]
+            b = pieces["lora_B"].unflatten(1, (change.rank, self._experts[ref.tensor]))[:, :, ref.expert]
             a, b = (b.T, a.T) if self._are_stacks_transposed else (a, b)
-            pieces |= {"lora_A": a, "lora_B": place.rows(b)}
+            pieces |= {"lora_A": a, "lora_B": ref.rows(b)}
         return {kind: piece.float() for kind, piece in pieces.items()}
 
 
@@ -192,10 +190,11 @@ def _merge(change: Change, start: Tensor, pieces: dict[str, Tensor]) -> Tensor:
         return start
     if change.target.endswith(".bias"):
         return start + pieces["lora_B"].view(start.shape) * change.scale
-    is_table = "lora_embedding_A" in pieces
-    a, b = (pieces[f"lora_{'embedding_' * is_table}{half}"] for half in "AB")
+    is_embedding = "lora_embedding_A" in pieces
+    prefix = "lora_embedding_" if is_embedding else "lora_"
+    a, b = pieces[prefix + "A"], pieces[prefix + "B"]
     # PEFT's fan_in_fan_out says the same of GPT-2's matrices, but only of the last one that it wrapped.
-    input_first = is_table or bool(_CONV1D.search(change.target))
+    input_first = is_embedding or bool(_CONV1D.search(change.target))
     matrix, product = start.T if input_first else start, b @ a
     if product.shape != matrix.shape:
         raise RuntimeError("the shapes differ")
@@ -206,7 +205,7 @@ def _merge(change: Change, start: Tensor, pieces: dict[str, Tensor]) -> Tensor:
 
 
 def _replicate(names: list[str], layers: list[int]) -> dict[str, str]:
-    """Each tensor's name in the base, by its name in a model whose layers are copies of these, if any are given."""
+    """Map the merged model's tensor names to the base's. Its layer i is a copy of `layers[i]`, if any are given."""
     sources: dict[str, str] = {}
     for name in names:
         if layers and (found := re.fullmatch(r"((?:model\.)?layers)\.(\d+)\.(.+)", name)):
@@ -217,7 +216,7 @@ def _replicate(names: list[str], layers: list[int]) -> dict[str, str]:
     return sources
 
 
-def _table_name(names: Iterable[str]) -> str:
+def _embedding_name(names: Iterable[str]) -> str:
     """The name that the embedding would have beside these tensors' layers."""
     for found in filter(None, map(_LAYER.match, names)):
         return f"{found[1]}{'embed_tokens' if found[2] == 'layers' else 'wte'}.weight"
@@ -227,7 +226,7 @@ def _table_name(names: Iterable[str]) -> str:
 def _with_tied_tokens(changes: Sequence[Change]) -> Sequence[Change]:
     """A tied head gets the rows that were trained in the embedding, unless it has trained rows too."""
     trained = [change for change in changes if change.tokens]
-    if len(trained) != 1 or not TABLE.fullmatch(trained[0].target):
+    if len(trained) != 1 or not EMBEDDING.fullmatch(trained[0].target):
         return changes
     return [*changes, replace(trained[0], target=HEAD)]
 

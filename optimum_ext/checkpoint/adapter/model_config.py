@@ -8,10 +8,9 @@ from typing import Any
 from ...configs.overrides import LISTS_BY_LAYER
 from ...errors import CheckpointError, UnsupportedArchitectureError
 from ..tensors import Header
-from .changes import Change, plain_name
-from .options import Options
+from .changes import Change, Options, plain_name
 
-TABLE = re.compile(r"(.*\.)?(embed_tokens|wte)\.weight")
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte)\.weight")
 HEAD = "lm_head.weight"
 # The switches of config.json that give modules a bias, and those modules.
 BIAS_SWITCHES = {
@@ -23,14 +22,16 @@ BIAS_SWITCHES = {
 # Every key of config.json that an adapter can change.
 ADAPTED_KEYS = frozenset(("tie_word_embeddings", "vocab_size", "num_hidden_layers", *LISTS_BY_LAYER, *BIAS_SWITCHES))
 
-_END = re.compile(r"(^|\.)(embed_tokens|wte|lm_head)\.")
+_EMBEDDING_OR_HEAD = re.compile(r"(^|\.)(embed_tokens|wte|lm_head)\.")
 
 
-def changes_to_ends(headers: Mapping[str, Header]) -> dict[str, Any]:
-    """An adapter trains a tied embedding and head apart, and may have added tokens to them."""
-    ends = {plain_name(name): header for name, header in headers.items() if _END.search(name)}
-    sizes = [header.shape[0] for name, header in ends.items() if name == HEAD or TABLE.fullmatch(name)]
-    return ({"tie_word_embeddings": False} if ends else {}) | ({"vocab_size": sizes[0]} if sizes else {})
+def embedding_overrides(headers: Mapping[str, Header]) -> dict[str, Any]:
+    """Untie the embedding and head if the adapter trains either, and follow any tokens that it has added."""
+    trained = {plain_name(name): header for name, header in headers.items() if _EMBEDDING_OR_HEAD.search(name)}
+    sizes = [header.shape[0] for name, header in trained.items() if name == HEAD or EMBEDDING.fullmatch(name)]
+    if sizes:
+        return {"tie_word_embeddings": False, "vocab_size": sizes[0]}
+    return {"tie_word_embeddings": False} if trained else {}
 
 
 def bias_switches(changes: Iterable[Change], config: Mapping[str, Any]) -> list[str]:
@@ -38,7 +39,7 @@ def bias_switches(changes: Iterable[Change], config: Mapping[str, Any]) -> list[
     modules = [change.module for change in changes if change.target.endswith(".bias") and "lora_B" in change.pieces]
     if not modules:
         return []
-    defaults = _in_transformers({"model_type": config.get("model_type")})
+    defaults = _with_defaults({"model_type": config.get("model_type")})
     return [
         switch
         for switch, pattern in BIAS_SWITCHES.items()
@@ -67,15 +68,15 @@ def layer_sources(options: Options, config: Mapping[str, Any], label: str) -> li
 
 
 def replicated_layers(options: Options, config: Mapping[str, Any], label: str) -> dict[str, Any]:
-    """Each copy of a layer is of that layer's kind."""
+    """The keys of config.json that layer_replication changes: the number of layers, and the lists by layer."""
     if not (sources := layer_sources(options, config, label)):
         return {}
-    values = _in_transformers(config)
+    values = _with_defaults(config)
     lists = {key: [values[key][layer] for layer in sources] for key in LISTS_BY_LAYER if values.get(key)}
     return {"num_hidden_layers": len(sources), **lists}
 
 
-def _in_transformers(config: Mapping[str, Any]) -> dict[str, Any]:
+def _with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config with everything spelt out that transformers derives or has a default for."""
     import transformers  # late, as it takes seconds
 

@@ -5,20 +5,16 @@ from torch import Tensor
 
 from ...quantization.matrix import Quantized
 from ...quantization.scheme import Scheme
-from .declaration import Declaration, Grid, is_projection
-from .module import SCALE_DTYPES, FloatModule, Module, Parts
-from .packing import from_words, to_floats, unpack
-from .section import Section
+from .config import Grid, QuantizationConfig, Section, is_projection
+from .module import SCALE_DTYPES, AnyModule, FloatModule, Parts, QuantizedModule, from_words, to_floats, unpack
 
 _LAYOUTS = ("gemm", "gemv", "gemv_fast")
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # where a word has each of its eight outputs
 
 
-class Awq(Declaration):
-    """Codes have 4 bits, in one of three layouts."""
-
+class Awq(QuantizationConfig):
     method = "awq"
-    marks = ("qweight", "qzeros", "scales")
+    markers = ("qweight", "qzeros", "scales")
 
     def __init__(self, section: Section) -> None:
         named = {section.choice(key, _LAYOUTS, "gemm") for key in ("version", "format", "checkpoint_format")}
@@ -30,23 +26,23 @@ class Awq(Declaration):
         self._skipped = section.names("modules_to_not_convert")
 
     def module_of(self, name: str) -> str | None:
-        return (
-            name.removesuffix("act.scales") + "down_proj" if name.endswith(".act.scales") else super().module_of(name)
-        )
+        if name.endswith(".act.scales"):
+            return name.removesuffix("act.scales") + "down_proj"
+        return super().module_of(name)
 
-    def open(self, parts: Parts) -> Module | FloatModule:
+    def open(self, parts: Parts) -> AnyModule:
         open_layout = {"gemm": _open_gemm, "gemv": _open_gemv, "gemv_fast": _open_gemv_fast}[self._layout]
         module, activation = open_layout(parts, self._grid), parts.beside("act")
         if parts.module.endswith(".down_proj") and "scales" in activation:
             return _after_scaled_activation(module, activation)
         return module
 
-    def _expect(self, module: str) -> Grid | None:
+    def _expected_grid(self, module: str) -> Grid | None:
         is_chosen = is_projection(module) and not any(name in module for name in self._skipped)
         return self._grid if is_chosen and self._layout != "gemv_fast" else None
 
 
-def _open_gemm(parts: Parts, grid: Grid) -> Module | FloatModule:
+def _open_gemm(parts: Parts, grid: Grid) -> AnyModule:
     """qweight is [inputs, words of outputs], scales [groups, outputs], and qzeros [groups, words of outputs]."""
     depth, width = parts.matrix("qweight", "I32")
     scheme, columns = grid.scheme(depth), 8 * width
@@ -55,13 +51,13 @@ def _open_gemm(parts: Parts, grid: Grid) -> Module | FloatModule:
         parts.expect("qzeros", ["I32"], (scheme.groups(depth), width))
 
     def read() -> Quantized[Tensor]:
-        zeros = parts.keep_zeros("qzeros", _zeros(parts.read("qzeros")), scheme) if stores_zeros else None
+        zeros = parts.checked_zeros("qzeros", _zeros(parts.read("qzeros")), scheme) if stores_zeros else None
         return Quantized(scheme, depth, _codes(parts.read("qweight")), parts.read_scales("scales").T, zeros)
 
-    return Module(scheme, columns, depth, read)
+    return QuantizedModule(scheme, columns, depth, read)
 
 
-def _open_gemv(parts: Parts, grid: Grid) -> Module | FloatModule:
+def _open_gemv(parts: Parts, grid: Grid) -> AnyModule:
     """qweight is [outputs, words of inputs], scales [outputs, padded groups], and qzeros [outputs, words of those]."""
     columns, width = parts.matrix("qweight", "I32")
     depth = 8 * width
@@ -71,13 +67,13 @@ def _open_gemv(parts: Parts, grid: Grid) -> Module | FloatModule:
     parts.expect("qzeros", ["I32"], (columns, padded // 8))
 
     def read() -> Quantized[Tensor]:
-        zeros = parts.keep_zeros("qzeros", unpack(parts.read("qzeros"), 4, groups), scheme)
+        zeros = parts.checked_zeros("qzeros", unpack(parts.read("qzeros"), 4, groups), scheme)
         return from_words(scheme, depth, parts.read("qweight"), 4, parts.read_scales("scales")[:, :groups], zeros)
 
-    return Module(scheme, columns, depth, read)
+    return QuantizedModule(scheme, columns, depth, read)
 
 
-def _open_gemv_fast(parts: Parts, grid: Grid) -> Module | FloatModule:
+def _open_gemv_fast(parts: Parts, grid: Grid) -> AnyModule:
     """qweight is int16 [outputs / 4, inputs]. A weight is code * scale + qzero, each [padded groups, outputs]."""
     height, depth = parts.matrix("qweight", "I16")
     columns, scheme = 4 * height, grid.scheme(depth)
@@ -102,12 +98,12 @@ def _padded_groups(scheme: Scheme, depth: int) -> int:
     return -(-scheme.groups(depth) // multiple) * multiple
 
 
-def _after_scaled_activation(module: Module | FloatModule, activation: Parts) -> FloatModule:
+def _after_scaled_activation(module: AnyModule, activation: Parts) -> FloatModule:
     """In MPT, AWQ divides the activation function's output by scales, which is dividing the next matrix's inputs."""
     activation.expect("scales", SCALE_DTYPES, (module.depth,))
 
     def read() -> Tensor:
-        values = to_floats(module.read()) if isinstance(module, Module) else module.read()
+        values = to_floats(module.read()) if isinstance(module, QuantizedModule) else module.read()
         return values.div_(activation.read_scales("scales"))
 
     return FloatModule("AWQ's scaled activation function", module.columns, module.depth, read)
@@ -118,7 +114,7 @@ def _zeros(packed: Tensor) -> Tensor:
 
 
 def _codes(packed: Tensor) -> Tensor:
-    """Two inputs are joined into a byte without ever holding a byte for each."""
+    """Repack GEMM's [inputs, words of outputs] as our 4-bit codes, without ever holding a byte for each."""
     if len(packed) % 2:
         packed = torch.nn.functional.pad(packed, (0, 0, 0, 1))
     even, odd = packed[0::2].T.contiguous(), packed[1::2].T.contiguous()

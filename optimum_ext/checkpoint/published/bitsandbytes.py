@@ -9,45 +9,42 @@ import torch
 from torch import Tensor
 
 from ...quantization.matrix import Quantized
-from .declaration import Declaration, Grid, is_conv1d, is_projection
-from .module import SCALE_DTYPES, FloatModule, Module, Parts
-from .packing import as_bytes
-from .section import Section
+from .config import Grid, QuantizationConfig, Section, is_among, is_conv1d, is_projection
+from .module import SCALE_DTYPES, AnyModule, FloatModule, Parts, QuantizedModule, as_bytes
 
-_MARK = re.compile(r"(.+)\.(SCB|weight\.(absmax|quant_map|quant_state\.\w+))")
+_MARKER = re.compile(r"(.+)\.(SCB|weight\.(absmax|quant_map|quant_state\.\w+))")
 _STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
 _STORAGE_DTYPES = ("U8", "I8", "F16", "BF16", "F32")  # bnb_4bit_quant_storage only relabels the bytes
 _INT8 = Grid("int8", None)
 
 
-class BitsAndBytes(Declaration):
+class BitsAndBytes(QuantizationConfig):
     """8-bit codes are signed, with each row's largest size in SCB. 4-bit codes index a table of uneven values."""
 
     method = "bitsandbytes"
-    marks = ()
+    markers = ()
 
     def __init__(self, section: Section, has_conv1d: bool) -> None:
         self._is_int8, self._has_conv1d = section.flag("load_in_8bit"), has_conv1d
         self._skipped = section.names("llm_int8_skip_modules")
 
     def module_of(self, name: str) -> str | None:
-        return found[1] if (found := _MARK.fullmatch(name)) else None
+        return found[1] if (found := _MARKER.fullmatch(name)) else None
 
-    def open(self, parts: Parts) -> Module | FloatModule:
+    def open(self, parts: Parts) -> AnyModule:
         transposed = self._has_conv1d and is_conv1d(parts.module)
         return _open_int8(parts, transposed) if self._is_int8 else _open_4bit(parts, transposed)
 
-    def _expect(self, module: str) -> Grid | None:
-        is_skipped = any(f".{name}." in f".{module}." for name in self._skipped)
-        return _INT8 if self._is_int8 and is_projection(module) and not is_skipped else None
+    def _expected_grid(self, module: str) -> Grid | None:
+        return _INT8 if self._is_int8 and is_projection(module) and not is_among(module, self._skipped) else None
 
 
-def _open_int8(parts: Parts, transposed: bool) -> Module:
+def _open_int8(parts: Parts, transposed: bool) -> QuantizedModule:
     columns, depth = parts.matrix("weight", "I8")
     parts.expect("SCB", SCALE_DTYPES, (columns,))
     if "weight_format" in parts:
         parts.expect("weight_format", ["U8"], ())
-        if parts.sample("weight_format", "weight").item() != 0:
+        if parts.read_exemplar("weight_format", "weight").item() != 0:
             raise parts.unsupported("weight_format", "names a GPU's tiled layout, and only rows are supported")
     scheme = _INT8.scheme(depth)
 
@@ -55,7 +52,7 @@ def _open_int8(parts: Parts, transposed: bool) -> Module:
         codes = parts.read("weight").view(torch.uint8) + scheme.middle
         return Quantized(scheme, depth, codes, parts.read_scales("SCB")[:, None] * (1 / 127))
 
-    return Module(scheme, columns, depth, read, transposed)
+    return QuantizedModule(scheme, columns, depth, read, transposed)
 
 
 def _open_4bit(parts: Parts, transposed: bool) -> FloatModule:
@@ -69,7 +66,7 @@ def _open_4bit(parts: Parts, transposed: bool) -> FloatModule:
     if is_nested:
         parts.shape("weight.nested_absmax", SCALE_DTYPES)
         parts.expect("weight.nested_quant_map", SCALE_DTYPES, (256,))
-    columns, depth = _parse_state(parts, state_part, parts.sample(state_part, "weight"), is_nested)["shape"]
+    columns, depth = _parse_state(parts, state_part, parts.read_exemplar(state_part, "weight"), is_nested)["shape"]
 
     def read() -> Tensor:
         state = _parse_state(parts, state_part, parts.read(state_part), is_nested)
@@ -99,9 +96,8 @@ def _parse_state(parts: Parts, part: str, text: Tensor, is_nested: bool) -> dict
         state = json.loads(text.numpy().tobytes())
         columns, depth = state["shape"]
         sizes = [columns, depth, state["blocksize"], state["nested_blocksize"] if is_nested else 1]
-        if all(type(size) is int and size > 0 for size in sizes) and math.isfinite(
-            state["nested_offset"] if is_nested else 0
-        ):
+        offset = state["nested_offset"] if is_nested else 0
+        if all(type(size) is int and size > 0 for size in sizes) and math.isfinite(offset):
             return state
     except (KeyError, TypeError, ValueError):
         pass

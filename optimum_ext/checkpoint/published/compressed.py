@@ -8,11 +8,20 @@ from torch import Tensor
 
 from ...quantization.matrix import Quantized, from_codes
 from ...quantization.scheme import Scheme
-from .act_order import apply_order
-from .declaration import Declaration, Grid, is_embedding
-from .module import SCALE_DTYPES, FloatModule, Module, Parts
-from .packing import ONE_VALUE, from_words, recentre, spread, unpack, words
-from .section import Section
+from .config import Grid, QuantizationConfig, Section, is_embedding
+from .module import (
+    SCALAR_SHAPES,
+    SCALE_DTYPES,
+    AnyModule,
+    Parts,
+    QuantizedModule,
+    apply_act_order,
+    from_words,
+    recentre,
+    repeat_rows,
+    unpack,
+    word_count,
+)
 
 _FP4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized", *_FP4_FORMATS)
@@ -27,11 +36,11 @@ class _Group:
     layout: str
 
 
-class CompressedTensors(Declaration):
+class CompressedTensors(QuantizationConfig):
     """Codes and zero points are signed, but packed ones have the middle added, as ours do."""
 
     method = "compressed-tensors"
-    marks = ("weight_packed", "weight_scale", _ZEROS)
+    markers = ("weight_packed", "weight_scale", _ZEROS)
 
     def __init__(self, section: Section) -> None:
         section.section("sparsity_config").choice("format", ("dense",), "dense")
@@ -43,32 +52,32 @@ class CompressedTensors(Declaration):
             if isinstance(value, list):
                 raise groups.unsupported(name, "A group must spell out its weights, and not name a preset.")
             if "weights" in (group := groups.section(name)).values:
-                has_own_format = "format" in group.values
-                layout = (group if has_own_format else section).choice("format", _FORMATS)
+                overrides_format = "format" in group.values
+                layout = (group if overrides_format else section).choice("format", _FORMATS)
                 self._targets |= dict.fromkeys(group.names("targets"), _group(group.section("weights"), layout))
         self._ignored = section.names("ignore")
         self._patterns: dict[str, re.Pattern[str]] = {
             target: section.pattern(target[3:]) for target in (*self._targets, *self._ignored) if target[:3] == "re:"
         }
 
-    def open(self, parts: Parts) -> Module | FloatModule:
+    def open(self, parts: Parts) -> AnyModule:
         group = self._group_of(parts.module)
         if not group and len(set(self._targets.values())) == 1:  # it may name a class that we can't tell
             group = next(iter(self._targets.values()))
         if not group:
-            mark = next((mark for mark in self.marks if mark in parts), "weight")
-            raise parts.error(mark, "is of a quantized module, which none of config.json's config_groups targets")
+            marker = next((marker for marker in self.markers if marker in parts), "weight")
+            raise parts.error(marker, "is of a quantized module, which none of config.json's config_groups targets")
         if group.layout in _FP4_FORMATS:
             return _open_fp4(parts, group)
         codes = "weight_packed" if group.layout == "pack-quantized" else "weight"
-        return apply_order(_open(parts, group, codes), parts, "weight_g_idx", codes, group.grid.is_reordered)
+        return apply_act_order(_open(parts, group, codes), parts, "weight_g_idx", codes, group.grid.is_reordered)
 
-    def _expect(self, module: str) -> Grid | None:
+    def _expected_grid(self, module: str) -> Grid | None:
         group = None if any(self._matches(module, target) for target in self._ignored) else self._group_of(module)
         return group.grid if group else None
 
     def _group_of(self, module: str) -> _Group | None:
-        """A name comes before a pattern, and that before a class."""
+        """The config group that targets a module. A name wins over a pattern, and a pattern over a class."""
         matching = [target for target in self._targets if self._matches(module, target)]
         matching.sort(key=lambda target: (target != module, target not in self._patterns, target))
         return self._targets[matching[0]] if matching else None
@@ -101,28 +110,28 @@ def _group(weights: Section, layout: str) -> _Group:
     return _Group(grid, height, layout)
 
 
-def _open(parts: Parts, group: _Group, codes: str) -> Module:
+def _open(parts: Parts, group: _Group, codes: str) -> QuantizedModule:
     is_packed, bits = codes == "weight_packed", group.grid.bits
     columns, depth = parts.matrix(codes, "I32" if is_packed else "F8_E4M3" if group.grid.kind == "fp8" else "I8")
     if is_packed:
         parts.expect("weight_shape", ["I64", "I32"], (2,))
-        depth = int(parts.sample("weight_shape", codes)[1])
-        parts.expect(codes, ["I32"], (columns, words(depth, bits)))
+        depth = int(parts.read_exemplar("weight_shape", codes)[1])
+        parts.expect(codes, ["I32"], (columns, word_count(depth, bits)))
     scheme, height = group.grid.scheme(depth), group.height or columns
     cells = -(-columns // height), scheme.groups(depth)
-    shapes = ONE_VALUE if cells == (1, 1) else (cells, cells[:1]) if cells[1] == 1 else (cells,)
+    shapes = SCALAR_SHAPES if cells == (1, 1) else (cells, cells[:1]) if cells[1] == 1 else (cells,)
     parts.expect("weight_scale", _scale_dtypes(group), *shapes)
     if stores_zeros := scheme.has_zeros or _ZEROS in parts:
         if is_packed and group.height == 1 and parts.dtype(_ZEROS) == "I32":
-            parts.expect(_ZEROS, ["I32"], (words(columns, bits), cells[1]))
+            parts.expect(_ZEROS, ["I32"], (word_count(columns, bits), cells[1]))
         else:
             parts.expect(_ZEROS, ["F8_E4M3", *SCALE_DTYPES, "I8"] if scheme.kind == "fp8" else ["I8"], *shapes)
 
     def read() -> Quantized[Tensor]:
-        scales, zeros = spread(_scales(parts).reshape(cells), height, columns), None
+        scales, zeros = repeat_rows(_scales(parts).reshape(cells), height, columns), None
         if stores_zeros:
             stored_zeros = _zeros(parts, scheme, bits, columns).reshape(cells)
-            zeros = parts.keep_zeros(_ZEROS, spread(stored_zeros, height, columns), scheme)
+            zeros = parts.checked_zeros(_ZEROS, repeat_rows(stored_zeros, height, columns), scheme)
         if not is_packed:
             unpacked = parts.read_fp8(codes) if scheme.kind == "fp8" else _unsigned(parts, codes, scheme, bits)
             return from_codes(scheme, unpacked, scales, zeros)
@@ -130,17 +139,17 @@ def _open(parts: Parts, group: _Group, codes: str) -> Module:
             raise parts.error("weight_shape", f"is {stated}, but must be {[columns, depth]}")
         return from_words(scheme, depth, parts.read(codes), bits, scales, zeros)
 
-    return Module(scheme, columns, depth, read)
+    return QuantizedModule(scheme, columns, depth, read)
 
 
-def _open_fp4(parts: Parts, group: _Group) -> Module:
+def _open_fp4(parts: Parts, group: _Group) -> QuantizedModule:
     """Every fp4 number is an fp8 number too, so NVFP4 and MXFP4 are held exactly in fp8's codes."""
     columns, width = parts.matrix("weight_packed", "U8")
     depth = 2 * width
     scheme = group.grid.scheme(depth)
     parts.expect("weight_scale", _scale_dtypes(group), (columns, scheme.groups(depth)))
     if has_global_scale := group.layout.startswith("nv"):
-        parts.expect(_GLOBAL_SCALE, SCALE_DTYPES, *ONE_VALUE)
+        parts.expect(_GLOBAL_SCALE, SCALE_DTYPES, *SCALAR_SHAPES)
 
     def read() -> Quantized[Tensor]:
         scales = _scales(parts)
@@ -152,7 +161,7 @@ def _open_fp4(parts: Parts, group: _Group) -> Module:
         table = torch.cat((sizes, -sizes)).to(torch.float8_e4m3fn).view(torch.uint8)
         return Quantized(scheme, depth, table[unpack(parts.read("weight_packed"), 4, depth).int()], scales)
 
-    return Module(scheme, columns, depth, read)
+    return QuantizedModule(scheme, columns, depth, read)
 
 
 def _scale_dtypes(group: _Group) -> tuple[str, ...]:
@@ -161,7 +170,7 @@ def _scale_dtypes(group: _Group) -> tuple[str, ...]:
 
 
 def _scales(parts: Parts) -> Tensor:
-    """The MX formats store a scale as its exponent plus 127, and 255 for NaN."""
+    """Read the scales as float32. The MX formats store one as its exponent plus 127, and 255 for NaN."""
     if parts.dtype("weight_scale") != "U8":
         return parts.read_scales("weight_scale")
     exponents = parts.read("weight_scale")

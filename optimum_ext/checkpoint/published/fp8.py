@@ -3,18 +3,16 @@
 from torch import Tensor
 
 from ...quantization.matrix import Quantized
-from .declaration import Declaration, Grid, is_projection
-from .module import SCALE_DTYPES, STACK, Module, Parts
-from .packing import ONE_VALUE, spread
-from .section import Section
+from .config import Grid, QuantizationConfig, Section, is_among, is_projection
+from .module import SCALAR_SHAPES, SCALE_DTYPES, STACK, Parts, QuantizedModule, repeat_rows
 
 _DEFAULT_BLOCK = 128, 128
 
 
-class Fp8(Declaration):
-    """Under either of its names, a scale multiplies the codes."""
+class Fp8(QuantizationConfig):
+    """A scale multiplies the codes, whether it is named weight_scale or weight_scale_inv."""
 
-    marks = ("weight_scale", "weight_scale_inv")
+    markers = ("weight_scale", "weight_scale_inv")
 
     def __init__(self, section: Section, method: str, has_transposed_stacks: bool) -> None:
         section.choice("fmt", ("e4m3",), "e4m3")
@@ -29,7 +27,7 @@ class Fp8(Declaration):
         stack = STACK.fullmatch(name.removesuffix("_inv").removesuffix("_scale"))
         return stack[0] if stack and stack[0] != name else super().module_of(name)
 
-    def open(self, parts: Parts) -> Module:
+    def open(self, parts: Parts) -> QuantizedModule:
         stack, columns, depth = parts.matrices("weight", "F8_E4M3")
         if stack and self._has_transposed_stacks:
             raise parts.unsupported("weight", "is a quantized stack of experts with their inputs first")
@@ -39,7 +37,7 @@ class Fp8(Declaration):
         height, width = self._block or _DEFAULT_BLOCK
         if shape != (blocks := (*stack, -(-columns // height), -(-depth // width))) or not self._block:
             by_row = (*stack, columns, 1), (*stack, columns)
-            if shape in [(*stack, *one) for one in ONE_VALUE]:
+            if shape in [(*stack, *one) for one in SCALAR_SHAPES]:
                 height, width = columns, depth
             elif not self._block and (shape in by_row or not is_inverse):
                 parts.expect(scales, SCALE_DTYPES, *by_row)
@@ -50,14 +48,10 @@ class Fp8(Declaration):
 
         def read() -> Quantized[Tensor]:
             cells = parts.read_scales(scales).reshape(*stack, -1, scheme.groups(depth))
-            return Quantized(scheme, depth, parts.read_fp8("weight"), spread(cells, height, columns))
+            return Quantized(scheme, depth, parts.read_fp8("weight"), repeat_rows(cells, height, columns))
 
-        return Module(scheme, columns, depth, read, stack=stack)
+        return QuantizedModule(scheme, columns, depth, read, stack=stack)
 
-    def _expect(self, module: str) -> Grid | None:
-        is_chosen = _is_among(module, self._added) or (is_projection(module) and not _is_among(module, self._skipped))
+    def _expected_grid(self, module: str) -> Grid | None:
+        is_chosen = is_among(module, self._added) or (is_projection(module) and not is_among(module, self._skipped))
         return Grid("fp8", self._block[1] if self._block else None) if is_chosen else None
-
-
-def _is_among(module: str, names: list[str]) -> bool:
-    return any(f".{name}." in f".{module}." for name in names)

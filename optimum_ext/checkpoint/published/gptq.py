@@ -6,20 +6,27 @@ import torch
 from torch import Tensor
 
 from ...quantization.matrix import Quantized
-from .act_order import apply_order
-from .declaration import Declaration, Grid, is_conv1d, is_projection
-from .module import SCALE_DTYPES, FloatModule, Module, Parts
-from .packing import from_words, recentre, unpack, words
-from .section import Section
+from .config import Grid, QuantizationConfig, Section, is_conv1d, is_projection
+from .module import (
+    SCALE_DTYPES,
+    AnyModule,
+    Parts,
+    QuantizedModule,
+    apply_act_order,
+    from_words,
+    recentre,
+    unpack,
+    word_count,
+)
 
 _WORDS = {f"{prefix}int{bits}": bits for prefix in ("", "torch.") for bits in (32, 16, 8)}
 
 
-class Gptq(Declaration):
+class Gptq(QuantizationConfig):
     """qweight is [words of inputs, outputs], scales [groups, outputs], and qzeros [groups, words of outputs]."""
 
     method = "gptq"
-    marks = ("qweight", "qzeros", "scales", "g_idx")
+    markers = ("qweight", "qzeros", "scales", "g_idx")
 
     def __init__(self, section: Section, has_conv1d: bool) -> None:
         layout = "checkpoint_format" if "checkpoint_format" in section.values else "format"
@@ -27,7 +34,7 @@ class Gptq(Declaration):
         self._word_bits = _WORDS[section.choice("pack_dtype", tuple(_WORDS), "int32")]
         section.refuse("is_marlin_format", "Marlin's layout isn't read.")
         section.refuse("rotation", "Rotations aren't applied.")
-        section.refuse("adapter", "An adapter that corrects the rounding isn't applied.")
+        section.refuse("adapter", "An adapter that corrects the quantization error isn't applied.")
         self._grid, self._has_conv1d = _grid(section), has_conv1d
         self._has_head, self._only = section.flag("lm_head"), tuple(section.names("modules_in_block_to_quantize"))
         self._borrows = "gptqmodel" in str(section.section("meta").values.get("quantizer"))
@@ -36,22 +43,22 @@ class Gptq(Declaration):
             grid = None if rule.startswith("-:") else _grid(dynamic.section(rule).over(section))
             self._exceptions[dynamic.pattern(re.sub(r"^[+-]:", "", rule))] = grid
 
-    def open(self, parts: Parts) -> Module | FloatModule:
+    def open(self, parts: Parts) -> AnyModule:
         grid, word = self._grid_of(parts.module) or self._grid, f"I{self._word_bits}"
         height, columns = parts.matrix("qweight", word)
         depth = height * self._word_bits // grid.bits
         scheme = grid.scheme(depth)
         groups = scheme.groups(depth)
         parts.expect("scales", SCALE_DTYPES, (groups, columns))
-        parts.expect("qzeros", [word], (groups, words(columns, grid.bits, self._word_bits)))
+        parts.expect("qzeros", [word], (groups, word_count(columns, grid.bits, self._word_bits)))
 
         def read() -> Quantized[Tensor]:
             stored_zeros = self._zeros(parts.read("qzeros"), grid.bits, columns).T
-            zeros = parts.keep_zeros("qzeros", recentre(stored_zeros, grid.bits, scheme), scheme)
+            zeros = parts.checked_zeros("qzeros", recentre(stored_zeros, grid.bits, scheme), scheme)
             return from_words(scheme, depth, parts.read("qweight").T, grid.bits, parts.read_scales("scales").T, zeros)
 
-        module = Module(scheme, columns, depth, read, self._has_conv1d and is_conv1d(parts.module))
-        return apply_order(module, parts, "g_idx", "qweight", grid.is_reordered)
+        module = QuantizedModule(scheme, columns, depth, read, self._has_conv1d and is_conv1d(parts.module))
+        return apply_act_order(module, parts, "g_idx", "qweight", grid.is_reordered)
 
     def _zeros(self, packed: Tensor, bits: int, columns: int) -> Tensor:
         if not self._zeros_are_less_one:
@@ -64,7 +71,7 @@ class Gptq(Declaration):
     def _grid_of(self, module: str) -> Grid | None:
         return next((grid for pattern, grid in self._exceptions.items() if pattern.match(module)), self._grid)
 
-    def _expect(self, module: str) -> Grid | None:
+    def _expected_grid(self, module: str) -> Grid | None:
         if module == "lm_head":
             return self._grid_of(module) if self._has_head else None
         is_chosen = module.endswith(self._only) if self._only else is_projection(module)
