@@ -94,7 +94,7 @@ def entries(root: Path) -> list[Entry]:
 
 
 def trim(root: Path, cap: int, spared_seconds: float = 0.0) -> list[Entry]:
-    """Remove the least recently used until the rest fit. Returns those removed."""
+    """Remove the least recently used files until the rest fit in `cap` bytes. Returns the entries removed."""
     cached, removed = entries(root), []
     size = sum(entry.size for entry in cached)
     for entry in cached:

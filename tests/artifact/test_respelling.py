@@ -72,9 +72,7 @@ def test_a_prefix_is_taken_only_by_a_model_that_computes_what_its_writer_did(tmp
     edit_json(tmp_path / "checkpoint/config.json", **BY_TYPE)
     with monkeypatch.context() as patch:  # the release computed the scaled KV under this spelling
         patch.setattr(prefixes, "__version__", "0.1.0")
-        patch.setitem(
-            writer._plan.source.small_files, "config.json", (tmp_path / "checkpoint/config.json").read_bytes()
-        )
+        patch.setitem(writer.plan.source.small_files, "config.json", (tmp_path / "checkpoint/config.json").read_bytes())
         writer.engine.save_prefix(tokens, tmp_path / "old.prefix")
 
     unscaled = eager(tmp_path / "checkpoint", is_prefix_caching=True)

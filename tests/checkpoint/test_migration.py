@@ -62,7 +62,7 @@ def test_what_cant_be_honoured_is_dropped_and_a_moved_checkpoint_can_be_named(tm
 def test_an_export_without_weights_is_saved_and_checked_as_any_other(llama, reference, tmp_path, monkeypatch):
     config = NeuronModelForCausalLM.get_neuron_config(llama, batch_size=2, sequence_length=32, enforce_eager=True)
     with monkeypatch.context() as patch:
-        patch.setattr("optimum_ext.runner.weights.memory_of", lambda device: 1000)  # too little for the weights
+        patch.setattr("optimum_ext.backends.backend.host_memory", lambda: 1000)  # too little for the weights
         model = NeuronModelForCausalLM.export(
             llama, neuron_config=config, config=AutoConfig.from_pretrained(llama), load_weights=False
         )
