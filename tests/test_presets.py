@@ -59,14 +59,14 @@ def test_a_preset_fits_the_schema_and_reads_the_same_however_it_is_saved(preset,
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.yaml", "# tp_degre: 1\nbatch_size: 1\ntp_degre: 2", "'tp_degre', on line 3. Did you mean 'tp_degree'"),
-        ("a.json", '{"batch_size": 1,\n"tp_degre": 2}', "'tp_degre', on line 2"),
-        ("a.json", '{"batch_size": 1,\n\n"batch_size": 2}', "given twice, again on line 3"),
-        ("a.json", '{"seed": 1,\r\n"config_overrides": {"seed": 1},\r\n"seed": 2}', "again on line 2 or 3"),
-        ("a.yaml", "batch_size: 1\rtp_degre: 2", "'tp_degre', on line 2"),
+        ("a.yaml", "# tp_degre: 1\nbatch_size: 1\ntp_degre: 2", "'tp_degre'. Did you mean 'tp_degree'"),
+        ("a.json", '{"batch_size": 1,\n"tp_degre": 2}', "unknown setting 'tp_degre'"),
+        ("a.json", '{"batch_size": 1,\n\n"batch_size": 2}', "'batch_size' is given twice"),
+        ("a.json", '{"seed": 1,\r\n"config_overrides": {"seed": 1},\r\n"seed": 2}', "'seed' is given twice"),
+        ("a.yaml", "batch_size: 1\rtp_degre: 2", "unknown setting 'tp_degre'"),
     ],
 )
-def test_an_unknown_or_repeated_key_is_named_with_its_line(name, text, message, cli, llama, tmp_path):
+def test_an_unknown_or_repeated_key_is_named(name, text, message, cli, llama, tmp_path):
     (tmp_path / name).write_text(text)
     assert message in cli("plan", "-m", llama, "--config", tmp_path / name)[2]
     with pytest.raises(ValueError, match=message):

@@ -498,7 +498,7 @@ def _lent(model: Any, option: str) -> Draft:
             f"{option} must be a NeuronModelForCausalLM, not a {type(model).__name__}. Load it with "
             "NeuronModelForCausalLM.from_pretrained."
         )
-    if model.neuron_config.is_neuron:
+    if model.plan.config.is_neuron:
         raise UnsupportedSettingError(
             f"{option} is loaded on Neuron, where its one KV pool is its own engine's. Give its name as draft_model "
             "when loading this model, or load it with target='cpu'."

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from ..configs.files import read_config_file, refuse_unknown
 from ..configs.loading import ALIASES, KEYWORDS, LoadOptions
-from ..configs.neuron_config import NeuronConfig, NxDNeuronConfig
+from ..configs.neuron_config import NxDNeuronConfig, read_inputs
 from ..configs.target import target_name
 from ..configs.validated import suggest
 from ..engine.sampling_params import SamplingParams
@@ -91,7 +91,7 @@ def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.config is not None:
         if not arguments.config.expanduser().exists():
             raise ConfigError(f"The preset {arguments.config} doesn't exist.")
-        preset = NeuronConfig._read(read_config_file(arguments.config))[1]
+        preset = read_inputs(read_config_file(arguments.config)).given
         refuse_unknown(preset, KEYWORDS, arguments.config)
     flags = given(arguments, NxDNeuronConfig)
     if instance := vars(arguments).get("instance_type"):

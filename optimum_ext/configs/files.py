@@ -1,51 +1,49 @@
-"""The form of neuron_config.json: every value, and which of them the user set."""
+"""Config files: reading JSON and YAML presets, and the form of neuron_config.json."""
 
 import json
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from .._files import check_replaceable, decode, dump_json, replace_file, with_line_feeds
+from .._files import check_replaceable, decode, dump_json, replace_file
 from ..errors import ArtifactError, ConfigError
 from .validated import suggest
 
+CONFIG_NAME = "neuron_config.json"
+_OLDEST_NAME = "config.json"  # optimum-neuron 0.1 saved its settings there, under "neuron"
+
 FORMAT_VERSION = 1
 CLASS_KEY = "_serialized_key"
-_VERSION_KEY, _SET_KEY, _WORKED_OUT_KEY = "_format_version", "_set_by_user", "_worked_out"
+_VERSION_KEY, _SET_KEY, _COMPUTED_KEY = "_format_version", "_set_by_user", "_worked_out"
 
 
 def to_saved(
-    class_name: str, values: dict[str, Any], set_by_user: Collection[str], worked_out: dict[str, Any]
+    class_name: str, values: dict[str, Any], set_by_user: Collection[str], computed: dict[str, Any]
 ) -> dict[str, Any]:
+    """The contents of neuron_config.json: every value, and which were set by the user and which computed."""
     head = {CLASS_KEY: class_name, _VERSION_KEY: FORMAT_VERSION}
-    return head | values | {_SET_KEY: sorted(set_by_user), _WORKED_OUT_KEY: worked_out}
-
-
-def is_saved(data: Mapping[str, Any]) -> bool:
-    """Whether `to_saved` made these settings, rather than a person or optimum-neuron."""
-    return {CLASS_KEY, _VERSION_KEY, _SET_KEY} <= data.keys()
+    return head | values | {_SET_KEY: sorted(set_by_user), _COMPUTED_KEY: computed}
 
 
 def with_values(data: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """Saved settings with these values changed, also in the record of what was worked out."""
-    worked_out = {name: values.get(name, value) for name, value in data.get(_WORKED_OUT_KEY, {}).items()}
-    return {**data, **values, _WORKED_OUT_KEY: worked_out}
+    """Saved settings with these values changed, also in the record of what was computed."""
+    computed = {name: values.get(name, value) for name, value in data.get(_COMPUTED_KEY, {}).items()}
+    return {**data, **values, _COMPUTED_KEY: computed}
 
 
 def _same(a: object, b: object) -> bool:
-    """An editor may have put a number in quotes."""
+    """Whether two values are equal, even if an editor has put one in quotes."""
     return a == b or str(a).lower() == str(b).lower()
 
 
 def read_saved(data: Mapping[str, Any], cls: type[BaseModel]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The values that the user set, and those that had been worked out.
+    """The values that the user set, and those that had been computed.
 
-    A value that differs from what was worked out, or from its default, was edited by hand, and so counts as set.
+    A value that differs from what was computed, or from its default, was edited by hand, and so counts as set.
     A plain dict of settings has no record: there, every value is the user's.
     """
     values = dict(data)
@@ -55,23 +53,20 @@ def read_saved(data: Mapping[str, Any], cls: type[BaseModel]) -> tuple[dict[str,
         raise ArtifactError(
             f"This config has format {version}, but this version reads format {FORMAT_VERSION}. Upgrade optimum-ext."
         )
-    set_by_user, worked_out = values.pop(_SET_KEY, list(values)), values.pop(_WORKED_OUT_KEY, {})
-    if not isinstance(set_by_user, list) or not isinstance(worked_out, dict):
-        raise ConfigError(f"{_SET_KEY} must be a list of names, and {_WORKED_OUT_KEY} a mapping.")
+    set_by_user, computed = values.pop(_SET_KEY, list(values)), values.pop(_COMPUTED_KEY, {})
+    if not isinstance(set_by_user, list) or not isinstance(computed, dict):
+        raise ConfigError(f"{_SET_KEY} must be a list of names, and {_COMPUTED_KEY} a mapping.")
     if unnamed := [name for name in values if not isinstance(name, str)]:
         raise ConfigError(f"A setting's name must be text, but {unnamed[0]!r} isn't.")
 
     def is_untouched(name: str) -> bool:
-        return name in cls.model_fields and _same(values[name], worked_out.get(name, cls.model_fields[name].default))
+        return name in cls.model_fields and _same(values[name], computed.get(name, cls.model_fields[name].default))
 
-    return {name: values[name] for name in values if name in set_by_user or not is_untouched(name)}, worked_out
-
-
-CONFIG_NAME = "neuron_config.json"
-_OLDEST_NAME = "config.json"  # optimum-neuron 0.1 kept its settings there, under "neuron"
+    return {name: values[name] for name in values if name in set_by_user or not is_untouched(name)}, computed
 
 
 def read_config_file(name_or_path: str | os.PathLike[str], subfolder: str | None = None, **hub: Any) -> dict[str, Any]:
+    """Read the settings of a file, a folder or a Hub repository."""
     path = Path(name_or_path).expanduser()
     if path.is_dir():
         folder = path / (subfolder or "")
@@ -79,11 +74,11 @@ def read_config_file(name_or_path: str | os.PathLike[str], subfolder: str | None
     elif not path.exists() and not path.is_absolute() and path.suffix.lower() not in (".json", ".yaml", ".yml"):
         path = _download(str(name_or_path), subfolder, hub)
     if path.name == _OLDEST_NAME and Path(name_or_path).name != _OLDEST_NAME:
-        data = read_settings(path) if path.exists() else {}
+        data = _read_settings(path) if path.exists() else {}
         if "neuron" not in data:
             raise ConfigError(f"{name_or_path} holds no {CONFIG_NAME}.")
         return data
-    return read_settings(path)
+    return _read_settings(path)
 
 
 def write_config_file(folder: str | os.PathLike[str], settings: dict[str, Any]) -> None:
@@ -93,13 +88,14 @@ def write_config_file(folder: str | os.PathLike[str], settings: dict[str, Any]) 
 
 
 def _is_saved_config(path: Path) -> bool:
+    """Whether `to_saved` made this file, rather than a person or optimum-neuron."""
     try:
-        return is_saved(read_settings(path))
+        return {CLASS_KEY, _VERSION_KEY, _SET_KEY} <= _read_settings(path).keys()
     except ConfigError:
         return False
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def _read_settings(path: Path) -> dict[str, Any]:
     try:
         return parse_settings(path.read_bytes(), path)
     except OSError as cause:
@@ -109,12 +105,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 def parse_settings(data: bytes, path: Path) -> dict[str, Any]:
     try:
         text = decode(data)
-        if path.suffix.lower() == ".json" or (not path.suffix and text.lstrip().startswith("{")):
-            settings = json.loads(text, object_pairs_hook=partial(_unique, text))
-        else:
-            from .yaml_text import parse_yaml  # not at the top, where --help would wait for it
-
-            settings = parse_yaml(text)
+        is_json = path.suffix.lower() == ".json" or (not path.suffix and text.lstrip().startswith("{"))
+        settings = json.loads(text, object_pairs_hook=_without_repeats) if is_json else _parse_yaml(text)
     except (ValueError, RecursionError) as cause:
         raise ConfigError(f"Can't read the config {path}: {' '.join(str(cause).split())}.") from cause
     if not isinstance(settings, dict):
@@ -123,28 +115,44 @@ def parse_settings(data: bytes, path: Path) -> dict[str, Any]:
     return settings
 
 
-def refuse_unknown(names: Iterable[str], known: Collection[str], name_or_path: str | os.PathLike[str]) -> None:
-    """If they come from a file that is named, which gives the line."""
-    path = Path(name_or_path).expanduser()
-    for name in (name for name in names if name not in known and path.is_file()):
-        where = "".join(f", on line {line}" for line in _lines_of(name, decode(path.read_bytes()))[:1])
-        raise ConfigError(f"{path} has the unknown setting {name!r}{where}.{suggest(name, known)}")
+def _parse_yaml(text: str) -> Any:
+    """Read values as text, for each field to parse by its type: YAML would take 010 for 8."""
+    import yaml  # not at the top, where --help would wait for it
+
+    class AsText(yaml.BaseLoader):
+        def construct_scalar(self, node: Any) -> Any:
+            return None if node.value.lower() in ("", "~", "null", "none") else node.value
+
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            return _without_repeats((str(key.value), self.construct_object(value)) for key, value in node.value)
+
+    class Typed(yaml.SafeLoader):
+        """Also reads 1e6 and 1e-5 as numbers, as JSON and YAML 1.2 do."""
+
+    Typed.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
+    try:
+        settings = yaml.load(text, AsText) or {}
+        if isinstance(settings, dict) and "config_overrides" in settings:  # no field gives these values a type
+            settings["config_overrides"] = yaml.load(text, Typed)["config_overrides"]
+    except yaml.YAMLError as cause:
+        raise ValueError(cause) from cause
+    return settings
 
 
-def _lines_of(key: str, text: str) -> list[int]:
-    text = with_line_feeds(text)
-    found = re.finditer(rf"""(?:^|[{{,])[ \t]*["']?{re.escape(key)}["']?\s*:""", text, re.MULTILINE)
-    return [text.count("\n", 0, own.start()) + 1 for own in found]
-
-
-def _unique(text: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
         if name in found:
-            lines = " or ".join(map(str, dict.fromkeys(_lines_of(name, text)[1:])))  # a nested object may have it too
-            raise ValueError(f"{name!r} is given twice{lines and f', again on line {lines}'}")
+            raise ValueError(f"{name!r} is given twice")
         found[name] = value
     return found
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str], name_or_path: str | os.PathLike[str]) -> None:
+    """Refuse an unknown setting in a file, with the file's name."""
+    for name in names:
+        if name not in known and (path := Path(name_or_path).expanduser()).is_file():
+            raise ConfigError(f"{path} has the unknown setting {name!r}.{suggest(name, known)}")
 
 
 def _download(repository: str, subfolder: str | None, hub: dict[str, Any]) -> Path:

@@ -1,4 +1,4 @@
-"""A user's function as an option: itself, or its name as `module:function`."""
+"""The options of loading, which say where a model comes from and how it is checked, and are never saved."""
 
 import os
 import pkgutil
@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from ..errors import ConfigError
-from .neuron_config import NxDNeuronConfig
+from .neuron_config import NxDNeuronConfig, none_is_unset
 from .optimum_neuron import OPTIMUM_NEURONS_NAMES
 from .overrides import read_overrides
 from .shapes import split_list
@@ -19,46 +19,18 @@ from .target import InstructionSet
 from .validated import Count, Number, PathText, Validated, fold_case, read_token, require
 
 
-def _check(given: Any) -> Any:
+def _check_function(given: Any) -> Any:
     if not (callable(given) or (isinstance(given, str) and ":" in given)):
         raise ValueError("it should be a function, or one's name as module:function")
     return given
 
 
-Function = Annotated[Callable[[bytes], bytes] | str, PlainValidator(_check)]
+# A user's function as an option: itself, or its name as module:function.
+Function = Annotated[Callable[[bytes], bytes] | str, PlainValidator(_check_function)]
 
-
-def resolve(function: Function, option: str) -> Callable[[bytes], bytes]:
-    """A module may be in the current folder too."""
-    if not isinstance(function, str):
-        return function
-    sys.path.append(here := os.getcwd())
-    try:
-        found = pkgutil.resolve_name(function)
-    except Exception as cause:  # a module may raise anything
-        raise ConfigError(f"{option}={function!r} can't be imported: {cause!r}.") from cause
-    finally:
-        sys.path.reverse()
-        sys.path.remove(here)
-        sys.path.reverse()
-    if not callable(found):
-        raise ConfigError(f"{option}={function!r} is a {type(found).__name__}, not a function.")
-    return found
-
-
-def name_of(function: Function) -> str | None:
-    """By which another process would find it, if there is one."""
-    if isinstance(function, str):
-        return function
-    name = f"{getattr(function, '__module__', '__main__')}:{getattr(function, '__qualname__', '')}"
-    with suppress(ImportError, AttributeError, ValueError):
-        return name if not name.startswith("__main__:") and pkgutil.resolve_name(name) == function else None
-    return None
-
-
-ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
-
-Subfolder = Annotated[PathText, AfterValidator(lambda path: "" if (own := posixpath.normpath(path)) == "." else own)]
+Subfolder = Annotated[
+    PathText, AfterValidator(lambda path: "" if posixpath.normpath(path) == "." else posixpath.normpath(path))
+]
 
 
 class LoadOptions(Validated):
@@ -69,7 +41,7 @@ class LoadOptions(Validated):
     subfolder: Subfolder | None = None
     """The model's folder within the repository or folder."""
     cache_dir: PathText | None = None
-    """Where downloads from the Hub are kept."""
+    """Where downloads from the Hub are stored."""
     local_files_only: bool = False
     """Use only what is already downloaded."""
     trust_remote_code: bool = False
@@ -87,7 +59,7 @@ class LoadOptions(Validated):
     encrypt: Function | None = None
     """module:function, from bytes to bytes, that encrypts the weights and prefixes that are saved."""
     tokenizer: PathText | None = None
-    """A tokenizer in place of the model's own: a folder, a Hub id or a tokenizer.json."""
+    """A tokenizer in place of the model's: a folder, a Hub id or a tokenizer.json."""
     weight_file: PathText | None = None
     """The weights, or the index of their shards, if the checkpoint's folder doesn't have them under a usual name."""
     config_overrides: Annotated[dict[str, Any] | None, BeforeValidator(read_overrides)] = None
@@ -109,24 +81,28 @@ class LoadOptions(Validated):
         """Whether what is saved is to be encrypted."""
         return self.key_file is not None or self.encrypt is not None
 
+    def with_changes(self, **changes: Any) -> "LoadOptions":
+        return LoadOptions(**(dict(self) | changes))
+
     def elsewhere(self, revision: str | None = None, **options: Any) -> "LoadOptions":
-        """For another folder or repository: how to reach the Hub, and nothing about this model."""
+        """Options for another folder or repository: the same access to the Hub, and nothing about this model."""
         shared = self.model_dump(
             include={"token", "cache_dir", "local_files_only", "trust_remote_code", "disable_neuron_cache"}
         )
         return LoadOptions(**shared, revision=revision, **options)
 
 
+ALIASES = OPTIMUM_NEURONS_NAMES | {"dtype": "torch_dtype"}
 KEYWORDS = frozenset((*NxDNeuronConfig.model_fields, *LoadOptions.model_fields, *ALIASES))
 
 
-def _has_no_none(name: str) -> bool:
+def _refuses_none(name: str) -> bool:
     field = NxDNeuronConfig.model_fields.get(name)
-    return field is not None and field.default is not None and not NxDNeuronConfig._none_is_unset(name)
+    return field is not None and field.default is not None and not none_is_unset(NxDNeuronConfig, name)
 
 
 def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, Any]]:
-    """Part a call's keywords into the options of loading and the config's settings, under our names."""
+    """Split a call's keywords into the options of loading and the config's settings, under our names."""
     options: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     for keyword, value in keywords.items():
@@ -134,13 +110,13 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[LoadOptions, dict[str, 
         if name in LoadOptions.model_fields:
             if value is not None:
                 options[name] = value
-        elif value is None and (name != keyword or _has_no_none(name)):  # as a caller's optional argument comes
+        elif value is None and (name != keyword or _refuses_none(name)):  # a caller's unused optional argument
             continue
         elif name not in settings:
             settings[name] = value
         elif fold_case(settings[name]) != fold_case(value):
             raise ConfigError(f"{name} is given twice, as {settings[name]!r} and as {keyword}={value!r}. Give it once.")
-    if fold_case(settings.get("torch_dtype")) == "auto":  # transformers' word for the checkpoint's own
+    if fold_case(settings.get("torch_dtype")) == "auto":  # transformers' word for the checkpoint's dtype
         del settings["torch_dtype"]
     return LoadOptions(**options), settings
 
@@ -153,3 +129,31 @@ class Bound(Validated):
     def of(cls, atol: Any, disable_validation: bool = False) -> float | None:
         require(atol is None or not disable_validation, "atol is for the check, but disable_validation skips that.")
         return cls(atol=atol).atol
+
+
+def resolve(function: Function, option: str) -> Callable[[bytes], bytes]:
+    """Import a function that is given by name. Its module may be in the current folder too."""
+    if not isinstance(function, str):
+        return function
+    sys.path.append(here := os.getcwd())
+    try:
+        found = pkgutil.resolve_name(function)
+    except Exception as cause:  # a module may raise anything
+        raise ConfigError(f"{option}={function!r} can't be imported: {cause!r}.") from cause
+    finally:
+        sys.path.reverse()
+        sys.path.remove(here)
+        sys.path.reverse()
+    if not callable(found):
+        raise ConfigError(f"{option}={function!r} is a {type(found).__name__}, not a function.")
+    return found
+
+
+def name_of(function: Function) -> str | None:
+    """The name by which another process can import the function, or None if it has none."""
+    if isinstance(function, str):
+        return function
+    name = f"{getattr(function, '__module__', '__main__')}:{getattr(function, '__qualname__', '')}"
+    with suppress(ImportError, AttributeError, ValueError):
+        return name if not name.startswith("__main__:") and pkgutil.resolve_name(name) == function else None
+    return None

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from .precision import dtype_name
 
-# Its names for our settings. They are accepted as keywords and flags too.
+# optimum-neuron's names for our settings. They are accepted as keywords and flags too.
 OPTIMUM_NEURONS_NAMES = {
     "tensor_parallel_size": "tp_degree",
     "num_cores": "tp_degree",
@@ -32,7 +32,7 @@ def is_from_optimum_neuron(data: Mapping[str, Any]) -> bool:
 
 
 def read_optimum_neuron(data: Mapping[str, Any], cls: type[BaseModel]) -> dict[str, Any]:
-    """The values that its user must have set: those that differ from what we would derive."""
+    """The settings that the config's author must have set: those that differ from what we would derive."""
     values = {
         _RENAMED.get(name, name): value
         for name, value in (data["neuron"] if isinstance(data.get("neuron"), dict) else data).items()

@@ -16,7 +16,7 @@ LISTS_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
 
 
 def read_overrides(given: Any) -> Any:
-    """A mapping, or JSON: as text, or in a file."""
+    """Read overrides that are given as a mapping, as JSON text, or as a JSON file."""
     if isinstance(given, Mapping):
         try:
             return parse_json(dump_json(dict(given)), "it", ConfigError)
@@ -33,8 +33,9 @@ def read_overrides(given: Any) -> Any:
 
 
 def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A section is merged into the old one, but a RoPE scaling replaces the old scaling, and leaves the base.
+    """The values of config.json with the overrides applied.
 
+    A section is merged into the old one, but a RoPE scaling replaces the old scaling, and leaves the base.
     A smaller `num_hidden_layers` keeps the first layers, each of the kind that it was.
     """
     if overrides.keys() & set(ROPE_KEYS):
@@ -50,7 +51,7 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
 
 
 def _unshadowed(overrides: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """With the options of a new RoPE scaling also in the places that would overrule them."""
+    """Copy the options of a new RoPE scaling to the keys that would overrule them."""
     if not isinstance(scaling := overrides.get("rope_scaling"), dict):
         return overrides
     if "type" in scaling:  # Gemma reads only the newer name
@@ -61,7 +62,7 @@ def _unshadowed(overrides: dict[str, Any], values: Mapping[str, Any]) -> dict[st
 
 
 def older_rope_spelling(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With each RoPE option in one place, so that no override is shadowed by another spelling of it."""
+    """Move each RoPE option to its transformers 4 key, so that no override is shadowed by another spelling of it."""
     older = dict(values)
     for key in ("rope_parameters", "rope_scaling"):
         if not isinstance(section := values.get(key), dict):

@@ -14,7 +14,7 @@ class ParallelSection(Validated):
     pp_degree: Positive = 1
     """Pipeline stages."""
     ep_degree: Positive = 1
-    """Sets of tp_degree ranks that each hold experts of their own. All the sets split the other layers."""
+    """Sets of tp_degree ranks that each hold different experts. All the sets split the other layers."""
     vocab_parallel: bool = False
     """Split the embedding and the head by vocabulary."""
     sequence_parallel_enabled: bool = False
@@ -33,10 +33,6 @@ class ParallelSection(Validated):
     @property
     def world_size(self) -> int:
         return self.tp_degree * self.pp_degree * self.ep_degree
-
-    @property
-    def ranks_per_stage(self) -> int:
-        return self.tp_degree * self.ep_degree
 
     @model_validator(mode="after")
     def _check_ranks(self) -> Self:

@@ -1,4 +1,4 @@
-"""Batch, lengths, and the buckets that lengths are rounded up to."""
+"""The settings that shape a step: the batch, the lengths and their buckets, KV pages, sampling and experts."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,10 @@ from .validated import Count, Number, Positive, Validated, require
 # Most requests are shorter than this. It is Neuron's default length. A CPU or a GPU reserves KV for this many tokens of
 # each sequence, and encodes a longer prompt in chunks of this many.
 USUAL_LENGTH = 4096
+DEFAULT_CHUNK = 512  # tokens, under is_chunked_prefill
 
 _SMALLEST_BUCKET = 128
-_LISTS = ("context_encoding_buckets", "token_generation_buckets")
+BUCKET_LISTS = ("context_encoding_buckets", "token_generation_buckets")
 
 
 def default_buckets(longest: int) -> tuple[int, ...]:
@@ -89,13 +90,9 @@ class BucketingSection(ShapesSection):
     token_generation_buckets: Buckets | None = Field(default_factory=_buckets_up_to("sequence_length"))
     """Sequence lengths to pad to. Giving them turns bucketing on."""
 
-    @classmethod
-    def _implied(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {"enable_bucketing": True} if any(name in given for name in _LISTS) else {}
-
     @model_validator(mode="after")
     def _check_buckets(self) -> Self:
-        for name in _LISTS:
+        for name in BUCKET_LISTS:
             if buckets := getattr(self, name):
                 require(
                     self.enable_bucketing,
@@ -103,9 +100,6 @@ class BucketingSection(ShapesSection):
                 )
                 self._require_within_sequence(name, buckets[-1])
         return self
-
-
-DEFAULT_CHUNK = 512
 
 
 class BatchingSection(ShapesSection):
@@ -123,48 +117,27 @@ class BatchingSection(ShapesSection):
     """Pages in the KV pool. By default enough for max_batch_size full sequences, as far as memory allows."""
     async_mode: bool = False
     """Launch the next step before the host reads this one. Turns on-device sampling on."""
+    on_device_sampling: bool = Field(default_factory=lambda given: given["async_mode"])
+    """Have the graph return token ids rather than logits."""
+    max_topk: Positive = 256
+    """How many of the best tokens on-device sampling chooses among."""
+    output_logits: bool = False
+    """With on-device sampling, return the logits as well."""
+    speculation_length: Count = 0
+    """Draft tokens checked in one step."""
 
     @property
     def ctx_batch_size(self) -> int:
         return 1 if self.continuous_batching else self.batch_size
 
-    @property
-    def chunk_size(self) -> int:
-        """The most tokens that one row encodes in one call."""
-        return min(self.max_context_length, self.n_active_tokens, self.prefill_chunk_size or self.max_context_length)
-
-    @property
-    def pages_per_sequence(self) -> int:
-        """The pages of one full sequence."""
-        return -(-self.sequence_length // self.pa_block_size)
-
-    @property
-    def num_pages(self) -> int:
-        """In the KV pool, beside the scratch page. On a CPU or a GPU, memory may allow fewer."""
-        return self.pa_num_blocks or self.max_batch_size * self.pages_per_sequence
-
     @model_validator(mode="after")
-    def _settle_chunks(self) -> Self:
+    def _check_chunks(self) -> Self:
         require(
             self.is_chunked_prefill or not self.prefill_chunk_size,
             f"prefill_chunk_size={self.prefill_chunk_size} needs chunking, but is_chunked_prefill=False. "
             "Use is_chunked_prefill=True or prefill_chunk_size=0.",
         )
-        if self.is_chunked_prefill and not self.prefill_chunk_size:
-            self.__dict__["prefill_chunk_size"] = DEFAULT_CHUNK
-            self.model_fields_set.discard("prefill_chunk_size")
         return self
-
-
-class SamplingSection(BatchingSection):
-    on_device_sampling: bool = Field(default_factory=lambda given: given["async_mode"])
-    """Have the graph return token ids rather than logits."""
-    max_topk: Positive = 256
-    """How many of the best tokens on-device sampling draws from."""
-    output_logits: bool = False
-    """With on-device sampling, return the logits as well."""
-    speculation_length: Count = 0
-    """Draft tokens checked in one step."""
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -175,8 +148,8 @@ class SamplingSection(BatchingSection):
         rival = "async_mode" if self.async_mode else "on_device_sampling"
         require(
             not (self.speculation_length and self.on_device_sampling),
-            f"speculation_length={self.speculation_length} checks drafts on the host, but {rival}=True draws tokens on "
-            f"the device. Use speculation_length=0 or {rival}=False.",
+            f"speculation_length={self.speculation_length} checks drafts on the host, but {rival}=True samples tokens "
+            f"on the device. Use speculation_length=0 or {rival}=False.",
         )
         require(
             self.speculation_length < self.n_active_tokens,
@@ -186,11 +159,15 @@ class SamplingSection(BatchingSection):
         return self
 
 
-class ExpertsSection(BatchingSection):
+class ModelSection(BatchingSection):
     capacity_factor: Annotated[Number, Field(gt=0)] | None = None
     """Caps the prompt tokens that one expert takes. By default none is dropped."""
     glu_mlp: bool = True
     """Whether the MLPs are gated. It must agree with the checkpoint."""
+    qk_layernorm: bool = False
+    """Whether queries and keys are normalised. The checkpoint decides."""
+    fused_qkv: bool = False
+    """Accepted for optimum-neuron's sake: QKV is always fused."""
 
     @model_validator(mode="after")
     def _check_capacity(self) -> Self:
@@ -200,10 +177,3 @@ class ExpertsSection(BatchingSection):
             "is_prefix_caching=True changes. Use capacity_factor=None or is_prefix_caching=False.",
         )
         return self
-
-
-class ModelSection(Validated):
-    qk_layernorm: bool = False
-    """Whether queries and keys are normalised. The checkpoint decides."""
-    fused_qkv: bool = False
-    """Accepted for optimum-neuron's sake: QKV is always fused."""

@@ -1,14 +1,14 @@
-"""Neuron chips and instances, from AWS's published figures. Nothing here was measured by this project."""
+"""The table of targets, and the settings that choose one. Neuron's figures are those that AWS publishes."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
-from .validated import Validated, fold_case, require
+from .validated import Integer, Positive, Validated, fold_case, require
 
-# Of CPUs, best first.
+# The CPU instruction sets that have kernels, best first.
 InstructionSet = Literal["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "generic"]
 
 GIB = 1 << 30
@@ -20,7 +20,7 @@ class Chip:
     memory: int  # bytes
     bandwidth: float  # bytes a second
     flops: float  # dense, in 16 bits
-    tp_degrees: tuple[int, ...]  # that AWS's own model code runs at
+    tp_degrees: tuple[int, ...]  # that AWS's model code runs at
 
 
 _POWERS_OF_TWO = tuple(2**power for power in range(8))
@@ -31,6 +31,8 @@ CHIPS = {
     "trn2": Chip(8, 96 * GIB, 2.9e12, 667e12, _POWERS_OF_TWO),
     "trn3": Chip(8, 144 * GIB, 4.9e12, 671e12, _POWERS_OF_TWO),
 }
+FIRST_NEURON_CHIPS, LATER_NEURON_CHIPS = ("inf2", "trn1"), ("trn2", "trn3")
+NEURON_CHIPS = tuple(CHIPS)
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,8 @@ INSTANCES = {
 }
 
 
-FIRST_NEURON_CHIPS = ("inf2", "trn1")
-LATER_NEURON_CHIPS = ("trn2", "trn3")
-NEURON_CHIPS = (*FIRST_NEURON_CHIPS, *LATER_NEURON_CHIPS)
-
-
 def target_name(value: Any) -> Any:
+    """The target that an instance's name, or another spelling of a target, stands for."""
     if isinstance(value := fold_case(value), str) and value in INSTANCES:
         return INSTANCES[value].target
     return "trn1" if value == "trn1n" else value
@@ -74,14 +72,11 @@ def target_name(value: Any) -> Any:
 Target = Annotated[Literal["cpu", "cuda", "inf2", "trn1", "trn2", "trn3"], BeforeValidator(target_name)]
 
 
-class SourceSection(Validated):
+class TargetSection(Validated):
     checkpoint_id: str | None = None
     """The checkpoint that the weights came from. Export records it."""
     checkpoint_revision: str | None = None
     """The checkpoint's Hub revision. Export records the commit that it read."""
-
-
-class TargetSection(Validated):
     target: Target | None = None
     """The device. By default the best one present."""
     enforce_eager: bool = False
@@ -91,14 +86,10 @@ class TargetSection(Validated):
     role: Literal["both", "prefill", "decode"] = "both"
     """The half of a split server that this model serves. prefill gives only a prompt's first token."""
 
-    @property
-    def is_neuron(self) -> bool:
-        return self.target in NEURON_CHIPS
-
     @model_validator(mode="after")
     def _check_route(self) -> Self:
         require(
-            self.neuron_route is None or self.target not in ("cpu", "cuda"),
+            self.neuron_route is None or self.target in (None, *NEURON_CHIPS),
             f"neuron_route={self.neuron_route!r} needs a Neuron target, but target={self.target!r}. "
             "Use neuron_route=None or target='trn2'.",
         )
@@ -106,4 +97,38 @@ class TargetSection(Validated):
             self.neuron_route != "native" or self.target not in FIRST_NEURON_CHIPS,
             f"neuron_route='native' needs trn2 or trn3, but target={self.target!r}. Use neuron_route='xla'.",
         )
+        return self
+
+
+class CompilerSection(TargetSection):
+    attn_kernel_enabled: bool = False
+    """Use the Neuron SDK's attention kernel. Other targets always use their own."""
+    qkv_kernel_enabled: bool = False
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
+    mlp_kernel_enabled: bool = False
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
+    mlp_kernel_fuse_residual_add: bool = False
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
+    logical_nc_config: Annotated[Integer, Field(ge=1, le=2)] = Field(
+        default_factory=lambda given: 2 if given["target"] in LATER_NEURON_CHIPS else 1
+    )
+    """Physical Neuron cores in a logical one. By default 2 on trn2 and trn3, else 1."""
+    cc_pipeline_tiling_factor: Positive = 2
+    """How finely the Neuron compiler tiles collectives to overlap them with compute."""
+    optlevel: Annotated[Integer, Field(ge=1, le=3)] | None = None
+    """The Neuron compiler's -O. By default 1 for prompts and 2 for token generation."""
+
+    @model_validator(mode="after")
+    def _check_chip(self) -> Self:
+        if self.target in FIRST_NEURON_CHIPS:
+            for name, works in (
+                ("qkv_kernel_enabled", False),
+                ("mlp_kernel_enabled", False),
+                ("mlp_kernel_fuse_residual_add", False),
+                ("logical_nc_config", 1),
+            ):
+                require(
+                    getattr(self, name) == works,
+                    f"{name}={getattr(self, name)} needs trn2 or trn3, but target={self.target!r}. Use {name}={works}.",
+                )
         return self

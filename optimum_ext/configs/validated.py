@@ -20,7 +20,7 @@ def _no_switch(value: Any) -> Any:
 
 
 def _read_integer(value: Any) -> Any:
-    """As spreadsheets write it. pydantic would refuse "1E+03", and take "1.000", a thousand in Europe, for 1."""
+    """Read a spreadsheet's integer. pydantic would refuse "1E+03", and take "1.000", a thousand in Europe, for 1."""
     if not isinstance(value, str):
         return _no_switch(value)
     if re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip()):
@@ -50,7 +50,7 @@ def require(holds: bool, message: str) -> None:
 
 
 def read_token(token: Any) -> Any:
-    """Without the line end that a file gives it. The HTTP client would refuse a bad one by quoting it."""
+    """Strip a Hub token, and refuse a bad one here, since the HTTP client's error would quote it."""
     if isinstance(token, bool | None):
         return token
     if not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):

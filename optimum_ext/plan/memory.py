@@ -1,16 +1,16 @@
-"""How many KV pages a CPU's or a GPU's memory has room for, and the sequence_length that follows from that."""
+"""How many KV pages a device's memory has room for, and the automatic sequence_length that follows from that."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..backends.memory import host_memory, memory_of
-from ..configs.automatic import choose_lengths
-from ..configs.neuron_config import NeuronConfig
+from ..configs.resolved import ResolvedConfig
 from ..configs.shapes import USUAL_LENGTH
+from ..engine.executor import window_pages
 from .plan import Plan
-from .ranks import HOST_SETTINGS
-from .sizing import page_bytes
+from .resolve import LONGEST_SEQUENCE, with_inputs
 
+_MOST_PAGES = 2**31 - 1  # the room of a model whose layers all slide, once its windows fit
 _LENGTH_STEP = 512  # a shortened length is a multiple of this, so that a few megabytes seldom change it
 
 _SHARE_OF_HOST = 0.75  # of what the weights leave. The rest is for the system, the tokenizer and the requests
@@ -25,8 +25,9 @@ def pages_on_host(plans: Sequence[Plan]) -> int:
     This counts all of the machine's memory, and not what is free, so that every run finds the same number.
     """
     processes = max(plan.config.local_ranks_size * plan.replicas for plan in plans)
-    weights = sum(max(stage.shard_bytes for stage in _pipeline_stages(plan)) for plan in plans)
-    return _pages_in((host_memory() // processes - _BYTES_PER_PROCESS - weights) * _SHARE_OF_HOST, plans)
+    weights = sum(max(stage.shard_bytes for stage in pipeline_stages(plan)) for plan in plans)
+    memory = plans[0].backend_class.total_memory(plans[0].config) or 0
+    return _pages_in((memory // processes - _BYTES_PER_PROCESS - weights) * _SHARE_OF_HOST, plans)
 
 
 def pages_on_gpu(plans: Sequence[Plan], free: int) -> int:
@@ -37,25 +38,26 @@ def pages_on_gpu(plans: Sequence[Plan], free: int) -> int:
 
 
 def expected_pages(plan: Plan) -> int | None:
-    """The room that loading would find here, if the GPU is idle. None on Neuron, and for a GPU that isn't here."""
-    if plan.config.target == "cpu":
-        return pages_on_host([plan])
-    if plan.config.target != "cuda" or (memory := memory_of("cuda")) is None:
+    """The room that loading would find here, if the device is idle. None with fixed shapes, or for an absent device."""
+    backend = plan.backend_class
+    if backend.fixed_shapes or (memory := backend.total_memory(plan.config)) is None:
         return None
-    return min(pages_on_gpu([stage], memory - stage.shard_bytes) for stage in _pipeline_stages(plan))
+    if backend.uses_host_memory:
+        return pages_on_host([plan])
+    return min(pages_on_gpu([stage], memory - stage.shard_bytes) for stage in pipeline_stages(plan))
 
 
-def pool_pages(config: NeuronConfig, room: int | None) -> int:
-    """The pool's full size: as many as its sequences can use and memory has room for, and one sequence's at least."""
+def pool_pages(config: ResolvedConfig, room: int | None) -> int:
+    """The pages that its sequences can use and memory has room for, and one sequence's at least."""
     if room is None or config.pa_num_blocks:
         return config.num_pages
     return min(config.num_pages, max(room, config.pages_per_sequence))
 
 
 def fit_length(plan: Plan, room: int | None) -> Plan:
-    """Shorten a chosen sequence_length to what `room` pages hold, or the user's own pool. One that they set stays."""
+    """Shorten an automatic sequence_length to what `room` pages hold, or else the pool that pa_num_blocks sets."""
     config = plan.config
-    if config.is_neuron or not config.is_length_automatic:
+    if plan.backend_class.fixed_shapes or not config.is_length_automatic:
         return plan
     if config.pa_num_blocks:  # a small pool bounds each request by itself
         length = max(config.pa_num_blocks * config.pa_block_size, USUAL_LENGTH)
@@ -65,55 +67,70 @@ def fit_length(plan: Plan, room: int | None) -> Plan:
         length = max(room * config.pa_block_size // _LENGTH_STEP, 1) * _LENGTH_STEP
     if length >= config.sequence_length:
         return plan
-    shorter = config._assemble(config._set_by_user(), config._chosen | {"sequence_length": length})
-    shorter.__dict__.update(config.model_dump(include={*HOST_SETTINGS, "num_cores_per_group"}))
-    return replace(plan, config=shorter)
+    inputs = config.neuron_config.config_inputs
+    shorter = replace(inputs, automatic=inputs.automatic | {"sequence_length": length})
+    return replace(plan, config=with_inputs(config, shorter))
 
 
 def is_shortened(plan: Plan) -> bool:
     """Whether `fit_length` has shortened this plan's sequence_length for lack of memory."""
-    config, unfitted = plan.config, choose_lengths(plan.decoder.longest_sequence)["sequence_length"]
-    is_chosen = not (config.is_neuron or config.pa_num_blocks) and config.is_length_automatic
-    return is_chosen and config.sequence_length < unfitted
+    config = plan.config
+    if plan.backend_class.fixed_shapes or config.pa_num_blocks or not config.is_length_automatic:
+        return False
+    return config.sequence_length < min(plan.decoder.longest_sequence, LONGEST_SEQUENCE)
 
 
 def explain_shortening(plan: Plan) -> str:
     """What to tell the user about a plan that `fit_length` has shortened."""
-    config = plan.config
-    remedies = ["kv_cache_dtype='int8'"] * (not config.kv_cache_dtype) + ["quantization"] * (not config.quantization)
-    remedies += ["prefill_chunk_size"] * (not config.is_chunked_prefill and config.capacity_factor is not None)
-    alternatives = f"{', '.join(remedies)} or more memory".removeprefix(" or ")
+    config, backend = plan.config, plan.backend_class
+    would_help = {
+        "kv_cache_dtype='int8'": not config.kv_cache_dtype,
+        "quantization": not config.quantization,
+        "prefill_chunk_size": not config.is_chunked_prefill and config.capacity_factor is not None,
+    }
+    remedies = ", ".join(remedy for remedy, helps in would_help.items() if helps)
+    device = "this machine" if backend.uses_host_memory else f"the {backend.device_noun}"
     return (
-        f"{plan.source.label} takes up to {plan.decoder.longest_sequence:,} tokens, but "
-        f"{'the GPU' if config.target == 'cuda' else 'this machine'} lacks the memory for that many, so "
-        f"sequence_length={config.sequence_length}. For a longer one, use {alternatives}. "
-        "Setting sequence_length silences this."
+        f"{plan.source.label} takes up to {plan.decoder.longest_sequence:,} tokens, but {device} lacks the memory for "
+        f"that many, so sequence_length={config.sequence_length}. For a longer one, use "
+        f"{f'{remedies} or ' if remedies else ''}more memory. Setting sequence_length silences this."
     )
 
 
-def _pipeline_stages(plan: Plan) -> list[Plan]:
-    """The plan of a rank of each pipeline stage."""
+def pipeline_stages(plan: Plan) -> list[Plan]:
+    """The plan of one rank of each pipeline stage."""
     config = plan.config
     if config.pp_degree == 1:
         return [plan]
     return [replace(plan, rank=rank) for rank in range(0, config.world_size, config.ranks_per_stage)]
 
 
+def pool_bytes(plan: Plan, sequences: int) -> Callable[[int], int]:
+    """This rank's bytes of KV as a function of the pool's pages, with so many sequences in flight.
+
+    Each page group has its pages and a scratch page. A sliding layer frees those that leave its window, so its group
+    needs only a window for each sequence, unless the shapes are fixed.
+    """
+    config, groups = plan.config, []
+    for window, page_bytes in zip(plan.windows, plan.page_bytes(), strict=True):
+        slides = window and not plan.backend_class.fixed_shapes
+        most = sequences * window_pages(window, config.chunk_size, config.pa_block_size) if slides else _MOST_PAGES
+        groups.append((most, page_bytes))
+    return lambda pages: sum((min(pages, most) + 1) * page_bytes for most, page_bytes in groups)
+
+
 def _pages_in(room: float, plans: Sequence[Plan]) -> int:
-    """The pages that fit in `room` bytes, beside the largest step and the scratch page."""
-    page_size = plans[0].config.pa_block_size
-    page = sum(_kv_bytes_per_token(plan) for plan in plans) * page_size
-    activations = max(map(_activation_bytes_per_token, plans))
-    chunk = max(plan.config.chunk_size for plan in plans)
-    room -= max(plan.config.batch_size * plan.shard.head.layer.vocabulary for plan in plans) * _BYTES_PER_ACTIVATION
-    beside_a_whole_chunk = (room - chunk * activations) // page
-    in_one_step = room // (page + page_size * activations)  # no step is longer than the pool
-    return max(0, int(max(beside_a_whole_chunk, in_one_step)) - 1)
+    """The most pages that each of these models can have in `room` bytes, beside the largest step."""
+    page_size, sequences = plans[0].config.pa_block_size, max(plan.config.max_batch_size for plan in plans)
+    pools = [[pool_bytes(stage, sequences) for stage in pipeline_stages(plan)] for plan in plans]
+    chunk, per_token = max(plan.config.chunk_size for plan in plans), max(map(_activation_bytes_per_token, plans))
+    logits = max(plan.config.batch_size * plan.shard.head.layer.vocabulary for plan in plans) * _BYTES_PER_ACTIVATION
 
+    def bytes_needed(pages: int) -> int:
+        kv = sum(max(pool(pages) for pool in stages) for stages in pools)
+        return kv + logits + min(chunk, (pages + 1) * page_size) * per_token  # no step is longer than the pool
 
-def _kv_bytes_per_token(plan: Plan) -> float:
-    page = max(sum(page_bytes(rank, stage) for stage in rank.stages) for rank in _pipeline_stages(plan))
-    return page / plan.config.pa_block_size
+    return bisect_right(range(1, _MOST_PAGES + 1), room, key=bytes_needed)
 
 
 def _activation_bytes_per_token(plan: Plan) -> int:

@@ -4,9 +4,9 @@ import math
 import shlex
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map
@@ -15,6 +15,7 @@ from ..artifact.source import Source
 from ..checkpoint.adapter import MergedTensors
 from ..checkpoint.published import PublishedTensors
 from ..configs.neuron_config import NeuronConfig
+from ..configs.resolved import ResolvedConfig
 from ..errors import IncompatibleConfigError
 from ..modeling.decoder import AnyStage, Decoder, Stage
 from ..modeling.layers.block import Block
@@ -27,16 +28,29 @@ SETTINGS = ("quantization", "expert_quantization", "quantization_group_size")
 Schemes = Mapping[str, Scheme]  # by the name of a stored tensor
 
 
-def apply_precision(source: Source, decoder: Decoder, config: NeuronConfig, reads_weights: bool) -> Decoder:
-    """For a source that is quantized already, the config's unset settings are filled in to say how."""
-    parts = _quantizable(decoder)
-    held, dequantized = _held(source, decoder, parts, reads_weights)
-    if held:
-        _follow(source, config, parts, held)
-    if schemes := held or _asked(config, parts):
+class QuantizationFacts(NamedTuple):
+    """How a source's matrices are stored, apart from the embedding and the head."""
+
+    kinds: Mapping[str, str | None]  # the most common format under each setting that the model has matrices for
+    groups: Sequence[tuple[int, int]]  # the group sizes, each with the width of a matrix that has it
+    original: Mapping[str, str | None] | None = None  # the options that read the unquantized checkpoint, if known
+
+
+class StoredSchemes(NamedTuple):
+    """What a source holds quantized. All but `label` is empty for one that holds floats."""
+
+    label: str
+    schemes: Schemes  # of the matrices that are used as they are stored
+    dequantized: Mapping[StoredTensor, str]  # the matrices that can't be, each with the reason
+    facts: QuantizationFacts | None
+
+
+def apply_precision(decoder: Decoder, config: ResolvedConfig, stored: StoredSchemes) -> Decoder:
+    """Give a decoder's weights the stored schemes or else the config's, and its KV the config's dtype."""
+    if schemes := stored.schemes or _requested_schemes(decoder, config):
         decoder = _with_schemes(decoder, schemes)
-    if floats := {part: reason for part, reason in dequantized.items() if part.name not in schemes}:
-        _warn_of_dequantizing(source, config, floats, can_quantize=not held)
+    if floats := {part: reason for part, reason in stored.dequantized.items() if part.name not in schemes}:
+        _warn_of_dequantizing(stored, config, floats)
     if config.kv_cache_dtype:
         blocks = (
             _with_int8_kv(stage, index, config.kv_scale_dir is not None) for index, stage in enumerate(decoder.blocks)
@@ -46,9 +60,9 @@ def apply_precision(source: Source, decoder: Decoder, config: NeuronConfig, read
 
 
 def _quantizable(decoder: Decoder) -> dict[StoredTensor, str]:
-    """Each with the setting that decides. Routers and a table of positions are small, and stay as they are."""
+    """The matrices that may be quantized, each with its setting. Routers and a table of positions are too small."""
     return {
-        part: SETTINGS[weight.stacked]
+        part: "expert_quantization" if weight.stacked else "quantization"
         for stage in decoder.stages
         for weight in stage.declared
         for part in weight.parts
@@ -56,9 +70,9 @@ def _quantizable(decoder: Decoder) -> dict[StoredTensor, str]:
     }
 
 
-def _asked(config: NeuronConfig, parts: Mapping[StoredTensor, str]) -> Schemes:
+def _requested_schemes(decoder: Decoder, config: ResolvedConfig) -> Schemes:
     schemes = {}
-    for part, setting in parts.items():
+    for part, setting in _quantizable(decoder).items():
         kind, group = getattr(config, setting), config.quantization_group_size
         if kind == "int4" and "vocab" in part.axes:  # the head's errors go straight into the logits
             kind, group = "int8", None
@@ -67,18 +81,25 @@ def _asked(config: NeuronConfig, parts: Mapping[StoredTensor, str]) -> Schemes:
     return schemes
 
 
-def _held(
-    source: Source, decoder: Decoder, parts: Mapping[StoredTensor, str], reads_weights: bool
-) -> tuple[Schemes, dict[StoredTensor, str]]:
-    """The schemes of the matrices that stay in the source's codes, and the reason for each that can't."""
+def read_stored_schemes(source: Source, decoder: Decoder, reads_weights: bool) -> StoredSchemes:
+    """Without `reads_weights`, a published checkpoint's schemes are inferred from its config.json."""
     if source.manifest and source.holds_weights:
-        return {name: entry.scheme for entry in source.manifest.quantized for name in entry.tensors}, {}
+        schemes = {name: entry.scheme for entry in source.manifest.quantized for name in entry.tensors}
+        dequantized: dict[StoredTensor, str] = {}
+    else:
+        schemes, dequantized = _published_schemes(source, decoder, reads_weights)
+    return StoredSchemes(source.label, schemes, dequantized, _facts(source, decoder, schemes) if schemes else None)
+
+
+def _published_schemes(
+    source: Source, decoder: Decoder, reads_weights: bool
+) -> tuple[dict[str, Scheme], dict[StoredTensor, str]]:
     if (declaration := source.declaration()) is None:
         return {}, {}
     files = source.open_tensors() if reads_weights else None
     origins = best_layout(decoder.layouts, decoder.stored(), files.headers if files else ())
-    held, dequantized = {}, {}
-    for part in parts:
+    schemes, dequantized = {}, {}
+    for part in _quantizable(decoder):
         name, scheme = origins[part].names[0], None
         if isinstance(files, PublishedTensors | MergedTensors):
             scheme = files.schemes.get(name)
@@ -87,11 +108,11 @@ def _held(
         elif source.provenance.base_model is None:  # only an adapter's tensors tell which matrices it leaves alone
             scheme = declaration.guess(name, part.shape[-1])
         if scheme:
-            held[part.name] = scheme
-    for part in _mismatched(decoder, held):
-        if held.pop(part.name, None):
+            schemes[part.name] = scheme
+    for part in _mismatched(decoder, schemes):
+        if schemes.pop(part.name, None):
             dequantized[part] = "different formats among matrices that are multiplied together"
-    return held, dequantized
+    return schemes, dequantized
 
 
 def _mismatched(decoder: Decoder, schemes: Schemes) -> list[StoredTensor]:
@@ -110,59 +131,57 @@ def _mismatched(decoder: Decoder, schemes: Schemes) -> list[StoredTensor]:
     return [part for stage in decoder.stages for weight in mismatched_weights(stage) for part in weight.parts]
 
 
-def _warn_of_dequantizing(
-    source: Source, config: NeuronConfig, reasons: Mapping[StoredTensor, str], can_quantize: bool
-) -> None:
+def _warn_of_dequantizing(stored: StoredSchemes, config: ResolvedConfig, reasons: Mapping[StoredTensor, str]) -> None:
     size = sum(math.prod(part.shape) for part in reasons) * config.torch_dtype.itemsize
-    advice = " quantization='int8' makes them smaller, by quantizing them a second time." if can_quantize else ""
+    advice = "" if stored.schemes else " quantization='int8' makes them smaller, by quantizing them a second time."
     warnings.warn(
-        f"{len(reasons):,} matrices of {source.label} are dequantized, because of "
+        f"{len(reasons):,} matrices of {stored.label} are dequantized, because of "
         f"{' and '.join(dict.fromkeys(reasons.values()))}. They take {size / 1e6:,.1f} MB, at "
         f"{8 * config.torch_dtype.itemsize} bits a weight, and run as an unquantized model's do.{advice}",
         stacklevel=2,
     )
 
 
-def _follow(source: Source, config: NeuronConfig, parts: Mapping[StoredTensor, str], held: Schemes) -> None:
-    inner = {part: held.get(part.name) for part in parts if "vocab" not in part.axes}
-    actual: dict[str, Any] = {}
-    for setting in SETTINGS[:2]:
-        kinds = Counter(scheme and scheme.kind for part, scheme in inner.items() if parts[part] == setting)
-        if setting in parts.values():
-            actual[setting] = next((kind for kind, _ in kinds.most_common() if kind), None)
-        else:
-            actual[setting] = getattr(config, setting) if setting in config.model_fields_set else actual[SETTINGS[0]]
-    changed = [name for name in actual if name in config.model_fields_set and getattr(config, name) != actual[name]]
-    if group := config.quantization_group_size:
-        others = [own.group for part, own in inner.items() if own and own.group != min(group, part.shape[-1])]
-        actual[SETTINGS[2]], changed = next(iter(others), group), changed + [SETTINGS[2]] * bool(others)
-    if changed:
-        name = changed[0]
-        raise IncompatibleConfigError(
-            f"{name}={getattr(config, name)!r}, but {source.label} is already quantized, with {name}={actual[name]!r}, "
-            f"and its weights are never rounded twice. Leave it out, or run: {_export_command(source, config)}"
-        )
-    config.__dict__.update(actual)
+def _facts(source: Source, decoder: Decoder, schemes: Schemes) -> QuantizationFacts:
+    counts: dict[str, Counter[str]] = {}
+    groups = []
+    for part, setting in _quantizable(decoder).items():
+        formats = counts.setdefault(setting, Counter())
+        if part.name in schemes and "vocab" not in part.axes:
+            formats[schemes[part.name].kind] += 1
+            groups.append((schemes[part.name].group, part.shape[-1]))
+    kinds = {setting: formats.most_common(1)[0][0] if formats else None for setting, formats in counts.items()}
+    original = source.provenance.model_dump(include={"subfolder", "weight_file", "base_model"})
+    return QuantizationFacts(kinds, list(dict.fromkeys(groups)), None if source.declaration() else original)
 
 
-def _export_command(source: Source, config: NeuronConfig) -> str:
-    is_known = config.checkpoint_id and source.declaration() is None
-    words = [
-        "optimum-cli",
-        "export",
-        "neuron",
-        "-m",
-        str(config.checkpoint_id) if is_known else "UNQUANTIZED_CHECKPOINT",
-    ]
-    if is_known:
-        options = source.provenance.model_dump(include={"subfolder", "weight_file", "base_model"})
-        for name, value in (options | {"revision": config.checkpoint_revision}).items():
-            words += [f"--{name}", value] if value else []
+def stored_quantization_settings(config: NeuronConfig, stored: QuantizationFacts, label: str) -> dict[str, Any]:
+    """The settings that describe weights that are already quantized. A given one that disagrees is refused."""
+    actual: dict[str, Any] = dict(stored.kinds)
+    if "expert_quantization" not in actual and "expert_quantization" not in config.model_fields_set:
+        actual["expert_quantization"] = actual["quantization"]
+    if size := config.quantization_group_size:
+        other_sizes = (group for group, width in stored.groups if group != min(size, width))
+        actual["quantization_group_size"] = next(other_sizes, size)
     for name in SETTINGS:
-        value = getattr(config, name)
-        if value != (config.quantization if name == SETTINGS[1] else None):
-            words += [f"--{name}", str(value).lower()]
-    return shlex.join([*words, "OUTPUT"])
+        if name in actual and name in config.model_fields_set and getattr(config, name) != actual[name]:
+            raise IncompatibleConfigError(
+                f"{name}={getattr(config, name)!r}, but {label} is already quantized, with {name}={actual[name]!r}, "
+                f"and its weights are never quantized twice. Leave it out, or run: {_export_command(config, stored)}"
+            )
+    return actual
+
+
+def _export_command(config: NeuronConfig, stored: QuantizationFacts) -> str:
+    """The command that exports the original checkpoint with the config's formats."""
+    model, flags = "UNQUANTIZED_CHECKPOINT", {}
+    if config.checkpoint_id and stored.original is not None:
+        model, flags = config.checkpoint_id, {**stored.original, "revision": config.checkpoint_revision}
+    for name in SETTINGS:
+        if getattr(config, name) != (config.quantization if name == "expert_quantization" else None):
+            flags[name] = str(getattr(config, name)).lower()
+    words = [word for name, value in flags.items() if value for word in (f"--{name}", value)]
+    return shlex.join(["optimum-cli", "export", "neuron", "-m", model, *words, "OUTPUT"])
 
 
 def _with_schemes(decoder: Decoder, schemes: Schemes) -> Decoder:

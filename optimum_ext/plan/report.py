@@ -1,78 +1,93 @@
-"""What `plan` reports: a model's graphs and memory, where it fits, and a bound on its speed there."""
+"""What `plan` reports: a model's graphs and memory, the Neuron instance that it fits, and a bound on its speed."""
 
+import itertools
+import math
 import warnings
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from ..backends.memory import memory_of
+import torch
+
+from ..backends.registry import choose_backend
+from ..configs.neuron_config import COMPILER_SETTINGS
+from ..configs.parallel import DEGREES
+from ..configs.resolved import ResolvedConfig
 from ..configs.shapes import USUAL_LENGTH
-from ..configs.target import CHIPS, Instance
+from ..configs.target import CHIPS, GIB, INSTANCES, Instance
 from ..configs.validated import require
-from . import sizing
-from .compilation import check_neuron_settings, choose_backend
+from ..modeling.decoder import AnyStage
+from ..modeling.layers.block import Block
+from ..modeling.layers.experts import Mixture
+from ..modeling.weights import Weight
+from .compilation import check_settings
 from .memory import expected_pages, explain_shortening, fit_length, is_shortened, pool_pages
 from .plan import Plan
-from .roofline import roofline
+from .resolve import with_inputs
+from .sizing import Footprint, footprint, memory_per_rank
 
 _TYPICAL_PROMPT = 1024
+_HOST_OVERHEAD = 2 * GIB  # an allowance for the system, torch and the SDK
+
+Candidates = list[tuple[Plan, Instance]]  # instances, each with the plan for its chip
 
 
 def plan_report(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> dict[str, Any]:
-    """For a target that isn't Neuron, `fits` is about this machine, and the instance is the smallest of any kind."""
-    _check(plan)
+    """If the target is no Neuron chip, `fits` is about this machine, and the instance may have any chip."""
+    check_settings(plan)
+    _warn_of_untried_degree(plan.config)
     room, unfitted = expected_pages(plan), plan
     plan = fit_length(plan, room)
-    config = plan.config
+    config, is_chip = plan.config, plan.config.target in CHIPS
     longest = min(config.max_context_length, max(config.sequence_length - 1, 1))
     tokens = prompt_tokens or min(longest, _TYPICAL_PROMPT)
     require(tokens <= longest, f"prompt_tokens={tokens} is beyond the {longest} that these settings admit. Use fewer.")
-    needs, memory = sizing.footprint(plan, pool_pages(config, room)), _memory_a_rank(plan)
-    least = needs if config.is_neuron else sizing.footprint(plan, pool_pages(config, 0))
-    plans = [plan] if config.is_neuron else [_on(unfitted, target, tokens) for target in CHIPS]
-    choices = [(own, [named] if named else sizing.instances_for(own.config)) for own in plans]
-    fitting = [(found, own) for own, among in choices if (found := sizing.smallest_instance(own, among))]
-    instance, there = min(fitting, key=lambda pair: _size(pair[0])) if fitting else (None, plan)
-    report = {
+
+    chips = [config.target] if is_chip else list(CHIPS)
+    on_chips: dict[str, Plan] = {chip: plan if is_chip else _on_chip(unfitted, chip, tokens) for chip in chips}
+    every = [(on_chips[each.target], each) for each in sorted(INSTANCES.values(), key=_size) if each.target in on_chips]
+    candidates = [(on_chips[named.target], named)] if named else every
+    plan_there, instance = _first_fit(candidates) or (plan, None)
+
+    needs = footprint(plan, pool_pages(config, room))
+    least = needs if is_chip else footprint(plan, pool_pages(config, 0))
+    problem = _memory_shortage(plan, least)
+    if is_chip and not problem and not instance:
+        problem = _instance_shortage(plan, candidates[-1][1])
+    if not problem and is_shortened(plan):
+        warnings.warn(explain_shortening(plan), stacklevel=2)
+    backend, _ = choose_backend(config.target, config.enforce_eager, plan.source.stores)
+    return {
         "model": plan.source.label,
         "parameters": plan.parameters,
         "target": config.target,
         "world_size": config.world_size,
-        "graphs": _graphs(plan),
+        "graphs": backend.describe_graphs(plan),
         "weight_bytes_per_rank": needs.weights,
         "kv_bytes_per_rank": needs.kv,
-        "memory_bytes_per_rank": memory,
-        "fits": instance is not None if config.is_neuron else memory is not None and least.total <= memory,
+        "memory_bytes_per_rank": memory_per_rank(plan) or None,
+        "fits": problem is None,
         "instance": instance and instance.name,
-        "bound": instance and asdict(roofline(there, tokens)),
-        "problem": None,
-        "suggestion": None,
-        "neuron_config": config.model_dump(mode="json"),
+        "bound": instance and _roofline(plan_there, tokens),
+        "problem": problem,
+        "suggestion": None if instance else _suggestion(candidates) or _suggestion(every),
+        "neuron_config": config.neuron_config.model_dump(mode="json"),
     }
-    if not report["fits"]:
-        report["problem"] = _problem(plan, least, memory, choices[0][1][-1])
-    elif is_shortened(plan):
-        warnings.warn(explain_shortening(plan), stacklevel=2)
-    if instance is None:
-        wider = [(own, sizing.instances_for(own.config)) for own in plans]
-        report["suggestion"] = _suggestion(choices) or _suggestion(wider)
-    return report
 
 
 def on_hosts(plan: Plan, hosts: int) -> Plan:
-    """With its ranks shared out among so many."""
+    """The plan with its ranks divided among so many hosts."""
     world = plan.config.world_size
     require(
         world % hosts == 0,
         f"nnodes={hosts} doesn't divide the {world} ranks that tp_degree, pp_degree and ep_degree make. Use nnodes="
         f"{next(count for count in range(min(hosts, world), 0, -1) if world % count == 0)}, or other degrees.",
     )
-    return replace(plan, config=plan.config.model_copy(update={"start_rank_id": 0, "local_ranks_size": world // hosts}))
+    return replace(plan, config=plan.config.with_changes(start_rank_id=0, local_ranks_size=world // hosts))
 
 
-def _check(plan: Plan) -> None:
-    config = plan.config
-    check_neuron_settings(plan, defer_compile=False)
-    if config.is_neuron and config.tp_degree not in (known := CHIPS[str(config.target)].tp_degrees):
+def _warn_of_untried_degree(config: ResolvedConfig) -> None:
+    if config.target in CHIPS and config.tp_degree not in (known := CHIPS[config.target].tp_degrees):
         warnings.warn(
             f"tp_degree={config.tp_degree} is not among those that AWS runs on {config.target}: "
             f"{', '.join(map(str, known))}.",
@@ -80,51 +95,130 @@ def _check(plan: Plan) -> None:
         )
 
 
-def _on(plan: Plan, target: str, prompt_tokens: int) -> Plan:
-    """The same settings on a Neuron chip. A chosen length is Neuron's own, unless the prompt needs more."""
-    settings = plan.config._set_by_user()
-    if prompt_tokens >= USUAL_LENGTH and "sequence_length" not in settings:
-        settings.setdefault("max_context_length", prompt_tokens + 1)
-    kept = {name: value for name, value in settings.items() if name not in plan.config.compiler_settings}
-    kept |= {"target": target, **plan.config.model_dump(include={"num_cores_per_group", "local_ranks_size"})}
-    return replace(plan, config=plan.config._assemble(kept, plan.config._chosen))
+def _on_chip(plan: Plan, chip: str, prompt_tokens: int) -> Plan:
+    """The same settings on a Neuron chip. An automatic length is Neuron's default, unless the prompt needs more."""
+    inputs = plan.config.neuron_config.config_inputs
+    given = {name: value for name, value in inputs.given.items() if name not in COMPILER_SETTINGS} | {"target": chip}
+    if prompt_tokens >= USUAL_LENGTH and "sequence_length" not in given:
+        given.setdefault("max_context_length", prompt_tokens + 1)
+    return replace(plan, config=with_inputs(plan.config, replace(inputs, given=given)))
 
 
 def _size(instance: Instance) -> int:
     return instance.chips * CHIPS[instance.target].memory
 
 
-def _memory_a_rank(plan: Plan) -> int | None:
-    """None for a GPU that this machine lacks. A CPU's ranks share its memory."""
-    config = plan.config
-    if config.is_neuron:
-        return sizing.memory_per_rank(config)
-    memory = memory_of(str(config.target))
-    return memory and memory // (config.local_ranks_size if config.target == "cpu" else 1)
+def _ranks_per_chip(config: ResolvedConfig) -> int:
+    return CHIPS[config.target].cores // config.logical_nc_config
 
 
-def _graphs(plan: Plan) -> list[dict[str, Any]]:
-    if plan.config.is_neuron:
-        return [
-            {"name": own.kind, "rows": own.rows, "tokens": own.stride, "positions": own.positions}
-            for own in plan.programs
-        ]
-    is_eager = choose_backend(plan.config, plan.source.stores)[0] == "eager"
-    return [] if is_eager else [{"name": graph.name} for graph in plan.graphs()]
+def _first_fit(candidates: Candidates) -> tuple[Plan, Instance] | None:
+    for plan, instance in candidates:
+        if not _instance_shortage(plan, instance) and not _memory_shortage(plan, footprint(plan)):
+            return plan, instance
+    return None
 
 
-def _problem(plan: Plan, needs: sizing.Footprint, memory: int | None, largest: Instance) -> str | None:
-    config = plan.config
-    if memory is None:
-        return "This machine has no GPU."
+def _memory_shortage(plan: Plan, needs: Footprint) -> str | None:
+    if not (memory := memory_per_rank(plan)):
+        return f"This machine has no {plan.backend_class.device_noun}."
     if needs.total > memory:
-        return f"A rank needs {needs.total / 1e9:,.2f} GB, but on {config.target} it has {memory / 1e9:,.2f} GB."
-    return sizing.shortage(plan, largest)
+        return f"A rank needs {needs.total / 1e9:,.2f} GB, but on {plan.config.target} it has {memory / 1e9:,.2f} GB."
+    return None
 
 
-def _suggestion(choices: list[tuple[Plan, list[Instance]]]) -> dict[str, Any] | None:
-    found = [own for plan, among in choices if (own := sizing.suggest_degrees(plan, among))]
-    if not found:
+def _instance_shortage(plan: Plan, instance: Instance) -> str | None:
+    """What the instance lacks, apart from memory on a rank."""
+    config = plan.config
+    ranks, local = instance.chips * _ranks_per_chip(config), config.local_ranks_size
+    if ranks < local:
+        where = " on each host" if local < config.world_size else ""
+        return f"These degrees need {local} ranks{where}, but {instance.name} has {ranks}."
+    held = plan.weight_bytes * local / config.world_size
+    if instance.host_memory and held + _HOST_OVERHEAD > instance.host_memory:
+        return (
+            f"Loading holds {held / 1e9:,.1f} GB of weights on the host, beside the SDK and the system, "
+            f"but {instance.name} has {instance.host_memory / 1e9:,.1f} GB."
+        )
+    return None
+
+
+def _suggestion(candidates: Candidates) -> dict[str, Any] | None:
+    """Other degrees, with the smallest of the instances that they fit."""
+    plans = {instance.target: plan for plan, instance in candidates}
+    fits = (
+        _fewest_ranks(plans[chip], [instance for _, instance in candidates if instance.target == chip])
+        for chip in CHIPS
+        if chip in plans
+    )
+    if not (found := [fit for fit in fits if fit]):
         return None
-    degrees, instance = min(found, key=lambda own: _size(own[1]))
-    return {**degrees, "instance": instance.name}
+    plan, instance = min(found, key=lambda fit: _size(fit[1]))
+    return {**plan.config.model_dump(include=set(DEGREES)), "instance": instance.name}
+
+
+def _fewest_ranks(plan: Plan, instances: list[Instance]) -> tuple[Plan, Instance] | None:
+    """The plan with the fewest ranks that fits one of a chip's instances, in as few pipeline stages as will do."""
+    config, least = plan.config, math.ceil(plan.weight_bytes / memory_per_rank(plan))
+    stages = [count for count in (1, 2, 4, 8, 16) if count <= len(plan.decoder.blocks)]
+    pairs = itertools.product(CHIPS[config.target].tp_degrees, stages)
+    for tp_degree, pp_degree in sorted(pairs, key=lambda pair: (math.prod(pair), pair[1])):
+        if (ranks := tp_degree * pp_degree) < least:
+            continue
+        one_host = {"start_rank_id": 0, "local_ranks_size": ranks, "num_cores_per_group": 1}
+        other = replace(
+            plan, config=config.with_changes(tp_degree=tp_degree, pp_degree=pp_degree, ep_degree=1, **one_host)
+        )
+        if fit := _first_fit([(other, instance) for instance in instances]):
+            return fit
+    return None
+
+
+def _roofline(plan: Plan, prompt_tokens: int) -> dict[str, float]:
+    """The most speed that the chip's published figures allow. Collectives, padding and the host's time are left out."""
+    config, rows = plan.config, plan.config.batch_size
+    chunks = math.ceil(prompt_tokens / config.chunk_size)  # of which each pipeline stage can work on one
+    first = _pass_seconds(plan, 1, prompt_tokens, 0) / min(chunks, config.pp_degree)
+    alone, together = (_pass_seconds(plan, count, 1, prompt_tokens) for count in (1, rows))
+    # Pipeline stages can each work on a part of the batch.
+    part, idle = max(rows / config.pp_degree, 1), max(1, config.pp_degree / rows)
+    overlapped = _pass_seconds(plan, part, 1, prompt_tokens) * idle
+    return {
+        "prompt_tokens": prompt_tokens,
+        "first_token_seconds": first,
+        "seconds_between_tokens": alone,  # of one sequence alone
+        "tokens_per_second": rows / min(together, overlapped),  # with batch_size sequences
+    }
+
+
+def _pass_seconds(plan: Plan, rows: float, tokens: int, earlier: int) -> float:
+    """The time of one pass that reads each needed weight and the KV once, and overlaps that with its arithmetic."""
+    config, chip = plan.config, CHIPS[plan.config.target]
+    flops, read = map(sum, zip(*_costs(plan, rows, tokens, earlier), strict=True))
+    return max(flops / chip.flops, read / chip.bandwidth) * _ranks_per_chip(config)
+
+
+def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple[float, float]]:
+    """The FLOPs and the bytes read for each weight and each layer's attention on a rank, in all pipeline stages."""
+    decoder = plan.shard
+    for stage in decoder.stages[1:]:
+        layer = stage.layer
+        # Only the last tokens reach the head, or the last block's MLP.
+        late = stage.declared if stage is decoder.head else _mlp_of(stage) if stage is decoder.blocks[-1] else []
+        for weight in stage.declared:
+            used = float(math.prod(weight.shape))
+            if weight.stacked and isinstance(layer, Block) and isinstance(layer.mlp, Mixture):
+                used *= layer.mlp.router.top_k / layer.mlp.router.experts  # at best, all tokens choose alike
+            count = rows * (1 if weight in late else tokens) * weight.is_matrix
+            yield 2 * used * count, used / math.prod(weight.shape) * plan.operand(weight).nbytes
+        if isinstance(layer, Block):
+            attention, ends = layer.attention, torch.arange(earlier + 1, earlier + tokens + 1, device="cpu")
+            seen = (ends - 1) % attention.chunk + 1 if attention.chunk else ends
+            seen = seen.clamp(max=attention.window) if attention.window else seen
+            width = attention.heads * attention.head_size
+            page = attention.state(plan.config.torch_dtype).sized({"pages": 1, "page_slots": plan.page_slots})
+            yield 4 * rows * int(seen.sum()) * width, rows * int(seen[-1]) * page.nbytes / plan.config.pa_block_size
+
+
+def _mlp_of(stage: AnyStage) -> list[Weight]:
+    return replace(stage, weights=stage.weights["mlp"]).declared

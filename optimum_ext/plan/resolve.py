@@ -1,38 +1,33 @@
-"""Settling a model's NeuronConfig from what the user said, what an artifact saved and what the checkpoint is."""
+"""`resolve`, which has every default and every rule that needs a model or a machine, and `make_plan` around it."""
 
+import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
-
-import torch
 
 from ..artifact.kv_scales import OWN_SCALES
 from ..artifact.source import Source
-from ..backends.neuron.host import find_devices, usable_chip
-from ..checkpoint.names import MODEL_CONFIG_NAME
-from ..checkpoint.tensors import QuantizedTensors
-from ..configs.automatic import choose, choose_lengths
 from ..configs.loading import split_keywords
-from ..configs.neuron_config import NEURON_ONLY, NeuronConfig, NxDNeuronConfig
-from ..configs.precision import DTYPE_NAMES, dtype_name
+from ..configs.neuron_config import NEURON_ONLY, ConfigInputs, NeuronConfig, NxDNeuronConfig, Preview
+from ..configs.parallel import DEGREES, ParallelSection
 from ..configs.resolved import ResolvedConfig
-from ..configs.target import TargetSection
+from ..configs.shapes import USUAL_LENGTH
+from ..configs.target import NEURON_CHIPS
 from ..configs.validated import require
-from ..errors import CheckpointError, ConfigError, DeviceError
-from ..modeling.decoder import Decoder
-from ..modeling.hyperparameters import Hyperparameters
-from ..modeling.layout import best_layout
-from ..modeling.registry import build_decoder
-from ..modeling.rope_scaling import check_rope_overrides
-from .checks import check_against_model, check_overrides, check_tokenizer, model_facts
+from ..errors import ConfigError, DeviceError, UnsupportedSettingError
+from . import facts
+from .facts import CheckpointFacts, MachineFacts
 from .plan import Plan
-from .precision import apply_precision
-from .ranks import HOST_SETTINGS, lowered, work_out
+from .precision import SETTINGS, apply_precision, read_stored_schemes, stored_quantization_settings
+from .ranks import HOST_SETTINGS
 from .torchrun import Torchrun
 
-_SKIPPED = "weights_to_skip_layout_optimization"
-_DTYPES_IN_FILES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+LONGEST_SEQUENCE = 2**24  # float32, in which positions are encoded, can't tell later ones apart
+
+_RANK_SETTINGS = (*HOST_SETTINGS, "num_cores_per_group")  # these follow from the model and from torchrun
+_UNPACKED_KEY = "weights_to_skip_layout_optimization"
 
 
 def make_plan(
@@ -43,191 +38,279 @@ def make_plan(
     reads_weights: bool = True,
     only_config: bool = False,
 ) -> Plan:
-    """`keywords` are options of loading and settings of the config, mixed.
+    """Open a model, and resolve its config. `keywords` mixes options of loading with settings, which override `base`.
 
     A plan whose weights are never to be read fetches none to learn their dtype, and keeps a target that isn't here.
     With `only_config`, none are fetched to learn whether a tied head differs from the embedding.
     """
-    keywords = dict(keywords)
+    source, requested = _open(model, dict(keywords), base)
+    decoder = facts.read_decoder(source)
+    facts.check_tokenizer(source, decoder)
+    checkpoint = facts.read_checkpoint(source, decoder)
+    machine = facts.read_machine(must_run=reads_weights, may_fall_back=not source.options.require_compiled)
+
+    # The remaining facts may take a download, so a bad setting is refused first.
+    inputs, _ = _complete(requested, checkpoint, machine)
+    inputs.build()
+    if facts.has_distinct_head(source, decoder, fetches=reads_weights and not only_config):
+        source.override_config(facts.UNTIED)
+        decoder, checkpoint = facts.read_decoder(source), replace(checkpoint, is_tied=False)
+    if reads_weights and _lacks_dtype(requested, checkpoint):
+        checkpoint = replace(checkpoint, dtype=facts.read_stored_dtype(source))
+    if inputs.given.get("kv_scale_dir") == OWN_SCALES:
+        checkpoint = replace(checkpoint, bundled_kv_scales=source.own_kv_scales())
+    stored = read_stored_schemes(source, decoder, reads_weights)
+
+    config = resolve(requested, replace(checkpoint, quantization=stored.facts), machine)
+    rank = machine.torchrun.rank if machine.torchrun and config.world_size > 1 and reads_weights else 0
+    return Plan(source, apply_precision(decoder, config, stored), config, rank)
+
+
+def _open(
+    model: str | os.PathLike[str], keywords: dict[str, Any], base: NeuronConfig | None
+) -> tuple[Source, ConfigInputs]:
+    if base is not None and not isinstance(base, NeuronConfig):
+        raise ConfigError(f"neuron_config must be a NeuronConfig, not a {type(base).__name__}.")
     variant = keywords.pop("variant", None)
     options, settings = split_keywords(keywords)
     name, revision = settings.get("checkpoint_id"), settings.get("checkpoint_revision")
-    if isinstance(base, NeuronConfig) and (base.checkpoint_id in (None, model)):
+    if base is not None and base.checkpoint_id in (None, model):
         revision = revision or base.checkpoint_revision
-    if name in (None, model):  # or the revision is another repository's
-        options = options.model_copy(update={"revision": options.revision or revision})
-    source = Source(model, options, checkpoint=(name, revision), variant=variant)
-    decoder = _read_decoder(source)
-    check_tokenizer(source, decoder)
-    config = settle_config(source, decoder, base, settings, reads_weights)
-    # This comes after the settings, so that a bad one costs no download.
-    if has_distinct_head(source, decoder, fetches=reads_weights and not only_config):
-        source.override_config(UNTIED)
-        decoder = _read_decoder(source)
-        config = settle_config(source, decoder, base, settings, reads_weights)
-    decoder = apply_precision(source, decoder, config, reads_weights)
-    check_against_model(config, decoder, source.json(MODEL_CONFIG_NAME)["model_type"])
-    _check_position_limit(config, decoder)
-    torchrun = Torchrun.find() if config.world_size > 1 and reads_weights else None
-    return Plan(source, decoder, config, torchrun.rank if torchrun else 0)
-
-
-def _read_decoder(source: Source) -> Decoder:
-    hyperparameters, overrides = Hyperparameters(source.json(MODEL_CONFIG_NAME)), source.options.config_overrides
-    try:
-        check_rope_overrides(overrides or {})
-        decoder = build_decoder(hyperparameters)
-    except CheckpointError as cause:
-        if not overrides:
-            raise
-        raise type(cause)(f"After config_overrides, {cause}") from cause
-    check_overrides(source, hyperparameters)
-    return decoder
-
-
-def _check_position_limit(config: NeuronConfig, decoder: Decoder) -> None:
-    for limit in filter(None, (scheme.limit for scheme in decoder.schemes)):
-        require(
-            config.sequence_length <= limit,
-            f"sequence_length={config.sequence_length} is beyond max_position_embeddings={limit}, past which "
-            f"rope_type='dynamic' changes with every token. That isn't supported. Use sequence_length={limit} or "
-            "less, or a fixed scaling such as YaRN in config_overrides.",
-        )
+    if revision and not options.revision and name in (None, model):  # or the revision is another repository's
+        options = options.with_changes(revision=revision)
+    return Source(model, options, checkpoint=(name, revision), variant=variant), ConfigInputs(given=settings).over(base)
 
 
 def resolved_settings(config: ResolvedConfig) -> dict[str, Any]:
     """A resolved config as JSON values, from which `plan_from_resolved` makes the same plan in another process."""
-    values = config.model_dump(mode="json") | config.compiler_settings
-    skipped = list(config.weights_to_skip_layout_optimization)
-    return {name: values[name] for name in NxDNeuronConfig.model_fields} | {_SKIPPED: skipped}
+    return config.model_dump(mode="json") | {_UNPACKED_KEY: list(config.weights_to_skip_layout_optimization)}
 
 
 def plan_from_resolved(source: Source, settings: Mapping[str, Any], rank: int) -> Plan:
-    class Config(NxDNeuronConfig):
-        @property
-        def weights_to_skip_layout_optimization(self) -> list[str]:
-            return settings[_SKIPPED]
-
-    decoder = build_decoder(Hyperparameters(source.json(MODEL_CONFIG_NAME)))
-    config = Config(**{name: value for name, value in settings.items() if name != _SKIPPED})
-    return Plan(source, apply_precision(source, decoder, config, reads_weights=True), config, rank)
+    values = dict(settings)
+    unpacked = values.pop(_UNPACKED_KEY)
+    config, decoder = ResolvedConfig.of(NxDNeuronConfig(**values), unpacked), facts.read_decoder(source)
+    stored = read_stored_schemes(source, decoder, reads_weights=True)
+    return Plan(source, apply_precision(decoder, config, stored), config, rank)
 
 
-def settle_config(
-    source: Source, decoder: Decoder, base: NeuronConfig | None, settings: Mapping[str, Any], reads_weights: bool
-) -> NeuronConfig:
-    """`settings` override `base`, which overrides an artifact's own. What none of them sets is chosen."""
-    if base is not None and not isinstance(base, NeuronConfig):
-        raise ConfigError(f"neuron_config must be a NeuronConfig, not a {type(base).__name__}.")
-    config_class = NeuronConfig
-    given: dict[str, Any] = {}
-    chosen: dict[str, Any] = {}
-    for layer in (source.saved_config, base):
-        if layer is not None:
-            given, chosen = given | layer._set_by_user(), chosen | layer._chosen
-            config_class = config_class if issubclass(config_class, type(layer)) else type(layer)
-    named = (base._set_by_user() if base else {}) | dict(settings)
-    given |= named
-
-    dtype = given.get("torch_dtype") or chosen.get("torch_dtype") or _checkpoint_dtype(source, reads_weights)
-    usable = usable_targets(TargetSection(enforce_eager=given.get("enforce_eager", False)).enforce_eager)
-    chosen = choose(dtype) | chosen | choose_lengths(decoder.longest_sequence)
-    chosen |= model_facts(decoder) | {"target": usable[0]}
-    notes = []
-    if given.get("target") not in (None, *usable) and not named.get("target") and reads_weights:
-        made_for = given.pop("target")
-        absence = f"{source.label} was made for {made_for}, which can't be used here."
-        carried = {part for flavour in source.stores.toolchains for part in flavour.split("/")}
-        if not {made_for, chosen["target"]} <= carried:  # otherwise it was made for both
-            notes.append(_falling_back(source, absence, chosen["target"]))
-    elif not given.get("target") and reads_weights and find_devices() and (chip := usable_chip())[0] is None:
-        notes.append(_falling_back(source, chip[1], chosen["target"]))
-    target = TargetSection(target=given.get("target") or chosen["target"]).target
-    if (saved := source.saved_config) and saved.is_neuron and target == saved.target:
-        chosen["sequence_length"] = saved._chosen.get("sequence_length", chosen["sequence_length"])  # it is compiled in
-    stale: tuple[str, ...] = (*HOST_SETTINGS, "num_cores_per_group")
-    if source.saved_config and source.saved_config.target != target:  # these were meant for another chip
-        stale += tuple(NEURON_ONLY)
-        if target in ("cpu", "cuda") and reads_weights and (changes := lowered(given, named, target)):
-            given |= changes
-            values = ", ".join(f"{name}={value}" for name, value in changes.items())
-            notes.append(f"There are too few {'GPUs' if target == 'cuda' else 'cores'} for its ranks, so {values}.")
-    given = {name: value for name, value in given.items() if name in named or name not in stale}
-    if notes:
-        warnings.warn(" ".join(notes), stacklevel=2)
-    if named.get("quantization", True) is None and "quantization_group_size" not in named:
-        given.pop("quantization_group_size", None)  # an artifact's, which isn't what to complain of
-    if given.get("kv_scale_dir") == OWN_SCALES:
-        given["kv_scale_dir"] = source.own_kv_scales() if given.get("kv_cache_dtype") else None
-    if source.manifest is None:
-        chosen |= {"checkpoint_id": source.location.id, "checkpoint_revision": source.location.commit}
-        if source.location.commit:  # the record is of what was really read
-            given = {name: value for name, value in given.items() if not name.startswith("checkpoint_")}
-    config = config_class._widened_for(given)._assemble(given, chosen)
-    work_out(config, decoder, named)
-
-    if not config.on_device_sampling and "max_topk" in named and config.max_topk != NeuronConfig().max_topk:
-        warnings.warn(f"max_topk={config.max_topk} has no effect without on_device_sampling=True.", stacklevel=2)
-    if "embedding_on_disk" in named and config.embedding_on_disk and config.pp_degree == 1 and _is_tied(decoder):
-        warnings.warn("embedding_on_disk saves no memory here, since the head is the same table.", stacklevel=2)
-    if config.sequence_length > decoder.longest_sequence and not decoder.embedding.layer.learned_positions:
-        warnings.warn(
-            f"sequence_length={config.sequence_length} is beyond the {decoder.longest_sequence} positions that the "
-            "model was made for. Its output will degrade past them.",
-            stacklevel=2,
-        )
-    return config
+def with_inputs(config: ResolvedConfig, inputs: ConfigInputs) -> ResolvedConfig:
+    """Derive a config's lengths again from changed inputs. Its ranks and its weights' formats stay as resolved."""
+    unchanged = config.model_dump(include={*_RANK_SETTINGS, *SETTINGS})
+    return ResolvedConfig.of(inputs.build(**unchanged), config.weights_to_skip_layout_optimization)
 
 
-def _falling_back(source: Source, cause: str, target: str) -> str:
-    if source.options.require_compiled:
-        raise DeviceError(
-            f"{cause} require_compiled forbids running on {target} instead, unless it is named as target."
-        )
-    return f"{cause} Running on {target}."
+def resolve(config: ConfigInputs, checkpoint: CheckpointFacts, machine: MachineFacts) -> ResolvedConfig:
+    """Decide every setting. What `config` gives overrides what an artifact saved, and the rest is automatic.
 
-
-def usable_targets(eager: bool = False) -> tuple[str, ...]:
-    """Best first."""
-    chip = None if eager else usable_chip()[0]
-    return (*filter(None, [chip]), *["cuda"] * torch.cuda.is_available(), "cpu")
-
-
-def _is_tied(decoder: Decoder) -> bool:
-    return not set(decoder.embedding.declared).isdisjoint(decoder.head.declared)
-
-
-def _checkpoint_dtype(source: Source, reads_weights: bool) -> str:
-    config = source.json(MODEL_CONFIG_NAME)
-    if (name := dtype_name(config.get("dtype") or config.get("torch_dtype"))) in DTYPE_NAMES:
-        return name
-    if not reads_weights:
-        warnings.warn(f"{source.label} names no dtype, so bfloat16 is assumed. Set it with torch_dtype.", stacklevel=2)
-        return "bfloat16"
-    files = source.open_tensors()
-    quantized = files.schemes if isinstance(files, QuantizedTensors) else {}
-    matrices = [own.dtype for name, own in files.headers.items() if len(own.shape) == 2 and name not in quantized]
-    return _DTYPES_IN_FILES.get(matrices[0] if matrices else "", "float32")
-
-
-UNTIED = {"tie_word_embeddings": False}
-
-
-def has_distinct_head(source: Source, decoder: Decoder, fetches: bool) -> bool:
-    """Whether the model must be untied to use both tensors, as transformers 5 does.
-
-    Only if `fetches` are weights downloaded to find out. A tie that `config_overrides` asks for is never undone.
+    This reads no file, device or environment variable. It warns of a fallback, and of a setting without effect.
     """
-    table = decoder.tied
-    if table is None or source.manifest or UNTIED.keys() & (source.options.config_overrides or {}).keys():
-        return False
-    if not fetches and not source.is_local:
-        return False
-    try:
-        if not source.may_hold("lm_head.weight"):
-            return False
-        files = source.open_tensors()
-    except CheckpointError:  # a plan needs no weights, and whoever reads them reports this
-        return False
-    names = best_layout(decoder.layouts, decoder.stored(), files.headers)[table].names
-    return all(name in files.headers for name in names) and not torch.equal(*(files.read(name) for name in names))
+    inputs, fallbacks = _complete(config, checkpoint, machine)
+    if fallbacks:
+        warnings.warn(" ".join(fallbacks), stacklevel=2)
+    requested = inputs.build()
+    if requested.target is None:  # neuron_route has displaced the automatic one
+        raise UnsupportedSettingError(
+            f"neuron_route={requested.neuron_route!r} is for the Neuron compiler, but the target is not Neuron. "
+            f"Leave it out, or use a target among {', '.join(NEURON_CHIPS)}."
+        )
+    derived = _rank_settings(requested, checkpoint, machine.torchrun)
+    if checkpoint.quantization:
+        derived |= stored_quantization_settings(requested, checkpoint.quantization, checkpoint.label)
+    resolved = ResolvedConfig.of(inputs.build(**derived))
+    for caveat in _caveats(resolved, config, checkpoint):
+        warnings.warn(caveat, stacklevel=2)
+    _check_against_model(resolved, checkpoint)
+    return resolved
+
+
+def _complete(
+    config: ConfigInputs, checkpoint: CheckpointFacts, machine: MachineFacts
+) -> tuple[ConfigInputs, list[str]]:
+    """Add an artifact's saved settings and the automatic values. Also returns a sentence for each fallback."""
+    saved, named = checkpoint.saved_config, config.given
+    merged = config.over(saved)
+    given = dict(merged.given)
+    usable = machine.eager_targets if Preview.of(given).enforce_eager else machine.targets
+    fallbacks = []
+    if machine.must_run and not named.get("target"):
+        fallbacks += _explain_fallback(given.get("target"), usable, checkpoint, machine)
+        if given.get("target") not in usable:
+            given.pop("target", None)
+    target = Preview.of(given).target or usable[0]
+
+    stale: tuple[str, ...] = _RANK_SETTINGS
+    if saved and saved.target != target:  # its degrees and compiler settings were meant for another device
+        stale += NEURON_ONLY
+        if machine.must_run and target in machine.rank_capacity:
+            capacity, noun = machine.rank_capacity[target]
+            if lowered := _lower_degrees(given, named, machine.torchrun.world_size if machine.torchrun else capacity):
+                given |= lowered
+                values = ", ".join(f"{name}={value}" for name, value in lowered.items())
+                fallbacks.append(f"There are too few {noun}s for its ranks, so {values}.")
+    if "quantization" in named and named["quantization"] is None:
+        stale += ("quantization_group_size",)  # so that the error is about quantization, which the user did give
+    if checkpoint.commit:  # the record is of what was really read
+        given = {name: value for name, value in given.items() if not name.startswith("checkpoint_")}
+    if given.get("kv_scale_dir") == OWN_SCALES:
+        given["kv_scale_dir"] = (checkpoint.bundled_kv_scales or OWN_SCALES) if given.get("kv_cache_dtype") else None
+    given = {name: value for name, value in given.items() if name in named or name not in stale}
+
+    automatic = _automatic_values(merged.automatic, checkpoint) | {"target": usable[0]}
+    if saved and saved.target == target and target in NEURON_CHIPS:  # the length is compiled in
+        automatic["sequence_length"] = saved.config_inputs.automatic.get(
+            "sequence_length", automatic["sequence_length"]
+        )
+    return ConfigInputs(merged.config_class, given, automatic), fallbacks
+
+
+def _automatic_values(earlier: Mapping[str, Any], checkpoint: CheckpointFacts) -> dict[str, Any]:
+    """The values for what the user leaves out. NeuronConfig adjusts them to what is given, such as the batch."""
+    chosen_once = {
+        "torch_dtype": checkpoint.dtype or "bfloat16",
+        "enable_bucketing": True,
+        "continuous_batching": False,
+    }
+    chosen_at_each_load: dict[str, Any] = {
+        "sequence_length": min(checkpoint.longest_sequence, LONGEST_SEQUENCE),
+        "prefill_chunk_size": USUAL_LENGTH,
+        "glu_mlp": checkpoint.glu_mlp,
+        "qk_layernorm": checkpoint.qk_layernorm,
+    }
+    if checkpoint.checkpoint_id is not None:
+        chosen_at_each_load |= {"checkpoint_id": checkpoint.checkpoint_id, "checkpoint_revision": checkpoint.commit}
+    return {**chosen_once, **earlier, **chosen_at_each_load}
+
+
+def _lacks_dtype(config: ConfigInputs, checkpoint: CheckpointFacts) -> bool:
+    merged = config.over(checkpoint.saved_config)
+    return not (checkpoint.dtype or merged.given.get("torch_dtype") or merged.automatic.get("torch_dtype"))
+
+
+def _explain_fallback(
+    saved_target: str | None, usable: tuple[str, ...], checkpoint: CheckpointFacts, machine: MachineFacts
+) -> list[str]:
+    """Say why the model runs on neither an artifact's target nor the machine's device, if it doesn't."""
+    if saved_target is None:
+        cause = machine.unusable_device
+    elif saved_target in usable or {saved_target, usable[0]} <= checkpoint.bundled_targets:
+        cause = None
+    else:
+        cause = f"{checkpoint.label} was made for {saved_target}, which can't be used here."
+    if cause and not machine.may_fall_back:
+        raise DeviceError(
+            f"{cause} require_compiled forbids running on {usable[0]} instead, unless it is named as target."
+        )
+    return [f"{cause} Running on {usable[0]}."] if cause else []
+
+
+def _lower_degrees(given: Mapping[str, Any], fixed: Mapping[str, Any], capacity: int) -> dict[str, Any]:
+    """The changes with which an artifact has at most `capacity` ranks. The `fixed` settings stay."""
+    degrees = ParallelSection(**{name: given[name] for name in DEGREES if name in given})
+    if degrees.world_size <= capacity:
+        return {}
+    capacity //= math.prod(getattr(degrees, name) for name in DEGREES if name in fixed)
+    changes: dict[str, Any] = {}
+    for name in ("tp_degree", "ep_degree", "pp_degree"):
+        if name not in fixed:
+            degree = max(1, min(getattr(degrees, name), capacity))
+            if degree < getattr(degrees, name):
+                changes[name] = degree
+            capacity //= degree
+    if changes and given.get("flash_decoding_enabled") and "flash_decoding_enabled" not in fixed:
+        changes["flash_decoding_enabled"] = False
+    return changes
+
+
+def _rank_settings(config: NeuronConfig, checkpoint: CheckpointFacts, torchrun: Torchrun | None) -> dict[str, Any]:
+    size = _kv_group_size(config, checkpoint.kv_heads) if config.flash_decoding_enabled else 1
+    require(
+        config.num_cores_per_group == size or "num_cores_per_group" not in config.model_fields_set,
+        f"num_cores_per_group={config.num_cores_per_group}, but with these degrees {size} of this model's ranks would "
+        f"hold one KV head. Use num_cores_per_group={size}, or leave it out.",
+    )
+    settings = {"num_cores_per_group": size}
+    if torchrun and torchrun.world_size == config.world_size > 1:
+        settings |= {"start_rank_id": torchrun.rank - torchrun.local_rank, "local_ranks_size": torchrun.local_size}
+    return {name: value for name, value in settings.items() if name not in config.model_fields_set}
+
+
+def _kv_group_size(config: NeuronConfig, kv_heads: tuple[int, ...]) -> int:
+    """How many ranks share a KV head under flash decoding."""
+    width, page = config.tp_degree * config.ep_degree, config.pa_block_size
+    size, *others = {max(1, width // heads) for heads in kv_heads}
+    require(not others, "flash_decoding_enabled=True needs the same KV heads in every layer. Leave it out.")
+    require(
+        width % size == 0,
+        f"flash_decoding_enabled=True has {size} ranks share each KV head, but {width} ranks don't divide into such "
+        f"groups. Use a tp_degree that is a multiple of the {kv_heads[0]} KV heads.",
+    )
+    require(
+        page % size == 0,
+        f"flash_decoding_enabled=True splits each page among {size} ranks, but pa_block_size={page} doesn't divide. "
+        f"Use pa_block_size={page + -page % size}.",
+    )
+    return size
+
+
+def _caveats(config: ResolvedConfig, requested: ConfigInputs, checkpoint: CheckpointFacts) -> Iterator[str]:
+    """Warnings about the settings. One that only an artifact saved isn't called useless again at every load."""
+    named, width = requested.given, config.ranks_per_stage
+    if _lacks_dtype(requested, checkpoint):
+        yield f"{checkpoint.label} names no dtype, so bfloat16 is assumed. Set it with torch_dtype."
+    within_a_stage = {
+        "vocab_parallel": config.vocab_parallel,
+        "sequence_parallel_enabled": config.sequence_parallel_enabled,
+        "flash_decoding_enabled": config.flash_decoding_enabled,
+        "rpl_reduce_dtype": config.rpl_reduce_dtype != config.torch_dtype,
+    }
+    for name in (name for name, is_on in within_a_stage.items() if is_on and name in named):
+        if width == 1:
+            yield f"{name} has no effect unless tp_degree or ep_degree is above 1."
+        elif name == "flash_decoding_enabled" and config.num_cores_per_group == 1:
+            yield f"{name} has no effect, since no two of the {width} ranks hold one KV head."
+    if "max_topk" in named and not config.on_device_sampling and config.max_topk != NeuronConfig().max_topk:
+        yield f"max_topk={config.max_topk} has no effect without on_device_sampling=True."
+    if "embedding_on_disk" in named and config.embedding_on_disk and config.pp_degree == 1 and checkpoint.is_tied:
+        yield "embedding_on_disk saves no memory here, since the head is the same table."
+    if config.sequence_length > checkpoint.longest_sequence and not checkpoint.learned_positions:
+        yield (
+            f"sequence_length={config.sequence_length} is beyond the {checkpoint.longest_sequence} positions that the "
+            "model was made for. Its output will degrade past them."
+        )
+
+
+def _check_against_model(config: ResolvedConfig, checkpoint: CheckpointFacts) -> None:
+    def require_value(name: str, expected: object, reason: str) -> None:
+        require(
+            getattr(config, name) == expected,
+            f"{name}={getattr(config, name)!r} doesn't suit this {checkpoint.model_type} model, which {reason}. "
+            f"Use {name}={expected!r}.",
+        )
+
+    is_gated, has_norm = checkpoint.glu_mlp, checkpoint.qk_layernorm
+    require_value("glu_mlp", is_gated, "has gated MLPs" if is_gated else "has no gated MLPs")
+    require_value("qk_layernorm", has_norm, f"has {'a' if has_norm else 'no'} norm on queries and keys")
+    if not checkpoint.has_experts:
+        require_value("ep_degree", 1, "has no experts")
+        require_value("capacity_factor", None, "has no experts")
+        require_value("expert_quantization", config.quantization, "has no experts")
+    length, layers = config.sequence_length, len(checkpoint.kv_heads)
+    if positions := checkpoint.learned_positions:
+        require(
+            length <= positions,
+            f"sequence_length={length} is beyond the {positions} positions that this {checkpoint.model_type} model "
+            f"has learned. Use sequence_length={positions} or less.",
+        )
+    require(
+        config.pp_degree <= layers,
+        f"pp_degree={config.pp_degree} needs a layer for each stage, but the model has {layers}. "
+        f"Use pp_degree={layers} or less.",
+    )
+    if limit := checkpoint.dynamic_rope_limit:
+        require(
+            length <= limit,
+            f"sequence_length={length} is beyond max_position_embeddings={limit}, past which rope_type='dynamic' "
+            f"changes with every token. That isn't supported. Use sequence_length={limit} or less, or a fixed scaling "
+            "such as YaRN in config_overrides.",
+        )

@@ -74,7 +74,7 @@ class CheckedTensors:
         return quantize(floats, part.scheme) if part.scheme else floats
 
     def as_stored(self, part: StoredTensor) -> Matrix:
-        """As `read`, but neither converted nor quantized, and so a view of its file wherever that can be."""
+        """Read a tensor without converting or quantizing it, as a view of its file where that is possible."""
         name = self._names(origin := self.origins[part])[0]
         is_quantized = part.scheme and self._schemes.get(name) == part.scheme
         return self.read(part) if is_quantized else origin.cut(self._files.read(name))
@@ -125,7 +125,7 @@ _PARAMETER = re.compile(r"(weight|bias)[^.]*$")
 
 
 def find_unexpected(files: Tensors, leftovers: Iterable[str], unused: Collection[str]) -> list[str]:
-    """The leftovers worth mentioning: all but those that match the `unused` globs, and biases of zeros.
+    """The unused tensors worth mentioning: all but those that match the `unused` globs, and biases of zeros.
 
     Quantizers add such biases to layers that have none.
     """

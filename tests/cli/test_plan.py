@@ -161,7 +161,7 @@ def test_what_it_cant_plan_is_named(cli, flags, code, message):
 @pytest.mark.parametrize(("gigabytes", "fits"), [(None, False), (80, False), (90, True)])
 def test_a_gpu_fits_the_weights_and_one_sequence(plan, monkeypatch, gigabytes, fits):
     """They take 83.7 and 1.1 GB, and 64 sequences would take 69."""
-    monkeypatch.setattr("optimum_ext.plan.report.memory_of", lambda _: gigabytes and gigabytes * 10**9)
+    monkeypatch.setattr("optimum_ext.backends.cuda.backend.memory_of", lambda _: gigabytes and gigabytes * 10**9)
     report = plan(PHI, target="cuda", batch_size=64, sequence_length=8192)
     assert (report["fits"], report["problem"] is None) == (fits, fits)
     assert [graph["name"] for graph in report["graphs"]] == ["embedding", "block", "head"]
@@ -171,8 +171,8 @@ def test_a_gpu_fits_the_weights_and_one_sequence(plan, monkeypatch, gigabytes, f
 @pytest.mark.parametrize(("gigabytes", "is_whole"), [(24, False), (80, True)])
 def test_the_length_is_the_models_limit_as_far_as_memory_allows(cli, monkeypatch, target, gigabytes, is_whole):
     """The weights take 16.1 GB, and the KV of all 131,072 positions 17.2."""
-    for name in ("report.memory_of", "memory.memory_of", "memory.host_memory"):
-        monkeypatch.setattr(f"optimum_ext.plan.{name}", lambda *_: gigabytes * 10**9)
+    for name in ("cuda.backend.memory_of", "backend.host_memory"):
+        monkeypatch.setattr(f"optimum_ext.backends.{name}", lambda *_: gigabytes * 10**9)
     flags = "--target", target, "--batch_size", 16, "--prompt_tokens", 20_000
     code, output, error = cli("plan", "-m", LLAMA, "--json", *flags)
     report = json.loads(output)

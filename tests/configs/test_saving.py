@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from optimum_ext import IncompatibleConfigError, NeuronConfig, NxDNeuronConfig, errors, register_neuron_config
+from optimum_ext.configs.files import parse_settings
 from optimum_ext.configs.loading import split_keywords
-from optimum_ext.configs.yaml_text import parse_yaml
 from tests.checkpoints import SMOL, edit_json
 
 OLD_FILES = Path(__file__).parents[1] / "data" / "optimum-neuron"
@@ -82,9 +82,9 @@ def test_a_preset_reads_the_same_however_it_was_saved(name, text, encoding, tmp_
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.yaml", "batch_size: 1\nbatch_size: 2", "'batch_size' is given twice, again on line 2"),
+        ("a.yaml", "batch_size: 1\nbatch_size: 2", "'batch_size' is given twice"),
         ("a.json", '{"batch_size": 1, "batch_size": 2}', "'batch_size' is given twice"),
-        ("a.yaml", "batch_size: [1", "Can't read the config"),
+        ("a.yaml", "batch_size: [1", "Can't read the config.*line 1"),
         ("a.yaml", "- batch_size", "must map names to values"),
         ("a.yaml", "bath_size: 2", "Did you mean 'batch_size'"),
         ("a.json", '{"_serialized_key": "Mine"}', "'Mine', which isn't registered"),
@@ -110,7 +110,7 @@ def test_a_choice_is_read_in_any_case(tmp_path):
 
 
 def test_a_number_may_have_an_exponent_but_no_ambiguous_point():
-    overrides = parse_yaml("config_overrides: {a: 1e6, b: 1e-5, c: '1e6'}")["config_overrides"]
+    overrides = parse_settings(b"config_overrides: {a: 1e6, b: 1e-5, c: '1e6'}", Path("a.yaml"))["config_overrides"]
     assert (overrides, NeuronConfig(sequence_length="2E+03").sequence_length) == (
         {"a": 1e6, "b": 1e-5, "c": "1e6"},
         2000,

@@ -3,7 +3,6 @@
 import pytest
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from optimum_ext.plan import ranks
 from tests.checkpoints import assert_each_row_as_if_alone, prompt
 
 FLASH = {"flash_decoding_enabled": True}
@@ -52,7 +51,7 @@ def test_a_hosts_ranks_follow_torchrun_and_are_worked_out_again(llama, monkeypat
 
 
 def test_an_artifact_for_more_ranks_than_cores_runs_with_lower_degrees(llama, reference, tmp_path, monkeypatch):
-    monkeypatch.setattr(ranks, "allowed_cpus", lambda: [0, 1])
+    monkeypatch.setattr("optimum_ext.backends.backend.allowed_cpus", lambda: [0, 1])
     settings = {"target": "trn2", "tp_degree": 64, "pp_degree": 2, "sequence_length": 32, "vocab_parallel": True}
     exported = NeuronModelForCausalLM.export(llama, defer_compile=True, **settings, **FLASH)
     exported.save_pretrained(tmp_path / "artifact")

@@ -23,7 +23,7 @@ def test_choices_give_way_to_what_the_user_or_the_artifact_says(llama, artifact,
 
 @pytest.mark.parametrize("replicas", [1, 9])
 def test_a_cpus_batch_doesnt_depend_on_its_memory(replicas, llama, monkeypatch):
-    monkeypatch.setattr("optimum_ext.plan.memory.host_memory", lambda: 3_400_000)
+    monkeypatch.setattr("optimum_ext.backends.backend.host_memory", lambda: 3_400_000)
     assert chosen(llama, replicas, target="cpu")[0] == 16
 
 
