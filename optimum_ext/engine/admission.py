@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 from ..errors import InputError
-from .allocator import Allocator
 from .executor import Limits
 from .sampling_params import SamplingParams
 
@@ -67,14 +66,3 @@ def check_first_token_only(params: SamplingParams) -> SamplingParams:
             "token. Ask for 1, or load the model with role='both'."
         )
     return params.model_copy(update={"max_tokens": 1})
-
-
-def check_room(length: int, reach: int, allocator: Allocator) -> None:
-    """`reach` is the most tokens whose KV the request could hold."""
-    if length > reach:
-        pool = allocator.pool
-        beside = f" beside the {len(pool.pinned)} pages that are pinned" if pool.pinned else ""
-        raise InputError(
-            f"{TOO_LONG}: with its answer it needs KV for {length} tokens, but pa_num_blocks={pool.total} holds "
-            f"{reach}{beside}. Ask for fewer, or use pa_num_blocks={pool.total + allocator.pages_for(length - reach)}."
-        )

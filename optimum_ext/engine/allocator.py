@@ -1,11 +1,12 @@
-"""Which pages a request holds: new ones, and those that it shares with others who began alike."""
+"""Gives each request its pages in every group: new ones, and those of a cached prefix."""
 
-from collections.abc import Sequence
-from itertools import takewhile
+import sys
+from collections.abc import Callable, Sequence
+from itertools import cycle, takewhile
 
 from .executor import Limits, Want
-from .pages import Key, PagePool, extend_keys
-from .request import Request
+from .pages import PageGroup, PagePool, WindowedGroup, extend_keys
+from .request import Key, Request
 
 
 class Allocator:
@@ -13,90 +14,151 @@ class Allocator:
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._size = limits, limits.page_size
-        self.pool = PagePool(limits.pages, limits.reserved_pages)
+        self.pinned: set[Key] = set()  # each has a page in every pool
+        self.pools = [PagePool(limits.pages, limits.reserved_in(window), self.pinned) for window in limits.windows]
+        self._full_groups = [PageGroup(index, pool, limits) for index, pool in enumerate(self.pools)]
+        self._groups = [
+            WindowedGroup(index, self.pools[index], limits, self.pinned) if window else self._full_groups[index]
+            for index, window in enumerate(limits.windows)
+        ]
+        self._trims = any(limits.windows)
 
-    def pages_for(self, length: float) -> int:
-        return int(-(-length // self._size))
+    @property
+    def free(self) -> int:
+        """The free pages of the group that has the fewest."""
+        return min(pool.free for pool in self.pools)
 
-    def grow(self, request: Request, length: int) -> bool:
-        """Give it pages for so many tokens, or none. One that starts afresh skips what is cached."""
-        pool = self.pool
-        if self.pages_for(length) <= len(request.pages):
+    def allocate(self, request: Request) -> bool:
+        """Give a request the pages for its next step, or none. One that has no pages yet skips what is cached."""
+        if request.length <= request.capacity:
             return True
-        cached = [] if request.pages else self._cached(request)
-        pool.share(cached)
-        if (needed := self.pages_for(length) - len(request.pages) - len(cached)) > pool.free:
-            pool.give_back(cached)
-            return False
-        if not request.pages:
-            request.offered = len(cached)
-            request.has_borrowed = any(key not in pool.pinned for key in request.keys[: len(cached)])
-            request.computed = request.launched = len(cached) * self._size
-            if request.cached_tokens is None:
-                request.cached_tokens = request.computed
-            if request.is_long in (request.received or ()):  # the stepper writes it before anything reads it
-                request.computed = request.launched = request.prompt_length
-                request.has_borrowed = True
-        request.pages += cached + [pool.take() for _ in range(needed)]
+        return self.grow(request, request.step_end(self._limits)) if request.pages else self._start(request)
+
+    def grow(self, request: Request, end: int) -> bool:
+        """Give a request that has pages those for a step up to position `end`, in every group or in none."""
+        if end > request.capacity:
+            groups = self._groups_for(request.keeps_all_pages)
+            if not all(group.make_room(request, end) for group in groups):
+                return False
+            for group in groups:
+                group.grow(request, end)
+            request.capacity = min(map(len, request.pages)) * self._size
         return True
 
-    def release(self, request: Request) -> None:
-        self.pool.give_back(request.pages)
-        self.disown(request)
-
-    def disown(self, request: Request) -> None:
-        """Leave it with no pages, without telling the pool."""
-        request.pages, request.drafts = [], []
-        request.computed = request.launched = request.offered = 0
-
-    def rewind(self, request: Request, length: int) -> None:
-        """Its tokens from this position on have changed, or must run again."""
-        length = min(length, request.computed)
-        if (whole := length // self._size) < request.offered:
-            self.pool.give_back(request.pages[whole:])
-            request.pages, request.offered, length = request.pages[:whole], whole, whole * self._size
-        del request.keys[whole:]
-        request.computed = request.launched = length
-
-    def offer(self, request: Request) -> None:
-        """Cache the pages that it has filled."""
-        if self._limits.prefix_caching and (full := request.computed // self._size) > request.offered:
+    def advance(self, request: Request) -> None:
+        """After `computed` has grown: cache the pages that the request has filled, and free those that it is past."""
+        if self._limits.prefix_caching and (full := request.computed // self._size) > request.published:
             keys = self._keys(request, full)
-            for index in range(request.offered, full):
-                self.pool.cache(request.pages[index], keys[index])
-            request.offered = full
+            for pool, table in zip(self.pools, request.pages, strict=True):
+                for index in range(request.published, full):
+                    pool.cache(table[index], keys[index])
+            request.published = full
+        if self._trims and request.pages:
+            for group in self._groups_for(request.keeps_all_pages):
+                group.trim(request)
+
+    def release(self, request: Request) -> None:
+        for pool, table in zip(self.pools, request.pages, strict=False):
+            pool.release(table)
+        request.forget_pages()
+
+    def rewind(self, request: Request, position: int) -> None:
+        """Have a request run again from this position, or from before it if it no longer holds the KV for that."""
+        position = min(position, request.computed)
+        index = position // self._size
+        del request.keys[index:]
+        if index < request.published:  # a page that may be shared can't be written
+            for pool, table in zip(self.pools, request.pages, strict=True):
+                pool.release(table[index:])
+                del table[index:]
+            request.published = index
+            request.capacity = position = index * self._size
+        request.computed = request.launched = position
+        groups = self._groups_for(request.keeps_all_pages)
+        if not request.capacity or not all(group.can_rewind(request, position) for group in groups):
+            self.release(request)
+
+    def uncache(self, request: Request) -> None:
+        """Take a failed request's prefix out of the cache, with the pages that have already left its window."""
+        for pool in self.pools:
+            for key in request.keys[: request.published]:
+                pool.uncache(key)
+
+    def pin(self, key: Key, write: Callable[[list[int]], None]) -> None:
+        """Hold a page in every group for good. `write` fills them."""
+        for pool in self.pools:
+            pool.uncache(key)  # a request that failed may have spoiled its page
+        write(pages := [pool.take() for pool in self.pools])
+        for pool, page in zip(self.pools, pages, strict=True):
+            pool.cache(page, key)
+        self.pinned.add(key)
 
     def first_missing(self, request: Request) -> Key | None:
-        """The key of the first page that it would have to compute, if that is one that could be shared."""
+        """The key of the next page that a request has to compute, if that page could be shared."""
         if not self._limits.prefix_caching or request.want is Want.ALL_LOGITS or request.skip_prefix_cache:
             return None
-        index = request.computed // self._size if request.pages else len(self._cached(request))
+        index = request.computed // self._size if request.pages else len(self._longest_hit(request))
         return self._keys(request, index + 1)[index] if index < self._shareable(request.tokens) else None
 
-    def reach(self, prompt: Sequence[int], shares: bool = True, least_total: int = 0) -> int:
-        """The most tokens whose KV a sequence that begins so could hold, with the pool to itself but for the pins."""
-        pool, threshold = self.pool, self._limits.reencode_beyond
+    def peak(self, length: int, keeps_all_pages: bool) -> int:
+        """The most pages that a sequence needs at once in any group, on its way to this length."""
+        return max(group.peak(length) for group in self._groups_for(keeps_all_pages))
+
+    def reach(
+        self, prompt: Sequence[int], shares: bool = True, least_total: int = 0, keeps_all_pages: bool = False
+    ) -> int:
+        """The most tokens that a sequence with this prompt could run, with the pools to itself but for the pins."""
+        unpinned, threshold = self._limits.pages - len(self.pinned), self._limits.reencode_beyond
+        if self._trims and self.peak(sys.maxsize, keeps_all_pages) <= unpinned:
+            return sys.maxsize
 
         def held(is_long: bool) -> int:
-            count = self._shareable(prompt) if pool.pinned and shares else 0
+            count = self._shareable(prompt) if self.pinned and shares else 0
             keys = extend_keys([], prompt, count, self._size, is_long)
-            return (pool.total - len(pool.pinned) + len(pool.pinned.intersection(keys))) * self._size
+            return (unpinned + len(self.pinned.intersection(keys))) * self._size
 
         if threshold is not None and max(len(prompt), least_total) > threshold:
             return held(True)
         short = held(False)
         return short if threshold is None or short < threshold else max(held(True), threshold)
 
-    def _cached(self, request: Request) -> list[int]:
-        if request.want is Want.ALL_LOGITS or not (self._limits.prefix_caching or self.pool.pinned):
+    def _groups_for(self, keeps_all_pages: bool) -> list[PageGroup]:
+        return self._full_groups if keeps_all_pages else self._groups
+
+    def _start(self, request: Request) -> bool:
+        hit = self._longest_hit(request)
+        is_received = request.is_long in (request.received or ())  # the stepper writes it before anything reads it
+        start = request.prompt_length if is_received else len(hit) * self._size
+        request.pages = [group.new_table(hit, start) for group in self._groups_for(request.keeps_all_pages)]
+        request.computed = request.launched = start
+        if not self.grow(request, request.step_end(self._limits)):
+            self.release(request)
+            return False
+        request.published = len(hit)
+        request.reuses_kv = is_received or not self.pinned.issuperset(hit)
+        if request.cached_tokens is None:
+            request.cached_tokens = len(hit) * self._size
+        return True
+
+    def _longest_hit(self, request: Request) -> list[Key]:
+        """The keys of the longest prefix that every group can skip."""
+        if request.want is Want.ALL_LOGITS or not (self._limits.prefix_caching or self.pinned):
             return []
         count = self._shareable(request.tokens)
         keys = self._keys(request, count)[:count]
-        return self.pool.find(takewhile(self.pool.pinned.__contains__, keys) if request.skip_prefix_cache else keys)
+        if request.skip_prefix_cache:
+            keys = list(takewhile(self.pinned.__contains__, keys))
+        # A windowed group may hit one length and miss a shorter one, so they shorten it in turn until all agree.
+        groups, agreeing = cycle(self._groups_for(request.keeps_all_pages)), 0
+        while agreeing < len(self.pools):
+            count = next(groups).longest_hit(keys)
+            agreeing = agreeing + 1 if count == len(keys) else 1
+            del keys[count:]
+        return keys
 
     def _shareable(self, tokens: Sequence[int]) -> int:
         return (len(tokens) - 1) // self._size
 
     def _keys(self, request: Request, count: int) -> list[Key]:
-        salt, pinned = request.params.cache_salt, self.pool.pinned
-        return extend_keys(request.keys, request.tokens, count, self._size, request.is_long, salt, pinned)
+        salt = request.params.cache_salt
+        return extend_keys(request.keys, request.tokens, count, self._size, request.is_long, salt, self.pinned)

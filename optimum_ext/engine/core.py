@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from ..errors import InputError
-from .admission import check_first_token_only, check_params, check_prompt, check_room, check_tokens
+from .admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens
 from .executor import Executor, Limits, Want
 from .pages import extend_keys
 from .request import Request
@@ -61,10 +62,11 @@ class EngineCore:
 
     @property
     def stats(self) -> Stats:
-        stepper, pool = self._stepper, self._allocator.pool
+        stepper, allocator = self._stepper, self._allocator
         with self.lock:
             self._recover()
-            pages = pool.free, pool.total, len(pool.pinned), self._scheduler.preemptions, pool.evictions
+            evictions = sum(pool.evictions for pool in allocator.pools)
+            pages = allocator.free, self.limits.pages, len(allocator.pinned), self._scheduler.preemptions, evictions
             return Stats(*pages, stepper.draft_tokens, stepper.accepted_tokens, stepper.assignments, stepper.dropped)
 
     @property
@@ -96,10 +98,10 @@ class EngineCore:
             _ = self.executor
             for request in requests:
                 shares = request.want is not Want.ALL_LOGITS
-                reach = self._allocator.reach(request.tokens, shares, request.least_total)
+                reach = self._allocator.reach(request.tokens, shares, request.least_total, request.keeps_all_pages)
                 if request.params.max_tokens is None and request.max_length < math.inf:
                     request.max_length = min(request.max_length, reach + 1)
-                check_room(_most_held(request), reach, self._allocator)
+                self._check_room(_most_held(request), reach, request.keeps_all_pages)
 
     def longest(self, prompt: Sequence[int]) -> int:
         """A length that a sequence with this beginning is sure of reaching."""
@@ -131,6 +133,8 @@ class EngineCore:
             request.tokens[kept:] = tokens
             self._allocator.rewind(request, min(kept, len(request.tokens) - 1))
             request.logits, request.pause_at = None, len(request.tokens) + count
+            # The next call may take those back and a page more, and a rewind goes to the start of a cached page.
+            request.rewind_margin = count + 2 * self.limits.page_size
 
         with self.lock:
             self._change(self._stepper.drain)
@@ -145,7 +149,7 @@ class EngineCore:
                 f"The sequence has {held} tokens, but sequence_length={self.limits.sequence_length}. "
                 f"Load the model with a sequence_length of {held} or more."
             )
-        check_room(held, self._allocator.reach(tokens), self._allocator)
+        self._check_room(held, self._allocator.reach(tokens))
 
     def remove(self, request: Request) -> None:
         self._change(lambda: self._stepper.remove(request))
@@ -174,11 +178,11 @@ class EngineCore:
     def read_kv(self, request: Request) -> Any:
         """A copy of the prompt's KV, from a request that `keeps_all_pages` and has computed its prompt."""
         with self.lock:
-            return self.executor.read_kv([request.pages], request.prompt_length)
+            return self.executor.read_kv(request.pages, request.prompt_length)
 
     def pin(self, tokens: Sequence[int], kv: Mapping[bool, Any]) -> int:
         """Keep a prefix's whole pages for good, as far as a prompt could share them. Returns their tokens' count."""
-        limits, pool, threshold = self.limits, self._allocator.pool, self.limits.reencode_beyond
+        limits, pinned, threshold = self.limits, self._allocator.pinned, self.limits.reencode_beyond
         count = min(len(tokens), limits.max_context_length - 1) // limits.page_size
         regimes = [is_long for is_long in kv if not is_long or limits.sequence_length > (threshold or 0)]
         pages = [
@@ -188,18 +192,14 @@ class EngineCore:
         ]
 
         def change() -> None:
-            for key, own, index in pages:
-                if key not in pool.pinned:
-                    pool.forget(key)  # a request that failed may have spoiled its page
-                    executor.write_kv(own, index, [page := pool.take()])
-                    pool.cache(page, key)
-                    pool.pin(key)
-                    pool.give_back([page])
+            for key, source, index in pages:
+                if key not in pinned:
+                    self._allocator.pin(key, partial(executor.write_kv, source, index))
 
         with self.lock:
             executor = self.executor
             self._recover()
-            self._check_room_to_pin(sum(key not in pool.pinned for key, _, _ in pages))
+            self._check_room_to_pin(sum(key not in pinned for key, _, _ in pages))
             self._change(change)
         return count * limits.page_size if regimes else 0
 
@@ -208,18 +208,31 @@ class EngineCore:
         with self.lock:
             self._stepper.close(why)
 
-    def _check_room_to_pin(self, count: int) -> None:
-        pool = self._allocator.pool
-        if (least := len(pool.pinned) + count + 1) > pool.total:
-            raise InputError(
-                f"The prefix needs {count} pages, and a request one more, but pa_num_blocks={pool.total} has "
-                f"{pool.total - len(pool.pinned)} that aren't pinned. Use pa_num_blocks={least} or more."
+    def _check_room(self, length: int, reach: int, keeps_all_pages: bool = False) -> None:
+        if length > reach:
+            total, pinned = self.limits.pages, len(self._allocator.pinned)
+            beside = f" beside the {pinned} pages that are pinned" if pinned else ""
+            enough = min(
+                total + self.limits.pages_for(length - reach), pinned + self._allocator.peak(length, keeps_all_pages)
             )
-        longest = self._allocator.pages_for(max(map(_most_held, self._scheduler.requests), default=0))
-        if count and count > min(pool.free, pool.total - len(pool.pinned) - longest):
+            raise InputError(
+                f"{TOO_LONG}: with its answer it needs KV for {length} tokens, but pa_num_blocks={total} holds "
+                f"{reach}{beside}. Ask for fewer, or use pa_num_blocks={enough}."
+            )
+
+    def _check_room_to_pin(self, count: int) -> None:
+        allocator, total = self._allocator, self.limits.pages
+        unpinned = total - len(allocator.pinned)
+        if count >= unpinned:
+            raise InputError(
+                f"The prefix needs {count} pages, and a request one more, but pa_num_blocks={total} has "
+                f"{unpinned} that aren't pinned. Use pa_num_blocks={total - unpinned + count + 1} or more."
+            )
+        peaks = [allocator.peak(_most_held(request), request.keeps_all_pages) for request in self._scheduler.requests]
+        if count and count > min(allocator.free, unpinned - max(peaks, default=0)):
             raise InputError(
                 f"The prefix needs {count} pages, which requests that haven't ended need too. "
-                f"Load it before adding them, or use a pa_num_blocks above {pool.total}."
+                f"Load it before adding them, or use a pa_num_blocks above {total}."
             )
 
     def _change(self, change: Callable[[], Result]) -> Result:

@@ -33,9 +33,16 @@ class Limits:
     prompts_apart: bool = False  # no row may hold both prompt tokens and generated ones
     prefill_only: bool = False  # a request ends with its first token
 
+    def pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def most_held_in(self, window: int) -> int:
+        """The most pages that a running sequence holds in a sliding layer. Each pipeline stage may have a chunk."""
+        return window_pages(window, self.chunk * self.stages, self.page_size)
+
     def reserved_in(self, window: int) -> int:
         """The pages that the group with this window starts with."""
-        most = self.max_batch_size * window_pages(window, self.chunk, self.page_size) if window else self.pages
+        most = self.max_batch_size * self.most_held_in(window) if window else self.pages
         return min(most, self.pages, self.reserved_pages)
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from .detokenizer import Detokenizer
-from .executor import RowResult, SamplingState, Want
-from .pages import Key
+from .executor import Limits, RowResult, SamplingState, Want
 from .sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
+Key = bytes  # of a full page in the prefix cache: a hash of its tokens and of all before them
 
 
 @dataclass(frozen=True)
@@ -75,15 +75,17 @@ class Request:
     received: Mapping[bool, Any] | None = None  # its prompt's KV from elsewhere, in whole pages, by `is_long`
 
     prompt_length: int = field(init=False)
-    pages: list[int] = field(default_factory=list)  # another list whenever it loses some
+    pages: list[list[int]] = field(default_factory=list)  # a table for each group; a new list after a preemption
+    capacity: int = 0  # the position up to which every table reaches
+    rewind_margin: int = 0  # tokens before its window whose pages it keeps, if there is room
     computed: int = 0  # leading tokens whose KV is in the pages
     launched: int = 0  # or will be, once the steps in flight have run
     unread: int = 0  # answers that those steps hold for it
     is_long: bool = False  # whether that KV is made as past Limits.reencode_beyond
     keys: list[Key] = field(default_factory=list)
-    offered: int = 0  # leading pages that may be in the cache
+    published: int = 0  # leading pages that may be in the prefix cache
     cached_tokens: int | None = None
-    has_borrowed: bool = False  # pages that another request filled, and that aren't pinned
+    reuses_kv: bool = False  # it reads KV that it didn't compute and that isn't pinned
     skip_prefix_cache: bool = False  # it takes no such pages
     turn: int = 0  # the step in which it last generated
     drafts: list[int] = field(default_factory=list)  # being checked, with their KV after `computed`
@@ -117,6 +119,16 @@ class Request:
     @property
     def is_generating(self) -> bool:
         return self.prompt_length <= self.launched == self.length - 1
+
+    def step_end(self, limits: Limits) -> int:
+        """The position at which its next row ends, without drafts."""
+        end = min(self.length, self.launched + limits.chunk)
+        return min(end, self.prompt_length) if limits.prompts_apart and self.launched < self.prompt_length else end
+
+    def forget_pages(self) -> None:
+        """Go back to having no KV. The pools aren't told: see Allocator.release."""
+        self.pages, self.drafts = [], []
+        self.computed = self.launched = self.capacity = self.published = 0
 
     def sampling_state(self) -> SamplingState:
         return SamplingState(self.params, self.tokens, self.prompt_length, self.seed, self.eos, self.unread)

@@ -76,18 +76,18 @@ class Scheduler:
                 coming.add(key)
             if not self._reserve(request, chosen):
                 is_stalled = True
-            elif (budget := budget - (self._end(request) - request.launched)) >= 0:
+            elif (budget := budget - (request.step_end(limits) - request.launched)) >= 0:
                 chosen.append(request)
             else:
                 break
         return chosen
 
     def row(self, request: Request, follows: int | None = None) -> Row:
-        start, end = request.launched, self._end(request)
+        start, end = request.launched, request.step_end(self._limits)
         tokens = [0] if request.unread else request.tokens[start:end] + request.drafts
         want = request.want if end == request.length or request.want is Want.ALL_LOGITS else Want.NOTHING
         total, follows = max(request.length, request.least_total), follows if request.unread else None
-        return Row(tokens, start, total, [request.pages], want, request.sampling_state(), len(request.drafts), follows)
+        return Row(tokens, start, total, request.pages, want, request.sampling_state(), len(request.drafts), follows)
 
     def _admit(self) -> list[Request]:
         """Returns those in flight."""
@@ -110,18 +110,15 @@ class Scheduler:
     def _can_run(self, request: Request) -> bool:
         return request.can_run and (self._limits.overlap or not request.unread)
 
-    def _end(self, request: Request) -> int:
-        end = min(request.length, request.launched + self._limits.chunk)
-        is_apart = self._limits.prompts_apart and request.launched < request.prompt_length
-        return min(end, request.prompt_length) if is_apart else end
-
     def _reserve(self, request: Request, chosen: list[Request]) -> bool:
         """Pages for all of its tokens: from later requests if need be.
 
         Those who wait for their owners give theirs, and then first, only if no earlier request will free any.
         """
-        if self._allocator.grow(request, request.length):
+        if self._allocator.allocate(request):
             return True
+        if request.launched > request.computed:  # reading its steps in flight may free what has left its window
+            return False
         holders = [other for other in reversed(self._admitted.values()) if other.pages and other is not request]
         victims = [other for other in holders if other.id > request.id and not other.is_waiting_for_owner]
         if all(other.is_waiting_for_owner for other in holders if other not in victims):
@@ -132,6 +129,6 @@ class Scheduler:
             self.preemptions += 1
             if victim in chosen:
                 chosen.remove(victim)
-            if victim is not request and self._allocator.grow(request, request.length):
+            if victim is not request and self._allocator.allocate(request):
                 return True
         return False

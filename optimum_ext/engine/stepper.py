@@ -56,7 +56,7 @@ class Stepper:
 
     def append(self, request: Request, token: int) -> None:
         self.accepted_tokens += request.append(token)
-        self.allocator.offer(request)
+        self.allocator.advance(request)
         self._judge(request)
 
     def remove(self, request: Request) -> None:
@@ -69,7 +69,7 @@ class Stepper:
             cause, error = error, StepError(f"A step failed: {str(error) or type(error).__name__}")
             error.__cause__ = cause
         request.error, request.finish_reason = error, "error"
-        self.allocator.pool.uncache(request.pages)
+        self.allocator.uncache(request)
         self.remove(request)
 
     def recover(self) -> None:
@@ -77,11 +77,12 @@ class Stepper:
         self._flights.clear()
         requests = self.scheduler.requests
         for request in requests:
-            self.allocator.disown(request)
+            request.forget_pages()
             request.unread, request.keys = 0, []
             if request.sampler:
                 request.logits = None
-        self.allocator.pool.reset()
+        for pool in self.allocator.pools:
+            pool.reset()
         for request in requests:
             if request.finish_reason:
                 self.remove(request)
@@ -140,7 +141,7 @@ class Stepper:
             request.launched, request.unread = request.computed, 0
         is_explained = False
         for request in requests:
-            if request in self.scheduler and request.pages and request.can_run:
+            if request in self.scheduler and request.pages and request.can_run and self.allocator.allocate(request):
                 row = self.scheduler.row(request)
                 try:
                     (outcome,) = self.executor.launch([row], None).read()
@@ -156,8 +157,9 @@ class Stepper:
         for request in self.scheduler.admitted:
             if request.received is not None and request.pages:
                 kv, request.received = request.received.get(request.is_long), None
-                for index in range(request.offered, self.allocator.pages_for(request.computed)):
-                    self.executor.write_kv(kv, index, [request.pages[index]])
+                for index in range(request.published, self._limits.pages_for(request.computed)):
+                    if any(pages := [table[index] for table in request.pages]):
+                        self.executor.write_kv(kv, index, pages)
 
     def _draft(self, chosen: list[Request]) -> None:
         """Drafts take only pages that are left over, and never reach across a change of regime."""
@@ -173,10 +175,10 @@ class Stepper:
             with self._timeline.span("draft"):
                 proposed = drafter.propose(own)
             for request, drafts in proposed.items():
-                held = (len(request.pages) + self.allocator.pool.free) * self._limits.page_size
-                known = takewhile(range(self._limits.vocabulary).__contains__, drafts[: held - request.length])
-                request.drafts = list(known)  # a draft model's vocabulary may have more padding
-                self.allocator.grow(request, request.length + len(request.drafts))
+                # A draft model's vocabulary may have more padding.
+                request.drafts = list(takewhile(range(self._limits.vocabulary).__contains__, drafts))
+                while request.drafts and not self.allocator.grow(request, request.length + len(request.drafts)):
+                    request.drafts.pop()
 
     def _note_launched(self, request: Request, row: Row) -> None:
         request.launched = row.end - row.drafts
@@ -189,18 +191,18 @@ class Stepper:
         request.unread -= row.want is not Want.NOTHING
         self.assignments += outcome.assignments
         self.dropped += outcome.dropped
-        if request.on_change and (outcome.tokens or (outcome.error and not request.has_borrowed)):
+        if request.on_change and (outcome.tokens or (outcome.error and not request.reuses_kv)):
             request.on_change(request)
-        if row.pages[0] is request.pages and (outcome.tokens or not outcome.error):  # else it was preempted meanwhile
+        if row.pages is request.pages and (outcome.tokens or not outcome.error):  # else it was preempted meanwhile
             request.computed = row.end - row.drafts
-            self.allocator.offer(request)
+            self.allocator.advance(request)
         if outcome.logprobs:
             request.logprobs[len(request.tokens) - request.prompt_length :] = outcome.logprobs
         for token in outcome.tokens:
             self.append(request, token)
             if request.finish_reason:
                 return
-        if (outcome.error or outcome.is_nan) and request.has_borrowed:
+        if (outcome.error or outcome.is_nan) and request.reuses_kv:
             self._start_over(request)
         elif outcome.error:
             self.fail(request, outcome.error)
@@ -234,8 +236,8 @@ class Stepper:
 
     def _start_over(self, request: Request) -> None:
         """The fault may be in pages that it shares: one token's NaN spoils those that were encoded with it."""
-        self.allocator.pool.uncache(request.pages)
+        self.allocator.uncache(request)
         self.allocator.release(request)
-        request.skip_prefix_cache, request.has_borrowed, request.unread, request.cached_tokens = True, False, 0, None
+        request.skip_prefix_cache, request.reuses_kv, request.unread, request.cached_tokens = True, False, 0, None
         for flight in self._flights:
             flight.void.add(request)

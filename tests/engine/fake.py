@@ -1,4 +1,4 @@
-"""An executor with no model: it keeps token ids in its pages, and the next token is a sum over what it finds there."""
+"""An executor with no model. A token's KV is all the tokens up to it, and the next token is a sum over them."""
 
 from types import SimpleNamespace
 
@@ -10,6 +10,11 @@ from optimum_ext.engine.executor import Limits, RowResult, Want
 PAGE, LENGTH, VOCABULARY = 4, 24, 9
 # No sum gives these. A prompt with the first makes its whole step raise, and one with the second fails alone.
 BREAKS_THE_STEP, BREAKS_ITS_ROW = 7, 8
+WINDOWS = [(0,), (5,), (0, 4), (2, 7)]
+
+
+class WrongKV(BaseException):
+    """A row would use page 0 or a stale page. It is no Exception, which the engine would take for a failed step."""
 
 
 def next_token(tokens):
@@ -47,12 +52,15 @@ class Adder:
         return SimpleNamespace(read=read, outcomes=outcomes)
 
     def run(self, row, after):
-        is_long = row.total > (self.limits.reencode_beyond or LENGTH * 2)
+        is_long = row.total > (self.limits.reencode_beyond or 10**6)
         tokens = row.tokens if row.follows is None else after.outcomes[row.follows].tokens or [0]
-        for position, token in enumerate(tokens, row.start):
-            self.slots[row.pages[0][position // PAGE], position % PAGE] = token, is_long
-        held = [self.slots[row.pages[0][i // PAGE], i % PAGE] for i in range(row.end)]
-        seen = [token if regime == is_long else 1000 for token, regime in held]
+        seen = (*row.sampling.tokens[: row.start], *tokens)
+        for group, (window, table) in enumerate(zip(self.limits.windows, row.pages, strict=True)):
+            for position in range(row.start, row.end):
+                self.slots[self.slot(group, table, position)] = seen[: position + 1], is_long
+            for position in range(max(row.start - window + 1, 0) if window else 0, row.end):
+                if self.slots.get(self.slot(group, table, position)) != (seen[: position + 1], is_long):
+                    raise WrongKV(f"Group {group} has stale KV at position {position} of {row}.")
         if row.want is Want.NOTHING:
             return RowResult()
         if BREAKS_ITS_ROW in seen:
@@ -63,11 +71,20 @@ class Adder:
         drafts = [*seen[row.end - row.drafts :], None]
         return RowResult(answers[: 1 + [*map(int.__eq__, answers, drafts[:-1]), False].index(False)])
 
+    def slot(self, group, table, position):
+        if position // PAGE >= len(table) or not 0 < table[position // PAGE] <= self.limits.pages:
+            raise WrongKV(f"Group {group} has no page for position {position} in {table}.")
+        return group, table[position // PAGE], position % PAGE
+
     def read_kv(self, pages, length):
-        return [self.slots[pages[0][i // PAGE], i % PAGE] for i in range(length)]
+        return [[self.slots[self.slot(group, table, i)] for i in range(length)] for group, table in enumerate(pages)]
 
     def write_kv(self, kv, index, pages):
-        self.slots |= {(pages[0], place): kv[index * PAGE + place] for place in range(PAGE)}
+        for group, page in enumerate(pages):
+            if page:
+                self.log.append(("write", group, index))
+                for place, value in enumerate(kv[group][index * PAGE : (index + 1) * PAGE]):
+                    self.slots[group, page, place] = value
 
 
 def start(batch_size=2, chunk=12, fails_late=False, **changes):

@@ -37,11 +37,14 @@ def interrupted_at(line, call):
 
 
 @pytest.mark.parametrize("way", ["plain", "overlap", "lookup", "draft"])
-@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.full)])
-def test_an_interrupted_call_harms_no_other_request_and_leaks_no_page(way, stride):
+@pytest.mark.parametrize("stride", [43, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.parametrize("windows", fake.WINDOWS, ids=str)
+def test_an_interrupted_call_harms_no_other_request_and_leaks_no_page(way, stride, windows):
     for line in itertools.count(1, stride):
-        core, _ = fake.start(batch_size=3, chunk=4, pages=4, prefix_caching=True, overlap=way == "overlap")
-        draft_core, _ = fake.start(pages=4)
+        core, _ = fake.start(
+            batch_size=3, chunk=4, pages=4, prefix_caching=True, overlap=way == "overlap", windows=windows
+        )
+        draft_core, _ = fake.start(pages=4, windows=windows)
         drafter = {"lookup": PromptLookup(2), "draft": DraftModel(2, draft_core)}.get(way)
         engine = fake.engine_of(core, drafter)
         ids = [engine.add_request(prompt, SamplingParams(max_tokens=5)) for prompt in PROMPTS[:2]]
@@ -62,10 +65,13 @@ def test_an_interrupted_call_harms_no_other_request_and_leaks_no_page(way, strid
 
 
 @pytest.mark.parametrize("call", ["step", "add_request", "abort", "pin"])
-def test_the_engines_other_calls_may_be_interrupted_too(call):
-    params, kv = SamplingParams(max_tokens=5), fake.start()[0].compute_kv([1] * 5)
+@pytest.mark.parametrize(
+    "windows", [(0, 4), *(pytest.param(other, marks=pytest.mark.full) for other in [(0,), (5,), (2, 7)])], ids=str
+)
+def test_the_engines_other_calls_may_be_interrupted_too(call, windows):
+    params, kv = SamplingParams(max_tokens=5), fake.start(windows=windows)[0].compute_kv([1] * 5)
     for line in itertools.count(1):
-        core, _ = fake.start(batch_size=3, chunk=4, pages=9, prefix_caching=True)
+        core, _ = fake.start(batch_size=3, chunk=4, pages=9, prefix_caching=True, windows=windows)
         engine = fake.engine_of(core)
         *ids, spare = (engine.add_request(prompt, params) for prompt in PROMPTS)
         engine.step()

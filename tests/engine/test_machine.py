@@ -10,8 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from optimum_ext import errors
 from optimum_ext.engine.drafters import DraftModel, PromptLookup
-from optimum_ext.engine.executor import Want
-from tests.engine.fake import BREAKS_ITS_ROW, BREAKS_THE_STEP, PAGE, add, continuation, start
+from optimum_ext.engine.executor import Want, window_pages
+from tests.engine.fake import BREAKS_ITS_ROW, BREAKS_THE_STEP, PAGE, WINDOWS, add, continuation, next_token, start
 
 STEMS = st.sampled_from([[], [1] * 4, [1] * 8, [1, 1, 1, 1, 2, 2, 2, 2, 3]])
 PROMPTS = st.builds(list.__add__, STEMS, st.lists(st.integers(0, 6), max_size=3)).filter(bool)
@@ -28,6 +28,7 @@ class Machine(RuleBasedStateMachine):
         way=st.sampled_from(["plain", "overlap", "lookup", "draft"]),
         others=st.fixed_dictionaries(
             {
+                "windows": st.sampled_from([*WINDOWS, (1,)]),
                 "pages": st.integers(4, 8),
                 "continuous_batching": st.sampled_from([True, True, False]),
                 "prefix_caching": st.booleans(),
@@ -41,24 +42,35 @@ class Machine(RuleBasedStateMachine):
         others |= {"max_batch_size": batch_size + extra, "budget": chunk, "overlap": way == "overlap"}
         others["stages"] = 1 if way == "overlap" else others["stages"]
         self.core, self.executor = start(batch_size, chunk, **others)
-        self.draft_core, _ = start(batch_size, pages=others["pages"], prefix_caching=others["prefix_caching"])
+        shared = {name: others[name] for name in ("pages", "prefix_caching", "windows")}
+        self.draft_core, _ = start(batch_size, chunk, **shared)
         self.drafter = {"lookup": PromptLookup(3), "draft": DraftModel(3, self.draft_core)}.get(way)
         self.executor.before_launch, self.faults = self.check_rows, []
-        self.pool, self.live = self.core._allocator.pool, {}
+        self.allocator, self.limits, self.live = self.core._allocator, self.core.limits, {}
 
     @rule(
         arrivals=st.lists(st.tuples(PROMPTS, st.integers(1, 12), POISONS), min_size=1, max_size=3),
         eos=st.sampled_from([None, None, 0]),
         want=st.sampled_from([Want.TOKEN, Want.TOKEN, Want.LAST_LOGITS]),
+        kind=st.sampled_from(["usual"] * 4 + ["keeps_all_pages", "received"]),
     )
-    def arrive(self, arrivals, eos, want):
+    def arrive(self, arrivals, eos, want, kind):
         for prompt, new, poison in arrivals:
+            if self.limits.windows == (1,):  # any prefix is a hit, so the poison might never run
+                poison = []
+            fields = {"eos": [eos], "want": want, "drafter": self.drafter, "keeps_all_pages": kind == "keeps_all_pages"}
             try:
-                request = add(self.core, (poison + prompt)[:12], new, eos=[eos], want=want, drafter=self.drafter)
+                request = add(self.core, (poison + prompt)[:12], new, **fields)
             except errors.InputError:
-                assert -(-(len(poison + prompt) + new - 1) // PAGE) > self.pool.total - len(self.pool.pinned)
-            else:
-                self.live[request] = None if poison else continuation(prompt, new, eos)
+                needed = -(-(len(poison + prompt) + new - 1) // PAGE)
+                if all(self.limits.windows) and kind != "keeps_all_pages":
+                    needed = min(needed, -(-(max(self.limits.windows) + self.limits.chunk) // PAGE) + 1)
+                assert needed > self.limits.pages - len(self.allocator.pinned)
+                continue
+            self.live[request] = None if poison else continuation(prompt, new, eos)
+            if kind == "received" and not poison:
+                request.received = self.kv_of(prompt)
+                self.core.append(request, next_token(prompt))
 
     @rule(count=st.integers(1, 5))
     def step(self, count):
@@ -81,27 +93,39 @@ class Machine(RuleBasedStateMachine):
     @rule(tokens=STEMS.filter(bool))
     def pin(self, tokens):
         with suppress(errors.InputError):
-            other, _ = start(reencode_beyond=self.core.limits.reencode_beyond)
-            self.core.pin(tokens, other.compute_kv(tokens))
+            self.core.pin(tokens, self.kv_of(tokens))
+
+    def kv_of(self, tokens):
+        return start(reencode_beyond=self.limits.reencode_beyond, windows=self.limits.windows)[0].compute_kv(tokens)
+
+    def holders(self, group):
+        return Counter(page for request in self.live if request.pages for page in request.pages[group] if page)
 
     def check_rows(self, rows):
         """Raising here would look like a step that failed."""
-        limits, holders = self.core.limits, Counter(page for request in self.live for page in request.pages)
-        cached = set(self.pool._pages.values())
-        for row in rows:
-            for page in {row.pages[0][position // PAGE] for position in range(row.start, row.end)}:
-                self.faults += ["a shared page is written"] * (holders[page] != 1 or page in cached)
-        self.faults += ["over the budget"] * (sum(len(row.tokens) for row in rows if row.is_prompt) > limits.budget)
+        for group, pool in enumerate(self.allocator.pools):
+            holders, cached = self.holders(group), set(pool._pages.values())
+            written = {row.pages[group][position // PAGE] for row in rows for position in range(row.start, row.end)}
+            if any(holders[page] != 1 or page in cached for page in written):
+                self.faults.append("a shared page is written")
+        if sum(len(row.tokens) for row in rows if row.is_prompt) > self.limits.budget:
+            self.faults.append("over the budget")
+        for request in self.live:
+            for window, table in zip(self.limits.windows, request.pages, strict=False):
+                most = window_pages(window, self.limits.chunk * self.limits.stages, PAGE)
+                if window and not request.keeps_all_pages and sum(map(bool, table)) > most:
+                    self.faults.append("more than a window is held")
 
     @invariant()
     def pages_balance(self):
         assert not self.faults
-        holders = Counter(page for request in self.live for page in request.pages)
-        holders.update(self.pool._pages[key] for key in self.pool.pinned)
-        assert holders == self.pool._holders
-        known = [*holders, *self.pool._idle, *self.pool._blank]
-        assert sorted(known) == list(range(1, len(known) + 1))
-        assert len(known) <= self.pool.total
+        for group, pool in enumerate(self.allocator.pools):
+            holders = self.holders(group)
+            holders.update(pool._pages[key] for key in self.allocator.pinned)
+            assert holders == pool._holders
+            known = [*holders, *pool._idle, *pool._blank]
+            assert sorted(known) == list(range(1, len(known) + 1))
+            assert len(known) <= self.limits.pages
 
     @invariant()
     def tokens_are_as_if_alone(self):
@@ -118,10 +142,10 @@ class Machine(RuleBasedStateMachine):
         for request, expected in getattr(self, "live", {}).items():
             assert (request.new_tokens, bool(request.error)) == (expected or [], expected is None)
             assert request.finish_reason
-        if hasattr(self, "pool"):
-            assert self.pool.free == self.pool.total - len(self.pool.pinned)
-            assert self.draft_core.stats.free_pages == self.pool.total
+        if hasattr(self, "live"):
+            assert self.allocator.free == self.limits.pages - len(self.allocator.pinned)
+            assert self.draft_core.stats.free_pages == self.limits.pages
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=300, stateful_step_count=30)
+TestMachine.settings = settings(max_examples=400, stateful_step_count=30)
