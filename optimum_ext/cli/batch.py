@@ -5,7 +5,7 @@ import json
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
@@ -54,7 +54,7 @@ def load_model(arguments: argparse.Namespace, keywords: dict[str, Any]) -> Neuro
 
 class _Job:
     def __init__(
-        self, arguments: argparse.Namespace, model: NeuronModelForCausalLM, rows: Sequence[Row], params: SamplingParams
+        self, arguments: argparse.Namespace, model: NeuronModelForCausalLM, rows: list[Row], params: SamplingParams
     ) -> None:
         self._arguments, self._model, self._rows, self._params = arguments, model, rows, params
         self._fingerprints = Fingerprints(model, arguments.add_special_tokens)

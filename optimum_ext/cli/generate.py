@@ -89,11 +89,10 @@ def _answer_prompt(arguments: argparse.Namespace, params: SamplingParams, keywor
         with engine.core.owning([request]), tracing(engine.core.timeline, arguments.trace):
             started = time.perf_counter()
             times = [time.perf_counter() for _ in stream(engine, request, echo=not arguments.json)]
-            ended = time.perf_counter()
 
     output, stats, wait = request.output(), engine.stats, times[0] - started
     new_tokens, dropped = len(output.token_ids), stats.dropped_share if stats.expert_assignments else None
-    speed = (new_tokens - 1) / (ended - times[0]) if new_tokens > 1 else None
+    speed = (new_tokens - 1) / (times[-1] - times[0]) if len(times) > 1 else None
     if arguments.json:
         report = {"prompt": arguments.prompt, "text": output.text, "finish_reason": output.finish_reason}
         report |= {"prompt_tokens": len(tokens), "token_ids": output.token_ids, "logprobs": output.logprobs}

@@ -88,8 +88,8 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
         *_graph_rows(report["graphs"]),
         ("a rank", f"{weights} of weights and {kv} of KV"),
     ]
-    where = target if target in CHIPS else "this machine"
     if report["fits"]:
+        where = target if target in CHIPS else "this machine"
         rows.append(("fits", f"Yes: on {where} a rank has {_size(report['memory_bytes_per_rank'])}."))
         rows.append(("", "Activations and compiled programs need room too, and aren't counted."))
     else:
