@@ -1,6 +1,6 @@
-"""Rank 0's side of the ranks: giving commands, collecting answers, and ending all of them when one fails.
+"""Rank 0's side of the ranks: sending commands, collecting replies, and stopping all ranks when one fails.
 
-Rank 0's own part runs in a thread, so the caller only ever waits for an event. Ctrl-C then leaves the ranks in step,
+Rank 0's Worker runs in a thread, so the caller only ever waits for an event. Ctrl-C then leaves the ranks in step,
 and a rank that hangs can't hang the caller.
 """
 
@@ -10,9 +10,10 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
+from typing import Any
 
 from torch import Tensor
 
@@ -20,183 +21,183 @@ from ..engine.core import closed
 from ..errors import OptimumExtError, StepError
 from ..plan.plan import Plan
 from ..plan.torchrun import Torchrun
-from .channel import Channel, Header
-from .failures import error_of, failure_of
-from .heartbeat import BEAT_SECONDS
+from . import protocol
 from .identity import describe, identify
-from .joining import await_ranks, start_worker
-from .messages import Message
-from .rank import Rank
-from .status import IDLE, WAITING, WorkerStatus
-from .watchdog import Watchdog
+from .joining import accept_ranks, start_child, worker_main
+from .protocol import Channel, Command, Failure, Frame, HookCall, Message, Reply, decode, encode, portable_error
+from .watchdog import HEARTBEAT_SECONDS, IDLE, WAITING, Watchdog, WorkerStatus
+from .worker import Worker
 
-_ECHO_SECONDS = 3.0  # for which a rank's loss of another waits for the cause to show
+_SECONDARY_FAILURE_SECONDS = 3.0  # how long the report of a lost peer waits for the real cause to arrive
 _STOP_SECONDS = 5.0
-_AGAIN = "Load the model again."
+_RELOAD = "Load the model again."
 
-Show = Callable[[Message], Tensor]
+Hook = Callable[[HookCall], Tensor]
 
 
 class PendingCall:
-    """A command's answers, by rank."""
+    """A command that has been sent, and its replies so far."""
 
-    def __init__(self, number: int, ranks: Collection[int], show: Show | None = None) -> None:
-        self.number, self.ranks, self.show = number, ranks, show
-        self.answers: dict[int, Message] = {}
-        self.failure: Callable[[], Exception] | None = None
+    def __init__(self, number: int, ranks: Collection[int], hook: Hook | None = None) -> None:
+        self.number, self.ranks, self.hook = number, ranks, hook
+        self.replies: dict[int, Reply] = {}
+        self.make_error: Callable[[], Exception] | None = None
         self.done = threading.Event()
 
-    def wait(self) -> dict[int, Message]:
+    def wait(self) -> dict[int, Any]:
+        """Return the replies, in the order of the ranks."""
         self.done.wait()
-        if self.failure:
-            raise self.failure()
-        return self.answers
+        if self.make_error:
+            raise self.make_error()
+        return {rank: self.replies[rank] for rank in self.ranks}
 
 
 class WorkerPool:
+    """All the ranks of one model. Making it returns while the workers are still starting."""
+
     def __init__(self, plan: Plan) -> None:
-        """Workers go on starting in the background."""
-        self.everyone, self._timeout = range(plan.config.world_size), plan.source.options.worker_timeout
-        self.greetings = PendingCall(0, self.everyone)
-        self._asked, self._numbers, self._lock = {0: self.greetings}, itertools.count(1), threading.RLock()
-        self._commands: SimpleQueue[Callable[[int], Message] | None] = SimpleQueue()
-        self._watch, self._status, self._owner = Watchdog(self.everyone, self._timeout), WorkerStatus(IDLE), os.getpid()
+        self.ranks, self._timeout = range(plan.config.world_size), plan.source.options.worker_timeout
+        self.identities = PendingCall(0, self.ranks)
+        self.processes: dict[int, subprocess.Popen[bytes]] = {}
+        self.exclusive = threading.RLock()  # while a thread holds it, other threads' commands wait
+        self._pending, self._numbers, self._lock = {0: self.identities}, itertools.count(1), threading.RLock()
+        self._outbox: SimpleQueue[list[Frame] | None] = SimpleQueue()  # each item has a frame for each rank
+        self._watchdog, self._status, self._pid = Watchdog(self.ranks, self._timeout), WorkerStatus(IDLE), os.getpid()
         self._channels: dict[int, Channel] = {}
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._failure: Callable[[], Exception] | None = None
-        self._report: Header | None = None  # of that, for torchrun's ranks
-        self._ending = threading.Event()
-        self.exclusive = threading.RLock()  # while a thread holds it, the others' commands wait
-        self.torchrun, description = Torchrun.find(), None
+        self._make_error: Callable[[], Exception] | None = None  # set once the pool has failed or is closed
+        self._stop_message, self._stopping = protocol.Stop(), threading.Event()
+        self.torchrun, spec = Torchrun.find(), None
         if self.torchrun:
-            self._channels, store = await_ranks(self.torchrun, self._timeout)
-            address = self._channels[self.everyone[-1]].socket.getsockname()[0].removeprefix("::ffff:")
-            rank = Rank(plan, self._status, self._show, store, address)
+            self._channels, store = accept_ranks(self.torchrun, self._timeout)
+            address = self._channels[self.ranks[-1]].socket.getsockname()[0].removeprefix("::ffff:")
+            worker = Worker(plan, self._status, self._run_hook, store, address)
         else:
-            rank, description = Rank(plan, self._status, self._show), describe(plan)
-        self.prepared, self.timelines = rank.prepared, rank.timelines
-        self._take(0, Message({"answers": 0, "facts": identify(plan)}))
-        self._serving = _thread("rank 0", self._serve, rank)
-        self._watching = _thread("watch", self._oversee, description)
+            worker, spec = Worker(plan, self._status, self._run_hook), describe(plan)
+        self.prepared, self.timelines = worker.prepared, worker.timelines
+        self._handle(0, protocol.Identity(identify(plan)))
+        self._worker_thread = _start_thread("rank 0", self._run_commands, worker)
+        self._supervisor = _start_thread("supervisor", self._supervise, spec)
 
-    def ask(
-        self, command: Message | list[Message], ranks: Collection[int] = (), show: Show | None = None
+    def submit(
+        self, command: Command | Sequence[Command], replying: Collection[int] = (), hook: Hook | None = None
     ) -> PendingCall:
-        """Every rank gets the command, or its own form of it, and `ranks` answer. It returns at once."""
-        asked = PendingCall(next(self._numbers), ranks, show)
-
-        def numbered(rank: int) -> Message:
-            own = command if isinstance(command, Message) else command[rank]
-            return Message(own.header | {"number": asked.number}, own.tensors)
-
-        if os.getpid() != self._owner:
-            raise StepError(f"This model's ranks belong to process {self._owner}, not to its forks. {_AGAIN}")
+        """Queue one command for all ranks, or one for each. It is encoded at once, so its fields may then change."""
+        if os.getpid() != self._pid:
+            raise StepError(f"This model's ranks belong to process {self._pid}, not to its forks. {_RELOAD}")
+        call = PendingCall(next(self._numbers), replying, hook)
+        commands = [command] if isinstance(command, Command) else command
+        for each in commands:
+            each.number = call.number
+        frames = list(map(encode, commands))
         with self.exclusive, self._lock:
-            if self._failure:
-                raise self._failure()
-            self._commands.put(numbered)
-            if ranks:
-                self._asked[asked.number] = asked
-        return asked
+            if self._make_error:
+                raise self._make_error()
+            self._outbox.put(frames * len(self.ranks) if isinstance(command, Command) else frames)
+            if replying:
+                self._pending[call.number] = call
+        return call
 
-    def tell(self, header: Header) -> None:
-        """As `ask` with no answer, and safe in a finalizer."""
-        self._commands.put(lambda _: Message(header | {"number": -1}))
+    def call(self, command: Command) -> dict[int, Any]:
+        """Run a command on all ranks, and return their replies."""
+        return self.submit(command, self.ranks).wait()
+
+    def notify(self, command: Command) -> None:
+        """Queue a command that has no reply. It takes no lock, so it is safe in a finalizer."""
+        self._outbox.put([encode(command)] * len(self.ranks))
 
     def failure(self) -> Exception | None:
-        return self._failure() if self._failure else None
+        return self._make_error() if self._make_error else None
 
     def close(self, cause: BaseException | None = None) -> None:
-        """No process is left when it returns. torchrun's ranks are told of a cause."""
-        if os.getpid() == self._owner:
-            self._end(closed, failure_of(cause) if isinstance(cause, Exception) else None)
+        """Stop all ranks, and wait until no worker process is left. torchrun's ranks are told the cause."""
+        if os.getpid() == self._pid:
+            self._begin_stopping(closed, cause if isinstance(cause, Exception) else None)
             if not threading.current_thread().name.startswith("optimum-ext"):
-                self._watching.join()
+                self._supervisor.join()
 
-    def _end(self, failure: Callable[[], Exception], report: Header | None) -> None:
+    def _begin_stopping(self, make_error: Callable[[], Exception], cause: Exception | None) -> None:
         with self._lock:
-            if self._failure is None:
-                self._failure, self._report = failure, report
-                self._ending.set()
+            if self._make_error is None:
+                self._make_error, self._stop_message.error = make_error, cause and portable_error(cause)
+                self._stopping.set()
 
-    def _fail(self, error: OptimumExtError, delay: float = 0.0) -> None:
-        """The first failure is the one that is reported."""
+    def _fail(self, error: OptimumExtError, cause: Exception | None = None, delay: float = 0.0) -> None:
+        """Stop the pool with an error that every call then raises. The first failure wins."""
 
-        def again() -> Exception:
-            copy = type(error)(str(error))
-            copy.__cause__ = error.__cause__
+        def make_error() -> Exception:
+            copy = portable_error(error)
+            copy.__cause__ = cause
             return copy
 
-        self._ending.wait(delay)
-        self._end(again, failure_of(error))
+        self._stopping.wait(delay)
+        self._begin_stopping(make_error, error)
 
-    def _serve(self, own: Rank) -> None:
-        while (command := self._commands.get()) is not None:
+    def _run_commands(self, worker: Worker) -> None:
+        while (frames := self._outbox.get()) is not None:
             try:
                 for rank, channel in self._channels.items():
-                    with suppress(OSError), self._status.during(WAITING):  # its listener finds out why
-                        command(rank).send(channel)
-                if answer := own.run(command(0)):
-                    self._take(0, answer)
+                    with self._status.during(WAITING):
+                        channel.try_send(frames[rank])
+                command = decode(frames[0])
+                assert isinstance(command, Command)
+                if reply := worker.run(command):
+                    self._handle(0, reply)
             except Exception as error:
-                self._take(0, Message(failure_of(error, self._status.has_lost_a_peer)), error)
+                self._handle(0, Failure(error, self._status.has_lost_a_peer))
                 break
-        own.close()
+        worker.close()
 
     def _listen(self, rank: int) -> None:
-        channel = self._channels[rank]
         try:
             while True:
-                if "shows" in (message := Message.receive(channel)).header:
-                    Message({}, [self._show(message)]).send(channel)
-                else:
-                    self._take(rank, message)
+                self._handle(rank, self._channels[rank].receive())
         except OSError:
-            if not self._ending.is_set():
-                self._fail(StepError(f"Rank {rank} has died: {self._fate(rank)}. {_AGAIN}"))
+            if not self._stopping.is_set():
+                self._fail(StepError(f"Rank {rank} has died: {self._cause_of_death(rank)}. {_RELOAD}"))
         except Exception as error:
-            self._take(0, Message(failure_of(error, self._status.has_lost_a_peer)), error)
+            self._handle(0, Failure(error, self._status.has_lost_a_peer))
 
-    def _show(self, message: Message) -> Tensor:
-        show = self._asked[message.header["shows"]].show
-        assert show is not None
-        return show(message)
+    def _handle(self, rank: int, message: Message) -> None:
+        match message:
+            case protocol.Heartbeat():
+                self._watchdog.observe(rank, message)
+            case HookCall():
+                self._channels[rank].send(protocol.HookResult(self._run_hook(message)))
+            case Failure():
+                error, cause = message.blaming(f"Rank {rank} failed"), None if rank else message.error
+                if message.is_secondary:
+                    _start_thread("secondary failure", self._fail, error, cause, _SECONDARY_FAILURE_SECONDS)
+                else:
+                    self._fail(error, cause)
+            case Reply():
+                with self._lock:
+                    if call := self._pending.get(message.number):
+                        call.replies[rank] = message
+                        if len(call.replies) == len(call.ranks):
+                            self._pending.pop(call.number).done.set()
 
-    def _take(self, rank: int, message: Message, cause: Exception | None = None) -> None:
-        header = message.header
-        if "state" in header:
-            self._watch.hear(rank, header["state"], header["progress"])
-        elif "failed" in header:
-            error = error_of(header, f"Rank {rank} failed")
-            error.__cause__ = cause
-            if header["is_echo"]:
-                _thread("echo", self._fail, error, _ECHO_SECONDS)
-            else:
-                self._fail(error)
-        else:
-            with self._lock:
-                if asked := self._asked.get(header["answers"]):
-                    asked.answers[rank] = message
-                    if len(asked.answers) == len(asked.ranks):
-                        self._asked.pop(asked.number).done.set()
+    def _run_hook(self, call: HookCall) -> Tensor:
+        hook = self._pending[call.step].hook
+        assert hook is not None
+        return hook(call)
 
-    def _fate(self, rank: int) -> str:
+    def _cause_of_death(self, rank: int) -> str:
         with suppress(KeyError, subprocess.TimeoutExpired, ValueError):
-            if (status := self._processes[rank].wait(1)) >= 0:
+            if (status := self.processes[rank].wait(1)) >= 0:
                 return f"its process exited with status {status}"
-            hint = ", as happens when memory runs out" * (status == -signal.SIGKILL)
+            hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
             return f"its process got {signal.Signals(-status).name}{hint}"
         return "its connection has ended"
 
-    def _oversee(self, description: Header | None) -> None:
-        """Workers die with the thread that starts them, so that is this one, which ends them itself."""
+    def _supervise(self, spec: protocol.ModelSpec | None) -> None:
+        """Start the workers, watch them and stop them. One thread does all three, since they die with their starter."""
         try:
-            for rank in self.everyone[1:] if description else ():
-                self._channels[rank], self._processes[rank] = start_worker(rank)
+            for rank in self.ranks[1:] if spec else ():
+                self._channels[rank], self.processes[rank] = start_child(worker_main, rank)
             for rank, channel in self._channels.items():
-                _thread(f"listener {rank}", self._listen, rank)
-                if description:
-                    _thread("greeter", _try_to_send, channel, description)
+                _start_thread(f"listener {rank}", self._listen, rank)
+                if spec:
+                    _start_thread("model spec", channel.try_send, spec)
             self._watch_for_hangs()
         except Exception as error:
             self._fail(StepError(f"Rank {len(self._channels) + 1} couldn't be started: {error}."))
@@ -205,49 +206,44 @@ class WorkerPool:
 
     def _watch_for_hangs(self) -> None:
         before = time.monotonic()
-        while not self._ending.wait(BEAT_SECONDS):
-            # A long gap is this process's own: it was stopped, or the machine slept.
-            passed, before = min(time.monotonic() - before, 2 * BEAT_SECONDS), time.monotonic()
-            self._watch.hear(0, self._status.state, self._status.progress)
-            if not self._asked:
-                self._watch.rest()
-            elif hung := self._watch.hung_after(passed):
+        while not self._stopping.wait(HEARTBEAT_SECONDS):
+            # A longer gap is no rank's fault: this process was stopped, or the machine slept.
+            elapsed, before = min(time.monotonic() - before, 2 * HEARTBEAT_SECONDS), time.monotonic()
+            self._watchdog.observe(0, self._status.heartbeat())
+            if not self._pending:
+                self._watchdog.reset()
+            elif hung := self._watchdog.hung_after(elapsed):
                 self._fail(
                     StepError(
-                        f"Rank {', '.join(map(str, hung))} hung: it got nowhere for worker_timeout="
-                        f"{self._timeout:g} seconds. {_AGAIN} If the rank is only slow, raise worker_timeout."
+                        f"Rank {', '.join(map(str, hung))} hung: it made no progress for worker_timeout="
+                        f"{self._timeout:g} seconds. {_RELOAD} If the rank is only slow, raise worker_timeout."
                     )
                 )
 
     def _stop(self) -> None:
-        for process in self._processes.values():
+        for process in self.processes.values():
             process.kill()
-        for process in self._processes.values():
+        for process in self.processes.values():
             process.wait()
-        self._commands.put(None)
+        self._outbox.put(None)
         if self.torchrun:
-            if self._report is None:
-                self._serving.join(_STOP_SECONDS)  # what it has begun, the others can finish only with it
-            stop = {"do": "stop", "failure": self._report}
-            for sender in [_thread("stop", _try_to_send, own, stop) for own in self._channels.values()]:
-                sender.join(BEAT_SECONDS)
+            if self._stop_message.error is None:
+                self._worker_thread.join(_STOP_SECONDS)  # the other ranks need rank 0 to finish what they have begun
+            senders = [_start_thread("stop", each.try_send, self._stop_message) for each in self._channels.values()]
+            for sender in senders:
+                sender.join(HEARTBEAT_SECONDS)
         self._status.is_stopped = True
         for channel in self._channels.values():
             channel.close()
         with self._lock:
-            asked, self._asked = self._asked, {}
-        for own in asked.values():
-            own.failure = self._failure
-            own.done.set()
-        self._serving.join(_STOP_SECONDS)
+            pending, self._pending = self._pending, {}
+        for call in pending.values():
+            call.make_error = self._make_error
+            call.done.set()
+        self._worker_thread.join(_STOP_SECONDS)
 
 
-def _try_to_send(channel: Channel, header: Header) -> None:
-    with suppress(OSError):
-        channel.send(header)
-
-
-def _thread(name: str, work: Callable[..., object], *arguments: object) -> threading.Thread:
+def _start_thread(name: str, work: Callable[..., object], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=work, args=arguments, name=f"optimum-ext {name}", daemon=True)
     thread.start()
     return thread

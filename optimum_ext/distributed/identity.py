@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._version import __version__
@@ -11,17 +11,17 @@ from ..artifact.source import Source
 from ..checkpoint.names import MODEL_CONFIG_NAME
 from ..configs.loading import LoadOptions, name_of
 from ..configs.validated import require
-from ..errors import IncompatibleConfigError
 from ..modeling.registry import registered_in
 from ..plan.plan import Plan
 from ..plan.ranks import HOST_SETTINGS
 from ..plan.resolve import plan_from_resolved, resolved_settings
+from .protocol import ModelSpec
 
 _SAME = "Start every rank with the same model, settings and version."
 
 
-def describe(plan: Plan) -> dict[str, Any]:
-    """For `plan_from`, in a new process on this host."""
+def describe(plan: Plan) -> ModelSpec:
+    """Describe a plan so that `plan_from` can rebuild it in a new process on this host."""
     source, model_type = plan.source, plan.source.json(MODEL_CONFIG_NAME)["model_type"]
     module = registered_in(model_type)
     require(
@@ -37,47 +37,40 @@ def describe(plan: Plan) -> dict[str, Any]:
     )
     options = source.options.model_dump(mode="json", exclude={"decrypt", "encrypt", "tokenizer"})
     options |= {"revision": source.location.commit, "decrypt": decrypt and name_of(decrypt)}
-    return {
-        "model": source.location.id,
-        "options": options,
-        "config": resolved_settings(plan.config),
-        "module": module,
-    }
+    return ModelSpec(source.location.id, options, resolved_settings(plan.config), module)
 
 
-def plan_from(description: Mapping[str, Any], rank: int) -> Plan:
-    if description["module"]:
-        importlib.import_module(description["module"])
-    source = Source(description["model"], LoadOptions(**description["options"]))
-    return plan_from_resolved(source, description["config"], rank)
+def plan_from(spec: ModelSpec, rank: int) -> Plan:
+    if spec.architecture_module:
+        importlib.import_module(spec.architecture_module)
+    return plan_from_resolved(Source(spec.model, LoadOptions(**spec.options)), spec.config, rank)
 
 
 def identify(plan: Plan) -> dict[str, Any]:
-    """All that must be the same on every rank and is known before a weight is read. Paths may differ."""
+    """Collect what must be the same on every rank and is known before a weight is read. Paths may differ."""
     source, manifest = plan.source, plan.source.manifest
     files = sorted(manifest.files[name].xxh3_128 for name in manifest.under(WEIGHTS_FOLDER)) if manifest else None
     values = {f"{name} in {MODEL_CONFIG_NAME}": value for name, value in source.json(MODEL_CONFIG_NAME).items()}
     facts = {"optimum-ext": __version__, "artifact": files and digest("".join(files).encode()), **values}
-    own = (*HOST_SETTINGS, "checkpoint_id", "checkpoint_revision", "kv_scale_dir")
-    return facts | {name: value for name, value in resolved_settings(plan.config).items() if name not in own}
+    per_host = (*HOST_SETTINGS, "checkpoint_id", "checkpoint_revision", "kv_scale_dir")
+    return facts | {name: value for name, value in resolved_settings(plan.config).items() if name not in per_host}
 
 
-def check_same(facts: Mapping[int, Mapping[str, Any]]) -> None:
-    """`facts` are by rank."""
-    for rank, own in sorted(facts.items()):
-        for name in {**facts[0], **own}:
-            if repr(own.get(name)) != repr(facts[0].get(name)):
-                raise IncompatibleConfigError(
-                    f"Rank {rank} has another {name} than rank 0: {own.get(name)!r:.80}, not "
-                    f"{facts[0].get(name)!r:.80}. {_SAME}"
-                )
+def check_same(facts_by_rank: Sequence[Mapping[str, Any]]) -> None:
+    expected = facts_by_rank[0]
+    for rank, facts in enumerate(facts_by_rank):
+        for name in {**expected, **facts}:
+            found, wanted = repr(facts.get(name)), repr(expected.get(name))  # as text, NaN equals NaN
+            require(
+                found == wanted, f"Rank {rank} has another {name} than rank 0: {found:.80}, not {wanted:.80}. {_SAME}"
+            )
 
 
-def merge_digests(digests: Mapping[int, Mapping[str, str]]) -> dict[str, str]:
-    """Of the tensors that each rank has read."""
+def merge_digests(digests_by_rank: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Join the digests of the tensors that each rank has read, and refuse ranks that disagree about one."""
     merged: dict[str, tuple[str, int]] = {}
-    for rank, own in sorted(digests.items()):
-        for name, value in own.items():
+    for rank, digests in enumerate(digests_by_rank):
+        for name, value in digests.items():
             known, first = merged.setdefault(name, (value, rank))
             require(known == value, f"Rank {rank} has other weights than rank {first}, such as {name}. {_SAME}")
     return {name: value for name, (value, _) in merged.items()}

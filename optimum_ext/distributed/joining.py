@@ -1,52 +1,89 @@
-"""How rank 0 comes by a channel to each other rank: by starting them, or by meeting those of torchrun."""
+"""Getting a channel to another process: by starting a child, or by a rendezvous with torchrun's ranks.
 
+Importing this module doesn't import torch, since a worker's process begins here.
+"""
+
+import ctypes
 import ipaddress
 import json
 import os
+import pkgutil
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
-from torch import distributed
-
-from ..backends.builds import PACKAGE
+from .._gc import gc_paused_for_imports
 from ..configs.validated import require
 from ..errors import StepError
 from ..plan.torchrun import Torchrun
-from .channel import Channel
-from .failures import error_of, failure_of
+from .protocol import Channel, Failure, ModelSpec, decode, encode
+from .watchdog import WORKING, WorkerStatus
 
-_ENTRY = (
-    f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; main(*map(int, sys.argv[1:3]))"
-)
-_GREETING_SECONDS, _POLL_SECONDS, _SECRET_BYTES = 2.0, 0.25, 16
+_CHILD_PROGRAM = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import run_child; run_child(*sys.argv[1:4])"
+_PR_SET_PDEATHSIG = 1
+_HANDSHAKE_SECONDS, _POLL_SECONDS, _SECRET_BYTES = 2.0, 0.25, 16
 
 
-def start_worker(rank: int) -> tuple[Channel, subprocess.Popen[bytes]]:
-    """It is in a session of its own, so that Ctrl-C reaches only rank 0. On Linux it dies with the calling thread."""
+def start_child(main: Callable[[int, Channel], None], index: int) -> tuple[Channel, subprocess.Popen[bytes]]:
+    """Run `main(index, channel)` in a new process, which runs none of the user's script.
+
+    The child has a separate session, so Ctrl-C reaches only its parent. On Linux it dies with the calling thread.
+    """
     ours, theirs = socket.socketpair()
-    paths = [*map(os.path.abspath, sys.path), str(PACKAGE.parent)]
-    environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    arguments = [str(index), str(theirs.fileno()), f"{main.__module__}:{main.__name__}"]
+    paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-c", _ENTRY, str(rank), str(theirs.fileno()), *paths],
+            [sys.executable, "-c", _CHILD_PROGRAM, *arguments, *paths],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            env=environment,
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
     return Channel(ours), process
 
 
-def await_ranks(torchrun: Torchrun, timeout: float) -> tuple[dict[int, Channel], Any]:
-    """Only a process that can read torchrun's store learns where to call, and what to say."""
+def run_child(index: str, descriptor: str, main: str) -> None:
+    if sys.platform == "linux":  # this works even while the process is stopped, or stuck in a kernel
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.set_inheritable(int(descriptor), False)
+    with gc_paused_for_imports(freeze=True):
+        run = pkgutil.resolve_name(main)
+    run(int(index), Channel(socket.socket(fileno=int(descriptor))))
+
+
+def worker_main(rank: int, channel: Channel) -> None:
+    """The process of a rank that rank 0 has started."""
+    warnings.simplefilter("ignore")  # rank 0 shows the same warnings and progress
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    status = WorkerStatus(WORKING)
+    status.start_heartbeat(channel, lambda: os._exit(1))
+
+    with gc_paused_for_imports(freeze=True):
+        from .identity import plan_from
+        from .worker import serve_rank_0
+
+    with suppress(OSError):
+        spec = channel.receive()
+        assert isinstance(spec, ModelSpec)
+        serve_rank_0(channel, status, lambda: plan_from(spec, rank))
+    os._exit(0)
+
+
+def accept_ranks(torchrun: Torchrun, timeout: float) -> tuple[dict[int, Channel], Any]:
+    """On rank 0, wait for torchrun's other ranks. Returns their channels, and the store.
+
+    Only a process that can read torchrun's store learns the port, and the secret that admits it.
+    """
     store, secret, channels = _store(torchrun, timeout), secrets.token_bytes(_SECRET_BYTES), dict[int, Channel]()
     require(
         not store.check(["rank 0"]),
@@ -62,26 +99,27 @@ def await_ranks(torchrun: Torchrun, timeout: float) -> tuple[dict[int, Channel],
     deadline = time.monotonic() + timeout
     with socket.create_server((address, 0), family=family, dualstack_ipv6=both, backlog=torchrun.world_size) as server:
         store.set("rank 0", json.dumps([address or torchrun.address, server.getsockname()[1], secret.hex()]))
+        server.settimeout(_POLL_SECONDS)
         while missing := [rank for rank in range(1, torchrun.world_size) if rank not in channels]:
-            if (failure := _absence(store, missing, timeout, time.monotonic() > deadline)) is not None:
+            if error := _why_missing(store, missing, timeout, time.monotonic() > deadline):
                 for channel in channels.values():
                     channel.close()
-                raise failure
-            server.settimeout(_POLL_SECONDS)
+                raise error
             with suppress(OSError):
                 connection, _ = server.accept()
-                connection.settimeout(_GREETING_SECONDS)
+                connection.settimeout(_HANDSHAKE_SECONDS)
                 with connection.makefile("rb", buffering=0) as stream:
-                    greeting = stream.read(_SECRET_BYTES + 4) or b""
-                if secrets.compare_digest(greeting[:_SECRET_BYTES], secret):
-                    channels[int.from_bytes(greeting[_SECRET_BYTES:], "little")] = Channel(connection)
+                    handshake = stream.read(_SECRET_BYTES + 4) or b""
+                if secrets.compare_digest(handshake[:_SECRET_BYTES], secret):
+                    channels[int.from_bytes(handshake[_SECRET_BYTES:], "little")] = Channel(connection)
     return channels, store
 
 
-def _absence(store: Any, missing: list[int], timeout: float, is_late: bool) -> Exception | None:
+def _why_missing(store: Any, missing: list[int], timeout: float, is_late: bool) -> Exception | None:
+    """The error to give up with, or None while these ranks may still join."""
     for rank in missing:
-        if store.check([f"excuse {rank}"]):
-            return error_of(json.loads(store.get(f"excuse {rank}")), f"Rank {rank} failed")
+        if store.check([key := f"failure {rank}"]) and isinstance(failure := decode([store.get(key)]), Failure):
+            return failure.blaming(f"Rank {rank} failed")
     if not is_late:
         return None
     return StepError(
@@ -98,30 +136,34 @@ def reporting_to_rank_0() -> Iterator[None]:
     except Exception as error:
         with suppress(Exception):
             if (torchrun := Torchrun.find()) and torchrun.rank:
-                _store(torchrun, _GREETING_SECONDS).set(f"excuse {torchrun.rank}", json.dumps(failure_of(error)))
+                _store(torchrun, _HANDSHAKE_SECONDS).set(f"failure {torchrun.rank}", b"".join(encode(Failure(error))))
         raise
 
 
-def call_rank_0(torchrun: Torchrun, timeout: float) -> tuple[Channel, Any]:
+def connect_to_rank_0(torchrun: Torchrun, timeout: float) -> tuple[Channel, Any]:
+    """The other ranks' side of `accept_ranks`."""
     try:
         store = _store(torchrun, timeout)
-        store.delete_key(f"excuse {torchrun.rank}")
+        store.delete_key(f"failure {torchrun.rank}")
         address, port, secret = json.loads(store.get("rank 0"))
         connection = socket.create_connection((address, port), timeout)
         connection.sendall(bytes.fromhex(secret) + torchrun.rank.to_bytes(4, "little"))
     except (OSError, RuntimeError) as cause:
+        reason = str(cause).partition("\n")[0].rstrip(".")
         raise StepError(
             f"Rank 0, at {torchrun.address}, has stopped, or didn't answer within worker_timeout={timeout:g} seconds. "
-            f"See its own output. ({str(cause).partition(chr(10))[0].rstrip('.')}.)"
+            f"See its output. ({reason}.)"
         ) from cause
     return Channel(connection), store
 
 
 def _store(torchrun: Torchrun, timeout: float) -> Any:
+    from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
+
     is_server = torchrun.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     options: dict[str, Any] = {"timeout": timedelta(seconds=timeout), "wait_for_workers": False, "multi_tenant": True}
-    store = distributed.TCPStore(torchrun.address, torchrun.port, torchrun.world_size, is_server, **options)  # type: ignore[attr-defined]
-    return distributed.PrefixStore(f"optimum-ext {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)  # type: ignore[attr-defined]
+    store = TCPStore(torchrun.address, torchrun.port, torchrun.world_size, is_server, **options)
+    return PrefixStore(f"optimum-ext {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
 def _names_loopback(address: str) -> bool:

@@ -1,142 +1,236 @@
-"""Loading a model: in this process alone, or spread over its ranks."""
+"""Loading a model, in this process or over several ranks, and the executor that steps all those ranks."""
 
 import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from ..backends.backend import Backend
 from ..backends.cores import allowed_cpus
 from ..configs.parallel import DEGREES
-from ..engine.executor import Executor, Limits
+from ..engine.executor import Executor, Limits, Row, RowResult
 from ..engine.timeline import Timeline
-from ..plan.compilation import has_device
+from ..errors import DeviceError
+from ..modeling.weights import Slice
 from ..plan.plan import Plan
+from ..plan.sharding import Heads, RankPlacement, slice_tensor
 from ..plan.tensors import CheckedTensors
 from ..plan.torchrun import Torchrun
-from ..runner.loading import LoadedModel, starts_on_neuron
+from ..runner.cache import page_of
+from ..runner.loading import LoadedModel
+from ..runner.sampling import penalised_counts
 from ..runner.stages import HiddenStateHook
 from ..runner.weights import StoredWeights
-from .coordinator import WorkerPool
-from .executor import DistributedExecutor
-from .following import follow_torchrun
+from . import protocol
+from .coordinator import PendingCall, WorkerPool
 from .identity import check_same, merge_digests
-from .messages import Message
+from .worker import serve_under_torchrun
 
-_ONE_STDOUT = threading.Lock()
+_STDOUT_LOCK = threading.Lock()
 
 
-class _Owner:
-    """The crew's threads hold the crew, so it is this whose end, or the program's, closes it."""
+class PoolHandle:
+    """Closes a WorkerPool when the last reference to it goes, or at exit. The pool's threads keep the pool alive."""
 
-    def __init__(self, crew: WorkerPool) -> None:
-        self.crew = crew
-        weakref.finalize(self, crew.close)
+    def __init__(self, pool: WorkerPool) -> None:
+        self.pool = pool
+        weakref.finalize(self, pool.close)
+
+
+class ModelLoader:
+    """Entering it starts or meets the other ranks, which import while this one compiles. An error stops them.
+
+    Under torchrun, a rank other than 0 never returns from entering: it serves rank 0, and then exits.
+    """
+
+    def __init__(self, plan: Plan, defer_compile: bool, is_needed: bool = True) -> None:
+        """A model whose device isn't here is only checked: on the CPU, and as one rank if it has more than cores."""
+        config, backend, self._is_needed = plan.config, plan.backend_class, is_needed
+        self._uses_stand_in = backend.fixed_shapes and (defer_compile or not backend.has_device(plan))
+        if backend.fixed_shapes and not Torchrun.find():
+            changes = {"start_rank_id": 0, "local_ranks_size": config.world_size}  # one host's export is checked whole
+            if self._uses_stand_in and config.world_size > len(allowed_cpus()):
+                changes |= dict.fromkeys((*DEGREES, "local_ranks_size", "num_cores_per_group"), 1)
+            if config.model_dump(include={*changes}) != changes:
+                plan = replace(plan, config=config.with_changes(**changes))
+        self.plan = plan
+        self._handle: PoolHandle | None = None
+
+    def __enter__(self) -> "ModelLoader":
+        torchrun = Torchrun.find()
+        if torchrun and self.plan.rank:
+            serve_under_torchrun(self.plan, torchrun)
+        if self.plan.config.world_size > 1 and (self._is_needed or torchrun):
+            self._handle = PoolHandle(WorkerPool(self.plan))
+            if self._is_needed and torchrun:  # so that all hosts download at once
+                self._handle.pool.notify(protocol.Fetch())
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._handle and error is not None:
+            self._handle.pool.close(error)
+        self._handle = None
+
+    def place(self, backend: Backend, tensors: CheckedTensors) -> LoadedModel:
+        """Load the weights on every rank. The arguments are rank 0's."""
+        if self._handle is None:
+            return LoadedModel.place(self.plan, backend, tensors)
+        pool, threads = self._handle.pool, torch.get_num_threads()
+        check_same([identity.facts for identity in pool.identities.wait().values()])
+        pool.prepared.append((backend, tensors))
+        prepared: list[protocol.Prepared] = list(pool.call(protocol.Prepare(self._uses_stand_in)).values())
+        if not self._uses_stand_in:
+            check_same([{"back end": reply.backend} for reply in prepared])
+        merge_digests([reply.digests for reply in prepared])
+        has_nccl = len({reply.device_uuid for reply in prepared} - {None}) == len(pool.ranks)
+        with ExitStack() as stack:
+            stack.callback(torch.set_num_threads, threads)  # rank 0's thread changes the default for new ones too
+            folder = None if pool.torchrun else stack.enter_context(tempfile.TemporaryDirectory(prefix="optimum-ext-"))
+            with _gloo_off_stdout():
+                pool.call(protocol.Connect(folder, has_nccl))
+            max_threads = None if pool.torchrun else max(1, threads // len(pool.ranks))
+            loaded: list[protocol.Loaded] = list(pool.call(protocol.LoadWeights(max_threads)).values())
+        weights = StoredWeights(self.plan, merge_digests([reply.digests for reply in loaded]))
+        sizes = [reply.weight_bytes for reply in loaded]
+        pages = min((reply.free_pages for reply in loaded if reply.free_pages is not None), default=None)
+        return DistributedModel(self.plan, backend, weights, handle=self._handle, bytes_by_rank=sizes, pages=pages)
+
+
+@contextmanager
+def _gloo_off_stdout() -> Iterator[None]:
+    """Send stdout to stderr, since an older gloo announces each connection there, ahead of a command's result."""
+    with ExitStack() as stack:
+        if torch.__version__ < "2.13":
+            stack.enter_context(_STDOUT_LOCK)
+            with suppress(OSError):
+                stack.callback(os.close, stdout := os.dup(1))
+                stack.callback(os.dup2, stdout, 1)
+                os.dup2(2, 1)
+        yield
 
 
 @dataclass(frozen=True)
 class DistributedModel(LoadedModel):
-    owner: _Owner = field(kw_only=True)
+    """Rank 0's view of a model that is loaded over several ranks."""
+
+    handle: PoolHandle = field(kw_only=True)
     bytes_by_rank: list[int] = field(kw_only=True)  # of the weights that each has placed
     pages: int | None = field(kw_only=True)  # that every rank has room for
 
     @property
     def is_on_neuron(self) -> bool:
-        return starts_on_neuron(self.backend)
+        return self.backend.fixed_shapes and self.backend.can_run
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        with self.owner.crew.exclusive:
-            self.owner.crew.ask(Message({"do": "borrow"}))
+        pool = self.handle.pool
+        with pool.exclusive:
+            pool.submit(protocol.BorrowCache(True))
             try:
                 yield
             finally:
-                self.owner.crew.tell({"do": "give_back"})
+                pool.notify(protocol.BorrowCache(False))
 
     def pages_with_room(self) -> int | None:
         return self.pages
 
     def new_executor(self, limits: Limits, timeline: Timeline, hook: HiddenStateHook | None) -> Executor:
-        return DistributedExecutor(self.plan, self.owner.crew, self.owner, limits, timeline, hook)
+        return DistributedExecutor(self.plan, self.handle, limits, timeline, hook)
 
     def failure(self) -> Exception | None:
-        return self.owner.crew.failure()
+        return self.handle.pool.failure()
 
     def close(self) -> None:
-        self.owner.crew.close()
+        self.handle.pool.close()
 
 
-@contextmanager
-def _gloo_off_stdout() -> Iterator[None]:
-    """In older versions it announces each connection there, ahead of a command's result."""
-    with ExitStack() as stack:
-        if torch.__version__ < "2.13":
-            stack.enter_context(_ONE_STDOUT)
-            with suppress(OSError):
-                stack.callback(os.close, kept := os.dup(1))
-                stack.callback(os.dup2, kept, 1)
-                os.dup2(2, 1)
-        yield
+@dataclass(frozen=True)
+class _LaunchedStep:
+    call: PendingCall
+    timeline: Timeline
+
+    def read(self) -> list[RowResult]:
+        with self.timeline.span("ranks"):
+            (reply,) = self.call.wait().values()
+        return list(reply.results)
 
 
-class ModelLoader:
-    """Entering it starts or meets the other ranks, which import while this one compiles. An error ends them.
+class DistributedExecutor:
+    """Stands for an executor on each rank. Those, and their KV pools, are freed when this is."""
 
-    Under torchrun, a rank other than 0 never comes back from entering: it serves rank 0, and then exits.
-    """
+    def __init__(
+        self, plan: Plan, handle: PoolHandle, limits: Limits, timeline: Timeline, hook: HiddenStateHook | None
+    ) -> None:
+        self._plan, self._handle, self._pool, self._timeline, self._hook = plan, handle, handle.pool, timeline, hook
+        self._page_size, self._kv_group, self._id = limits.page_size, plan.config.num_cores_per_group, id(self)
+        self._sampling_rank = plan.config.world_size - plan.place.width  # the first of the last stage
+        settings = plan.config.model_dump(include={"on_device_sampling", "async_mode", "capacity_factor"})
+        weakref.finalize(self, self._pool.notify, protocol.CloseExecutor(self._id))
+        self._pool.timelines[self._id] = timeline
+        for rank, reply in self._pool.call(protocol.OpenExecutor(self._id, limits, settings, hook is not None)).items():
+            if reply.error:
+                raise DeviceError(f"Rank {rank}: {reply.error}")
 
-    def __init__(self, plan: Plan, defer_compile: bool, is_needed: bool = True) -> None:
-        """Without a device, a Neuron model is only checked: on the CPU, and as one rank if it has more than cores."""
-        config, self._is_needed = plan.config, is_needed
-        self._stands_in = config.is_neuron and (defer_compile or not has_device(plan))
-        if config.is_neuron and not Torchrun.find():  # an export may be for one host of several, and is checked whole
-            whole = {"start_rank_id": 0, "local_ranks_size": config.world_size}
-            if config.model_dump(include={*whole}) != whole:
-                plan = replace(plan, config=config.with_changes(**whole))
-        if self._stands_in and config.world_size > len(allowed_cpus()) and not Torchrun.find():
-            alone = dict.fromkeys((*DEGREES, "local_ranks_size", "num_cores_per_group"), 1) | {"start_rank_id": 0}
-            plan = replace(plan, config=config.with_changes(**alone))
-        self.plan = plan
-        self._owner: _Owner | None = None
+    def launch(self, rows: Sequence[Row], after: _LaunchedStep | None) -> _LaunchedStep:
+        with self._timeline.span("send"):
+            hook = partial(self._run_hook, rows) if self._hook else None
+            step = step_command(self._id, rows, after.call.number if after else None)
+            call = self._pool.submit(step, [self._sampling_rank], hook)
+        if self._hook:  # it is called from other threads, and must find the requests as they are now
+            call.wait()
+        return _LaunchedStep(call, self._timeline)
 
-    def __enter__(self) -> "ModelLoader":
-        if self.plan.rank and (torchrun := Torchrun.find()):
-            follow_torchrun(self.plan, torchrun)
-        if self.plan.config.world_size > 1 and (self._is_needed or Torchrun.find()):
-            self._owner = _Owner(WorkerPool(self.plan))
-            if self._is_needed and Torchrun.find():  # so that all hosts download at once
-                self._owner.crew.tell({"do": "fetch"})
-        return self
+    def read_kv(self, pages: Sequence[Sequence[int]], length: int) -> list[Tensor]:
+        """Join the ranks' shards into the KV that a single rank would hold, so that it loads under any degrees."""
+        kv_group, blocks = self._kv_group, self._plan.decoder.blocks
+        per_rank = -(-length // kv_group)
+        layers: dict[int, Tensor] = {}
+        for rank, reply in self._pool.call(protocol.ReadKv(self._id, pages, per_rank)).items():
+            for (index, heads), shard in zip(self._kv_heads_of(rank), reply.layers, strict=True):
+                if index not in layers:
+                    kv_heads = blocks[index].layer.attention.kv_heads
+                    layers[index] = shard.new_empty((2, kv_heads, per_rank * kv_group, shard.shape[3]))
+                layers[index][:, heads.start : heads.stop, rank % kv_group :: kv_group] = shard[:, : len(heads)]
+        return [layer[:, :, :length].contiguous() for layer in layers.values()]
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._owner and error is not None:
-            self._owner.crew.close(error)
-        self._owner = None
+    def write_kv(self, kv: Sequence[Tensor], index: int, pages: Sequence[int]) -> None:
+        layers, kv_group = [page_of(layer, index, self._page_size) for layer in kv], self._kv_group
 
-    def place(self, backend: Backend, tensors: CheckedTensors) -> LoadedModel:
-        if self._owner is None:
-            return LoadedModel.place(self.plan, backend, tensors)
-        crew, threads = self._owner.crew, torch.get_num_threads()
-        check_same({rank: own.header["facts"] for rank, own in crew.greetings.wait().items()})
-        crew.prepared.append((backend, tensors))
-        prepared = crew.ask(Message({"do": "prepare", "stands_in": self._stands_in}), crew.everyone).wait()
-        if not self._stands_in:
-            check_same({rank: {"back end": own.header["back end"]} for rank, own in prepared.items()})
-        merge_digests({rank: own.header["digests"] for rank, own in prepared.items()})
-        has_nccl = len({own.header["gpu"] for own in prepared.values()} - {None}) == len(crew.everyone)
-        with ExitStack() as stack:
-            stack.callback(torch.set_num_threads, threads)  # rank 0's thread changes the default for new ones too
-            folder = None if crew.torchrun else stack.enter_context(tempfile.TemporaryDirectory(prefix="optimum-ext-"))
-            share = None if crew.torchrun else max(1, threads // len(crew.everyone))
-            with _gloo_off_stdout():
-                crew.ask(Message({"do": "connect", "folder": folder, "has_nccl": has_nccl}), crew.everyone).wait()
-            loaded = dict(sorted(crew.ask(Message({"do": "load", "threads": share}), crew.everyone).wait().items()))
-        weights = StoredWeights(self.plan, merge_digests({rank: own.header["digests"] for rank, own in loaded.items()}))
-        sizes = [own.header["bytes"] for own in loaded.values()]
-        pages = None if self.plan.config.is_neuron else min(own.header["pages"] for own in loaded.values())
-        return DistributedModel(self.plan, backend, weights, owner=self._owner, bytes_by_rank=sizes, pages=pages)
+        def shards(rank: int) -> list[Tensor]:
+            return [
+                slice_tensor(layers[layer][:, :, rank % kv_group :: kv_group], (Slice(0, 2, 2), heads))
+                for layer, heads in self._kv_heads_of(rank)
+            ]
+
+        self._pool.submit([protocol.WriteKv(self._id, pages, shards(rank)) for rank in self._pool.ranks])
+
+    def _kv_heads_of(self, rank: int) -> list[tuple[int, Slice]]:
+        """The index of each of a rank's layers, with the KV heads that the rank holds of it."""
+        place, blocks = RankPlacement.of(self._plan.config, rank), self._plan.decoder.blocks
+        return [
+            (i, Heads.of(blocks[i].layer.attention, place.width, place.index).kv) for i in place.layers(len(blocks))
+        ]
+
+    def _run_hook(self, rows: Sequence[Row], call: protocol.HookCall) -> Tensor:
+        assert self._hook is not None
+        with torch.inference_mode():
+            self._hook(call.stage, call.hidden, [(rows[row], range(start, stop)) for row, start, stop in call.spans])
+        return call.hidden
+
+
+def step_command(executor: int, rows: Sequence[Row], after: int | None) -> protocol.Step:
+    """Make a Step whose size doesn't grow with the sequences' history, beyond the tokens that a penalty reads."""
+    step = protocol.Step(executor, [], [], after)
+    for row in rows:
+        sampling = row.sampling
+        omitted = max(0, len(sampling.tokens) - max(penalised_counts(sampling)))
+        step.rows.append(row._replace(sampling=sampling._replace(tokens=sampling.tokens[omitted:])))
+        step.omitted.append(omitted)
+    return step

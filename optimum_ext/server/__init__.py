@@ -1,1 +1,1 @@
-"""The OpenAI API. The front speaks HTTP and text, and hands jobs on token ids to replicas, which step a model."""
+"""The OpenAI API. The front end speaks HTTP and text, and sends jobs of token ids to replicas, which step a model."""

@@ -23,9 +23,9 @@ class Access:
     def choose(
         cls, keys: Sequence[str], no_api_key: bool, allowed_hosts: Sequence[str], host: str, is_loopback: bool
     ) -> "Access":
-        """For a server that listens on `host`.
+        """Decide the access to a server that listens on `host`.
 
-        A web page can give its own name the address of a visitor's loopback, and so reach a server there. Only the
+        A web page can give its domain name the address of a visitor's loopback, and so reach a server there. Only the
         Host header shows that, so a server that has no key checks it.
         """
         if keys and no_api_key:
@@ -55,7 +55,7 @@ class Access:
 
 
 def read_keys(flags: Sequence[str] | None) -> list[str]:
-    """The flags' keys, or else the environment's. An empty one is more likely a lost secret than a wish for none."""
+    """Read the flags' keys, or else the environment's. An empty key is refused, as it is probably a lost secret."""
     given = [("--api_key", key) for key in flags or ()]
     if not given:
         if KEY_VARIABLE in os.environ:
@@ -70,11 +70,11 @@ def read_keys(flags: Sequence[str] | None) -> list[str]:
 
 
 def key_digest(key: str) -> str:
-    """Stands for a key wherever one is compared or passed on."""
+    """Hash a key, so that the key itself is never compared or passed on."""
     return hashlib.sha256(key.encode()).hexdigest()
 
 
 def _host_name(host: str) -> str | None:
-    """In lower case, and without the port. None if it is no host."""
+    """A Host header's name in lower case, without the port. None if it is malformed."""
     found = _HOST.fullmatch(host.lower())
     return found and (found[1] or found[2])

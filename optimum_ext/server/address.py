@@ -7,7 +7,7 @@ from ..errors import ConfigError
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Bound, so that a port in use is found before the model loads, but refusing connections until it has."""
+    """Bind a socket without listening yet, so that a port in use is found before the model loads."""
     listener = None
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

@@ -1,63 +1,153 @@
-"""The bodies of requests. null is the same as leaving a field out."""
+"""The bodies of requests. null is the same as leaving a field out.
+
+A field that no body declares is ignored, and logged once, unless it would have changed the answer.
+"""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from .unknown_fields import UNSUPPORTED_IN_A_REQUEST, select_fields
+from .._progress import logger
+from ..configs.validated import suggest
+from ..engine.foreign_options import FOREIGN_OPTIONS, is_idle
 
-MOST_BODY_BYTES = 16 << 20
-MOST_SCHEMA_BYTES, DEEPEST_SCHEMA = 256 << 10, 2000
-MOST_CHOICES, MOST_SEQUENCES = 128, 1024
-MOST_STOPS, LONGEST_STOP = 64, 256
-MOST_LOGPROBS, MOST_BIASES = 20, 1024
-MOST_SCORES = 1 << 21  # log-probabilities of the prompts that one response echoes
-MOST_MESSAGES, MOST_TOOLS = 8192, 128
-LONGEST_TEXT = 1 << 21  # in characters or tokens, for /tokenize and /detokenize
+MAX_NAME_LENGTH = 80
+_MAX_UNKNOWN_FIELDS, _MAX_LOGGED = 256, 1024
+_TYPO_SIMILARITY = 0.85
+
+# Other servers' names for our fields.
+_SYNONYMS = {
+    "max_tokens": "max_new_tokens max_output_tokens max_length n_predict num_predict",
+    "min_tokens": "min_new_tokens",
+    "stop": "stop_sequences stop_strings",
+    "temperature": "do_sample temp",
+    "repetition_penalty": "repeat_penalty",
+    "seed": "random_seed",
+    "n": "num_return_sequences",
+    "tools": "functions",
+    "tool_choice": "function_call",
+    "tool_calls": "function_call",
+    "messages": "system instructions input",
+    "response_format": "structured_outputs guided_json json_schema format",
+    "reasoning_effort": "reasoning thinking think",
+}
+# Fields that are refused unless the body declares them, each with the value at which it does nothing.
+_UNSUPPORTED_FIELDS: dict[str, Any] = FOREIGN_OPTIONS | {
+    **dict.fromkeys(("prompt", "messages", "documents", "audio", "web_search_options", "moderation")),
+    **dict.fromkeys(("regex", "ebnf", "lora")),
+    **dict.fromkeys(("tool_choice", "function_call"), "none"),
+    **dict.fromkeys(("add_special_tokens", "return_token_ids", "return_tokens_as_token_ids"), False),
+    "include_reasoning": True,
+}
+
+_ignored: ContextVar[set[str]] = ContextVar("ignored")
+_logged: set[str] = set()
 
 
-def _whole(value: Any) -> Any:
+def _select_fields(values: Mapping[str, Any], known: Collection[str], unsupported: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out nulls and the fields that can be ignored. An undeclared field that remains is to be refused.
+
+    `unsupported` fields would change the answer, unless they are empty or have the value that it gives them.
+    """
+    selected = {}
+    for name, value in values.items():
+        if value is None:
+            continue
+        if name in known:
+            selected[name] = value
+        elif name in unsupported or suggestion(name, known, synonyms_only=True):
+            if not is_idle(value, unsupported.get(name)):
+                selected[name] = value
+        elif not ignore_field(name, known):
+            selected[name] = value
+    return selected
+
+
+def ignore_field(name: str, known: Collection[str]) -> bool:
+    """Note an unknown field for the log and return True, unless it looks like a typo of a known one."""
+    if suggestion(name, known):
+        return False
+    (names := _ignored.get(set())).add(name[:MAX_NAME_LENGTH])
+    if len(names) > _MAX_UNKNOWN_FIELDS:
+        raise ValueError(f"the request has more than {_MAX_UNKNOWN_FIELDS} unknown fields")
+    return True
+
+
+def suggestion(name: str, known: Collection[str], synonyms_only: bool = False) -> str:
+    """A sentence that offers the known field that was probably meant, or nothing."""
+    for ours, theirs in _SYNONYMS.items():
+        if ours in known and name in theirs.split():
+            return f" Did you mean {ours!r}?"
+    return "" if synonyms_only else suggest(name[:MAX_NAME_LENGTH], known, _TYPO_SIMILARITY)
+
+
+@contextmanager
+def logging_ignored_fields() -> Iterator[None]:
+    """Log the names of the fields that one request has had ignored, each only once in the server's life."""
+    reset = _ignored.set(names := set[str]())
+    try:
+        yield
+        for name in sorted(names - _logged)[: _MAX_LOGGED - len(_logged)]:
+            _logged.add(name)
+            logger.warning("warning: passing over the field %r, which this server or its model doesn't use.", name)
+    finally:
+        _ignored.reset(reset)
+
+
+MAX_BODY_BYTES = 16 << 20
+MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 << 10, 2000
+MAX_CHOICES, MAX_SEQUENCES = 128, 1024
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_LOGPROBS, MAX_BIASES = 20, 1024
+MAX_SCORES = 1 << 21  # log-probabilities of the prompts that one response echoes
+MAX_MESSAGES, MAX_TOOLS = 8192, 128
+MAX_TEXT_LENGTH = 1 << 21  # in characters or tokens, for /tokenize and /detokenize
+
+
+def _as_integer(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _small(schema: dict[str, Any]) -> dict[str, Any]:
-    if (size := len(schema_text := json.dumps(schema))) > MOST_SCHEMA_BYTES:
-        raise ValueError(f"it has {size:,} bytes, and the limit is {MOST_SCHEMA_BYTES:,}")
+def _check_schema_size(schema: dict[str, Any]) -> dict[str, Any]:
+    if (size := len(schema_text := json.dumps(schema))) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}")
     references = list(_references(schema, 1))
     if (schema_text.count('"$id"') + schema_text.count('"id": "')) <= 1:  # or one $ref could lead to several places
         references = list(dict(sorted(references)).items())
-    if sum(depth for _, depth in references) > DEEPEST_SCHEMA:
-        raise ValueError(f"its $refs could nest more than {DEEPEST_SCHEMA:,} deep")
+    if sum(depth for _, depth in references) > MAX_SCHEMA_DEPTH:
+        raise ValueError(f"its $refs could nest more than {MAX_SCHEMA_DEPTH:,} deep")
     return schema
 
 
 def _references(value: Any, depth: int) -> Iterator[tuple[str, int]]:
-    """llguidance follows them by recursion, and would take the process down with its stack."""
+    """Yield each $ref with its depth. llguidance follows them by recursion, which could overflow the stack."""
     if isinstance(value, dict) and isinstance(value.get("$ref"), str):
         yield value["$ref"], depth
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from _references(inner, depth + 1)
 
 
-Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
-Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
-Reach = Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_whole)]
-Logprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS), BeforeValidator(_whole)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_as_integer)]
+Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_as_integer)]
+CountOrUnlimited = Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_as_integer)]
+Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_as_integer)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
-Tokens = Annotated[list[int], Field(fail_fast=True, max_length=LONGEST_TEXT)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Tokens = Annotated[list[int], Field(fail_fast=True, max_length=MAX_TEXT_LENGTH)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-Biases = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=MOST_BIASES)]
-Schema = Annotated[dict[str, Any], AfterValidator(_small)]
-Several = Field(min_length=1, max_length=MOST_SEQUENCES, fail_fast=True)
+Biases = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=MAX_BIASES)]
+Schema = Annotated[dict[str, Any], AfterValidator(_check_schema_size)]
+_PROMPT_LIST = Field(min_length=1, max_length=MAX_SEQUENCES, fail_fast=True)
 
 
 class Body(BaseModel):
-    """An undeclared field is forbidden only if `select_fields` has kept it."""
+    """The base of all bodies. It forbids only those undeclared fields that `_select_fields` lets through."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -66,7 +156,7 @@ class Body(BaseModel):
         use_attribute_docstrings=True,
         json_schema_extra={"additionalProperties": True},
     )
-    unsupported: ClassVar[Mapping[str, Any]] = {}  # as select_fields takes them
+    unsupported: ClassVar[Mapping[str, Any]] = {}  # as _select_fields takes them
 
     @classmethod
     @cache
@@ -75,15 +165,15 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _select_fields(cls, values: Any) -> Any:
-        return select_fields(values, cls.names(), cls.unsupported) if isinstance(values, dict) else values
+    def _drop_ignored(cls, values: Any) -> Any:
+        return _select_fields(values, cls.names(), cls.unsupported) if isinstance(values, dict) else values
 
 
-class ForModel(Body):
+class ModelBody(Body):
     model: str | None = None
 
 
-class Labels(Body):
+class CacheLabels(Body):
     """A request shares cached prefixes only with those that have the same labels, and the same API key."""
 
     cache_salt: str | None = None
@@ -92,24 +182,24 @@ class Labels(Body):
     safety_identifier: str | None = None
 
 
-class Sampling(ForModel, Labels):
+class SamplingBody(ModelBody, CacheLabels):
     """SamplingParams' fields, but for the length and the logprobs, within OpenAI's bounds where it has any."""
 
-    unsupported = UNSUPPORTED_IN_A_REQUEST
+    unsupported = _UNSUPPORTED_FIELDS
 
     min_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_k: Reach | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
-    stop_token_ids: Annotated[list[Count], Field(max_length=MOST_BIASES, fail_fast=True)] | None = None
+    top_k: CountOrUnlimited | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_as_integer)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] | None = None
+    stop_token_ids: Annotated[list[Count], Field(max_length=MAX_BIASES, fail_fast=True)] | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     ignore_eos: bool = False
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    repeat_last_n: Reach | None = None
+    repeat_last_n: CountOrUnlimited | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Biases | None = None
@@ -128,7 +218,7 @@ class JsonSchema(Body):
     description: str | None = None
     schema_: Schema = Field(alias="schema")
     strict: bool | None = None
-    """The schema is enforced either way. If this is false, what can't be enforced is passed over."""
+    """The schema is enforced either way. If this is false, what can't be enforced is ignored."""
 
 
 class ResponseFormat(Body):
@@ -138,8 +228,8 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class Generating(Sampling):
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES), BeforeValidator(_whole)] = 1
+class GenerationBody(SamplingBody):
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(_as_integer)] = 1
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -150,8 +240,8 @@ class Generating(Sampling):
     service_tier: str | None = None
 
 
-class Completion(Generating):
-    prompt: str | Tokens | Annotated[list[str], Several] | Annotated[list[Tokens], Several]
+class Completion(GenerationBody):
+    prompt: str | Tokens | Annotated[list[str], _PROMPT_LIST] | Annotated[list[Tokens], _PROMPT_LIST]
     add_special_tokens: bool = True
     max_tokens: Count | None = None
     logprobs: Logprobs | None = None
@@ -171,7 +261,7 @@ class CalledFunction(Body):
     name: str
     arguments: str
     parsed_arguments: Any = None
-    """The openai package's own reading of `arguments`, which comes back with them."""
+    """The openai package's reading of `arguments`, which comes back with them."""
 
 
 class ToolCall(Body):
@@ -190,15 +280,15 @@ class Message(Body):
     reasoning_content: str | None = None
     reasoning: Any = None
     """As text, another name for reasoning_content."""
-    refusal: str | None = None
+    error: str | None = None
     """The content, if there is no other."""
-    tool_calls: Annotated[list[ToolCall], Field(max_length=MOST_SEQUENCES, fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_SEQUENCES, fail_fast=True)] | None = None
     tool_call_id: str | None = None
     id: Any = None
     annotations: Any = None
     cache_control: Any = None
     parsed: Any = None
-    """The openai package's own reading of `content`, which comes back with it."""
+    """The openai package's reading of `content`, which comes back with it."""
 
 
 class Named(Body):
@@ -225,13 +315,13 @@ class ChosenTool(Body):
     function: Named
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-class Templated(Body):
+class TemplateBody(Body):
     """What the chat template takes besides the messages."""
 
-    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     """Given to a template that takes it. To one with a switch for reasoning, "none" is off and any other on."""
@@ -241,7 +331,7 @@ class Templated(Body):
     continue_final_message: bool = False
 
 
-class Chat(Generating, Templated):
+class Chat(GenerationBody, TemplateBody):
     messages: Messages
     max_tokens: Positive | None = None
     logprobs: bool = False
@@ -259,16 +349,16 @@ class Chat(Generating, Templated):
         return self.tool_choice not in ("auto", "none")
 
 
-class Prefill(Sampling):
+class Prefill(SamplingBody):
     prompt: str | Tokens
     add_special_tokens: bool = True
 
 
-class Tokenize(ForModel, Templated):
+class Tokenize(ModelBody, TemplateBody):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool = True
 
 
-class Detokenize(ForModel):
+class Detokenize(ModelBody):
     tokens: Tokens

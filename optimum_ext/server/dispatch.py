@@ -1,59 +1,123 @@
-"""The front's accounts: which replica has which job, and which client waits for it. All of it is on the event loop."""
+"""The front end's bookkeeping, on the event loop: each job's replica and waiting client, and the metrics."""
 
 import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.requests import ClientDisconnect
 
 from .._progress import logger
 from .hosting import Replicas
-from .jobs import Accepted, Ended, Job, Order, Piece, Report, Update
-from .metrics import Metrics
-from .refusals import Refusal
+from .protocol import Abort, Accepted, ApiError, Delta, Finished, Job, Report, Submit, Update
+
+_PREFIX = "optimum_ext_"
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
+_OUTCOMES = ("finished", "aborted", "failed", "refused")
 
 
-class HungUp(Exception):
-    pass
+class Metrics(Collector):
+    """What /metrics shows. `reports` and `loads` are the dispatcher's live lists, by replica."""
+
+    def __init__(self, reports: Sequence[Report], loads: Sequence[int]) -> None:
+        self._reports, self._loads = reports, loads
+        self.registry = registry = CollectorRegistry()
+
+        def seconds(name: str, description: str) -> Histogram:
+            return Histogram(f"{_PREFIX}{name}_seconds", description, buckets=_SECONDS, registry=registry)
+
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(_PREFIX + name, description, labels, registry=registry)
+
+        self.first_token = seconds("time_to_first_token", "From a request's arrival to a choice's first token.")
+        self.between_tokens = seconds("time_between_tokens", "From a choice's token to its next.")
+        self.duration = seconds("request_duration", "From a request's arrival to its last token.")
+        self.requests = counter("requests", "Valid requests, by how they ended.", "outcome")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts.")
+        self.cached_tokens = counter("cached_tokens", "Tokens of prompts that were found in the prefix cache.")
+        self.generated_tokens = counter("generated_tokens", "Tokens generated.")
+        for outcome in _OUTCOMES:
+            self.requests.labels(outcome)
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for replica, (report, load) in enumerate(zip(self._reports, self._loads, strict=True)):
+            for name, description, value in _replica_metrics(report, load):
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = families.setdefault(name, kind(_PREFIX + name, description, labels=["replica"]))
+                family.add_metric([str(replica)], value)
+        return iter(families.values())
 
 
-class Exchange:
-    """One HTTP request's jobs."""
+def _replica_metrics(report: Report, load: int) -> Iterator[tuple[str, str, int]]:
+    stats = report.stats
+    yield "engine_up", "Whether the engine is alive.", report.death is None
+    yield "running_sequences", "Sequences in the engine's batch.", report.running
+    yield "waiting_sequences", "Sequences in the queue.", max(0, load - report.running)
+    yield "kv_pages", "Pages in the KV pool.", stats.total_pages
+    yield "kv_free_pages", "Pages that no sequence holds, cached ones too.", stats.free_pages
+    yield "kv_pinned_pages", "Pages of the system prompt.", stats.pinned_pages
+    yield "preemptions_total", "Sequences that gave up their pages.", stats.preemptions
+    yield "evictions_total", "Cached pages that were reused.", stats.evictions
+    yield "draft_tokens_total", "Draft tokens proposed.", stats.draft_tokens
+    yield "accepted_tokens_total", "Draft tokens accepted.", stats.accepted_tokens
+    yield "remote_prefills_total", "Prompts that the prefill node encoded.", report.remote_prefills
+    yield "fallback_prefills_total", "Prompts that the prefill node didn't encode.", report.fallback_prefills
+
+
+class PendingRequest:
+    """One HTTP request's jobs, and the updates that its response has yet to take."""
 
     def __init__(self, jobs: Sequence[Job], arrived: float) -> None:
         self.jobs, self.arrived = jobs, arrived
-        self.numbers: set[int] = set()  # of those that haven't ended
+        self.job_ids: set[int] = set()  # of those that haven't finished
         self.error: Exception | None = None
-        self.usage = Usage(sum(len(job.tokens) for job in jobs))  # of the updates that have been taken
+        self._prompt_tokens, self._completion_tokens, self._cached_tokens = sum(len(job.tokens) for job in jobs), 0, 0
         self.last_token_at: dict[tuple[int, int], float] = {}  # by prompt and choice
         self._unaccepted = len(jobs)
         self._updates: deque[tuple[int, Update]] = deque()
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        """OpenAI's `usage`, for the updates that have been taken."""
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
 
     def put(self, prompt: int, update: Update) -> None:
         if isinstance(update, Accepted):
             self._unaccepted -= 1
-        elif not isinstance(update, Ended):
+        elif not isinstance(update, Finished):
             self._updates.append((prompt, update))
-        self._news.set()
+        self._changed.set()
 
     def fail(self, error: Exception) -> None:
         self.error = error
-        self._news.set()
+        self._changed.set()
 
     async def accepted(self) -> None:
         while self._unaccepted:
             await self._wait()
 
     async def updates(self) -> AsyncIterator[tuple[int, Update]]:
-        """Each with its prompt's index."""
-        while self._updates or self.numbers or self.error:
+        """Yield each update with its prompt's index, until all jobs have finished."""
+        while self._updates or self.job_ids or self.error:
             if self._updates:
                 prompt, update = self._updates.popleft()
-                if isinstance(update, Piece):
-                    self.usage.add(update)
+                if isinstance(update, Delta):
+                    self._completion_tokens += len(update.tokens)
+                    self._cached_tokens += update.cached_tokens
                 yield prompt, update
             else:
                 await self._wait()
@@ -61,35 +125,23 @@ class Exchange:
     async def _wait(self) -> None:
         if self.error:
             raise self.error
-        self._news.clear()
-        await self._news.wait()
+        self._changed.clear()
+        await self._changed.wait()
 
 
-@dataclass
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-
-    def add(self, piece: Piece) -> None:
-        self.completion_tokens += len(piece.tokens)
-        if piece.finish_reason and piece.choice == 0:
-            self.cached_tokens += piece.cached_tokens
-
-
-class _Placed(NamedTuple):
-    exchange: Exchange
+class _Assignment(NamedTuple):
+    pending: PendingRequest
     prompt: int
     replica: int
 
 
 class Dispatcher:
-    def __init__(self, replicas: Replicas, max_queue_size: int, most_requests: int) -> None:
-        """`most_requests` is how many the process's limit on files has room for."""
-        self._replicas, self._max_queue_size, self._most_requests = replicas, max_queue_size, most_requests
-        self._placed: dict[int, _Placed] = {}
-        self._numbers = itertools.count()
-        self.reports = [own.report for own in replicas.ready]
+    def __init__(self, replicas: Replicas, max_queue_size: int, max_requests: int) -> None:
+        """`max_requests` is how many the process's limit on files has room for."""
+        self._replicas, self._max_queue_size, self._max_requests = replicas, max_queue_size, max_requests
+        self._assignments: dict[int, _Assignment] = {}
+        self._job_ids = itertools.count()
+        self.reports = [ready.report for ready in replicas.ready]
         self.loads = [0] * len(self.reports)  # in sequences
         self.metrics = Metrics(self.reports, self.loads)
 
@@ -98,80 +150,77 @@ class Dispatcher:
         return next(filter(None, (report.death for report in self.reports)), None)
 
     def check_room(self, sequences: int) -> list[int]:
-        """Returns the replicas that live. An idle server takes any request, which could otherwise never run."""
-        if not (living := [index for index, report in enumerate(self.reports) if not report.death]):
-            raise Refusal(f"The engine is dead. {self.death}", None, 503, "engine_dead")
-        room = sum(self._replicas.ready[index].limits.max_batch_size for index in living) + self._max_queue_size
-        is_out_of_files = len(self._placed) >= self._most_requests
+        """Return the live replicas, unless the queue is full. An idle server takes a request of any size."""
+        if not (alive := [index for index, report in enumerate(self.reports) if not report.death]):
+            raise ApiError(f"The engine is dead. {self.death}", None, 503, "engine_dead")
+        room = sum(self._replicas.ready[index].limits.max_batch_size for index in alive) + self._max_queue_size
+        is_out_of_files = len(self._assignments) >= self._max_requests
         if ((load := sum(self.loads)) and load + sequences > room) or is_out_of_files:
             self.metrics.requests.labels("refused").inc()
             limit = "the limit on open files" if is_out_of_files else f"max_queue_size={self._max_queue_size}"
-            raise Refusal(f"The queue is full ({limit}). Try again shortly.", None, 429, "queue_full")
-        return living
+            raise ApiError(f"The queue is full ({limit}). Try again shortly.", None, 429, "queue_full")
+        return alive
 
-    def submit(self, jobs: Sequence[Job], arrived: float) -> Exchange:
-        living, exchange = self.check_room(sum(job.sequences for job in jobs)), Exchange(jobs, arrived)
+    def submit(self, jobs: Sequence[Job], arrived: float) -> PendingRequest:
+        alive, pending = self.check_room(sum(job.sequences for job in jobs)), PendingRequest(jobs, arrived)
         for prompt, job in enumerate(jobs):
-            # The first among equals, so that a lone conversation finds its own KV again.
-            number, replica = next(self._numbers), min(living, key=self.loads.__getitem__)
-            self._placed[number] = _Placed(exchange, prompt, replica)
+            # The first among equals, so that a lone conversation finds its cached KV again.
+            job_id, replica = next(self._job_ids), min(alive, key=self.loads.__getitem__)
+            self._assignments[job_id] = _Assignment(pending, prompt, replica)
             self.loads[replica] += job.sequences
-            exchange.numbers.add(number)
-            self._replicas.send(replica, Order(number, job))
-        return exchange
+            pending.job_ids.add(job_id)
+            self._replicas.send(replica, Submit(job_id, job))
+        return pending
 
-    def hang_up(self, exchange: Exchange) -> None:
-        if exchange.numbers:
-            self._abort(exchange, HungUp(), "aborted")
+    def abort(self, pending: PendingRequest) -> None:
+        if pending.job_ids:
+            self._abort(pending, ClientDisconnect())
 
     def receive(self, replica: int, report: Report) -> None:
         self.reports[replica], now = report, time.perf_counter()
-        for number, update in report.updates:
-            if number in self._placed:
-                self._deliver(number, update, now)
+        for job_id, update in report.updates:
+            if job_id in self._assignments:
+                self._deliver(job_id, update, now)
         report.updates.clear()
         if report.death:
             logger.error("error: the engine is dead. %s", report.death)
-            for exchange in {own.exchange for own in self._placed.values() if own.replica == replica}:
-                self._abort(
-                    exchange, Refusal(f"The engine has died. {report.death}", None, 500, "engine_dead"), "failed"
-                )
+            for pending in {each.pending for each in self._assignments.values() if each.replica == replica}:
+                self._abort(pending, ApiError(f"The engine has died. {report.death}", None, 500, "engine_dead"))
 
-    def _deliver(self, number: int, update: Update, now: float) -> None:
-        exchange, prompt, _ = self._placed[number]
-        exchange.put(prompt, update)
-        if isinstance(update, Piece):
-            self._count(exchange, prompt, update, now)
+    def _deliver(self, job_id: int, update: Update, now: float) -> None:
+        pending, prompt, _ = self._assignments[job_id]
+        pending.put(prompt, update)
+        if isinstance(update, Delta):
+            self._count(pending, prompt, update, now)
         elif isinstance(update, Accepted):
-            self.metrics.prompt_tokens.inc(len(exchange.jobs[prompt].tokens))
-        elif isinstance(update, Ended):
-            self._forget(number)
+            self.metrics.prompt_tokens.inc(len(pending.jobs[prompt].tokens))
+        elif isinstance(update, Finished):
+            self._forget(job_id)
             if update.error:
-                refusal = Refusal.of(update.error)
-                self._abort(exchange, refusal, "failed" if refusal.status >= 500 else "refused")
-            elif not exchange.numbers:
+                self._abort(pending, ApiError(*update.error))
+            elif not pending.job_ids:
                 self.metrics.requests.labels("finished").inc()
-                self.metrics.duration.observe(now - exchange.arrived)
+                self.metrics.duration.observe(now - pending.arrived)
 
-    def _count(self, exchange: Exchange, prompt: int, piece: Piece, now: float) -> None:
-        metrics, count = self.metrics, len(piece.tokens)
-        if (before := exchange.last_token_at.get((prompt, piece.choice))) is None:
-            metrics.first_token.observe(now - exchange.arrived)
+    def _count(self, pending: PendingRequest, prompt: int, delta: Delta, now: float) -> None:
+        metrics, count = self.metrics, len(delta.tokens)
+        if (before := pending.last_token_at.get((prompt, delta.choice))) is None:
+            metrics.first_token.observe(now - pending.arrived)
         else:
             metrics.between_tokens.observe((now - before) / count)
-        exchange.last_token_at[prompt, piece.choice] = now
+        pending.last_token_at[prompt, delta.choice] = now
         metrics.generated_tokens.inc(count)
-        if piece.finish_reason and piece.choice == 0:
-            metrics.cached_tokens.inc(piece.cached_tokens)
+        metrics.cached_tokens.inc(delta.cached_tokens)
 
-    def _abort(self, exchange: Exchange, error: Exception, outcome: str) -> None:
+    def _abort(self, pending: PendingRequest, error: ApiError | ClientDisconnect) -> None:
+        outcome = "aborted" if isinstance(error, ClientDisconnect) else "failed" if error.status >= 500 else "refused"
         self.metrics.requests.labels(outcome).inc()
-        exchange.fail(error)
-        for number in list(exchange.numbers):
-            self._replicas.send(self._forget(number).replica, Order(number, None))
+        pending.fail(error)
+        for job_id in list(pending.job_ids):
+            self._replicas.send(self._forget(job_id).replica, Abort(job_id))
 
-    def _forget(self, number: int) -> _Placed:
-        placed = self._placed.pop(number)
-        placed.exchange.numbers.remove(number)
-        self.loads[placed.replica] -= placed.exchange.jobs[placed.prompt].sequences
-        return placed
+    def _forget(self, job_id: int) -> _Assignment:
+        assignment = self._assignments.pop(job_id)
+        assignment.pending.job_ids.remove(job_id)
+        self.loads[assignment.replica] -= assignment.pending.jobs[assignment.prompt].sequences
+        return assignment

@@ -14,11 +14,11 @@ from ..errors import ConfigError, InputError
 if TYPE_CHECKING:
     from ..api.handoff import Handoff
     from ..api.model import NeuronModelForCausalLM
-    from .jobs import Job
+    from .protocol import Job
 
 ROUTE = "/prefill"
-_REST_SECONDS = 5.0  # after a failure, so that a node that hangs doesn't cost every request its timeout
-_OF_THE_PROMPT = (400, 429)  # the node works, but not for this prompt or not just now
+_BACKOFF_SECONDS = 5.0  # after a failure, so that a node that hangs doesn't cost every request its timeout
+_DECLINED_STATUSES = (400, 429)  # the node works, but not for this prompt or not just now
 
 
 class _Declined(Exception):
@@ -27,12 +27,12 @@ class _Declined(Exception):
 
 @dataclass
 class PrefillNode:
-    """It follows no redirect and uses no proxy: prompts and the key go only where the operator said."""
+    """A client that follows no redirect and uses no proxy: prompts and the key go only where the operator said."""
 
     url: str
     api_key: str | None
     timeout: float
-    _rests_until: float = 0.0
+    _retry_at: float = 0.0
     _problem: str | None = None
 
     def __post_init__(self) -> None:
@@ -45,10 +45,10 @@ class PrefillNode:
             raise ConfigError("--prefill_url should be like http://HOST:PORT, with no user name or query.")
 
     def fetch(self, model: "NeuronModelForCausalLM", job: "Job") -> "Handoff | None":
-        """None if this node must prefill by itself."""
+        """Have the prefill node encode a job's prompt. None if the decode node must do that itself."""
         from ..api.handoff import most_bytes, take_over
 
-        if time.monotonic() < self._rests_until:
+        if time.monotonic() < self._retry_at:
             return None
         try:
             handoff = take_over(model, job.tokens, self._post(job, most_bytes(model, len(job.tokens))))
@@ -58,14 +58,14 @@ class PrefillNode:
             problem = str(error) or type(error).__name__
             if problem != self._problem:
                 logger.warning("warning: prefilling here, since the node at %s failed: %r", self.url, problem)
-            self._rests_until, self._problem = time.monotonic() + _REST_SECONDS, problem
+            self._retry_at, self._problem = time.monotonic() + _BACKOFF_SECONDS, problem
             return None
         if self._problem:
             logger.info("The prefill node at %s works again.", self.url)
             self._problem = None
         return handoff
 
-    def _post(self, job: "Job", most: int) -> bytes:
+    def _post(self, job: "Job", max_bytes: int) -> bytes:
         parts, deadline = urlsplit(self.url), time.monotonic() + self.timeout
         headers = {"Content-Type": "application/json"}
         if self.api_key:
@@ -76,7 +76,7 @@ class PrefillNode:
             body = {"prompt": job.tokens, "temperature": 0, "cache_salt": job.params.cache_salt}
             connection.request("POST", route, json.dumps(body), headers)
             response = connection.getresponse()
-            if response.status in _OF_THE_PROMPT:
+            if response.status in _DECLINED_STATUSES:
                 raise _Declined
             if response.status != 200:
                 hints = {
@@ -88,6 +88,6 @@ class PrefillNode:
             pieces, size = [], 0
             while piece := response.read1(1 << 22):
                 pieces.append(piece)
-                if (size := size + len(piece)) > most or time.monotonic() > deadline:
-                    raise InputError(f"Its answer is too {'long' if size > most else 'slow'}.")
+                if (size := size + len(piece)) > max_bytes or time.monotonic() > deadline:
+                    raise InputError(f"Its answer is too {'long' if size > max_bytes else 'slow'}.")
             return b"".join(pieces)

@@ -1,202 +1,322 @@
-"""One copy of the model, stepping through the jobs that it is given."""
+"""One copy of the model, stepping through the jobs that the front end submits."""
 
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from .._progress import logger
-from ..api.handoff import Handoff
-from ..api.model import NeuronModelForCausalLM
-from ..engine.request import Request
-from ..engine.sampling_params import SamplingParams
-from ..errors import InputError, OptimumExtError, StepError
-from .jobs import Accepted, Ended, Job, Order, Report, Update
-from .prefill_node import PrefillNode
-from .refusals import Refusal
-from .task import Task
-from .vocabulary import Vocabulary
+from msgspec.structs import replace
 
-_IDLE_SECONDS = 0.25  # between looks at whether the ranks live
+from .._progress import logger
+from ..api.handoff import Handoff, hand_off
+from ..api.model import NeuronModelForCausalLM
+from ..distributed.protocol import Message, Stop, portable_error
+from ..engine.executor import Want
+from ..engine.request import HostSampler, Request
+from ..engine.sampling_params import SamplingParams
+from ..errors import InputError, StepError
+from ..runner.sampling import logprobs_of, sample
+from .prefill_node import PrefillNode
+from .protocol import Abort, Accepted, ApiError, Delta, Finished, Job, Prefilled, Report, Scored, Submit, Update
+from .vocabulary import Constraint, Vocabulary
+
+_IDLE_SECONDS = 0.25  # between an idle replica's checks that its ranks are alive
 _GRAMMAR_STACK_BYTES = 256 << 20  # far more than the deepest schema that is admitted takes
+_CHUNK_BYTES = 1 << 31
+
+
+@dataclass
+class _Choice:
+    index: int
+    constraint: Constraint | None
+    sampler: HostSampler | None
+    tokens_sent: int = 0
+    text_sent: int = 0
+    segments_sent: int = 0
+
+
+class RunningJob:
+    """A job's requests in the engine, and the updates that their tokens and logits become.
+
+    Making one may be slow, and needs no lock. Everything else happens between steps.
+    """
+
+    def __init__(self, job_id: int, job: Job, model: NeuronModelForCausalLM, vocabulary: Vocabulary) -> None:
+        self.id, self.spec, self._model, self._core = job_id, job, model, model.engine.core
+        salted = SamplingParams(cache_salt=job.params.cache_salt)
+        self.scoring = self._core.create(job.tokens, salted, want=Want.ALL_LOGITS) if job.scores else None
+        self._scores: dict[int, dict[int, float]] = {}
+        self.choices: dict[Request, _Choice] = {}  # that haven't finished
+        constraints: Sequence[Constraint | None] = [None] * job.choices
+        if job.grammar:
+            constraints = vocabulary.constraints(job.grammar, job.choices, job.params.cache_salt)
+        for index, constraint in enumerate(constraints):
+            seed = None if job.params.seed is None else job.params.seed + index
+            request = model.engine.create_request(job.tokens, job.params.model_copy(update={"seed": seed}), job.reply)
+            request.keeps_all_pages = job.is_prefill
+            if constraint or job.is_prefill:
+                request.want = Want.LAST_LOGITS
+            if constraint:
+                request.eos, request.stops_at = [*vocabulary.eos, *job.params.stop_token_ids], constraint.is_complete
+            self.choices[request] = _Choice(index, constraint, request.sampler)
+            request.sampler = None  # the job calls it instead, since it may have a mask to add
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*filter(None, [self.scoring]), *self.choices]
+
+    def advance(self, request: Request) -> Iterator[Update]:
+        """Handle whatever the last step gave one of the requests. Raises the error that has ended it, if any."""
+        if request.error:
+            raise request.error
+        if request is self.scoring:
+            yield from self._score(request)
+        elif self.spec.is_prefill:
+            yield from self._export_prefill(request)
+        else:
+            while request.logits is not None and not request.finish_reason:
+                self._core.append(request, self._sample(request))
+            if request.error:
+                raise request.error
+            yield from self._delta(request)
+
+    def _sample(self, request: Request) -> int:
+        constraint, sampler = self.choices[request].constraint, self.choices[request].sampler
+        allowed = constraint.allowed() if constraint else None
+        if sampler:
+            result = sampler(request, allowed)
+        else:
+            result = sample(request.logits[:1].numpy(), request.sampling_state(), allowed=allowed)
+        if result.error:
+            self._core.fail(request, result.error)
+            raise result.error
+        request.logprobs += result.logprobs
+        if constraint:
+            constraint.consume(result.tokens[0])
+        return result.tokens[0]
+
+    def _delta(self, request: Request) -> Iterator[Update]:
+        assert request.detokenizer is not None
+        choice, reason = self.choices[request], request.finish_reason
+        if not (tokens := request.tokens[request.prompt_length + choice.tokens_sent :]):
+            return
+        text = request.detokenizer.text[choice.text_sent :]
+        segments = request.detokenizer.segments[choice.segments_sent :]
+        logprobs = request.logprobs[choice.tokens_sent : choice.tokens_sent + len(tokens)]
+        choice.tokens_sent += len(tokens)
+        choice.text_sent += len(text)
+        choice.segments_sent += len(segments)
+        reports_cache = reason and choice.index == 0 and not self.spec.scores  # scoring has computed every token
+        cached = (request.cached_tokens or 0) if reports_cache else 0
+        if reason:
+            del self.choices[request]
+        yield Delta(choice.index, tokens, text, segments, logprobs, reason, request.detokenizer.stopped, cached)
+
+    def _score(self, request: Request) -> Iterator[Update]:
+        """Score the prompt a chunk at a time, since a long one's logits take gigabytes."""
+        count = self.spec.params.logprobs or 0
+        while request.chunk_logits:
+            start, chunk = request.chunk_logits.popitem()
+            for position, logits in zip(range(start + 1, len(request.tokens)), chunk.numpy(), strict=False):
+                if not math.isfinite(logits.max()):
+                    error = StepError(f"The logits at position {position - 1} aren't finite.")
+                    self._core.fail(request, error)
+                    raise error
+                self._scores[position] = logprobs_of(logits, request.tokens[position], count)
+        if request.logits is not None:
+            self._core.remove(request)
+            self.scoring = None
+            yield Scored([self._scores[position] for position in range(1, len(request.tokens))])
+
+    def _export_prefill(self, request: Request) -> Iterator[Update]:
+        if request.logits is None:
+            return
+        if request.computed < request.prompt_length:  # it was preempted while its last step was in flight
+            request.logits = None
+            return
+        data = hand_off(self._model, request, self._sample(request))
+        self._core.remove(request)
+        del self.choices[request]
+        yield Prefilled([data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)])
 
 
 class Replica:
-    """`run` belongs on the thread that loaded the model, which has its device and its pool of threads."""
+    """Steps the engine in `run`, which belongs on the thread that loaded the model and so has its device."""
 
     def __init__(self, model: NeuronModelForCausalLM, vocabulary: Vocabulary, node: PrefillNode | None) -> None:
         self._model, self._core, self._vocabulary, self._node = model, model.engine.core, vocabulary, node
-        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._tasks: dict[int, Task] = {}
-        self._owners: dict[Request, Task] = {}  # of what is in the engine
-        self._moved: dict[Request, None] = {}
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # work for the thread of `run`
+        self._preparing: set[int] = set()  # jobs that have been submitted, but neither accepted nor aborted
+        self._jobs: dict[int, RunningJob] = {}
+        self._owners: dict[Request, RunningJob] = {}  # of the requests in the engine
+        self._changed: dict[Request, None] = {}  # an ordered set
         self._updates: list[tuple[int, Update]] = []
-        self._unsent: dict[int, Task] = {}  # to the prefill node
-        self._fetching, self._prefills = set[int](), [0, 0]
+        self._awaiting_prefill: dict[int, RunningJob] = {}  # and not yet sent to the prefill node
+        self._fetching, self._remote_prefills, self._fallback_prefills = 0, 0, 0
         self._probe: Request | None = None
-        self._expected: set[int] = set()  # orders that are being prepared, and haven't been dropped
-        self._with_grammars: SimpleQueue[tuple[int, Job]] = SimpleQueue()
+        self._grammar_queue: SimpleQueue[Submit] = SimpleQueue()
         usual = threading.stack_size(_GRAMMAR_STACK_BYTES)
         threading.Thread(target=self._compile_grammars, name="grammars", daemon=True).start()
         threading.stack_size(usual)
 
-    def receive(self, order: Order) -> None:
-        """From one other thread. A grammar may take seconds to compile, and waits only for other grammars."""
-        if order.job is None:
-            self._expected.discard(order.number)
-            self._inbox.put(partial(self._drop, order.number))
-            return
-        self._expected.add(order.number)
-        if order.job.grammar:
-            self._with_grammars.put((order.number, order.job))
-        else:
-            self._prepare(order.number, order.job)
-
-    def _compile_grammars(self) -> None:
-        while True:
-            self._prepare(*self._with_grammars.get())
-
-    def _prepare(self, number: int, job: Job) -> None:
-        try:
-            if number in self._expected:
-                self._inbox.put(partial(self._accept, Task(number, job, self._model, self._vocabulary)))
-        except Exception as error:
-            self._expected.discard(number)
-            ended = number, Ended(_plain(error))
-            self._inbox.put(lambda: self._updates.append(ended))
-
-    def stop(self) -> None:
-        self._inbox.put(None)
+    def receive(self, message: Message) -> None:
+        """Take a message, on one thread other than that of `run`."""
+        match message:
+            case Submit(job_id, job):
+                self._preparing.add(job_id)
+                if job.grammar:  # it may take seconds to compile, which should hold up only other grammars
+                    self._grammar_queue.put(message)
+                else:
+                    self._prepare(message)
+            case Abort(job_id):
+                self._preparing.discard(job_id)
+                self._inbox.put(partial(self._drop, job_id))
+            case Stop():
+                self._inbox.put(None)
 
     def report(self) -> Report:
         updates, self._updates = self._updates, []
-        return Report(self._core.stats, updates, len(self._core.admitted), (self._prefills[0], self._prefills[1]))
+        running = len(self._core.admitted)
+        return Report(self._core.stats, updates, running, self._remote_prefills, self._fallback_prefills)
 
     def run(self, send: Callable[[Report], None]) -> None:
-        """Until it is stopped, or the model is dead."""
+        """Serve until a Stop arrives, or the model is dead."""
         last = self.report()
         try:
-            while self._read_inbox():
+            while self._drain_inbox():
                 if failure := self._model.loaded_model().failure():
                     raise failure
-                self._fetch()
+                self._start_remote_prefills()
                 if self._updates:
                     send(self.report())
                 if self._owners or self._probe:
                     self._step()
-                if (report := self.report()).updates or vars(report) != vars(last) | {"updates": []}:
-                    send(last := report)
+                if (report := self.report()) != last:
+                    last = replace(report, updates=[])
+                    send(report)
         except Exception as error:
             self._model.close()
-            send(Report(last.stats, prefills=last.prefills, death=str(_plain(error))))
+            send(replace(last, running=0, death=str(portable_error(error))))
 
-    def _read_inbox(self) -> bool:
-        waits = not (self._owners or self._probe)
+    def _compile_grammars(self) -> None:
+        while True:
+            self._prepare(self._grammar_queue.get())
+
+    def _prepare(self, submit: Submit) -> None:
+        try:
+            if submit.job_id in self._preparing:
+                job = RunningJob(submit.job_id, submit.job, self._model, self._vocabulary)
+                self._inbox.put(partial(self._accept, job))
+        except Exception as error:
+            self._preparing.discard(submit.job_id)
+            update = submit.job_id, Finished.failed(error)
+            self._inbox.put(lambda: self._updates.append(update))
+
+    def _drain_inbox(self) -> bool:
+        """Do the queued work, and wait briefly for some if the engine is idle. Returns False after a Stop."""
+        block = not (self._owners or self._probe)
         with suppress(Empty):
-            while (do := self._inbox.get(waits, _IDLE_SECONDS)) is not None:
-                do()
-                waits = False
+            while (work := self._inbox.get(block, _IDLE_SECONDS)) is not None:
+                work()
+                block = False
             return False
         return True
 
-    def _accept(self, task: Task) -> None:
+    def _accept(self, job: RunningJob) -> None:
         try:
-            self._expected.remove(task.number)
-        except KeyError:
+            self._preparing.remove(job.id)
+        except KeyError:  # it was aborted meanwhile
             return
-        self._tasks[task.number] = task
+        self._jobs[job.id] = job
         try:
-            self._core.fit(task.requests)
+            self._core.fit(job.requests)
         except InputError as error:
-            self._end(task, Refusal(str(error), "max_tokens", code="context_length_exceeded"))
+            self._finish(job, ApiError(str(error), "max_tokens", code="context_length_exceeded"))
             return
-        self._updates.append((task.number, Accepted()))
-        if task.scoring:
-            self._add(task, [task.scoring])
-        elif self._node and task.choices:
-            self._unsent[task.number] = task
+        self._updates.append((job.id, Accepted()))
+        if job.scoring:
+            self._add(job, [job.scoring])
+        elif self._node and job.choices:
+            self._awaiting_prefill[job.id] = job
         else:
-            self._generate(task)
+            self._generate(job)
 
-    def _generate(self, task: Task) -> None:
-        self._add(task, list(task.choices))
-        if not task.choices:
-            self._end(task)
+    def _generate(self, job: RunningJob) -> None:
+        self._add(job, list(job.choices))
+        if not job.choices:
+            self._finish(job)
 
-    def _add(self, task: Task, requests: list[Request]) -> None:
+    def _add(self, job: RunningJob, requests: list[Request]) -> None:
         self._core.add(requests)
         for request in requests:
-            request.on_change, self._owners[request] = self._moved.setdefault, task
+            request.on_change, self._owners[request] = self._changed.setdefault, job
 
-    def _fetch(self) -> None:
-        """Only a batch ahead of the engine, since KV that waits takes memory."""
-        if self._unsent:
-            waiting = {task.number for request, task in self._owners.items() if request.received is not None}
-            room = self._core.limits.max_batch_size - len(waiting) - len(self._fetching)
-            for number in list(self._unsent)[: max(0, room)]:
-                self._fetching.add(number)
-                threading.Thread(target=self._ask_node, args=(self._unsent.pop(number),), daemon=True).start()
+    def _start_remote_prefills(self) -> None:
+        """Stay at most one batch ahead of the engine, since KV that waits takes memory."""
+        if self._node and self._awaiting_prefill:
+            waiting = {job.id for request, job in self._owners.items() if request.received is not None}
+            room = self._core.limits.max_batch_size - len(waiting) - self._fetching
+            for job_id in list(self._awaiting_prefill)[: max(0, room)]:
+                self._fetching += 1
+                job = self._awaiting_prefill.pop(job_id)
+                threading.Thread(target=self._fetch_prefill, args=(self._node, job), daemon=True).start()
 
-    def _ask_node(self, task: Task) -> None:
-        assert self._node is not None
-        self._inbox.put(partial(self._take_over, task, self._node.fetch(self._model, task.job)))
+    def _fetch_prefill(self, node: PrefillNode, job: RunningJob) -> None:
+        self._inbox.put(partial(self._continue_from, job, node.fetch(self._model, job.spec)))
 
-    def _take_over(self, task: Task, handoff: Handoff | None) -> None:
-        self._fetching.remove(task.number)
-        self._prefills[handoff is None] += 1
-        if task.number in self._tasks:
-            self._generate(task)
-            if handoff:
-                task.continue_from(handoff)
-                for request in task.requests:
+    def _continue_from(self, job: RunningJob, handoff: Handoff | None) -> None:
+        self._fetching -= 1
+        self._remote_prefills += handoff is not None
+        self._fallback_prefills += handoff is None
+        if job.id in self._jobs:
+            self._generate(job)
+            if handoff:  # each choice samples from these logits now, and takes the KV when it gets its pages
+                for request in job.requests:
+                    request.received, request.logits = handoff.kv, handoff.logits
                     self._advance(request)
 
     def _step(self) -> None:
         self._core.step()
-        steered = [own for own in self._core.admitted if own.logits is not None or own.chunk_logits]
-        for request in dict.fromkeys([*self._moved, *steered]):
+        with_logits = [request for request in self._core.admitted if request.logits is not None or request.chunk_logits]
+        for request in dict.fromkeys([*self._changed, *with_logits]):
             self._advance(request)
-        self._moved.clear()
+        self._changed.clear()
         if self._probe and self._probe.finish_reason:
             if self._probe.error:
                 raise self._probe.error
             self._probe = None
 
     def _advance(self, request: Request) -> None:
-        if (task := self._owners.get(request)) is None:
+        if (job := self._owners.get(request)) is None:
             return
-        was_scoring = request is task.scoring
+        was_scoring = request is job.scoring
         try:
-            self._updates += [(task.number, update) for update in task.advance(request)]
+            self._updates += [(job.id, update) for update in job.advance(request)]
         except Exception as error:
-            self._end(task, _plain(error))
+            self._finish(job, error)
             return
-        if request is not task.scoring and request not in task.choices:
+        if request is not job.scoring and request not in job.choices:
             del self._owners[request]
             if was_scoring:
-                self._generate(task)
-            elif not task.choices:
-                self._end(task)
+                self._generate(job)
+            elif not job.choices:
+                self._finish(job)
 
-    def _end(self, task: Task, error: Exception | None = None) -> None:
-        self._drop(task.number)
-        self._updates.append((task.number, Ended(error)))
-        if isinstance(error, StepError):
-            logger.error("error: a request failed: %s", error)
-            if self._probe is None:  # if the plainest of requests fails too, the fault is the model's
+    def _finish(self, job: RunningJob, error: Exception | None = None) -> None:
+        self._drop(job.id)
+        self._updates.append((job.id, Finished.failed(error) if error else Finished()))
+        if error and not isinstance(error, ApiError):
+            logger.error("error: a request failed: %s", portable_error(error))
+            if self._probe is None:  # if the simplest request fails too, the fault is the model's
                 self._probe = self._core.create([0], SamplingParams(max_tokens=1, temperature=0))
                 self._core.add([self._probe])
 
-    def _drop(self, number: int) -> None:
-        self._unsent.pop(number, None)
-        for request in self._tasks.pop(number).requests if number in self._tasks else ():
-            self._owners.pop(request, None)
-            self._core.remove(request)
-
-
-def _plain(error: Exception) -> Exception:
-    """With no traceback, which would keep tensors alive, and fit to send to another process."""
-    if isinstance(error, Refusal):
-        return Refusal(*error.args)
-    return StepError(str(error) if isinstance(error, OptimumExtError) else repr(error))
+    def _drop(self, job_id: int) -> None:
+        self._awaiting_prefill.pop(job_id, None)
+        if job := self._jobs.pop(job_id, None):
+            for request in job.requests:
+                self._owners.pop(request, None)
+                self._core.remove(request)

@@ -15,10 +15,9 @@ from ..chat.messages import ChatTemplate
 from ..engine.text import token_list
 from ..errors import InputError
 from ..runner.assets import ModelAssets
-from .jobs import Grammar
-from .refusals import Refusal
+from .protocol import ApiError, Grammar
 
-_GRAMMARS_KEPT = 8
+_GRAMMAR_CACHE_SIZE = 8
 
 
 class Vocabulary:
@@ -31,8 +30,8 @@ class Vocabulary:
         tokenizer.encode("a")  # the first call may change its settings, which two threads can't do at once
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         added = tokenizer.added_tokens_decoder
-        self._added = {token: own.content for token, own in added.items()}
-        self.special = {*tokenizer.all_special_ids, *(token for token, own in added.items() if own.special)}
+        self._added = {token: each.content for token, each in added.items()}
+        self.special = {*tokenizer.all_special_ids, *(token for token, each in added.items() if each.special)}
         ends = [*token_list(self.defaults.get("eos_token_id")), *token_list(tokenizer.eos_token_id)]
         with suppress(InputError):  # it has no chat template
             ends += ChatTemplate(tokenizer).end_tokens()
@@ -41,8 +40,8 @@ class Vocabulary:
         try:
             self._guidance = from_tokenizer(tokenizer, max(size, len(tokenizer)), self.eos or None)
         except ValueError as error:
-            self._why_unguided = str(error)
-        self._compile = lru_cache(_GRAMMARS_KEPT)(self._compile_anew)
+            self._guidance_error = str(error)
+        self._compile = lru_cache(_GRAMMAR_CACHE_SIZE)(self._compile_uncached)
 
     def bytes_of(self, token: int) -> bytes:
         if token in self._added:
@@ -52,7 +51,7 @@ class Vocabulary:
         return self._guidance.decode_bytes([token])
 
     def name_of(self, token: int) -> str:
-        """Its text, or OpenAI's spelling of a part of a character."""
+        """A token's text, or OpenAI's spelling of its bytes if it is only part of a character."""
         data = self.bytes_of(token)
         try:
             return data.decode()
@@ -60,25 +59,25 @@ class Vocabulary:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def token_of(self, mark: str) -> int | None:
-        """If llguidance takes it for a special token, which no text in a grammar matches."""
+        """A marker's id, if llguidance takes it for a special token, which no text in a grammar matches."""
         token = next((token for token, content in self._added.items() if content == mark), None)
         return token if token is not None and self._guidance and self._guidance.is_special_token(token) else None
 
     def constraints(self, grammar: Grammar, count: int, salt: str | None) -> Sequence["Constraint"]:
-        """Compiled grammars are kept apart by the request's salt, as its pages are."""
+        """Make a constraint for each of `count` choices. The salt separates cached grammars, as it does pages."""
         matcher = self._compile(grammar, salt)
         return [Constraint(matcher.deep_copy(), grammar.field, self.size) for _ in range(count)]
 
-    def _compile_anew(self, grammar: Grammar, salt: str | None) -> LLMatcher:
+    def _compile_uncached(self, grammar: Grammar, salt: str | None) -> LLMatcher:
         if self._guidance is None:
-            raise Refusal(f"llguidance can't read this model's tokenizer: {self._why_unguided}", grammar.field)
+            raise ApiError(f"llguidance can't read this model's tokenizer: {self._guidance_error}", grammar.field)
         matcher = LLMatcher(self._guidance, grammar.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
         try:
             Constraint(matcher, grammar.field, self.size).allowed()  # shows any fault
-        except Refusal:
+        except ApiError:
             if grammar.fallback is None:
                 raise
-            return self._compile_anew(Grammar(grammar.fallback, grammar.field), salt)
+            return self._compile_uncached(Grammar(grammar.fallback, grammar.field), salt)
         return matcher
 
     def in_lark(self, mark: str) -> str:
@@ -86,7 +85,7 @@ class Vocabulary:
 
 
 class Constraint:
-    """One sequence's way through a grammar."""
+    """One sequence's position in a grammar."""
 
     def __init__(self, matcher: LLMatcher, field: str, size: int) -> None:
         self._matcher, self._field, self._size = matcher, field, size
@@ -96,7 +95,7 @@ class Constraint:
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
-    def take(self, token: int) -> None:
+    def consume(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
 
@@ -107,4 +106,4 @@ class Constraint:
         if self._matcher.is_error():
             first, *others = self._matcher.get_error().strip().splitlines()
             reason = " ".join([first, *(line for line in others if line.startswith("error:"))])
-            raise Refusal(f"The schema can't be enforced: {reason}", self._field, code="invalid_schema")
+            raise ApiError(f"The schema can't be enforced: {reason}", self._field, code="invalid_schema")

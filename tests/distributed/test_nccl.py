@@ -5,17 +5,20 @@ import torch
 
 from optimum_ext import NeuronModelForCausalLM, errors
 from optimum_ext.backends.cuda.recorder import CudaRecorder
-from optimum_ext.distributed.links import Meeting, Party
-from optimum_ext.distributed.status import WORKING, WorkerStatus
+from optimum_ext.distributed.groups import Communicator, Rendezvous
+from optimum_ext.distributed.watchdog import WORKING, WorkerStatus
 from tests.checkpoints import assert_each_row_as_if_alone, prompt
 
 pytestmark = pytest.mark.cuda
 
 
 def test_each_collective_runs_in_a_group_of_one():
-    meeting, x = Meeting(torch.distributed.HashStore(), "127.0.0.1", range(1), True), torch.rand(3, 5, device="cuda")
-    party = Party("alone", [0], 0, meeting, WorkerStatus(WORKING)).greet(x.device, False)
-    for collective in (party.sum, party.gather, party.sum_own):
+    rendezvous, x = (
+        Rendezvous(torch.distributed.HashStore(), "127.0.0.1", range(1), True),
+        torch.rand(3, 5, device="cuda"),
+    )
+    communicator = Communicator("alone", [0], 0, rendezvous, WorkerStatus(WORKING)).warm_up(x.device, False)
+    for collective in (communicator.sum, communicator.gather, communicator.sum_own):
         assert torch.equal(collective(x), x)
         replay = CudaRecorder(x.device)(lambda collective=collective, x=x: [collective(x)])
         x += 1

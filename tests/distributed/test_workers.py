@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from optimum_ext.distributed.status import IDLE, PATIENT, WAITING, WORKING
-from optimum_ext.distributed.watchdog import Watchdog
+from optimum_ext.distributed.protocol import Heartbeat
+from optimum_ext.distributed.watchdog import EXEMPT, IDLE, WAITING, WORKING, Watchdog
 from tests.checkpoints import assert_each_row_as_if_alone, prompt, reference_steps
 from tests.distributed.processes import assert_gone, in_a_step, is_alive, listening, spoil_rank, workers_of
 
@@ -24,7 +24,7 @@ import json, sys, time, torch
 from optimum_ext import NeuronModelForCausalLM
 print("once", flush=True)
 model = NeuronModelForCausalLM.from_pretrained(sys.argv[1], tp_degree=2, target="cpu", enforce_eager=True)
-print(json.dumps([own.pid for own in model._loaded.owner.crew._processes.values()]), flush=True)
+print(json.dumps([own.pid for own in model._loaded.handle.pool.processes.values()]), flush=True)
 while sys.argv[2] != "0":
     model.generate(torch.tensor([[5, 6]]), max_new_tokens=100)
 """
@@ -104,20 +104,20 @@ def test_a_worker_that_fails_is_named_and_the_others_end(lines, message, eager, 
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "hung")])
 def test_a_compiled_graph_stops_waiting_for_a_rank_that_is_gone(number, message, llama):
     with NeuronModelForCausalLM.from_pretrained(llama, tp_degree=2, target="cpu", worker_timeout=TIMEOUT) as model:
-        pid, crew = workers_of(model)[1], model._loaded.owner.crew
+        pid, pool = workers_of(model)[1], model._loaded.handle.pool
         threading.Timer(0.2, os.kill, (pid, number)).start()
         with pytest.raises(errors.StepError, match=f"Rank 1 {message}"):  # noqa: PT012
             while True:
                 generate(model)
         with pytest.raises(errors.StepError, match=f"Rank 1 {message}.*Load the model again"):
             generate(model)
-    assert (is_alive(pid), crew._serving.is_alive()) == (False, False)
+    assert (is_alive(pid), pool._worker_thread.is_alive()) == (False, False)
 
 
 @pytest.mark.full
 def test_neither_a_slow_compile_nor_idling_is_a_hang(eager, llama, reference, tmp_path, monkeypatch):
-    lines = "from optimum_ext.distributed import rank", "compile_plan = rank.compile_plan"
-    slow = f"rank.compile_plan = lambda plan: time.sleep({2 * TIMEOUT + 8}) or compile_plan(plan)"
+    lines = "from optimum_ext.distributed import worker", "compile_plan = worker.compile_plan"
+    slow = f"worker.compile_plan = lambda plan: time.sleep({2 * TIMEOUT + 8}) or compile_plan(plan)"
     monkeypatch.setenv("PYTHONPATH", spoil_rank(tmp_path, 1, *lines, slow))
     model = eager(llama, tp_degree=2, worker_timeout=TIMEOUT + 4)
     time.sleep(2 * TIMEOUT + 8)
@@ -128,16 +128,16 @@ def test_neither_a_slow_compile_nor_idling_is_a_hang(eager, llama, reference, tm
     ("states", "hung"),
     [
         ((WAITING, WORKING, IDLE), [1]),
-        ((WAITING, PATIENT, IDLE), []),
+        ((WAITING, EXEMPT, IDLE), []),
         ((WORKING, None, WORKING), [1]),  # it sends no heartbeat, and the others wait on their GPUs
         ((IDLE, WAITING, WAITING), [1, 2]),
     ],
 )
-def test_the_watch_blames_the_rank_that_the_others_wait_for(states, hung):
+def test_the_watchdog_blames_the_rank_that_the_others_wait_for(states, hung):
     watch, verdicts = Watchdog(range(3), 10), []
     for _ in range(100):
         for rank, state in enumerate(states):
             if state:
-                watch.hear(rank, state, 7)
+                watch.observe(rank, Heartbeat(state, 7))
         verdicts.append(watch.hung_after(1))
     assert (any(verdicts[:10]), next(filter(None, verdicts), [])) == (False, hung)

@@ -13,9 +13,9 @@ FILES = 256
 # Runs the server under a hard limit on open files, and with little patience for silence.
 CONFINED = f"""
 import resource, runpy, sys
-from optimum_ext.server import connections
+from optimum_ext.server import running
 resource.setrlimit(resource.RLIMIT_NOFILE, ({FILES}, {FILES}))
-connections.SILENCE_SECONDS = 2
+running.SILENCE_SECONDS = 2
 del sys.argv[1:3]
 runpy.run_module("optimum_ext", run_name="__main__")
 """

@@ -88,7 +88,7 @@ def test_replicas_share_the_load_and_outlive_each_other_but_not_the_front(llama,
     with Served(tmp_path, llama, *SMALL, "--data-parallel-size", 2) as server:
         assert_serves(server, reference)
         children = server.children()
-        replicas = [pid for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        replicas = [pid for pid in children if b"replica_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
         os.kill(replicas[0], signal.SIGSTOP)
         with ThreadPoolExecutor() as pool:
             stuck = pool.submit(server.complete, IDS)

@@ -14,8 +14,8 @@ import torch
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.api.handoff import hand_off, take_over
 from optimum_ext.engine.executor import Want
-from optimum_ext.server.jobs import Job
 from optimum_ext.server.prefill_node import PrefillNode
+from optimum_ext.server.protocol import Job
 from tests.checkpoints import TOLERANCE, prompt, reference_steps
 from tests.families import build_family
 from tests.server.served import EAGER, ENDLESS, Served, greedy_text

@@ -16,11 +16,9 @@ from .._files import decode
 from .._progress import logger
 from . import bodies
 from .access import Access, key_digest
-from .bodies import MOST_BODY_BYTES
-from .dispatch import HungUp
-from .refusals import Refusal
-from .responses import refusal_response
-from .unknown_fields import LONGEST_NAME, logging_passed_over, meant_by
+from .bodies import MAX_BODY_BYTES, MAX_NAME_LENGTH, logging_ignored_fields, suggestion
+from .protocol import ApiError
+from .responses import error_response
 
 _CLIENT_CLOSED = 499  # nobody reads it
 KEY_DIGEST = "api_key_digest"  # in a request's scope, if the server has keys
@@ -32,7 +30,7 @@ _FIELDS = {
 }
 
 
-class Gate:
+class AccessMiddleware:
     """Middleware that checks the Host header, and asks for a key everywhere but at /health."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
@@ -40,14 +38,14 @@ class Gate:
         self._digests = set(map(key_digest, access.keys))  # the time to compare digests says nothing of a key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._check(scope)
-        await (refusal_response(refusal) if refusal else self._app)(scope, receive, send)
+        error = self._check(scope)
+        await (error_response(error) if error else self._app)(scope, receive, send)
 
-    def _check(self, scope: Scope) -> Refusal | None:
+    def _check(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
         if not self._access.answers_to(host := headers.get("host", "localhost")):
             message = f"This server doesn't answer to the Host {host!r:.200}. Start it with --allowed_hosts, or a key."
-            return Refusal(message, None, 403, "host_not_allowed")
+            return ApiError(message, None, 403, "host_not_allowed")
         if not self._digests or scope["path"] == "/health":
             return None
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -56,45 +54,45 @@ class Gate:
                 scope[KEY_DIGEST] = digest
                 return None
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-        return Refusal(message, None, 401, "invalid_api_key")
+        return ApiError(message, None, 401, "invalid_api_key")
 
 
-class GuardedRoute(APIRoute):
-    """Whatever goes wrong in it is answered in OpenAI's form."""
+class ApiRoute(APIRoute):
+    """A route that checks a request's body, and answers any error in OpenAI's form."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def guarded(request: Request) -> Response:
+        async def handler(request: Request) -> Response:
             try:
-                with logging_passed_over():
-                    return await handle(await _Read.of(request) if request.method == "POST" else request)
-            except Refusal as refusal:
-                return refusal_response(refusal)
+                with logging_ignored_fields():
+                    return await handle(await _ParsedRequest.of(request) if request.method == "POST" else request)
+            except ApiError as error:
+                return error_response(error)
             except RequestValidationError as error:
-                return refusal_response(_explain(error.errors(), error.body))
-            except (HungUp, ClientDisconnect):
+                return error_response(_explain(error.errors(), error.body))
+            except ClientDisconnect:
                 return Response(status_code=_CLIENT_CLOSED)
             except Exception as error:  # without its message, which may quote a prompt
                 logger.error(
                     "error: %s in\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
                 )
-                return refusal_response(Refusal("The server failed unexpectedly. Its log says where.", None, 500))
+                return error_response(ApiError("The server failed unexpectedly. Its log says where.", None, 500))
 
-        return guarded
+        return handler
 
 
-class _Read(Request):
-    """With its body parsed by pydantic, which refuses NaN, half a surrogate pair and endless nesting."""
+class _ParsedRequest(Request):
+    """A request whose body pydantic has parsed, which refuses NaN, lone surrogates and endless nesting."""
 
     _data: bytearray
     _value: Any
 
     @classmethod
-    async def of(cls, request: Request) -> "_Read":
+    async def of(cls, request: Request) -> "_ParsedRequest":
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             # A web page can post any other type to a local port without the browser asking first.
-            raise Refusal("The body must be sent with 'Content-Type: application/json'.", None, 415)
+            raise ApiError("The body must be sent with 'Content-Type: application/json'.", None, 415)
         read = cls(request.scope, request.receive)
         read._data = bytearray()
         _check_size(int(request.headers.get("content-length", 0)))
@@ -104,9 +102,9 @@ class _Read(Request):
         try:
             read._value = from_json(decode(bytes(read._data)), allow_inf_nan=False, cache_strings="keys")
         except ValueError as cause:
-            raise Refusal(f"The body is not valid JSON: {cause}.") from cause
+            raise ApiError(f"The body is not valid JSON: {cause}.") from cause
         if not isinstance(read._value, dict):
-            raise Refusal("The body must be a JSON object.")
+            raise ApiError("The body must be a JSON object.")
         return read
 
     async def body(self) -> Any:
@@ -117,33 +115,33 @@ class _Read(Request):
 
 
 def _check_size(size: int) -> None:
-    if size > MOST_BODY_BYTES:
-        raise Refusal(f"The body is above the limit of {MOST_BODY_BYTES:,} bytes.", None, 413, "body_too_large")
+    if size > MAX_BODY_BYTES:
+        raise ApiError(f"The body is above the limit of {MAX_BODY_BYTES:,} bytes.", None, 413, "body_too_large")
 
 
-def _explain(problems: Sequence[Any], body: Any) -> Refusal:
-    """The first field's problem. Of a union's, the one from the alternative that fitted best."""
-    own = [problem for problem in problems[:64] if problem["loc"][:2] == problems[0]["loc"][:2]]
-    problem = max(own, key=lambda own: (_path(own, body).count("."), not own["type"].endswith("_type")))
-    param, name = _path(problem, body), str(problem["loc"][-1])[:LONGEST_NAME]
+def _explain(problems: Sequence[Any], body: Any) -> ApiError:
+    """Describe the first invalid field. For a union, take the problem of the alternative that fitted best."""
+    of_field = [problem for problem in problems[:64] if problem["loc"][:2] == problems[0]["loc"][:2]]
+    problem = max(of_field, key=lambda each: (_path(each, body).count("."), not each["type"].endswith("_type")))
+    param, name = _path(problem, body), str(problem["loc"][-1])[:MAX_NAME_LENGTH]
     if problem["type"] == "extra_forbidden":
-        advice = "" if name in _FIELDS else meant_by(name, _FIELDS)
-        return Refusal(f"This server doesn't support {param}.{advice}", param, code="unsupported_parameter")
+        advice = "" if name in _FIELDS else suggestion(name, _FIELDS)
+        return ApiError(f"This server doesn't support {param}.{advice}", param, code="unsupported_parameter")
     if problem["type"] == "missing":
-        return Refusal(f"{param} is required.", param, code="missing_required_parameter")
+        return ApiError(f"{param} is required.", param, code="missing_required_parameter")
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     message = f"{param or 'The body'} is not valid: {reason.replace(' after validation', '')}."
-    return Refusal(message, param or None, code="invalid_value")
+    return ApiError(message, param or None, code="invalid_value")
 
 
 def _path(problem: Any, value: Any) -> str:
-    """As in messages[0].content. Pydantic's also holds the names of a union's alternatives."""
+    """Name a problem's field as in messages[0].content, without the union alternatives that pydantic adds."""
     path, steps = "", problem["loc"][1:]
     for at, step in enumerate(steps, 1):
         if isinstance(step, int) and isinstance(value, list):
             path, value = f"{path}[{step}]", value[step]
         elif isinstance(value, dict) and (step in value or (at == len(steps) and problem["type"] == "missing")):
-            path, value = f"{path}.{str(step)[:LONGEST_NAME]}", value.get(step)
+            path, value = f"{path}.{str(step)[:MAX_NAME_LENGTH]}", value.get(step)
             if path == ".logit_bias":  # its keys aren't fields
                 break
     return path.removeprefix(".")

@@ -1,0 +1,135 @@
+"""The messages between the front end and a replica, which may be another process, and the errors that clients get."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ..chat.replies import ReplyFormat, Segment
+from ..distributed.protocol import Message, portable_error
+from ..engine.core import Stats
+from ..engine.executor import Limits
+from ..engine.sampling_params import SamplingParams
+from ..errors import InputError
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_MAX_MESSAGE_LENGTH = 2000
+
+
+class ApiError(Exception):
+    """An error response in OpenAI's form. `param` is the request's field that is at fault."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message, param, status, code)
+        self.message, self.param, self.status, self.code = message, param, status, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        named = self.param is None or self.param in self.message
+        message = (self.message if named else f"{self.param}: {self.message}")[:_MAX_MESSAGE_LENGTH]
+        kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+
+
+@contextmanager
+def as_api_error(param: str | None = None, code: str | None = None) -> Iterator[None]:
+    """Turn an InputError into an ApiError. Without `param`, it blames the setting that the message begins with."""
+    try:
+        yield
+    except InputError as error:
+        raise ApiError(str(error), param or str(error).split()[0].partition("=")[0], code=code) from error
+
+
+class Grammar(NamedTuple):
+    lark: str
+    field: str  # of the request, to blame
+    fallback: str | None = None  # a looser grammar, for schemas that aren't strict and can't be enforced
+
+
+class Job(NamedTuple):
+    """The work for one prompt: it is scored first, if that is asked for, and then continued."""
+
+    tokens: list[int]
+    params: SamplingParams
+    choices: int = 1
+    scores: bool = False
+    grammar: Grammar | None = None
+    reply: ReplyFormat | None = None  # if the prompt is a chat
+    is_prefill: bool = False  # its result is the prompt's KV and first token, for a decode node
+
+    @property
+    def sequences(self) -> int:
+        return max(1, self.choices)
+
+
+class Submit(Message):
+    job_id: int
+    job: Job
+
+
+class Abort(Message):
+    job_id: int
+
+
+class Accepted(Message):
+    """From now on the job can fail only through the server's fault."""
+
+
+class Scored(Message):
+    logprobs: list[dict[int, float]]  # of each token of the prompt but the first
+
+
+class Delta(Message):
+    """What one choice has gained since its last update."""
+
+    choice: int
+    tokens: Sequence[int]
+    text: str
+    segments: Sequence[Segment]  # of that text, in a chat
+    logprobs: Sequence[dict[int, float]]
+    finish_reason: str | None
+    hit_stop_string: bool
+    cached_tokens: int  # of the prompt, counted once: in the last delta of its first choice
+
+
+class Prefilled(Message):
+    chunks: list[bytes]  # of the response, since a MessagePack value has less than 4 GiB
+
+
+class Finished(Message):
+    error: tuple[str, str | None, int, str | None] | None = None  # the arguments of an ApiError
+
+    @classmethod
+    def failed(cls, error: Exception) -> "Finished":
+        return cls(
+            error.args if isinstance(error, ApiError) else (str(portable_error(error)), None, 500, "step_failed")
+        )
+
+
+Update = Accepted | Scored | Delta | Prefilled | Finished
+
+
+class Report(Message):
+    """A replica's state after a step."""
+
+    stats: Stats
+    updates: list[tuple[int, Update]]  # each with its job's id
+    running: int
+    remote_prefills: int
+    fallback_prefills: int
+    death: str | None = None  # why its engine is dead
+
+
+class StartReplica(Message):
+    pickled: bytes  # a Load, a PrefillNode and the number of replicas. It goes only to a child, on a socket pair
+
+
+class Ready(Message):
+    """A replica's first message."""
+
+    limits: Limits
+    system: list[Any]  # the messages that a chat begins with, unless it has a system message
+    report: Report
