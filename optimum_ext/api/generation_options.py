@@ -1,4 +1,4 @@
-"""The options of transformers' `generate` that its logits processors apply on the host."""
+"""The options of transformers' `generate`: merging them, validating them, and refusing those that aren't supported."""
 
 import warnings
 from collections.abc import Mapping
@@ -9,12 +9,13 @@ from transformers import GenerationConfig, SynthIDTextWatermarkingConfig, Waterm
 
 from ..configs.validated import Count, Integer, Number, Positive, Validated, suggest
 from ..engine.drafters import LONGEST_MATCH
+from ..engine.foreign_options import is_idle
 from ..engine.sampling_params import SamplingParams, Share, StopStrings
 from ..engine.text import token_list
 from ..errors import ConfigError, InputError, UnsupportedSettingError
 from ..runner.assets import plain, set_values
 
-TokenIds = Annotated[tuple[int, ...], BeforeValidator(token_list)]
+_SignedIds = Annotated[tuple[int, ...], BeforeValidator(token_list)]  # eos_token_id=-1 is a way to have no EOS
 _TokenSequence = Annotated[list[Count], Field(min_length=1)]
 
 _FOR_SAMPLING = frozenset({"top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"})
@@ -34,7 +35,7 @@ def _read_watermarking(config: Any) -> Any:
 
 
 class ProcessorOptions(Validated):
-    """Each option has transformers' meaning, and does nothing at its default."""
+    """The options that transformers' logits processors apply on the host. Each does nothing at its default."""
 
     sequence_bias: list[tuple[_TokenSequence, float]] = Field(default=[])
     encoder_repetition_penalty: Annotated[Number, Field(gt=0)] = 1.0
@@ -42,11 +43,11 @@ class ProcessorOptions(Validated):
     encoder_no_repeat_ngram_size: Integer = 0
     bad_words_ids: list[_TokenSequence] = Field(default=[])
     forced_bos_token_id: Count | None = None
-    forced_eos_token_id: TokenIds = ()
+    forced_eos_token_id: _SignedIds = ()
     remove_invalid_values: bool = False
     exponential_decay_length_penalty: tuple[Integer, Number] | None = None
-    suppress_tokens: TokenIds = ()
-    begin_suppress_tokens: TokenIds = ()
+    suppress_tokens: _SignedIds = ()
+    begin_suppress_tokens: _SignedIds = ()
     top_h: Annotated[Number, Field(gt=0, le=1)] | None = None
     typical_p: Annotated[Number, Field(gt=0)] = 1.0
     epsilon_cutoff: Number = 0.0
@@ -102,6 +103,8 @@ _LISTS = frozenset(
 
 
 class GenerationOptions(ProcessorOptions):
+    """Every option of `generate` that has an effect here, with transformers' meaning and default."""
+
     max_new_tokens: Positive | None = None
     max_length: Positive | None = None
     min_new_tokens: Count | None = None
@@ -118,7 +121,7 @@ class GenerationOptions(ProcessorOptions):
     guidance_scale: Number = 1.0
     token_healing: bool = False
     bos_token_id: Integer | None = None
-    eos_token_id: TokenIds = ()
+    eos_token_id: _SignedIds = ()
     pad_token_id: Integer | None = None
     stop_strings: StopStrings = ()
     num_return_sequences: Positive = 1
@@ -130,7 +133,7 @@ class GenerationOptions(ProcessorOptions):
     num_assistant_tokens: Positive | None = None
 
     def new_tokens(self, width: int) -> int | None:
-        """How many are asked for after an input of this width, padding and all."""
+        """How many new tokens are asked for after an input of this width, padding and all."""
         if self.max_new_tokens or self.max_length is None:
             return self.max_new_tokens
         if self.max_length <= width:
@@ -153,27 +156,25 @@ class GenerationOptions(ProcessorOptions):
 
 def _unsupported(values: Mapping[str, Any]) -> list[str]:
     """The refused options that would have an effect in transformers."""
-
-    def is_idle(value: Any, idle: Any) -> bool:
-        return value is None or (isinstance(value, int | float | list) and value in (idle, []))
-
     unused = set()
     if values.get("do_sample") or values.get("top_k") in (0, 1):
         unused |= {"penalty_alpha"}
     if not values.get("return_dict_in_generate"):
         unused |= {"output_attentions", "output_hidden_states"}
-    return [name for name, (idle, _) in _REFUSED.items() if name not in unused and not is_idle(values.get(name), idle)]
+    given = [name for name in _REFUSED if name in values and name not in unused]
+    return [name for name in given if not is_idle(plain(values[name]), _REFUSED[name][0])]
 
 
 def engine_defaults(checkpoint: GenerationConfig) -> dict[str, Any]:
     """The checkpoint's generation values. `SamplingParams` and `checkpoint_sampler` apply them in the engine.
 
-    A request has no way to switch off what neither applies, so that draws a warning and not a refusal.
+    A request has no way to switch off what neither applies, so that gets a warning and not a refusal.
     """
     values = set_values(checkpoint)
     names = _unsupported(values | {"return_dict_in_generate": False})
-    names += ["guidance_scale"] * (values.get("guidance_scale") not in (None, 1))
-    names += ["token_healing"] * bool(values.get("token_healing"))
+    for name, idle in (("guidance_scale", 1), ("token_healing", False)):  # only `generate` has these
+        if not is_idle(values.get(name), idle):
+            names.append(name)
     if names:
         warnings.warn(f"The engine doesn't apply {', '.join(names)} of the model's generation config.", stacklevel=2)
     return values
@@ -208,9 +209,9 @@ def merge_options(
         raise UnsupportedSettingError(f"generate doesn't support {name}{shown}{origin}. {reason}. Use {name}={idle!r}.")
     if "top_k" in values and values["top_k"] is None:
         values["top_k"] = 0  # an explicit None lifts transformers' default of 50
-    own = {name: _unwrapped(name, value) for name, value in values.items() if name in GenerationOptions.model_fields}
-    options = GenerationOptions(**{name: value for name, value in own.items() if value is not None})
-    if max_topk and options.top_k > max_topk and "top_k" not in asked:  # a default gives way
+    fields = {name: _unwrapped(name, value) for name, value in values.items() if name in GenerationOptions.model_fields}
+    options = GenerationOptions(**{name: value for name, value in fields.items() if value is not None})
+    if max_topk and options.top_k > max_topk and "top_k" not in asked:  # only a default is lowered
         options = options.model_copy(update={"top_k": max_topk})
     if not options.do_sample:
         _check_greedy(options, keywords)

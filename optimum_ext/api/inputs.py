@@ -1,7 +1,7 @@
-"""From a padded batch, as transformers' calls take it, to each row's own tokens."""
+"""Reading the inputs of `generate` and `forward`: padded batches, position ids and `past_key_values`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers import Cache
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedSettingError
 from .generation_options import GenerationOptions
-from .token_cache import TokenCache, foreign_cache
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PaddedBatch:
 
     @classmethod
     def read(cls, input_ids: Any, attention_mask: Any, padding: int | None = None) -> "PaddedBatch":
-        """Without a mask, every token counts except `padding`."""
+        """Validate a call's tensors. Without a mask, every token counts except `padding`."""
         if input_ids is None:
             raise InputError("There is no prompt: give input_ids, as in `model.generate(**tokenizer(text, ...))`.")
         ids = matrix(input_ids, "input_ids")
@@ -91,8 +91,8 @@ class PaddedBatch:
                 f"{given.dtype} in {list(given.shape)}."
             )
         runs = []
-        for row, (tokens, own, mask) in enumerate(zip(self.prompts(), given, self.mask, strict=True)):
-            positions = own[mask].tolist()
+        for row, (tokens, row_positions, mask) in enumerate(zip(self.prompts(), given, self.mask, strict=True)):
+            positions = row_positions[mask].tolist()
             first = last = positions.index(max(positions)) if positions else 0
             if positions == [1, 0]:
                 raise InputError(f"Either of the position_ids [1, 0] of row {row} may be padding. Add attention_mask.")
@@ -126,7 +126,7 @@ def matrix(value: Any, name: str) -> Tensor:
 
 
 def read_prompts(input_ids: Any, attention_mask: Any, options: GenerationOptions, device: torch.device) -> PaddedBatch:
-    """With no input, each prompt is the BOS token."""
+    """Read the prompts of `generate`. With no input, each is the BOS token."""
     if input_ids is None and options.bos_token_id is not None:
         rows = 1 if attention_mask is None else len(matrix(attention_mask, "attention_mask"))
         return PaddedBatch.read(torch.full((rows, 1), options.bos_token_id, device=device), attention_mask)
@@ -135,7 +135,7 @@ def read_prompts(input_ids: Any, attention_mask: Any, options: GenerationOptions
 
 
 def check_cache(cache: Any, batch: PaddedBatch) -> None:
-    """`generate` is given whole sequences, so a cache can only spare it work, and it needs nothing from one."""
+    """Refuse a cache that doesn't fit the prompts. `generate` gets whole sequences, so it reads nothing from one."""
     if cache is None:
         return
     if not isinstance(cache, TokenCache):
@@ -160,7 +160,7 @@ def heal(batch: PaddedBatch, generate: Callable[..., Any], tokenizer: Any) -> Pa
 
 
 def negative_prompts(batch: PaddedBatch, options: GenerationOptions, ids: Any, attention_mask: Any) -> list[list[int]]:
-    """One for each sequence that is generated, or none without guidance. The default is the prompt's last token."""
+    """A negative prompt for each sequence, by default its prompt's last token. There are none without guidance."""
     if options.guidance_scale == 1:
         return []
     if ids is None:
@@ -176,3 +176,68 @@ def negative_prompts(batch: PaddedBatch, options: GenerationOptions, ids: Any, a
             f"negative_prompt_ids has {len(prompts)} rows, but input_ids has {len(batch.ids)}. Give one, or one each."
         )
     return [prompt for prompt in prompts for _ in range(sequences // len(prompts))]
+
+
+@dataclass
+class TokenCache:
+    """The tokens that a batch has been fed so far. Their KV stays in the engine, which computes it again if need be.
+
+    As with transformers' caches, a call that is given one extends it in place.
+    """
+
+    ids: Tensor  # [batch, length], on the host
+    mask: Tensor  # [batch, length], False at padding
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.ids.shape[1]
+
+    def crop(self, max_length: int) -> None:
+        """Keep the first `max_length` tokens. A negative number drops that many from the end."""
+        self.ids, self.mask = self.ids[:, :max_length], self.mask[:, :max_length]
+
+    def reset(self) -> None:
+        """Forget every token."""
+        self.ids = torch.zeros(0, 0, dtype=torch.long, device="cpu")
+        self.mask = self.ids.bool()
+
+
+def extended(cache: Any, ids: Tensor, mask: Tensor) -> TokenCache:
+    """A cache of these tokens, which is the given one if that is ours."""
+    if not isinstance(cache, TokenCache):
+        return TokenCache(ids.clone(), mask.clone())
+    cache.ids, cache.mask = ids.clone(), mask.clone()
+    return cache
+
+
+def pop_cache(keywords: dict[str, Any]) -> Any:
+    """Take the cache out of a call's keywords. Later versions of transformers name it `cache`."""
+    old, new = keywords.pop("past_key_values", None), keywords.pop("cache", None)
+    if old is not None and new is not None:
+        raise InputError("The cache is given twice, as past_key_values and as cache. Give it once.")
+    cache = new if old is None else old
+    if isinstance(cache, Cache) and not cache.get_seq_length():
+        _take_over(cache)
+    return cache
+
+
+def _take_over(cache: Any) -> None:
+    """Turn an empty cache of transformers' into ours, in place.
+
+    A caller may keep passing the object that it made, and never look at the one that is returned. If that object
+    stayed empty, each step would lose the tokens before it.
+    """
+    vars(cache).clear()
+    cache.__class__ = TokenCache
+    cache.reset()
+
+
+def as_output_field(output_class: Any, cache: TokenCache | None) -> dict[str, Any]:
+    """The keyword that puts a cache into one of transformers' output classes, in the installed version."""
+    return {field.name: cache for field in fields(output_class) if field.name in ("past_key_values", "cache")}
+
+
+def foreign_cache(cache: Any, advice: str) -> UnsupportedSettingError:
+    return UnsupportedSettingError(
+        f"past_key_values is a {type(cache).__name__}, but the compiled graphs neither read nor fill transformers' "
+        f"caches. {advice}"
+    )

@@ -1,4 +1,4 @@
-"""The keywords of transformers' `from_pretrained`, translated into ours."""
+"""The keywords of transformers' `from_pretrained`, translated into a plan."""
 
 import os
 import warnings
@@ -16,9 +16,13 @@ from ..configs.neuron_config import NeuronConfig
 from ..configs.overrides import DTYPE_KEYS, ROPE_KEYS, TOKEN_KEYS, apply_overrides
 from ..configs.precision import dtype_name
 from ..configs.validated import require
+from ..distributed.joining import reporting_to_rank_0
 from ..errors import CheckpointError, ConfigError, UnsupportedSettingError
 from ..modeling.hyperparameters import Hyperparameters
 from ..modeling.registry import build_decoder
+from ..plan.plan import Plan
+from ..plan.ranks import warn_if_alone
+from ..plan.resolve import make_plan
 from ..runner.assets import plain, read_model_config
 
 # These tune how transformers loads or runs a model, and change no result.
@@ -49,6 +53,32 @@ _REFUSED = {
     "output_hidden_states": "The compiled graphs give only logits.",
 }
 _AUTOMATIC_PLACEMENTS = ("auto", "balanced", "balanced_low_0", "sequential")
+_IN_SEVERAL_PLACES = (*ROPE_KEYS, *TOKEN_KEYS)  # so one that agrees with config.json may still change something
+
+
+def plan_from_keywords(
+    model: str | os.PathLike[str],
+    base: NeuronConfig | None,
+    config: Any,
+    keywords: dict[str, Any],
+    only_config: bool = False,
+) -> Plan:
+    """The plan for `from_pretrained`'s model, `neuron_config`, `config` and other keywords."""
+    with reporting_to_rank_0():
+        keywords = _with_config_changes(model, base, config, _translate(keywords))
+        plan = make_plan(model, keywords, base, only_config=only_config)
+        warn_if_alone(plan.config)
+    return plan
+
+
+def torch_device(place: str | int | torch.device) -> torch.device:
+    """A device as transformers and torch take it, where a bare number is a GPU's."""
+    return torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
+
+
+def device_settings(device: torch.device) -> dict[str, Any]:
+    """The settings that put a model on a torch device. Its type is also the name of our target."""
+    return {"target": device.type} | ({"device_ids": [device.index]} if device.type == "cuda" and device.index else {})
 
 
 def pop_generation_values(keywords: dict[str, Any]) -> tuple[GenerationConfig | None, dict[str, Any]]:
@@ -60,9 +90,9 @@ def pop_generation_values(keywords: dict[str, Any]) -> tuple[GenerationConfig | 
     return config, {name: keywords.pop(name) for name in names}
 
 
-def translate_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _translate(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Replace transformers' keywords with ours. Any other keyword stays as it is."""
-    check_supported(keywords)
+    _check_supported(keywords)
     translated = {name: value for name, value in keywords.items() if name not in {*_WITHOUT_EFFECT, *_REFUSED}}
     if translated.pop("force_download", False):
         warnings.warn(
@@ -80,7 +110,7 @@ def translate_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return translated
 
 
-def check_supported(values: Mapping[str, Any]) -> None:
+def _check_supported(values: Mapping[str, Any]) -> None:
     """Refuse any of transformers' keywords that asks for what isn't implemented."""
     for name, advice in _REFUSED.items():
         if (value := values.get(name)) is not None and value is not False and value != {}:
@@ -93,19 +123,18 @@ def _placement(device_map: Any) -> dict[str, Any]:
         return {}
     places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
     try:
-        (device,) = {torch.device("cuda", place) if isinstance(place, int) else torch.device(place) for place in places}
+        (device,) = set(map(torch_device, places))
     except (RuntimeError, TypeError, ValueError) as cause:
         raise UnsupportedSettingError(
             f"device_map={device_map!r:.80} must be 'auto' or name one device. To spread the model over several, use "
             "tp_degree or pp_degree."
         ) from cause
-    return {"target": device.type, "device_ids": [device.index] if device.type == "cuda" and device.index else None}
+    return device_settings(device)
 
 
-_IN_SEVERAL_PLACES = (*ROPE_KEYS, *TOKEN_KEYS)  # so one that agrees with config.json may still change something
-
-
-def with_config_changes(model: Any, base: NeuronConfig | None, config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+def _with_config_changes(
+    model: Any, base: NeuronConfig | None, config: Any, keywords: dict[str, Any]
+) -> dict[str, Any]:
     """Turn a changed `config`, and keywords that name its attributes such as `pad_token_id`, into config_overrides."""
     unknown = keywords.keys() - {*KEYWORDS, "variant"} - getattr(type(base), "model_fields", {}).keys()
     if config is None and not unknown:
@@ -119,14 +148,14 @@ def with_config_changes(model: Any, base: NeuronConfig | None, config: Any, keyw
     before = stored.to_dict()
     given = {} if config is None else _read_config(config, options).to_dict()
     changes = {name: value for name, value in given.items() if value != before.get(name)}
-    check_supported(changes)
+    _check_supported(changes)
 
     attributes = unknown & {*vars(stored), *stored.attribute_map, *_IN_SEVERAL_PLACES}
     changes |= {stored.attribute_map.get(name, name): plain(keywords[name]) for name in attributes}
     changes = {
         name: value for name, value in changes.items() if value != before.get(name) or name in _IN_SEVERAL_PLACES
     }
-    overrides = _that_matter(_keeping_merged_structure(changes, source), source) | (options.config_overrides or {})
+    overrides = _drop_unread(_drop_restated(changes, source), source) | (options.config_overrides or {})
     remaining = {name: value for name, value in keywords.items() if name not in attributes}
 
     is_dtype_set = settings.get("torch_dtype") or "torch_dtype" in getattr(base, "model_fields_set", ())
@@ -152,8 +181,8 @@ def _dtype_in(values: dict[str, Any]) -> str | None:
     return next((dtype_name(values[key]) for key in DTYPE_KEYS if values.get(key)), None)
 
 
-def _keeping_merged_structure(changes: dict[str, Any], source: Source) -> dict[str, Any]:
-    """Without the changes that only restate the model as it was before an adapter or an export changed it.
+def _drop_restated(changes: dict[str, Any], source: Source) -> dict[str, Any]:
+    """Drop the changes that only restate the model as it was before an adapter or an export changed it.
 
     As in transformers and PEFT, a given config describes the base, and the adapter is applied to that.
     """
@@ -187,8 +216,8 @@ def _keeping_merged_structure(changes: dict[str, Any], source: Source) -> dict[s
     return {name: value for name, value in changes.items() if name not in adapted}
 
 
-def _that_matter(changes: dict[str, Any], source: Source) -> dict[str, Any]:
-    """Without the changes that the architecture doesn't read, such as a dropout rate."""
+def _drop_unread(changes: dict[str, Any], source: Source) -> dict[str, Any]:
+    """Drop the changes that the architecture doesn't read, such as a dropout rate."""
     changes = {name: value for name, value in changes.items() if name not in DTYPE_KEYS}
     hyperparameters = Hyperparameters(apply_overrides(source.json(MODEL_CONFIG_NAME), changes))
     build_decoder(hyperparameters)

@@ -1,4 +1,4 @@
-"""NeuronModelForCausalLM."""
+"""NeuronModelForCausalLM, the public class: loading, generating, verifying and saving."""
 
 import copy
 import os
@@ -8,30 +8,27 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from typing_extensions import Self
 
-from ..artifact.manifest import Validation
+from ..backends.backend import Backend
 from ..backends.memory import release_freed_memory
 from ..configs.loading import Bound, Function, split_keywords
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
 from ..distributed.joining import reporting_to_rank_0
 from ..distributed.model import ModelLoader
-from ..engine.core import EngineCore, closed
+from ..engine.core import closed
 from ..engine.engine import Engine
 from ..errors import DeviceError, InputError, UnsupportedSettingError
-from ..export.pipeline import check_export, export_artifact
-from ..export.writing import Contents, Output, write_artifact
-from ..plan.compilation import bundled_graphs, check_runnable, compile_plan
+from ..export.pipeline import Check, check_logits, check_plan, export_artifact
+from ..export.writing import Output
+from ..plan.compilation import compile_plan
 from ..plan.memory import expected_pages, fit_length
 from ..plan.plan import Plan
-from ..plan.ranks import warn_if_alone
-from ..plan.resolve import make_plan
-from ..plan.sizing import check_neuron_fit
 from ..plan.tensors import CheckedTensors
 from ..runner.assets import ModelAssets
 from ..runner.drafting import Draft, Drafting, plan_draft
@@ -40,22 +37,25 @@ from ..runner.loading import LoadedModel
 from ..runner.prefixes import PrefixFiles
 from ..runner.weights import check_fit
 from ..validation.comparison import Report
-from ..validation.finding import reference_for_export
-from ..validation.origin import CheckpointLocation
+from ..validation.sources import CheckpointLocation
 from ..validation.verifier import Verifier
 from .forward import Forward
-from .generation import Hooks, generate, new_seed
+from .generation import Generation, Hooks, new_seed
 from .generation_options import engine_defaults, merge_options
-from .inputs import PaddedBatch, check_cache, heal, negative_prompts, read_prompts
-from .loading_keywords import pop_generation_values, translate_keywords, with_config_changes
+from .inputs import check_cache, heal, negative_prompts, pop_cache, read_prompts
+from .loading_keywords import plan_from_keywords, pop_generation_values
 from .model_mixin import TransformersModelMixin
 from .processors import checkpoint_sampler
-from .slots import Slots
-from .token_cache import pop_cache
 
 ModelName = str | os.PathLike[str]
 
-_FORWARD_OPTIONS = ("labels", "use_cache", "cache_position", "logits_to_keep", "return_dict", "num_items_in_batch")
+
+class _Runtime(NamedTuple):
+    """What serves a loaded model's calls. It outlives `close`, after which its engine refuses them."""
+
+    engine: Engine
+    forward: Forward
+    prefix_files: PrefixFiles
 
 
 class NeuronModelForCausalLM(TransformersModelMixin):
@@ -72,81 +72,73 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         defer_compile: bool = False,
         checks_programs: bool = True,
         load_weights: bool = True,
+        atol: float | None = None,
     ) -> None:
         self.plan, self.assets = plan, ModelAssets(plan.source, plan.config.torch_dtype)
-        self._defer_compile = defer_compile
-        self._atol: float | None = None
+        self._defer_compile, self._atol = defer_compile, atol
+        self._drafting = Drafting(plan, self.assets)
         self._loaded: LoadedModel | None = None
+        self._runtime: _Runtime | None = None
+        self._check: Check | None = None  # once the loaded model's logits have been checked for an export
         self._load_lock = threading.Lock()
-        self._pending_load: Callable[[], None] | None = partial(self._start, draft_model, checks_programs)
-        with reporting_to_rank_0():
-            check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
-            check_neuron_fit(plan)
-        if load_weights:
-            self._load_if_pending()
-        else:
-            CheckedTensors(plan)  # refuses a checkpoint that lacks a weight
-            if draft_model is not None:
-                Drafting(plan, self.assets).length_for("draft_model")
-                if not isinstance(draft_model, NeuronModelForCausalLM):
-                    CheckedTensors(plan_draft(draft_model, plan))
-            backend = compile_plan(plan, defer_compile)
-            self._backend_name, self._device = backend.name, backend.device
-            self.plan = fit_length(plan, expected_pages(plan))
+        self._deferred_load = None if load_weights else partial(self._load, draft_model, checks_programs)
 
-    def _load_if_pending(self) -> None:
-        """A model that was exported with load_weights=False loads them when it first runs."""
-        if self._pending_load is not None:
-            with self._load_lock:
-                if self._pending_load is not None:
-                    self._pending_load()
-                    self._pending_load = None
-
-    def _start(self, draft_model: Any, checks_programs: bool) -> None:
-        with reporting_to_rank_0():
-            loading = ModelLoader(self.plan, self._defer_compile)
-            check_fit(loading.plan)
-        with loading:
-            self._load(self.plan, loading, draft_model, self._defer_compile, checks_programs)
-
-    def _load(
-        self, plan: Plan, loading: ModelLoader, draft_model: Any, defer_compile: bool, checks_programs: bool
-    ) -> None:
-        config, assets = plan.config, self.assets
-        self._drafting = drafting = Drafting(plan, assets)
-        if draft_model is not None:
-            length = drafting.length_for("draft_model")
-            if isinstance(draft_model, NeuronModelForCausalLM):
-                drafting.adopt(_lent(draft_model, "draft_model"), length)
-            else:
-                named = NeuronModelForCausalLM(plan_draft(draft_model, plan))
-                drafting.adopt(Draft(named.loaded_model(), named.assets), length)
-        tensors = CheckedTensors(loading.plan, only_own=True)
-        backend = compile_plan(plan, defer_compile)
-        loaded = loading.place(backend, tensors).fit_to_memory(drafting.room)
-        if not config.is_neuron:
-            self.plan = loaded.plan  # whose sequence_length may be shorter
-        if checks_programs:
-            Verifier(loaded).check_programs()
-        self._loaded = loaded
-        self._is_validated, self._kept_logits = False, plan.reference_logits()
-        self._validation: Validation | None = None
+        check_plan(plan, must_run=must_run, defer_compile=defer_compile)
+        backend = self._load(draft_model, checks_programs) if load_weights else self._compile_only(draft_model)
         self._backend_name, self._device = backend.name, backend.device
-        self._core = loaded.new_core()
-        if config.is_neuron and not loaded.is_on_neuron:
-            self._core.close(partial(_only_for_saving, str(config.target)))
-        guard_against_forks(self._core, loaded)
-        self._slots, self._forward = Slots(self._core, config.output_logits), Forward(self._core)
-        self.prefix_files = PrefixFiles(plan, loaded.weights.digest)
-        self._engine = Engine(
-            self._core,
+
+    def _load(self, draft_model: Any, checks_programs: bool) -> Backend:
+        """Start the ranks, load the draft model, compile, place the weights and start the engine."""
+        plan = self.plan
+        with reporting_to_rank_0():
+            loader = ModelLoader(plan, self._defer_compile)
+            check_fit(loader.plan)
+        with loader:
+            if draft_model is not None:
+                length = self._drafting.length_for("draft_model")
+                if isinstance(draft_model, NeuronModelForCausalLM):
+                    draft = _as_draft(draft_model, "draft_model")
+                else:
+                    named = NeuronModelForCausalLM(plan_draft(draft_model, plan))
+                    draft = Draft(named.loaded_model(), named.assets)
+                self._drafting.adopt(draft, length)
+            tensors = CheckedTensors(loader.plan, only_own=True)
+            backend = compile_plan(plan, self._defer_compile)
+            loaded = loader.place(backend, tensors).fit_to_memory(self._drafting.room)
+            if checks_programs:
+                Verifier(loaded).check_programs()
+            self._loaded, self._runtime = loaded, self._start_engine(loaded)
+        if not backend.fixed_shapes:
+            self.plan = loaded.plan  # whose sequence_length may be shorter
+        return backend
+
+    def _start_engine(self, loaded: LoadedModel) -> _Runtime:
+        core, assets = loaded.new_core(), self.assets  # the engine's callbacks must not keep the model alive
+        if not loaded.backend.can_run:
+            core.close(partial(_only_for_saving, str(self.plan.config.target)))
+        guard_against_forks(core, loaded)
+        prefix_files = PrefixFiles(self.plan, loaded.weights.digest)
+        engine = Engine(
+            core,
             lambda: assets.tokenizer,
             lambda: engine_defaults(assets.generation_config),
             new_seed,
-            self.prefix_files,
-            drafting.own,
-            partial(checkpoint_sampler, self._core.limits, backend.host_sampler),
+            prefix_files,
+            self._drafting.default,
+            partial(checkpoint_sampler, core.limits, loaded.backend.host_sampler),
         )
+        return _Runtime(engine, Forward(core, self.plan.config.output_logits), prefix_files)
+
+    def _compile_only(self, draft_model: Any) -> Backend:
+        """Compile, and refuse now what loading would refuse later, such as a checkpoint that lacks a weight."""
+        CheckedTensors(self.plan)
+        if draft_model is not None:
+            self._drafting.length_for("draft_model")
+            if not isinstance(draft_model, NeuronModelForCausalLM):
+                CheckedTensors(plan_draft(draft_model, self.plan))
+        backend = compile_plan(self.plan, self._defer_compile)
+        self.plan = fit_length(self.plan, expected_pages(self.plan))
+        return backend
 
     @classmethod
     def from_pretrained(
@@ -171,7 +163,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             settings |= {"disable_validation": disable_validation, "defer_compile": defer_compile}
             return cls.export(model_id, neuron_config, config=config, draft_model=draft_model, **settings)
         generation = pop_generation_values(settings)
-        plan = _plan(model_id, neuron_config, config, settings)
+        plan = plan_from_keywords(model_id, neuron_config, config, settings)
         model = cls(plan, draft_model, checks_programs=not disable_validation)
         model._update_generation_config(*generation)
         return model
@@ -198,20 +190,14 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         copies the weights from the checkpoint, and the model loads them only if it is asked to run.
         """
         generation = pop_generation_values(settings)
-        atol, plan = Bound.of(atol, disable_validation), _plan(model_id, neuron_config, config, settings)
-        model = cls(
-            plan,
-            draft_model,
-            must_run=False,
-            defer_compile=defer_compile,
-            checks_programs=False,
-            load_weights=load_weights,
-        )
-        model._atol = atol
+        atol = Bound.of(atol, disable_validation)
+        plan = plan_from_keywords(model_id, neuron_config, config, settings)
+        options: dict[str, Any] = {"defer_compile": defer_compile, "load_weights": load_weights, "atol": atol}
+        model = cls(plan, draft_model, must_run=False, checks_programs=False, **options)
         model._update_generation_config(*generation)
         try:
             if load_weights and not disable_validation:
-                model._validate()
+                model._check = check_logits(model.plan, model.assets, model.loaded_model, atol)
         except BaseException:
             model.close()
             raise
@@ -221,16 +207,17 @@ class NeuronModelForCausalLM(TransformersModelMixin):
     def get_neuron_config(cls, model_name_or_path: ModelName, *, config: Any = None, **settings: Any) -> NeuronConfig:
         """The config that `from_pretrained` would use with these settings."""
         pop_generation_values(settings)
-        plan = _plan(model_name_or_path, None, config, settings, only_config=True)
+        plan = plan_from_keywords(model_name_or_path, None, config, settings, only_config=True)
         return fit_length(plan, expected_pages(plan)).config.neuron_config
 
     @property
     def engine(self) -> Engine:
         """Generation a request at a time."""
-        self._load_if_pending()
-        if not hasattr(self, "_engine"):  # it was closed before its weights were loaded
-            raise closed()
-        return self._engine
+        return self._started().engine
+
+    @property
+    def prefix_files(self) -> PrefixFiles:
+        return self._started().prefix_files
 
     @property
     def neuron_config(self) -> NeuronConfig:
@@ -283,7 +270,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         Any number of rows runs, padded on either side, each as if it were alone.
         """
         try:
-            core, cache = self._running_core(), pop_cache(options)
+            core, cache = self._running().engine.core, pop_cache(options)
             if isinstance(generation_config, Tensor) and attention_mask is None:  # optimum-neuron's order of arguments
                 attention_mask, generation_config, logits_processor = generation_config, logits_processor, None
             if inputs is not None and input_ids is not None:
@@ -303,8 +290,8 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             lookup = merged.prompt_lookup_num_tokens, merged.max_matching_ngram_size
             assistant = _assistant(assistant_model, assistant_tokenizer)
             drafter = self._drafting.choose(*lookup, assistant, merged.num_assistant_tokens)
-            kernel = self.loaded_model().backend.host_sampler
-            return generate(core, batch, negatives, merged, hooks, tokenizer, drafter, cache, kernel)
+            generation = Generation(core, self.loaded_model().backend.host_sampler, batch, merged, hooks)
+            return generation.run(negatives, tokenizer, drafter, cache)
         finally:
             if streamer is not None:
                 streamer.end()  # also on an error, or a thread that reads the stream would wait for ever
@@ -325,29 +312,14 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         With `seq_ids` it is one step of the sequences in those slots, as in optimum-neuron. That gives the last logits,
         [batch, 1, vocabulary], or with on-device sampling the tokens, [batch], or with `output_logits` too the pair.
         """
-        self._running_core()
-        others.pop("token_type_ids", None)  # some tokenizers add them, and no architecture here reads them
-        cache, options = pop_cache(others), {name: others.pop(name, None) for name in _FORWARD_OPTIONS}
-        for name, value in others.items():
-            if value is not None and value is not False:
-                raise UnsupportedSettingError(
-                    f"forward doesn't support {name}. The compiled graphs take only token ids and give only logits."
-                )
-        if seq_ids is None:
-            if sampling_params is not None:
-                raise InputError("sampling_params are for a stateful step, which needs seq_ids and position_ids too.")
-            return self._forward(input_ids, attention_mask, position_ids, cache, **options)
-        if cache is not None or options["labels"] is not None or options["logits_to_keep"] is not None:
-            raise InputError("With seq_ids, forward takes no labels, logits_to_keep or past_key_values.")
-        return self._slots.step(PaddedBatch.read(input_ids, attention_mask), position_ids, seq_ids, sampling_params)
+        return self._running().forward(input_ids, attention_mask, position_ids, seq_ids, sampling_params, others)
 
     __call__ = forward
 
     def reset(self) -> None:
         """Empty the slots of the stateful `forward`, and give back their pages and those of `past_key_values`."""
-        if self._loaded is not None:
-            self._slots.reset()
-            self._forward.reset()
+        if self._runtime and self._loaded:
+            self._runtime.forward.reset()
 
     def verify(
         self,
@@ -362,7 +334,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
 
         Raises ValidationError, which names the first layer that differs and holds the report, if they don't match.
         """
-        self._running_core()
+        self._running()
         given = CheckpointLocation(checkpoint, weight_file, base_model)
         return Verifier(self.loaded_model(), Bound.of(atol)).verify(self.assets.working_tokenizer(), given, max_length)
 
@@ -381,18 +353,23 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         A folder that holds anything is replaced only with `overwrite`, and only if it is an artifact. `key_file` or
         `encrypt` take the place of those that the model was loaded with.
         """
-        loaded = self.loaded_model() if self._pending_load is None else None
-        plan, keys, files = self.plan, self.plan.source.options, self.assets.small_files()
+        loaded = None if self._deferred_load else self.loaded_model()
+        keys = self.plan.source.options
         if key_file is not None or encrypt is not None:
             keys = split_keywords({"key_file": key_file, "encrypt": encrypt})[0]
-        output = Output.checked(plan, save_directory, overwrite, no_weights, keys)
-        if loaded is None:
-            export_artifact(plan, lambda: output, not disable_validation, self._defer_compile, self._atol, files)
-            return
-        if not disable_validation:
-            self._validate()
-        graphs, _ = bundled_graphs(plan, loaded.backend)
-        write_artifact(plan, Contents(loaded.weights.read, files, graphs, self._kept_logits, self._validation), output)
+        output = Output.checked(self.plan, save_directory, overwrite, no_weights, keys)
+        done = export_artifact(
+            self.plan,
+            lambda: output,
+            not disable_validation,
+            self._defer_compile,
+            self._atol,
+            assets=self.assets,
+            loaded=loaded,
+            check=self._check,
+        )
+        if loaded and not disable_validation:
+            self._check = done.check
 
     def push_to_hub(
         self,
@@ -439,32 +416,36 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             self.generation_config = copy.deepcopy(config)
         vars(self.generation_config).update(values)
 
-    def _validate(self) -> None:
-        if not self._is_validated:
-            reference, kept = reference_for_export(self.plan, self.assets.working_tokenizer())
-            if reference:
-                self._validation = check_export(self.loaded_model(), reference, self._atol)[1]
-            self._is_validated, self._kept_logits = True, kept
+    def _started(self) -> _Runtime:
+        """The runtime. A model that was exported with load_weights=False loads its weights at this point."""
+        if self._deferred_load:
+            with self._load_lock:
+                if self._deferred_load:
+                    self._deferred_load()
+                    self._deferred_load = None
+        if self._runtime is None:  # it was closed before its weights were loaded
+            raise closed()
+        return self._runtime
 
-    def _running_core(self) -> EngineCore:
-        """Raises unless the model can run in this process."""
+    def _running(self) -> _Runtime:
+        """The runtime, or an error if the model is closed or can't run in this process."""
         self.loaded_model()
-        _ = self._core.executor
-        return self._core
+        _ = self.engine.core.executor
+        return self._started()
 
     def loaded_model(self) -> LoadedModel:
-        self._load_if_pending()
+        self._started()
         if self._loaded is None:
             raise closed()
         return self._loaded
 
     def close(self) -> None:
         """Give the weights' and the KV's memory back, and end the other ranks."""
-        self._pending_load = None
+        self._deferred_load = None
         if self._loaded is None:
             return
         self._loaded.close()  # first, so that a step in another thread ends
-        self._core.close()
+        self.engine.core.close()
         self._drafting.close()
         self._loaded = None
         self.assets.release()
@@ -482,23 +463,26 @@ class NeuronModelForCausalLM(TransformersModelMixin):
 
 def _assistant(model: Any, tokenizer: Any) -> Draft | None:
     """transformers takes an `assistant_tokenizer` only for an assistant that has another vocabulary."""
-    if model is not None and tokenizer is not None:
-        warnings.warn(
-            "An assistant_model with its own assistant_tokenizer can't draft for this model, so generate runs without "
-            "it. The output is the same.",
-            stacklevel=3,
-        )
-    return None if model is None or tokenizer is not None else _lent(model, "assistant_model")
+    if model is None:
+        return None
+    if tokenizer is None:
+        return _as_draft(model, "assistant_model")
+    warnings.warn(
+        "An assistant_model with its own assistant_tokenizer can't draft for this model, so generate runs without "
+        "it. The output is the same.",
+        stacklevel=3,
+    )
+    return None
 
 
-def _lent(model: Any, option: str) -> Draft:
-    """One that the caller has loaded."""
+def _as_draft(model: Any, option: str) -> Draft:
+    """A model that the caller has loaded and given as `option`, as a draft model."""
     if not isinstance(model, NeuronModelForCausalLM):
         raise InputError(
             f"{option} must be a NeuronModelForCausalLM, not a {type(model).__name__}. Load it with "
             "NeuronModelForCausalLM.from_pretrained."
         )
-    if model.plan.config.is_neuron:
+    if model.plan.backend_class.fixed_shapes:
         raise UnsupportedSettingError(
             f"{option} is loaded on Neuron, where its one KV pool is its own engine's. Give its name as draft_model "
             "when loading this model, or load it with target='cpu'."
@@ -511,13 +495,3 @@ def _only_for_saving(target: str) -> DeviceError:
         f"This model was exported for {target}, but isn't on such a device, so it can only be saved. Call "
         "save_pretrained and load that folder, which runs on whatever the machine has."
     )
-
-
-def _plan(
-    model: ModelName, base: NeuronConfig | None, config: Any, settings: dict[str, Any], only_config: bool = False
-) -> Plan:
-    with reporting_to_rank_0():
-        keywords = with_config_changes(model, base, config, translate_keywords(settings))
-        plan = make_plan(model, keywords, base, only_config=only_config)
-        warn_if_alone(plan.config)
-    return plan

@@ -12,6 +12,7 @@ from ..errors import UnsupportedSettingError
 from ..plan.plan import Plan
 from ..quantization.matrix import Quantized, dequantize
 from ..runner.loading import LoadedModel
+from .loading_keywords import torch_device
 
 
 class TransformersModelMixin:
@@ -97,7 +98,7 @@ class TransformersModelMixin:
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         if device is not None:
-            wanted = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+            wanted = torch_device(device)
             if wanted.type != self.device.type or wanted.index not in (None, self.device.index or 0):
                 raise UnsupportedSettingError(
                     f"This model is on the {self.device.type} and can't be moved to {wanted}. "

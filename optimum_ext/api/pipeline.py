@@ -17,14 +17,18 @@ from ..engine.text import token_list
 from ..errors import InputError, UnsupportedSettingError
 from ..runner.assets import set_values
 from ..validation.transformers_model import IS_TRANSFORMERS_4
+from .loading_keywords import device_settings, torch_device
 from .model import NeuronModelForCausalLM
 
 _TASK = "text-generation"
+_LOADING_OPTIONS = {*KEYWORDS, "neuron_config", "export", "config", "disable_validation", "draft_model"}
 
 
 class _Pipeline(TextGenerationPipeline):
+    """Encodes chats, ends replies and decodes text as the engine does, where the base class would differ."""
+
     def check_model_type(self, supported_models: Any) -> None:
-        """The base class logs an error for any model that isn't one of transformers' own."""
+        """The base class logs an error for any model class from outside transformers."""
 
     def preprocess(self, prompt_text: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
         tokenizer = _Tokenizer(self.tokenizer)
@@ -154,25 +158,18 @@ def pipeline(
     if model is None:
         raise InputError("pipeline needs a model: a checkpoint, an artifact or a loaded NeuronModelForCausalLM.")
     device = options.pop("device", None) if "device" in options else options.pop("device_map", "auto")
-    loading = {
-        name: options.pop(name)
-        for name in options.keys()
-        & {*KEYWORDS, "neuron_config", "export", "config", "disable_validation", "draft_model"}
-    }
-    if device not in (None, "auto"):
-        device = torch.device("cpu" if device == -1 else f"cuda:{device}" if isinstance(device, int) else device)
+    device = None if device in (None, "auto") else torch_device("cpu" if device == -1 else device)
+    loading = {name: options.pop(name) for name in options.keys() & _LOADING_OPTIONS}
     if isinstance(model, NeuronModelForCausalLM):
         if late := sorted((loading.keys() - {"batch_size"}) | (model_kwargs or {}).keys()):
             raise InputError(f"{late[0]} is an option of loading, but the model is already loaded.")
     else:
-        if isinstance(device, torch.device):
-            loading.setdefault("target", device.type)
-            if device.type == "cuda" and device.index:
-                loading.setdefault("device_ids", [device.index])
+        if device is not None:
+            loading = device_settings(device) | loading
         if isinstance(tokenizer, str | os.PathLike):
             loading["tokenizer"], tokenizer = tokenizer, None
         model = NeuronModelForCausalLM.from_pretrained(model, **(model_kwargs or {}), **loading)
-    if isinstance(device, torch.device):
+    if device is not None:
         model.to(device)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = AutoTokenizer.from_pretrained(tokenizer)

@@ -26,7 +26,7 @@ _HOST = torch.device("cpu")
 class RequestSampler:
     """Samples one request's tokens. The processors see that request's tokens alone, with no padding.
 
-    `process` and `sample` are separate because a caller's own processors run between them.
+    `process` and `sample` are separate because the caller's processors run between them.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class RequestSampler:
         device: torch.device = _HOST,
     ) -> None:
         """`allowed_tokens` gives the tokens that may follow a sequence. Processors of the `replaced` classes are left
-        out, since the caller has their own. A watermark is made on `device`, whose random numbers a detector uses.
+        out, since the caller gives some. A watermark is made on `device`, whose random numbers a detector uses.
         """
         for name, tokens in options.named_tokens().items():
             check_tokens(tokens, name, limits)
@@ -99,7 +99,7 @@ class CheckpointSampler:
         self._sampler: RequestSampler | None = None  # made at the first token, once the request's length is settled
 
     def __call__(self, request: Request, allowed: NDArray[np.bool_] | None = None) -> RowResult:
-        """The token after `request.logits[0]`. The processors give way where they rule out all that is `allowed`."""
+        """The token after `request.logits[0]`. The processors are skipped if they rule out all that is `allowed`."""
         logits = request.logits[0].numpy()
         try:
             if self._sampler is None:
@@ -156,7 +156,7 @@ def _constraints(
         yield transformers.NoRepeatNGramLogitsProcessor(options.no_repeat_ngram_size)
     if options.encoder_no_repeat_ngram_size > 0:
         yield transformers.EncoderNoRepeatNGramLogitsProcessor(options.encoder_no_repeat_ngram_size, _prompt(request))
-    # transformers never bans an EOS on its own.
+    # transformers never bans a lone EOS.
     if bad_words := [word for word in options.bad_words_ids if len(word) > 1 or word[0] not in eos]:
         yield transformers.NoBadWordsLogitsProcessor(bad_words)
     if allowed_tokens is not None:

@@ -1,9 +1,11 @@
-"""A whole export: compile, validate, write."""
+"""The export pipeline: check the plan, compile it, check the logits, and write an artifact."""
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ..artifact.manifest import Manifest, Validation
 from ..backends.backend import Backend
@@ -17,19 +19,30 @@ from ..plan.tensors import CheckedTensors
 from ..runner.assets import ModelAssets
 from ..runner.loading import LoadedModel
 from ..validation.comparison import Report
-from ..validation.finding import reference_for_export
-from ..validation.reference import Reference
+from ..validation.sources import dump_reference, find_reference
+from ..validation.transformers_model import NoReferenceError
 from ..validation.verifier import Verifier
 from .writing import Contents, Output, write_artifact
 
 
-@dataclass(frozen=True)
-class Exported:
+class Check(NamedTuple):
+    """The outcome of checking an export's logits. `record` and `report` are None if the check couldn't run."""
+
+    reference_logits: bytes | None  # for the artifact to store
+    record: Validation | None = None  # for its manifest
+    report: Report | None = None
+
+
+class Exported(NamedTuple):
     folder: Path
     manifest: Manifest
     backend: Backend
-    compiled: list[str]
-    report: Report | None
+    compiled: list[str]  # what no cache held
+    check: Check
+
+    @property
+    def report(self) -> Report | None:
+        return self.check.report
 
 
 def export_artifact(
@@ -38,47 +51,67 @@ def export_artifact(
     validate: bool,
     defer_compile: bool = False,
     atol: float | None = None,
-    small_files: dict[str, bytes] | None = None,
+    *,
+    assets: ModelAssets | None = None,
+    loaded: LoadedModel | None = None,
+    check: Check | None = None,
 ) -> Exported:
-    """Only validation holds the model, once the reference has gone. Whatever is quick to refuse is refused first.
+    """Write an artifact where `prepare` says, which only rank 0 calls. Whatever is quick to refuse is refused first.
 
-    Only rank 0 calls `prepare`. `small_files` are written in place of the source's own.
+    The keywords are what a caller may already have. Without a `loaded` model, the weights go from the checkpoint to
+    the artifact a tensor at a time, and are all in memory only for the check.
     """
-    with reporting_to_rank_0():
-        check_runnable(plan, must_run=False, defer_compile=defer_compile)
-        check_neuron_fit(plan)
-    source, report, record = plan.source, None, None
-    with ModelLoader(plan, defer_compile, is_needed=validate) as loading:
+    if loaded is None:
+        check_plan(plan, must_run=False, defer_compile=defer_compile)
+    with nullcontext() if loaded else ModelLoader(plan, defer_compile, is_needed=validate) as loader:
         output = prepare()
-        source.check_json()
-        tensors = CheckedTensors(plan)
-        backend = compile_plan(plan, defer_compile)
+        load: Callable[[], LoadedModel | None]
+        if loaded:
+            backend, read, load = loaded.backend, loaded.weights.read, lambda: loaded
+        else:
+            assert loader is not None
+            plan.source.check_json()
+            tensors, backend = CheckedTensors(plan), compile_plan(plan, defer_compile)
+            read, load = tensors.read, partial(_load_if_it_fits, loader, backend, tensors)
         graphs, compiled = bundled_graphs(plan, backend)
-        reference, kept = None, plan.reference_logits()
-        if validate:
-            reference, kept = reference_for_export(
-                plan, ModelAssets(source, plan.config.torch_dtype).working_tokenizer()
-            )
-        needed = loading.plan.shard_bytes * loading.plan.config.local_ranks_size
-        if reference and needed > (memory := available_memory()):
-            warnings.warn(
-                f"The export is not validated: its weights take {needed / 1e9:,.1f} GB, and "
-                f"{memory / 1e9:,.1f} GB of memory is free. Run verify where it fits.",
-                stacklevel=2,
-            )
-        elif reference:
-            report, record = check_export(loading.place(backend, tensors), reference, atol)
-    contents = Contents(tensors.read, small_files or source.small_files, graphs, kept, record)
-    manifest = write_artifact(plan, contents, output)
-    return Exported(output.folder, manifest, backend, compiled, report)
+        assets = assets or ModelAssets(plan.source, plan.config.torch_dtype)
+        if check is None:
+            check = check_logits(plan, assets, load, atol) if validate else Check(plan.reference_logits())
+    contents = Contents(read, assets.small_files(), graphs, check.reference_logits, check.record)
+    return Exported(output.folder, write_artifact(plan, contents, output), backend, compiled, check)
 
 
-def check_export(loaded: LoadedModel, reference: Reference, atol: float | None) -> tuple[Report, Validation]:
-    """With the record that an artifact keeps of it."""
-    report, backend = Verifier(loaded, atol).validate(reference), loaded.backend
-    if loaded.plan.config.is_neuron and not loaded.is_on_neuron:
-        ran_on = "cpu, standing in for the device"
-    else:
-        ran_on = backend.builds.flavour if backend.builds else f"{backend.device.type}/{backend.name}"
+def check_plan(plan: Plan, *, must_run: bool, defer_compile: bool) -> None:
+    """Refuse all that can be refused before a weight is fetched or a rank is started."""
+    with reporting_to_rank_0():
+        check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
+        check_neuron_fit(plan)
+
+
+def check_logits(plan: Plan, assets: ModelAssets, load: Callable[[], LoadedModel | None], atol: float | None) -> Check:
+    """Run an export's short check. `load` is called once transformers' copy of the model has been freed."""
+    try:
+        reference = find_reference(plan, assets.working_tokenizer())
+    except NoReferenceError as cause:
+        warnings.warn(f"The export is not validated, since it has no reference: {cause}.", stacklevel=3)
+        return Check(plan.reference_logits())
+    is_from_checkpoint = reference.columns is None
+    logits = dump_reference(reference) if is_from_checkpoint else plan.reference_logits()
+    if (loaded := load()) is None:
+        return Check(logits)
+    report = Verifier(loaded, atol).check(reference, " Nothing was written; disable_validation skips this check.")
     figures = {name: getattr(report, name) for name in ("positions", "worst_error", "mean_kl", "top1_agreement")}
-    return report, Validation(against_checkpoint=reference.columns is None, ran_on=ran_on, **figures)
+    record = Validation(against_checkpoint=is_from_checkpoint, ran_on=loaded.backend.description, **figures)
+    return Check(logits, record, report)
+
+
+def _load_if_it_fits(loader: ModelLoader, backend: Backend, tensors: CheckedTensors) -> LoadedModel | None:
+    needed, memory = loader.plan.shard_bytes * loader.plan.config.local_ranks_size, available_memory()
+    if needed <= memory:
+        return loader.place(backend, tensors)
+    warnings.warn(
+        f"The export is not validated: its weights take {needed / 1e9:,.1f} GB, and "
+        f"{memory / 1e9:,.1f} GB of memory is free. Run verify where it fits.",
+        stacklevel=4,
+    )
+    return None

@@ -1,4 +1,4 @@
-"""From a plan to an artifact on disk."""
+"""Writing a plan's weights, graphs and config as an artifact."""
 
 import os
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Output:
     def checked(
         cls, plan: Plan, folder: str | os.PathLike[str], overwrite: bool, no_weights: bool, keys: LoadOptions
     ) -> "Output":
-        """Before any slow work. `keys` say how to encrypt."""
+        """Check the destination and the options, which is done before any slow work. `keys` say how to encrypt."""
         require(
             not (no_weights and (keys.encrypts or plan.source.encryption)),
             "no_weights takes the weights from their checkpoint, which isn't encrypted. Leave out one or the other.",
@@ -48,6 +48,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Contents:
+    """What goes into an artifact. `read` gives each weight as it is written."""
+
     read: Callable[[StoredTensor], Any]
     small_files: dict[str, bytes]
     graphs: Graphs = field(default_factory=dict)
@@ -67,14 +69,15 @@ def write_artifact(plan: Plan, contents: Contents, output: Output) -> Manifest:
         manifest = artifact.manifest
         manifest.provenance, manifest.validation = plan.source.provenance, contents.validation
         manifest.checkpoint = output.pin
-        for flavour, (toolchain, files) in contents.graphs.items():
-            artifact.add_graphs(flavour, toolchain, files)
+        for variant, (toolchain, files) in contents.graphs.items():
+            artifact.add_graphs(variant, toolchain, files)
         for stage, parts in () if output.pin else track(plan.decoder.stored_by_stage().items(), "Converting weights"):
             artifact.add_weights(stage, ((part.name, contents.read(part)) for part in parts))
     return manifest
 
 
 def _pin(plan: Plan) -> Pin:
+    """The Hub commit that an artifact without weights takes them from."""
     source, config, provenance = plan.source, plan.config, plan.source.provenance
     if source.manifest and source.manifest.checkpoint:
         return source.manifest.checkpoint

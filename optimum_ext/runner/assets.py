@@ -36,7 +36,7 @@ def plain(value: Any) -> Any:
 
 
 def set_values(config: GenerationConfig) -> dict[str, Any]:
-    """What differs from a blank config, which in transformers 4 already holds every default."""
+    """A generation config's values that differ from a blank one's, which in transformers 4 holds every default."""
     blank, values = vars(GenerationConfig()), {name: plain(value) for name, value in vars(config).items()}
     return {name: value for name, value in values.items() if name[0] != "_" and value != blank.get(name)}
 
@@ -63,7 +63,7 @@ def _config_values(source: Source, dtype: str | None) -> dict[str, Any]:
 
 
 class ModelAssets:
-    """Built from bytes held in memory, so they don't depend on the source staying where it is."""
+    """A model's config, generation config and tokenizer. They are built from memory, so the source may be gone."""
 
     def __init__(self, source: Source, dtype: object) -> None:
         self._source, self._dtype = source, dtype_name(dtype)
@@ -76,7 +76,7 @@ class ModelAssets:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None if the source has none."""
+        """The tokenizer, or None if the source has none."""
         source = self._source
         if not any(name in source.small_files for name in VOCABULARY_FILES):
             return None
@@ -96,16 +96,16 @@ class ModelAssets:
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
 
     def working_tokenizer(self) -> Any:
-        """None for one that can't be loaded: the model still takes ids."""
+        """The tokenizer, or None if it can't be loaded, for a caller that can do with token ids."""
         with suppress(OptimumExtError):
             return self.tokenizer
 
     def release(self) -> None:
-        """The tokenizer's tens of megabytes. It is made again if it is asked for."""
+        """Free the tokenizer's tens of megabytes. It is loaded again if it is asked for."""
         vars(self).pop("tokenizer", None)
 
     def small_files(self) -> dict[str, bytes]:
-        """For saving: as they were read, but for changes to the generation config."""
+        """The source's files other than weights, with any changes to the generation config, for saving."""
         values = set_values(self.generation_config)
         if values == self._generation_as_read:
             return dict(self._source.small_files)
@@ -113,9 +113,9 @@ class ModelAssets:
         return self._source.small_files | {GENERATION_CONFIG_NAME: dump_json(values)}
 
     def _config_for_tokenizer(self) -> Any:
-        """Importing a family's config class may take as long as importing torch, so it is left out where it can be.
+        """A generic config where that will do, since importing a family's class may take as long as importing torch.
 
-        AutoTokenizer looks at the config's class only if the tokenizer names no class, or has code of its own.
+        AutoTokenizer looks at the config's class only if the tokenizer names no class, or has custom code.
         """
         source = self._source
         declared = source.json(TOKENIZER_CONFIG_NAME) if TOKENIZER_CONFIG_NAME in source.small_files else {}

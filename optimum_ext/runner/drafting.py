@@ -1,11 +1,10 @@
-"""What drafts for a loaded model: its own drafter, or the one that a call of `generate` asks for."""
+"""Choosing and loading what proposes a model's draft tokens: prompt lookup or a draft model."""
 
 import os
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..configs.neuron_config import NEURON_ONLY
-from ..configs.resolved import ResolvedConfig
 from ..configs.validated import require
 from ..engine.drafters import DraftModel, PromptLookup
 from ..engine.executor import Limits
@@ -27,56 +26,60 @@ class Draft(NamedTuple):
 
 
 class Drafting:
+    """A model's default drafter, and the choice of another for one call of `generate`."""
+
     def __init__(self, plan: Plan, assets: ModelAssets) -> None:
-        self._plan, self.assets, length = plan, assets, plan.config.speculation_length
-        self.own: Drafter | None = PromptLookup(length) if length else None
+        self._plan, self._assets, length = plan, assets, plan.config.speculation_length
+        self.default: Drafter | None = PromptLookup(length) if length else None
         self.room: int | None = None  # the KV pages that this model has room for, if a draft model shares its memory
 
     def length_for(self, option: str, asked: int | None = None) -> int:
-        """How many tokens a draft model guesses. Raises if this model can't check them."""
+        """How many tokens to draft a step. Raises, naming `option`, if this model can't check that many."""
         length = asked or self._plan.config.speculation_length or DEFAULT_DRAFTS
-        _check_speculation(self._plan.config, option, length)
+        _check_speculation(self._plan, option, length)
         return length
 
     def adopt(self, draft: Draft, length: int) -> None:
-        """Before this model is loaded, so that the draft leaves it room."""
+        """Make a draft model the default. This comes before the model is loaded, so that both get room for KV."""
         self.room = pages_beside_draft(self._plan, draft.loaded.plan)
-        self.own = self._with_model(draft, "draft_model", length, self._plan)
+        self.default = self._with_model(draft, "draft_model", length, self._plan)
 
     def choose(self, length: int, longest_match: int, assistant: Draft | None, most: int | None) -> Drafter | None:
+        """The drafter for prompt_lookup_num_tokens, max_matching_ngram_size, assistant_model, num_assistant_tokens."""
         if length:
             require(assistant is None, "prompt_lookup_num_tokens and assistant_model both ask to draft. Give one.")
             return PromptLookup(self.length_for(f"prompt_lookup_num_tokens={length}", length), longest_match)
         if assistant is not None:
             return self._with_model(assistant, "assistant_model", self.length_for("assistant_model", most), None)
-        if isinstance(self.own, PromptLookup):
-            return PromptLookup(self.own.length, longest_match)
-        if isinstance(self.own, DraftModel) and most:
-            return self.own.with_length(self.length_for(f"num_assistant_tokens={most}", most))
-        return self.own
+        if isinstance(self.default, PromptLookup):
+            return PromptLookup(self.default.length, longest_match)
+        if isinstance(self.default, DraftModel) and most:
+            return self.default.with_length(self.length_for(f"num_assistant_tokens={most}", most))
+        return self.default
 
     def close(self) -> None:
-        if isinstance(self.own, DraftModel):
-            self.own.close()
+        if isinstance(self.default, DraftModel):
+            self.default.close()
 
     def _with_model(self, draft: Draft, option: str, length: int, coming: Plan | None) -> DraftModel:
         limits = limits_of(self._plan)
         sizes = limits_of(draft.loaded.plan).vocabulary, limits.vocabulary
-        _check_vocabularies(option, sizes, draft.assets.working_tokenizer(), self.assets.working_tokenizer())
+        _check_vocabularies(option, sizes, draft.assets.working_tokenizer(), self._assets.working_tokenizer())
         return _draft_with(draft.loaded, limits, length, coming)
 
 
-def _check_speculation(config: ResolvedConfig, name: str, length: int) -> None:
-    """`name` is the option that asks for it."""
+def _check_speculation(plan: Plan, name: str, length: int) -> None:
+    """Refuse drafts of this length if the model can't check them. `name` is the option that asks for them."""
+    config = plan.config
     require(config.role != "prefill", f"{name} speeds up token generation, but role='prefill' has none. Leave it out.")
     rival = "async_mode" if config.async_mode else "on_device_sampling"
     require(
         not config.on_device_sampling,
-        f"{name} has drafts checked on the host, but {rival}=True draws tokens on the device. "
+        f"{name} has drafts checked on the host, but {rival}=True samples tokens on the device. "
         f"Leave it out, or load the model with {rival}=False.",
     )
     require(
-        length <= config.speculation_length or not config.is_neuron,
+        length <= config.speculation_length or not plan.backend_class.fixed_shapes,
         f"{name} drafts {length} tokens, but on Neuron that number is compiled in, and speculation_length="
         f"{config.speculation_length}. Load the model with speculation_length={length}.",
     )
@@ -88,7 +91,7 @@ def _check_speculation(config: ResolvedConfig, name: str, length: int) -> None:
 
 
 def _check_vocabularies(name: str, sizes: tuple[int, int], draft: Any, target: Any) -> None:
-    """By the two tokenizers if there are two, since one family's sizes may differ by their padding."""
+    """Refuse a draft model with other tokens. Tokenizers decide if both exist, as padding may make sizes differ."""
     if draft is None or target is None:
         agree = sizes[0] == sizes[1]
     else:
@@ -97,23 +100,25 @@ def _check_vocabularies(name: str, sizes: tuple[int, int], draft: Any, target: A
         agree = draft.convert_ids_to_tokens(ids) == target.convert_ids_to_tokens(ids)
     require(
         agree,
-        f"{name} has another vocabulary ({sizes[0]:,} tokens) than the model ({sizes[1]:,}), so its guesses would be "
+        f"{name} has another vocabulary ({sizes[0]:,} tokens) than the model ({sizes[1]:,}), so its drafts would be "
         "of no use. Use a model with the same tokenizer.",
     )
 
 
 def plan_draft(name: Any, target: Plan) -> Plan:
-    """A draft model that is only named runs where its target does, on its shapes."""
+    """The plan for a draft model that is given by name. It runs where its target does, on the target's shapes."""
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"draft_model must be a name or a NeuronModelForCausalLM, not a {type(name).__name__}.")
-    config, options = target.config, target.source.options
+    config, options, backend = target.config, target.source.options, target.backend_class
     require(
         config.speculation_length > 0 or "speculation_length" not in config.neuron_config.model_fields_set,
         f"draft_model asks for drafts, but speculation_length=0. Use speculation_length={DEFAULT_DRAFTS}.",
     )
     keywords = options.elsewhere(require_compiled=options.require_compiled).model_dump(exclude_none=True)
     keywords |= config.model_dump(include={"target", "enforce_eager", "batch_size"})
-    if config.is_neuron:  # its pool and programs are compiled for this use, where catching up takes two tokens a row
+    if (
+        backend.fixed_shapes
+    ):  # its pool and programs are compiled for this use, where catching up takes two tokens a row
         keywords |= config.model_dump(include={*NEURON_ONLY} & config.neuron_config.model_fields_set)
         keywords |= {"pa_block_size": config.pa_block_size, "pa_num_blocks": config.num_pages, "speculation_length": 1}
         keywords |= {"continuous_batching": True, "on_device_sampling": False}
@@ -122,21 +127,23 @@ def plan_draft(name: Any, target: Plan) -> Plan:
             "draft_model names a model for Neuron, which with tp_degree or ep_degree above 1 has no core for it. "
             "Load it with target='cpu' and give that, or leave it out to draft from the prompt.",
         )
-        if config.world_size > 1 or options.device_ids:  # a process has one core
-            keywords["device_ids"] = [target.device_id]
-    elif config.target == "cuda":  # its own engine is never used, so that pool is the smallest
-        keywords |= {"batch_size": 1, "device_ids": [target.device_id] if target.device != "cuda" else None}
+    elif not backend.uses_host_memory:  # its engine is never used, so that engine's pool is the smallest
+        keywords["batch_size"] = 1
+    if not backend.uses_host_memory and (config.world_size > 1 or options.device_ids):
+        keywords["device_ids"] = [target.device_id]
     plan = make_plan(name, keywords)
-    wanted = min(config.sequence_length, plan.decoder.longest_sequence)
-    is_right = wanted == plan.config.sequence_length if config.is_neuron else wanted <= plan.config.sequence_length
-    is_chosen = not config.is_neuron and config.is_length_automatic  # so the draft's is, to fit its memory
-    return plan if is_right else make_plan(name, keywords | {"sequence_length": None if is_chosen else wanted})
+    wanted, length = min(config.sequence_length, plan.decoder.longest_sequence), plan.config.sequence_length
+    if length == wanted or (length > wanted and not backend.fixed_shapes):
+        return plan
+    is_automatic = config.is_length_automatic and not backend.fixed_shapes  # then so is the draft's, to fit its memory
+    return make_plan(name, keywords | {"sequence_length": None if is_automatic else wanted})
 
 
 def _draft_with(draft: LoadedModel, target: Limits, length: int, coming: Plan | None) -> DraftModel:
-    """In a KV pool of its own, for as many requests as the target holds, however the draft was loaded.
+    """A drafter with a separate KV pool, for as many requests as the target holds, however the draft was loaded.
 
-    Off Neuron, for as many as have room, and one at least. `coming` is the target, if it has yet to be loaded.
+    Unless the pool is compiled in, memory may cut it, to one request at least. `coming` is the target, if it has yet to
+    be loaded.
     """
     plain = draft.with_settings(
         on_device_sampling=False, async_mode=False, capacity_factor=None, pa_block_size=target.page_size
@@ -145,7 +152,7 @@ def _draft_with(draft: LoadedModel, target: Limits, length: int, coming: Plan | 
     if (room := pages_with_room(plain.plan, coming)) is not None:
         pages = min(pages, max(room, -(-target.sequence_length // target.page_size)))
         reserved = min(reserved, room)
-    own = replace(
+    limits = replace(
         limits_of(plain.plan),
         batch_size=target.batch_size,
         max_batch_size=target.max_batch_size,
@@ -155,4 +162,4 @@ def _draft_with(draft: LoadedModel, target: Limits, length: int, coming: Plan | 
         page_size=target.page_size,
         prefix_caching=target.prefix_caching,
     )
-    return DraftModel(length, plain.new_core(own))
+    return DraftModel(length, plain.new_core(limits))

@@ -1,1 +1,1 @@
-"""What a model should compute, by transformers or by what an artifact keeps, and how far from it is wrong."""
+"""Checking a model's logits against a reference: transformers, or the logits that an artifact stores."""

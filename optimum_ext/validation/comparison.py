@@ -1,26 +1,87 @@
-"""Holding what a model computed against the reference."""
+"""Comparing what a model computed with the reference, within tolerances that are measured.
+
+What rounding does to logits depends on the model, by orders of magnitude. So the reference runs a second time,
+with its weights and activations rounded to the dtype, and its errors, the noise, set the tolerance.
+"""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..modeling.decoder import Decoder
-from .probe import Case
-from .reference import Reference
-from .tolerance import HIDDEN_FLOOR, LOGIT_FLOOR, STRAY_FLOOR, STRAY_SHARE, Tolerance, hidden_errors, logit_errors
+from ..modeling.layers.experts import Router
+from ..ops.graph import Weights
+from .reference import Case, Reference
 
+LOGIT_FLOOR, HIDDEN_FLOOR = 1e-3, 3e-4  # all that float32 is allowed
+# A fault may touch only tokens whose logits aren't compared, as one expert's does. So it fails a stage if more than
+# this share of all tokens comes out of it beyond this floor.
+STRAY_SHARE, STRAY_FLOOR = 0.005, 0.01
+_TYPICAL_FACTOR, _WORST_FACTOR, _TIE_FACTOR = 3, 5, 6
+_TIE_FLOOR = 1e-4
+_GATE_JUMP = 0.1
+# A token that went to other experts may have any logits of the same size, and later tokens attend to it.
+_TIPPED_TIE, _AFTER_A_TIPPED_TIE = 2.0, 0.3
 _PHASES = ("context encoding", "token generation")
+
+
+def hidden_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """[tokens, width] -> [tokens], each the length of the difference over the length of what was expected."""
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def logit_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """`hidden_errors` of logits about their means, since a shift of all logits changes nothing."""
+    return hidden_errors(actual - actual.mean(-1, keepdim=True), expected - expected.mean(-1, keepdim=True))
+
+
+class Tolerance(NamedTuple):
+    typical: float  # for the median of some tokens' errors
+    worst: float  # for each of them
+
+    @classmethod
+    def of(cls, noise: Tensor, all_noise: Tensor, floor: float) -> "Tolerance":
+        """The tolerance for some tokens, from their noise and that of all the tokens that were measured."""
+        typical = max(noise.median().item(), all_noise.median().item())
+        return cls(floor + _TYPICAL_FACTOR * typical, floor + _WORST_FACTOR * all_noise.max().item())
+
+    def with_tipped_ties(self, all_through: bool) -> "Tolerance":
+        """Widen this for routing that can't be followed: one token may be far off, and all after it somewhat."""
+        typical = max(self.typical, _AFTER_A_TIPPED_TIE) if all_through else self.typical
+        return Tolerance(typical, max(self.worst, _TIPPED_TIE))
+
+    def is_exceeded_by(self, errors: Tensor) -> bool:
+        return errors.median().item() > self.typical or errors.max().item() > self.worst
+
+
+def routing_ties(router: Router, weights: Weights, logits: Tensor, noisy_logits: Tensor) -> Tensor:
+    """[tokens, experts] -> [tokens], true where a nudge of the size of the noise would send a token elsewhere."""
+    noise = (noisy_logits - logits).std(-1, keepdim=True, correction=0)
+    nudge = _TIE_FLOOR * logits.abs().amax(-1, keepdim=True) + _TIE_FACTOR * noise.maximum(noise.median())
+    choice = router.choose(weights, logits)
+    ranks = logits.argsort(descending=True).argsort().clamp(max=router.top_k + 1)
+    ties = torch.zeros(len(logits), dtype=torch.bool)
+    # Against the chosen; and narrowing or widening the best experts' gaps, for a router with a threshold on those.
+    for direction in (0.5 - choice.chosen, ranks, -ranks):
+        other = router.choose(weights, logits + nudge * direction)
+        jumps = (router.weigh(other) - router.weigh(choice)).abs() > _GATE_JUMP + nudge
+        ties |= ((other.chosen != choice.chosen) | jumps).any(-1)
+    return ties
 
 
 @dataclass(frozen=True)
 class Report:
+    """The result of a check."""
+
     passed: bool
     reference: str
     """What the logits were compared with."""
     prompts: int
     positions: int
-    """Whose logits were compared."""
+    """How many positions' logits were compared."""
     longest: int
     """The most tokens that a sequence had."""
     worst_error: float
@@ -28,13 +89,13 @@ class Report:
     relative_error: float
     """A prompt's median error, relative to the spread of its logits, for the prompt nearest to its tolerance."""
     tolerance: float
-    """On that figure."""
+    """The bound on `relative_error`."""
     mean_kl: float
     top1_agreement: float
     routing_ties: int
     """Times that a token's experts were too close to call, and the reference's choice was followed."""
     dropped_share: float | None
-    """Of a prompt's assignments to experts, under the capacity factor."""
+    """The share of a prompt's assignments to experts that the capacity factor dropped."""
     first_difference: str | None
     """On failure, if the checkpoint was there to tell: "embedding", "layer 3" or "head"."""
     failure: str | None
@@ -58,7 +119,7 @@ class Report:
         )
         kl = self.quantization_kl
         lost = "" if kl is None else f" Mean KL from the unquantized checkpoint: {kl:.2g}."
-        relative = f" where {self.tolerance:.2g} is allowed" * (self.atol is None)
+        relative = f" where {self.tolerance:.2g} is allowed" if self.atol is None else ""
         absolute = "" if self.atol is None else f" where atol={self.atol:g}"
         return (
             f"{self.failure or f'The logits match {self.reference}.'} Over {self.positions} positions of "
@@ -74,6 +135,8 @@ def _mean_kl(expected: Tensor, actual: Tensor) -> float:
 
 
 class Comparison:
+    """Collects a model's logits and hidden states as the cases run, and then reports on them."""
+
     def __init__(self, reference: Reference, decoder: Decoder) -> None:
         self._reference, self._has_loose_ties = reference, reference.has_loose_ties(decoder)
         self._stages = ["embedding", *(f"layer {index}" for index in range(len(decoder.blocks)))]
@@ -84,12 +147,12 @@ class Comparison:
         self._ties = 0
 
     def see_logits(self, case: Case, logits: Tensor) -> None:
-        """[positions, vocabulary], in the order of the case's positions."""
+        """Take a case's next logits, [positions, vocabulary]."""
         columns = self._reference.columns
         self._logits[case].append(logits.clone() if columns is None else logits[:, columns])
 
     def see_hidden(self, case: Case, length: int, stage: int, positions: Tensor, hidden: Tensor) -> Tensor:
-        """A stage's output for some tokens of a sequence of this length. Returns it as the next stage should have it.
+        """Take a stage's output for some tokens of a sequence of this length, and return the next stage's input.
 
         Rounding may tip a tie between experts the other way, and neither way is wrong. So a token that was right so
         far, and differs after a layer in which the reference's router was at a tie, goes on as the reference has it.
@@ -124,7 +187,7 @@ class Comparison:
 
         if self._has_loose_ties:  # a tipped tie moves the rest of its sequence, so one of them has to be close
             best = min({case.sequence: case for case in sorted(actual, key=excess)}.values(), key=excess).sequence
-            allowed = {case: own.with_tipped_ties(case.sequence != best) for case, own in allowed.items()}
+            allowed = {case: allowed[case].with_tipped_ties(case.sequence != best) for case in allowed}
         failed = [case for case in actual if allowed[case].is_exceeded_by(errors[case])]
         nearest = max(failed or actual, key=excess)
         stage, failure = self._explain(failed, errors[failed[0]], allowed[failed[0]]) if failed else self._strays()
@@ -170,7 +233,9 @@ class Comparison:
     def _strays(self) -> tuple[str | None, str | None]:
         """The first stage that many tokens come out of wrong, and a sentence."""
         for stage, name in enumerate(self._stages):
-            calls = [call for own in self._hidden.values() for phase in (0, 1) for call in own.get((stage, phase), ())]
+            calls = [
+                call for seen in self._hidden.values() for phase in (0, 1) for call in seen.get((stage, phase), ())
+            ]
             if calls:
                 errors, noise = torch.cat(calls, dim=1)
                 strays = int((errors > Tolerance.of(noise, self._noise_of(stage), STRAY_FLOOR).worst).sum())

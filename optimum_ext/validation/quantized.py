@@ -11,37 +11,37 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import DynamicCache
 
+from ..backends.registry import BACKENDS, choose_backend
 from ..checkpoint.tensors import Tensors
 from ..errors import ValidationError
 from ..modeling.layers.positions import Rope
 from ..modeling.layout import Origin
 from ..modeling.weights import StoredTensor
-from ..plan.compilation import choose_backend
 from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
 from ..quantization.matrix import Quantized, dequantize
 
-_ACTIVATION_BLOCK = 64  # the most that a kernel rounds with one scale
+_ACTIVATION_BLOCK = 64  # the most that a kernel quantizes with one scale
 _ROWS_AT_ONCE = 1024
 _MOST_STATIC, _LEAST_CLIPPING = 3, 0.2  # static scales fail beyond so many times the usual noise, and beyond this
 
 
-def rounded_activations(plan: Plan, on_any_cpu: bool) -> str | None:
-    """What the back end rounds them to: "int8", "fp8" or nothing. `on_any_cpu` allows for the cpu back end too."""
-    config, backend = plan.config, choose_backend(plan.config, plan.source.stores)[0]
-    has_integers = any(part.scheme and part.scheme.kind != "fp8" for part in plan.decoder.stored())
-    if backend == "cuda" and config.quantization == "fp8" and config.torch_dtype == torch.bfloat16:
-        return "fp8"
-    return "int8" if has_integers and (on_any_cpu or backend == "cpu") else None
+def activation_format(plan: Plan, on_any_host: bool) -> str | None:
+    """What the plan's back end quantizes activations to, if anything, or with `on_any_host` what one on a CPU does."""
+    config, has_integers = plan.config, any(part.scheme and part.scheme.kind != "fp8" for part in plan.decoder.stored())
+    backends = [choose_backend(config.target, config.enforce_eager, plan.source.stores)[0]]
+    if on_any_host:
+        backends += [backend for backend in BACKENDS if backend.uses_host_memory]
+    return next(filter(None, (backend.activation_format(config, has_integers) for backend in backends)), None)
 
 
 class AsQuantized:
-    """A checkpoint's tensors with a model's quantized values put in, each of which must be a rounding of its own."""
+    """A checkpoint's tensors with a model's quantized values put in, each checked against the one that it replaces."""
 
     def __init__(self, files: Tensors, checked: CheckedTensors, model: Plan) -> None:
         self.label, self.error = files.label, files.error
         self.headers = {name: header for name, header in files.headers.items() if name not in checked.passed_over}
-        self._files, self._own, self._model = files, CheckedTensors(model), model.source.label
+        self._files, self._quantized, self._model = files, CheckedTensors(model), model.source.label
         quantized = {part.name: part for part in model.decoder.stored() if part.scheme}
         self._inside: dict[str, list[tuple[StoredTensor, Origin]]] = {}
         for part, origin in checked.origins.items():
@@ -53,10 +53,10 @@ class AsQuantized:
             return self._files.read(name)
         whole = self._files.read(name).to(torch.float32, copy=True)
         for part, origin in self._inside[name]:
-            matrix: Any = self._own.read(part)
+            matrix: Any = self._quantized.read(part)
             for index, rows in enumerate(origin.cut(whole).split(_ROWS_AT_ONCE)):
-                own = matrix[index * _ROWS_AT_ONCE : (index + 1) * _ROWS_AT_ONCE]
-                if not ((values := dequantize(own)) - rows).abs_().le_(_most_error(own, rows)).all():
+                codes = matrix[index * _ROWS_AT_ONCE : (index + 1) * _ROWS_AT_ONCE]
+                if not ((values := dequantize(codes)) - rows).abs_().le_(_most_error(codes, rows)).all():
                     raise ValidationError(
                         f"{part.name} of {self._model} is further from {name} of {self.label} than rounding to "
                         f"{matrix.scheme} explains."
@@ -66,15 +66,15 @@ class AsQuantized:
 
 
 def _most_error(matrix: Quantized[Tensor], exact: Tensor) -> Tensor:
-    """Half a step, and the error of having been bfloat16 before."""
+    """The most that quantizing may change each value: half a step, and the error of having been bfloat16 before."""
     assert matrix.scales is not None
     steps = matrix.scales.float().abs().repeat_interleave(matrix.scheme.group, 1)[:, : matrix.depth]
     share, of_a_scale = (0.07, 2**-9) if matrix.scheme.kind == "fp8" else (2**-7, 0.51)
     return steps.mul_(of_a_scale).add_(exact.abs(), alpha=share).add_(2**-24)
 
 
-def activation_rounding(kind: str | None) -> Callable[[nn.Module], None]:
-    """For each module that has weights, but for a router."""
+def activation_quantizer(kind: str | None) -> Callable[[nn.Module], None]:
+    """A function that makes a module with a weight matrix quantize its input to `kind`, if that isn't None."""
 
     def before(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not inputs or not inputs[0].is_floating_point():
@@ -93,29 +93,29 @@ def activation_rounding(kind: str | None) -> Callable[[nn.Module], None]:
     return prepare
 
 
-def kv_rounding(plan: Plan, with_static_scales: bool = True) -> Any:
-    """A cache for transformers that keeps nothing, and gives keys and values back as an int8 pool would. Or None."""
+def quantizing_cache(plan: Plan, with_static_scales: bool = True) -> Any:
+    """With int8 KV, a cache for transformers that stores nothing, and returns keys and values as the pool would."""
     if plan.config.kv_cache_dtype is None:
         return None
     parts = plan.decoder.calibrated if with_static_scales else ()
     static: list[Any] = list(map(CheckedTensors(plan).read, parts)) if parts else []
 
-    class Rounding(DynamicCache):
+    class QuantizingCache(DynamicCache):
         def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
             if not static:
                 return _to_int8(keys), _to_int8(values)
-            of_keys, of_values = (own.view(-1, 1, keys.shape[-1]) for own in static[2 * layer : 2 * layer + 2])
+            of_keys, of_values = (scales.view(-1, 1, keys.shape[-1]) for scales in static[2 * layer : 2 * layer + 2])
             rope = plan.decoder.blocks[layer].layer.attention.positions
             if isinstance(rope, Rope) and rope.interleaved:  # our pool has the pairs as halves
                 paired = torch.stack(of_keys[..., : rope.size].chunk(2, -1), -1).flatten(-2)
                 of_keys = torch.cat((paired, of_keys[..., rope.size :]), -1)
             return _to_int8(keys, of_keys), _to_int8(values, of_values)
 
-    return Rounding()
+    return QuantizingCache()
 
 
 def check_static_scales(plan: Plan, noise: Tensor, noise_without: Tensor) -> None:
-    """Scales that clip would otherwise widen the very tolerance that should catch them."""
+    """Refuse static KV scales that clip, which would otherwise widen the very tolerance that should catch them."""
     if (error := noise.median().item()) > max(_LEAST_CLIPPING, _MOST_STATIC * (usual := noise_without.median().item())):
         raise ValidationError(
             f"The scales of kv_scale_dir={plan.config.kv_scale_dir!r} give the logits a relative error of {error:.2g}, "

@@ -19,17 +19,16 @@ from ..modeling.decoder import Decoder
 from ..modeling.layers.positions import Rope
 from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
-from .probe import Probe
-from .quantized import AsQuantized, activation_rounding, check_static_scales, kv_rounding
-from .reference import Reference, Track, TrackKey, track_key
-from .tolerance import hidden_errors, logit_errors, routing_ties
+from .comparison import hidden_errors, logit_errors, routing_ties
+from .quantized import AsQuantized, activation_quantizer, check_static_scales, quantizing_cache
+from .reference import Probe, Reference, Track, TrackKey, track_key
 from .transformers_model import IS_TRANSFORMERS_4, NoReferenceError, TransformersModel
 
 
 def record_reference(
     checkpoint: Plan, plan: Plan, probe: Probe, dtype: torch.dtype, activations: str | None
 ) -> Reference:
-    """`plan` is the model's that will be held to it, whose activations may be rounded further than to the dtype."""
+    """Run the probe on `checkpoint`, exactly and then with the noise of `dtype`, `activations` and `plan`'s KV."""
     decoder, label = checkpoint.decoder, checkpoint.source.label
     if decoder.counterpart.ignores:
         raise NoReferenceError(f"transformers ignores this model's {' and '.join(decoder.counterpart.ignores)}")
@@ -44,17 +43,17 @@ def record_reference(
     for case in probe.cases:
         for position in case.positions:
             length = case.length_at(position)
-            own = wanted.setdefault(track_key(case.sequence, length, decoder.long_beyond), {})
-            own[position] = max(length, own.get(position, 0))
+            lengths = wanted.setdefault(track_key(case.sequence, length, decoder.long_beyond), {})
+            lengths[position] = max(length, lengths.get(position, 0))
 
     is_quantized = any(part.scheme for part in plan.decoder.stored())
-    own_tensors = AsQuantized(tensors, checked, plan)
+    as_quantized = AsQuantized(tensors, checked, plan)
     tracks: dict[TrackKey, Track] = {}
     unquantized: dict[TrackKey, Tensor] = {}
     for is_long in sorted({key[1] for key in wanted}):
         inputs = {
-            key: (probe.sequences[key[0]][: max(own.values())], sorted(own))
-            for key, own in wanted.items()
+            key: (probe.sequences[key[0]][: max(lengths.values())], sorted(lengths))
+            for key, lengths in wanted.items()
             if key[1] == is_long
         }
         longest = max(len(tokens) for tokens, _ in inputs.values())
@@ -62,10 +61,10 @@ def record_reference(
         states = 4 * longest * decoder.embedding.layer.hidden * len(decoder.stages)
         if is_quantized and checkpoint.source.declaration() is None:
             model = TransformersModel(values, tensors, decoder, states, checked.passed_over)
-            unquantized |= {key: model.logits(*own) for key, own in inputs.items()}
+            unquantized |= {key: model.logits(*inputs[key]) for key in inputs}
             del model
             gc.collect()
-        recorder = _Recorder(TransformersModel(values, own_tensors, decoder, states), decoder, routers)
+        recorder = _Recorder(TransformersModel(values, as_quantized, decoder, states), decoder, routers)
         how = "" if recorder.model.is_whole else ", a layer at a time"
         announce(f"Running the reference on {longest:,} tokens{how}")
         tracks |= recorder.record(inputs, dtype, activations, plan)
@@ -73,15 +72,17 @@ def record_reference(
         gc.collect()  # its hooks hold the model in cycles
     for key, logits in unquantized.items():
         tracks[key].unquantized_logits = logits
-    merged = (
-        ", as merged here" * isinstance(tensors, MergedTensors) + ", with the same quantized weights" * is_quantized
-    )
-    return Reference(
-        f"transformers {transformers.__version__} on {label}{merged}", probe, decoder.long_beyond, dtype, tracks
-    )
+    description = f"transformers {transformers.__version__} on {label}"
+    if isinstance(tensors, MergedTensors):
+        description += ", as merged here"
+    if is_quantized:
+        description += ", with the same quantized weights"
+    return Reference(description, probe, decoder.long_beyond, dtype, tracks)
 
 
 class _Recorder:
+    """Records the logits, hidden states and router logits of a transformers model."""
+
     def __init__(self, model: TransformersModel, decoder: Decoder, router_weights: dict[int, Any]) -> None:
         self.model, self._decoder, self._router_weights = model, decoder, router_weights
         _check_rotation(model, decoder)
@@ -93,7 +94,7 @@ class _Recorder:
         activations: str | None,
         plan: Plan,
     ) -> dict[TrackKey, Track]:
-        """Every exact pass comes first, because rounding changes the model for good."""
+        """A track for each input's tokens and positions. The exact passes come first, as narrowing can't be undone."""
         decoder = self._decoder
         routed: dict[int, Tensor] = {}  # the last pass's router logits, by block
         self.model.prepare(partial(_watch_router, decoder, routed))
@@ -105,25 +106,27 @@ class _Recorder:
             tracks[key] = Track(positions, logits, torch.zeros(len(positions)), hidden, quiet, noisy_logits=logits)
             exact_routed[key] = dict(routed)
         if dtype != torch.float32:
-            self.model.prepare(partial(_round, decoder, dtype, activation_rounding(activations)))
+            self.model.prepare(partial(_narrow_module, decoder, dtype, activation_quantizer(activations)))
         for key, track in tracks.items():
             if dtype != torch.float32:
                 track.hidden_noise = []
-                track.noisy_logits = self._run(*inputs[key], partial(_add_hidden_noise, track), kv_rounding(plan))
+                track.noisy_logits = self._run(*inputs[key], partial(_add_hidden_noise, track), quantizing_cache(plan))
                 track.noise = logit_errors(track.noisy_logits, track.logits)
             for index, logits in exact_routed[key].items():
                 noisy = logits if dtype == torch.float32 else routed[index]
                 track.ties[index] = routing_ties(decoder.routers[index], self._router_weights[index], logits, noisy)
         if plan.decoder.calibrated:
             without = [
-                logit_errors(self.model.logits(*inputs[key], kv_rounding(plan, with_static_scales=False)), track.logits)
+                logit_errors(
+                    self.model.logits(*inputs[key], quantizing_cache(plan, with_static_scales=False)), track.logits
+                )
                 for key, track in tracks.items()
             ]
             check_static_scales(plan, torch.cat([track.noise for track in tracks.values()]), torch.cat(without))
         return tracks
 
     def _run(self, tokens: list[int], positions: list[int], see: Callable[[Tensor], None], cache: Any = None) -> Tensor:
-        """`see` is shown what goes into the first block, and what comes out of each."""
+        """The logits at `positions`. `see` is shown what goes into the first block, and what comes out of each."""
 
         def before(block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
             see((arguments[0] if arguments else options["hidden_states"])[0].clone())
@@ -148,7 +151,7 @@ def _add_hidden_noise(track: Track, hidden: Tensor) -> None:
 
 
 def _is_router(decoder: Decoder, module: nn.Module, block: int | None) -> bool:
-    """By its shape. If a projection has the same, the router still runs after it."""
+    """Whether a module's weight has the shape of its block's router. A projection of that shape runs before it."""
     if block is None or (router := decoder.routers.get(block)) is None:
         return False
     weight = getattr(module, "weight", None)
@@ -157,26 +160,30 @@ def _is_router(decoder: Decoder, module: nn.Module, block: int | None) -> bool:
 
 def _watch_router(decoder: Decoder, routed: dict[int, Tensor], module: nn.Module, block: int | None) -> None:
     if block is not None and _is_router(decoder, module, block):
-        module.register_forward_pre_hook(lambda own, x: routed.update({block: x[0].flatten(0, -2) @ own.weight.T}))
+        module.register_forward_pre_hook(lambda gate, x: routed.update({block: x[0].flatten(0, -2) @ gate.weight.T}))
 
 
-def _round(
-    decoder: Decoder, dtype: torch.dtype, round_input: Callable[[nn.Module], None], module: nn.Module, block: int | None
+def _narrow_module(
+    decoder: Decoder,
+    dtype: torch.dtype,
+    quantize_input: Callable[[nn.Module], None],
+    module: nn.Module,
+    block: int | None,
 ) -> None:
-    """Round a module's weights and its output, but for a router's, which are float32 in every dtype."""
+    """Give a module's weights and output the precision of `dtype`. A router's are float32 in every dtype."""
 
-    def rounded(x: Any) -> Any:
+    def narrowed(x: Any) -> Any:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             return x
         narrow = x.to(dtype).float()
         return narrow if dtype == torch.bfloat16 else torch.where(narrow.isinf(), x, narrow)
 
-    own = [weight for name, weight in module.named_parameters(recurse=False) if "correction" not in name]
-    if own and not _is_router(decoder, module, block):
-        for weight in own:
-            weight.data = rounded(weight.data)
-        round_input(module)
-        module.register_forward_hook(lambda _, __, output: rounded(output))
+    weights = [weight for name, weight in module.named_parameters(recurse=False) if "correction" not in name]
+    if weights and not _is_router(decoder, module, block):
+        for weight in weights:
+            weight.data = narrowed(weight.data)
+        quantize_input(module)
+        module.register_forward_hook(lambda _, __, output: narrowed(output))
 
 
 def _check_rotation(model: TransformersModel, decoder: Decoder) -> None:

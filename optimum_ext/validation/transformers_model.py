@@ -1,6 +1,6 @@
 """A checkpoint in transformers, in float32: whole, or with each block loaded as it is reached.
 
-transformers is given the checkpoint's tensors under their own names, so it shares none of our reading of them.
+transformers is given the checkpoint's tensors under the checkpoint's names, so it shares none of our reading of them.
 """
 
 import copy
@@ -33,7 +33,7 @@ _MOST_MAPPINGS = 4000  # each tensor that is held maps its whole file
 
 
 class NoReferenceError(Exception):
-    """With the reason, as a clause."""
+    """There is nothing to compare a model with. The message is the reason, as a clause."""
 
 
 class TransformersModel:
@@ -77,7 +77,7 @@ class TransformersModel:
                 change(module, index)
 
     def logits(self, tokens: list[int], positions: list[int], cache: Any = None) -> torch.Tensor:
-        """[positions, vocabulary]"""
+        """The logits of a sequence at some of its positions, [positions, vocabulary]."""
         head = self.model.get_output_embeddings()
         with _running_transformers(), head.register_forward_pre_hook(lambda _, x: x[0][:, positions]):
             return (
@@ -108,7 +108,7 @@ class TransformersModel:
         return block(*arguments, **options)
 
     def _load(self, config: Any, parts: set[int | None]) -> Any:
-        """With these blocks, and for None what lies outside the blocks. The other blocks have no weights."""
+        """Load a model with the weights of only these blocks, where None stands for all that is outside the blocks."""
         whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         find_blocks = self._find_blocks
         set_aside: dict[int, nn.Module] = {}
@@ -141,7 +141,7 @@ class TransformersModel:
 
 @contextmanager
 def _running_transformers() -> Iterator[None]:
-    """Quietly, on the host, leaving the caller's random numbers alone."""
+    """Silence transformers, preserve the caller's random state, and turn any failure into NoReferenceError."""
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(CRITICAL)
     logging.disable_progress_bar()

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._progress import logger, track
-from ..backends.neuron.backend import NeuronBackend
 from ..engine.executor import Limits, Want
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
@@ -19,11 +18,8 @@ from ..runner.model_runner import limits_of
 from ..runner.sampling import sample
 from ..runner.stages import Spans
 from .comparison import Comparison, Report
-from .finding import find_reference
-from .kept import fit_kept, read_kept
-from .origin import CheckpointLocation
-from .probe import Case
-from .reference import Reference
+from .reference import Case, Reference
+from .sources import CheckpointLocation, find_reference, fit_reference, load_reference
 from .transformers_model import NoReferenceError
 
 _WEAK_TOLERANCE = 0.5
@@ -31,49 +27,44 @@ _WEAK_TOLERANCE = 0.5
 
 @dataclass(frozen=True)
 class Verifier:
+    """Holds a loaded model to a reference. Each check raises ValidationError if the logits differ."""
+
     loaded: LoadedModel
     atol: float | None = None  # on every logit, in place of the tolerances that follow from the dtype
 
     def verify(self, tokenizer: Any, given: CheckpointLocation, max_length: int) -> Report:
-        """The whole check. It is an error to have no reference."""
+        """Run the whole check, on sequences of up to `max_length`. It is an error to have no reference."""
         if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 1:
             raise InputError(f"max_length={max_length!r} is not valid: it should be a whole number from 1 up.")
         try:
-            return self._check(find_reference(self.loaded.plan, tokenizer, given, max_length))
+            return self.check(find_reference(self.loaded.plan, tokenizer, given, max_length))
         except NoReferenceError as cause:
             raise CheckpointError(f"{self.loaded.plan.source.label} can't be verified: {cause}.") from cause
 
-    def validate(self, reference: Reference) -> Report:
-        """The short check of an export."""
-        return self._check(reference, " Nothing was written; disable_validation skips this check.")
-
     def check_programs(self) -> None:
-        """Hold an artifact's programs to the logits that it keeps, unless they have passed on this machine before."""
+        """Hold an artifact's programs to its reference logits, if the back end has yet to see them pass here."""
         loaded, plan = self.loaded, self.loaded.plan
-        if not (loaded.is_on_neuron and plan.source.manifest) or self._neuron.has_passed(loaded.weights.digest):
+        if not plan.source.manifest or loaded.backend.has_passed(loaded.weights.digest):
             return
-        data = plan.reference_logits()
-        kept = None if data is None else fit_kept(plan, read_kept(plan, data), plan.config.sequence_length)
-        if kept is None or not kept.probe.cases:
+        if reference := fit_reference(plan, load_reference(plan)):
+            report = self.check(reference, " Run verify for more; disable_validation=True loads it all the same.")
+            logger.info("%s", report)
+        else:
             warnings.warn(
                 f"{plan.source.label} keeps no reference logits for these settings, so its programs are unchecked on "
                 "this device. Run verify.",
                 stacklevel=2,
             )
+
+    def check(self, reference: Reference, advice: str = "") -> Report:
+        """Compare the model with a reference. `advice` ends the message of a failure."""
+        loaded, backend = self.loaded, self.loaded.backend
+        if backend.fixed_shapes and backend.can_run:  # its programs have one KV pool, and show no hidden states
+            with loaded.borrowed():
+                report = self._compare(reference.logits_alone(loaded.plan.decoder), advice)
         else:
-            logger.info("%s", self._check(kept, " Run verify for more; disable_validation=True loads it all the same."))
-
-    @property
-    def _neuron(self) -> NeuronBackend:
-        assert isinstance(self.loaded.backend, NeuronBackend)
-        return self.loaded.backend
-
-    def _check(self, reference: Reference, advice: str = "") -> Report:
-        if not self.loaded.is_on_neuron:
-            return self._compare(reference, advice)
-        with self.loaded.borrowed():
-            report = self._compare(reference.logits_alone(self.loaded.plan.decoder), advice)
-        self._neuron.record_pass(self.loaded.weights.digest)
+            report = self._compare(reference, advice)
+        backend.record_pass(loaded.weights.digest)
         return report
 
     def _compare(self, reference: Reference, advice: str) -> Report:
@@ -105,7 +96,7 @@ class Verifier:
 
 
 def _cases_at_once(loaded: LoadedModel, reference: Reference) -> int:
-    """A whole batch, or as many of the longest case as memory has room for."""
+    """How many cases run together: a whole batch, or as many of the longest as memory has room for."""
     config = loaded.plan.config
     if loaded.room is None:
         return config.batch_size
@@ -114,7 +105,7 @@ def _cases_at_once(loaded: LoadedModel, reference: Reference) -> int:
 
 
 def _limits_for(loaded: LoadedModel, longest: int) -> Limits:
-    """One more position, so that the last one is run: a sequence's final token is never fed back."""
+    """A check's limits. They have one position more than `longest`, since a sequence's last token is never run."""
     limits = limits_of(loaded.plan)
     pages = limits.batch_size * -(-longest // limits.page_size)
     if loaded.room is not None:
@@ -123,7 +114,7 @@ def _limits_for(loaded: LoadedModel, longest: int) -> Limits:
 
 
 def _check_sampling_head(loaded: LoadedModel, prompt: list[int], advice: str) -> None:
-    """The device's draw against the host's, from the logits that were just checked."""
+    """Compare a token that the device samples with the one that the host samples from the same logits."""
     core = loaded.new_core(_limits_for(loaded, len(prompt)))
     penalties: dict[str, Any] = {"repetition_penalty": 1.3, "logit_bias": {prompt[0]: 1.0}}
     params = SamplingParams(max_tokens=1, temperature=0.9, top_p=0.95, logprobs=0, **penalties)
@@ -133,16 +124,16 @@ def _check_sampling_head(loaded: LoadedModel, prompt: list[int], advice: str) ->
         core.run([request])
     expected = sample(host.logits.numpy(), host.sampling_state())
     core.close()
-    (drawn,), (wanted,) = device.logprobs, expected.logprobs
-    if drawn.keys() != wanted.keys() or any(not abs(drawn[token] - wanted[token]) < 1e-3 for token in drawn):
+    (sampled,), (wanted,) = device.logprobs, expected.logprobs
+    if sampled.keys() != wanted.keys() or any(not abs(sampled[token] - wanted[token]) < 1e-3 for token in sampled):
         raise ValidationError(
-            f"On-device sampling draws {drawn}, as a token and its log-probability, but the host {wanted}. "
+            f"On-device sampling draws {sampled}, as a token and its log-probability, but the host {wanted}. "
             f"Use on_device_sampling=False.{advice}"
         )
 
 
 class _Run:
-    """Some cases in one batch, on the model's graphs and weights but in a new KV pool, which holds nothing to find."""
+    """Runs some cases in one batch, on the model's graphs and weights but in a new, empty KV pool."""
 
     def __init__(self, loaded: LoadedModel, reference: Reference, comparison: Comparison) -> None:
         self._sequences, self._comparison = reference.probe.sequences, comparison
@@ -150,6 +141,7 @@ class _Run:
         self._cases: dict[Request, Case] = {}
 
     def force(self, cases: Sequence[Case]) -> None:
+        """Teacher-force the cases: after each step's logits, feed the sequence's next token."""
         for case in cases:
             self._add(case, Want.LAST_LOGITS)
         while self._cases:
@@ -164,7 +156,7 @@ class _Run:
         self._core.close()
 
     def encode_capped(self, case: Case) -> float:
-        """Returns the share of assignments that were dropped."""
+        """Encode a prompt under the capacity factor, and return the share of its assignments that were dropped."""
         request = self._add(case, Want.ALL_LOGITS)
         self._core.run([request])
         self._comparison.see_logits(case, request.logits[0][: case.undropped])
@@ -185,9 +177,9 @@ class _Run:
 
     def _hook(self, stage: int, hidden: Tensor, spans: Spans) -> None:
         cases = {id(request.tokens): case for request, case in self._cases.items()}
-        for row, own in spans:
+        for row, span in spans:
             case, end = cases[id(row.sampling.tokens)], row.end
-            positions = torch.arange(end - len(own), end)[: case.undropped or None]
+            positions = torch.arange(end - len(span), end)[: case.undropped or None]
             if len(positions):
-                part = hidden[own.start : own.start + len(positions)]
+                part = hidden[span.start : span.start + len(positions)]
                 part.copy_(self._comparison.see_hidden(case, row.total, stage, positions, part.cpu()))
