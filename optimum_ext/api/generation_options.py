@@ -86,7 +86,7 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "inputs_embeds": (None, "The compiled graphs take only token ids"),
     "custom_generate": (None, "It needs a transformers model"),
 }
-# Options that change no result here: they tune transformers' own machinery, or a method that is refused above.
+# Options that change no result here: they tune transformers' machinery, or a method that is refused above.
 _WITHOUT_EFFECT = frozenset(
     """use_cache cache_implementation cache_config max_cache_len compile_config disable_compile low_memory
     return_legacy_cache prefill_chunk_size continuous_batching_config synced_gpus logits_to_keep return_dict labels

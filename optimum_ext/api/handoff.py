@@ -21,31 +21,35 @@ class Handoff(NamedTuple):
 
 
 def hand_off(model: NeuronModelForCausalLM, request: Request, first_token: int) -> bytes:
-    """Of a request that holds its prompt's pages and logits."""
+    """Serialize a request that holds its prompt's pages and logits, for a decode node."""
     kv = model.engine.core.read_kv(request)
     others = {"first_token": torch.tensor([first_token], dtype=torch.int32), "logits": request.logits[0].clone()}
     return model.prefix_files.encode(Prefix(request.tokens, {request.is_long: kv}, None), others)
 
 
 def take_over(model: NeuronModelForCausalLM, tokens: list[int], data: bytes) -> Handoff:
-    """Raises unless it is whole, for these tokens, and what this model would have computed."""
+    """Read what `hand_off` wrote. Raises unless it is complete, for these tokens, and from the same model."""
     prefix, tensors = model.prefix_files.decode(data, "Its answer")
     limits, logits = model.engine.core.limits, tensors.get("logits")
-    wanted = [(own.sizes[1:], own.dtype) for own in _layers(model, len(tokens))]
-    is_right = [[(own.shape, own.dtype) for own in layers] for layers in prefix.kv.values()] == [wanted]
+    wanted = [(layer.sizes[1:], layer.dtype) for layer in _layers(model, len(tokens))]
+    is_right = [[(layer.shape, layer.dtype) for layer in layers] for layers in prefix.kv.values()] == [wanted]
     if prefix.tokens != tokens or not is_right or logits is None or logits.shape != (limits.vocabulary,):
         raise InputError("Its answer doesn't hold this prompt's KV and logits.")
     if logits.isnan().any():
         raise InputError("Its logits are NaN.")
-    kv = {is_long: [in_whole_pages(own, limits.page_size) for own in layers] for is_long, layers in prefix.kv.items()}
+    kv = {
+        is_long: [in_whole_pages(layer, limits.page_size) for layer in layers] for is_long, layers in prefix.kv.items()
+    }
     return Handoff(kv, logits.float()[None])
 
 
 def most_bytes(model: NeuronModelForCausalLM, length: int) -> int:
-    kv = sum(own.nbytes for own in _layers(model, length))
+    """An upper bound on the size of the hand-off for a prompt of this length."""
+    kv = sum(layer.nbytes for layer in _layers(model, length))
     return kv + 4 * (length + model.engine.core.limits.vocabulary) + _HEADER_BYTES
 
 
 def _layers(model: NeuronModelForCausalLM, length: int) -> list[Operand]:
+    """The shape and dtype of each layer's KV, as one page of `length` tokens."""
     states = (stage.layer.attention.state(model.dtype) for stage in model.plan.decoder.blocks)
     return [state.sized({"pages": 1, "page_slots": length}) for state in states]

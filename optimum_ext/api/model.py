@@ -156,8 +156,8 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         """Load an artifact, or a checkpoint, which is compiled on the way. `export=True` validates it too.
 
         `settings` are fields of NeuronConfig, options of loading, and the keywords of transformers' `from_pretrained`.
-        They override `neuron_config`, which overrides an artifact's own; whatever is left unset is chosen to suit the
-        checkpoint and the machine.
+        They override `neuron_config`, which overrides an artifact's config; whatever is left unset is chosen to suit
+        the checkpoint and the machine.
         """
         if export or defer_compile:
             settings |= {"disable_validation": disable_validation, "defer_compile": defer_compile}
@@ -468,7 +468,7 @@ def _assistant(model: Any, tokenizer: Any) -> Draft | None:
     if tokenizer is None:
         return _as_draft(model, "assistant_model")
     warnings.warn(
-        "An assistant_model with its own assistant_tokenizer can't draft for this model, so generate runs without "
+        "An assistant_model with an assistant_tokenizer can't draft for this model, so generate runs without "
         "it. The output is the same.",
         stacklevel=3,
     )
@@ -484,7 +484,7 @@ def _as_draft(model: Any, option: str) -> Draft:
         )
     if model.plan.backend_class.fixed_shapes:
         raise UnsupportedSettingError(
-            f"{option} is loaded on Neuron, where its one KV pool is its own engine's. Give its name as draft_model "
+            f"{option} is loaded on Neuron, where its engine holds the only KV pool. Give its name as draft_model "
             "when loading this model, or load it with target='cpu'."
         )
     return Draft(model.loaded_model(), model.assets)

@@ -103,9 +103,10 @@ def can_sample(best_score: float) -> bool:
 
 def check_best_score(score: float, position: int) -> None:
     if not can_sample(score):
+        shown = "nan" if math.isnan(score) else "-inf"
         raise StepError(
-            f"No token can be drawn at position {position}: the best score is {'nan' if math.isnan(score) else '-inf'}."
-            " NaN means bad weights or, in float16, an overflow that bfloat16 avoids; -inf, that all were ruled out."
+            f"No token can be sampled at position {position}: the best score is {shown}. "
+            "NaN means bad weights or, in float16, an overflow that bfloat16 avoids; -inf, that all were ruled out."
         )
 
 

@@ -127,7 +127,7 @@ def _check_sampling_head(loaded: LoadedModel, prompt: list[int], advice: str) ->
     (sampled,), (wanted,) = device.logprobs, expected.logprobs
     if sampled.keys() != wanted.keys() or any(not abs(sampled[token] - wanted[token]) < 1e-3 for token in sampled):
         raise ValidationError(
-            f"On-device sampling draws {sampled}, as a token and its log-probability, but the host {wanted}. "
+            f"On-device sampling gives {sampled}, as a token and its log-probability, but the host {wanted}. "
             f"Use on_device_sampling=False.{advice}"
         )
 

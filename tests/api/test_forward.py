@@ -194,7 +194,7 @@ def test_each_row_is_sampled_by_its_own_parameters(load, llama, reference):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"seq_ids": torch.tensor([0, 0])}, "a slot of its own"),
+        ({"seq_ids": torch.tensor([0, 0])}, "a different slot"),
         ({"seq_ids": torch.tensor([0, 4])}, "from 0 to 3"),
         ({"position_ids": None}, "needs position_ids"),
         ({"position_ids": torch.tensor([[0, 1, 2], [5, 6, 7]])}, "Slot 1 holds 0 tokens"),

@@ -255,7 +255,7 @@ def orphan(request, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, {"torch_dtype": "bfloat16"}, {"batch_size": 1, "sequence_length": 128}])
-def test_without_the_checkpoint_the_kept_logits_serve(settings, orphan):
+def test_without_the_checkpoint_the_reference_logits_serve(settings, orphan):
     with pytest.warns(UserWarning, match="checkpoint can't be had"):
         assert "the artifact keeps" in eager(orphan, **settings).verify().reference
 
@@ -263,7 +263,7 @@ def test_without_the_checkpoint_the_kept_logits_serve(settings, orphan):
 @pytest.mark.full
 @pytest.mark.filterwarnings("ignore:Using the logits")
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_no_seed_raises_a_false_alarm_against_the_kept_logits(model_type, tmp_path):
+def test_no_seed_raises_a_false_alarm_against_the_reference_logits(model_type, tmp_path):
     for seed in range(1, 5):
         build_family(tmp_path / "checkpoint", model_type, seed=seed)
         for dtype in ("float32", "bfloat16"):
@@ -276,21 +276,21 @@ def test_no_seed_raises_a_false_alarm_against_the_kept_logits(model_type, tmp_pa
 @pytest.mark.filterwarnings("ignore:Using the logits")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("plant", FAULTS)
-def test_the_kept_logits_catch_a_fault(plant, dtype, orphan, monkeypatch):
+def test_the_reference_logits_catch_a_fault(plant, dtype, orphan, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(errors.ValidationError, match="first at position"):
         eager(orphan, torch_dtype=dtype).verify()
 
 
 @pytest.mark.filterwarnings("ignore:Using the logits")
-def test_the_kept_logits_catch_a_fault_that_spares_the_short_text(orphan, monkeypatch):
+def test_the_reference_logits_catch_a_fault_that_spares_the_short_text(orphan, monkeypatch):
     table = Rope.table
     monkeypatch.setattr(Rope, "table", lambda rope, positions, regimes: table(rope, positions % 16, regimes))
     with pytest.raises(errors.ValidationError, match="first at position"):
         eager(orphan, torch_dtype="bfloat16").verify()
 
 
-def test_the_kept_logits_never_stand_in_for_a_checkpoint_that_was_named(artifact, checkpoint):
+def test_the_reference_logits_never_stand_in_for_a_checkpoint_that_was_named(artifact, checkpoint):
     edit_json(checkpoint / "config.json", partial_rotary_factor=0.5)
     why = "transformers can't run it" if IS_TRANSFORMERS_4 else "partial_rotary_factor"
     with pytest.raises(errors.CheckpointError, match=f"can't be verified.*{why}"):
@@ -298,7 +298,7 @@ def test_the_kept_logits_never_stand_in_for_a_checkpoint_that_was_named(artifact
 
 
 @pytest.mark.filterwarnings("ignore:Using the logits")
-def test_the_kept_logits_go_on_to_the_next_artifact(orphan, tmp_path):
+def test_the_reference_logits_go_on_to_the_next_artifact(orphan, tmp_path):
     eager(orphan, batch_size=3).save_pretrained(tmp_path / "again")
     assert eager(tmp_path / "again").verify().passed
 
@@ -336,5 +336,5 @@ def test_every_engine_feature_may_be_on_and_a_wrong_sampling_head_is_caught(load
         return sample_rows(logits, places, [*arrays[:-1], 1 / arrays[-1]], most)
 
     monkeypatch.setattr("optimum_ext.ops.sampling.sample_rows", with_other_noise)
-    with pytest.raises(errors.ValidationError, match="On-device sampling draws"):
+    with pytest.raises(errors.ValidationError, match="On-device sampling gives"):
         model.verify()
