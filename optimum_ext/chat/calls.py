@@ -51,13 +51,13 @@ def begins_bare_call(text: str) -> bool | None:
 
 
 def could_name(source: str, tools: Collection[str]) -> bool:
-    """Whether the beginning of an object has begun to name one of the tools."""
+    """Whether an unfinished JSON object names one of the tools, or has begun to."""
     named = _NAMED.match(source)
     return named is not None and any(tool == named[1] if named[2] else tool.startswith(named[1]) for tool in tools)
 
 
 def read_bare_call(source: str) -> Call | None:
-    """With no mark around it, an object that has only a name is more likely an answer than a call."""
+    """The call in an object with no marks around it. One with only a name is more likely an answer than a call."""
     found = _object_at(source, 0)
     return read_call(source) if found and found[0].keys() & {"arguments", "parameters"} else None
 

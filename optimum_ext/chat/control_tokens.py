@@ -78,7 +78,8 @@ class ControlTokens:
 
         def mark(string: str) -> str:
             nonlocal marks
-            if (marks := marks + sum(map(string.count, self._first_characters))) > _MOST_MARKS:
+            marks += sum(map(string.count, self._first_characters))
+            if marks > _MOST_MARKS:
                 characters = " or ".join(sorted(self._first_characters))
                 raise InputError(f"The prompt is too long: its messages have {characters} over {_MOST_MARKS:,} times.")
             return self._mark(string, before, after)
@@ -126,7 +127,7 @@ class ControlTokens:
     def _encode_with_aliases(self, text: str, trusted: list[Occurrence]) -> list[int]:
         """Encode with a tokenizer that knows the control tokens only by secret names, which the template's get.
 
-        Encoding the text in one piece keeps the tokenizer's own handling of spaces around an added token.
+        Encoding the text in one piece keeps the tokenizer's handling of spaces around an added token.
         """
         from tokenizers import AddedToken, Tokenizer
 
@@ -149,7 +150,7 @@ class ControlTokens:
         return ids
 
     def _encode_in_pieces(self, text: str, trusted: list[Occurrence]) -> list[int]:
-        """For a tokenizer written in Python, which encodes the text between added tokens piece by piece anyway."""
+        """Encode the text between control tokens piece by piece, as a tokenizer written in Python does anyway."""
         ids: list[int] = []
         for plain, token in _split(text, trusted):
             for token_id in self._tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True):
@@ -158,14 +159,14 @@ class ControlTokens:
         return ids
 
     def _as_text(self, token_id: int) -> list[int]:
-        """Some vocabularies also hold a control token as an ordinary piece. It is then spelt a character at a time."""
+        """The id itself, or its characters' ids if the vocabulary holds a control token as an ordinary piece too."""
         if token_id not in self._reserved:
             return [token_id]
         return self._tokenizer.convert_tokens_to_ids(list(self._added[token_id].content))
 
 
 def _is_markup(token: str, template: str) -> bool:
-    """Tokenizers also add plain words, runs of white space and HTML tags, which are ordinary text."""
+    """Whether an added token is the template's markup, and not a plain word, white space or an HTML tag."""
     is_used = token in template or _ROLE_TOKEN.fullmatch(token)
     return bool(is_used and re.search(r"\w", token) and re.search(r"[^\w\s]", token))
 
@@ -179,7 +180,8 @@ def _any_of(tokens: tuple[str, ...]) -> re.Pattern[str]:
             re.escape(first) + trie([tail[1:] for tail in group])
             for first, group in groupby(filter(None, tails), key=lambda tail: tail[0])
         ]
-        return f"(?:{'|'.join(branches)}){'?' * ('' in tails)}" if branches else ""
+        optional = "?" if "" in tails else ""
+        return f"(?:{'|'.join(branches)}){optional}" if branches else ""
 
     return re.compile(f"({trie(sorted(tokens)) or '(?!)'})")
 

@@ -52,7 +52,7 @@ class ChatTemplate:
         rewrite: Callable[[list[Message], dict[str, Any]], tuple[list[Message], dict[str, Any]]] | None = None,
         check_text: Callable[[str], None] | None = None,
     ) -> ChatPrompt:
-        """Control tokens in the messages and in `variables`, such as the tools, are encoded as plain text.
+        """Render and tokenize a chat. Control tokens in the messages or in `variables`, such as tools, stay text.
 
         `rewrite` changes both on their way to the template, and any control token that it adds counts as the
         template's. `check_text` may refuse the prompt before it is tokenized.
@@ -65,7 +65,7 @@ class ChatTemplate:
             return self._render(messages, **variables, **ending)
 
         def render_marked(inputs: tuple[list[Message], dict[str, Any]]) -> str:
-            """transformers would look for the last message in the text, where markers may have been cut out of it."""
+            """Render marked inputs. transformers can't continue them: a template may cut markers from the message."""
             messages, variables = inputs
             if not continue_final_message:
                 return render(messages, variables)
@@ -100,7 +100,7 @@ class ChatTemplate:
 
     @cached_property
     def _reads_parts(self) -> bool:
-        """Other templates fail on a list of parts, or print it."""
+        """Whether the template reads content that is a list of parts. Others fail on one, or print it."""
         with suppress(InputError):
             text = self._render([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
             return _PROBE in text and not re.search(f"""{_PROBE}["']}}""", text)
@@ -140,7 +140,7 @@ def check_unicode(text: str) -> None:
 
 
 def _is_part(item: Any, role: str) -> bool:
-    """A list may also be data, such as a tool's results, whose items have a type or a text among their other keys."""
+    """Whether a list's item is a content part, and not data, such as a tool's result, that has a type or a text."""
     if not isinstance(item, dict):
         return False
     if role == "tool" or "type" not in item:

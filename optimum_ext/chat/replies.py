@@ -13,22 +13,23 @@ FUNCTION, END_FUNCTION = "<function=", "</function>"
 PYTHON_TAG = "<|python_tag|>"
 MARKS = (THINK, END_THINK, CALL, END_CALL, END_FUNCTION, PYTHON_TAG)
 
+_CALL_OPENINGS = {None: (CALL, FUNCTION), "marked": (CALL,), "bare": ()}
 _BETWEEN_CALLS = " \n\r\t;,"
 _MOST_HELD_SPACE = 16  # characters. A stop string must get to see a run of line breaks that never ends
 _FUNCTION_NAME = re.compile(r"([^<>{\s]{0,128})>?")
 
-Form = Literal["marked", "bare"]  # Hermes's, and Llama's
+Form = Literal["marked", "bare"]  # a tool call between marks, as in Hermes, or as plain JSON, as in Llama
 Kind = Literal["reasoning", "content", "markup"]
 
 
 class ReplyFormat(NamedTuple):
-    """What it takes to read the reply to one prompt."""
+    """What the parser must know of a prompt to read its reply."""
 
-    end_tokens: tuple[int, ...] = ()  # that end it besides the checkpoint's EOS
-    opens_reasoning: bool = False  # the prompt has done so
-    continues_text: bool = False  # it completes the prompt's last message
-    tools: tuple[str, ...] = ()  # that may be called
-    only_form: Form | None = None  # of call, if a grammar binds it
+    end_tokens: tuple[int, ...] = ()  # tokens that end the reply, besides the checkpoint's EOS
+    opens_reasoning: bool = False  # the prompt ends with <think>
+    continues_text: bool = False  # the reply completes the prompt's last message
+    tools: tuple[str, ...] = ()  # the names that may be called
+    only_form: Form | None = None  # the one form of call that a grammar allows
     must_call: bool = False
 
 
@@ -63,7 +64,7 @@ class ReplyParser:
 
     def __init__(self, reply: ReplyFormat) -> None:
         self._format = reply
-        self._openings = {None: (CALL, FUNCTION), "marked": (CALL,), "bare": ()}[reply.only_form] * bool(reply.tools)
+        self._openings = _CALL_OPENINGS[reply.only_form] if reply.tools else ()
         self._opening = re.compile("|".join(self._openings) or "(?!)")
         self._state: Callable[[], bool] = self._before_reasoning if reply.opens_reasoning else self._start
         self._buffer = ""  # not yet read
@@ -186,7 +187,7 @@ class ReplyParser:
         return True
 
     def _after_object(self) -> bool:
-        """A call whose reply ends before its closing mark does is whole all the same."""
+        """Read the closing mark. A call still counts if the reply ends before that mark does."""
         self._held.append(self._take_leading_space())
         closing = END_CALL if self._function is None else END_FUNCTION
         if not closing.startswith(self._buffer[: len(closing)]):
@@ -223,7 +224,7 @@ class ReplyParser:
         return len(self._buffer if self._is_final else without_beginnings(self._buffer, marks))
 
     def _emit_up_to(self, kind: Kind, end: int) -> None:
-        """White space at the end is held, since it is markup if a mark follows."""
+        """Emit the buffer up to `end`, but hold trailing white space, which is markup if a mark follows."""
         text = self._take(end)
         if words := text.rstrip():
             self._emit(kind, self._take_space() + words)

@@ -1,4 +1,4 @@
-"""What is refused before a request is queued, since it could never run."""
+"""Checks that refuse a request before it is queued, since it could never run."""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,9 +21,10 @@ def check_prompt(prompt: Sequence[int], generates: bool, limits: Limits, max_tok
     if not prompt:
         raise InputError(f"The prompt is empty: it has 0 tokens, but needs from 1 to {longest}.")
     if length + generates > limits.sequence_length:
+        answer = (max_tokens or _USUAL_ANSWER) if generates else 0
         raise InputError(
             f"{TOO_LONG}: it has {length} tokens, but sequence_length={limits.sequence_length} leaves room for "
-            f"{longest}. {_how_to_fit(length, (max_tokens or _USUAL_ANSWER) * generates, limits)}"
+            f"{longest}. {_how_to_fit(length, answer, limits)}"
         )
     if length > longest:
         raise InputError(
@@ -45,7 +46,7 @@ def _how_to_fit(length: int, answer: int, limits: Limits) -> str:
 
 
 def check_params(params: SamplingParams, limits: Limits) -> SamplingParams:
-    """Returns them with the device's bound on top_k, so that the host draws alike when it takes over."""
+    """Returns `params` with on-device sampling's bound on top_k, so that the host samples alike if it takes over."""
     check_tokens(params.logit_bias or (), "logit_bias", limits)
     check_tokens(params.stop_token_ids, "stop_token_ids", limits)
     if (most := limits.max_topk) is None:

@@ -10,7 +10,10 @@ from .request import Key, Request
 
 
 class Allocator:
-    """Only full pages are shared, and a request's last token is always computed, so no shared page is written."""
+    """The pools of all page groups, as the scheduler sees them: a request's next step can be paid for, or can't.
+
+    Only full pages are shared, and a request's last token is always computed, so no shared page is ever written.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._size = limits, limits.page_size
@@ -25,7 +28,6 @@ class Allocator:
 
     @property
     def free(self) -> int:
-        """The free pages of the group that has the fewest."""
         return min(pool.free for pool in self.pools)
 
     def allocate(self, request: Request) -> bool:
@@ -104,7 +106,7 @@ class Allocator:
         """The most pages that a sequence needs at once in any group, on its way to this length."""
         return max(group.peak(length) for group in self._groups_for(keeps_all_pages))
 
-    def reach(
+    def max_kv_length(
         self, prompt: Sequence[int], shares: bool = True, least_total: int = 0, keeps_all_pages: bool = False
     ) -> int:
         """The most tokens that a sequence with this prompt could run, with the pools to itself but for the pins."""

@@ -1,4 +1,4 @@
-"""Requests on token ids. `generate`, `forward` and the public Engine all run on this."""
+"""The engine's thread-safe core, on token ids. `generate`, `forward` and the public Engine all run on it."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import InputError
 from .admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens
@@ -18,8 +18,6 @@ from .sampling_params import SamplingParams
 from .stepper import Stepper
 from .timeline import Timeline
 
-Result = TypeVar("Result")
-
 
 def closed() -> Exception:
     return InputError("This model is closed. Load it again.")
@@ -28,7 +26,7 @@ def closed() -> Exception:
 @dataclass(frozen=True)
 class Stats:
     free_pages: int
-    """Cached pages that nobody uses count, and pinned ones don't."""
+    """Pages that no request or pin holds, cached ones included, in the page group that has the fewest."""
     total_pages: int
     pinned_pages: int
     preemptions: int
@@ -37,7 +35,7 @@ class Stats:
     draft_tokens: int
     accepted_tokens: int
     expert_assignments: int
-    """Of prompt tokens to experts, in all layers. They are counted only under a capacity factor."""
+    """Assignments of prompt tokens to experts, in all layers. They are counted only under a capacity factor."""
     dropped_assignments: int
 
     @property
@@ -46,7 +44,7 @@ class Stats:
 
 
 class EngineCore:
-    """Several callers may have requests here at once, from any thread. A step moves everyone's."""
+    """Admits requests and steps them. Several threads may have requests here at once, and a step advances them all."""
 
     def __init__(self, executor: Executor, limits: Limits, timeline: Timeline | None = None) -> None:
         self.limits, self.timeline = limits, timeline or Timeline()
@@ -57,7 +55,7 @@ class EngineCore:
 
     @property
     def executor(self) -> Executor:
-        """Raises once the core is closed."""
+        """The model. Asking for it raises once the core is closed."""
         return self._stepper.executor
 
     @property
@@ -76,7 +74,7 @@ class EngineCore:
             return self._scheduler.admitted
 
     def create(self, prompt: Sequence[int], params: SamplingParams, **fields: Any) -> Request:
-        """A request to `add`. `fields` are its own. With ALL_LOGITS it only reads its prompt."""
+        """Make a checked Request with these other `fields`, for `add`. With ALL_LOGITS it generates nothing."""
         limits, generates = self.limits, fields.get("want") is not Want.ALL_LOGITS
         check_prompt(prompt, generates, limits, params.max_tokens)
         if limits.prefill_only:
@@ -85,7 +83,7 @@ class EngineCore:
         return Request(-1, list(prompt), check_params(params, limits), max_length, **fields)
 
     def add(self, requests: Sequence[Request]) -> None:
-        """Queue them all, or none if the pool could never hold one."""
+        """Queue all the requests, or none if the pool could never hold one of them."""
         with self.lock:
             self.fit(requests)
             for request in requests:
@@ -93,70 +91,73 @@ class EngineCore:
                 self._scheduler.add(request)
 
     def fit(self, requests: Sequence[Request]) -> None:
-        """Refuse one that the pool could never hold. One with no max_tokens ends where the pool does."""
+        """Refuse a request that the pool could never hold, or shorten it to fit if it has no max_tokens."""
         with self.lock:
-            _ = self.executor
+            _ = self.executor  # raises if closed
             for request in requests:
                 shares = request.want is not Want.ALL_LOGITS
-                reach = self._allocator.reach(request.tokens, shares, request.least_total, request.keeps_all_pages)
+                limit = self._allocator.max_kv_length(
+                    request.tokens, shares, request.least_total, request.keeps_all_pages
+                )
                 if request.params.max_tokens is None and request.max_length < math.inf:
-                    request.max_length = min(request.max_length, reach + 1)
-                self._check_room(_most_held(request), reach, request.keeps_all_pages)
+                    request.max_length = min(request.max_length, limit + 1)
+                self._check_room(_final_length(request), limit, request.keeps_all_pages)
 
     def longest(self, prompt: Sequence[int]) -> int:
-        """A length that a sequence with this beginning is sure of reaching."""
+        """The length that a sequence with this prompt is sure to have room for."""
         with self.lock:
-            return min(self.limits.sequence_length, self._allocator.reach(prompt))
+            return min(self.limits.sequence_length, self._allocator.max_kv_length(prompt))
 
     def step(self) -> None:
         with self.timeline.span("step"):
-            self._change(self._stepper.step)
+            self._mutate(self._stepper.step)
 
     def run(self, requests: Iterable[Request], length: float = math.inf, raises: bool = True) -> None:
-        """Step until each has ended, waits for its owner, or has so many new tokens."""
+        """Step until each request has ended, has paused or has `length` new tokens."""
         for request in requests:
-            while not self._has_come_to_rest(request, length):
+            while not self._has_stopped(request, length):
                 self.step()
             if request.error and raises:
                 raise request.error
 
     def append(self, request: Request, token: int) -> None:
-        self._change(lambda: self._stepper.append(request, token))
+        """Give a paused request the token that its caller has chosen."""
+        self._mutate(lambda: self._stepper.append(request, token))
 
     def fail(self, request: Request, error: Exception) -> None:
-        self._change(lambda: self._stepper.fail(request, error))
+        self._mutate(lambda: self._stepper.fail(request, error))
 
-    def resume(self, request: Request, kept: int, tokens: Sequence[int], count: int) -> None:
-        """Put these tokens after a paused request's first `kept`, and have it pause again after `count` more."""
+    def resume(self, request: Request, position: int, tokens: Sequence[int], count: int) -> None:
+        """Replace a paused request's tokens from `position` on, and have it pause again after `count` more."""
 
         def change() -> None:
-            request.tokens[kept:] = tokens
-            self._allocator.rewind(request, min(kept, len(request.tokens) - 1))
+            request.tokens[position:] = tokens
+            self._allocator.rewind(request, min(position, len(request.tokens) - 1))
             request.logits, request.pause_at = None, len(request.tokens) + count
             # The next call may take those back and a page more, and a rewind goes to the start of a cached page.
             request.rewind_margin = count + 2 * self.limits.page_size
 
         with self.lock:
-            self._change(self._stepper.drain)
-            self.check_resumable([*request.tokens[:kept], *tokens], len(tokens), count)
-            self._change(change)
+            self._mutate(self._stepper.drain)
+            self.check_resumable([*request.tokens[:position], *tokens], len(tokens), count)
+            self._mutate(change)
 
     def check_resumable(self, tokens: Sequence[int], new: int, count: int) -> None:
-        """Whether a sequence whose last tokens are `new` can run on for `count` more."""
+        """Raise unless a sequence, whose last `new` tokens are yet to be checked, can run on for `count` more."""
         check_tokens(tokens[len(tokens) - new :], "The input", self.limits)
         if (held := len(tokens) + count - 1) > self.limits.sequence_length:
             raise InputError(
                 f"The sequence has {held} tokens, but sequence_length={self.limits.sequence_length}. "
                 f"Load the model with a sequence_length of {held} or more."
             )
-        self._check_room(held, self._allocator.reach(tokens))
+        self._check_room(held, self._allocator.max_kv_length(tokens))
 
     def remove(self, request: Request) -> None:
-        self._change(lambda: self._stepper.remove(request))
+        self._mutate(lambda: self._stepper.remove(request))
 
     @contextmanager
     def owning(self, requests: Sequence[Request]) -> Iterator[None]:
-        """Add a call's requests. However the call ends, none of them stays behind."""
+        """Add the requests for the length of a `with` block, and remove them however it ends."""
         try:
             self.add(requests)
             yield
@@ -165,7 +166,7 @@ class EngineCore:
                 self.remove(request)
 
     def compute_kv(self, tokens: Sequence[int]) -> dict[bool, Any]:
-        """A prefix's KV, by whether it is for a sequence past Limits.reencode_beyond."""
+        """Compute a prefix's KV, keyed by `Request.is_long`: under LongRoPE there is one for each side."""
         threshold, kv = self.limits.reencode_beyond, {}
         for total in {len(tokens), max(len(tokens), 0 if threshold is None else threshold + 1)}:
             request = self.create(tokens, SamplingParams(), pause_at=len(tokens) + 1, least_total=total)
@@ -181,13 +182,13 @@ class EngineCore:
             return self.executor.read_kv(request.pages, request.prompt_length)
 
     def pin(self, tokens: Sequence[int], kv: Mapping[bool, Any]) -> int:
-        """Keep a prefix's whole pages for good, as far as a prompt could share them. Returns their tokens' count."""
+        """Hold a prefix's full pages for good, as far as a prompt could share them. Returns their number of tokens."""
         limits, pinned, threshold = self.limits, self._allocator.pinned, self.limits.reencode_beyond
         count = min(len(tokens), limits.max_context_length - 1) // limits.page_size
-        regimes = [is_long for is_long in kv if not is_long or limits.sequence_length > (threshold or 0)]
+        variants = [is_long for is_long in kv if not is_long or limits.sequence_length > (threshold or 0)]
         pages = [
             (key, kv[is_long], index)
-            for is_long in regimes
+            for is_long in variants
             for index, key in enumerate(extend_keys([], tokens, count, limits.page_size, is_long))
         ]
 
@@ -200,24 +201,23 @@ class EngineCore:
             executor = self.executor
             self._recover()
             self._check_room_to_pin(sum(key not in pinned for key, _, _ in pages))
-            self._change(change)
-        return count * limits.page_size if regimes else 0
+            self._mutate(change)
+        return count * limits.page_size if variants else 0
 
     def close(self, why: Callable[[], Exception] = closed) -> None:
-        """`why` makes the error that any further use raises."""
+        """Drop the executor. Any further use raises the error that `why` makes."""
         with self.lock:
             self._stepper.close(why)
 
-    def _check_room(self, length: int, reach: int, keeps_all_pages: bool = False) -> None:
-        if length > reach:
+    def _check_room(self, length: int, limit: int, keeps_all_pages: bool = False) -> None:
+        if length > limit:
             total, pinned = self.limits.pages, len(self._allocator.pinned)
             beside = f" beside the {pinned} pages that are pinned" if pinned else ""
-            enough = min(
-                total + self.limits.pages_for(length - reach), pinned + self._allocator.peak(length, keeps_all_pages)
-            )
+            peak = self._allocator.peak(length, keeps_all_pages)
+            enough = min(total + self.limits.pages_for(length - limit), pinned + peak)
             raise InputError(
                 f"{TOO_LONG}: with its answer it needs KV for {length} tokens, but pa_num_blocks={total} holds "
-                f"{reach}{beside}. Ask for fewer, or use pa_num_blocks={enough}."
+                f"{limit}{beside}. Ask for fewer, or use pa_num_blocks={enough}."
             )
 
     def _check_room_to_pin(self, count: int) -> None:
@@ -228,35 +228,37 @@ class EngineCore:
                 f"The prefix needs {count} pages, and a request one more, but pa_num_blocks={total} has "
                 f"{unpinned} that aren't pinned. Use pa_num_blocks={total - unpinned + count + 1} or more."
             )
-        peaks = [allocator.peak(_most_held(request), request.keeps_all_pages) for request in self._scheduler.requests]
+        peaks = [
+            allocator.peak(_final_length(request), request.keeps_all_pages) for request in self._scheduler.requests
+        ]
         if count and count > min(allocator.free, unpinned - max(peaks, default=0)):
             raise InputError(
                 f"The prefix needs {count} pages, which requests that haven't ended need too. "
                 f"Load it before adding them, or use a pa_num_blocks above {total}."
             )
 
-    def _change(self, change: Callable[[], Result]) -> Result:
-        """If this is cut short, as by Ctrl-C, whoever comes next mends the accounts first."""
+    def _mutate(self, change: Callable[[], None]) -> None:
+        """Change the scheduler's or the pools' state. If Ctrl-C cuts that short, the next caller recovers first."""
         with self.lock:
             self._recover()
             self._stepper.dirty = True
-            result = change()
+            change()
             self._stepper.dirty = False
-            return result
 
     def _recover(self) -> None:
         if self._stepper.dirty:
             self._stepper.recover()
             self._stepper.dirty = False
 
-    def _has_come_to_rest(self, request: Request, length: float) -> bool:
+    def _has_stopped(self, request: Request, length: float) -> bool:
         with self.lock:  # another thread's step may be halfway through it
             self._recover()
             is_long_enough = len(request.tokens) - request.prompt_length >= length
-            return request not in self._scheduler or request.is_waiting_for_owner or is_long_enough
+            return request not in self._scheduler or request.is_paused or is_long_enough
 
 
-def _most_held(request: Request) -> int:
-    """The last token is never fed back. One with no end is checked each time that it is resumed."""
+def _final_length(request: Request) -> int:
+    """The tokens that a request will have run when it ends or, if it has no end, when it next pauses."""
     end = request.pause_at if request.max_length == math.inf else request.max_length
+    # The last token that it generates is never run.
     return len(request.tokens) if request.want is Want.ALL_LOGITS else max(request.prompt_length, int(end) - 1)

@@ -10,12 +10,12 @@ _CONTEXT = 4  # tokens decoded before the new ones, since a token's text depends
 
 
 def decode(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool) -> str:
-    """Without the clean-up of spaces before punctuation, which would change what the model wrote."""
+    """Decode without the clean-up of spaces before punctuation, which would change what the model wrote."""
     return tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
 
 class TokenDecoder:
-    """The text that each token adds to what the tokenizer's `decode` gives for those before it."""
+    """Decodes incrementally: gives the text that each token adds to that of the tokens before it."""
 
     def __init__(self, tokenizer: Any, context: Sequence[int], skip_special_tokens: bool) -> None:
         self._tokenizer, self._skips = tokenizer, skip_special_tokens
@@ -27,7 +27,7 @@ class TokenDecoder:
         return self.spell([token]) if self._skips and not self.spell([token], skip_special_tokens=True) else ""
 
     def add(self, token: int) -> str:
-        """Nothing yet if the token ends in the middle of a character."""
+        """The text that this token adds, which is empty if it ends in the middle of a character."""
         self._waiting.append(token)
         text = self._text_of(self._waiting)
         if text.endswith("\ufffd" * 2 * _CONTEXT) and len(self._waiting) > 2 * _CONTEXT:
@@ -54,7 +54,7 @@ class TokenDecoder:
         return self.spell(self._context + tokens)[len(self.spell(self._context)) :]
 
     def _end_of(self, prompt: Sequence[int]) -> list[int]:
-        """Not from the middle of a character: some tokenizers would then give up on every byte that follows it."""
+        """The prompt's last tokens, from the start of a character: else some tokenizers garble every later byte."""
         shown = [token for token in prompt[-4 * _CONTEXT :] if not self.skipped_text(token)]
         ends = [shown[-_CONTEXT - more :] for more in range(4)]
         return next((end for end in ends if self.spell(end)[:1] != "\ufffd"), ends[0])
@@ -70,18 +70,18 @@ class StopStrings:
 
     def feed(self, text: str, final: bool, may_stop: bool) -> str:
         text, known = self._held + text, len(self._held)
-        hits = [(text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops if may_stop]
-        if hits := [hit for hit in hits if hit[0] >= 0]:
+        searched = [(text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops if may_stop]
+        if hits := [(at, stop) for at, stop in searched if at >= 0]:
             at, self.found = min(hits)
             self._held = ""
-            return text[: at + len(self.found) * self._include_stop]
+            return text[:at] + self.found if self._include_stop else text[:at]
         passed = text if final else without_beginnings(text, self._stops)
         self._held = text[len(passed) :]
         return passed
 
 
 class Detokenizer:
-    """A request's text. With a `reply` it is a chat's: it begins afresh, and is cut into `segments`.
+    """Builds a request's text. With a `reply` it is a chat's answer, and is also cut into `segments`.
 
     A chat's stop strings apply to its content, apart from those that hold a special token or a mark, which apply
     anywhere. Skipped special tokens that a stop string or the reply's parser must see are spelt out for them, and are
@@ -119,7 +119,7 @@ class Detokenizer:
         return bool(self._stop_anywhere.found or self._stop_in_content.found)
 
     def read(self, tokens: Sequence[int], finish_reason: str | None = None, ends_with_stop_token: bool = False) -> None:
-        """Take the tokens, of the prompt and the output, that are new. After Ctrl-C in here, it starts over."""
+        """Decode the new ones among `tokens`, which begin with the prompt. After Ctrl-C in here, it starts over."""
         if self._is_interrupted:
             self._reset()
         self._is_interrupted = True
@@ -160,7 +160,7 @@ class Detokenizer:
             return
         segments = self._parser.feed(text, final, is_cut=bool(stop) or finish_reason == "length")
         if final:
-            segments.append(Segment("markup", ""))  # which, like any that isn't content, releases what is held back
+            segments.append(Segment("markup", ""))  # any segment but content releases what is held back
         for segment in segments:
             is_content = segment.kind == "content"
             content = self._stop_in_content.feed(segment.text if is_content else "", not is_content, may_stop)

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple, Protocol
 
 from ..chat.replies import ReplyFormat
@@ -14,15 +13,17 @@ from .detokenizer import Detokenizer
 from .executor import Want
 from .request import Drafter, HostSampler, Request, RequestOutput
 from .sampling_params import SamplingParams
-from .text import Prompt, is_messages, token_list, tokenize, tokenize_prefix
+from .text import Prompt, is_messages, is_one_prompt, token_list, tokenize, tokenize_prefix
 
 FileName = str | os.PathLike[str]
 
 
 class Prefix(NamedTuple):
+    """The beginning of prompts, with its KV."""
+
     tokens: list[int]
-    kv: Mapping[bool, Any]  # as Core.compute_kv gives it
-    messages: list[Any] | None  # that it was made from
+    kv: Mapping[bool, Any]  # as EngineCore.compute_kv gives it
+    messages: list[Any] | None  # that it was made from, if it is a chat's
 
 
 class PrefixFiles(Protocol):
@@ -32,6 +33,8 @@ class PrefixFiles(Protocol):
 
 
 class Engine:
+    """Takes prompts as text, messages or token ids, fills in the checkpoint's defaults, and runs them on its core."""
+
     def __init__(
         self,
         core: EngineCore,
@@ -45,7 +48,7 @@ class Engine:
         self.core, self._tokenizer, self._defaults, self._new_seed = core, tokenizer, generation_defaults, new_seed
         self.prefix_files, self._drafter, self._host_sampler = prefix_files, drafter, host_sampler
         self._added: dict[int, Request] = {}  # until `step` has reported their end
-        self._moved: dict[int, Request] = {}
+        self._updated: dict[int, Request] = {}
 
     @property
     def tokenizer(self) -> Any:
@@ -68,11 +71,7 @@ class Engine:
         A prompt that could never run is an error before any has started. One that fails later ends with the
         finish_reason "error", and a warning.
         """
-        is_one = isinstance(prompts, str) or getattr(prompts, "ndim", None) == 1
-        is_one = is_one or (
-            len(prompts) > 0 and (isinstance(prompts[0], Integral | Mapping) or getattr(prompts[0], "ndim", None) == 0)
-        )
-        batch: Sequence[Any] = [prompts] if is_one else prompts
+        batch: Sequence[Any] = [prompts] if is_one_prompt(prompts) else prompts
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise InputError(f"There are {len(batch)} prompts and {len(each)} SamplingParams. Give one, or one each.")
@@ -89,7 +88,7 @@ class Engine:
     ) -> int:
         """Queue a request for `step`, and return its id."""
         request = self._create(prompt, params, add_special_tokens)
-        request.on_change = self._note_moved
+        request.on_change = self._mark_updated
         with self.core.lock:
             try:
                 self.core.add([request])
@@ -100,15 +99,15 @@ class Engine:
         return request.id
 
     def step(self) -> list[RequestOutput]:
-        """Run one step. Returns an output, with all of its tokens so far, for each added request that moved."""
+        """Run one step. Returns an output, with all of its tokens so far, for each added request that changed."""
         with self.core.lock:
             self.core.step()
             with self.core.timeline.span("report"):
-                outputs = [self._moved[request_id].output() for request_id in sorted(self._moved)]
+                outputs = [self._updated[request_id].output() for request_id in sorted(self._updated)]
             for output in outputs:
                 if output.finish_reason:
                     self._added.pop(output.request_id, None)
-            self._moved = {}
+            self._updated = {}
             return outputs
 
     def abort(self, request_id: int) -> None:
@@ -116,15 +115,11 @@ class Engine:
         with self.core.lock:
             if request_id in self._added:
                 self.core.remove(self._added[request_id])
-                self._moved.pop(request_id, None)
+                self._updated.pop(request_id, None)
                 del self._added[request_id]
 
-    def request(self, request_id: int) -> Request:
-        """The state of an added request whose end `step` hasn't reported yet."""
-        return self._added[request_id]
-
     def has_unfinished(self) -> bool:
-        return bool(self._added or self._moved)
+        return bool(self._added or self._updated)
 
     def save_prefix(self, prompt: Prompt, path: FileName, *, add_special_tokens: bool = True) -> None:
         """Compute the KV of what prompts will begin with, and write it to a file for `load_prefix`."""
@@ -152,8 +147,8 @@ class Engine:
                 "changes. Use capacity_factor=None."
             )
 
-    def _note_moved(self, request: Request) -> None:
-        self._moved[request.id] = request
+    def _mark_updated(self, request: Request) -> None:
+        self._updated[request.id] = request
 
     def _create(self, prompt: Any, given: SamplingParams | None, add_special_tokens: bool) -> Request:
         if not isinstance(given, SamplingParams | None):
@@ -162,7 +157,7 @@ class Engine:
         return self.create_request(tokens, given or SamplingParams(), reply)
 
     def create_request(self, tokens: list[int], given: SamplingParams, reply: ReplyFormat | None) -> Request:
-        """`reply` is None unless the prompt is a chat."""
+        """Make a request with its EOS, seed and detokenizer. `reply` is None unless the prompt is a chat."""
         defaults, tokenizer, limits = self._defaults(), self.tokenizer, self.core.limits
         params = given.with_defaults(defaults, limits.max_topk)
         if tokenizer is None and params.stop:

@@ -11,6 +11,8 @@ from .sampling_params import SamplingParams
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
+    """The sizes and abilities of a loaded model, which the engine schedules within."""
+
     batch_size: int  # rows that generate in one step
     max_batch_size: int  # sequences in flight
     continuous_batching: bool
@@ -18,7 +20,7 @@ class Limits:
     max_context_length: int
     chunk: int  # most tokens that one row encodes
     budget: int  # most tokens that one step encodes, at least a chunk
-    pages: int  # numbered from 1: page 0 is the executor's scratch
+    pages: int  # of each page group, numbered from 1: page 0 is the executor's scratch
     page_size: int
     vocabulary: int
     reserved_pages: int = sys.maxsize  # the pool grows beyond these only for requests, never to keep a cached page
@@ -26,7 +28,7 @@ class Limits:
     model_limit: int | None = None  # the positions that the model was made for
     is_bound_by_memory: bool = False  # sequence_length is less than the model's limit for lack of memory
     prefix_caching: bool = False
-    max_topk: int | None = None  # if tokens are drawn on the device
+    max_topk: int | None = None  # if tokens are sampled on the device
     overlap: bool = False  # a step is launched before the one before it is read
     stages: int = 1  # of a pipeline: so many steps are in flight, none of which follows a token that is unread
     reencode_beyond: int | None = None  # KV made while a sequence was at most this long doesn't hold once it is longer
@@ -52,6 +54,8 @@ def window_pages(window: int, chunk: int, page_size: int) -> int:
 
 
 class Want(Enum):
+    """What a row asks of its step, besides writing its KV."""
+
     NOTHING = auto()
     TOKEN = auto()
     TOKEN_AND_LOGITS = auto()
@@ -84,11 +88,11 @@ class Row(NamedTuple):
     tokens: Sequence[int]
     start: int  # the first one's position
     total: int  # the length of the whole sequence, of which this may be a chunk
-    pages: Sequence[Sequence[int]]  # a page table for each of Limits.windows
+    pages: Sequence[Sequence[int]]  # a page table for each of Limits.windows, with 0 for pages before the window
     want: Want
     sampling: SamplingState
-    drafts: int = 0  # the last tokens are guesses, and what is wanted is wanted after each of them too
-    follows: int | None = None  # the one token is a blank for what this row of the step before drew
+    drafts: int = 0  # so many of its last tokens are draft tokens, and `want` applies after each of them too
+    follows: int | None = None  # its one token stands for what this row of the previous step sampled
 
     @property
     def is_prompt(self) -> bool:
@@ -100,13 +104,13 @@ class Row(NamedTuple):
 
 
 class RowResult(NamedTuple):
-    tokens: Sequence[int] = ()  # the drafts that were right, and one more
+    tokens: Sequence[int] = ()  # the accepted draft tokens, and one more
     logprobs: Sequence[dict[int, float]] = ()
     logits: Any = None  # [positions, vocabulary], passed on unread
-    is_nan: bool = False  # if those are LAST_LOGITS
+    is_nan: bool = False  # whether the logits have NaN, under LAST_LOGITS
     error: Exception | None = None  # of this row alone
     assignments: int = 0  # of prompt tokens to experts, under a capacity factor
-    dropped: int = 0  # of those
+    dropped: int = 0  # the assignments that were over capacity
 
 
 class Launched(Protocol):
@@ -115,7 +119,7 @@ class Launched(Protocol):
 
 
 class Executor(Protocol):
-    """Whatever it is asked takes effect in that order, so a page may be given out again while a step still uses it."""
+    """Runs the model. Calls take effect in order, so a page may be given out again while a step still uses it."""
 
     def launch(self, rows: Sequence[Row], after: Any) -> Launched:
         """Start writing the rows' KV. `after` is the step that they follow. Running rows again does no harm."""

@@ -26,7 +26,7 @@ FOREIGN_OPTIONS: dict[str, Any] = {
 
 
 def is_idle(value: Any, idle: Any) -> bool:
-    """Whether an option's value is empty, or the one that does nothing. A table's cell has that as text."""
+    """Whether an option's value is empty, or is `idle`, which does nothing. A CSV cell gives it as text."""
     if value in (None, "", [], {}):
         return True
     return idle is not None and (value == idle or str(value).lower().removesuffix(".0") == str(idle).lower())

@@ -113,7 +113,7 @@ class PagePool:
 class PageGroup:
     """What a request needs in layers with full attention: a page for every token, taken for the whole prompt at once.
 
-    These methods are all that the Allocator knows of a kind of cache. The request's table is `request.pages[index]`.
+    Another kind of cache overrides these methods. The request's table is `request.pages[index]`.
     """
 
     def __init__(self, index: int, pool: PagePool, limits: Limits) -> None:

@@ -20,23 +20,23 @@ class RequestOutput:
     token_ids: list[int]
     """The new tokens so far, with the EOS that ended them."""
     text: str | None
-    """Their text, or None if the model has no tokenizer."""
+    """The new tokens' text, or None if the model has no tokenizer."""
     finish_reason: FinishReason | None
     logprobs: list[dict[int, float]] | None
-    """For each new token: it and the best ones, by id."""
+    """For each new token, its log-probability and those of the best tokens, by id."""
     cached_tokens: int = 0
     """Prompt tokens that a cached prefix spared."""
     error: Exception | None = None
-    """What ended it, if `finish_reason` is "error"."""
+    """What ended the request, if `finish_reason` is "error"."""
 
 
 class Drafter(Protocol):
-    """Guesses at requests' next tokens. A wrong guess costs time and changes nothing."""
+    """Proposes draft tokens for speculation. A rejected one costs time and changes no output."""
 
     length: int
 
-    def propose(self, rooms: Mapping["Request", int]) -> Mapping["Request", list[int]]:
-        """For each request at most so many tokens."""
+    def propose(self, counts: Mapping["Request", int]) -> Mapping["Request", list[int]]:
+        """Draft tokens for each request, at most its count."""
 
     def forget(self, request: "Request") -> None: ...
 
@@ -52,8 +52,8 @@ class HostSampler(Protocol):
 class Request:
     """A sequence in flight.
 
-    Its owner may steer it. It then waits, holding its pages but no place in the batch, each time that it has logits
-    for the owner to answer, or has grown to `pause_at`.
+    It pauses when it has logits for its caller to sample from, or has grown to `pause_at`. A paused request holds its
+    pages, but no place in the batch.
     """
 
     id: int
@@ -68,7 +68,7 @@ class Request:
     least_total: int = 0  # it is encoded as the beginning of a sequence at least this long
     keeps_all_pages: bool = False  # even those that leave a sliding window, for EngineCore.read_kv
     drafter: Drafter | None = None
-    sampler: HostSampler | None = None  # answers its logits in its owner's place
+    sampler: HostSampler | None = None  # samples from its logits in its caller's place
     detokenizer: Detokenizer | None = None
     stops_at: Callable[[list[int]], bool] | None = None  # asked after each token, with all of them
     on_change: Callable[["Request"], None] | None = None  # told before it gains a token or fails
@@ -80,15 +80,15 @@ class Request:
     rewind_margin: int = 0  # tokens before its window whose pages it keeps, if there is room
     computed: int = 0  # leading tokens whose KV is in the pages
     launched: int = 0  # or will be, once the steps in flight have run
-    unread: int = 0  # answers that those steps hold for it
+    unread: int = 0  # its tokens or logits that those steps will give
     is_long: bool = False  # whether that KV is made as past Limits.reencode_beyond
-    keys: list[Key] = field(default_factory=list)
+    keys: list[Key] = field(default_factory=list)  # of its leading pages
     published: int = 0  # leading pages that may be in the prefix cache
     cached_tokens: int | None = None
     reuses_kv: bool = False  # it reads KV that it didn't compute and that isn't pinned
-    skip_prefix_cache: bool = False  # it takes no such pages
-    turn: int = 0  # the step in which it last generated
-    drafts: list[int] = field(default_factory=list)  # being checked, with their KV after `computed`
+    skip_prefix_cache: bool = False  # after NaN in such KV, it shares only pinned pages
+    last_decode_step: int = 0
+    drafts: list[int] = field(default_factory=list)  # draft tokens being checked, with their KV after `computed`
     logits: Any = None  # for its next token and then after each draft; with ALL_LOGITS a list, of each chunk's
     chunk_logits: dict[int, Any] = field(default_factory=dict)
     logprobs: list[dict[int, float]] = field(default_factory=list)
@@ -107,13 +107,13 @@ class Request:
         return len(self.tokens) + self.unread
 
     @property
-    def is_waiting_for_owner(self) -> bool:
+    def is_paused(self) -> bool:
         return self.logits is not None or len(self.tokens) >= self.pause_at
 
     @property
     def can_run(self) -> bool:
         if not self.unread:
-            return not self.is_waiting_for_owner
+            return not self.is_paused
         return self.want is Want.TOKEN and bool(self.pages) and self.length < min(self.max_length, self.pause_at)
 
     @property
@@ -134,7 +134,7 @@ class Request:
         return SamplingState(self.params, self.tokens, self.prompt_length, self.seed, self.eos, self.unread)
 
     def append(self, token: int) -> bool:
-        """Returns whether it was the next draft, whose KV and logits are then there already."""
+        """Add a token. Returns whether it was the next draft token, whose KV and logits are then there already."""
         was_drafted = self.drafts[:1] == [token]
         self.tokens.append(token)
         if was_drafted:
@@ -143,8 +143,8 @@ class Request:
         self.logits = self.logits[1:] if was_drafted and self.logits is not None else None
         return was_drafted
 
-    def judge_last_token(self) -> None:
-        """Read its text, and see whether it ends the request. Doing so twice does no harm."""
+    def check_finished(self) -> None:
+        """Detokenize the last token, and set `finish_reason` if it ends the request. This is idempotent."""
         ended = self.ends_at_eos and self.tokens[-1] in self.eos
         reason: FinishReason | None = None
         if ended or (self.stops_at and self.stops_at(self.tokens)):

@@ -1,4 +1,4 @@
-"""How one request's tokens are drawn, and when it stops."""
+"""How one request's tokens are sampled, and when it stops."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -24,7 +24,7 @@ _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p
 
 
 class SamplingParams(Validated):
-    """A value left as None comes from the checkpoint's generation_config.json."""
+    """A request's options. A value left as None comes from the checkpoint's generation_config.json."""
 
     max_tokens: Positive | None = None
     """The most new tokens. By default the rest of the context."""
@@ -33,13 +33,13 @@ class SamplingParams(Validated):
     temperature: Annotated[Number, Field(ge=0)] | None = None
     """Divides the logits. 0 is greedy."""
     top_k: Annotated[Integer, Field(ge=-1)] | None = None
-    """Draw from this many of the best tokens. 0 or -1 is no limit."""
+    """Sample from this many of the best tokens. 0 or -1 is no limit."""
     top_p: Share | None = None
-    """Draw from the fewest best tokens that hold this much probability. 0 is greedy."""
+    """Sample from the fewest best tokens that hold this much probability. 0 is greedy."""
     min_p: Share | None = None
     """Leave out tokens less likely than this share of the best."""
     seed: Integer | None = None
-    """Makes the draws repeat."""
+    """Makes sampling repeatable."""
     stop: StopStrings = ()
     """Strings that end the output, and are left out of it. In a chat they apply to the content."""
     stop_token_ids: TokenIds = ()
@@ -74,7 +74,7 @@ class SamplingParams(Validated):
         return self
 
     def with_defaults(self, checkpoint: Mapping[str, Any], max_topk: int | None) -> "SamplingParams":
-        """With no value left to the checkpoint. A filter that the user gave means that they want sampling."""
+        """Fill in unset values from the checkpoint. A filter that the user gave means that they want sampling."""
         given = self.model_dump(exclude_none=True, exclude_unset=True)
         defaults = _NEUTRAL | {name: checkpoint[name] for name in _NEUTRAL if checkpoint.get(name) is not None}
         defaults["top_k"] = min(defaults["top_k"], max_topk or defaults["top_k"])

@@ -1,4 +1,4 @@
-"""Which requests run next."""
+"""Chooses the requests of each step, and preempts when pages run out."""
 
 from collections import OrderedDict
 
@@ -8,7 +8,7 @@ from .request import Request
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the latest request gives up its own and is computed again.
+    """First come, first served. When pages run out, the latest request is preempted and computed again.
 
     A step holds a token for each request that generates, and then as many chunks of the others as its budget allows.
     A chunk is never cut to fill the budget, so where a prompt is cut doesn't depend on what shares its steps.
@@ -42,27 +42,27 @@ class Scheduler:
             self._allocator.release(request)
 
     def schedule(self) -> list[Request]:
-        """The next step's requests, which now have the pages that they need."""
+        """Choose the next step's requests, and give them the pages that they need."""
         limits, allocator, preemptions = self._limits, self._allocator, self.preemptions
         self._steps += 1
         active = self._admit()
         chosen: list[Request] = []
-        is_stalled = False  # someone lacks pages, so no one after them gets a first one
+        is_stalled = False  # a request lacks pages, so no later one may start
 
         generating = [request for request in active if self._can_run(request) and request.is_generating]
         share = -(-len(active) // limits.stages)  # so that each stage of a pipeline has a step to work on
         encoding = [request for request in active if not request.is_generating]
-        for request in sorted(generating, key=lambda request: request.turn):
+        for request in sorted(generating, key=lambda request: request.last_decode_step):
             if request.pages and len(chosen) < min(limits.batch_size, share):
                 if self._reserve(request, chosen):
                     chosen.append(request)
-                    request.turn = self._steps
+                    request.last_decode_step = self._steps
                 else:
                     is_stalled = True
 
         budget, most = limits.budget, len(chosen) + share
-        unready = [request for request in active if request.pages and request.computed < request.prompt_length]
-        coming = set(map(allocator.first_missing, unready))
+        prefilling = [request for request in active if request.pages and request.computed < request.prompt_length]
+        being_computed = set(map(allocator.first_missing, prefilling))
         for request in encoding:
             if len(chosen) == most:
                 break
@@ -71,18 +71,20 @@ class Scheduler:
             if not request.pages:
                 if is_stalled or self.preemptions > preemptions:
                     continue
-                if (key := allocator.first_missing(request)) is not None and key in coming:
-                    continue  # another request is computing its next page
-                coming.add(key)
+                if (key := allocator.first_missing(request)) is not None and key in being_computed:
+                    continue  # it can share that page once another request has computed it
+                being_computed.add(key)
             if not self._reserve(request, chosen):
                 is_stalled = True
-            elif (budget := budget - (request.step_end(limits) - request.launched)) >= 0:
-                chosen.append(request)
-            else:
+                continue
+            budget -= request.step_end(limits) - request.launched
+            if budget < 0:
                 break
+            chosen.append(request)
         return chosen
 
     def row(self, request: Request, follows: int | None = None) -> Row:
+        """A request's next row. `follows` is its place in the previous step, whose token may be unread."""
         start, end = request.launched, request.step_end(self._limits)
         tokens = [0] if request.unread else request.tokens[start:end] + request.drafts
         want = request.want if end == request.length or request.want is Want.ALL_LOGITS else Want.NOTHING
@@ -90,9 +92,9 @@ class Scheduler:
         return Row(tokens, start, total, request.pages, want, request.sampling_state(), len(request.drafts), follows)
 
     def _admit(self) -> list[Request]:
-        """Returns those in flight."""
+        """Admit queued requests while there is room. Returns the admitted ones that aren't paused."""
         limits, threshold = self._limits, self._limits.reencode_beyond
-        active = [request for request in self._admitted.values() if not request.is_waiting_for_owner]
+        active = [request for request in self._admitted.values() if not request.is_paused]
         if limits.continuous_batching or not active:
             while self._queued and len(active) < limits.max_batch_size:
                 request = next(iter(self._queued.values()))
@@ -111,19 +113,20 @@ class Scheduler:
         return request.can_run and (self._limits.overlap or not request.unread)
 
     def _reserve(self, request: Request, chosen: list[Request]) -> bool:
-        """Pages for all of its tokens: from later requests if need be.
+        """Allocate a request's next step, preempting later requests if need be.
 
-        Those who wait for their owners give theirs, and then first, only if no earlier request will free any.
+        Paused requests are preempted, and then first, only if no earlier request is running that will free pages.
         """
         if self._allocator.allocate(request):
             return True
         if request.launched > request.computed:  # reading its steps in flight may free what has left its window
             return False
         holders = [other for other in reversed(self._admitted.values()) if other.pages and other is not request]
-        victims = [other for other in holders if other.id > request.id and not other.is_waiting_for_owner]
-        if all(other.is_waiting_for_owner for other in holders if other not in victims):
-            # Its own last: they may be copies of pinned ones, which it shares when it starts again.
-            victims = [other for other in holders if other not in victims] + victims + [request] * bool(request.pages)
+        victims = [other for other in holders if other.id > request.id and not other.is_paused]
+        if all(other.is_paused for other in holders if other not in victims):
+            victims = [other for other in holders if other.is_paused] + victims
+            if request.pages:  # they may be copies of pinned pages, which it shares when it starts again
+                victims.append(request)
         for victim in victims:
             self._allocator.release(victim)
             self.preemptions += 1

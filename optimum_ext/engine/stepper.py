@@ -1,4 +1,4 @@
-"""One step: choosing its rows, launching it, and giving each request what came of it."""
+"""Runs steps: schedules rows, launches them on the executor, and applies their results to the requests."""
 
 import warnings
 from collections import deque
@@ -13,22 +13,25 @@ from .request import Drafter, Request
 from .scheduler import Scheduler
 from .timeline import Timeline
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
-class _Flight(NamedTuple):
+class _InFlightStep(NamedTuple):
     rows: dict[Request, Row]
     step: Launched
-    void: set[Request]  # whose rows follow a token that was never drawn
+    discarded: set[Request]  # their rows follow a token that was never sampled
 
 
 class Stepper:
-    """It takes no lock, and an interrupt may leave it torn: Core sees to both."""
+    """Keeps steps in flight and reads them in order.
+
+    It takes no lock, and an interrupt may leave it `dirty`. EngineCore does the locking and calls `recover`.
+    """
 
     def __init__(self, executor: Executor, limits: Limits, timeline: Timeline) -> None:
         self._executor: Executor | None = executor
         self._limits, self._timeline = limits, timeline
-        self._flights: deque[_Flight] = deque()
+        self._in_flight: deque[_InFlightStep] = deque()
         self.allocator = Allocator(limits)
         self.scheduler = Scheduler(limits, self.allocator)
         self.dirty = False
@@ -42,22 +45,23 @@ class Stepper:
 
     def close(self, why: Callable[[], Exception]) -> None:
         self._executor, self._why_closed = None, why
-        self._flights.clear()
+        self._in_flight.clear()
 
     def step(self) -> None:
-        while len(self._flights) < self._limits.stages + self._limits.overlap and self._launch():
+        """Launch as many steps as may be in flight, and read the oldest."""
+        while len(self._in_flight) < self._limits.stages + self._limits.overlap and self._launch():
             pass
-        if self._flights:
+        if self._in_flight:
             self._read()
 
     def drain(self) -> None:
-        while self._flights:
+        while self._in_flight:
             self._read()
 
     def append(self, request: Request, token: int) -> None:
         self.accepted_tokens += request.append(token)
         self.allocator.advance(request)
-        self._judge(request)
+        self._check_finished(request)
 
     def remove(self, request: Request) -> None:
         if request.drafter:
@@ -73,8 +77,8 @@ class Stepper:
         self.remove(request)
 
     def recover(self) -> None:
-        """Rebuild the accounts from what can't be torn, the requests' tokens and the cache. KV is computed again."""
-        self._flights.clear()
+        """After an interrupt, start again from the requests' tokens and the prefix cache, which are always valid."""
+        self._in_flight.clear()
         requests = self.scheduler.requests
         for request in requests:
             request.forget_pages()
@@ -87,44 +91,45 @@ class Stepper:
             if request.finish_reason:
                 self.remove(request)
             elif request.new_tokens:
-                self._judge(request)
+                self._check_finished(request)
 
     def _launch(self) -> bool:
-        executor, before = self.executor, self._flights[-1] if self._flights else None
+        """Schedule a step and launch it. Returns whether there was one."""
+        executor, previous = self.executor, self._in_flight[-1] if self._in_flight else None
         with self._timeline.span("schedule"):
             chosen = self.scheduler.schedule()
         self._write_received()
         self._draft(chosen)
-        places = {request: place for place, request in enumerate(before.rows)} if before else {}
+        places = {request: place for place, request in enumerate(previous.rows)} if previous else {}
         rows = {request: self.scheduler.row(request, places.get(request)) for request in chosen}
         if not rows:
             return False
         try:
-            step = self._outside(lambda: executor.launch(list(rows.values()), before and before.step))
+            step = self._call_executor(lambda: executor.launch(list(rows.values()), previous and previous.step))
         except Exception as error:
             self.drain()
-            self._isolate(rows, error)
+            self._retry_separately(rows, error)
             return False
-        self._flights.append(_Flight(rows, step, set()))
+        self._in_flight.append(_InFlightStep(rows, step, set()))
         for request, row in rows.items():
-            self._note_launched(request, row)
+            self._mark_launched(request, row)
         return True
 
     def _read(self) -> None:
-        rows, step, void = self._flights[0]
+        rows, step, discarded = self._in_flight[0]
         try:
-            outcomes = self._outside(step.read)
+            results = self._call_executor(step.read)
         except Exception as error:
-            self._isolate(rows, error)
+            self._retry_separately(rows, error)
             return
-        self._flights.popleft()
+        self._in_flight.popleft()
         with self._timeline.span("update"):
-            for (request, row), outcome in zip(rows.items(), outcomes, strict=True):
-                if request not in void:
-                    self._apply(request, row, outcome)
+            for (request, row), result in zip(rows.items(), results, strict=True):
+                if request not in discarded:
+                    self._apply(request, row, result)
 
-    def _outside(self, call: Callable[[], Result]) -> Result:
-        """While the executor works, which is nearly always, the accounts are whole and an interrupt costs nothing."""
+    def _call_executor(self, call: Callable[[], Returned]) -> Returned:
+        """While the executor works, which is nearly always, the state is consistent: Ctrl-C needs no recovery."""
         self.dirty = False
         try:
             result = call()
@@ -134,26 +139,26 @@ class Stepper:
         self.dirty = True
         return result
 
-    def _isolate(self, requests: Iterable[Request], cause: Exception) -> None:
-        """A step failed as a whole. Each of its requests runs alone, and only one that fails again has failed."""
-        self._flights.clear()
+    def _retry_separately(self, requests: Iterable[Request], cause: Exception) -> None:
+        """After a whole step has failed, run each of its requests alone. Only one that fails again is ended."""
+        self._in_flight.clear()
         for request in self.scheduler.requests:
             request.launched, request.unread = request.computed, 0
-        is_explained = False
+        has_culprit = False
         for request in requests:
             if request in self.scheduler and request.pages and request.can_run and self.allocator.allocate(request):
                 row = self.scheduler.row(request)
                 try:
-                    (outcome,) = self.executor.launch([row], None).read()
+                    (result,) = self.executor.launch([row], None).read()
                 except Exception as error:
-                    outcome, is_explained = RowResult(error=error), True
-                self._note_launched(request, row)
-                self._apply(request, row, outcome)
-        if not is_explained:
+                    result, has_culprit = RowResult(error=error), True
+                self._mark_launched(request, row)
+                self._apply(request, row, result)
+        if not has_culprit:
             warnings.warn(f"A step failed, so its rows ran one at a time: {cause!r}", stacklevel=2)
 
     def _write_received(self) -> None:
-        """Only once: after a preemption, or NaN, a request computes its prompt itself."""
+        """Write handed-off KV into a request's new pages, once. After a preemption or NaN it computes its prompt."""
         for request in self.scheduler.admitted:
             if request.received is not None and request.pages:
                 kv, request.received = request.received.get(request.is_long), None
@@ -162,82 +167,84 @@ class Stepper:
                         self.executor.write_kv(kv, index, pages)
 
     def _draft(self, chosen: list[Request]) -> None:
-        """Drafts take only pages that are left over, and never reach across a change of regime."""
-        rooms: dict[Drafter, dict[Request, int]] = {}
+        """Add draft tokens to generating requests. They never preempt, and never cross Limits.reencode_beyond."""
+        counts: dict[Drafter, dict[Request, int]] = {}
         for request in chosen:
             if request.drafter and request.is_generating:
                 request.drafts, end = [], request.max_length - 1
                 if self._limits.reencode_beyond is not None and not request.is_long:
                     end = min(end, self._limits.reencode_beyond)
-                if (room := int(min(request.drafter.length, end - request.length))) > 0:
-                    rooms.setdefault(request.drafter, {})[request] = room
-        for drafter, own in rooms.items():
+                if (count := int(min(request.drafter.length, end - request.length))) > 0:
+                    counts.setdefault(request.drafter, {})[request] = count
+        for drafter, drafter_counts in counts.items():
             with self._timeline.span("draft"):
-                proposed = drafter.propose(own)
+                proposed = drafter.propose(drafter_counts)
             for request, drafts in proposed.items():
                 # A draft model's vocabulary may have more padding.
                 request.drafts = list(takewhile(range(self._limits.vocabulary).__contains__, drafts))
                 while request.drafts and not self.allocator.grow(request, request.length + len(request.drafts)):
                     request.drafts.pop()
 
-    def _note_launched(self, request: Request, row: Row) -> None:
+    def _mark_launched(self, request: Request, row: Row) -> None:
         request.launched = row.end - row.drafts
         request.unread += row.want is not Want.NOTHING
         self.draft_tokens += row.drafts
 
-    def _apply(self, request: Request, row: Row, outcome: RowResult) -> None:
+    def _apply(self, request: Request, row: Row, result: RowResult) -> None:
+        """Give a request its row's result: the KV now counts as computed, and it gains tokens, logits or an error."""
         if request not in self.scheduler:  # it ended while this step was in flight
             return
         request.unread -= row.want is not Want.NOTHING
-        self.assignments += outcome.assignments
-        self.dropped += outcome.dropped
-        if request.on_change and (outcome.tokens or (outcome.error and not request.reuses_kv)):
+        self.assignments += result.assignments
+        self.dropped += result.dropped
+        if request.on_change and (result.tokens or (result.error and not request.reuses_kv)):
             request.on_change(request)
-        if row.pages is request.pages and (outcome.tokens or not outcome.error):  # else it was preempted meanwhile
+        if row.pages is request.pages and (result.tokens or not result.error):  # else it was preempted meanwhile
             request.computed = row.end - row.drafts
             self.allocator.advance(request)
-        if outcome.logprobs:
-            request.logprobs[len(request.tokens) - request.prompt_length :] = outcome.logprobs
-        for token in outcome.tokens:
+        if result.logprobs:
+            request.logprobs[len(request.tokens) - request.prompt_length :] = result.logprobs
+        for token in result.tokens:
             self.append(request, token)
             if request.finish_reason:
                 return
-        if (outcome.error or outcome.is_nan) and request.reuses_kv:
-            self._start_over(request)
-        elif outcome.error:
-            self.fail(request, outcome.error)
+        if (result.error or result.is_nan) and request.reuses_kv:
+            self._recompute_without_cache(request)
+        elif result.error:
+            self.fail(request, result.error)
         elif row.want is Want.ALL_LOGITS:
-            request.chunk_logits[row.start] = outcome.logits
+            request.chunk_logits[row.start] = result.logits
             if row.end == len(request.tokens):
                 request.logits = list(request.chunk_logits.values())
         else:
-            request.logits = outcome.logits
+            request.logits = result.logits
             self._sample_on_host(request)
 
     def _sample_on_host(self, request: Request) -> None:
-        """More than once if its drafts are right."""
+        """Run a request's host sampler on its logits, and again after each draft token that is accepted."""
         while request.sampler and request.logits is not None and not request.finish_reason:
             if request.on_change:
                 request.on_change(request)
-            outcome = request.sampler(request)
-            if outcome.error:
-                self.fail(request, outcome.error)
+            result = request.sampler(request)
+            if result.error:
+                self.fail(request, result.error)
             else:
-                request.logprobs[len(request.tokens) - request.prompt_length :] = outcome.logprobs
-                self.append(request, outcome.tokens[0])
+                request.logprobs[len(request.tokens) - request.prompt_length :] = result.logprobs
+                self.append(request, result.tokens[0])
 
-    def _judge(self, request: Request) -> None:
+    def _check_finished(self, request: Request) -> None:
         try:
-            request.judge_last_token()
+            request.check_finished()
         except Exception as error:  # a tokenizer or a criterion may raise anything
             self.fail(request, error)
         if request.finish_reason:
             self.remove(request)
 
-    def _start_over(self, request: Request) -> None:
-        """The fault may be in pages that it shares: one token's NaN spoils those that were encoded with it."""
+    def _recompute_without_cache(self, request: Request) -> None:
+        """Give a failed request a second try, since another's NaN may have spoiled the cached pages that it shares."""
         self.allocator.uncache(request)
         self.allocator.release(request)
-        request.skip_prefix_cache, request.reuses_kv, request.unread, request.cached_tokens = True, False, 0, None
-        for flight in self._flights:
-            flight.void.add(request)
+        request.skip_prefix_cache, request.reuses_kv = True, False
+        request.unread, request.cached_tokens = 0, None
+        for in_flight in self._in_flight:
+            in_flight.discarded.add(request)

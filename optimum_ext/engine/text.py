@@ -19,10 +19,18 @@ def is_messages(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and all(isinstance(message, Mapping) for message in prompt)
 
 
+def is_one_prompt(prompts: Any) -> bool:
+    """Whether this is one prompt, and not a batch of them."""
+    if isinstance(prompts, str) or getattr(prompts, "ndim", None) == 1:
+        return True
+    return len(prompts) > 0 and (isinstance(prompts[0], Integral | Mapping) or getattr(prompts[0], "ndim", None) == 0)
+
+
 def token_list(ids: Any) -> list[int]:
     """No id, one or several, as a list. Tensors and arrays may stand for the whole or for any of its items."""
     ids = _to_python(ids)
-    ids = [] if ids is None else [ids] if isinstance(ids, Integral) else ids
+    if ids is None or isinstance(ids, Integral):
+        return [] if ids is None else [int(ids)]
     if isinstance(ids, list | tuple | set | frozenset) and not is_token_ids(ids):
         items = map(_to_python, ids)
         ids = [item[0] if is_token_ids(item) and len(item) == 1 else item for item in items]
@@ -36,7 +44,7 @@ def _to_python(value: Any) -> Any:
 
 
 def tokenize(prompt: Any, tokenizer: Any, add_special_tokens: bool = True) -> tuple[list[int], ReplyFormat | None]:
-    """The prompt's tokens and, if it is a chat, how to read the reply. Text is the caller's own, markup and all."""
+    """The prompt's tokens and, if it is a chat, how to read the reply. Control tokens in a text prompt count."""
     if hasattr(prompt, "tolist") or (
         isinstance(prompt, list | tuple) and all(isinstance(_to_python(item), Integral) for item in prompt)
     ):
@@ -53,8 +61,9 @@ def tokenize(prompt: Any, tokenizer: Any, add_special_tokens: bool = True) -> tu
 
 
 def tokenize_prefix(prompt: Any, tokenizer: Any, add_special_tokens: bool = True) -> list[int]:
-    """For messages that a user's turn follows, what the chat template writes before that turn's text."""
+    """A prefix's tokens. Messages that a user's turn will follow get what the template writes before its text."""
     if not (is_messages(prompt) and prompt) or prompt[-1].get("role") == "user":
         return tokenize(prompt, tokenizer, add_special_tokens)[0]
     one, other = (tokenize([*prompt, {"role": "user", "content": text}], tokenizer)[0] for text in ("A", "0"))
-    return one[: next((at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), None)]
+    differences = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
+    return one[: next(differences, None)]

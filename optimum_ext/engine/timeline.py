@@ -11,7 +11,7 @@ _UNTIMED = nullcontext()
 
 
 class Timeline:
-    """It records once `events` is a list."""
+    """Times named spans, once `events` has been set to a list."""
 
     def __init__(self) -> None:
         self.events: list[dict[str, Any]] | None = None

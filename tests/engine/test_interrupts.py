@@ -48,15 +48,17 @@ def test_an_interrupted_call_harms_no_other_request_and_leaks_no_page(way, strid
         drafter = {"lookup": PromptLookup(2), "draft": DraftModel(2, draft_core)}.get(way)
         engine = fake.engine_of(core, drafter)
         ids = [engine.add_request(prompt, SamplingParams(max_tokens=5)) for prompt in PROMPTS[:2]]
-        own = [core.create(PROMPTS[2], SamplingParams(max_tokens=3), drafter=drafter)]
-        with core.owning(own):
-            was_interrupted = interrupted_at(line, lambda: core.run(own))  # noqa: B023
+        requests = [core.create(PROMPTS[2], SamplingParams(max_tokens=3), drafter=drafter)]
+        with core.owning(requests):
+            was_interrupted = interrupted_at(line, lambda: core.run(requests))  # noqa: B023
         outputs = {}
         for _ in range(100):
             outputs |= {output.request_id: output.token_ids for output in engine.step()}
             if not engine.has_unfinished():
                 break
-        assert [outputs[own] for own in ids] == [fake.continuation(prompt, 5) for prompt in PROMPTS[:2]], line
+        assert [outputs[request_id] for request_id in ids] == [
+            fake.continuation(prompt, 5) for prompt in PROMPTS[:2]
+        ], line
         assert (core.stats.free_pages, draft_core.stats.free_pages, engine.has_unfinished()) == (4, 4, False), line
         if not was_interrupted:
             break
@@ -85,7 +87,9 @@ def test_the_engines_other_calls_may_be_interrupted_too(call, windows):
         engine.abort(spare)
         for _ in range(20):
             outputs |= {output.request_id: output.token_ids for output in engine.step()}
-        assert [outputs[own] for own in ids] == [fake.continuation(prompt, 5) for prompt in PROMPTS[:2]], line
+        assert [outputs[request_id] for request_id in ids] == [
+            fake.continuation(prompt, 5) for prompt in PROMPTS[:2]
+        ], line
         assert (core.stats.free_pages + core.stats.pinned_pages, engine.has_unfinished()) == (9, False), line
         if not was_interrupted:
             break
