@@ -102,13 +102,13 @@ class TargetSection(Validated):
 
 class CompilerSection(TargetSection):
     attn_kernel_enabled: bool = False
-    """Use the Neuron SDK's attention kernel. Other targets always use their own."""
+    """Use the Neuron SDK's attention kernel. Other targets always use the kernels of their back end."""
     qkv_kernel_enabled: bool = False
-    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and on other targets it has no effect."""
     mlp_kernel_enabled: bool = False
-    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and on other targets it has no effect."""
     mlp_kernel_fuse_residual_add: bool = False
-    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and other targets use their own kernels."""
+    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and on other targets it has no effect."""
     logical_nc_config: Annotated[Integer, Field(ge=1, le=2)] = Field(
         default_factory=lambda given: 2 if given["target"] in LATER_NEURON_CHIPS else 1
     )
