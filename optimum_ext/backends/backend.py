@@ -1,14 +1,12 @@
 """`Backend`: the one interface between the package and a device."""
 
 import mmap
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from fractions import Fraction
-from functools import partial
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -17,14 +15,14 @@ from ..artifact.stores import Stores
 from ..configs.resolved import ResolvedConfig
 from ..errors import CompilationError, DeviceError
 from ..ops.collectives import Collectives, group_tensor
-from ..ops.graph import Graph, Operand, Weights
-from ..ops.library import substituting
+from ..ops.graph import Graph, Operand
 from ..ops.sampling import HostKernel
 from ..quantization.matrix import Matrix
-from . import long_attention
 from .builds import Builds
 from .cores import allowed_cpus
 from .memory import host_memory
+from .runner import GraphRunner, RunnerSetup
+from .stage import StageGraphs
 
 
 class AttentionShape(NamedTuple):
@@ -68,7 +66,7 @@ class ModelPlan(Protocol):
 
     def graphs(self) -> list[Graph]: ...
 
-    def steps(self, stage: int) -> Any: ...
+    def stage_graphs(self, stage: int | None = None, *, always_logits: bool = False) -> StageGraphs: ...
 
 
 class Peers(Collectives, Protocol):
@@ -143,7 +141,6 @@ class Backend:
     fixed_shapes: ClassVar[bool] = False  # the lengths, the batch, the draft length and the one cache are compiled in
     serving_batch_size: ClassVar[int] = 4  # beyond this many rows a step only gets longer
 
-    static_shapes = True
     builds: Builds | None = None  # the compiled files that an artifact can bundle
     host_sampler: HostKernel | None = None  # a faster form of the portable sampler, for logits on the host
     fork_obstacle: str | None = None  # why a forked child can't run the model
@@ -282,19 +279,17 @@ class Backend:
         """Undo `place` for some rows of a weight, or of one matrix of a stack, and return them on the host."""
         return tree_map(lambda part: part[rows.start : rows.stop].to("cpu", copy=True), placed)
 
-    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
-        run, last_axes = partial(graph.function, weights), [operand.shape[-1] for operand in graph.inputs]
-        if "table_width" not in last_axes:  # it doesn't attend
-            return run
-        page_table = last_axes.index("table_width")
+    def load(self, plan: ModelPlan, weights: list[Matrix], links: RankLinks | None) -> Any:
+        """Finish loading the placed weights, and return them as `make_runner` takes them. All ranks call this."""
+        return weights
 
-        def run_block(hidden: Tensor, kv: Tensor, *rest: Tensor) -> Any:
-            inputs = (hidden, kv, *rest)
-            if long_attention.is_long(kv, inputs[page_table]):
-                return substituting(long_attention.FORMS, run, *inputs)
-            return run(*inputs)
+    def make_runner(self, setup: RunnerSetup) -> GraphRunner:
+        """Make the runner for one engine. A model may have several at once, as during a check."""
+        return GraphRunner(self.device, setup)
 
-        return run_block
+    def borrow_cache(self, weights: Any) -> AbstractContextManager[None]:
+        """With `fixed_shapes`, lend the model's one cache to a check, and restore it afterwards."""
+        return nullcontext()
 
 
 class EagerBackend(Backend):
@@ -312,41 +307,3 @@ def weights_too_large(config: ResolvedConfig, needed: int, memory: int, place: s
         f"The weights take {needed / 1e9:,.1f} GB, but the {place} has {memory / 1e9:,.1f} GB of memory. "
         f"Use {advice}{remedy}."
     )
-
-
-CompiledStep = Callable[[Mapping[str, int], list[int], AbstractContextManager[None]], list[NDArray[Any]]]
-
-
-class StepCompiler(Protocol):
-    def compile(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Operand]) -> CompiledStep:
-        """A function over bound graphs, ops and torch, as one native call that gives its float32 results.
-
-        The step takes the value of each named size, the address of each contiguous input, and a timer for the call.
-        """
-
-    def call_back(self, function: Callable[..., None], *tensors: Tensor) -> None:
-        """Within such a function: have each run of it call Python at this point."""
-
-
-@runtime_checkable
-class WholeSteps(Protocol):
-    """A back end that runs a whole pass in one call."""
-
-    def new_step_compiler(self) -> StepCompiler: ...
-
-    def sampler(self, vocabulary: int, most: int) -> Callable[..., Tensor] | None:
-        """As that of Replaying."""
-
-
-Recording = Callable[[], Sequence[Tensor | None]]  # does a function's work again, on the same memory
-Recorder = Callable[[Recording], Recording]  # from a function that has run before. Recording it does none of its work
-
-
-@runtime_checkable
-class Replaying(Protocol):
-    """A back end whose device is quicker than the host that launches its work."""
-
-    def new_recorder(self) -> Recorder: ...
-
-    def sampler(self, vocabulary: int, most: int) -> Callable[..., Tensor] | None:
-        """`ops.sample_tokens` without its last argument, and with any top_k. It gives `most` log-probabilities."""

@@ -10,46 +10,48 @@ from .. import ops
 KEYS_AT_ONCE = 4096
 
 
-def is_long(kv: Tensor, page_table: Tensor) -> bool:
-    """Whether these rows may attend over more than one block of keys."""
-    return page_table.shape[1] > _pages_at_once(kv)
-
-
-def paged_attention(queries: Tensor, kv: Tensor, *rest: Any) -> Tensor:
+def paged_attention(queries: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> Tensor:
     """The same as `ops.paged_attention`."""
-    *_, window, chunk = rest
-    if window or chunk:  # the op reads only the pages within reach
-        return ops.paged_attention(queries, kv, *rest)
-    only_rank = torch.zeros(1, dtype=torch.int32, device=kv.device)
-    result = partial_attention(queries, kv, *rest, only_rank, 1)
+    *_, page_table, _, _, window, chunk = rest
+    if window or chunk or page_table.shape[1] <= _pages_at_once(key_cache):  # the op reads only the pages within reach
+        return ops.paged_attention(queries, key_cache, value_cache, *rest)
+    only_rank = torch.zeros(1, dtype=torch.int32, device=queries.device)
+    result = partial_attention(queries, key_cache, value_cache, *rest, only_rank, 1)
     return result.view(*queries.shape[:2], -1)[..., :-1].flatten(1)
 
 
 def partial_attention(
-    queries: Tensor, kv: Tensor, offset: Tensor, length: Tensor, start: Tensor, page_table: Tensor, *rest: Any
+    queries: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    offset: Tensor,
+    length: Tensor,
+    start: Tensor,
+    page_table: Tensor,
+    *rest: Any,
 ) -> Tensor:
     """The same as `ops.partial_attention`. Blocks are merged as ranks' parts are, by their softmax denominators."""
     _, _, window, chunk, _, ranks = rest
     if window or chunk:  # a block can't be told where these begin
-        return ops.partial_attention(queries, kv, offset, length, start, page_table, *rest)
-    pages, page_positions = _pages_at_once(kv), kv.shape[3] * ranks
+        return ops.partial_attention(queries, key_cache, value_cache, offset, length, start, page_table, *rest)
+    pages, page_positions = _pages_at_once(key_cache), key_cache.shape[2] * ranks
 
     def attend(first_page: int) -> tuple[Tensor, ...]:
         """The values, [tokens, heads, head size], and the log of the denominator, [tokens, heads, 1]."""
         block = start - first_page * page_positions, page_table[:, first_page : first_page + pages]
-        result = ops.partial_attention(queries, kv, offset, length, *block, *rest)
+        result = ops.partial_attention(queries, key_cache, value_cache, offset, length, *block, *rest)
         return result.view(*queries.shape[:2], -1).tensor_split([-1], dim=-1)
 
     values, log = attend(0)
     for first_page in range(pages, -(-int((start + length).max()) // page_positions), pages):
         block_values, block_log = attend(first_page)
         values, log = values.lerp(block_values, (block_log - log).sigmoid()), log.logaddexp(block_log)
-    is_token = torch.arange(len(queries) // len(length), device=kv.device) < length[:, None]
+    is_token = torch.arange(len(queries) // len(length), device=queries.device) < length[:, None]
     return torch.where(is_token.view(-1, 1), torch.cat((values, log), -1).flatten(1), 0.0)
 
 
-def _pages_at_once(kv: Tensor) -> int:
-    return -(-KEYS_AT_ONCE // kv.shape[3])
+def _pages_at_once(key_cache: Tensor) -> int:
+    return -(-KEYS_AT_ONCE // key_cache.shape[2])
 
 
 FORMS = {ops.paged_attention: paged_attention, ops.partial_attention: partial_attention}

@@ -8,14 +8,17 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .cores import cgroup_folders
 
 _CHUNK_BYTES = 1 << 30
 _ALIGNMENT = 64
+_MOST_PINNED_BYTES = 1 << 28  # torch never gives pinned memory back, so a long prompt's logits are waited for
 _LIBC = ctypes.CDLL(None)
 
 
@@ -74,6 +77,33 @@ def untouched(size: int) -> Tensor:
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def empty_cache_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the host a page takes memory only once it is written, so a cache costs what is in use."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    return untouched(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device's earlier work."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+class HostCopy:
+    """A result on its way to the host. Reading it doesn't wait for whatever was launched later."""
+
+    def __init__(self, result: Tensor | NDArray[Any]) -> None:
+        self._result, self._done = result, None
+        if isinstance(result, Tensor) and result.is_cuda:
+            self._result = result.to("cpu", non_blocking=result.nbytes <= _MOST_PINNED_BYTES)
+            self._done = torch.cuda.current_stream(result.device).record_event()
+
+    def read(self) -> NDArray[Any]:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._result.numpy() if isinstance(self._result, Tensor) else self._result
 
 
 def is_mapped(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from ..errors import UnsupportedArchitectureError
 from ..ops.graph import Weights
 from .hyperparameters import Hyperparameters
-from .layers.block import Block, CappedBlock, Rejoin, Scatter
-from .layers.ends import Embedding, Head, SamplingHead
+from .layers.block import Block
+from .layers.ends import Embedding, Head
 from .layers.experts import Mixture, Router
 from .layers.norm import Norm
 from .layers.positions import Positions
@@ -31,7 +31,7 @@ class Counterpart:
     tensor: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor
 
 
-Layer = TypeVar("Layer", Embedding, Block, CappedBlock, Scatter, Rejoin, Head, SamplingHead)
+Layer = TypeVar("Layer")
 
 # Older transformers saved these, though they follow from the config.
 _DERIVED_BUFFERS = ("*.rotary_emb.inv_freq", "*.rotary_emb.*_cached", "*.causal_mask")
@@ -55,15 +55,7 @@ class Stage(Generic[Layer]):
         return tree_leaves(self.weights)
 
 
-AnyStage = (
-    Stage[Embedding]
-    | Stage[Block]
-    | Stage[CappedBlock]
-    | Stage[Scatter]
-    | Stage[Rejoin]
-    | Stage[Head]
-    | Stage[SamplingHead]
-)
+AnyStage = Stage[Any]
 
 
 @dataclass(frozen=True)
@@ -83,7 +75,7 @@ class Decoder:
     @property
     def long_beyond(self) -> int | None:
         """The length past which a sequence's positions are encoded differently, all of them."""
-        return next(filter(None, (stage.layer.attention.positions.long_beyond for stage in self.blocks)), None)
+        return next(filter(None, (stage.layer.positions.long_beyond for stage in self.blocks)), None)
 
     @property
     def tied(self) -> StoredTensor | None:
@@ -91,9 +83,9 @@ class Decoder:
         return next((part for weight in self.embedding.declared for part in weight.parts if part.tied_name), None)
 
     @property
-    def schemes(self) -> list[Positions]:
+    def position_encodings(self) -> list[Positions]:
         """Each way of encoding positions that a block has, once."""
-        return list(dict.fromkeys(stage.layer.attention.positions for stage in self.blocks))
+        return list(dict.fromkeys(stage.layer.positions for stage in self.blocks))
 
     @property
     def routers(self) -> dict[int, Router]:
@@ -110,28 +102,9 @@ class Decoder:
         return Fraction(repr(capacity_factor)) * router.top_k / router.experts
 
     def expert_capacity(self, capacity_factor: float) -> Callable[[int], int]:
-        """How many tokens an expert takes of a row of so many."""
+        """A function from a row's length to the number of its tokens that one expert takes."""
         share = min(self.expert_share(capacity_factor), Fraction(1))
         return lambda tokens: math.ceil(tokens * share)
-
-    def capped_blocks(self, capacity_factor: float | None) -> dict[int, Stage[CappedBlock]]:
-        """What runs in place of the blocks with experts, by their index, in a call that encodes a prompt."""
-        if capacity_factor is None:
-            return {}
-        share, stages = float(self.expert_share(capacity_factor)), {i: self.blocks[i] for i in self.routers}
-        return {i: Stage(s.name, CappedBlock(s.layer, share), s.weights) for i, s in stages.items()}
-
-    def by_position(self) -> "Decoder":
-        """As it encodes prompts under sequence parallelism. The last block keeps few tokens, so it takes them all."""
-        *early, last = self.blocks
-        return replace(self, blocks=(*(replace(s, layer=replace(s.layer, by_position=True)) for s in early), last))
-
-    @property
-    def around_positions(self) -> tuple[Stage[Scatter], Stage[Rejoin]]:
-        """What comes before the blocks that are split by position, and after them."""
-        block = self.blocks[0].layer
-        sizes, group = (block.attention.hidden, block.ranks), {"group": Group(block.ranks.count)}
-        return Stage("scatter", Scatter(*sizes), group), Stage("rejoin", Rejoin(*sizes), group)
 
     def stored_by_stage(self) -> dict[str, list[StoredTensor]]:
         """Each stored tensor once, under the first stage that takes it."""
@@ -170,12 +143,12 @@ def stack(
     counterpart: Counterpart | None = None,
 ) -> Decoder:
     """Put the blocks between an embedding and a head. The final norm is by default of the kind that the blocks have."""
-    if len(thresholds := {block.attention.positions.long_beyond for block in blocks} - {None}) > 1:
+    if len(thresholds := {block.positions.long_beyond for block in blocks} - {None}) > 1:
         raise UnsupportedArchitectureError(
             f"config.json gives its layers' LongRoPE different original_max_position_embeddings, {thresholds}, but "
             "only one for all layers is supported."
         )
-    vocabulary, hidden = config.integer("vocab_size"), blocks[0].attention.hidden
+    vocabulary, hidden = config.integer("vocab_size"), blocks[0].hidden
     positions = config.integer("max_position_embeddings", 2048)
     embedding = Embedding(vocabulary, hidden, embedding_scale, positions if learned_positions else 0)
     head = Head(vocabulary, hidden, final_norm or blocks[0].norm, head_bias, logit_scale, logit_softcap)
@@ -187,7 +160,7 @@ def stack(
         Stage("embedding", embedding, tables),
         tuple(Stage(f"block-{i}", block, block.declare(f"model.layers.{i}")) for i, block in enumerate(blocks)),
         Stage("head", head, output),
-        max(positions, *(block.attention.positions.longest for block in blocks)),
+        max(positions, *(block.positions.longest for block in blocks)),
         with_other_prefixes(layouts),
         (*_DERIVED_BUFFERS, *unused),
         counterpart or Counterpart(),

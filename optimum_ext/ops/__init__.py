@@ -4,14 +4,13 @@ Each is a `torch.library` op whose body is its portable form: plain torch on sta
 what executes. Under `torch.export` the op stays one node, which a back end may bind to a tuned kernel.
 """
 
-from .attention import Rows, paged_attention, partial_attention, write_kv, write_scaled_kv
+from .attention import paged_attention, partial_attention, write_kv, write_scaled_kv
 from .collectives import all_gather, all_reduce, reduce_scatter
 from .experts import admit, routed_experts
 from .matmul import embed, linear, swiglu
 from .sampling import sample_tokens
 
 __all__ = [
-    "Rows",
     "admit",
     "all_gather",
     "all_reduce",

@@ -1,10 +1,8 @@
-"""Ops on a layer's KV pool, [pages, 2, KV heads, page size, head size], where keys come before values.
+"""Ops on a layer's KV cache: two tensors, its keys and its values, each [pages, KV heads, page size, head size].
 
-In an int8 pool each key or value is followed by two more signed bytes, m and e, and stands for its bytes times m * 2^e.
-One that wasn't finite is zeros with m = e = 127: in float32 that scale is infinite, so it reads as NaN.
+In an int8 cache each key or value is followed by two more signed bytes, m and e, and stands for its bytes times
+m * 2^e. One that wasn't finite is zeros with m = e = 127: in float32 that scale is infinite, so it reads as NaN.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,38 +10,26 @@ from torch import Tensor
 from ..errors import StepError
 from .library import op, quotient
 
-SCALE_BYTES = 2  # that follow each key and value of an int8 pool
+SCALE_BYTES = 2  # that follow each key and value of an int8 cache
 
 _LARGEST_BYTE, _LEAST_EXPONENT = 127, -64
 _QUERIES_AT_ONCE = 256  # bounds the scores, which would otherwise grow with the square of the prompt
 _MASKED = -1e30
 
 
-class Rows(NamedTuple):
-    """How a step's flat tokens belong to sequences. All int32."""
-
-    slots: Tensor  # [tokens] page * page size + place in the page; padding goes to page 0
-    offset: Tensor  # [rows] the row's first token among the step's
-    length: Tensor  # [rows] its tokens in this step
-    start: Tensor  # [rows] the position of its first token in its sequence
-    page_table: Tensor  # [rows, pages] the sequence's pages in order, then page 0
+@op(lambda *_: None, mutates=("cache",))
+def write_kv(cache: Tensor, vectors: Tensor, slots: Tensor) -> None:
+    """Store keys or values, [tokens, KV heads, head size], in their slots. An int8 cache gets a scale for each."""
+    _store(cache, _as_bytes(vectors, *_fitted_scale(vectors)) if cache.dtype == torch.int8 else vectors, slots)
 
 
-@op(lambda *_: None, mutates=("kv",))
-def write_kv(kv: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    """Store keys and values, [tokens, KV heads, head size], in their slots. An int8 pool gets a scale for each."""
-    both = torch.stack((keys, values), dim=1)
-    _store(kv, _as_bytes(both, *_fitted_scale(both)) if kv.dtype == torch.int8 else both, slots)
-
-
-@op(lambda *_: None, mutates=("kv",))
-def write_scaled_kv(kv: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    """`write_kv` to an int8 pool, for a caller who has divided by scales of its own. The stored scales are 1."""
-    if kv.dtype != torch.int8:
-        raise StepError(f"write_scaled_kv: kv has the wrong dtype. It is {kv.dtype}, and must be torch.int8.")
-    both = torch.stack((keys, values), dim=1)
-    one = torch.ones_like(both[..., :1])
-    _store(kv, _as_bytes(both, one, one - 1), slots)
+@op(lambda *_: None, mutates=("cache",))
+def write_scaled_kv(cache: Tensor, vectors: Tensor, slots: Tensor) -> None:
+    """`write_kv` to an int8 cache, for vectors that are already divided by static scales. The stored scales are 1."""
+    if cache.dtype != torch.int8:
+        raise StepError(f"write_scaled_kv: cache has the wrong dtype. It is {cache.dtype}, and must be torch.int8.")
+    one = torch.ones_like(vectors[..., :1])
+    _store(cache, _as_bytes(vectors, one, one - 1), slots)
 
 
 def _fitted_scale(vectors: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,18 +50,18 @@ def _as_bytes(vectors: Tensor, mantissa: Tensor, exponent: Tensor) -> Tensor:
     return torch.cat((torch.where(finite, rounded, 0.0), torch.where(finite, scale, _LARGEST_BYTE)), -1)
 
 
-def _store(kv: Tensor, both: Tensor, slots: Tensor) -> None:
-    (_, _, heads, page_size, _), slots = kv.shape, slots[:, None, None]
-    # Every leading axis is indexed: across a gap between indices, XLA would transpose the whole pool.
-    half, head = (torch.arange(size, dtype=torch.int32, device=kv.device) for size in (2, heads))
-    page, place = quotient(slots, page_size), slots % page_size
-    kv[page, half[:, None], head, place] = both.to(kv.dtype)
+def _store(cache: Tensor, vectors: Tensor, slots: Tensor) -> None:
+    (_, heads, page_size, _), slots = cache.shape, slots[:, None]
+    # Every leading axis is indexed: across a gap between indices, XLA would transpose the whole cache.
+    head = torch.arange(heads, dtype=torch.int32, device=cache.device)
+    cache[quotient(slots, page_size), head, slots % page_size] = vectors.to(cache.dtype)
 
 
 @op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * queries.shape[2])))
 def paged_attention(
     queries: Tensor,
-    kv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
     offset: Tensor,
     length: Tensor,
     start: Tensor,
@@ -94,20 +80,20 @@ def paged_attention(
 
     This portable form needs the rows at a fixed stride; a tuned one also takes them packed.
     """
-    rows, kv_heads, size = offset.shape[0], kv.shape[2], queries.shape[2]
+    rows, kv_heads, size = offset.shape[0], key_cache.shape[1], queries.shape[2]
     stride, reach = queries.shape[0] // rows, min(window or chunk, chunk or window)
-    index, end = torch.arange(stride, dtype=torch.int32, device=kv.device), start + length
-    positions, earliest = _sight(index, length, start, window, chunk)
+    index, end = torch.arange(stride, dtype=torch.int32, device=queries.device), start + length
+    positions, earliest = _visible_range(index, length, start, window, chunk)
     grouped = queries.view(rows, stride, kv_heads, -1, size).permute(0, 2, 3, 1, 4) * scale
     pieces = []
     for first in range(0, stride, _QUERIES_AT_ONCE):
-        own = slice(first, first + _QUERIES_AT_ONCE)
-        piece = grouped[:, :, :, own]
+        part = slice(first, first + _QUERIES_AT_ONCE)
+        piece = grouped[:, :, :, part]
         if reach or not first:
             span = reach + piece.shape[3] - 1 if reach else None
-            keys, values, key_position = gather_pages(kv, page_table, earliest[:, first], end, span)
-        behind = (positions[:, own, None] - key_position[:, None])[:, None, None]
-        visible = (behind >= 0) & (key_position[:, None] >= earliest[:, own, None])[:, None, None]
+            keys, values, key_position = gather_pages(key_cache, value_cache, page_table, earliest[:, first], end, span)
+        behind = (positions[:, part, None] - key_position[:, None])[:, None, None]
+        visible = (behind >= 0) & (key_position[:, None] >= earliest[:, part, None])[:, None, None]
         scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
         if slopes is not None:
             scores = scores - slopes.view(kv_heads, -1, 1, 1) * behind
@@ -120,7 +106,8 @@ def paged_attention(
 @op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * (queries.shape[2] + 1))))
 def partial_attention(
     queries: Tensor,
-    kv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
     offset: Tensor,
     length: Tensor,
     start: Tensor,
@@ -132,26 +119,26 @@ def partial_attention(
     group: Tensor,
     ranks: int,
 ) -> Tensor:
-    """`paged_attention` over one rank's positions. Position p is rank p % ranks's, and its pool holds it at p // ranks.
+    """`paged_attention` over one rank's positions. Rank p % ranks holds position p, at p // ranks in its cache.
 
     queries[tokens, heads, head size] -> [tokens, heads * (head size + 1)]
 
     After a head's values comes the log of its softmax's denominator, by which the ranks' results are weighed. It is
     very low where a token sees none of this rank's positions. Padding gives zeros.
     """
-    rows, kv_heads, size, rank = offset.shape[0], kv.shape[2], queries.shape[2], group[:1]
+    rows, kv_heads, size, rank = offset.shape[0], key_cache.shape[1], queries.shape[2], group[:1]
     stride = queries.shape[0] // rows
-    index = torch.arange(stride, dtype=torch.int32, device=kv.device)
-    positions, earliest = _sight(index, length, start, window, chunk)
+    index = torch.arange(stride, dtype=torch.int32, device=queries.device)
+    positions, earliest = _visible_range(index, length, start, window, chunk)
     bounds = (quotient(position + ranks - 1 - rank, ranks) for position in (earliest[:, 0], start + length))
-    keys, values, place = gather_pages(kv, page_table, next(bounds), next(bounds), None)
+    keys, values, place = gather_pages(key_cache, value_cache, page_table, next(bounds), next(bounds), None)
     key_position = (place * ranks + rank)[:, None]
     grouped = queries.view(rows, stride, kv_heads, -1, size).permute(0, 2, 3, 1, 4) * scale
     pieces = []
     for first in range(0, stride, _QUERIES_AT_ONCE):
-        own = slice(first, first + _QUERIES_AT_ONCE)
-        piece, behind = grouped[:, :, :, own], (positions[:, own, None] - key_position)[:, None, None]
-        visible = (behind >= 0) & (key_position >= earliest[:, own, None])[:, None, None]
+        part = slice(first, first + _QUERIES_AT_ONCE)
+        piece, behind = grouped[:, :, :, part], (positions[:, part, None] - key_position)[:, None, None]
+        visible = (behind >= 0) & (key_position >= earliest[:, part, None])[:, None, None]
         scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
         if slopes is not None:
             scores = scores - slopes.view(kv_heads, -1, 1, 1) * behind
@@ -164,7 +151,7 @@ def partial_attention(
     return torch.where((index < length[:, None])[:, :, None], attended, 0.0).flatten(0, 1)
 
 
-def _sight(index: Tensor, length: Tensor, start: Tensor, window: int, chunk: int) -> tuple[Tensor, Tensor]:
+def _visible_range(index: Tensor, length: Tensor, start: Tensor, window: int, chunk: int) -> tuple[Tensor, Tensor]:
     """Each token's position, and the earliest that it sees, [rows, stride]."""
     # Padding stands where its row's last token does, so that it has something to see in any window.
     positions = start[:, None] + index.minimum((length[:, None] - 1).clamp(min=0))
@@ -172,20 +159,25 @@ def _sight(index: Tensor, length: Tensor, start: Tensor, window: int, chunk: int
     return positions, earliest.maximum(positions - positions % chunk) if chunk else earliest
 
 
-def gather_pages(kv: Tensor, page_table: Tensor, first: Tensor, end: Tensor, span: int | None) -> tuple[Tensor, ...]:
-    """The pages that hold `span` positions from each row's `first`, or all of them.
+def gather_pages(
+    key_cache: Tensor, value_cache: Tensor, page_table: Tensor, first: Tensor, end: Tensor, span: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Read the pages that hold `span` positions from each row's `first`, or with no span all of them.
 
     -> keys and values [rows, KV heads, keys, head size], and their positions [rows, keys]
     """
-    width, page_size = page_table.shape[1], kv.shape[3]
+    width, page_size = page_table.shape[1], key_cache.shape[2]
     count = width if span is None else min(width, -(-(span - 1) // page_size) + 1)
-    steps = torch.arange(count * page_size, dtype=torch.int32, device=kv.device)
+    steps = torch.arange(count * page_size, dtype=torch.int32, device=key_cache.device)
     first_page = quotient(first[:, None], page_size)
     table = page_table.gather(1, (first_page + steps[:count]).clamp(max=width - 1).long())
-    pages = kv[table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4).float()
-    if kv.dtype == torch.int8:
-        pages = pages[..., :-SCALE_BYTES] * (pages[..., -2:-1] * pages[..., -1:].exp2())
     position = first_page * page_size + steps
-    # Select, don't multiply: what lies outside a sequence is stale, and may be NaN.
-    held = (position >= first[:, None]) & (position < end[:, None])
-    return (*torch.where(held[:, None, :, None], pages, 0.0), position)
+    is_held = ((position >= first[:, None]) & (position < end[:, None]))[:, None, :, None]
+
+    def read(cache: Tensor) -> Tensor:
+        vectors = cache[table].transpose(1, 2).flatten(2, 3).float()
+        if cache.dtype == torch.int8:
+            vectors = vectors[..., :-SCALE_BYTES] * (vectors[..., -2:-1] * vectors[..., -1:].exp2())
+        return torch.where(is_held, vectors, 0.0)  # not a product: a slot outside the sequence is stale, and may be NaN
+
+    return read(key_cache), read(value_cache), position

@@ -96,7 +96,7 @@ def read_checkpoint(source: Source, decoder: Decoder) -> CheckpointFacts:
         longest_sequence=decoder.longest_sequence,
         kv_heads=tuple(block.attention.kv_heads for block in blocks),
         learned_positions=decoder.embedding.layer.learned_positions,
-        dynamic_rope_limit=min((scheme.limit for scheme in decoder.schemes if scheme.limit), default=None),
+        dynamic_rope_limit=min((scheme.limit for scheme in decoder.position_encodings if scheme.limit), default=None),
         has_experts=bool(decoder.routers),
         glu_mlp=all(isinstance(block.mlp, GatedMLP | Mixture) for block in blocks),
         qk_layernorm=any(isinstance(block.attention.key_norm, PlainRMSNorm | LayerNorm) for block in blocks),

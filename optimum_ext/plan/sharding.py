@@ -213,7 +213,7 @@ class _Cutter:
         if mixture.shared:
             shared, cut["shared"] = self._mlp(mixture.shared, weights["shared"])
             mixture = replace(mixture, shared=shared)  # type: ignore[arg-type]
-        return replace(mixture, width=width.size, holders=(ep_degree, tp_degree)), cut
+        return replace(mixture, width=width.size, ep_degree=ep_degree, tp_degree=tp_degree), cut
 
 
 def _share_width(width: int, ranks: int, index: int, weights: Any) -> Slice:

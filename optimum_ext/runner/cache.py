@@ -1,20 +1,21 @@
-"""The KV pool's memory: a tensor a layer, [pages, 2, KV heads, page size, head size].
+"""`Cache`: what a rank's layers keep between steps.
 
-A pool starts with its reserved pages, and grows towards what memory has room for only when requests need more.
+Each page group starts with its reserved pages, and grows towards what memory has room for only when requests need more.
 """
 
-import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from .._progress import logger
-from ..backends.memory import free_on_gpu, untouched
-from ..engine.executor import Limits
+from ..backends.runner import GraphRunner
+from ..engine.executor import Limits, Row
 from ..errors import DeviceError
+from ..ops.graph import Operand
+from ..plan.graphs import cache_name
 from ..plan.memory import pages_on_gpu, pages_on_host, pool_pages
 from ..plan.plan import Plan
 
@@ -27,9 +28,9 @@ def pages_with_room(plan: Plan, coming: Plan | None = None) -> int | None:
     `coming` is a model that is yet to be loaded, with as many pages. It counts if it has the same target.
     """
     plans = [plan, coming] if coming and coming.config.target == plan.config.target else [plan]
-    if plan.config.target == "cuda":
-        return pages_on_gpu(plans, free_on_gpu(plan.device) - sum(other.shard_bytes for other in plans[1:]))
-    return None if plan.config.is_neuron else pages_on_host(plans)
+    if (free := plan.backend_class.free_memory(plan)) is not None:
+        return pages_on_gpu(plans, free - sum(other.shard_bytes for other in plans[1:]))
+    return None if plan.backend_class.fixed_shapes else pages_on_host(plans)
 
 
 def pages_beside_draft(target: Plan, draft: Plan) -> int | None:
@@ -49,7 +50,7 @@ def fit_pool(plan: Plan, limits: Limits, room: int | None) -> Limits:
         _report_no_room(plan, room * limits.page_size)
     elif room < limits.pages:
         logger.info("There is room for the KV of %s tokens. Requests beyond that wait.", f"{room * limits.page_size:,}")
-    if config.target == "cuda":
+    if not plan.backend_class.uses_host_memory:
         reserved = min(limits.reserved_pages * (_ROOM_FOR_PREFIXES if limits.prefix_caching else 1), room)
     else:  # cached prefixes come to fill what is reserved, and other programs share the host's memory
         reserved = min(limits.reserved_pages, room // 2)
@@ -60,10 +61,10 @@ def _report_no_room(plan: Plan, tokens: int) -> None:
     """Memory doesn't hold one full sequence. On a CPU that is only a warning, since there the room is an estimate."""
     config, shorter = plan.config, f"sequence_length={tokens}, " * (tokens > 0)
     problem = f"has room for the KV of {tokens:,} tokens, but sequence_length={config.sequence_length}."
-    if config.target == "cuda":
+    if not plan.backend_class.uses_host_memory:
         raise DeviceError(
-            f"Beside the weights and a step, the GPU {problem} Use {shorter}is_chunked_prefill=True, "
-            "kv_cache_dtype='int8', quantization or a higher tp_degree."
+            f"Beside the weights and a step, the {plan.backend_class.device_noun} {problem} Use {shorter}"
+            "is_chunked_prefill=True, kv_cache_dtype='int8', quantization or a higher tp_degree."
         )
     warnings.warn(
         f"Beside the weights and a step, this machine {problem} A longer request may run out of memory. "
@@ -72,47 +73,83 @@ def _report_no_room(plan: Plan, tokens: int) -> None:
     )
 
 
-def allocate_pools(plan: Plan, limits: Limits, device: torch.device) -> list[Tensor]:
-    """With the reserved pages and the scratch page. `grow_pools` adds the others when they are needed."""
-    pages = min(limits.pages, limits.reserved_pages)
-    sizes = {"pages": pages + 1, "page_slots": limits.page_size // plan.config.num_cores_per_group}
-    pools = [plan.shard.blocks[i].layer.attention.state(plan.config.torch_dtype).sized(sizes) for i in plan.layers]
-    try:
-        return [_empty(pool.sizes, pool.dtype, device) for pool in pools]
-    except (OSError, OverflowError, RuntimeError) as cause:
-        needed = sum(pool.nbytes for pool in pools)
-        raise DeviceError(
-            f"A KV pool of {pages:,} pages takes {needed / 1e9:,.1f} GB, which the {device.type} "
-            "doesn't have. Use a smaller batch_size, sequence_length or pa_num_blocks."
-        ) from cause
+class Cache:
+    """The tensors that the layers' CacheSpecs declare. The engine hands out their pages."""
+
+    def __init__(self, plan: Plan, limits: Limits, memory: GraphRunner) -> None:
+        self._plan, self._limit, self._memory = plan, limits.pages, memory
+        self._page_slots = limits.page_size // plan.config.num_cores_per_group
+        self._groups = [plan.windows.index(spec.window) for spec in plan.caches]  # of each layer
+        self.pages = [limits.reserved_in(window) for window in plan.windows]  # in each group, beside the scratch page
+        tensors: dict[str, Operand] = {}
+        for group, pages in enumerate(self.pages):
+            tensors |= self._operands(group, pages)
+        try:
+            memory.resize_cache(tensors)
+        except (OSError, OverflowError, RuntimeError) as cause:
+            raise DeviceError(
+                f"A KV pool of {max(self.pages):,} pages takes {_size_of(tensors) / 1e9:,.1f} GB, which the "
+                f"{memory.device.type} doesn't have. Use a smaller batch_size, sequence_length or pa_num_blocks."
+            ) from cause
+
+    def make_room(self, rows: Sequence[Row]) -> None:
+        """Grow the groups, if need be, to hold the pages of these rows."""
+        for group, pages in enumerate(self.pages):
+            if pages < self._limit:
+                self._hold(group, max(max(row.pages[group]) for row in rows))
+
+    def read(self, pages: Sequence[Sequence[int]], length: int) -> list[Tensor]:
+        """Copy a sequence's first tokens to the host: for each layer, a tensor in the form of `CacheSpec.saved`."""
+        layers = []
+        for layer, (spec, group) in enumerate(zip(self._plan.caches, self._groups, strict=True)):
+            by_page = torch.stack(
+                [self._memory.read_pages(cache_name(layer, name), pages[group]) for name in spec.tensors]
+            )
+            layers.append(by_page.transpose(1, 2).flatten(2, 3)[:, :, :length].contiguous())
+        return layers
+
+    def write(self, layers: Sequence[Tensor], index: int, pages: Sequence[int]) -> None:
+        """Copy page `index` of what `read` gave into one page of each group. A group whose page is 0 is skipped."""
+        for group, page in enumerate(pages):
+            self._hold(group, page)
+        for layer, (spec, group, saved) in enumerate(zip(self._plan.caches, self._groups, layers, strict=True)):
+            if pages[group]:
+                for name, values in zip(spec.tensors, page_of(saved, index, self._page_slots), strict=True):
+                    self._memory.write_page(cache_name(layer, name), pages[group], values)
+
+    def _operands(self, group: int, pages: int) -> dict[str, Operand]:
+        sizes = {"pages": pages + 1, "page_slots": self._page_slots}
+        return {
+            cache_name(layer, name): operand.sized(sizes)
+            for layer, spec in enumerate(self._plan.caches)
+            if self._groups[layer] == group
+            for name, operand in spec.tensors.items()
+        }
+
+    def _hold(self, group: int, page: int) -> None:
+        """Grow a group to hold this page. It at least doubles, so copying costs a constant for each page."""
+        if page <= (held := self.pages[group]):
+            return
+        pages = min(max(page, 2 * held), self._limit)
+        larger = self._operands(group, pages)
+        added = _size_of(larger) - _size_of(self._operands(group, held))
+        no_memory = DeviceError(
+            f"The KV pool needs {added / 1e9:,.1f} GB more for the requests in flight, which the "
+            f"{self._memory.device.type} no longer has. Free some memory, or set pa_num_blocks, whose pages are "
+            "reserved when the model is loaded."
+        )
+        free = self._plan.backend_class.free_memory(self._plan)
+        if free is not None and free < added + max((operand.nbytes for operand in larger.values()), default=0):
+            raise no_memory
+        try:
+            self._memory.resize_cache(larger)
+        except (OSError, torch.OutOfMemoryError) as cause:
+            raise no_memory from cause
+        self.pages[group] = pages
 
 
-def grow_pools(pools: list[Tensor], pages: int) -> None:
-    """Replace each layer's tensor with a copy that has so many pages, and the scratch page.
-
-    Only one layer is held twice at a time. If this is interrupted, the last layer is still small and nothing is lost.
-    """
-    device = pools[0].device
-    added = sum(max(pages + 1 - len(pool), 0) * pool[0].nbytes for pool in pools)
-    no_memory = DeviceError(
-        f"The KV pool needs {added / 1e9:,.1f} GB more for the requests in flight, which the {device.type} no longer "
-        "has. Free some memory, or set pa_num_blocks, whose pages are reserved when the model is loaded."
-    )
-    if device.type == "cuda" and free_on_gpu(str(device)) < added + max(pool.nbytes for pool in pools):
-        raise no_memory
-    try:
-        for layer, pool in enumerate(pools):
-            if len(pool) <= pages:
-                larger = _empty((pages + 1, *pool.shape[1:]), pool.dtype, device)
-                larger[: len(pool)] = pool
-                pools[layer] = larger
-    except (OSError, torch.OutOfMemoryError) as cause:
-        raise no_memory from cause
-
-
-def read_sequence(pool: Tensor, pages: Sequence[int], length: int) -> Tensor:
-    """-> [2, KV heads, length, head size], on the host"""
-    return pool[list(pages)].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].contiguous().cpu()
+def _size_of(tensors: Mapping[str, Operand]) -> int:
+    return sum(operand.nbytes for operand in tensors.values())
 
 
 def page_of(sequence: Tensor, index: int, page_size: int) -> Tensor:
@@ -121,10 +158,3 @@ def page_of(sequence: Tensor, index: int, page_size: int) -> Tensor:
 
 def in_whole_pages(sequence: Tensor, page_size: int) -> Tensor:
     return torch.nn.functional.pad(sequence, (0, 0, 0, -sequence.shape[2] % page_size))
-
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On the host a page takes memory only once it is written, so a pool costs what is in use."""
-    if device.type != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
-    return untouched(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)

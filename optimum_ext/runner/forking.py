@@ -20,14 +20,8 @@ _inherited: list[Executor] = []  # kept alive in a child, where freeing one coul
 
 def guard_against_forks(core: EngineCore, loaded: LoadedModel) -> None:
     """Have the core work in a forked child if the model is in this process's own memory, and else raise there."""
-    if loaded.is_on_neuron:
-        _obstacles[core] = "its Neuron device belongs to the parent"
-    elif loaded.backend.device.type == "cuda":
-        _obstacles[core] = "its GPU context belongs to the parent"
-    elif loaded.plan.config.world_size > 1:
-        _obstacles[core] = "its ranks belong to the parent"
-    else:
-        _obstacles[core] = None
+    ranks = "its ranks belong to the parent" if loaded.plan.config.world_size > 1 else None
+    _obstacles[core] = loaded.backend.fork_obstacle or ranks
 
 
 def _before_fork() -> None:

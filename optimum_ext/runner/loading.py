@@ -3,13 +3,11 @@
 import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeGuard
+from typing import Any
 
 from typing_extensions import Self
 
-from ..backends.backend import Backend, RankLinks, Replaying, WholeSteps
-from ..backends.neuron.backend import NeuronBackend
-from ..backends.neuron.session import Session
+from ..backends.backend import Backend, RankLinks
 from ..engine.core import EngineCore
 from ..engine.executor import Executor, Limits
 from ..engine.timeline import Timeline
@@ -17,11 +15,7 @@ from ..plan.memory import explain_shortening, fit_length, is_shortened
 from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
 from .cache import fit_pool, pages_with_room
-from .model_runner import LocalExecutor, limits_of
-from .native import NativeExecutor
-from .program_executor import ProgramExecutor
-from .replay import ReplayExecutor
-from .seating import start_session
+from .model_runner import ModelRunner, limits_of
 from .stages import HiddenStateHook
 from .weights import PlacedWeights, StoredWeights
 
@@ -33,8 +27,7 @@ class LoadedModel:
     plan: Plan
     backend: Backend
     weights: StoredWeights
-    session: Session | None = None  # if it is on a Neuron device
-    links: RankLinks | None = None  # if it is a part
+    links: RankLinks | None = None  # if it is one rank's part
     room: int | None = field(default=None, kw_only=True)  # the KV pages that `fit_to_memory` found room for
 
     @classmethod
@@ -42,18 +35,17 @@ class LoadedModel:
         cls, plan: Plan, backend: Backend, tensors: CheckedTensors, links: RankLinks | None = None
     ) -> "LoadedModel":
         weights = PlacedWeights(plan, backend, tensors, links)
-        if starts_on_neuron(backend):
-            return cls(plan, backend, weights, start_session(plan, backend, weights.hand_over(tensors), links), links)
-        return cls(plan, backend, weights, None, links)
+        weights.load(tensors, links)
+        return cls(plan, backend, weights, links)
 
     @property
     def is_on_neuron(self) -> bool:
-        return self.session is not None
+        return self.backend.fixed_shapes and self.backend.can_run
 
     def borrowed(self) -> AbstractContextManager[None]:
-        """On Neuron, the one KV pool, for a check's own pages."""
-        assert self.session is not None
-        return self.session.borrowed()
+        """Lend the cache to a check, if the device has only one."""
+        assert isinstance(self.weights, PlacedWeights)
+        return self.backend.borrow_cache(self.weights.loaded)
 
     def with_settings(self, **settings: Any) -> Self:
         """On the same graphs, so only for settings that switch something off."""
@@ -79,11 +71,7 @@ class LoadedModel:
 
     def new_executor(self, limits: Limits, timeline: Timeline, hook: HiddenStateHook | None) -> Executor:
         assert isinstance(self.weights, PlacedWeights)
-        if self.session is not None:
-            return ProgramExecutor(self.plan, self.session, limits, timeline, self.links, self.weights.host_embedding)
-        executor: type[LocalExecutor] = ReplayExecutor if isinstance(self.backend, Replaying) else LocalExecutor
-        executor = NativeExecutor if isinstance(self.backend, WholeSteps) else executor
-        return executor(self.plan, self.backend, self.weights, limits, timeline, hook, self.links)
+        return ModelRunner(self.plan, self.backend, self.weights, limits, timeline, hook, self.links)
 
     def failure(self) -> Exception | None:
         """What has ended it for good, such as a rank's death."""
@@ -93,5 +81,5 @@ class LoadedModel:
         """What one process holds goes with the last reference to it."""
 
 
-def starts_on_neuron(backend: Backend) -> TypeGuard[NeuronBackend]:
-    return isinstance(backend, NeuronBackend) and backend.can_start
+def starts_on_neuron(backend: Backend) -> bool:
+    return backend.fixed_shapes and backend.can_run

@@ -1,30 +1,27 @@
-"""Running steps in this process, which has the whole model or one rank's part."""
+"""`ModelRunner`: the engine's executor for the whole model, or for one rank's part of it, in this process."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..backends.backend import Backend, RankLinks
-from ..configs.resolved import ResolvedConfig
+from ..backends.memory import to_device
+from ..backends.runner import SAMPLING_INPUTS, Batch, Microbatch, Results, RunnerSetup
+from ..backends.stage import PassKind, group_name
 from ..configs.shapes import USUAL_LENGTH
 from ..engine.executor import Limits, Row, Want
 from ..engine.timeline import Timeline
-from ..modeling.decoder import AnyStage
-from ..ops.sampling import SamplingTensors
 from ..plan.memory import is_shortened
 from ..plan.plan import Plan
-from .batches import Batch, Buckets, Call, Shape, build_batch, build_capacities, is_capped, packed_calls, wants_logits
-from .cache import allocate_pools, grow_pools, page_of, read_sequence
-from .launched import Called, LaunchedStep
-from .sampling import sampling_tensors
-from .slices import Slices
-from .stages import HiddenStateHook, Stages
-from .transfer import HostCopy, to_device
+from .batches import RowLayout, lay_out_rows, padded
+from .cache import Cache
+from .results import LaunchedStep
+from .sampling import penalised_counts, sampling_arrays
+from .stages import HiddenStateHook
 from .weights import PlacedWeights
-
-_MOST_LOGPROBS = 32  # that the device gives unasked. A call that wants more is sampled on the host
 
 
 def limits_of(plan: Plan) -> Limits:
@@ -38,9 +35,10 @@ def limits_of(plan: Plan) -> Limits:
         chunk=config.chunk_size,
         budget=config.chunk_size * config.ctx_batch_size,
         pages=config.num_pages,
-        reserved_pages=_reserved_pages(config),
+        reserved_pages=_reserved_pages(plan),
         page_size=config.pa_block_size,
-        vocabulary=plan.decoder.embedding.layer.vocabulary,
+        vocabulary=plan.vocabulary,
+        windows=plan.windows,
         model_limit=plan.decoder.longest_sequence,
         is_bound_by_memory=is_shortened(plan),
         prefix_caching=config.is_prefix_caching,
@@ -53,15 +51,16 @@ def limits_of(plan: Plan) -> Limits:
     )
 
 
-def _reserved_pages(config: ResolvedConfig) -> int:
+def _reserved_pages(plan: Plan) -> int:
     """The whole pool if the user has sized it. Under a chosen length, only what requests of a usual length need."""
-    if config.is_neuron or config.pa_num_blocks or not config.is_length_automatic:
+    config = plan.config
+    if plan.backend_class.fixed_shapes or config.pa_num_blocks or not config.is_length_automatic:
         return config.num_pages
     return config.max_batch_size * min(config.pages_per_sequence, -(-USUAL_LENGTH // config.pa_block_size))
 
 
-class LocalExecutor:
-    """Launching never waits for the device."""
+class ModelRunner:
+    """Turns a step's rows into passes, and has the back end's GraphRunner run them. It never waits for the device."""
 
     def __init__(
         self,
@@ -73,137 +72,130 @@ class LocalExecutor:
         hook: HiddenStateHook | None = None,
         links: RankLinks | None = None,
     ) -> None:
-        decoder, config = plan.decoder, plan.config
-        self._device, self._limits, self._timeline = backend.device, limits, timeline
-        self._host_sampler, self._slices = backend.host_sampler, Slices.of(plan, links, backend.device)
-        self._calls = Buckets.of(config).calls if backend.static_shapes else packed_calls
+        self._plan, self._backend, self._limits, self._timeline, self._links = plan, backend, limits, timeline, links
+        self._host_embedding = weights.host_embedding
+        factor = plan.config.capacity_factor
+        self._capacity = plan.decoder.expert_capacity(factor) if factor else None
+        self._assignments_per_token = plan.decoder.assignments_per_token
+        self._splits_prompts = plan.config.sequence_parallel_enabled and plan.place.width > 1
+        self._receives = not plan.place.is_first or plan.embeds_on_host
+        self._gives_results = plan.place.is_last and plan.place.index == 0
+        self._watcher = hook and _LayerWatcher(hook, len(plan.decoder.blocks))
 
-        def bind(stage: AnyStage) -> Callable[..., Any]:
-            return backend.bind(plan.graph(stage), weights.of(stage))
-
-        self.kv = allocate_pools(plan, limits, backend.device)
-        self._stages, place = Stages(plan, bind, weights, self.kv, hook, links), plan.place
-        # A stage's other ranks would only get the same logits again, unless they need the tokens before the host does.
-        has_head = place.is_last and (place.index == 0 or self._slices is not None or limits.overlap)
-        self._head = bind(plan.shard.head) if has_head else None
-        self._sampling_head = bind(plan.sampling_head) if has_head and plan.sampling_head else None
-        # What the sampling head gives. The rest takes the plain one.
-        sampled = {Want.NOTHING, Want.TOKEN, Want.TOKEN_AND_LOGITS, *[Want.LAST_LOGITS] * config.output_logits}
-        self._sampled = sampled if config.on_device_sampling else set()
-        self._sampler_logprobs: int | None = None  # the most that the back end's sampler gives, if it is used
-        self._capacity = decoder.expert_capacity(config.capacity_factor) if config.capacity_factor else None
-        self._assignments_per_token = decoder.assignments_per_token
+        stage = plan.stage_graphs(is_watched=hook is not None)
+        # A stage's other ranks would only compute the same logits again, unless they hold a shard of the head or
+        # need the tokens before the host has read them.
+        if not (plan.place.index == 0 or plan.config.vocab_parallel or limits.overlap):
+            stage = stage.without_head()
+        groups = {group_name(size): group for size, group in links.groups.items()} if links else {}
+        stays_on_device = not groups or bool(links and links.has_nccl)
+        on_progress = links.tick if links else None
+        setup = RunnerSetup(
+            stage, plan.config, limits, weights.loaded, groups, stays_on_device, on_progress, self._watcher
+        )
+        self.graph_runner = backend.make_runner(setup)
+        self.cache = Cache(plan, limits, self.graph_runner)
 
     def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
-        if len(self.kv[-1]) <= self._limits.pages:  # the pool may still grow
-            self._make_room(max(max(row.pages[0]) for row in rows))
+        self.cache.make_room(rows)
         step = LaunchedStep(
-            rows, self._limits.vocabulary, self._assignments_per_token, self._timeline, self._host_sampler, self._slices
+            len(rows), self._limits.vocabulary, self._assignments_per_token, self._backend.host_sampler, self._timeline
         )
-        for members, shape, samples in self._split(rows):
-            if call := self._call([rows[index] for index in members], members, shape, samples, after):
-                step.calls.append(call)
+        for microbatch in self.graph_runner.divide(rows):
+            with self._timeline.span("inputs"):
+                kind, layout = self._kind(microbatch), lay_out_rows(microbatch.rows, microbatch.shape, self._limits)
+                batch = self._batch(microbatch, kind, layout, after)
+            timer = self._timeline.span("model", rows=len(microbatch.rows), tokens=layout.sizes["tokens"])
+            results = self.graph_runner.run(microbatch, kind, batch, timer)
+            if self._links:
+                self._exchange(self._links, results)
+            step.add(microbatch, layout.logit_ranges, results, self._gives_results)
         return step
 
     def read_kv(self, pages: Sequence[Sequence[int]], length: int) -> list[Tensor]:
-        return [read_sequence(pool, pages[0], length) for pool in self.kv]
+        return self.cache.read(pages, length)
 
-    @torch.inference_mode()
     def write_kv(self, kv: Sequence[Tensor], index: int, pages: Sequence[int]) -> None:
-        self._make_room(page := pages[0])
-        for pool, sequence in zip(self.kv, kv, strict=True):
-            pool[page] = page_of(sequence, index, pool.shape[3])
+        self.cache.write(kv, index, pages)
 
-    def _make_room(self, page: int) -> None:
-        """Grow the pool, if need be, to hold this page. It at least doubles, so copying costs a constant a page."""
-        if page > (held := len(self.kv[-1]) - 1):
-            self._grow(min(max(page, 2 * held), self._limits.pages))
+    def _kind(self, microbatch: Microbatch) -> PassKind:
+        rows, wants = microbatch.rows, {row.want for row in microbatch.rows} - {Want.NOTHING}
+        return PassKind(
+            sequence_parallel=self._splits_prompts and any(len(row.tokens) > 1 + row.drafts for row in rows),
+            capped=self._capacity is not None and any(row.is_prompt for row in rows),
+            samples=microbatch.samples and bool(wants),
+            logits=bool(wants - {Want.TOKEN} if microbatch.samples else wants),
+        )
+
+    def _batch(self, microbatch: Microbatch, kind: PassKind, layout: RowLayout, after: LaunchedStep | None) -> Batch:
+        """Add to the rows' arrays what this kind of pass needs."""
+        rows, arrays, sizes = microbatch.rows, layout.arrays, layout.sizes
+        if kind.sequence_parallel:
+            sizes["local"] = -(-sizes["tokens"] // self._plan.place.width)
+            arrays["local_tokens"] = arrays["every_token"][: sizes["local"]]
+        if kind.capped and self._capacity:  # only a prompt's tokens are ever dropped
+            capacities = [self._capacity(len(row.tokens)) if row.is_prompt else len(row.tokens) for row in rows]
+            arrays["capacity"] = padded(capacities, sizes["rows"])
+            arrays["dropped"] = padded([], sizes["rows"])
+        if kind.samples:
+            states, shape = [row.sampling for row in rows if row.want is not Want.NOTHING], microbatch.shape
+            if shape and not self._backend.fixed_shapes and not any(any(penalised_counts(each)) for each in states):
+                shape = shape._replace(positions=1)  # the width of the histories, which no penalty reads
+            sampling = sampling_arrays(states, shape, self._limits.vocabulary)
+            arrays |= zip(SAMPLING_INPUTS, sampling.fields, strict=True)
+            sizes |= sampling.sizes
+        if self._watcher:
+            self._watcher.watch(rows, layout)
+        follows = after is not None and any(row.follows is not None for row in rows)
+        if not (follows or self._receives):
+            return Batch(arrays, sizes)
+        return Batch(arrays, sizes, partial(self._complete, rows, layout, after if follows else None))
+
+    def _complete(
+        self, rows: Sequence[Row], layout: RowLayout, after: LaunchedStep | None, inputs: dict[str, Tensor]
+    ) -> None:
+        """Fill in the tokens that the step before sampled on the device, and the hidden states from elsewhere."""
+        tokens = inputs["tokens"]
+        if after is not None:
+            spans = zip(layout.token_ranges, rows, strict=True)
+            blanks = {span.start: row.follows for span, row in spans if row.follows is not None}
+            places = to_device(torch.tensor(list(blanks), device="cpu"), tokens.device)
+            tokens.index_copy_(0, places, after.sampled_tokens(list(blanks.values())))
+            if "sampling.history" in inputs:  # it starts with each row's newest token
+                inputs["sampling.history"][:, 0] = tokens.index_select(0, inputs["logit_index"])
+        if self._host_embedding:
+            inputs["hidden"] = self._host_embedding(tokens, inputs["positions"])
+            if self._watcher:
+                self._watcher(0, inputs["hidden"])
+        elif self._links and self._links.before:
+            width = self._plan.decoder.head.layer.hidden
+            inputs["hidden"] = self._links.before.receive(tokens.new_empty((len(tokens), width), dtype=torch.float32))
+
+    def _exchange(self, links: RankLinks, results: Results) -> None:
+        """After a pass: hand its output to the next pipeline stage, or gather the sampling head's shards of logits."""
+        if "dropped" in results and links.before:
+            dropped = torch.as_tensor(results["dropped"])
+            results["dropped"] = dropped + links.before.receive(torch.empty_like(dropped))
+        if links.after:
+            for name in ("hidden", "dropped"):
+                if name in results:
+                    links.after.send(torch.as_tensor(results[name]))
+        elif "logits" in results and results["logits"].shape[1] < self._limits.vocabulary:
+            shards = links.stage.gather(torch.as_tensor(results["logits"])).chunk(links.stage.size)
+            results["logits"] = torch.cat(shards, dim=1)[:, : self._limits.vocabulary]
+
+
+@dataclass
+class _LayerWatcher:
+    """Shows a hook each layer's output, with where the running pass's rows lie in it."""
+
+    hook: HiddenStateHook
+    last_layer: int
+
+    def watch(self, rows: Sequence[Row], layout: RowLayout) -> None:
+        self._rows, self._layout = rows, layout
 
     @torch.inference_mode()
-    def _grow(self, pages: int) -> None:
-        grow_pools(self.kv, pages)
-
-    def _split(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Shape | None, bool]]:
-        """The calls, and whether each ends in the sampling head."""
-        groups: dict[bool, list[int]] = {}
-        for index, row in enumerate(rows):
-            groups.setdefault(row.want in self._sampled, []).append(index)
-        for samples, group in groups.items():
-            calls: Iterator[Call] = self._calls([rows[index] for index in group])
-            for members, shape in calls:
-                own = [group[member] for member in members]
-                yield own, shape, samples or all(self._suits_the_sampler(rows[index]) for index in own)
-
-    def _sample_on_device(self, plan: Plan, sampler_for: Callable[[int, int], Callable[..., Tensor] | None]) -> None:
-        """Without on_device_sampling too, use the back end's sampler wherever it picks what the host would."""
-        most = min(_MOST_LOGPROBS, self._limits.vocabulary)
-        if plan.config.on_device_sampling or self._slices is not None:
-            return
-        if sampler := sampler_for(self._limits.vocabulary, most):
-            self._sampler_logprobs = most
-            if head := self._head:
-                self._sampling_head = lambda hidden, *draws: sampler(head(hidden), *draws)
-
-    def _suits_the_sampler(self, row: Row) -> bool:
-        if (most := self._sampler_logprobs) is None or row.want is Want.NOTHING:
-            return most is not None
-        return row.want is Want.TOKEN and not row.drafts and (row.sampling.params.logprobs or 0) <= most
-
-    @torch.inference_mode()
-    def _call(
-        self, rows: Sequence[Row], members: list[int], shape: Shape | None, samples: bool, after: LaunchedStep | None
-    ) -> Called | None:
-        limits, span = self._limits, self._timeline.span
-        with span("inputs"):
-            batch = build_batch(rows, shape, limits.page_size, limits.reencode_beyond, self._device)
-            if after is not None:
-                self._fill_blanks(rows, batch, after)
-            caps = self._caps(rows, batch)
-        with span("blocks", rows=len(rows), tokens=len(batch.tokens)):
-            hidden = self._stages.forward(rows, batch, caps)
-        if self._head is None:
-            return None
-        call = Called(members, batch.logit_ranges, dropped=HostCopy(caps[1]) if caps else None)
-        if any(row.want is not Want.NOTHING for row in rows):
-            logits = self._sample(rows, shape, batch, hidden, call) if samples else self._score(hidden)
-            if logits is not None and wants_logits(rows, samples):
-                call.logits = HostCopy(logits)
-        return call
-
-    def _fill_blanks(self, rows: Sequence[Row], batch: Batch, after: LaunchedStep) -> None:
-        blanks = {at: row.follows for at, row in zip(batch.offsets, rows, strict=True) if row.follows is not None}
-        if blanks:
-            places = to_device(torch.tensor(list(blanks), device="cpu"), self._device)
-            batch.tokens.index_copy_(0, places, after.tokens_of(list(blanks.values())))
-
-    def _caps(self, rows: Sequence[Row], batch: Batch) -> tuple[Tensor, ...]:
-        """For a call with a prompt under a capacity factor: each row's capacity, and its count of what is dropped."""
-        if not is_capped(rows, self._capacity):
-            return ()
-        capacities = build_capacities(rows, len(batch.rows.length), self._capacity)
-        return to_device(capacities, self._device), torch.zeros_like(batch.rows.length)
-
-    def _score(self, hidden: Tensor) -> Tensor:
-        assert self._head is not None
-        with self._timeline.span("head"):
-            return self._head(hidden)
-
-    def _sample(self, rows: Sequence[Row], shape: Shape | None, batch: Batch, hidden: Tensor, call: Called) -> Any:
-        """Returns the logits too, if the head gives them."""
-        with self._timeline.span("inputs"):
-            wanting = [row.sampling for row in rows if row.want is not Want.NOTHING]
-            draws = sampling_tensors(wanting, shape, self._limits.vocabulary, self._device)
-            self._fill_history(rows, batch, draws)
-        with self._timeline.span("head"):
-            call.drawn, logits = self._draw(hidden, draws)
-        call.draws = HostCopy(call.drawn)
-        return logits
-
-    def _fill_history(self, rows: Sequence[Row], batch: Batch, draws: SamplingTensors) -> None:
-        if any(row.sampling.unread for row in rows if row.want is not Want.NOTHING):
-            draws.history[:, 0] = batch.tokens.index_select(0, batch.logit_index)
-
-    def _draw(self, hidden: Tensor, draws: SamplingTensors) -> tuple[Tensor, Tensor | None]:
-        assert self._sampling_head is not None
-        result = self._sampling_head(hidden, *draws)
-        return (result, None) if isinstance(result, Tensor) else (result[0], result[1])
+    def __call__(self, layer: int, hidden: Tensor) -> None:
+        spans = self._layout.logit_ranges if layer == self.last_layer else self._layout.token_ranges
+        self.hook(layer, hidden, list(zip(self._rows, spans, strict=True)))

@@ -167,6 +167,6 @@ def _compute_alike(config: dict[str, Any], ours: Decoder) -> bool:
     positions = torch.tensor([1, 100, 10_000, 1_000_000] * 2, dtype=torch.int32, device="cpu")
     regimes = (torch.arange(8, device="cpu") >= (8 if ours.long_beyond is None else 4)).int()
     return theirs.long_beyond == ours.long_beyond and all(
-        torch.equal(*(stage.layer.attention.positions.table(positions, regimes) for stage in pair))
+        torch.equal(*(stage.layer.positions.table(positions, regimes) for stage in pair))
         for pair in zip(theirs.blocks, ours.blocks, strict=True)
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from .._progress import track
 from ..artifact.manifest import digest
@@ -16,9 +16,8 @@ from ..backends.backend import Backend, RankLinks
 from ..backends.memory import forget_pages, is_mapped
 from ..checkpoint.tensors import digest_tensor
 from ..errors import CheckpointError, DeviceError, OptimumExtError
-from ..modeling.decoder import AnyStage
-from ..modeling.weights import Group, ShardedWeight, Slice, StoredTensor, Weight
-from ..ops.graph import Weights
+from ..modeling.layers.step import StepInputs
+from ..modeling.weights import ShardedWeight, Slice, StoredTensor, Weight
 from ..plan.plan import Plan
 from ..plan.sharding import slice_quantized, slice_tensor
 from ..plan.tensors import CheckedTensors
@@ -53,7 +52,9 @@ class HostEmbedding:
         if isinstance(rows, Tensor):
             rows = quantize(rows.to(self._dtype), self._scheme) if self._scheme else rows.to(self._dtype)
         weights, each = self._others | {"table": rows}, torch.arange(len(tokens), device="cpu")
-        return replace(self._layer, vocabulary=len(tokens))(weights, each, positions.cpu()).to(tokens.device)
+        return replace(self._layer, vocabulary=len(tokens))(
+            weights, StepInputs(tokens=each, positions=positions.cpu())
+        ).to(tokens.device)
 
 
 def check_fit(plan: Plan) -> None:
@@ -84,10 +85,7 @@ class PlacedWeights(StoredWeights):
 
     def __init__(self, plan: Plan, backend: Backend, tensors: CheckedTensors, links: RankLinks | None = None) -> None:
         super().__init__(plan, {}, tensors if plan.embeds_on_host else None)
-        self._backend, self._is_handed_over = backend, False
-        self._placed: dict[Weight | Group, Matrix] = {
-            Group(size): own for size, own in (links.groups if links else {}).items()
-        }
+        self._backend, self._placed = backend, dict[Weight, Matrix]()
         self._homes: dict[StoredTensor, tuple[Weight, int, range]] = {}
 
         def read(part: StoredTensor) -> Matrix:
@@ -115,17 +113,16 @@ class PlacedWeights(StoredWeights):
         self.nbytes = sum(self._placed[weight].nbytes for weight in weights)
         self.host_embedding = HostEmbedding(plan, tensors, read) if plan.embeds_on_host else None
 
-    def of(self, stage: AnyStage) -> Weights:
-        return tree_map(self._placed.__getitem__, stage.weights)
-
-    def hand_over(self, files: CheckedTensors) -> list[Tensor]:
-        """In the plan's order, for a device that can't give them back. From here on the host holds none."""
-        self._files, self._is_handed_over = files, True
-        return tree_leaves([self._placed.pop(weight) for weight in self._plan.weights])
+    def load(self, files: CheckedTensors, links: RankLinks | None) -> None:
+        """Hand the weights to the back end. If its device takes them, the host keeps none, and rereads `files`."""
+        placed = [self._placed[weight] for weight in self._plan.weights]
+        self.loaded = self._backend.load(self._plan, placed, links)
+        if self.loaded is not placed:
+            self._files, self._placed = files, {}
 
     def read(self, part: StoredTensor) -> Matrix:
         """While the whole is held, saving doesn't depend on the files that the model came from."""
-        if self._is_handed_over or part not in self._homes:
+        if not self._placed or part not in self._homes:
             return super().read(part)
         weight, index, rows = self._homes[part]
         placed = self._placed[weight][index] if weight.stacked else self._placed[weight]

@@ -38,6 +38,11 @@ def attention_by_definition(queries, keys, values, slopes, window, chunk):
     return torch.stack(results).float()
 
 
+def write_both(write, caches, keys, values, slots):
+    for cache, vectors in zip(caches, (keys, values), strict=True):
+        write(cache, vectors.contiguous(), slots)
+
+
 def experts_by_definition(x, gates, gate, up, down, scales_input):
     result = torch.zeros_like(x)
     for token, expert in gates.nonzero().tolist():

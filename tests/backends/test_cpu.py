@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, errors, register_neuron_config
 from optimum_ext.artifact.cache import CompileCache
@@ -78,7 +79,7 @@ def test_a_damaged_cache_entry_is_built_again(tmp_path, monkeypatch):
 
 def test_a_step_neither_copies_the_pool_nor_touches_pages_that_are_not_in_use(llama):
     model = load(llama, pa_num_blocks=100_000)
-    pool_bytes = model.engine.core.executor.kv[0].nbytes
+    pool_bytes = model.engine.core.executor.graph_runner.cache["cache.0.keys"].nbytes
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, resident_bytes()
     model.generate(prompt(6), max_new_tokens=3)
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before[0]
@@ -89,15 +90,19 @@ def test_a_step_neither_copies_the_pool_nor_touches_pages_that_are_not_in_use(ll
 def test_a_bad_index_inside_a_compiled_graph_is_an_error_and_leaves_the_threads_as_they_were(model):
     threads = torch.get_num_threads()
     with pytest.raises(errors.StepError, match=r"block graph failed.*a slot is out of range"):
-        model.engine.core.executor.launch([Row([5], 0, 1, [10**6], Want.NOTHING, None)], None)
+        model.engine.core.executor.launch([Row([5], 0, 1, [[10**6]], Want.NOTHING, None)], None)
     assert torch.get_num_threads() == threads
+
+
+def placed(model, stage):
+    return tree_map(model.loaded_model().weights._placed.__getitem__, stage.weights)
 
 
 def test_named_weights_stay_unpacked(llama, reference, tmp_path):
     config = PartlyUnpacked(unpacked=("*.k_proj.weight", "*.up_proj.weight"))
     load(llama, neuron_config=config).save_pretrained(tmp_path / "saved")
     model = load(tmp_path / "saved")
-    block = model._loaded.weights.of(model.plan.decoder.blocks[0])
+    block = placed(model, model.plan.decoder.blocks[0])
     assert torch.equal(block["mlp"]["layer"]["up"]["weight"], reference.model.layers[0].mlp.up_proj.weight)
     assert block["attention"]["layer"]["qkv"]["weight"].shape == (120, 72)
     assert block["mlp"]["layer"]["gate"]["weight"].dim() == 4
@@ -112,10 +117,10 @@ def test_an_unknown_weight_to_leave_unpacked_is_refused(llama):
 def test_a_tied_embedding_and_head_are_one_copy(tmp_path):
     build(tmp_path, tie_word_embeddings=True)
     model = load(tmp_path)
-    weights, decoder = model._loaded.weights, model.plan.decoder
-    assert weights.of(decoder.embedding)["table"] is weights.of(decoder.head)["output"]["weight"]
+    decoder = model.plan.decoder
+    assert placed(model, decoder.embedding)["table"] is placed(model, decoder.head)["output"]["weight"]
     unpacked = load(tmp_path, neuron_config=PartlyUnpacked(unpacked=("lm_head.weight",)), enforce_eager=True)
-    assert unpacked._plan.unpacked == {"model.embed_tokens.weight"}
+    assert unpacked.plan.unpacked == {"model.embed_tokens.weight"}
 
 
 @pytest.mark.usefixtures("no_compiler")
@@ -134,6 +139,7 @@ def test_an_artifacts_code_runs_only_when_it_is_trusted(artifact, reference, req
         assert load(artifact).backend == "eager"
     code = f"""
 import torch
+from torch.utils._pytree import tree_map
 from optimum_ext import NeuronModelForCausalLM
 model = NeuronModelForCausalLM.from_pretrained({str(artifact)!r}, trust_remote_code=True)
 print(model.backend, model.generate(torch.tensor({prompt(5).tolist()}), max_new_tokens=4).tolist())

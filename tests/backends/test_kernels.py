@@ -13,7 +13,7 @@ from optimum_ext.backends.cpu.collectives import kernel_group
 from optimum_ext.backends.cpu.packing import as_held
 from optimum_ext.ops.graph import Operand
 from optimum_ext.ops.sampling import noise_width
-from tests.backends.kernels import attention_by_definition, experts_by_definition, first_seen, ints, random
+from tests.backends.kernels import attention_by_definition, experts_by_definition, first_seen, ints, random, write_both
 from tests.threads import on_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -87,7 +87,7 @@ def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of
     stride, width = max(length for _, length in rows), max(-(-sum(row) // page_size) for row in rows)
     order = torch.randperm(len(rows) * width, generator=torch.Generator().manual_seed(0))
     table = (order.view(len(rows), width) + 1).int()
-    tuned, portable = torch.full((2, table.numel() + 1, 2, kv_heads, page_size, size), torch.nan, dtype=dtype)
+    tuned, portable = torch.full((2, 2, table.numel() + 1, kv_heads, page_size, size), torch.nan, dtype=dtype)
     queries = random(len(rows) * stride, kv_heads * group, size)
     slopes = 0.5 ** torch.arange(1.0, kv_heads * group + 1) if alibi else None
     expected = torch.zeros(len(queries), kv_heads * group * size)
@@ -95,8 +95,8 @@ def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of
         keys, values = random(2, start + length, kv_heads, size)
         positions = torch.arange(start + length, dtype=torch.int32)
         slots = table[row, positions // page_size] * page_size + positions % page_size
-        kernels.call(ops.write_kv, tuned, keys, values, slots)
-        ops.write_kv(portable, keys, values, slots)
+        write_both(partial(kernels.call, ops.write_kv), tuned, keys, values, slots)
+        write_both(ops.write_kv, portable, keys, values, slots)
         own = slice(row * stride, row * stride + length)
         expected[own] = attention_by_definition(queries[own], keys.to(dtype), values.to(dtype), slopes, window, chunk)
         table[row, : first_seen(start, window, chunk) // page_size] = 2**30  # reading one of these is an error
@@ -104,10 +104,10 @@ def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of
 
     starts, lengths = zip(*rows, strict=True)
     layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, slopes, 0.3, window, chunk)
-    torch.testing.assert_close(ops.paged_attention(queries, portable, *layout), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(ops.paged_attention(queries, *portable, *layout), expected, atol=2e-5, rtol=0)
     rounding = 2**-8 * 4 if dtype == torch.bfloat16 else 2e-5  # of a softmax weight, times the largest value
     torch.testing.assert_close(
-        kernels.call(ops.paged_attention, queries, tuned, *layout), expected, atol=rounding, rtol=0
+        kernels.call(ops.paged_attention, queries, *tuned, *layout), expected, atol=rounding, rtol=0
     )
 
 
@@ -175,7 +175,8 @@ def experts(**changes):
 
 
 def attention(**changes):
-    arguments = {"queries": random(2, 2, 8), "kv": random(3, 2, 1, 4, 8), "offset": ints([0]), "length": ints([2])}
+    arguments = {"queries": random(2, 2, 8), "key_cache": random(3, 1, 4, 8), "value_cache": random(3, 1, 4, 8)}
+    arguments |= {"offset": ints([0]), "length": ints([2])}
     arguments |= {"start": ints([3]), "page_table": ints([[1, 2]]), "slopes": None}
     arguments |= {"scale": 1.0, "window": 0, "chunk": 0}
     return ops.paged_attention, *(arguments | changes).values()
@@ -198,8 +199,10 @@ def attention(**changes):
         ((ops.swiglu, random(2, 4), random(3, 4), random(3, 4).half(), 3), "up has the wrong dtype"),
         ((ops.embed, ints([3]), random(3, 4), 3, 4), "a token is out of range"),
         ((ops.embed, ints([-1]), random(3, 4), 3, 4), "a token is out of range"),
-        ((ops.write_kv, random(3, 2, 1, 4, 8), random(1, 1, 8), random(1, 1, 8), ints([12])), "a slot is out of"),
-        ((ops.write_kv, random(3, 2, 1, 4, 8), random(1, 1, 8), random(1, 2, 8), ints([0])), "values has the wrong"),
+        ((ops.write_kv, random(3, 1, 4, 8), random(1, 1, 8), ints([12])), "a slot is out of"),
+        ((ops.write_kv, random(3, 1, 4, 8), random(1, 2, 8), ints([0])), "vectors has the wrong"),
+        (attention(value_cache=random(2, 1, 4, 8)), "value_cache has the wrong shape"),
+        (attention(value_cache=random(3, 1, 4, 8).half()), "value_cache has the wrong dtype"),
         (attention(page_table=ints([[1, 3]])), "a page is out of range"),
         (attention(page_table=ints([[-1, 2]])), "a page is out of range"),
         (attention(start=ints([7])), "runs past its page table"),
@@ -207,7 +210,7 @@ def attention(**changes):
         (attention(length=ints([2**31 - 1])), "runs past the last token"),
         (attention(offset=ints([-1])), "must be in order"),
         (attention(offset=ints([0, 1])), "offset has the wrong shape"),
-        (attention(kv=random(3, 2, 3, 4, 8)), "multiple of the KV heads"),
+        (attention(key_cache=random(3, 3, 4, 8), value_cache=random(3, 3, 4, 8)), "multiple of the KV heads"),
         (attention(queries=random(2, 2, 4)), "queries has the wrong shape"),
         (attention(slopes=random(3)), "slopes has the wrong shape"),
         (experts(gates=torch.ones(2, 4)), "gate has the wrong shape"),
@@ -267,19 +270,19 @@ def test_the_ranks_partial_attentions_weighed_by_their_logs_are_attention(
 ):
     stride, width = max(length for _, length in rows), max(-(-sum(row) // (slots * ranks)) for row in rows)
     table = torch.arange(len(rows) * width, 0, -1).view(len(rows), width).int()
-    pools = torch.full((ranks, table.numel() + 1, 2, 1, slots, size), torch.nan, dtype=dtype)
+    pools = torch.full((ranks, 2, table.numel() + 1, 1, slots, size), torch.nan, dtype=dtype)
     queries, slopes = random(len(rows) * stride, group, size), 0.5 ** torch.arange(1.0, group + 1) if alibi else None
     expected = torch.zeros(len(queries), group * size)
     for row, (start, length) in enumerate(rows):
         both, own = random(2, start + length, 1, size).to(dtype), slice(row * stride, row * stride + length)
         for position in range(start + length):
             page, slot = divmod(position // ranks, slots)
-            pools[position % ranks, table[row, page], :, :, slot] = both[:, position]
+            pools[position % ranks, :, table[row, page], :, slot] = both[:, position]
         expected[own] = attention_by_definition(queries[own], *both, slopes, window, chunk)
     starts, lengths = zip(*rows, strict=True)
     layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, slopes, 0.3, window, chunk)
     for op in (ops.partial_attention, partial(kernels.call, ops.partial_attention)):
-        each = torch.stack([op(queries, pool, *layout, ints([rank] * 8), ranks) for rank, pool in enumerate(pools)])
+        each = torch.stack([op(queries, *pool, *layout, ints([rank] * 8), ranks) for rank, pool in enumerate(pools)])
         values, logs = each.unflatten(2, (group, -1)).split([size, 1], dim=3)
         torch.testing.assert_close((values * logs.softmax(0)).sum(0).flatten(1), expected, atol=2e-5, rtol=0)
 

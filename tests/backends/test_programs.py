@@ -4,6 +4,8 @@ import copy
 import json
 import random
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from torch.utils._pytree import tree_leaves
@@ -46,7 +48,7 @@ def test_a_norm_joins_the_loop_before_it_and_rotation_the_kv_write(model):
     counts = [product(own.shape) for own in operands] + [own.elements for own in program.buffers]
     loops = [[own.kernel for own in loop.instructions] for loop in fuse(program.instructions, counts) if loop.rows]
     assert [[name for name in loop if name in ("sub", "take", "rsqrt", "write_kv")] for loop in loops] == [
-        *(["rsqrt"], ["sub", "sub", "write_kv"], []),
+        *(["rsqrt"], ["sub", "sub", "write_kv", "write_kv"], []),
         *(["take", "rsqrt"], []),
     ]
 
@@ -55,8 +57,8 @@ def test_a_step_is_one_native_call_with_its_sampling(model, monkeypatch):
     calls, run = [], Kernels.run_program
     monkeypatch.setattr(Kernels, "run", lambda *_: pytest.fail("a kernel was called by itself"))
     monkeypatch.setattr(Kernels, "run_program", lambda *given: calls.append(run(*given)))
-    monkeypatch.setattr("optimum_ext.runner.launched.sample", lambda *_: pytest.fail("sampled in numpy"))
-    monkeypatch.setattr(model.engine.core.executor, "_steps", {})
+    monkeypatch.setattr("optimum_ext.runner.results.sample_together", lambda *_: pytest.fail("sampled apart"))
+    monkeypatch.setattr(model.engine.core.executor.graph_runner, "_passes", {})
     for options in ({}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}):
         model.generate(prompt(5), max_new_tokens=4, min_new_tokens=4, **options)
     assert len(calls) == 8
@@ -144,9 +146,10 @@ def test_fuzzed_programs_run_or_fail_with_one_of_our_errors(rounds, planted, tmp
     build_family(tmp_path / "model", "mixtral")
     settings = {"quantization": "int8", "capacity_factor": 1.0, "on_device_sampling": True, "sequence_length": 64}
     loaded, rng, outcomes = load(tmp_path / "model", target="cpu", **settings)._loaded, random.Random(0), set()
-    good = {repr(graph): write_program(trace_graph(graph).program) for graph in loaded.plan.graphs()}
+    graphs = loaded.plan.graphs()
+    good = {repr(graph): write_program(trace_graph(graph).program) for graph in graphs}
     for _ in range(rounds):
-        graph = rng.choice(loaded.plan.graphs())
+        graph = rng.choice(graphs)
         data = good[repr(graph)]
         if rng.random() < 0.1:
             at = rng.randrange(len(data))
@@ -158,7 +161,7 @@ def test_fuzzed_programs_run_or_fail_with_one_of_our_errors(rounds, planted, tmp
             data = json.dumps(program).encode()
         planted(graph, data)
         loaded.backend.built.clear()
-        loaded.backend.compile([graph])
+        loaded.backend.compile(SimpleNamespace(graphs=partial(list, [graph])))
         outcome = "traced again" if loaded.backend.built else "ran"
         if outcome == "ran":
             core = loaded.new_core()
@@ -168,6 +171,6 @@ def test_fuzzed_programs_run_or_fail_with_one_of_our_errors(rounds, planted, tmp
             except (errors.StepError, errors.CompilationError):
                 outcome = "failed"
             planted(graph, good[repr(graph)])
-            loaded.backend.compile([graph])
+            loaded.backend.compile(SimpleNamespace(graphs=partial(list, [graph])))
         outcomes.add(outcome)
     assert outcomes == {"traced again", "ran", "failed"}

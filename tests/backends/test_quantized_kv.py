@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from optimum_ext import errors, ops
 from optimum_ext.backends.neuron import attention as neuron
 from optimum_ext.ops.attention import SCALE_BYTES, write_scaled_kv
-from tests.backends.kernels import attention_by_definition, first_seen, ints, random
+from tests.backends.kernels import attention_by_definition, first_seen, ints, random, write_both
 
 DTYPES = [torch.int8, torch.float32, torch.bfloat16, torch.float16]
 ROUNDING = 2**-8 * 4  # to bfloat16, of a softmax weight and of a value, times the largest value
@@ -22,10 +22,10 @@ def both_forms(kernels, op):
 
 
 def stale_pool(pages, heads, page_size, size, dtype=torch.int8):
-    """All of it reads as NaN or infinity."""
+    """Keys and values, all of which read as NaN or infinity."""
     if dtype == torch.int8:
-        return torch.full((pages, 2, heads, page_size, size + SCALE_BYTES), 127, dtype=dtype)
-    return torch.full((pages, 2, heads, page_size, size), torch.nan, dtype=dtype)
+        return torch.full((2, pages, heads, page_size, size + SCALE_BYTES), 127, dtype=dtype)
+    return torch.full((2, pages, heads, page_size, size), torch.nan, dtype=dtype)
 
 
 def scales_of(stored):
@@ -34,15 +34,14 @@ def scales_of(stored):
 
 def held(pool, slots):
     """What the slots stand for, by the layout's definition: [2, tokens, KV heads, head size]."""
-    stored = pool[slots // pool.shape[3], :, :, slots % pool.shape[3]].transpose(0, 1)
+    stored = pool[:, slots // pool.shape[3], :, slots % pool.shape[3]].transpose(0, 1)
     return stored[..., :-2] * scales_of(stored) if pool.dtype == torch.int8 else stored.double()
 
 
 def written(write, vectors):
-    """The bytes of each of [tokens, head size], as a key and as a value."""
+    """The bytes of each of [tokens, head size]."""
     pool, vectors = stale_pool(1, 1, *vectors.shape), vectors[:, None].contiguous()
-    write(pool, vectors, vectors, ints(range(len(vectors))))
-    assert torch.equal(pool[0, 0], pool[0, 1])
+    write(pool[0], vectors, ints(range(len(vectors))))
     return pool[0, 0, 0]
 
 
@@ -77,17 +76,17 @@ def test_a_scaled_write_rounds_and_clamps_under_a_scale_of_one(kernels):
     expected = [[0, 2, -127] * 7 + [1, 0], [127, -127, 127] * 7 + [1, 0], [0] * 21 + [1, 0], [0] * 21 + [127, 127]]
     for write in both_forms(kernels, write_scaled_kv):
         assert written(write, vectors).tolist() == expected
-        with pytest.raises(errors.StepError, match="kv has the wrong dtype"):
-            write(random(1, 2, 1, 1, 8), random(1, 1, 8), random(1, 1, 8), ints([0]))
+        with pytest.raises(errors.StepError, match="cache has the wrong dtype"):
+            write(random(1, 1, 1, 8), random(1, 1, 8), ints([0]))
 
 
 @pytest.mark.parametrize(
     ("width", "message"), [(8, "queries has the wrong shape"), (SCALE_BYTES, "no room for a head beside its scale")]
 )
 def test_an_int8_pool_without_its_scales_is_an_error(kernels, width, message):
-    pool, layout = torch.zeros(1, 2, 1, 4, width, dtype=torch.int8), (ints([0]), ints([1]), ints([0]), ints([[0]]))
+    pool, layout = torch.zeros(2, 1, 1, 4, width, dtype=torch.int8), (ints([0]), ints([1]), ints([0]), ints([[0]]))
     with pytest.raises(errors.StepError, match=message):
-        kernels.call(ops.paged_attention, random(1, 1, 8), pool, *layout, None, 1.0, 0, 0)
+        kernels.call(ops.paged_attention, random(1, 1, 8), *pool, *layout, None, 1.0, 0, 0)
 
 
 def assert_attention_follows_its_definition(kernels, dtype, rows, heads, group, size, page_size, window, chunk, alibi):
@@ -101,16 +100,16 @@ def assert_attention_follows_its_definition(kernels, dtype, rows, heads, group, 
         both = random(2, start + length, heads, size) * random(2, start + length, heads, 1).sigmoid()
         positions, own = torch.arange(start + length, dtype=torch.int32), slice(row * stride, row * stride + length)
         slots = table[row, positions // page_size] * page_size + positions % page_size
-        kernels.call(ops.write_kv, tuned, *both, slots)
-        ops.write_kv(portable, *both, slots)
+        write_both(partial(kernels.call, ops.write_kv), tuned, *both, slots)
+        write_both(ops.write_kv, portable, *both, slots)
         expected[own] = attention_by_definition(queries[own], *held(tuned, slots), slopes, window, chunk)
         table[row, : first_seen(start, window, chunk) // page_size] = 2**30  # reading one of these is an error
     torch.testing.assert_close(tuned, portable, atol=0, rtol=0, equal_nan=True)
     starts, lengths = zip(*rows, strict=True)
     layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, slopes, 0.3, window, chunk)
-    torch.testing.assert_close(ops.paged_attention(queries, portable, *layout), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(ops.paged_attention(queries, *portable, *layout), expected, atol=2e-5, rtol=0)
     atol = ROUNDING if stride > 1 and dtype in (torch.int8, torch.bfloat16) else 2e-5
-    torch.testing.assert_close(kernels.call(ops.paged_attention, queries, tuned, *layout), expected, atol=atol, rtol=0)
+    torch.testing.assert_close(kernels.call(ops.paged_attention, queries, *tuned, *layout), expected, atol=atol, rtol=0)
 
 
 @pytest.mark.usefixtures("threads")
@@ -155,12 +154,12 @@ def test_a_prompt_whose_panels_share_their_keys_follows_the_definition(kernels, 
 
 
 def test_a_long_sequences_result_is_the_same_on_any_threads_and_beside_other_rows(kernels):
-    pool, queries, before = random(60, 2, 2, 32, 64), random(2, 6, 64), torch.get_num_threads()
+    pool, queries, before = random(2, 60, 2, 32, 64), random(2, 6, 64), torch.get_num_threads()
 
     def attend(rows, threads):
         torch.set_num_threads(threads)
         layout = ints(range(rows)), ints([1] * rows), ints([1900, 700][:rows]), ints([range(60)] * rows)
-        return kernels.call(ops.paged_attention, queries[:rows], pool, *layout, None, 0.3, 0, 0)[0]
+        return kernels.call(ops.paged_attention, queries[:rows], *pool, *layout, None, 0.3, 0, 0)[0]
 
     try:
         assert all(torch.equal(attend(rows, threads), attend(1, 1)) for rows in (1, 2) for threads in (2, 5))
@@ -175,10 +174,10 @@ def test_a_long_sequences_result_is_the_same_on_any_threads_and_beside_other_row
 def test_a_key_or_value_that_is_not_finite_makes_its_heads_results_nan(kernels, write, bad, half, start, length, size):
     both, pool = random(2, start + length, 2, size), stale_pool(1, 2, start + length, size)
     both[half, 4, 1, 3] = bad
-    write(pool, *both, ints(range(start + length)))
+    write_both(write, pool, *both, ints(range(start + length)))
     layout = ints([0]), ints([length]), ints([start]), ints([[0]]), None, 0.3, 0, 0
     for attend in both_forms(kernels, ops.paged_attention):
-        sound, spoiled = attend(random(length, 4, size), pool, *layout).chunk(2, dim=1)
+        sound, spoiled = attend(random(length, 4, size), *pool, *layout).chunk(2, dim=1)
         assert sound.isfinite().all()
         assert spoiled.isnan().all()
 
@@ -190,12 +189,12 @@ def test_the_ranks_partial_attentions_over_int8_pools_weigh_up_to_attention(kern
     pools, stored = [stale_pool(1, 1, end, size) for _ in range(ranks)], torch.empty(both.shape, dtype=torch.float64)
     for rank, pool in enumerate(pools):
         slots = ints(range(len(range(rank, end, ranks))))
-        ops.write_kv(pool, *both[:, rank::ranks], slots)
+        write_both(ops.write_kv, pool, *both[:, rank::ranks], slots)
         stored[:, rank::ranks] = held(pool, slots)
     expected = attention_by_definition(queries, *stored, slopes, window, 0)
     layout = ints([0]), ints([length]), ints([start]), ints([[0]]), slopes, 0.3, window, 0
     for op in both_forms(kernels, ops.partial_attention):
-        each = torch.stack([op(queries, pool, *layout, ints([rank] * 8), ranks) for rank, pool in enumerate(pools)])
+        each = torch.stack([op(queries, *pool, *layout, ints([rank] * 8), ranks) for rank, pool in enumerate(pools)])
         values, logs = each.unflatten(2, (group, -1)).split([size, 1], dim=3)
         torch.testing.assert_close((values * logs.softmax(0)).sum(0).flatten(1), expected, atol=2e-5, rtol=0)
 
@@ -207,7 +206,7 @@ def test_the_neuron_kernel_gets_an_int8_pools_values_as_bfloat16(monkeypatch):
 
     monkeypatch.setattr(neuron, "causal_attention", kernel)
     queries, pool, slots = random(9, 2, 8), stale_pool(1, 2, 16, 8), ints(range(9))
-    ops.write_kv(pool, *random(2, 9, 2, 8), slots)
-    result = neuron.through_kernel(queries, pool, ints([0]), ints([9]), ints([0]), ints([[0]]), None, 0.3, 0, 0)
+    write_both(ops.write_kv, pool, *random(2, 9, 2, 8), slots)
+    result = neuron.through_kernel(queries, *pool, ints([0]), ints([9]), ints([0]), ints([[0]]), None, 0.3, 0, 0)
     expected = attention_by_definition(queries, *held(pool, slots), None, 0, 0)
     torch.testing.assert_close(result, expected, atol=ROUNDING, rtol=0)

@@ -97,7 +97,10 @@ def test_the_bound_is_no_slower_than_a_published_measurement(plan, cli):
 def held_bytes(model):
     """Of every tensor that the model's weights and KV pools hold, each once."""
     weights = {id(own): own for own in model._loaded.weights._placed.values()}
-    return [sum(own.nbytes for own in group) for group in (weights.values(), model.engine.core.executor.kv)]
+    return [
+        sum(own.nbytes for own in group)
+        for group in (weights.values(), model.engine.core.executor.graph_runner.cache.values())
+    ]
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "phimoe", "mpt", "gpt2"])
@@ -128,7 +131,7 @@ def test_its_bytes_and_graphs_are_what_the_neuron_sdk_is_given(plan, machine, tm
         plan(tmp_path, sequence_length=16),
         NeuronModelForCausalLM.from_pretrained(tmp_path, sequence_length=16),
     )
-    on_device = model._loaded.session._model
+    on_device = model.loaded_model().weights.loaded._model
     held = [sum(own.nbytes for own in group[0].values()) for group in (on_device.weights, on_device.states)]
     assert [report["weight_bytes_per_rank"], report["kv_bytes_per_rank"]] == held
     assert ["{name}_{rows}x{tokens}_over_{positions}".format(**own) for own in report["graphs"]] == [

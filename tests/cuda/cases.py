@@ -8,7 +8,7 @@ import torch
 from optimum_ext import ops
 from optimum_ext.ops import quantized
 from optimum_ext.quantization.scheme import Scheme
-from tests.backends.kernels import ints, random
+from tests.backends.kernels import ints, random, write_both
 from tests.backends.test_quantized_kernels import any_codes
 from tests.backends.test_quantized_kv import stale_pool
 
@@ -29,13 +29,13 @@ def attention(rows, dtype, pool=None, heads=(6, 2), size=12, page=6, window=0, c
     kv = stale_pool(1 + sum(counts), heads[1], page, size, pool or dtype)
     for (start, length), pages in zip(rows, order, strict=True):
         at = torch.arange(start + length)
-        ops.write_kv(kv, *random(2, len(at), heads[1], size), (pages[at // page] * page + at % page).int())
+        write_both(ops.write_kv, kv, *random(2, len(at), heads[1], size), (pages[at // page] * page + at % page).int())
     *offsets, tokens = accumulate((stride or length for _, length in rows), initial=0)
     table = torch.nn.utils.rnn.pad_sequence(order, batch_first=True).int()
     starts, lengths = map(ints, zip(*rows, strict=True))
     slopes = 0.5 ** torch.arange(2, 2.0 + heads[0]) if alibi else None
     queries = random(tokens, heads[0], size, dtype=dtype)
-    return queries, kv, ints(offsets), lengths, starts, table, slopes, size**-0.5, window, chunk
+    return queries, *kv, ints(offsets), lengths, starts, table, slopes, size**-0.5, window, chunk
 
 
 def matrices(scheme, dtype, count, *shape):

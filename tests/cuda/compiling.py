@@ -32,7 +32,7 @@ def calls(is_thorough):
     decode = cases.attention([(600, 1)], half, torch.int8, (4, 1), 128, 32, alibi=True)
     yield from ((ops.paged_attention, prompt), (ops.paged_attention, decode))
     keys = torch.zeros(1, 1, 128)
-    yield from ((ops.write_kv, (own[1], keys, keys, ints([0]))) for own in (prompt, decode))
+    yield from ((ops.write_kv, (own[1], keys, ints([0]))) for own in (prompt, decode))
     yield cases.linear(schemes["int4"], half, 1, 16, 1024, True)
     yield cases.linear(schemes["int8"], half, 200, 16, 1024, False)
     yield cases.linear(schemes["fp8 in blocks"], half, 8, 16, 1024, False)
@@ -40,7 +40,7 @@ def calls(is_thorough):
     yield ops.sample_tokens, CHECKED[ops.sample_tokens].kernel.trial(torch.zeros(1, 49152), 8)
     if not is_thorough:
         return
-    yield ops.write_scaled_kv, (decode[1], keys, keys, ints([0]))
+    yield ops.write_scaled_kv, (decode[1], keys, ints([0]))
     yield ops.partial_attention, (decode[0].float(), *decode[1:], ints([0] * 8), 2)
     for dtype in (torch.float32, torch.float16):
         for size in (64, 256):

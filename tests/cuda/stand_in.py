@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from optimum_ext import ops
 from optimum_ext.backends.cuda import packed
-from optimum_ext.backends.eager import EagerBackend
+from optimum_ext.backends.cuda.runner import CudaRunner
 from optimum_ext.ops.library import substituting
 
 
@@ -32,40 +32,44 @@ class Tape(TorchDispatchMode):
                     home.copy_(value)
 
 
-class TapeBackend(EagerBackend):
-    """The portable ops, on packed rows as the cuda back end has them."""
+class TapeRunner(CudaRunner):
+    """The cuda back end's runner, with the portable ops in place of its kernels."""
 
-    static_shapes = False
-
-    def __init__(self):
-        super().__init__("cpu")
-        self.recorded, self.replayed, self._is_recording, self._results = 0, 0, False, []
+    def __init__(self, setup, recorder):
+        self._recorder = recorder
+        super().__init__(torch.device("cpu"), setup, {}, is_strict=False)
 
     def bind(self, graph, weights):
         forms = {ops.admit: packed.admit, ops.paged_attention: partial(packed.row_by_row, ops.paged_attention)}
-        return lambda *inputs: substituting({} if self._is_recording else forms, graph.function, weights, *inputs)
+        recorder = self._recorder
+        return lambda *inputs: substituting({} if recorder.is_recording else forms, graph.function, weights, *inputs)
 
-    def new_recorder(self):
-        return self.record
+    def make_recorder(self):
+        return self._recorder.record
+
+    def make_sampler(self):
+        return lambda logits, *sampling: ops.sample_tokens(logits, *sampling, logits.shape[1])
+
+
+class TapeRecorder:
+    def __init__(self):
+        self.recorded, self.replayed, self.is_recording, self._results = 0, 0, False, []
 
     def record(self, function):
-        self._is_recording = True
+        self.is_recording = True
         try:
             with Tape() as tape:
                 results = function()
         finally:
-            self._is_recording = False
+            self.is_recording = False
         self.recorded += 1
-        self._results += [own for own in results if own is not None]
+        self._results += results.values()
 
         def replay():
             self.replayed += 1
-            for own in self._results:  # graphs share their memory
-                own.fill_(torch.nan)
+            for result in self._results:  # graphs share their memory
+                result.fill_(torch.nan)
             tape.play()
             return results
 
         return replay
-
-    def sampler(self, vocabulary, most):
-        return lambda logits, *draws: ops.sample_tokens(logits, *draws, vocabulary)

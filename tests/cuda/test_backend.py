@@ -1,11 +1,15 @@
 """Whole models on the cuda back end. Without a GPU its kernels are interpreted, and nothing is recorded."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams
+from optimum_ext.backends import registry
+from optimum_ext.backends.backend import Backend
 from optimum_ext.backends.cuda import inductor
-from optimum_ext.backends.cuda.backend import CudaBackend
+from optimum_ext.backends.cuda.runner import CudaRunner
 from tests.checkpoints import assert_each_row_as_if_alone, build, prompt
 from tests.families import build_family
 from tests.quantization.stored import MIXED, export, in_transformers
@@ -13,30 +17,31 @@ from tests.quantization.stored import MIXED, export, in_transformers
 pytestmark = pytest.mark.filterwarnings("error:The CUDA kernel", "error:A step can't be recorded")
 
 
-class Interpreted(CudaBackend):
-    def __init__(self, is_compiled):
-        super().__init__("cpu", torch.float32)
-        self._is_compiled = is_compiled
-
-    def compile(self, graphs):
-        if self._is_compiled:
-            super().compile(graphs)
-
+class InterpretedRunner(CudaRunner):
     def bind(self, graph, weights):
-        plain = inductor.with_kernels(graph, torch.float32)
-        return super().bind(graph, weights) if self._is_compiled else lambda *inputs: plain(weights, *inputs)
+        if self._compiled:
+            return super().bind(graph, weights)
+        return partial(inductor.with_kernels(graph, torch.float32), weights)
 
-    def new_recorder(self):
+    def make_recorder(self):
         return lambda function: function
 
 
 def load(device, monkeypatch, folder, is_compiled=False, **settings):
-    def compile_plan(plan, _):
-        (backend := Interpreted(is_compiled)).compile(plan.graphs())
-        return backend
+    class Interpreted(Backend):
+        name, targets = "cuda", ("cpu",)
+
+        def compile(self, plan, defer_compile=False):
+            graphs = plan.graphs() if is_compiled else []
+            self._compiled = {
+                repr(graph): inductor.compile_graph(graph, torch.float32, self.device) for graph in graphs
+            }
+
+        def make_runner(self, setup):
+            return InterpretedRunner(self.device, setup, self._compiled, is_strict=False)
 
     if device == "cpu":
-        monkeypatch.setattr("optimum_ext.api.model.compile_plan", compile_plan)
+        monkeypatch.setattr(registry, "BACKENDS", [Interpreted, *registry.BACKENDS])
     return NeuronModelForCausalLM.from_pretrained(folder, target=device, batch_size=2, sequence_length=64, **settings)
 
 
@@ -68,7 +73,8 @@ def test_generating_replays_and_copies_no_pool(llama):
         run()
     assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 8
     assert (
-        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < model.engine.core.executor.kv[0].nbytes / 10
+        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        < model.engine.core.executor.graph_runner.cache["cache.0.keys"].nbytes / 10
     )
 
 

@@ -89,14 +89,10 @@ def test_attention_over_one_ranks_positions(device, rank, splits):
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
 def test_writing_kv_gives_the_same_bytes(device, op, pool, size):
-    keys, values = random(2, 9, 3, size) * torch.logspace(-6, 4, 9)[:, None, None]
-    keys[0, 0], keys[1, 1, 2], values[2, 0, 0], values[3, 2, :3] = (
-        0,
-        torch.nan,
-        torch.inf,
-        torch.tensor([0.5, 1.5, -2.5]),
-    )
-    arguments = stale_pool(4, 3, 5, size, pool), keys, values, ints([19, 0, 4, 5, 6, 12, 3, 15, 9])
+    vectors = random(9, 3, size) * torch.logspace(-6, 4, 9)[:, None, None]
+    vectors[0, 0], vectors[1, 1, 2], vectors[2, 0, 0] = 0, torch.nan, torch.inf
+    vectors[3, 2, :3] = torch.tensor([0.5, 1.5, -2.5])
+    arguments = stale_pool(4, 3, 5, size, pool)[0], vectors, ints([19, 0, 4, 5, 6, 12, 3, 15, 9])
     own = cases.on(device, arguments)
     CHECKED[op].kernel.run(None, *own)
     op(*arguments)

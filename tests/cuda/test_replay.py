@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
+from optimum_ext.backends.backend import EagerBackend
+from optimum_ext.backends.cuda.runner import InputBuffers
 from optimum_ext.plan.resolve import make_plan
 from optimum_ext.runner import cache as kv
 from optimum_ext.runner.loading import LoadedModel
 from optimum_ext.runner.model_runner import limits_of
-from optimum_ext.runner.transfer import Buffers
 from tests.checkpoints import assert_each_row_as_if_alone, edit_json, prompt, reference_steps
-from tests.cuda.stand_in import TapeBackend
+from tests.cuda.stand_in import TapeRecorder, TapeRunner
 from tests.families import build_family
 
 SHAPES = {"batch_size": 3, "sequence_length": 64, "token_generation_buckets": [16, 64], "pa_block_size": 4}
@@ -22,9 +23,9 @@ greedy = partial(SamplingParams, temperature=0, ignore_eos=True)
 
 @pytest.fixture
 def backend(monkeypatch):
-    own = TapeBackend()
-    monkeypatch.setattr("optimum_ext.api.model.compile_plan", lambda *_: own)
-    return own
+    recorder = TapeRecorder()
+    monkeypatch.setattr(EagerBackend, "make_runner", lambda _, setup: TapeRunner(setup, recorder))
+    return recorder
 
 
 def load(folder, **settings):
@@ -33,14 +34,15 @@ def load(folder, **settings):
 
 def test_buffers_stay_where_they_are_and_are_aligned():
     def values(seed):
-        return [torch.arange(3, dtype=torch.int32) + seed, torch.full((2, 5), seed / 4).T, torch.ones(1) * seed]
+        tensors = torch.arange(3, dtype=torch.int32) + seed, torch.full((2, 5), seed / 4).T, torch.ones(1) * seed
+        return dict(zip("abc", tensors, strict=True))
 
-    buffers = Buffers(values(0), torch.device("cpu"))
-    addresses = [own.data_ptr() for own in buffers.tensors]
+    buffers = InputBuffers(values(0), torch.device("cpu"))
+    addresses = [own.data_ptr() for own in buffers.tensors.values()]
     for seed in (1, 7):
         buffers.fill(values(seed))
         torch.testing.assert_close(buffers.tensors, values(seed), atol=0, rtol=0)
-    assert [own.data_ptr() for own in buffers.tensors] == addresses
+    assert [own.data_ptr() for own in buffers.tensors.values()] == addresses
     assert {address % 16 for address in addresses} == {0}
 
 
@@ -87,7 +89,7 @@ def test_a_replay_draws_what_the_host_does(backend, llama, monkeypatch, is_async
     prompts, model = [prompt(5, seed)[0].tolist() for seed in range(3)], load(llama, async_mode=is_async, max_topk=256)
     monkeypatch.undo()
     expected = load(llama).engine.generate(prompts, params)
-    monkeypatch.setattr("optimum_ext.runner.launched.sample", None)
+    monkeypatch.setattr("optimum_ext.runner.results.sample_together", None)
     assert [own.token_ids for own in model.engine.generate(prompts, params)] == [own.token_ids for own in expected]
 
 
@@ -103,9 +105,9 @@ def test_a_step_that_cannot_be_recorded_still_runs(backend, llama, reference, mo
 
 def test_a_draft_leaves_room_for_the_weights_and_pages_of_its_target(llama, monkeypatch):
     plan = make_plan(llama, {"sequence_length": 512, "prefill_chunk_size": 16})
-    plan = replace(plan, config=plan.config.model_copy(update={"target": "cuda"}))
+    plan = replace(plan, config=plan.config.with_changes(target="cuda"))
     page = 2 * 2 * 2 * 32 * 12 * 4
-    monkeypatch.setattr(kv, "free_on_gpu", lambda _: plan.weight_bytes + 2000 * page)
+    monkeypatch.setattr("optimum_ext.backends.cuda.backend.free_on_gpu", lambda _: plan.weight_bytes + 2000 * page)
     assert 840 < kv.pages_with_room(plan, coming=plan) < 850
 
 
@@ -119,9 +121,9 @@ def test_a_draft_with_room_for_one_sequence_serves_a_batch(llama, reference, mon
 
 def test_the_pool_takes_what_is_of_use_and_has_room(llama, monkeypatch):
     def pages(free, **settings):
-        monkeypatch.setattr(kv, "free_on_gpu", lambda _: free)
+        monkeypatch.setattr("optimum_ext.backends.cuda.backend.free_on_gpu", lambda _: free)
         plan = make_plan(llama, {"batch_size": 8, "sequence_length": 512, "prefill_chunk_size": 16} | settings)
-        plan = replace(plan, config=plan.config.model_copy(update={"target": "cuda"}))
+        plan = replace(plan, config=plan.config.with_changes(target="cuda"))
         return kv.fit_pool(plan, limits_of(plan), kv.pages_with_room(plan)).pages
 
     page = 2 * 2 * 2 * 32 * 12 * 4  # layers, keys and values, KV heads, tokens, head size, float32
@@ -136,7 +138,7 @@ def test_a_chosen_length_fits_the_gpu_and_reserves_only_what_usual_requests_need
     edit_json(checkpoint / "config.json", max_position_embeddings=131_072)
 
     def limits(free, **settings):
-        monkeypatch.setattr(kv, "free_on_gpu", lambda _: free)
+        monkeypatch.setattr("optimum_ext.backends.cuda.backend.free_on_gpu", lambda _: free)
         plan = make_plan(checkpoint, {"target": "cuda", "batch_size": 2} | settings, reads_weights=False)
         loaded = LoadedModel(plan, None, None).fit_to_memory()
         fitted = kv.fit_pool(loaded.plan, limits_of(loaded.plan), loaded.room)
@@ -155,4 +157,4 @@ def test_steps_are_recorded_again_when_the_pool_grows(backend, llama, reference,
     monkeypatch.setattr("optimum_ext.runner.model_runner.USUAL_LENGTH", 8)
     model = NeuronModelForCausalLM.from_pretrained(llama, target="cpu", enforce_eager=True, pa_block_size=4)
     assert_each_row_as_if_alone(model, reference, [prompt(3)], count=20)
-    assert (len(model.engine.core.executor.kv[0]), backend.replayed > 20) == (1 + 8, True)
+    assert (len(model.engine.core.executor.graph_runner.cache["cache.0.keys"]), backend.replayed > 20) == (1 + 8, True)

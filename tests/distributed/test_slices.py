@@ -9,8 +9,7 @@ import torch
 from optimum_ext import SamplingParams
 from optimum_ext.engine.executor import SamplingState
 from optimum_ext.ops.sampling import RULED_OUT, SamplingTensors, sample_from_shards
-from optimum_ext.runner.sampling import sample, sample_together
-from optimum_ext.runner.slices import Slices
+from optimum_ext.runner.sampling import sample
 from tests.sampling import draw_on_device
 from tests.threads import on_ranks
 
@@ -42,19 +41,6 @@ def assert_as_the_host(by_rank, logits, draws):
         assert [own.tokens for own in outcomes] == [own.tokens for own in expected]
         for own, theirs in zip(outcomes, expected, strict=True):
             assert list(own.logprobs) == [pytest.approx(step, abs=1e-4) for step in theirs.logprobs]
-
-
-@pytest.mark.parametrize(("vocabulary", "ranks"), SIZES)
-def test_on_the_host_with_any_filter_and_no_more_than_a_histogram_shared(vocabulary, ranks):
-    logits, draws = cases(vocabulary, [0, 1, 40, 2000])
-
-    def work(peer):
-        kernel, own = Slices(peer, vocabulary, torch.device("cpu")).draw, slice_of(logits[None], peer).numpy()
-        outcomes = sample_together(kernel, own, [(0, draw, ()) for draw in draws], vocabulary)
-        assert peer.most_shared <= 2048
-        return outcomes
-
-    assert_as_the_host(on_ranks(ranks, work), logits, draws)
 
 
 @pytest.mark.parametrize(("vocabulary", "ranks"), SIZES)

@@ -75,8 +75,8 @@ def test_a_router_of_ones_own_runs_and_editing_it_changes_the_graph(load, tmp_pa
     assert_each_row_as_if_alone(model, reference, [prompt(9)], count=2)
 
     plan = make_plan(tmp_path, {}, None)
-    graph = repr(plan.graph(plan.decoder.blocks[0]))
-    show = "from optimum_ext.plan.resolve import *; p = make_plan('.', {}, None); print(p.graph(p.decoder.blocks[0]))"
+    graph = repr(plan.graphs()[1])
+    show = "from optimum_ext.plan.resolve import *; p = make_plan('.', {}, None); print(p.graphs()[1])"
     assert python("-c", show, cwd=tmp_path, PYTHONPATH="site").stdout.strip() == graph
     (tmp_path / "site/own_layers.py").write_text(OWN_LAYERS.format(temperature="0.5"))
     assert python("-c", show, cwd=tmp_path, PYTHONPATH="site").stdout.strip() not in (graph, "")

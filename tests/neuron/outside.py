@@ -1,12 +1,12 @@
 """Running a model's programs on an outside compiler, under the real engine."""
 
-from dataclasses import replace
-
 import torch
+from torch.utils._pytree import tree_leaves
 
 from optimum_ext import SamplingParams
+from optimum_ext.backends.neuron.backend import NeuronBackend
+from optimum_ext.backends.neuron.steps import StagePrograms
 from optimum_ext.engine.executor import Want
-from optimum_ext.plan.compilation import compile_plan
 from optimum_ext.plan.resolve import make_plan
 from optimum_ext.plan.tensors import CheckedTensors
 from optimum_ext.runner.loading import LoadedModel
@@ -16,11 +16,23 @@ SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 48, "prefill_chu
 SPLITS = dict.fromkeys(("vocab_parallel", "sequence_parallel_enabled", "flash_decoding_enabled"), True)
 
 
-def load_with(session_class, folder, **settings):
+def steps_of(plan):
+    return StagePrograms.of(plan, None)
+
+
+def load_with(new_session, folder, **settings):
+    """A model whose programs run in `new_session(steps, weights)`, and not on a device."""
     plan = make_plan(folder, SHAPES | settings)
-    tensors = CheckedTensors(plan)
-    loaded = LoadedModel.place(plan, compile_plan(plan, defer_compile=True), tensors)
-    return replace(loaded, session=session_class(loaded.backend.steps, loaded.weights.hand_over(tensors)))
+
+    class Outside(NeuronBackend):
+        can_run = True
+
+        def load(self, plan, weights, links):
+            return new_session(self.steps, tree_leaves(weights))
+
+    backend = Outside(plan)
+    backend.compile(plan, defer_compile=True)
+    return LoadedModel.place(plan, backend, CheckedTensors(plan))
 
 
 def assert_generates_as_transformers(loaded, reference, count=8):

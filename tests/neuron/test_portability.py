@@ -7,10 +7,9 @@ from optimum_ext import errors, ops
 from optimum_ext.backends.neuron.collectives import gathered, scattered, summed
 from optimum_ext.backends.neuron.steps import aten
 from optimum_ext.modeling.layers.mlp import GatedMLP
-from optimum_ext.plan.plan import steps_of
 from optimum_ext.plan.resolve import make_plan
 from tests.families import FAMILIES, MIXTURES, build_family
-from tests.neuron.outside import SPLITS
+from tests.neuron.outside import SPLITS, steps_of
 
 SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 64, "prefill_chunk_size": 16, "pa_block_size": 8}
 
@@ -142,19 +141,21 @@ def test_what_lies_just_within_the_rules_passes(llama):
 @pytest.mark.parametrize("role", ["input", "output"])
 def test_an_input_or_output_of_64_bits_is_refused(llama, role):
     steps = steps_of(make_plan(llama, SHAPES))
-    graph = steps.embedding.graph
+    embedding, *blocks = steps.stage.layers[False, False]
+    graph, inputs = embedding.graph, embedding.inputs
     if role == "input":
-        graph = replace(graph, inputs=(replace(graph.inputs[0], dtype=torch.int64), graph.inputs[1]))
+        inputs = inputs | {"tokens": replace(inputs["tokens"], dtype=torch.int64)}
     else:
         graph = replace(graph, function=lambda weights, tokens, positions: tokens.long())
+    layers = dict.fromkeys(steps.stage.layers, (replace(embedding, graph=graph, inputs=inputs), *blocks))
     with pytest.raises(errors.CompilationError, match=f"the embedding.*{role} 0 is torch.int64"):
-        replace(steps, embedding=replace(steps.embedding, graph=graph)).check()
+        replace(steps, stage=replace(steps.stage, layers=layers)).check()
 
 
 def test_an_index_that_is_out_of_range_only_on_the_last_rank_is_found(llama, monkeypatch):
     monkeypatch.setattr("optimum_ext.modeling.layers.block._select", lambda x, keep: x.index_select(0, keep))
     plan = make_plan(llama, SHAPES | {"tp_degree": 3, "sequence_parallel_enabled": True})
-    with pytest.raises(errors.CompilationError, match=r"parallelism's scatter.*reaches index 16 of 16"):
+    with pytest.raises(errors.CompilationError, match=r"parallelism's ScatterTokens.*reaches index 16 of 16"):
         steps_of(plan).check()
 
 
@@ -164,9 +165,10 @@ def test_an_index_that_only_padding_puts_out_of_range_is_found(llama, monkeypatc
 
     portable = PORTABLE[ops.paged_attention]
 
-    def careless(queries, kv, offset, length, start, page_table, *others):
-        pages = (start[:, None] + torch.arange(len(queries) // len(start))) // kv.shape[3]
-        return portable(queries, kv, offset, length, start, page_table, *others) + 0 * page_table.gather(1, pages).sum()
+    def careless(queries, keys, values, offset, length, start, page_table, *others):
+        pages = (start[:, None] + torch.arange(len(queries) // len(start))) // keys.shape[2]
+        attended = portable(queries, keys, values, offset, length, start, page_table, *others)
+        return attended + 0 * page_table.gather(1, pages).sum()
 
     monkeypatch.setitem(PORTABLE, ops.paged_attention, careless)
     with pytest.raises(errors.CompilationError, match=r"layer 0.*gather.default reaches index 2 of 2"):

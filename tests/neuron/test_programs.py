@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, NxDNeuronConfig, SamplingParams, errors
 from optimum_ext.backends.neuron.programs import programs_of
+from optimum_ext.configs.resolved import ResolvedConfig
 from tests.checkpoints import TOLERANCE, VOCABULARY, assert_each_row_as_if_alone, prompt, reference_steps
 from tests.families import build_family
 
@@ -104,13 +105,13 @@ def test_some_program_has_room_for_any_row(data):
         attn_kernel_enabled=data.draw(st.booleans()),
     )
     longest = min(config.max_context_length, config.prefill_chunk_size or length)
-    programs = programs_of(config, None)[:-1]
+    programs = programs_of(ResolvedConfig.of(config), None)[:-1]
     assert any(own.stride >= longest and own.positions == length and not own.kernel for own in programs)
     assert len({own.name for own in programs}) == len(programs)
 
 
 def test_the_default_config_has_one_shape_a_phase():
-    assert [own.name for own in programs_of(NeuronConfig(batch_size=4), None)] == [
+    assert [own.name for own in programs_of(ResolvedConfig.of(NeuronConfig(target="trn2", batch_size=4)), None)] == [
         "context_encoding_4x128_over_128",
         "token_generation_4x1_over_128",
         "scoring_1x128_over_128",
@@ -120,7 +121,11 @@ def test_the_default_config_has_one_shape_a_phase():
 def test_a_prefill_node_has_no_token_generation_program(device, llama, reference):
     settings = {"sequence_length": 16, "batch_size": 2, "prefill_chunk_size": 4}
     model = NeuronModelForCausalLM.export(llama, role="prefill", **settings)
-    assert {program.kind for program in model.plan.programs} == {"context_encoding", "chunk", "scoring"}
+    assert {program.kind for program in model.loaded_model().backend.steps.programs} == {
+        "context_encoding",
+        "chunk",
+        "scoring",
+    }
     prompts = [prompt(5, seed) for seed in range(2)]  # whose last chunks are one token
     outputs = model.engine.generate([own[0].tolist() for own in prompts])
     assert [own.token_ids for own in outputs] == [reference_steps(reference, own, 1)[0] for own in prompts]

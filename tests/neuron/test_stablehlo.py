@@ -7,11 +7,13 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from optimum_ext.backends.neuron.collectives import gathered, replica_groups, scattered, summed
 from optimum_ext.backends.neuron.session import Session
-from optimum_ext.backends.neuron.splicing import substitute
-from optimum_ext.backends.neuron.steps import group_name, pack
+from optimum_ext.backends.neuron.steps import pack
+from optimum_ext.backends.neuron.tracing import substitute
+from optimum_ext.backends.stage import group_name
 from optimum_ext.modeling.layers.positions import Alibi
 from optimum_ext.plan.tensors import CheckedTensors
 from optimum_ext.runner.weights import PlacedWeights
@@ -90,7 +92,7 @@ def test_a_whole_generation_through_stablehlo_matches_transformers(tmp_path, fam
     reference = build_family(tmp_path, family)
     loaded = load_with(ThroughText, tmp_path, **settings)
     assert_generates_as_transformers(loaded, reference)
-    texts = loaded.session.texts
+    texts = loaded.weights.loaded.texts
     assert {program.kind for program in texts} == {"context_encoding", "chunk", "token_generation"}
     for text in texts.values():
         signature = re.search(r"func\.func @main.*", text)[0]
@@ -144,7 +146,10 @@ class OnFourDevices:
     def __init__(self, loaded):
         self.steps, self._plans = loaded.backend.steps, [replace(loaded.plan, rank=rank) for rank in range(4)]
         tensors = CheckedTensors(loaded.plan)
-        self._weights = [PlacedWeights(plan, loaded.backend, tensors).hand_over(tensors) for plan in self._plans]
+        self._weights = [
+            tree_leaves([*map(PlacedWeights(plan, loaded.backend, tensors)._placed.get, plan.weights)])
+            for plan in self._plans
+        ]
         self._pools = [[torch.full(pool.sizes, torch.nan) for pool in self.steps.pools]] * 4
         self._graphs, self.texts, self._executables = self.steps.graphs(), {}, {}
 
@@ -163,10 +168,12 @@ class OnFourDevices:
         return dict(zip(self.steps.outputs(program), results, strict=False))
 
     def _operands(self, program, tensors, rank):
-        own = {group_name(size): torch.full((8,), rank % size, dtype=torch.int32) for size in self.steps.group_sizes}
-        for index, scheme in enumerate(self._plans[rank].own.schemes):
+        own = {
+            group_name(size): torch.full((8,), rank % size, dtype=torch.int32) for size in self.steps.stage.group_sizes
+        }
+        for index, scheme in enumerate(self._plans[rank].shard.position_encodings):
             if isinstance(scheme, Alibi):  # its table holds the slopes of the rank's heads
-                own[f"table{index}"] = scheme.table(tensors["positions"], tensors["positions"] * 0)
+                own[f"position_table.{index}"] = scheme.table(tensors["positions"], tensors["positions"] * 0)
         return [*self._weights[rank], *self._pools[rank], *pack(self.steps.inputs(program), tensors | own)]
 
     def _compile(self, program, operands):
@@ -189,8 +196,8 @@ def test_a_generation_through_stablehlo_on_four_devices_matches_transformers(tmp
     degrees = {"tp_degree": 2, "ep_degree": 2} if family in MIXTURES else {"tp_degree": 4}
     sampling = {"on_device_sampling": True, "output_logits": True}
     loaded = load_with(lambda *_: None, tmp_path, **degrees, **SPLITS, **sampling)
-    session = OnFourDevices(loaded)
-    assert_generates_as_transformers(replace(loaded, session=session), reference)
+    loaded.weights.loaded = session = OnFourDevices(loaded)
+    assert_generates_as_transformers(loaded, reference)
     for program, text in session.texts.items():
         kinds = set(re.findall(r'"stablehlo\.(all_\w+|reduce_scatter)"', text))
         assert kinds == {"all_reduce", "all_gather", *["reduce_scatter"] * (not program.generates)}

@@ -9,10 +9,9 @@ import pytest
 import torch
 
 from optimum_ext.backends.neuron.session import Session
-from optimum_ext.plan.plan import steps_of
 from optimum_ext.plan.resolve import make_plan
 from tests.families import FAMILIES, build_family
-from tests.neuron.outside import SHAPES, SPLITS, assert_generates_as_transformers, load_with
+from tests.neuron.outside import SHAPES, SPLITS, assert_generates_as_transformers, load_with, steps_of
 
 pytestmark = pytest.mark.torch_xla
 
@@ -66,13 +65,13 @@ def test_torch_xla_traces_each_step_whole_and_its_generation_matches_transformer
     assert_generates_as_transformers(loaded, reference)
     assert metrics.executed_fallback_ops() == []
     compiles = metrics.metric_data("CompileTime") or [0]  # none if an earlier family had the same graphs
-    assert compiles[0] <= len(loaded.session.texts) == 3
+    assert compiles[0] <= len(loaded.weights.loaded.texts) == 3
     pool = math.prod(loaded.backend.steps.pools[0].sizes)
-    for text in loaded.session.texts.values():
+    for text in loaded.weights.loaded.texts.values():
         assert not re.findall(r"(?:f64|s64)\[\d[^\]]*\]\S* parameter", text)
         assert not re.findall(r"f64\[\d.*", text)
         for sizes, order in re.findall(r"\[([\d,]+)\]\S* transpose\(.*dimensions=\{([\d,]+)\}", text):
-            assert math.prod(map(int, sizes.split(","))) != pool or order == "0,1,2,3,4", "the pool is copied"
+            assert math.prod(map(int, sizes.split(","))) != pool or order == "0,1,2,3", "the pool is copied"
 
 
 @pytest.mark.parametrize(
@@ -101,7 +100,7 @@ def test_the_collectives_reach_the_hlo_with_their_groups_and_dtypes(machine, tmp
                 ("f32", "all-reduce", stage): 1,  # the embedding
                 ("bf16", "all-reduce", stage): 4 - prompt,
                 ("bf16", "reduce-scatter", stage): prompt,
-                ("f32", "all-gather", stage): prompt + bool(prompt) + program.samples,
+                ("f32", "all-gather", stage): prompt + bool(prompt) + 1,
                 ("f32", "all-gather", teams): 4,
             }
         )

@@ -40,4 +40,6 @@ def test_a_neuron_artifact_keeps_its_programs(machine, llama, tmp_path):
     model.save_pretrained(tmp_path / "artifact", disable_validation=True)
     machine.install("xla").plug_in("trn2")
     assert (chosen(tmp_path / "artifact"), chosen(llama)) == ((1, False, 0, True), (8, True, 512, True))
-    assert plan_for_serving(tmp_path / "artifact", {}).programs == model.plan.programs
+    plans = plan_for_serving(tmp_path / "artifact", {}), model.plan
+    served, exported = (plan.backend_class.describe_graphs(plan) for plan in plans)
+    assert served == exported

@@ -37,7 +37,7 @@ def scales(llama, tmp_path_factory):
 @pytest.mark.parametrize("is_static", [False, True])
 def test_the_pool_holds_bytes_and_the_logits_stay_close(load, llama, reference, scales, is_static):
     model = load(llama, kv_cache_dtype="int8", kv_scale_dir=scales if is_static else None, sequence_length=128)
-    assert {pool.dtype for pool in model.engine.core.executor.kv} == {torch.int8}
+    assert {pool.dtype for pool in model.engine.core.executor.graph_runner.cache.values()} == {torch.int8}
     result = model.generate(
         prompt(50), max_new_tokens=30, eos_token_id=None, return_dict_in_generate=True, output_logits=True
     )

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM
-from optimum_ext.plan.plan import steps_of
 from optimum_ext.plan.resolve import make_plan
 from tests.checkpoints import prompt
 from tests.families import build_family
-from tests.neuron.outside import SHAPES, assert_generates_as_transformers, load_with
+from tests.neuron.outside import SHAPES, assert_generates_as_transformers, load_with, steps_of
 from tests.neuron.test_stablehlo import ThroughText
 from tests.quantization.stored import FORMATS, MIXED, export, in_transformers, mean_kl
 

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from optimum_ext import NeuronConfig
+from optimum_ext.backends.buckets import Buckets
 from optimum_ext.engine.executor import Row, Want
-from optimum_ext.runner.batches import Buckets, build_batch
+from optimum_ext.plan.resolve import make_plan
+from optimum_ext.runner.batches import lay_out_rows
+from optimum_ext.runner.model_runner import limits_of
 from tests.checkpoints import TOLERANCE, assert_each_row_as_if_alone, pad, prompt
 
 
@@ -35,7 +37,7 @@ def test_prompts_too_long_to_share_one_call_all_run(load, llama, reference):
 
 def test_a_small_pool_with_stale_nan_preempts_and_changes_nothing(load, llama, reference):
     model = load(llama, batch_size=3, pa_block_size=4, pa_num_blocks=7, sequence_length=32, max_context_length=10)
-    for pool in model.engine.core.executor.kv:
+    for pool in model.engine.core.executor.graph_runner.cache.values():
         pool.fill_(torch.nan)
     with pytest.warns(UserWarning, match="rows advance together.*pa_num_blocks"):
         assert_each_row_as_if_alone(model, reference, [prompt(length) for length in (9, 7, 8)], count=12)
@@ -55,14 +57,13 @@ def test_forward_gives_every_tokens_logits_and_keeps_no_state(side, load, llama,
     assert model.engine.stats.free_pages == model.engine.stats.total_pages
 
 
-def test_static_calls_take_the_smallest_bucket_and_pad_to_the_scratch_page():
-    config = NeuronConfig(
-        batch_size=3, continuous_batching=True, sequence_length=300, context_encoding_buckets=[4, 128]
-    )
+def test_static_calls_take_the_smallest_bucket_and_pad_to_the_scratch_page(llama):
+    plan = make_plan(llama, {"batch_size": 3, "sequence_length": 300, "context_encoding_buckets": [4, 128]})
     rows = [
-        Row([9] * size, start, start + size, [5] * 10, Want.TOKEN, None) for start, size in [(128, 1), (0, 3), (0, 129)]
+        Row([9] * size, start, start + size, [[5] * 10], Want.TOKEN, None)
+        for start, size in [(128, 1), (0, 3), (0, 129)]
     ]
-    calls = list(Buckets.of(config).calls(rows))
+    calls = list(Buckets.dense(plan.config).divide(rows))
     assert calls == [([1], (1, 4, 4)), ([2], (1, 300, 300)), ([0], (3, 1, 300))]
-    batch = build_batch(rows[1:2], calls[0][1], 32, None, torch.device("cpu"))
-    assert (batch.tokens.tolist(), batch.rows.slots.tolist()) == ([9, 9, 9, 0], [160, 161, 162, 0])
+    arrays = lay_out_rows(rows[1:2], calls[0][1], limits_of(plan)).arrays
+    assert (arrays["tokens"].tolist(), arrays["slots.0"].tolist()) == ([9, 9, 9, 0], [160, 161, 162, 0])

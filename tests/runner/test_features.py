@@ -46,7 +46,7 @@ def loaded(load, folder, draft, names, tmp_path):
     settings |= {key: value for name in names for key, value in FEATURES[name].items()}
     pins = settings.pop("pin", False)
     model = load(folder, **settings | {"draft_model": draft if "draft" in names else None})
-    for pool in model.engine.core.executor.kv:
+    for pool in model.engine.core.executor.graph_runner.cache.values():
         pool.fill_(torch.nan)
     if pins:
         model.engine.save_prefix(STEM[:6], tmp_path / "prefix")
@@ -210,7 +210,7 @@ def test_a_request_whose_logits_are_nan_fails_alone(settings, load, checkpoint, 
 def test_pages_that_a_nan_spoiled_reach_neither_logits_nor_a_pin(pins, load, llama, reference, tmp_path):
     model, ids = load(llama, is_prefix_caching=True, pa_block_size=4), torch.tensor([STEM])
     model.engine.save_prefix(STEM, tmp_path / "prefix")
-    for pool in model.engine.core.executor.kv:
+    for pool in model.engine.core.executor.graph_runner.cache.values():
         pool.fill_(torch.nan)
     if pins:
         model.engine.load_prefix(tmp_path / "prefix")

@@ -16,7 +16,6 @@ from optimum_ext.backends import cores as control_groups
 from optimum_ext.backends import long_attention, memory
 from optimum_ext.ops.library import PORTABLE
 from optimum_ext.plan.serving import plan_for_serving
-from optimum_ext.runner import cache as kv
 from tests import checkpoints
 from tests.checkpoints import TOLERANCE, VOCABULARY, assert_each_row_as_if_alone, edit_json, prompt, reference_steps
 from tests.families import build_family
@@ -78,7 +77,7 @@ class LargestTensor(TorchDispatchMode):
 
 def pool_tokens(model):
     """The tokens that the KV pool has memory for at present."""
-    return sum(pool[1:].nbytes for pool in model.engine.core.executor.kv) // TOKEN_BYTES
+    return sum(pool[1:].nbytes for pool in model.engine.core.executor.graph_runner.cache.values()) // TOKEN_BYTES
 
 
 def shortened(load, *arguments, **settings):
@@ -125,7 +124,7 @@ def test_eager_attention_in_blocks_gives_transformers_logits(family, tmp_path, m
     monkeypatch.setattr(long_attention, "KEYS_AT_ONCE", 8)
     reference = build_family(tmp_path, family)
     model = eager(tmp_path, batch_size=3, sequence_length=64, pa_block_size=4, prefill_chunk_size=20)
-    for pool in model.engine.core.executor.kv:
+    for pool in model.engine.core.executor.graph_runner.cache.values():
         pool.fill_(torch.nan)
     assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(45)], count=5)
 
@@ -134,9 +133,9 @@ def test_eager_attention_in_blocks_gives_transformers_logits(family, tmp_path, m
 def test_a_ranks_part_of_attention_is_the_same_in_blocks(rank, monkeypatch):
     monkeypatch.setattr(long_attention, "KEYS_AT_ONCE", 4)
     generator, whole = torch.Generator().manual_seed(0), partial(torch.tensor, dtype=torch.int32)
-    queries, pool = torch.randn(10, 6, 12, generator=generator), torch.randn(17, 2, 2, 2, 12, generator=generator)
+    queries, pool = torch.randn(10, 6, 12, generator=generator), torch.randn(2, 17, 2, 2, 12, generator=generator)
     rows = whole([0, 5]), whole([5, 2]), whole([22, 3]), whole([range(1, 9), range(9, 17)])
-    arguments = queries, pool, *rows, torch.rand(6, generator=generator), 0.3, 0, 0, whole([rank]), 2
+    arguments = queries, *pool, *rows, torch.rand(6, generator=generator), 0.3, 0, 0, whole([rank]), 2
     torch.testing.assert_close(long_attention.partial_attention(*arguments), ops.partial_attention(*arguments))
 
 
@@ -178,7 +177,7 @@ def test_a_request_that_the_pool_cant_grow_for_fails_alone(llama, reference, mon
 
     monkeypatch.setattr("optimum_ext.runner.model_runner.USUAL_LENGTH", 32)
     model = eager(llama, is_prefix_caching=True, pa_block_size=4)
-    monkeypatch.setattr(kv, "untouched", no_memory)
+    monkeypatch.setattr("optimum_ext.backends.memory.untouched", no_memory)
     with pytest.raises(errors.DeviceError, match=r"The KV pool needs .* no longer has"):
         model.generate(prompt(100), max_new_tokens=1)
     for seed in range(4):

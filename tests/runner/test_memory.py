@@ -49,7 +49,8 @@ def test_on_neuron_the_programs_take_hidden_states(machine, llama, reference):
     machine.install("xla").plug_in("trn2")
     model = NeuronModelForCausalLM.export(llama, sequence_length=16, embedding_on_disk=True)
     assert_each_row_as_if_alone(model, reference, [prompt(5)])
-    assert "tokens" not in model._loaded.backend.steps.inputs(model.plan.programs[0])
+    steps = model.loaded_model().backend.steps
+    assert "tokens" not in steps.inputs(steps.programs[0])
 
 
 def test_close_frees_the_weights_and_the_pool(load, llama, draft):
@@ -58,8 +59,8 @@ def test_close_frees_the_weights_and_the_pool(load, llama, draft):
     model.engine.add_request("unfinished")
     tensors = [
         *model._loaded.weights._placed.values(),
-        *model.engine.core.executor.kv,
-        *model._drafting.own._core.executor.kv,
+        *model.engine.core.executor.graph_runner.cache.values(),
+        *model._drafting.own._core.executor.graph_runner.cache.values(),
     ]
     storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
     del tensors

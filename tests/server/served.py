@@ -24,8 +24,8 @@ ENDLESS = {"extra_body": {"ignore_eos": True}}
 # As sitecustomize.py: files in the server's folder make each step crawl, wait or fail.
 LEVERS = """
 import pathlib, time
-from optimum_ext.runner.model_runner import LocalExecutor
-folder, launch = pathlib.Path(__file__).parent, LocalExecutor.launch
+from optimum_ext.runner.model_runner import ModelRunner
+folder, launch = pathlib.Path(__file__).parent, ModelRunner.launch
 def levered(self, rows, after):
     while (folder / "hold").exists():
         time.sleep(0.01)
@@ -33,7 +33,7 @@ def levered(self, rows, after):
     if (folder / "break").exists() or any(list(row.tokens) == [7, 7, 7] for row in rows):
         raise RuntimeError("the step broke")
     return launch(self, rows, after)
-LocalExecutor.launch = levered
+ModelRunner.launch = levered
 """
 
 

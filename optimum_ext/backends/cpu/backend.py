@@ -2,8 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,19 +14,20 @@ from ...artifact.stores import Stores
 from ...configs.resolved import ResolvedConfig
 from ...configs.validated import require
 from ...errors import DeviceError
-from ...ops.graph import Graph, Operand, Weights
+from ...ops.graph import Operand
 from ...quantization.matrix import Matrix, Quantized
 from ..backend import Backend, BackendUnavailableError, Diagnosis, ModelPlan, Peers
 from ..builds import Builds
 from ..cores import thread_count
 from ..memory import Arena, host_memory
+from ..runner import GraphRunner, RunnerSetup
 from .collectives import kernel_group
 from .files import CpuFiles, choose_files
 from .kernels import Kernels
 from .library import prebuilt_library, usual_instruction_set
 from .packing import Packing, as_held, packed_bytes
-from .program import sample_rows
-from .steps import StepCompiler, Subprogram
+from .runner import CpuRunner
+from .steps import Subprogram
 from .toolchain import INSTRUCTION_SETS, cpu_features, find_compiler, runnable_instruction_sets
 from .tracing import flatten
 
@@ -37,7 +37,6 @@ class CpuBackend(Backend):
 
     name, targets = "cpu", ("cpu",)
     serving_batch_size = 16
-    static_shapes = False
 
     def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
@@ -135,15 +134,8 @@ class CpuBackend(Backend):
             operands, _ = flatten(graph, self.kernels.lanes)
             self._programs[repr(graph)] = Subprogram(graph.name, self._files.program(graph), operands)
 
-    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
-        """It can be called only in a function that a step compiler is given."""
-        return partial(self._programs[repr(graph)], *tree_leaves(weights))
-
-    def new_step_compiler(self) -> StepCompiler:
-        return StepCompiler(self.kernels)
-
-    def sampler(self, vocabulary: int, most: int) -> Callable[..., Tensor]:
-        return lambda *arguments: sample_rows(*arguments, None, most)
+    def make_runner(self, setup: RunnerSetup) -> GraphRunner:
+        return CpuRunner(setup, self.kernels, self._programs)
 
     def group(self, peers: Peers) -> Tensor:
         return kernel_group(self.kernels, peers)

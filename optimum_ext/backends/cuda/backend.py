@@ -7,19 +7,15 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..._progress import announce
 from ...artifact.stores import Stores
 from ...configs.resolved import ResolvedConfig
 from ...errors import CompilationError, DeviceError
-from ...ops import sample_tokens
-from ...ops.graph import Graph, Weights
-from ...ops.sampling import SamplingTensors
-from ..backend import Backend, BackendUnavailableError, Diagnosis, ModelPlan, Recorder, weights_too_large
+from ..backend import Backend, BackendUnavailableError, Diagnosis, ModelPlan, weights_too_large
 from ..memory import free_on_gpu, memory_of
-from .recorder import CudaRecorder
+from ..runner import GraphRunner, RunnerSetup
+from .runner import CudaRunner
 
 _LEAST_CAPABILITY = (8, 0)
 _COMPILED: dict[tuple[str, torch.dtype, torch.device], Callable[..., Any]] = {}  # they hold no weights
@@ -51,11 +47,9 @@ class EagerCudaBackend(Backend):
 
     def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
-        self.device = self._find_device(plan)
-
-    @classmethod
-    def _find_device(cls, plan: ModelPlan) -> torch.device:
-        return torch.empty(0, device=_device_name(plan)).device  # with its index, since each thread has a current GPU
+        self.device = torch.empty(
+            0, device=_device_name(plan)
+        ).device  # with its index, as each thread has a current GPU
 
     @classmethod
     def present_target(cls) -> str | None:
@@ -102,7 +96,6 @@ class CudaBackend(EagerCudaBackend):
 
     name, is_eager = "cuda", False
     serving_batch_size = 64
-    static_shapes = False
 
     def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
@@ -143,31 +136,5 @@ class CudaBackend(EagerCudaBackend):
                     ) from cause
             self._compiled[repr(graph)] = _COMPILED[key]
 
-    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
-        from .forms import CHECKED
-        from .inductor import with_kernels
-
-        compiled, leaves, plain = self._compiled[repr(graph)], tree_leaves(weights), with_kernels(graph, self._dtype)
-        # Inductor's kernels index in 32 bits, and no activation is wider than a weight.
-        most_tokens = 2**31 // max(max(own.sizes) for own in tree_leaves(graph.weights))
-
-        def call(*inputs: Tensor) -> Any:
-            if max(len(own) for own in inputs if own.dim() <= 3) >= most_tokens:  # all but the pool
-                return plain(weights, *inputs)
-            results = compiled(*leaves, *inputs)
-            for fault in filter(None, (own.fault for own in CHECKED.values() if self._is_strict)):
-                raise CompilationError(f"{fault} Without require_compiled its portable form would run.")
-            return results[0] if len(results) == 1 else results
-
-        return call
-
-    def new_recorder(self) -> Recorder:
-        return CudaRecorder(self.device)
-
-    def sampler(self, vocabulary: int, most: int) -> Callable[..., Tensor] | None:
-        from .forms import CHECKED
-        from .kernels.sampling import draw
-
-        if not CHECKED[sample_tokens].is_sound(None, torch.empty(1, vocabulary, device=self.device), most):
-            return None
-        return lambda logits, *draws: draw(logits, SamplingTensors(*draws), most, vocabulary)
+    def make_runner(self, setup: RunnerSetup) -> GraphRunner:
+        return CudaRunner(self.device, setup, self._compiled, self._is_strict)

@@ -23,8 +23,8 @@ class Checked:
         return self.kernel.run(tiles, *arguments) if self.is_sound(tiles, *arguments) else self.portable(*arguments)
 
     def portable(self, first: Tensor, *others: Any) -> Any:
-        """With a kernel's dtypes. A pool, which is written to, stays as it is."""
-        result = self._portable(first if first.dim() == 5 else first.float(), *others)
+        """With a kernel's dtypes. A cache tensor, which is written to, stays as it is."""
+        result = self._portable(first if first.dim() == 4 else first.float(), *others)
         return None if result is None else result.to(first.dtype)
 
     def is_sound(self, tiles: Hashable, first: Tensor, *others: Any) -> bool:

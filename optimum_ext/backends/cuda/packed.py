@@ -17,10 +17,13 @@ def admit(chosen: Tensor, offset: Tensor, length: Tensor, capacity: Tensor, drop
     return kept
 
 
-def row_by_row(attend: Callable[..., Tensor], queries: Tensor, kv: Tensor, offset: Tensor, *rest: Any) -> Tensor:
-    """It reads the offsets on the host, except in a step that is being recorded, whose stride is fixed."""
-    if queries.is_cuda and torch.cuda.is_current_stream_capturing():
-        return attend(queries, kv, offset, *rest)
-    pieces = queries.tensor_split(offset[1:].tolist())
-    each = [[own[row : row + 1] for own in (offset, *rest[:3])] for row in range(len(offset))]
-    return torch.cat([attend(piece, kv, *own, *rest[3:]) for piece, own in zip(pieces, each, strict=True)])
+def row_by_row(attend: Callable[..., Tensor], queries: Tensor, *others: Any) -> Tensor:
+    """Run a portable attention op on each row alone. That reads the offsets on the host."""
+    if queries.is_cuda and torch.cuda.is_current_stream_capturing():  # a recorded step's rows have a fixed stride
+        return attend(queries, *others)
+    caches, by_row, options = others[:2], others[2:6], others[6:]
+    results = [
+        attend(piece, *caches, *(tensor[row : row + 1] for tensor in by_row), *options)
+        for row, piece in enumerate(queries.tensor_split(by_row[0][1:].tolist()))
+    ]
+    return torch.cat(results)

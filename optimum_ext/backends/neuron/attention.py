@@ -20,7 +20,8 @@ causal_attention = declare(
 
 def through_kernel(
     queries: Tensor,
-    kv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
     offset: Tensor,
     length: Tensor,
     start: Tensor,
@@ -32,10 +33,10 @@ def through_kernel(
 ) -> Tensor:
     """`paged_attention` for rows that start at 0, with no slopes or chunk. Padding comes last, so no token sees it."""
     rows, stride = offset.shape[0], queries.shape[0] // offset.shape[0]
-    keys, values, _ = gather_pages(kv, page_table, start, length, None)
+    keys, values, _ = gather_pages(key_cache, value_cache, page_table, start, length, None)
     by_head = (queries * scale).unflatten(0, (rows, stride)).transpose(1, 2)
-    dtype = torch.bfloat16 if kv.dtype == torch.int8 else kv.dtype
-    operands = (own[:, :, :stride].flatten(0, 1).to(dtype).contiguous() for own in (by_head, keys, values))
+    dtype = torch.bfloat16 if key_cache.dtype == torch.int8 else key_cache.dtype
+    operands = (x[:, :, :stride].flatten(0, 1).to(dtype).contiguous() for x in (by_head, keys, values))
     attended = causal_attention(*operands, window if window < stride else 0)
     return attended.float().unflatten(0, (rows, -1)).transpose(1, 2).flatten(2).flatten(0, 1)
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..._files import is_disk_full, write_synced, writing
 from ...artifact.cache import cache_folder
@@ -22,16 +23,18 @@ from ...artifact.stores import Stores
 from ...configs.resolved import ResolvedConfig
 from ...configs.target import CHIPS, NEURON_CHIPS
 from ...errors import CompilationError, DeviceError, OptimumExtError
-from ..backend import Backend, Diagnosis, ModelPlan
+from ...quantization.matrix import Matrix
+from ..backend import Backend, Diagnosis, ModelPlan, RankLinks
 from ..builds import Builds, short_digest, traced_digest
 from ..environment import environment
-from .checks import check_neuron_host, check_neuron_settings, missing_device
-from .cores import CORES_VARIABLE, CoreAssignment, core_variables_preserved
+from ..runner import GraphRunner, RunnerSetup
+from .checks import check_neuron_host, check_neuron_settings, core_of, missing_device
+from .cores import CORES_VARIABLE, CoreAssignment, core_variables_preserved, join_world
 from .flags import CompilerFlags
 from .host import PACKAGES, Sdk, find_devices, usable_chip
 from .programs import programs_of
-from .session import Session
-from .steps import Steps
+from .session import NeuronRunner, Session
+from .steps import StagePrograms
 
 _SDK_VARIABLES = ("NEURON_", "TORCH_NEURONX_")
 _ANOTHER_WORKDIR = "choose another compiler_workdir"
@@ -51,7 +54,7 @@ class NeuronBackend(Backend):
         super().__init__(plan)
         self._stage = plan.rank // plan.config.ranks_per_stage
         stages = [self._stage] if plan.rank else range(plan.config.pp_degree)  # rank 0 saves every stage's programs
-        self._stages = {stage: plan.steps(stage) for stage in stages}
+        self._stages = {stage: StagePrograms.of(plan, stage) for stage in stages}
         self.steps = self._stages[self._stage]
         self._flags, self._has_device = CompilerFlags.of(plan.config), self.has_device(plan)
         self._compiled: tuple[str, dict[int, Path]] | None = None  # by which route, and each stage's file
@@ -71,8 +74,8 @@ class NeuronBackend(Backend):
 
     @classmethod
     def total_memory(cls, config: ResolvedConfig) -> int:
-        chip = CHIPS[str(config.target)]
-        return chip.memory // (chip.cores // config.compiler_settings["logical_nc_config"])
+        chip = CHIPS[config.target]
+        return chip.memory // (chip.cores // config.logical_nc_config)
 
     @classmethod
     def availability(cls, stores: Stores) -> tuple[bool, str]:
@@ -144,8 +147,6 @@ class NeuronBackend(Backend):
     def can_run(self) -> bool:
         return self._compiled is not None and self._has_device
 
-    can_start = can_run
-
     @property
     def description(self) -> str:
         return super().description if self.can_run else "cpu, standing in for the device"
@@ -174,8 +175,20 @@ class NeuronBackend(Backend):
         self.builds, self.built = builds, builds.built
         self._compiled = route, paths
 
-    def start(self, weights: Sequence[Tensor], assignment: CoreAssignment) -> Session:
-        """All of a stage's ranks call this together."""
+    def load(self, plan: ModelPlan, weights: list[Matrix], links: RankLinks | None) -> Any:
+        if not self.can_run:
+            return weights
+        world = join_world(plan, links) if links and plan.config.ranks_per_stage > 1 else None
+        with links.without_timeout() if links else nullcontext():
+            return self._start(tree_leaves(weights), CoreAssignment(core_of(plan), world))
+
+    def make_runner(self, setup: RunnerSetup) -> GraphRunner:
+        return NeuronRunner(setup) if self.can_run else super().make_runner(setup)
+
+    def borrow_cache(self, weights: Any) -> AbstractContextManager[None]:
+        return weights.borrowed() if self.can_run else nullcontext()
+
+    def _start(self, weights: Sequence[Tensor], assignment: CoreAssignment) -> Session:
         assert self._compiled is not None
         route, paths = self._compiled
         os.environ.setdefault(CORES_VARIABLE, str(self._flags.cores))  # the runtime reads it when it starts
@@ -205,7 +218,7 @@ class NeuronBackend(Backend):
         with _explained(DeviceError, opening, advice), environment(self._flags.platform), core_variables_preserved():
             return importlib.import_module(f"{__package__}.{route}")
 
-    def _build(self, route: str, steps: Steps, what: str, kept: Path | None, folder: Path) -> Path:
+    def _build(self, route: str, steps: StagePrograms, what: str, kept: Path | None, folder: Path) -> Path:
         module, graphs = self._import(route), steps.graphs()
         logs = kept and _new_log_folder(kept)
         advice = f"The compiler's logs are in {logs}" if logs else "compiler_workdir keeps the compiler's logs"
@@ -224,7 +237,7 @@ class NeuronBackend(Backend):
 
 
 def _route(config: ResolvedConfig) -> str:
-    return Sdk.find().route_for(str(config.target), config.neuron_route)
+    return Sdk.find().route_for(config.target, config.neuron_route)
 
 
 def _new_log_folder(workdir: Path) -> Path:

@@ -21,7 +21,7 @@ _NOT_ON_NEURON = ("qkv_kernel_enabled", "mlp_kernel_enabled", "mlp_kernel_fuse_r
 def check_neuron_settings(plan: ModelPlan, defer_compile: bool) -> None:
     """For any target. What is refused here is refused on every machine."""
     config, workdir = plan.config, plan.source.options.compiler_workdir
-    values = config.model_dump() | config.compiler_settings
+    values = config.model_dump()
     if config.target not in NEURON_CHIPS:
         plain = NxDNeuronConfig().model_dump()
         asked = {name: values[name] for name in NEURON_ONLY if values[name] != plain[name]}
@@ -81,7 +81,7 @@ def missing_device(plan: ModelPlan) -> str | None:
             f"target={config.target!r} needs that Neuron device to run, but this machine has "
             f"{f'{devices.family} devices' if devices else 'none'}. Leave the target out to run on what is here."
         )
-    physical = config.compiler_settings["logical_nc_config"]
+    physical = config.logical_nc_config
     needed = plan.ranks_on_host
     if (count := len(visible_cores(devices, physical))) > max(ids or [needed - 1]):
         return None
@@ -100,7 +100,7 @@ def core_of(plan: ModelPlan) -> int | None:
     config, devices = plan.config, find_devices()
     if devices is None or (config.world_size == 1 and not plan.source.options.device_ids):
         return None
-    return visible_cores(devices, config.compiler_settings["logical_nc_config"])[plan.device_id]
+    return visible_cores(devices, config.logical_nc_config)[plan.device_id]
 
 
 def check_neuron_host(plan: ModelPlan, must_run: bool) -> None:
@@ -109,7 +109,7 @@ def check_neuron_host(plan: ModelPlan, must_run: bool) -> None:
     if must_run and missing:
         raise DeviceError(missing)
     try:
-        Sdk.find().route_for(str(config.target), config.neuron_route)
+        Sdk.find().route_for(config.target, config.neuron_route)
     except DeviceError as error:
         if must_run:
             raise

@@ -2,13 +2,18 @@
 
 import os
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import distributed
+
 from ...configs.target import CHIPS
 from ...errors import ConfigError, DeviceError
+from ..backend import ModelPlan, RankLinks
 from ..environment import environment
 from .host import Devices
 
@@ -82,3 +87,22 @@ def visible_cores(devices: Devices, physical: int) -> list[int]:
         raise ConfigError(f"{VISIBLE_VARIABLE}={text!r} can't be read. Give cores as in 0-3 or 0,2.")
     spans = [[int(end) for end in part.split("-")] for part in text.split(",")]
     return list(dict.fromkeys(core for span in spans for core in every[span[0] : span[-1] + 1]))
+
+
+def join_world(plan: ModelPlan, links: RankLinks) -> World:
+    """Meet the pipeline stage's other ranks. Its first rank chooses where its runtime will listen."""
+    size = plan.config.ranks_per_stage
+    stage, index = divmod(plan.rank, size)
+    store = distributed.PrefixStore(f"neuron {stage}", links.store)  # type: ignore[attr-defined]
+    first = stage * size
+    local = range(max(links.local_ranks.start - first, 0), min(links.local_ranks.stop - first, size))
+    if index == 0:
+        store.set("root", _free_address("127.0.0.1" if len(local) == size else links.address))
+    links.stage.sum(torch.zeros(1, 1, device="cpu"))  # unlike a wait for the store, this ends if a rank dies
+    return World(index, size, local, store.get("root").decode(), store)
+
+
+def _free_address(host: str) -> str:
+    is_ipv6 = ":" in host
+    with socket.create_server((host, 0), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET) as server:
+        return f"{f'[{host}]' if is_ipv6 else host}:{server.getsockname()[1]}"

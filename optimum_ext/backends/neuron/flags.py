@@ -26,7 +26,7 @@ class CompilerFlags:
     @classmethod
     def of(cls, config: ResolvedConfig) -> "CompilerFlags":
         """The user's flags overrule our defaults, and may not contradict a setting."""
-        settings: dict[str, Any] = config.compiler_settings | {"target": config.target}
+        settings: dict[str, Any] = dict(config)
         theirs, others = _read_environment()
         tensorizer = theirs.tensorizer_options.split()
         tilings = [option.partition("=")[2] for option in tensorizer if option.startswith(f"{_TILING}=")]
@@ -46,7 +46,7 @@ class CompilerFlags:
                 f"{name}={settings[name]!r}. Take it out of the variable, or use {name}={value!r}.",
             )
         numbers = settings["logical_nc_config"], settings["optlevel"] or theirs.optlevel
-        return cls(str(config.target), *numbers, settings["cc_pipeline_tiling_factor"], (*tensorizer,), (*others,))
+        return cls(config.target, *numbers, settings["cc_pipeline_tiling_factor"], (*tensorizer,), (*others,))
 
     @property
     def platform(self) -> dict[str, str]:

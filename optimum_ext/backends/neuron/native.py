@@ -35,8 +35,8 @@ from .flags import CompilerFlags
 from .host import find_devices
 from .programs import Program
 from .session import Session
-from .splicing import substitute
-from .steps import Steps
+from .steps import StagePrograms
+from .tracing import substitute
 
 _DEVICE = "neuron"
 _CACHE_VARIABLE, _DEFAULT_CACHE = "TORCH_NEURONX_NEFF_CACHE_DIR", "/tmp/neff_cache"
@@ -46,7 +46,7 @@ _CACHE_ENTRY = re.compile(r"(\w+/)*\w+\.neff")
 
 
 def build(
-    steps: Steps, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
+    steps: StagePrograms, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
 ) -> Path:
     """Needs no device."""
     inputs = {program: steps.idle_inputs(program) for program in graphs}
@@ -68,7 +68,7 @@ def build(
     search_path = os.pathsep.join([*map(os.path.abspath, filter(None, sys.path)), str(PACKAGE.parent)])
     done = subprocess.run(
         [sys.executable, "-m", __name__],
-        input=pickle.dumps(([*steps.weights, *steps.pools], flags, graphs, inputs, steps.group_sizes)),
+        input=pickle.dumps(([*steps.weights, *steps.pools], flags, graphs, inputs, steps.stage.group_sizes)),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=os.environ | variables | {"PYTHONPATH": search_path},
@@ -156,11 +156,16 @@ def _upload(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 class OnDevice(Session):
     def __init__(
-        self, steps: Steps, flags: CompilerFlags, files: Sequence[Path], weights: Sequence[Tensor], world: World | None
+        self,
+        steps: StagePrograms,
+        flags: CompilerFlags,
+        files: Sequence[Path],
+        weights: Sequence[Tensor],
+        world: World | None,
     ) -> None:
         """The other stages' `files` are unpacked too, or their ranks' doing so would look like compiling."""
         super().__init__(steps)
-        collectives = _collectives(_DEVICE, world.store, world.index, steps.group_sizes) if world else {}
+        collectives = _collectives(_DEVICE, world.store, world.index, steps.stage.group_sizes) if world else {}
         cache = Path(os.environ.get(_CACHE_VARIABLE) or _DEFAULT_CACHE)
         for path in files:
             _fill_cache(cache, path)
@@ -186,11 +191,11 @@ class OnDevice(Session):
     def _run(self, program: Program, integers: Tensor, floats: Tensor) -> Sequence[Tensor]:
         return _call(self._compiled[program], [*self._weights, *self._pools, *_upload((integers, floats))])
 
-    def _read_pool(self, layer: int) -> Tensor:
-        return self._pools[layer].to("cpu", copy=True)
+    def _read_pool(self, index: int) -> Tensor:
+        return self._pools[index].to("cpu", copy=True)
 
-    def _write_pool(self, layer: int, pool: Tensor) -> None:
-        self._pools[layer].copy_(pool)
+    def _write_pool(self, index: int, pool: Tensor) -> None:
+        self._pools[index].copy_(pool)
 
 
 def _fill_cache(cache: Path, path: Path) -> None:
@@ -200,7 +205,7 @@ def _fill_cache(cache: Path, path: Path) -> None:
             replace_file(cache / name, archive.read(name))
 
 
-def _compile_only(held: list[Operand], flags: CompilerFlags, graphs: Any, inputs: Any, sizes: list[int]) -> None:
+def _compile_only(held: list[Operand], flags: CompilerFlags, graphs: Any, inputs: Any, sizes: Sequence[int]) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore  # it registers a back end that needs no peers
 
     collectives = _collectives("fake", FakeStore(), 0, sizes) if sizes else {}

@@ -50,7 +50,7 @@ def programs_of(config: ResolvedConfig, share: Fraction | None) -> tuple[Program
     """Some program can run any call that the engine makes. Prefix caching, which a command may turn on, adds none."""
     contexts, lengths = config.context_lengths, config.generation_lengths
     rows, chunk, samples = config.ctx_batch_size, config.chunk_size, config.on_device_sampling
-    kernel = config.compiler_settings["attn_kernel_enabled"]
+    kernel = config.attn_kernel_enabled
     programs = [Program("context_encoding", rows, size, size, False, samples, share, kernel) for size in contexts]
     for stride in sorted({min(chunk, DEFAULT_CHUNK), chunk}):
         programs += [Program("chunk", rows, stride, size, False, samples, share) for size in lengths if size >= stride]

@@ -1,210 +1,195 @@
 """A program's graph: a pipeline stage's embedding, blocks and head, joined into one that all its ranks run.
 
-    (*weights, *KV pools, integers, floats) -> logits or hidden states, then what was drawn, then what was dropped
+    (*weights, *cache tensors, integers, floats) -> hidden states or logits, then what was sampled and what was dropped
 
-The pools are written in place. Everything else that a step takes travels in two flat tensors, so in two copies. That
+The cache is written in place. Everything else that a step takes travels in two flat tensors, so in two copies. That
 includes a rank's groups: as weights, they would be missing from the programs that never read the rank's index.
 """
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
 from ..._progress import track
 from ...errors import CompilationError
-from ...ops import Rows
 from ...ops.collectives import GROUP_WORDS
-from ...ops.graph import Graph, Operand
-from ...ops.sampling import SamplingTensors
+from ...ops.graph import Operand
+from ...ops.sampling import FEW_BIASES
+from ..backend import ModelPlan
+from ..stage import GraphCall, PassKind, StageGraphs, group_name
 from .portability import UnportableError, check_values
-from .programs import Program
-from .splicing import inline
-from .tracing import trace
+from .programs import Program, programs_of
+from .tracing import inline, trace
 
 aten = torch.ops.aten
-
 _KINDS = (torch.int32, torch.float32)
-_MADE_INSIDE = ("every_token", "own_tokens", "dropped")
+_MADE_INSIDE = ("every_token", "local_tokens", "dropped")
 _GROUP = Operand((GROUP_WORDS,), torch.int32)
 
-_Named = tuple["Call", dict[str, Operand]]  # with its inputs
-
-
-def group_name(size: int) -> str:
-    return f"group{size}"
-
 
 @dataclass(frozen=True)
-class Call:
-    """A stage in a step."""
-
-    name: str = field(repr=False)  # for an error: "layer 3". Pipeline stages that differ only in it share programs
-    graph: Graph
-    leaves: tuple[int | str, ...]  # which of the rank's weights each is, or a group's name
-    table: int = 0  # which table of positions a block takes
-
-
-@dataclass(frozen=True)
-class ByPosition:
-    """Under sequence parallelism, what a prompt takes in place of the first so many blocks."""
-
-    scatter: Call
-    blocks: tuple[Call, ...]
-    capped_blocks: dict[int, Call]
-    rejoin: Call
-
-
-@dataclass(frozen=True)
-class Steps:
+class StagePrograms:
     """A pipeline stage's programs. Its repr holds all that is traced, and nothing of a checkpoint's or a rank's."""
 
     programs: tuple[Program, ...]
-    weights: tuple[Operand, ...]
-    embedding: Call | None
-    blocks: tuple[Call, ...]
-    capped_blocks: dict[int, Call]
-    by_position: ByPosition | None
-    head: Call | None
-    sampling_head: Call | None
+    stage: StageGraphs
     pages: int  # with the scratch page
     page_size: int
-    biases: int  # that a row's draw has room for
+    page_slots: int  # a rank's share of a page
+    biases: int  # that a row's sampling inputs have room for
     ranks: int
-    kv_group: int  # of those, that share a page's slots under flash decoding
+
+    @classmethod
+    def of(cls, plan: ModelPlan, stage: int | None) -> "StagePrograms":
+        config = plan.config
+        return cls(
+            programs_of(config, plan.expert_share),
+            plan.stage_graphs(stage, always_logits=True),  # they stay on the device unless they are wanted
+            config.num_pages + 1,
+            config.pa_block_size,
+            config.pa_block_size // config.num_cores_per_group,
+            min(FEW_BIASES, plan.vocabulary),
+            config.ranks_per_stage,
+        )
 
     @property
-    def group_sizes(self) -> list[int]:
-        return sorted({self.ranks, self.kv_group} - {1})
+    def weights(self) -> list[Operand]:
+        """The weights as plain tensors, of which a quantized matrix has several."""
+        return tree_leaves([weight.portable for weight in self.stage.weights])
 
     @property
     def pools(self) -> list[Operand]:
-        return [block.graph.inputs[1].sized(self._pool_sizes) for block in self.blocks]
+        """The cache tensors, in the order of their names in `stage.cache`."""
+        sizes = {"pages": self.pages, "page_slots": self.page_slots}
+        return [operand.sized(sizes) for operand in self.stage.cache.values()]
 
-    @property
-    def _pool_sizes(self) -> dict[str, int]:
-        return {"pages": self.pages, "page_slots": self.page_size // self.kv_group}
+    def kind(self, program: Program) -> PassKind:
+        return PassKind(not program.generates, program.share is not None, program.samples, logits=True)
 
     def inputs(self, program: Program) -> dict[str, Operand]:
         """What the host provides, by name."""
-        calls = self._calls(program)
-        inputs = {
-            name: operand
-            for _, operands in calls
-            for name, operand in operands.items()
-            if name not in (*_MADE_INSIDE, "hidden") and not name.startswith("kv")
-        }
-        inputs |= {group_name(size): _GROUP for size in self.group_sizes}
-        return inputs if self.embedding else inputs | {"hidden": calls[0][1]["hidden"]}
+        sizes, inputs = self._sizes(program), self.stage.inputs(self.kind(program))
+        provided = {name: operand.sized(sizes) for name, operand in inputs.items() if name not in _MADE_INSIDE}
+        return provided | {group_name(size): _GROUP for size in self.stage.group_sizes}
 
     def outputs(self, program: Program) -> list[str]:
-        results = ["logits", *["drawn"] * program.samples] if self.head else ["hidden"]
-        return results + ["dropped"] * bool(program.share is not None and self.capped_blocks)
+        names = ["logits" if self.stage.head else "hidden"]
+        if self.stage.head and program.samples:
+            names.append("sampled")
+        if "dropped" in self.stage.inputs(self.kind(program)):
+            names.append("dropped")
+        return names
 
     def idle_inputs(self, program: Program) -> tuple[Tensor, ...]:
-        """Every row is padding, so only the scratch page is written."""
-        inputs = self.inputs(program)
-        return pack(inputs, {name: _filled(own, 0) for name, own in inputs.items()})
+        """Packed inputs in which every row is padding, so that only the scratch page is written."""
+        return pack(self.inputs(program), {})
 
     def check(self) -> None:
-        """Raises CompilationError, with the op and the layer, if a program breaks a rule."""
-        self._stages(True)
+        """Raise CompilationError, with the op and the layer, if a program breaks one of Neuron's rules."""
+        self._trace_calls(True)
 
     def graphs(self, checks: bool = True) -> dict[Program, fx.GraphModule]:
-        """Programs that have been compiled need no checks."""
-        return {program: self._join(program, stages) for program, stages in self._stages(checks).items()}
+        """Each program's graph. Programs that have been compiled need no checks."""
+        return {program: self._join(program, traced) for program, traced in self._trace_calls(checks).items()}
 
-    def _stages(self, checks: bool) -> dict[Program, list[fx.GraphModule]]:
-        """Each program's, traced. Layers of one kind are traced once, so this takes no longer with depth."""
-        traced: dict[str, fx.GraphModule] = {}
-        stages: dict[Program, list[fx.GraphModule]] = {program: [] for program in self.programs}
+    def _sizes(self, program: Program) -> dict[str, int]:
+        return {
+            "tokens": program.tokens,
+            "local": -(-program.tokens // self.ranks),
+            "wanted": program.wanted,
+            "rows": program.rows,
+            "table_width": -(-program.positions // self.page_size),
+            "history": program.positions,
+            "biases": self.biases,
+            "pages": self.pages,
+            "page_slots": self.page_slots,
+        }
+
+    def _argument_names(self, call: GraphCall) -> list[str]:
+        """The names of a call's plain weights and then its inputs."""
+        names = []
+        for key in tree_leaves(call.weights):
+            if isinstance(key, str):
+                names.append(key)
+            else:
+                names += self._weight_names(key)
+        return [*names, *call.inputs]
+
+    def _weight_names(self, index: int) -> list[str]:
+        return [f"weight{index}_{part}" for part in range(len(tree_leaves(self.stage.weights[index].portable)))]
+
+    def _trace_calls(self, checks: bool) -> dict[Program, list[fx.GraphModule]]:
+        """Trace each program's calls. Layers of one kind are traced once, so this takes no longer with depth."""
+        known: dict[str, fx.GraphModule] = {}
+        traced: dict[Program, list[fx.GraphModule]] = {program: [] for program in self.programs}
         for program in track(self.programs, "Checking programs against Neuron's rules" if checks else "Tracing"):
-            for call, operands in self._calls(program):
-                if (key := repr((call.graph, list(operands.values()), program.kernel))) not in traced:
-                    traced[key] = self._trace(program, call, operands, checks)
-                stages[program].append(traced[key])
-        return stages
+            for call in self.stage.calls(self.kind(program)):
+                operands = [operand.sized(self._sizes(program)) for operand in call.inputs.values()]
+                if (key := repr((call.graph, operands, program.kernel))) not in known:
+                    known[key] = self._trace(program, call, operands, checks)
+                traced[program].append(known[key])
+        return traced
 
-    def _own(self, program: Program) -> int:
-        """A rank's tokens under sequence parallelism."""
-        return -(-program.tokens // self.ranks)
+    def _trace(self, program: Program, call: GraphCall, operands: list[Operand], checks: bool) -> fx.GraphModule:
+        try:
+            module = trace(call.graph, operands, program.kernel)
+            for sample in self._extreme_inputs(program) if checks else ():
+                check_values(module, [sample.get(name) for name in self._argument_names(call)])
+            return module
+        except UnportableError as error:
+            raise CompilationError(f"Neuron can't take {call.label}, in {program.name}: {error}.") from error
 
-    def _calls(self, program: Program) -> list[_Named]:
-        sizes = {"tokens": program.tokens, "own": self._own(program), "rows": program.rows, **self._pool_sizes}
-        sizes |= {"table_width": -(-program.positions // self.page_size), "history": program.positions}
-
-        def named(call: Call, *names: str, **own: int) -> _Named:
-            operands = (operand.sized(sizes | own) for operand in call.graph.inputs)
-            return call, dict(zip(names, operands, strict=True))
-
-        def block(source: Steps | ByPosition, index: int) -> _Named:
-            is_capped = program.share is not None and index in source.capped_blocks
-            call = source.capped_blocks[index] if is_capped else source.blocks[index]
-            keep, kept = ("every_token", program.tokens) if source is self else ("own_tokens", sizes["own"])
-            if self.head and index == len(self.blocks) - 1:
-                keep, kept = "logit_index", program.wanted
-            caps = ("capacity", "dropped") if is_capped else ()
-            return named(call, "hidden", f"kv{index}", f"table{call.table}", keep, *Rows._fields, *caps, kept=kept)
-
-        calls, whole = [named(self.embedding, "tokens", "positions")] if self.embedding else [], 0
-        if (split := self.by_position) and not program.generates:
-            whole = len(split.blocks)
-            calls += [named(split.scatter, "hidden", "own_tokens"), *(block(split, index) for index in range(whole))]
-            calls.append(named(split.rejoin, "hidden", "slots"))
-        calls += [block(self, index) for index in range(whole, len(self.blocks))]
-        head, draws = (self.sampling_head, SamplingTensors._fields) if program.samples else (self.head, ())
-        return [*calls, named(head, "hidden", *draws, tokens=program.wanted, biases=self.biases)] if head else calls
-
-    def _join(self, program: Program, stages: list[fx.GraphModule]) -> fx.GraphModule:
-        graph, constants = fx.Graph(), torch.nn.Module()
-        nodes: dict[int | str, fx.Node] = {at: graph.placeholder(f"weight{at}") for at in range(len(self.weights))}
-        nodes.update({f"kv{index}": graph.placeholder(f"kv{index}") for index in range(len(self.blocks))})
+    def _join(self, program: Program, traced: list[fx.GraphModule]) -> fx.GraphModule:
+        graph, constants, sizes = fx.Graph(), torch.nn.Module(), self._sizes(program)
+        weights = [name for index in range(len(self.stage.weights)) for name in self._weight_names(index)]
+        nodes = {name: graph.placeholder(name) for name in weights}
+        nodes |= {name: graph.placeholder(f"kv{index}") for index, name in enumerate(self.stage.cache)}
         flat = [graph.placeholder(name) for name in ("integers", "floats")]
-        nodes.update(_unpack(graph, self.inputs(program), flat).items())
+        nodes |= _unpack(graph, self.inputs(program), flat)
         # Just before its first use, where unpickling would move it. The native key depends on the order of nodes.
         device = graph.call_function(getattr, (flat[0], "device"))
-        whole: dict[str, Any] = {"dtype": torch.int32, "device": device}
-        nodes["every_token"] = graph.call_function(aten.arange.default, (program.tokens,), whole)
-        if self.by_position:
-            nodes["own_tokens"] = graph.call_function(aten.arange.default, (self._own(program),), whole)
+        as_indices: dict[str, Any] = {"dtype": torch.int32, "device": device}
+        nodes["every_token"] = graph.call_function(aten.arange.default, (sizes["tokens"],), as_indices)
+        if "local_tokens" in self.stage.inputs(self.kind(program)):
+            nodes["local_tokens"] = graph.call_function(aten.arange.default, (sizes["local"],), as_indices)
         if "dropped" in self.outputs(program):
-            nodes["dropped"] = graph.call_function(aten.zeros.default, ([program.rows],), whole)
-        for (call, operands), stage in zip(self._calls(program), stages, strict=True):
-            results = inline(graph, constants, stage, [nodes[name] for name in (*call.leaves, *operands)], device)
-            nodes["hidden"] = results[0]
-        nodes["drawn"], nodes["logits"] = results[0], results[-1]
+            nodes["dropped"] = graph.call_function(aten.zeros.default, ([program.rows],), as_indices)
+        for call, module in zip(self.stage.calls(self.kind(program)), traced, strict=True):
+            results = inline(graph, constants, module, [nodes[name] for name in self._argument_names(call)], device)
+            nodes |= zip(call.outputs, results, strict=True)
         graph.output(tuple(nodes[name] for name in self.outputs(program)))
         return fx.GraphModule(constants, graph)
 
-    def _trace(self, program: Program, call: Call, operands: dict[str, Operand], checks: bool) -> fx.GraphModule:
-        try:
-            module = trace(call.graph, list(operands.values()), program.kernel)
-            for sample in self._extremes(program) if checks else ():
-                check_values(module, [sample.get(name) for name in (*call.leaves, *operands)])
-            return module
-        except UnportableError as error:
-            raise CompilationError(f"Neuron can't take {call.name}, in {program.name}: {error}.") from error
+    def _extreme_inputs(self, program: Program) -> list[dict[str, Tensor]]:
+        """Index inputs for rows that are all padding, that end at the last position, and whose padding runs past it.
 
-    def _extremes(self, program: Program) -> list[dict[int | str, Tensor]]:
-        """Rows that are all padding, that end at the last position, and whose padding runs past it.
-
-        Each is as the first rank has it, and as the last does.
+        Each comes as the first rank has it, and as the last does.
         """
         stride, inputs = min(program.stride, program.positions), self.inputs(program)
         every_token = torch.arange(program.tokens, dtype=torch.int32, device="cpu")
-        counted = {"every_token": every_token, "own_tokens": every_token[: self._own(program)]}
-        samples: list[dict[int | str, Tensor]] = []
+        fixed = {"every_token": every_token, "local_tokens": every_token[: self._sizes(program)["local"]]}
+        fixed["offset"] = every_token[:: program.stride]
+        samples = []
         for length, rank in itertools.product((0, stride, 1), sorted({0, self.ranks - 1})):
             start = program.positions - length if length and not program.kernel else 0
-            values = {"length": length, "start": start, "page_table": self.pages - 1, "logit_index": program.tokens - 1}
-            values |= {"slots": self.pages * self.page_size - 1, "positions": program.positions - 1}
-            sample = {name: _filled(inputs[name], values[name] * bool(length)) for name in values if name in inputs}
-            sample |= {group_name(size): _filled(_GROUP, rank % size) for size in self.group_sizes}
-            samples.append(dict((sample | counted | {"offset": every_token[:: program.stride]}).items()))
+            largest = {
+                "length": length,
+                "start": start,
+                "page_table": self.pages - 1,
+                "logit_index": program.tokens - 1,
+            }
+            largest |= {"slots": self.pages * self.page_size - 1, "positions": program.positions - 1}
+            sample = {group_name(size): _filled(_GROUP, rank % size) for size in self.stage.group_sizes}
+            for name, operand in inputs.items():
+                if (value := largest.get(name.partition(".")[0])) is not None:
+                    sample[name] = _filled(operand, value if length else 0)
+            samples.append(sample | fixed)
         return samples
 
 
@@ -213,11 +198,14 @@ def _filled(operand: Operand, value: int) -> Tensor:
 
 
 def pack(inputs: Mapping[str, Operand], tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
-    """-> integers, floats"""
-    return tuple(
-        torch.cat([tensors[name].reshape(math.prod(own.sizes)) for name, own in inputs.items() if own.dtype == kind])
-        for kind in _KINDS
-    )
+    """Join a program's inputs into its integers and its floats. Zeros fill out an input that is short or absent."""
+    parts: dict[torch.dtype, list[Tensor]] = {kind: [] for kind in _KINDS}
+    for name, operand in inputs.items():
+        flat = _filled(operand, 0).flatten()
+        if name in tensors:
+            flat[: tensors[name].numel()] = tensors[name].flatten()
+        parts[operand.dtype].append(flat)
+    return tuple(map(torch.cat, parts.values()))
 
 
 def _unpack(graph: fx.Graph, inputs: Mapping[str, Operand], flat: Sequence[fx.Node]) -> dict[str, fx.Node]:

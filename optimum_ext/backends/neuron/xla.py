@@ -19,9 +19,9 @@ from .cores import World
 from .flags import CompilerFlags
 from .programs import Program
 from .session import Session
-from .splicing import substitute
-from .steps import Steps, aten
+from .steps import StagePrograms, aten
 from .torchscript import strip_source_locations
+from .tracing import substitute
 
 _RANK = 0  # among a process's, of which there is one
 
@@ -29,7 +29,7 @@ _RANK = 0  # among a process's, of which there is one
 class Module(torch.nn.Module):
     """The builder binds parameters and buffers by name, so all programs share one copy of each."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: StagePrograms) -> None:
         super().__init__()
         self.step: Any = None  # the graph that is being traced
         for index, operand in enumerate(steps.weights):
@@ -99,7 +99,7 @@ class _Builder(ModelBuilder):  # type: ignore[misc]
 
 
 def build(
-    steps: Steps, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
+    steps: StagePrograms, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
 ) -> Path:
     """Needs no device."""
     path, module = folder / "programs.pt", Module(steps)
@@ -121,7 +121,12 @@ def build(
 
 class OnDevice(Session):
     def __init__(
-        self, steps: Steps, flags: CompilerFlags, files: Sequence[Path], weights: Sequence[Tensor], world: World | None
+        self,
+        steps: StagePrograms,
+        flags: CompilerFlags,
+        files: Sequence[Path],
+        weights: Sequence[Tensor],
+        world: World | None,
     ) -> None:
         """The first file is this stage's."""
         super().__init__(steps)
@@ -138,8 +143,8 @@ class OnDevice(Session):
         results = self._model([integers], [floats], model_name=program.name, forward_mode="ranked")
         return [by_rank[_RANK] for by_rank in results]
 
-    def _read_pool(self, layer: int) -> Tensor:
-        return self._model.read_from_neuron_buffer(f"kv{layer}", _RANK)
+    def _read_pool(self, index: int) -> Tensor:
+        return self._model.read_from_neuron_buffer(f"kv{index}", _RANK)
 
-    def _write_pool(self, layer: int, pool: Tensor) -> None:
-        self._model.write_to_neuron_buffer(pool, f"kv{layer}", _RANK)
+    def _write_pool(self, index: int, pool: Tensor) -> None:
+        self._model.write_to_neuron_buffer(pool, f"kv{index}", _RANK)

@@ -15,6 +15,7 @@ from .linear import declare_linear, linear
 from .norm import Norm
 from .positions import NO_POSITIONS, Positions
 from .ranks import ALONE, Ranks
+from .step import PER_ROW, CacheSpec, Inputs, PagedCache, StepInputs, WindowedCache
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Attention:
     query_norm: Norm = Norm()  # noqa: RUF009  (frozen)
     key_norm: Norm = Norm()  # noqa: RUF009
     value_norm: Norm = Norm()  # noqa: RUF009
-    kv_group: Ranks = ALONE  # that have the same KV head, and under flash decoding take its positions in turn
+    kv_group: Ranks = ALONE  # under flash decoding, the ranks that share a KV head and split its positions
     kv_dtype: torch.dtype | None = None  # int8, or None for the model's
 
     def declare(self, name: str) -> Weights:
@@ -47,60 +48,82 @@ class Attention:
         }
 
     def declare_kv_scales(self, layer: int) -> Weight:
-        """Static ones, for each channel of the keys and then of the values."""
+        """The static int8 scales: one for each channel of the keys, and then of the values."""
         shape = (self.kv_heads * self.head_size,)
         names = (f"layers.{layer}.{half}" for half in ("keys", "values"))
-        return Weight(tuple(StoredTensor(own, shape, ("kv_heads",), float32=True, is_calibrated=True) for own in names))
+        return Weight(
+            tuple(StoredTensor(name, shape, ("kv_heads",), float32=True, is_calibrated=True) for name in names)
+        )
+
+    def cache(self, dtype: torch.dtype) -> CacheSpec:
+        """The cache of a model in this dtype. The ranks of a KV group each hold their share of a page's slots."""
+        size = self.head_size + (SCALE_BYTES if self.kv_dtype else 0)
+        if window := min(self.window or self.chunk, self.chunk or self.window):  # the nearer limit, if it has any
+            return WindowedCache(self.kv_heads, size, self.kv_dtype or dtype, window)
+        return PagedCache(self.kv_heads, size, self.kv_dtype or dtype)
 
     def state(self, dtype: torch.dtype) -> Operand:
-        """What this layer keeps between steps. A team's ranks each have their share of a page's slots."""
         size = self.head_size + SCALE_BYTES * (self.kv_dtype is not None)
         return Operand(("pages", 2, self.kv_heads, "page_slots", size), self.kv_dtype or dtype)
+
+    def inputs(self, dtype: torch.dtype) -> Inputs:
+        table = Operand(self.positions.table_shape, torch.float32)
+        return {
+            "position_table": table,
+            "offset": PER_ROW,
+            "length": PER_ROW,
+            "start": PER_ROW,
+            **self.cache(dtype).inputs,
+        }
 
     @property
     def _norms(self) -> tuple[Norm, ...]:
         return self.query_norm, self.key_norm, self.value_norm
 
-    def __call__(self, weights: Weights, x: Tensor, kv: Tensor, table: Tensor, rows: ops.Rows) -> Tensor:
+    def __call__(self, weights: Weights, x: Tensor, step: StepInputs) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]"""
         widths = [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
         parts = linear(weights["qkv"], x, sum(widths)).split(widths, dim=1)
         queries, keys, values = (
-            norm(own, part).unflatten(1, (-1, self.head_size))
-            for norm, own, part in zip(self._norms, weights["norms"], parts, strict=True)
+            norm(norm_weights, part).unflatten(1, (-1, self.head_size))
+            for norm, norm_weights, part in zip(self._norms, weights["norms"], parts, strict=True)
         )
-        queries, keys, slopes = self.positions(queries, keys, table)
-        reading = (kv, *rows[1:], slopes, self.scale or self.head_size**-0.5, self.window, self.chunk)
+        queries, keys, slopes = self.positions(queries, keys, step.position_table)
         write = ops.write_kv
         if is_scaled := "kv_scales" in weights:  # a rank's padding has zeros for scales
             key_scales, value_scales = weights["kv_scales"].view(2, self.kv_heads, -1).clamp(min=1e-20)
             queries, write = self._times(queries, key_scales), ops.write_scaled_kv
             keys, values = keys / key_scales, values / value_scales
-        write(kv, keys.contiguous(), values.contiguous(), self._own_slots(weights, rows.slots))
+        key_cache, value_cache, slots = step.cache["keys"], step.cache["values"], self._local_slots(weights, step.slots)
+        write(key_cache, keys.contiguous(), slots)
+        write(value_cache, values.contiguous(), slots)
+
+        rows = step.offset, step.length, step.start, step.page_table
+        context = (key_cache, value_cache, *rows, slopes, self.scale or self.head_size**-0.5, self.window, self.chunk)
         if self.kv_group.count == 1:
-            attended = ops.paged_attention(queries.contiguous(), *reading)
+            attended = ops.paged_attention(queries.contiguous(), *context)
         else:
-            attended = self._attend_together(weights, queries, reading)
+            attended = self._attend_across_ranks(weights, queries, context)
         if is_scaled:
             attended = self._times(attended, value_scales).flatten(1)
         return linear(weights["output"], attended, self.hidden)
 
     def _times(self, x: Tensor, scales: Tensor) -> Tensor:
-        """Each head by the scales of its KV head, [KV heads, head size] -> [tokens, heads, head size]"""
+        """Multiply each head by the scales, [KV heads, head size], of its KV head -> [tokens, heads, head size]"""
         by_kv_head = x.flatten(1).unflatten(1, (self.kv_heads, -1, self.head_size))
         return (by_kv_head * scales[:, None]).flatten(1, 2)
 
-    def _own_slots(self, weights: Weights, slots: Tensor) -> Tensor:
-        """Another rank's token goes to the scratch page."""
+    def _local_slots(self, weights: Weights, slots: Tensor) -> Tensor:
+        """Map slots to this rank's share of each page. Another rank's token goes to the scratch page."""
         if (count := self.kv_group.count) == 1:
             return slots
         return torch.where(slots % count == self.kv_group.index(weights), quotient(slots, count), 0)
 
-    def _attend_together(self, weights: Weights, queries: Tensor, reading: tuple[Any, ...]) -> Tensor:
-        """Each rank takes all the team's queries through its own positions, and then merges the results of its own."""
-        kv_group, size = self.kv_group, self.head_size
-        everyones = kv_group.side_by_side(weights, queries.flatten(1)).unflatten(1, (-1, size))
-        partial = ops.partial_attention(everyones, *reading, weights["group"], kv_group.count)  # type: ignore[call-arg]
-        each = kv_group.each(weights, partial).unflatten(2, (-1, size + 1))
-        values, logs = each.index_select(2, kv_group.own(weights, self.heads)).split([size, 1], dim=3)
+    def _attend_across_ranks(self, weights: Weights, queries: Tensor, context: tuple[Any, ...]) -> Tensor:
+        """Flash decoding: attend with the whole group's queries over this rank's positions, then merge the parts."""
+        group, size = self.kv_group, self.head_size
+        all_queries = group.gather_columns(weights, queries.flatten(1)).unflatten(1, (-1, size))
+        partial = ops.partial_attention(all_queries, *context, weights["group"], group.count)  # type: ignore[call-arg]
+        by_rank = group.gather_stacked(weights, partial).unflatten(2, (-1, size + 1))
+        values, logs = by_rank.index_select(2, group.shard_indices(weights, self.heads)).split([size, 1], dim=3)
         return (values * logs.softmax(0)).sum(0).flatten(1)

@@ -11,10 +11,10 @@ from ...ops import dispatch
 from ...ops.graph import Operand, Weights
 from ...ops.sampling import RULED_OUT, SamplingTensors, sample_from_shards, sampling_operands
 from ..weights import declare
-from .block import TOKENS
 from .linear import declare_linear, linear
 from .norm import Norm
 from .ranks import ALONE, Ranks
+from .step import PER_TOKEN, Inputs, StepInputs
 
 
 @dataclass(frozen=True)
@@ -32,24 +32,24 @@ class Embedding:
             weights["positions"] = declare(name, positions=self.learned_positions, hidden=self.hidden)
         return weights
 
-    def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        return (TOKENS, TOKENS)
+    def inputs(self, dtype: torch.dtype) -> Inputs:
+        return {"tokens": PER_TOKEN, "positions": PER_TOKEN}
 
-    def __call__(self, weights: Weights, tokens: Tensor, positions: Tensor) -> Tensor:
-        """tokens[tokens], positions[tokens] -> [tokens, hidden]"""
-        x = self._look_up(weights, tokens) * self.scale
+    def __call__(self, weights: Weights, step: StepInputs) -> Tensor:
+        """-> [tokens, hidden]"""
+        x = self._look_up(weights, step.tokens) * self.scale
         if self.learned_positions:
-            x = x + dispatch.embed(positions, weights["positions"], self.learned_positions, self.hidden)
+            x = x + dispatch.embed(step.positions, weights["positions"], self.learned_positions, self.hidden)
         return x
 
     def _look_up(self, weights: Weights, tokens: Tensor) -> Tensor:
         if self.ranks.count == 1:
             return dispatch.embed(tokens, weights["table"], self.vocabulary, self.hidden)
-        share = self.ranks.share(self.vocabulary)
-        wanted = tokens - self.ranks.index(weights) * share
-        own = wanted.clamp(0, share - 1)
-        x = dispatch.embed(own, weights["table"], share, self.hidden)
-        return self.ranks.sum(weights, torch.where((own == wanted)[:, None], x, 0.0))
+        size = self.ranks.shard_size(self.vocabulary)
+        wanted = tokens - self.ranks.index(weights) * size
+        held = wanted.clamp(0, size - 1)
+        x = dispatch.embed(held, weights["table"], size, self.hidden)
+        return self.ranks.all_reduce(weights, torch.where((held == wanted)[:, None], x, 0.0))
 
 
 @dataclass(frozen=True)
@@ -66,37 +66,46 @@ class Head:
         output = declare_linear("lm_head", self.bias, vocab=self.vocabulary, hidden=self.hidden)
         return {"norm": self.norm.declare("model.norm"), "output": output}
 
-    def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        return (Operand(("tokens", self.hidden), torch.float32),)
+    def inputs(self, dtype: torch.dtype) -> Inputs:
+        return {"hidden": Operand(("wanted", self.hidden), torch.float32)}
 
-    def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, this rank's share of the vocabulary], with its padding ruled out"""
-        share = self.ranks.share(self.vocabulary)
-        logits = linear(weights["output"], self.norm(weights["norm"], x), share)
+    def __call__(self, weights: Weights, step: StepInputs) -> Tensor:
+        """[wanted, hidden] -> [wanted, vocabulary]"""
+        logits = self.shard_logits(weights, step.hidden)
+        if self.ranks.count == 1:
+            return logits
+        return self.ranks.gather_columns(weights, logits)[:, : self.vocabulary].contiguous()
+
+    def shard_logits(self, weights: Weights, x: Tensor) -> Tensor:
+        """[wanted, hidden] -> [wanted, this rank's shard of the vocabulary], with the shard's padding ruled out"""
+        size = self.ranks.shard_size(self.vocabulary)
+        logits = linear(weights["output"], self.norm(weights["norm"], x), size)
         logits = logits if self.scale == 1 else logits * self.scale  # eagerly, that would be a copy of them all
         logits = logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
         if self.vocabulary % self.ranks.count == 0:
             return logits
-        return torch.where(self.ranks.own(weights, share) < self.vocabulary, logits, RULED_OUT)
+        return torch.where(self.ranks.shard_indices(weights, size) < self.vocabulary, logits, RULED_OUT)
 
 
 @dataclass(frozen=True)
 class SamplingHead:
-    """A head that draws its tokens itself. It takes the head's weights."""
+    """A head that also samples, for on_device_sampling. It takes the head's weights, and gathers no logits."""
 
     head: Head
-    most: int  # of the best tokens that a draw chooses among
-    with_logits: bool
+    max_topk: int
+    with_logits: bool  # it also returns this rank's shard of the logits
 
-    def inputs(self, dtype: torch.dtype) -> tuple[Operand, ...]:
-        return (*self.head.inputs(dtype), *sampling_operands("tokens", self.head.vocabulary))
+    def inputs(self, dtype: torch.dtype) -> Inputs:
+        sampling = zip(SamplingTensors._fields, sampling_operands("wanted", self.head.vocabulary), strict=True)
+        return self.head.inputs(dtype) | {f"sampling.{name}": operand for name, operand in sampling}
 
-    def __call__(self, weights: Weights, x: Tensor, *draws: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """[tokens, hidden], and ops.sampling.Draws -> what `ops.sample_tokens` gives"""
-        logits, ranks = self.head(weights, x), self.head.ranks
+    def __call__(self, weights: Weights, step: StepInputs) -> Tensor | tuple[Tensor, Tensor]:
+        """[wanted, hidden] -> what `ops.sample_tokens` gives"""
+        logits, ranks = self.head.shard_logits(weights, step.hidden), self.head.ranks
+        sampling = SamplingTensors(**step.sampling)
         if ranks.count == 1:
-            drawn = ops.sample_tokens(logits, *draws, self.most)  # type: ignore[call-arg,arg-type]
+            sampled = ops.sample_tokens(logits, *sampling, self.max_topk)
         else:
-            first, join = ranks.index(weights) * logits.shape[1], partial(ranks.side_by_side, weights)
-            drawn = sample_from_shards(logits, SamplingTensors(*draws), self.most, first, self.head.vocabulary, join)
-        return (drawn, logits) if self.with_logits else drawn
+            first, gather = ranks.index(weights) * logits.shape[1], partial(ranks.gather_columns, weights)
+            sampled = sample_from_shards(logits, sampling, self.max_topk, first, self.head.vocabulary, gather)
+        return (sampled, logits) if self.with_logits else sampled

@@ -14,6 +14,7 @@ from ...ops.library import quotient
 from ..weights import declare, stack_weights
 from .linear import linear
 from .mlp import GatedMLP
+from .step import StepInputs
 
 
 class Choice(NamedTuple):
@@ -50,15 +51,6 @@ class Router:
 RENORMALISED = 1e-30  # as `least_total`: a token whose every assignment was dropped keeps its zeros
 
 
-class Cap(NamedTuple):
-    """A capacity factor at work in one call."""
-
-    rows: ops.Rows
-    capacity: Tensor  # [rows] tokens of the row that an expert takes
-    dropped: Tensor  # [rows] counts the assignments beyond that
-    share: float  # of a row's tokens: top_k * factor / experts
-
-
 @dataclass(frozen=True)
 class Mixture:
     """Routed SwiGLU experts, and beside them an MLP that every token goes through, if there is one."""
@@ -68,35 +60,40 @@ class Mixture:
     router: Router
     shared: GatedMLP | None = None
     scales_input: bool = False  # a gate scales what goes into its expert, not what comes out
-    holders: tuple[int, int] = (1, 1)  # runs of ranks that each have experts of their own, and the ranks in a run
+    ep_degree: int = 1  # sets of ranks that each hold some of the experts
+    tp_degree: int = 1  # consecutive ranks in such a set
 
     def declare(self, name: str) -> Weights:
         expert = GatedMLP(self.hidden, self.width, "silu")
         each = [expert.declare(f"{name}.experts.{index}") for index in range(self.router.experts)]
         return {
             "router": self.router.declare(f"{name}.gate", self.hidden),
-            "experts": [stack_weights(own[kind]["weight"] for own in each) for kind in ("gate", "up", "down")],
+            "experts": [stack_weights(expert[kind]["weight"] for expert in each) for kind in ("gate", "up", "down")],
             "shared": self.shared.declare(f"{name}.shared_experts") if self.shared else {},
         }
 
-    def __call__(self, weights: Weights, x: Tensor, cap: Cap | None = None) -> Tensor:
-        """[tokens, hidden] -> [tokens, hidden]"""
+    def __call__(self, weights: Weights, x: Tensor, capped: tuple[StepInputs, float] | None = None) -> Tensor:
+        """[tokens, hidden] -> [tokens, hidden]
+
+        Under a capacity factor, `capped` is the step and the share of a row's tokens that an expert takes.
+        """
         router, (gate, up, down) = self.router, weights["experts"]
         chosen, gates = router.choose(weights["router"], linear(weights["router"], x, router.experts))
-        capacity, share = (cap.capacity, cap.share) if cap else (None, 1.0)
-        if cap:
-            chosen = ops.admit(chosen, cap.rows.offset, cap.rows.length, cap.capacity, cap.dropped)
-        gates = self._own(weights, router.weigh(Choice(chosen, gates)))
+        capacity, share = None, 1.0
+        if capped:
+            step, share = capped
+            capacity = step.capacity
+            chosen = ops.admit(chosen, step.offset, step.length, capacity, step.dropped)
+        gates = self._local_gates(weights, router.weigh(Choice(chosen, gates)))
         top_k = min(router.top_k, gates.shape[1])
         routed = dispatch.routed_experts(
             x, gates, gate, up, down, self.width, top_k, int(self.scales_input), capacity, share
         )
         return routed + self.shared(weights["shared"], x) if self.shared else routed
 
-    def _own(self, weights: Weights, gates: Tensor) -> Tensor:
+    def _local_gates(self, weights: Weights, gates: Tensor) -> Tensor:
         """[tokens, experts] -> [tokens, this rank's experts]"""
-        runs, ranks = self.holders
-        if runs == 1:
+        if self.ep_degree == 1:
             return gates
-        by_run = functional.pad(gates, (0, -self.router.experts % runs)).unflatten(1, (runs, -1))
-        return by_run.index_select(1, quotient(weights["group"][:1], ranks)).flatten(1)
+        by_set = functional.pad(gates, (0, -self.router.experts % self.ep_degree)).unflatten(1, (self.ep_degree, -1))
+        return by_set.index_select(1, quotient(weights["group"][:1], self.tp_degree)).flatten(1)

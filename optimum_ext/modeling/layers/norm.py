@@ -79,7 +79,9 @@ class AcrossRanks(Norm):
     columns: tuple[Slice, ...]  # each rank's
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        once = dict(zip(self.columns, self.ranks.each(weights, x).unbind(), strict=True))  # KV heads may be copies
+        once = dict(
+            zip(self.columns, self.ranks.gather_stacked(weights, x).unbind(), strict=True)
+        )  # KV heads may be copies
         whole = self.norm(weights["norm"], torch.cat([own[:, : len(take)] for take, own in once.items()], dim=1))
         each = [functional.pad(whole[:, take.start : take.stop], (0, take.size - len(take))) for take in self.columns]
         return torch.stack(each).index_select(0, self.ranks.index(weights))[0]

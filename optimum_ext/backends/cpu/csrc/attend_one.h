@@ -26,7 +26,7 @@ struct KeyPlaces {
 
   void find(const Attending<F>& task, int64_t key) {
     first = key, count = std::min(task.end, round_up(key + 1, kKeysPerBlock)) - key;
-    to_value = task.pool.at(0, kValue, 0, 0) - task.pool.data;
+    to_value = task.pool.key_to_value();
     task.each(kKey, first, count, [&](int64_t i, const auto* vector) { keys[i] = vector; });
     std::fill(keys + count, keys + round_up(count, kLanes), keys[count - 1]);
   }

@@ -186,51 +186,50 @@ void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle 
   });
 }
 
-// `fitted` says whether an int8 pool's scales follow the values, or are 1.
+// `fitted` says whether an int8 cache's scales follow the vectors, or are 1.
 template <class F>
-void write(const Pool<F>& pool, const Tensor& keys, const Tensor& values, const Tensor& slot_tensor, bool fitted) {
-  const int64_t tokens = slot_tensor.shaped({kAny}).size(0), size = pool.head_size;
-  const float* halves[] = {keys.shaped({tokens, pool.heads, size}).template data<float>(),
-                           values.shaped({tokens, pool.heads, size}).template data<float>()};
+void write(const Pages<F>& cache, const Tensor& vector_tensor, const Tensor& slot_tensor, bool fitted) {
+  const int64_t tokens = slot_tensor.shaped({kAny}).size(0), size = cache.head_size;
+  const float* from = vector_tensor.shaped({tokens, cache.heads, size}).template data<float>();
   const int32_t* slots = slot_tensor.data<int32_t>();
   for (int64_t i = 0; i < tokens; ++i) {
-    require(slots[i] >= 0 && slots[i] < pool.pages * pool.page_size, "a slot", "is out of range");
+    require(slots[i] >= 0 && slots[i] < cache.pages * cache.page_size, "a slot", "is out of range");
   }
   for (int64_t i = 0; i < tokens; ++i) {
-    const int64_t page = slots[i] / pool.page_size, slot = slots[i] % pool.page_size;
-    for (int half : {kKey, kValue}) {
-      for (int64_t head = 0; head < pool.heads; ++head) {
-        const float* from = halves[half] + (i * pool.heads + head) * size;
-        if constexpr (kScaled<F>) {
-          F::encode(from, size, fitted, pool.at(page, half, head, slot));
-        } else {
-          std::copy_n(from, size, pool.at(page, half, head, slot));
-        }
+    for (int64_t head = 0; head < cache.heads; ++head, from += size) {
+      auto* to = cache.data + cache.offset(slots[i] / cache.page_size, head, slots[i] % cache.page_size);
+      if constexpr (kScaled<F>) {
+        F::encode(from, size, fitted, to);
+      } else {
+        std::copy_n(from, size, to);
       }
     }
   }
 }
 
-void write_kv(Handle kv, Handle keys, Handle values, Handle slots) {
-  with_pool(kv, [&](const auto& pool) { write(pool, {keys, "keys"}, {values, "values"}, {slots, "slots"}, true); });
+void write_kv(Handle handle, Handle vectors, Handle slots) {
+  const Tensor cache(handle, "cache");
+  with_cache_format(
+      cache, [&](auto format) { write(Pages<decltype(format)>(cache), {vectors, "vectors"}, {slots, "slots"}, true); });
 }
 
-void write_scaled_kv(Handle kv, Handle keys, Handle values, Handle slots) {
-  write(Pool<ScaledBytes>({kv, "kv"}), {keys, "keys"}, {values, "values"}, {slots, "slots"}, false);
+void write_scaled_kv(Handle cache, Handle vectors, Handle slots) {
+  write(Pages<ScaledBytes>({cache, "cache"}), {vectors, "vectors"}, {slots, "slots"}, false);
 }
 
-void paged_attention(Handle queries, Handle kv, Handle offset, Handle length, Handle start, Handle page_table,
-                     Handle slopes, double scale, int64_t window, int64_t chunk, Handle result) {
+void paged_attention(Handle queries, Handle key_cache, Handle value_cache, Handle offset, Handle length, Handle start,
+                     Handle page_table, Handle slopes, double scale, int64_t window, int64_t chunk, Handle result) {
   const Rows rows = read_rows(offset, length, start, page_table);
-  with_pool(
-      kv, [&](const auto& pool) { attend({queries, "queries"}, pool, rows, slopes, scale, {window, chunk}, result); });
+  with_pool(key_cache, value_cache, [&](const auto& pool) {
+    attend({queries, "queries"}, pool, rows, slopes, scale, {window, chunk}, result);
+  });
 }
 
-void partial_attention(Handle queries, Handle kv, Handle offset, Handle length, Handle start, Handle page_table,
-                       Handle slopes, double scale, int64_t window, int64_t chunk, Handle group, int64_t ranks,
-                       Handle result) {
+void partial_attention(Handle queries, Handle key_cache, Handle value_cache, Handle offset, Handle length, Handle start,
+                       Handle page_table, Handle slopes, double scale, int64_t window, int64_t chunk, Handle group,
+                       int64_t ranks, Handle result) {
   const Rows rows = read_rows(offset, length, start, page_table);
-  with_pool(kv, [&](const auto& pool) {
+  with_pool(key_cache, value_cache, [&](const auto& pool) {
     attend_part({queries, "queries"}, pool, rows, slopes, scale, {window, chunk},
                 *Tensor(group, "group").data<int32_t>(), ranks, result);
   });

@@ -1,4 +1,4 @@
-// A layer's KV pool, [pages, 2, heads, page size, head size], and one head of one sequence in it.
+// A layer's KV cache, as keys and values of [pages, heads, page size, head size], and one sequence's head in it.
 #pragma once
 
 #include "scaled_bytes.h"
@@ -10,20 +10,21 @@ constexpr int kKey = 0, kValue = 1;
 constexpr int64_t kKeysPerBlock = 64;
 constexpr float kMasked = -1e30f;
 
+// One of a layer's two tensors.
 template <class F>
-struct Pool {
-  explicit Pool(const Tensor& kv)
-      : data(kv.shaped({kAny, 2, kAny, kAny, kAny}).data<typename F::Stored>()),
-        pages(kv.size(0)),
-        heads(kv.size(2)),
-        page_size(kv.size(3)),
-        pitch(kv.size(4)),
+struct Pages {
+  explicit Pages(const Tensor& cache)
+      : data(cache.shaped({kAny, kAny, kAny, kAny}).data<typename F::Stored>()),
+        pages(cache.size(0)),
+        heads(cache.size(1)),
+        page_size(cache.size(2)),
+        pitch(cache.size(3)),
         head_size(pitch - (kScaled<F> ? ScaledBytes::kScaleBytes : 0)) {
-    require(head_size > 0, "kv", "has no room for a head beside its scale");
+    require(head_size > 0, "the cache", "has no room for a head beside its scale");
   }
 
-  typename F::Stored* at(int64_t page, int half, int64_t head, int64_t slot) const {
-    return data + (((page * 2 + half) * heads + head) * page_size + slot) * pitch;
+  int64_t offset(int64_t page, int64_t head, int64_t slot) const {
+    return ((page * heads + head) * page_size + slot) * pitch;
   }
 
   typename F::Stored* data;
@@ -31,12 +32,37 @@ struct Pool {
   int64_t pitch, head_size;  // the elements that a key or value takes with its scale, and without
 };
 
-// Calls `body` with the Pool of this tensor's dtype.
+// The keys, and values of the same shape.
+template <class F>
+struct Pool : Pages<F> {
+  Pool(const Tensor& key_cache, const Tensor& value_cache)
+      : Pages<F>(key_cache),
+        values(value_cache.shaped({this->pages, this->heads, this->page_size, this->pitch})
+                   .template data<typename F::Stored>()) {}
+
+  const typename F::Stored* at(int64_t page, int half, int64_t head, int64_t slot) const {
+    return (half == kKey ? this->data : values) + this->offset(page, head, slot);
+  }
+
+  // In elements. It is worked out on addresses, since the two tensors need not be one allocation.
+  int64_t key_to_value() const {
+    return (reinterpret_cast<intptr_t>(values) - reinterpret_cast<intptr_t>(this->data)) / int64_t(sizeof *values);
+  }
+
+  const typename F::Stored* values;
+};
+
+// Calls `body` with a value of the format that this cache tensor holds.
 template <class Body>
-void with_pool(Handle handle, Body body) {
-  const Tensor kv(handle, "kv");
-  if (kv.holds<int8_t>()) return body(Pool<ScaledBytes>(kv));
-  kv.with_format([&](auto format) { body(Pool<decltype(format)>(kv)); });
+void with_cache_format(const Tensor& cache, Body body) {
+  if (cache.holds<int8_t>()) return body(ScaledBytes{});
+  cache.with_format(body);
+}
+
+template <class Body>
+void with_pool(Handle key_cache, Handle value_cache, Body body) {
+  const Tensor keys(key_cache, "key_cache"), values(value_cache, "value_cache");
+  with_cache_format(keys, [&](auto format) { body(Pool<decltype(format)>(keys, values)); });
 }
 
 // Which keys a query sees: the last `window`, and those of its own `chunk` of positions. 0 is no limit.

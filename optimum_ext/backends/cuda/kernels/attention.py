@@ -53,7 +53,8 @@ def _read(at, is_held, dtype: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.const
 
 @triton.jit(do_not_specialize=["tokens", "rows", "width"])
 def _attend(
-    queries, kv, offset, length, start, page_table, slopes, group, out, logs, scale, tokens, rows, width,
+    queries, key_cache, value_cache, offset, length, start, page_table, slopes, group, out, logs,
+    scale, tokens, rows, width,
     WINDOW: tl.constexpr, CHUNK: tl.constexpr, RANKS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     PAGE: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -70,8 +71,8 @@ def _attend(
     line = (first_token + index).to(tl.int64) * (KV_HEADS * GROUP) + head
     is_inside = (index < span)[:, None] & (across < SIZE)[None, :]
     q = tl.load(queries + line[:, None] * SIZE + across[None, :], is_inside, 0.0)
-    if kv.dtype.element_ty != tl.int8:
-        q = q.to(kv.dtype.element_ty)
+    if key_cache.dtype.element_ty != tl.int8:
+        q = q.to(key_cache.dtype.element_ty)
 
     position = tl.load(start + row) + tl.minimum(index, tl.maximum(count - 1, 0))
     earliest = tl.zeros_like(position)
@@ -94,9 +95,9 @@ def _attend(
         place = first + tl.arange(0, KEYS)
         is_held = place < high
         page = tl.load(page_table + row * width + place // PAGE, is_held, 0).to(tl.int64)
-        at = kv + ((page * 2 * KV_HEADS + kv_head) * PAGE + place % PAGE) * STORED
-        keys = _read(at, is_held, q.dtype, SIZE, PADDED)
-        values = _read(at + KV_HEADS * PAGE * STORED, is_held, q.dtype, SIZE, PADDED)
+        at = ((page * KV_HEADS + kv_head) * PAGE + place % PAGE) * STORED
+        keys = _read(key_cache + at, is_held, q.dtype, SIZE, PADDED)
+        values = _read(value_cache + at, is_held, q.dtype, SIZE, PADDED)
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
         key_position = (place * RANKS + rank)[None, :]
         if slopes is not None:
@@ -129,28 +130,31 @@ def _merge(parts, part_logs, out, logs, SIZE: tl.constexpr, PADDED: tl.constexpr
     tl.store(logs + line, peak + tl.log(tl.sum(weights)))
 
 
-def _choose(queries: Tensor, kv: Tensor, offset: Tensor, _: Tensor, __: Tensor, table: Tensor, *rest: Any) -> Tiles:
-    (tokens, heads, size), rows, kv_heads = queries.shape, len(offset), kv.shape[2]
+def _choose(queries: Tensor, key_cache: Tensor, *others: Any) -> Tiles:
+    _, offset, _, _, table, _, _, window, chunk, *_ = others
+    (tokens, heads, size), rows, kv_heads = queries.shape, len(offset), key_cache.shape[1]
     row_bytes = triton.next_power_of_2(size) * queries.itemsize  # what shared memory limits
     keys = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
     if tokens * (heads // kv_heads) > 32 * rows:
         return Tiles(2 * keys, keys, 1, 8 if keys == 64 else 4)
-    reach = min(filter(None, (table.shape[1] * kv.shape[3], *rest[2:4])))
+    reach = min(filter(None, (table.shape[1] * key_cache.shape[2], window, chunk)))
     splits = max(1, min(reach // _LEAST_POSITIONS, _PROGRAMS // (rows * kv_heads), _MOST_SPLITS))
     return Tiles(16, keys, 1 << splits.bit_length() - 1, 4)
 
 
 def _run(
-    tiles: Tiles, queries: Tensor, kv: Tensor, offset: Tensor, length: Tensor, start: Tensor, table: Tensor,
+    tiles: Tiles, queries: Tensor, key_cache: Tensor, value_cache: Tensor,
+    offset: Tensor, length: Tensor, start: Tensor, table: Tensor,
     slopes: Tensor | None, scale: float, window: int, chunk: int, group: Tensor | None = None, ranks: int = 1,
 ) -> Tensor:  # fmt: skip
-    (tokens, heads, size), (kv_heads, page, stored), rows = queries.shape, kv.shape[2:], len(offset)
+    (tokens, heads, size), (kv_heads, page, stored), rows = queries.shape, key_cache.shape[1:], len(offset)
     out, logs = torch.empty_like(queries), queries.new_empty((tokens, heads), dtype=torch.float32)
     parts = [logs.new_empty((tiles.splits, *own.shape)) if tiles.splits > 1 else own for own in (out, logs)]
     sizes = {"SIZE": size, "PADDED": max(16, triton.next_power_of_2(size))}
     kernel.launch(
         _attend, (tokens * (heads // kv_heads) // tiles.queries + rows, kv_heads, tiles.splits),
-        queries, kv, offset, length, start, table, slopes, group, *parts, scale, tokens, rows, table.shape[1],
+        queries, key_cache, value_cache, offset, length, start, table, slopes, group, *parts,
+        scale, tokens, rows, table.shape[1],
         WINDOW=window, CHUNK=chunk, RANKS=ranks, KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=page, STORED=stored,
         **sizes, QUERIES=tiles.queries, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=2,
     )  # fmt: skip
@@ -159,14 +163,15 @@ def _run(
     return (out if group is None else torch.cat((out, logs[:, :, None]), 2)).flatten(1)
 
 
-def _trial(queries: Tensor, kv: Tensor, *rest: Any) -> tuple[Any, ...]:
+def _trial(queries: Tensor, cache: Tensor, *rest: Any) -> tuple[Any, ...]:
     """Two rows at a stride of 5, over more than a tile of keys, on pages in another order."""
-    heads, page = kv.shape[2:4]
+    heads, page = cache.shape[1:3]
     pages, size = -(-80 // page), queries.shape[2]
-    pool, both = kv.new_zeros((2 * pages, *kv.shape[1:])), noise(kv, 2, 2 * pages * page, heads, size).float()
-    write_kv(pool, both[0], both[1], whole(kv, range(2 * pages * page)))
+    caches = [cache.new_zeros((2 * pages, *cache.shape[1:])) for _ in range(2)]
+    for target, vectors in zip(caches, noise(cache, 2, 2 * pages * page, heads, size).float(), strict=True):
+        write_kv(target, vectors, whole(cache, range(2 * pages * page)))
     rows = ([0, 5], [5, 2], [70, 0], [range(2 * pages - 1, 0, -2), range(0, 2 * pages, 2)])
-    return noise(queries, 10, *queries.shape[1:]) / 4, pool, *(whole(kv, own) for own in rows), *rest[4:]
+    return noise(queries, 10, *queries.shape[1:]) / 4, *caches, *(whole(cache, column) for column in rows), *rest[5:]
 
 
 def _agrees_in_part(actual: Tensor, expected: Tensor, _: Tiles) -> bool:

@@ -38,31 +38,30 @@ def _store(x, to, SIZE: tl.constexpr, PADDED: tl.constexpr, IS_SCALED: tl.conste
 
 @triton.jit
 def _write(
-    kv, keys, values, slots,
+    cache, vectors, slots,
     HEADS: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr,
     IS_SCALED: tl.constexpr,
 ):  # fmt: skip
     token, head, across = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
     slot = tl.load(slots + token).to(tl.int64)
-    to = kv + ((slot // PAGE * 2 * HEADS + head) * PAGE + slot % PAGE) * STORED
-    at = (token * HEADS + head) * SIZE + across
-    key, value = tl.load(keys + at, across < SIZE, 0.0), tl.load(values + at, across < SIZE, 0.0)
-    _store(key, to, SIZE, PADDED, IS_SCALED)
-    _store(value, to + HEADS * PAGE * STORED, SIZE, PADDED, IS_SCALED)
+    to = cache + ((slot // PAGE * HEADS + head) * PAGE + slot % PAGE) * STORED
+    vector = tl.load(vectors + (token * HEADS + head) * SIZE + across, across < SIZE, 0.0)
+    _store(vector, to, SIZE, PADDED, IS_SCALED)
 
 
-def _run(is_scaled: bool, _: None, kv: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    tokens, heads, size = keys.shape
-    sizes = {"HEADS": heads, "PAGE": kv.shape[3], "SIZE": size, "STORED": kv.shape[4]}
+def _run(is_scaled: bool, _: None, cache: Tensor, vectors: Tensor, slots: Tensor) -> None:
+    tokens, heads, size = vectors.shape
+    sizes = {"HEADS": heads, "PAGE": cache.shape[2], "SIZE": size, "STORED": cache.shape[3]}
     padded = triton.next_power_of_2(size)
     kernel.launch(
-        _write, (tokens, heads), kv, keys, values, slots, **sizes, PADDED=padded, IS_SCALED=is_scaled, num_warps=1
+        _write, (tokens, heads), cache, vectors, slots, **sizes, PADDED=padded, IS_SCALED=is_scaled, num_warps=1
     )
 
 
-def _trial(kv: Tensor, keys: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    page, both = kv.shape[3], 40 * noise(keys, 2, 3, *keys.shape[1:])
-    return kv.new_zeros((4, *kv.shape[1:])), both[0].clone(), both[1].clone(), whole(kv, [4 * page - 1, page, 2 * page])
+def _trial(cache: Tensor, vectors: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    page = cache.shape[2]
+    slots = whole(cache, [4 * page - 1, page, 2 * page])
+    return cache.new_zeros((4, *cache.shape[1:])), 40 * noise(vectors, 3, *vectors.shape[1:]), slots
 
 
 WRITE, WRITE_SCALED = (Kernel(lambda *_: None, partial(_run, is_scaled), _trial) for is_scaled in (False, True))

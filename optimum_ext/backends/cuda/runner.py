@@ -1,0 +1,185 @@
+"""Running passes on a GPU, where launching the kernels takes longer than running them.
+
+All of a pass's inputs travel in one copy. A pass that only generates is padded to a bucket, whose inputs lie in fixed
+buffers. Its first run is recorded as a CUDA graph, and every later one is a replay.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ...engine.executor import Row
+from ...errors import CompilationError
+from ...ops import sample_tokens
+from ...ops.graph import Graph, Operand, Weights
+from ...ops.sampling import SamplingTensors
+from ..buckets import Division, pack_rows
+from ..runner import Batch, GraphRunner, Microbatch, Results, RunnerSetup, Sampler
+from ..stage import PassKind
+
+_ALIGNMENT = 4  # in words. A compiled graph copies an input that isn't aligned to 16 bytes
+
+Pass = Callable[[], dict[str, Tensor]]
+
+
+class InputBuffers:
+    """Device tensors like the given ones, whose elements are 4 bytes, side by side so that one copy fills them all."""
+
+    def __init__(self, like: Mapping[str, Tensor], device: torch.device) -> None:
+        words = (-(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT for tensor in like.values())
+        *self._starts, size = accumulate(words, initial=0)
+        self._whole = torch.empty(size, dtype=torch.int32, device=device)
+        self.tensors = {
+            name: self._whole[start : start + tensor.numel()].view(tensor.dtype).view(tensor.shape)
+            for start, (name, tensor) in zip(self._starts, like.items(), strict=True)
+        }
+
+    def fill(self, values: Mapping[str, Tensor]) -> None:
+        # New memory each time, since the device may not have come to the last copy yet.
+        host = torch.empty(len(self._whole), dtype=torch.int32, device="cpu", pin_memory=self._whole.is_cuda)
+        words = host.numpy()
+        for start, tensor in zip(self._starts, values.values(), strict=True):
+            words[start : start + tensor.numel()] = tensor.numpy().ravel().view(np.int32)
+        self._whole.copy_(host, non_blocking=True)
+
+
+@dataclass
+class _Bucket:
+    buffers: InputBuffers
+    hidden: Tensor | None = None  # the fixed buffer for the previous pipeline stage's output
+    replay: Pass | None = None
+
+
+class CudaRunner(GraphRunner):
+    def __init__(
+        self, device: torch.device, setup: RunnerSetup, compiled: Mapping[str, Callable[..., Any]], is_strict: bool
+    ) -> None:
+        """`compiled` are the graphs by their repr. With `is_strict`, any fallback to a slower path is an error."""
+        super().__init__(device, setup)
+        self._compiled, self._is_strict = compiled, is_strict
+        self._replayed: dict[Hashable, _Bucket] = {}
+        self._record = self.make_recorder() if setup.stays_on_device and not setup.on_layer else None
+
+    def make_recorder(self) -> Callable[[Pass], Pass]:
+        """A function that records a pass which has run before, doing none of its work, and returns its replay."""
+        return CudaRecorder(self.device)
+
+    def resize_cache(self, operands: Mapping[str, Operand]) -> None:
+        if self._replayed:  # the recordings hold the cache's addresses
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)  # one may still be running
+            self._record = self._record and self.make_recorder()  # a recorder's memory goes with its last recording
+            self._replayed.clear()
+        super().resize_cache(operands)
+
+    def choose_shapes(self, rows: Sequence[Row]) -> Division:
+        for members, _ in pack_rows(rows):
+            yield members, self.buckets.replay_shape([rows[index] for index in members], self.setup.limits.batch_size)
+
+    def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
+        from .forms import CHECKED
+        from .inductor import with_kernels
+
+        compiled, leaves = self._compiled[repr(graph)], tree_leaves(weights)
+        uncompiled, is_strict = with_kernels(graph, self.setup.config.torch_dtype), self._is_strict
+        # Inductor's kernels index in 32 bits, and no activation is wider than a weight.
+        most_tokens = 2**31 // max(max(weight.sizes) for weight in tree_leaves(graph.weights))
+
+        def call(*inputs: Tensor) -> Any:
+            if max(len(tensor) for tensor in inputs if tensor.dim() <= 3) >= most_tokens:  # all but the cache
+                return uncompiled(weights, *inputs)
+            results = compiled(*leaves, *inputs)
+            if is_strict and (fault := next(filter(None, (kernel.fault for kernel in CHECKED.values())), None)):
+                raise CompilationError(f"{fault} Without require_compiled its portable form would run.")
+            return results
+
+        return call
+
+    def make_sampler(self) -> Sampler | None:
+        from .forms import CHECKED
+        from .kernels.sampling import draw
+
+        vocabulary, most = self.setup.limits.vocabulary, self.most_logprobs
+        if not CHECKED[sample_tokens].is_sound(None, torch.empty(1, vocabulary, device=self.device), most):
+            return None
+        return lambda logits, *sampling: draw(logits, SamplingTensors(*sampling), most, vocabulary)
+
+    @torch.inference_mode()
+    def run(self, microbatch: Microbatch, kind: PassKind, batch: Batch, timer: AbstractContextManager[None]) -> Results:
+        host, is_replayed = self.host_tensors(kind, batch), microbatch.shape is not None
+        key = kind, *batch.sizes.values()  # the same on every rank, since NCCL wants all to record the same calls
+        bucket = self._replayed.get(key) if is_replayed else None
+        bucket = bucket or _Bucket(InputBuffers(host, self.device))
+        if is_replayed:
+            self._replayed[key] = bucket
+        bucket.buffers.fill(host)
+        inputs = dict(bucket.buffers.tensors)
+        if batch.complete:
+            batch.complete(inputs)
+        if "hidden" in inputs:
+            bucket.hidden = inputs["hidden"] if bucket.hidden is None else bucket.hidden.copy_(inputs["hidden"])
+            inputs["hidden"] = bucket.hidden
+        with timer:
+            if bucket.replay:  # the next replay overwrites its results, which a step in flight may still want
+                return {name: result.clone() for name, result in bucket.replay().items()}
+            results = self.forward(kind, inputs)  # this also compiles and checks the kernels, as recording can't
+            if is_replayed:
+                bucket.replay = self._try_to_record(partial(self.forward, kind, inputs))
+            return dict(results)
+
+    def _try_to_record(self, forward: Pass) -> Pass | None:
+        try:
+            return self._record and self._record(forward)
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            if self._is_strict:
+                raise CompilationError(f"A step can't be recorded as a CUDA graph: {reason}") from error
+            warnings.warn(f"A step can't be recorded as a CUDA graph, so generating is slower: {reason}", stacklevel=2)
+            self._record = None
+            return None
+
+
+@contextmanager
+def _pooled_workspaces() -> Iterator[None]:
+    """Have cuBLAS take its memory from the graphs' pool. A stream's goes with any graph that was recorded on it."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+class CudaRecorder:
+    """Records passes as CUDA graphs. They share their memory, so a replay overwrites the results of any other."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def __call__(self, function: Pass) -> Pass:
+        # Not torch.cuda.graph, which waits for the device and empties the allocator's cache each time.
+        graph, device = torch.cuda.CUDAGraph(), self._stream.device
+        with torch.cuda.device(device), torch.cuda.stream(self._stream), _pooled_workspaces():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                results = function()
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+
+        def replay() -> dict[str, Tensor]:
+            with torch.cuda.device(device):
+                graph.replay()
+            return results
+
+        return replay

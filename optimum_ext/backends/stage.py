@@ -1,0 +1,70 @@
+"""One rank's part of a model as a back end sees it: graphs, and the order in which a pass calls them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..ops.graph import Graph, Operand, Weights
+
+TOKEN_INPUTS = ("tokens", "positions", "regimes")  # every batch has these, each [tokens] int32
+
+
+class PassKind(NamedTuple):
+    """What one pass over the weights consists of. It is the same on every rank."""
+
+    sequence_parallel: bool = False
+    capped: bool = False  # it encodes a prompt under a capacity factor
+    samples: bool = False  # the device picks the tokens
+    logits: bool = False  # the host needs the logits
+
+
+@dataclass(frozen=True)
+class GraphCall:
+    """One call of a graph. A pass keeps its tensors by name, and a call names those that it reads and writes."""
+
+    label: str = field(repr=False)  # for an error: "layer 3"
+    graph: Graph
+    weights: Weights  # as the graph's, with an index into StageGraphs.weights, or a group's name, at each leaf
+    inputs: dict[str, Operand]  # in the graph's order
+    outputs: tuple[str, ...] = ("hidden",)
+    layer: int | None = field(default=None, repr=False)  # that ends with this call. The embedding is 0
+
+
+@dataclass(frozen=True)
+class StageGraphs:
+    """A pipeline stage on one rank. Its repr holds all that is traced, and nothing of a checkpoint's or a rank's."""
+
+    weights: tuple[Operand, ...]
+    cache: dict[str, Operand]  # each cache tensor, by the name that the calls know it by
+    layers: dict[tuple[bool, bool], tuple[GraphCall, ...]]  # by PassKind's first two fields
+    head: GraphCall | None
+    sampling_head: GraphCall | None  # with on_device_sampling, it runs in place of the head in a pass that samples
+    group_sizes: tuple[int, ...]
+    # Each table of positions, as a function of the batch's positions and regimes.
+    position_tables: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = field(repr=False)
+
+    def calls(self, kind: PassKind) -> list[GraphCall]:
+        calls = list(self.layers[kind.sequence_parallel, kind.capped])
+        if kind.samples and self.sampling_head:
+            calls.append(self.sampling_head)
+        elif (kind.samples or kind.logits) and self.head:
+            calls.append(self.head)
+        return calls
+
+    def inputs(self, kind: PassKind) -> dict[str, Operand]:
+        """What a pass reads besides the weights and the cache."""
+        inputs: dict[str, Operand] = {}
+        known = set(self.cache)
+        for call in self.calls(kind):
+            inputs |= {name: operand for name, operand in call.inputs.items() if name not in known}
+            known.update(call.inputs, call.outputs)
+        return inputs
+
+    def without_head(self) -> "StageGraphs":
+        return replace(self, head=None, sampling_head=None)
+
+
+def group_name(size: int) -> str:
+    return f"group{size}"

@@ -1,0 +1,154 @@
+"""From a rank's layers to what a back end takes: graphs, and the order in which a pass calls them."""
+
+import dataclasses
+import inspect
+import itertools
+import secrets
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from ..artifact.manifest import digest
+from ..backends.stage import GraphCall, StageGraphs, group_name
+from ..modeling.decoder import AnyStage, Stage
+from ..modeling.layers.block import GatherTokens, ScatterTokens
+from ..modeling.layers.ends import SamplingHead
+from ..modeling.layers.step import StepInputs
+from ..modeling.weights import Group, Weight
+from ..ops.graph import Graph, Weights
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
+
+@dataclass(frozen=True)
+class LayerFunction:
+    """A layer as a function of plain tensors, which is what compilers take."""
+
+    layer: Any
+    names: tuple[str, ...]  # of the inputs, as fields of StepInputs
+
+    def __call__(self, weights: Weights, *inputs: Tensor) -> Any:
+        return self.layer(weights, StepInputs.from_names(self.names, inputs))
+
+
+class StageBuilder:
+    """Builds one rank's StageGraphs."""
+
+    def __init__(self, plan: "Plan") -> None:
+        self._plan, self._decoder, self._config = plan, plan.shard, plan.config
+        self._weight_indices = {weight: index for index, weight in enumerate(plan.weights)}
+        self._encodings = self._decoder.position_encodings
+
+    def build(self, with_logits: bool, is_watched: bool) -> StageGraphs:
+        plan, config, head = self._plan, self._config, self._decoder.head
+        head_call = sampling_call = None
+        if plan.place.is_last:
+            head_call = self._call("the head", head, outputs=("logits",))
+            if config.on_device_sampling:
+                layer = SamplingHead(head.layer, min(config.max_topk, plan.vocabulary), with_logits)
+                outputs = ("sampled", "logits") if with_logits else ("sampled",)
+                sampling_call = self._call("the sampling head", Stage(head.name, layer, head.weights), outputs=outputs)
+
+        splits = config.sequence_parallel_enabled and config.ranks_per_stage > 1
+        layers = cache(lambda split, capped: tuple(self._layers(split, capped, is_watched)))
+        variants = {
+            (split, capped): layers(split and splits, capped and plan.expert_share is not None)
+            for split, capped in itertools.product((False, True), repeat=2)
+        }
+        used = {self._decoder.blocks[index].layer.positions for index in plan.layers}
+        return StageGraphs(
+            weights=tuple(map(plan.operand, self._weight_indices)),
+            cache={
+                cache_name(place, name): tensor
+                for place, spec in enumerate(plan.caches)
+                for name, tensor in spec.tensors.items()
+            },
+            layers=variants,
+            head=head_call,
+            sampling_head=sampling_call,
+            group_sizes=tuple(sorted({config.ranks_per_stage, config.num_cores_per_group} - {1})),
+            position_tables={self._table_name(each): each.table for each in self._encodings if each in used},
+        )
+
+    def _layers(self, sequence_parallel: bool, capped: bool, is_watched: bool) -> Iterator[GraphCall]:
+        """The embedding and the blocks. Each pipeline stage starts and ends with every token's hidden state."""
+        plan, decoder = self._plan, self._decoder
+        if plan.place.is_first and not plan.embeds_on_host:
+            yield self._call("the embedding", decoder.embedding, layer=0)
+        is_split = False
+        for place, index in enumerate(plan.layers):
+            # The last block keeps few tokens, so it takes them all.
+            splits = sequence_parallel and index < len(decoder.blocks) - 1
+            if splits != is_split:
+                yield self._regroup(ScatterTokens if splits else GatherTokens)
+            block, is_split = self._block(place, index, splits, capped and index in decoder.routers), splits
+            if is_split and (is_watched or index == plan.layers[-1]):
+                yield block
+                block, is_split = self._regroup(GatherTokens), False
+            yield replace(block, layer=index + 1)
+
+    def _block(self, place: int, index: int, sequence_parallel: bool, capped: bool) -> GraphCall:
+        """Call the model's block `index`, which has this place among the rank's."""
+        plan, stage = self._plan, self._decoder.blocks[index]
+        share = float(plan.expert_share) if capped and plan.expert_share else None
+        block = replace(stage.layer, sequence_parallel=sequence_parallel, expert_share=share)
+        if index == len(self._decoder.blocks) - 1:
+            keep, kept = "logit_index", "wanted"
+        else:
+            keep, kept = ("local_tokens", "local") if sequence_parallel else ("every_token", "tokens")
+        spec = plan.caches[place]
+        group = plan.windows.index(spec.window)
+        names = {"keep": keep, "position_table": self._table_name(block.positions)}
+        names |= {"slots": f"slots.{group}", "page_table": f"page_table.{group}"}
+        names |= {f"cache.{name}": cache_name(place, name) for name in spec.tensors}
+        call = self._call(f"layer {index}", replace(stage, layer=block))
+        inputs = {names.get(name, name): operand for name, operand in call.inputs.items()}
+        return replace(call, inputs=inputs | {keep: replace(inputs[keep], shape=(kept,))})
+
+    def _regroup(self, kind: type[ScatterTokens | GatherTokens]) -> GraphCall:
+        block = self._decoder.blocks[0].layer
+        stage = Stage(kind.__name__, kind(block.hidden, block.ranks), {"group": Group(block.ranks.count)})
+        return self._call(f"sequence parallelism's {stage.name}", stage)
+
+    def _call(self, label: str, stage: AnyStage, **fields: Any) -> GraphCall:
+        layer, inputs = stage.layer, stage.layer.inputs(self._config.torch_dtype)
+        function, operands = LayerFunction(layer, tuple(inputs)), tree_map(self._plan.operand, stage.weights)
+        graph = Graph(type(layer).__name__.lower(), function, operands, tuple(inputs.values()), _foreign_code(layer))
+        return GraphCall(label, graph, tree_map(self._weight_key, stage.weights), inputs, **fields)
+
+    def _weight_key(self, weight: Weight | Group) -> int | str:
+        return group_name(weight.size) if isinstance(weight, Group) else self._weight_indices[weight]
+
+    def _table_name(self, encoding: Any) -> str:
+        return f"position_table.{self._encodings.index(encoding)}"
+
+
+def cache_name(layer: int, name: str) -> str:
+    """The name of a cache tensor in a pass. `layer` counts the rank's own."""
+    return f"cache.{layer}.{name}"
+
+
+def _foreign_code(layer: object) -> str:
+    """A digest of other packages' modules that define the layer's parts, so that an edit never finds a stale graph."""
+    return "".join(sorted({_digest_of(cls) for cls in _classes(layer)}))
+
+
+def _classes(layer: object) -> Iterator[type]:
+    if dataclasses.is_dataclass(layer):
+        yield from (cls for cls in type(layer).__mro__[:-1] if not cls.__module__.startswith("optimum_ext."))
+        for field in dataclasses.fields(layer):
+            yield from _classes(getattr(layer, field.name))
+
+
+@cache
+def _digest_of(cls: type) -> str:
+    try:
+        return digest(inspect.getsource(sys.modules[cls.__module__]).encode())
+    except (KeyError, OSError, TypeError):  # a notebook's cell has no file, so its graphs serve this class alone
+        return secrets.token_hex(16)
