@@ -121,13 +121,12 @@ class Communicator:
             return distributed.ProcessGroupNCCL(self._store, self.index, self.size, options)
         gloo: Any = distributed.ProcessGroupGloo
         interface = None if self._is_local else os.environ.get("GLOO_SOCKET_IFNAME")
-        where = (
-            {"interface": interface.split(",")[0]}
-            if interface
-            else {"hostname": "127.0.0.1" if self._is_local else rendezvous.address}
-        )
+        if interface:
+            device = gloo.create_device(interface=interface.split(",")[0])
+        else:
+            device = gloo.create_device(hostname="127.0.0.1" if self._is_local else rendezvous.address)
         options = gloo._Options()
-        options._timeout, options._threads, options._devices = _NO_TIMEOUT, 1, [gloo.create_device(**where)]
+        options._timeout, options._threads, options._devices = _NO_TIMEOUT, 1, [device]
         return gloo(self._store, self.index, self.size, options)
 
     def _outgoing(self, x: Tensor) -> Tensor:
@@ -159,9 +158,8 @@ class ProcessGroups:
         self.groups: dict[int, Tensor] = {}  # by their size, as the graphs take them
         for size in sorted({width, kv_group} - {1}):
             first = rank - rank % size
-            self.groups[size] = backend.group(
-                communicator(f"{size} ranks", range(first, first + size)).warm_up(device, False)
-            )
+            peers = communicator(f"{size} ranks", range(first, first + size))
+            self.groups[size] = backend.group(peers.warm_up(device, False))
         self.before = None if place.is_first else communicator("pipe", (rank - width, rank)).warm_up(device, True)
         self.after = None if place.is_last else communicator("pipe", (rank, rank + width)).warm_up(device, True)
 

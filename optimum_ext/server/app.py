@@ -81,6 +81,7 @@ class _Routes:
             raise ApiError(message, "model", 404, "model_not_found")
 
     def _admit(self, body: bodies.SamplingBody) -> float:
+        """Refuse a request early if it can't be served. Returns its time of arrival."""
         self._check_name(body.model)
         self._dispatcher.check_room(1)
         return time.perf_counter()

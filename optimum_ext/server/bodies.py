@@ -16,6 +16,14 @@ from .._progress import logger
 from ..configs.validated import suggest
 from ..engine.foreign_options import FOREIGN_OPTIONS, is_idle
 
+MAX_BODY_BYTES = 16 << 20
+MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 << 10, 2000
+MAX_CHOICES, MAX_SEQUENCES = 128, 1024
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_LOGPROBS, MAX_BIASES = 20, 1024
+MAX_SCORES = 1 << 21  # log-probabilities of the prompts that one response echoes
+MAX_MESSAGES, MAX_TOOLS = 8192, 128
+MAX_TEXT_LENGTH = 1 << 21  # in characters or tokens, for /tokenize and /detokenize
 MAX_NAME_LENGTH = 80
 _MAX_UNKNOWN_FIELDS, _MAX_LOGGED = 256, 1024
 _TYPO_SIMILARITY = 0.85
@@ -97,16 +105,6 @@ def logging_ignored_fields() -> Iterator[None]:
             logger.warning("warning: passing over the field %r, which this server or its model doesn't use.", name)
     finally:
         _ignored.reset(reset)
-
-
-MAX_BODY_BYTES = 16 << 20
-MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 << 10, 2000
-MAX_CHOICES, MAX_SEQUENCES = 128, 1024
-MAX_STOPS, MAX_STOP_LENGTH = 64, 256
-MAX_LOGPROBS, MAX_BIASES = 20, 1024
-MAX_SCORES = 1 << 21  # log-probabilities of the prompts that one response echoes
-MAX_MESSAGES, MAX_TOOLS = 8192, 128
-MAX_TEXT_LENGTH = 1 << 21  # in characters or tokens, for /tokenize and /detokenize
 
 
 def _as_integer(value: Any) -> Any:

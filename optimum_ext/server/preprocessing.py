@@ -16,7 +16,7 @@ from .protocol import ApiError, Grammar, Job, as_api_error
 from .templates import ChatRenderer
 from .vocabulary import Vocabulary
 
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's default
+_DEFAULT_MAX_TOKENS = 16  # of a completion, as OpenAI's
 _CHARACTERS_PER_TOKEN = 6  # more than in most text
 _TOO_LONG = "context_length_exceeded"
 

@@ -45,7 +45,7 @@ def _raise_file_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
     if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a lower limit still
+        with suppress(ValueError, OSError):  # macOS may allow less than the hard limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             soft = wanted
     files = _MAX_FILES if soft == resource.RLIM_INFINITY else soft
@@ -90,10 +90,9 @@ class _HttpServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SECOND == 0:
             deadline = time.monotonic() - SILENCE_SECONDS
-            for connection in [
-                each for each in self.connections if each.last_received < deadline and each.is_receiving
-            ]:
-                connection.transport.abort()
+            for connection in list(self.connections):
+                if connection.last_received < deadline and connection.is_receiving:
+                    connection.transport.abort()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -157,7 +156,7 @@ class Server:
             front.start()
             on_ready()
             self._replicas.run(self._receive)
-            front.join()  # with a dead engine, it goes on saying so
+            front.join()  # once the engine is dead, it goes on answering 503
         if self._failure:
             raise self._failure
         if death := self._dispatcher.death:

@@ -87,6 +87,10 @@ def test_a_worker_killed_during_a_request_fails_it_and_health_and_leaves_no_orph
 def test_replicas_share_the_load_and_outlive_each_other_but_not_the_front(llama, reference, tmp_path):
     with Served(tmp_path, llama, *SMALL, "--data-parallel-size", 2) as server:
         assert_serves(server, reference)
+        with pytest.raises(openai.BadRequestError, match="can't be enforced") as refused:
+            server.chat("Hi", response_format={"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}})
+        assert (refused.value.param, refused.value.code) == ("response_format", "invalid_schema")
+        assert server.complete(IDS, max_tokens=1, temperature=1, n=2, seed=2**64 - 1).usage.completion_tokens == 2
         children = server.children()
         replicas = [pid for pid in children if b"replica_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
         os.kill(replicas[0], signal.SIGSTOP)
@@ -99,6 +103,13 @@ def test_replicas_share_the_load_and_outlive_each_other_but_not_the_front(llama,
         assert (server.send("/health").status_code, server.metric("engine_up")) == (503, 1)
         assert_serves(server, reference)
     assert_gone(children)
+
+
+@pytest.mark.full
+def test_a_replica_that_cant_load_gives_its_error_and_exit_code(cli, llama, tmp_path):
+    flags = "--data_parallel_size=2", "--draft_model", tmp_path / "absent"
+    code, _, error = cli("serve", "-m", llama, "--port", 0, *SMALL, *flags)
+    assert (code, "Replica 0: " in error, "absent" in error) == (3, True, True), error
 
 
 @pytest.mark.full
