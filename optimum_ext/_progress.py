@@ -34,7 +34,7 @@ def track(items: Collection[Item], action: str) -> Iterator[Item]:
             logger.info("%s: %d%%", action, done * 100 // len(items))
 
 
-def count_off(items: Iterable[Item], total: int, action: str) -> Iterator[Item]:
+def track_long_job(items: Iterable[Item], total: int, action: str) -> Iterator[Item]:
     """Yield the items of a job that may take hours, with a progress bar or a log line every few seconds."""
     if _is_interactive():
         from tqdm import tqdm

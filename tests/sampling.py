@@ -64,7 +64,7 @@ def assert_follows(counts, weights):
 def draw_on_device(op, logits, draws, shape, most):
     """As the executor calls `sample_tokens`, but on given logits."""
     vocabulary = len(logits[0])
-    inputs = sampling_tensors(draws, shape, vocabulary, torch.device("cpu"))
+    inputs = sampling_tensors(draws, shape, vocabulary)
     padded = torch.zeros(len(inputs.history), vocabulary)
     padded[: len(draws)] = torch.from_numpy(np.stack(logits))
     results = op(padded, *inputs, most).numpy()

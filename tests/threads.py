@@ -22,7 +22,7 @@ class Peer:
     def sum(self, x):
         return self.gather(x).view(self.size, *x.shape).sum(0)
 
-    def sum_own(self, x):
+    def reduce_scatter(self, x):
         return self.sum(x).chunk(self.size)[self.index]
 
     def share(self, size):

@@ -9,11 +9,10 @@ from transformers import GenerationConfig, SynthIDTextWatermarkingConfig, Waterm
 
 from ..configs.validated import Count, Integer, Number, Positive, Validated, suggest
 from ..engine.drafters import LONGEST_MATCH
-from ..engine.foreign_options import is_idle
-from ..engine.sampling_params import SamplingParams, Share, StopStrings
+from ..engine.sampling_params import SamplingParams, Share, StopStrings, is_idle
 from ..engine.text import token_list
 from ..errors import ConfigError, InputError, UnsupportedSettingError
-from ..runner.assets import plain, set_values
+from ..runner.assets import non_default_values, plain
 
 _SignedIds = Annotated[tuple[int, ...], BeforeValidator(token_list)]  # eos_token_id=-1 is a way to have no EOS
 _TokenSequence = Annotated[list[Count], Field(min_length=1)]
@@ -170,7 +169,7 @@ def engine_defaults(checkpoint: GenerationConfig) -> dict[str, Any]:
 
     A request has no way to switch off what neither applies, so that gets a warning and not a refusal.
     """
-    values = set_values(checkpoint)
+    values = non_default_values(checkpoint)
     names = _unsupported(values | {"return_dict_in_generate": False})
     for name, idle in (("guidance_scale", 1), ("token_healing", False)):  # only `generate` has these
         if not is_idle(values.get(name), idle):
@@ -198,8 +197,8 @@ def merge_options(
         name: _unwrapped(name, plain(value)) if name in GenerationOptions.model_fields else value
         for name, value in keywords.items()
     }
-    asked = (set_values(given) if given else {}) | keywords
-    values = set_values(checkpoint) | asked
+    asked = (non_default_values(given) if given else {}) | keywords
+    values = non_default_values(checkpoint) | asked
     if asked.get("max_length") is not None and asked.get("max_new_tokens") is None:
         values.pop("max_new_tokens", None)
     for name in _unsupported(values):

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig, PretrainedConfig
 
 from ..artifact.source import Source
+from ..backends.registry import BACKENDS
 from ..checkpoint.adapter.model_config import ADAPTED_KEYS
 from ..checkpoint.names import MODEL_CONFIG_NAME
 from ..configs.loading import ALIASES, KEYWORDS, LoadOptions, split_keywords
@@ -78,7 +79,8 @@ def torch_device(place: str | int | torch.device) -> torch.device:
 
 def device_settings(device: torch.device) -> dict[str, Any]:
     """The settings that put a model on a torch device. Its type is also the name of our target."""
-    return {"target": device.type} | ({"device_ids": [device.index]} if device.type == "cuda" and device.index else {})
+    has_ids = any(device.type in backend.targets and not backend.uses_host_memory for backend in BACKENDS)
+    return {"target": device.type} | ({"device_ids": [device.index]} if has_ids and device.index else {})
 
 
 def pop_generation_values(keywords: dict[str, Any]) -> tuple[GenerationConfig | None, dict[str, Any]]:

@@ -35,7 +35,6 @@ from ..runner.drafting import Draft, Drafting, plan_draft
 from ..runner.forking import guard_against_forks
 from ..runner.loading import LoadedModel
 from ..runner.prefixes import PrefixFiles
-from ..runner.weights import check_fit
 from ..validation.comparison import Report
 from ..validation.sources import CheckpointLocation
 from ..validation.verifier import Verifier
@@ -92,7 +91,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         plan = self.plan
         with reporting_to_rank_0():
             loader = ModelLoader(plan, self._defer_compile)
-            check_fit(loader.plan)
+            plan.backend_class.check_weights_fit(loader.plan)
         with loader:
             if draft_model is not None:
                 length = self._drafting.length_for("draft_model")
@@ -102,7 +101,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
                     named = NeuronModelForCausalLM(plan_draft(draft_model, plan))
                     draft = Draft(named.loaded_model(), named.assets)
                 self._drafting.adopt(draft, length)
-            tensors = CheckedTensors(loader.plan, only_own=True)
+            tensors = CheckedTensors(loader.plan, only_this_stage=True)
             backend = compile_plan(plan, self._defer_compile)
             loaded = loader.place(backend, tensors).fit_to_memory(self._drafting.room)
             if checks_programs:

@@ -15,7 +15,7 @@ from ..engine.detokenizer import Detokenizer, TokenDecoder
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import token_list
 from ..errors import InputError, UnsupportedSettingError
-from ..runner.assets import set_values
+from ..runner.assets import non_default_values
 from ..validation.transformers_model import IS_TRANSFORMERS_4
 from .loading_keywords import device_settings, torch_device
 from .model import NeuronModelForCausalLM
@@ -43,7 +43,11 @@ class _Pipeline(TextGenerationPipeline):
         replies: list[Any] = [_reply_to(prompt) for prompt in (prompts if isinstance(prompts, list) else [prompts])]
         if all(replies):
             config = options.get("generation_config") or getattr(self, "generation_config", None)
-            values = set_values(self.model.generation_config) | (set_values(config) if config else {}) | options
+            values = (
+                non_default_values(self.model.generation_config)
+                | (non_default_values(config) if config else {})
+                | options
+            )
             options.setdefault("eos_token_id", [*token_list(values.get("eos_token_id")), *replies[0].end_tokens])
             if stop := values.get("stop_strings"):
                 criterion = _ContentStops(self.tokenizer, SamplingParams(stop=stop), replies)

@@ -130,11 +130,11 @@ class ModelFolder:
             warnings.warn(f"{name} of {self._label} was {what} after export. Using it as it is.", stacklevel=2)
         return list(edits)
 
-    def open_weights(self, stages: Collection[str] | None, options: LoadOptions) -> Tensors:
-        """Open an artifact's weights, of these stages or of all."""
+    def open_weights(self, modules: Collection[str] | None, options: LoadOptions) -> Tensors:
+        """Open an artifact's weights, of these modules or of all."""
         assert self.manifest is not None
         label, names = self._label, self.manifest.under(WEIGHTS_FOLDER)
-        names = [name for name in names if stages is None or Path(name).name.partition(".")[0] in stages]
+        names = [name for name in names if modules is None or Path(name).name.partition(".")[0] in modules]
         tensors: Tensors
         if encryption := self.manifest.encryption:
             cipher = opening_cipher(encryption.scheme, options, label)

@@ -13,7 +13,7 @@ from ..errors import InputError
 from .manifest import KV_SCALES_NAME, digest
 
 FORMAT_NAME, FORMAT_VERSION = "optimum-ext KV scales", 1
-OWN_SCALES = "<artifact>"  # the kv_scale_dir that an artifact saves
+BUNDLED_SCALES = "<artifact>"  # the kv_scale_dir that an artifact saves
 _AGAIN = "Run calibrate on this model."
 
 

@@ -12,7 +12,7 @@ from .._files import dump_json, parse_json
 from ..configs.files import CONFIG_NAME, with_values
 from ..errors import ArtifactError
 from .cache import holds_local_path
-from .kv_scales import OWN_SCALES
+from .kv_scales import BUNDLED_SCALES
 from .manifest import GRAPHS_FOLDER, MANIFEST_NAME, Manifest, Provenance
 from .source import Source
 
@@ -38,7 +38,7 @@ def public_artifact(source: Source) -> PublicArtifact:
     folder, manifest = source.location.folder, source.manifest.model_copy(deep=True)
     files: dict[str, Path | bytes] = {name: folder / name for name in source.check_files()}
     saved = parse_json((folder / CONFIG_NAME).read_bytes(), f"{CONFIG_NAME} of {source.label}", ArtifactError)
-    if saved.get("kv_scale_dir") not in (None, OWN_SCALES):
+    if saved.get("kv_scale_dir") not in (None, BUNDLED_SCALES):
         raise ArtifactError(
             f"{CONFIG_NAME} of {source.label} takes its KV scales from a local folder, which isn't pushed. Export it "
             "again, which copies them in."

@@ -158,12 +158,12 @@ class Source:
         """Whether a checkpoint may have a tensor whose name ends in this. Of shards, only the index is fetched."""
         return self._base.may_hold(name) if self._base else self._weight_files().may_hold(name)
 
-    def open_tensors(self, stages: Collection[str] | None = None) -> Tensors:
-        """Fetch and open the weights. Of an artifact, only these stages' files are fetched and verified."""
+    def open_tensors(self, modules: Collection[str] | None = None) -> Tensors:
+        """Fetch and open the weights. Of an artifact, only these modules' files are fetched and verified."""
         if self._base:
             return self._adapter.merge(self._base.open_tensors(), self._base.json(MODEL_CONFIG_NAME))
         if self.holds_weights:
-            return self._folder.open_weights(stages, self.options)
+            return self._folder.open_weights(modules, self.options)
         if self.manifest:
             return self._pinned.open_tensors()
         label = f"{self.label} with {self.options.weight_file}" if self.options.weight_file else self.label
@@ -190,7 +190,7 @@ class Source:
         check_not_mlx(self.label, self.json(MODEL_CONFIG_NAME))
         return read_quantization_config(self.json(MODEL_CONFIG_NAME), self.label)
 
-    def own_kv_scales(self) -> str:
+    def bundled_kv_scales(self) -> str:
         """The folder of the KV scales that an artifact was exported with."""
         if self.manifest is None or KV_SCALES_NAME not in self.manifest.files:
             raise ArtifactError(f"{CONFIG_NAME} of {self.label} has a kv_scale_dir, but it was made without KV scales.")

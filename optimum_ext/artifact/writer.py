@@ -39,9 +39,9 @@ class ArtifactWriter:
             self.add(f"{GRAPHS_FOLDER}/{platform}/{name}", data)
             self.manifest.toolchains[platform] = toolchain
 
-    def add_weights(self, stage: str, tensors: Iterable[tuple[str, Matrix]]) -> None:
+    def add_weights(self, module: str, tensors: Iterable[tuple[str, Matrix]]) -> None:
         for index, group in enumerate(_group_into_files(self._parts_of(*named) for named in tensors)):
-            name = f"{WEIGHTS_FOLDER}/{stage}.{index}.safetensors"
+            name = f"{WEIGHTS_FOLDER}/{module}.{index}.safetensors"
             data = safetensors.torch.save(group, {"format": "pt"})
             if self._cipher and (encryption := self.manifest.encryption):
                 head = Head("weights", encryption.scheme, bytes.fromhex(encryption.id))

@@ -245,7 +245,7 @@ class Backend:
     @property
     def description(self) -> str:
         """Where a check ran, for an artifact's manifest."""
-        return self.builds.flavour if self.builds else f"{self.device.type}/{self.name}"
+        return self.builds.platform if self.builds else f"{self.device.type}/{self.name}"
 
     @property
     def device_uuid(self) -> str | None:

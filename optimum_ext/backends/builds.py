@@ -33,9 +33,9 @@ def traced_digest(backend: str) -> str:
 
 
 class Builds:
-    def __init__(self, flavour: str, toolchain: Mapping[str, str], compiler: str | None, stores: Stores) -> None:
+    def __init__(self, platform: str, toolchain: Mapping[str, str], compiler: str | None, stores: Stores) -> None:
         """`compiler` is its version."""
-        self.flavour, self._compiler, self._stores = flavour, compiler, stores
+        self.platform, self._compiler, self._stores = platform, compiler, stores
         self.toolchain = {**toolchain, "compiler": compiler or "none"}
         self.files: dict[str, bytes] = {}  # for an artifact to carry
         self.built: list[str] = []
@@ -47,22 +47,22 @@ class Builds:
         return self.toolchain | ({TORCH_OPS: "; ".join(sorted(self.torch_ops))} if self.torch_ops else {})
 
     def find(self, key: str) -> Path | None:
-        return self._stores.find(self.flavour, key, self._own_key(key))
+        return self._stores.find(self.platform, key, self._local_key(key))
 
-    def holders(self, key: str) -> list[str]:
-        return self._stores.holders(self.flavour, key, self._own_key(key))
+    def stores_with(self, key: str) -> list[str]:
+        return self._stores.stores_with(self.platform, key, self._local_key(key))
 
     def find_data(self, key: str) -> Path | None:
         """A file that isn't code, and so needs no trust."""
-        return self._stores.find_data(self.flavour, key)
+        return self._stores.find_data(self.platform, key)
 
     def store_data(self, key: str, what: str, data: bytes, suffix: str) -> None:
         """It is quickly made again, so a cache that can't be written is no error."""
-        path = self._stores.cache(self.flavour).path_of(self.carry(key, data, suffix))
+        path = self._stores.cache(self.platform).path_of(self.carry(key, data, suffix))
         if not is_intact(path):
             self.built.append(what)
             with suppress(OSError):
-                self._stores.cache(self.flavour).replace(key, data, suffix)
+                self._stores.cache(self.platform).replace(key, data, suffix)
 
     def carry(self, key: str, data: bytes, suffix: str) -> str:
         """Add a file to those for an artifact, and return its name."""
@@ -75,32 +75,38 @@ class Builds:
             if self._compiler is None:
                 return None
             if not self.built and (reason := self.why_not_found(key)):
-                logger.warning("%s: %s.", "Rebuilding the artifact's graphs" if self._shipped else "Compiling", reason)
+                logger.warning(
+                    "%s: %s.", "Rebuilding the artifact's graphs" if self._bundled_platforms else "Compiling", reason
+                )
             run = partial(self._run_build, what, remark, build)
-            path = self._stores.cache(self.flavour).build(self._own_key(key), run)
+            path = self._stores.cache(self.platform).build(self._local_key(key), run)
         self.files[path.name] = path.read_bytes()
         return path
 
     def why_not_found(self, key: str) -> str | None:
         """If one might have expected otherwise."""
-        stores, theirs = self._stores, self._stores.toolchains.get(self.flavour)
+        stores, theirs = self._stores, self._stores.toolchains.get(self.platform)
         for name, value in self.toolchain.items():
             if theirs is not None and theirs.get(name) != value and name != "compiler":
                 return f"they were built with {name} {theirs.get(name)!r}, and this is {value!r}"
-        if not stores.is_trusted and (holders := self.holders(key)):
-            return f"this machine's cache has none, and those of {holders[0]} run only with trust_remote_code"
-        if damaged := stores.shipped(self.flavour, key):
+        if not stores.is_trusted and (stores_with_it := self.stores_with(key)):
+            return f"this machine's cache has none, and those of {stores_with_it[0]} run only with trust_remote_code"
+        if damaged := stores.bundled_files(self.platform, key):
             return f"{damaged[0]} is missing or damaged"
         if theirs is not None:
             return "it has none for these settings"
-        return f"it has them for {', '.join(self._shipped)}, and this is {self.flavour}" if self._shipped else None
+        return (
+            f"it has them for {', '.join(self._bundled_platforms)}, and this is {self.platform}"
+            if self._bundled_platforms
+            else None
+        )
 
     @property
-    def _shipped(self) -> list[str]:
+    def _bundled_platforms(self) -> list[str]:
         """The artifact's flavours for this back end."""
-        return [own for own in self._stores.toolchains if own.partition("/")[0] == self.flavour.partition("/")[0]]
+        return [own for own in self._stores.toolchains if own.partition("/")[0] == self.platform.partition("/")[0]]
 
-    def _own_key(self, key: str) -> str:
+    def _local_key(self, key: str) -> str:
         """With no compiler, and from elsewhere, any compiler's build will do."""
         return f"{key}-{short_digest(self._compiler)[:8]}" if self._compiler else key
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor
@@ -52,6 +53,11 @@ class StageGraphs:
         elif (kind.samples or kind.logits) and self.head:
             calls.append(self.head)
         return calls
+
+    def every_call(self) -> list[GraphCall]:
+        """The calls of all kinds of pass. Kinds that don't differ for this model share one tuple, which counts once."""
+        variants = {id(calls): calls for calls in self.layers.values()}.values()
+        return [*chain(*variants), *filter(None, (self.head, self.sampling_head))]
 
     def inputs(self, kind: PassKind) -> dict[str, Operand]:
         """What a pass reads besides the weights and the cache."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from .._progress import count_off, logger
+from .._progress import logger, track_long_job
 from ..api.model import NeuronModelForCausalLM
 from ..engine.request import RequestOutput
 from ..engine.sampling_params import SamplingParams
@@ -32,7 +32,7 @@ def run_batch(arguments: argparse.Namespace, rows: list[Row], params: SamplingPa
         started = time.perf_counter()
         with tracing(model.engine.core.timeline, arguments.trace):
             try:
-                for index, result in count_off(job.run(output), len(output.to_do), "Rows"):
+                for index, result in track_long_job(job.run(output), len(output.to_do), "Rows"):
                     output.put(index, result)
             finally:
                 output.flush()

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 from .._files import read_text
 from .._progress import logger
 from ..configs.validated import suggest
-from ..engine.foreign_options import FOREIGN_OPTIONS, is_idle
-from ..engine.sampling_params import SamplingParams
+from ..engine.sampling_params import FOREIGN_OPTIONS, SamplingParams, is_idle
 from ..engine.text import is_messages, is_token_ids
 from ..errors import InputError
 

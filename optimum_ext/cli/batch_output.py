@@ -20,7 +20,7 @@ from ..engine.admission import check_params
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import is_messages
 from ..errors import DestinationError
-from ..runner.assets import set_values
+from ..runner.assets import non_default_values
 from .batch_input import Row
 
 Result = dict[str, Any]
@@ -162,7 +162,7 @@ class Fingerprints:
 
     def __init__(self, model: NeuronModelForCausalLM, add_special_tokens: bool) -> None:
         self._core, self._config, self._add_special_tokens = model.engine.core, model.plan.config, add_special_tokens
-        self._generation = set_values(model.generation_config)
+        self._generation = non_default_values(model.generation_config)
         self._weights = _digest(model.loaded_model().weights.digest, str(model.dtype))
         self._model_config = _digest(_portable(model.plan.source.json(MODEL_CONFIG_NAME)))
         self._tokenizer = _digest(_tokenizer_files(model))

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _status(arguments: argparse.Namespace) -> Answer:
     """Say where the cache is, how large, and which repository it is shared through."""
     from ..artifact.cache import cache_folder, entries, size_cap
-    from ..artifact.shared_cache import chosen_repo
+    from ..artifact.stores import chosen_repo
 
     files, cap, shared = entries(folder := cache_folder()), size_cap(), chosen_repo()
     size = sum(entry.size for entry in files)
@@ -69,7 +69,7 @@ def _lookup(arguments: argparse.Namespace) -> Answer:
         raise ConfigError("Name the model once, by itself or with -m.")
     keywords = model_keywords(arguments)
 
-    from ..artifact.shared_cache import SharedCache
+    from ..artifact.stores import SharedCache
     from ..plan.compilation import look_up
     from ..plan.resolve import make_plan
 
@@ -97,7 +97,7 @@ def _cleanup(arguments: argparse.Namespace) -> Answer:
 
 def _create(arguments: argparse.Namespace) -> Answer:
     """Create a Hub repository, and make it the shared cache."""
-    from ..artifact.shared_cache import create_repo
+    from ..artifact.stores import create_repo
 
     return _choose(create_repo(arguments.name, not arguments.public, arguments.token))
 
@@ -108,7 +108,7 @@ def _set(arguments: argparse.Namespace) -> Answer:
 
 
 def _choose(repo_id: str | None) -> Answer:
-    from ..artifact.shared_cache import REPO_VARIABLE, choose_repo, chosen_repo
+    from ..artifact.stores import REPO_VARIABLE, choose_repo, chosen_repo
 
     choose_repo(repo_id)
     if chosen_repo() != repo_id:
@@ -119,7 +119,7 @@ def _choose(repo_id: str | None) -> Answer:
 def _synchronize(arguments: argparse.Namespace) -> Answer:
     """Upload what this machine has compiled and the shared cache lacks."""
     from ..artifact.cache import cache_folder
-    from ..artifact.shared_cache import REPO_VARIABLE, chosen_repo, synchronize
+    from ..artifact.stores import REPO_VARIABLE, chosen_repo, synchronize
 
     if not (repo_id := arguments.repo_id or chosen_repo()):
         raise ConfigError(f"No shared cache is set. Use `cache create`, `cache set`, --repo_id or {REPO_VARIABLE}.")

@@ -12,7 +12,7 @@ from .._progress import logger
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import tokenize
 from ..errors import InputError
-from ..plan.torchrun import Torchrun
+from ..plan.ranks import Torchrun
 from .flags import add_model_flags, add_sampling_flags, model_keywords, sampling_params
 from .reporting import check_trace_file, stream, tracing
 

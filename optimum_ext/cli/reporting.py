@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from .._files import check_replaceable, replace_file
 from .._progress import logger
+from ..engine.executor import Timeline
 from ..engine.request import Request, RequestOutput
-from ..engine.timeline import Timeline
-from ..plan.torchrun import AloneWarning
+from ..plan.ranks import AloneWarning
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine

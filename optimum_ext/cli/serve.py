@@ -13,7 +13,7 @@ from pydantic import Field
 from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..configs.validated import Count, Number, Positive, Validated, require
-from ..plan.torchrun import Torchrun
+from ..plan.ranks import Torchrun
 from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, read_keys
 from ..server.address import is_loopback, reserve, url_of
 from .flags import add_draft_flag, add_flags, add_model_flags, given, model_keywords

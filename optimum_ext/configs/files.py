@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from .._files import check_replaceable, decode, dump_json, replace_file
 from ..errors import ArtifactError, ConfigError
+from .optimum_neuron import is_from_optimum_neuron
 from .validated import suggest
 
 CONFIG_NAME = "neuron_config.json"
@@ -75,7 +76,7 @@ def read_config_file(name_or_path: str | os.PathLike[str], subfolder: str | None
         path = _download(str(name_or_path), subfolder, hub)
     if path.name == _OLDEST_NAME and Path(name_or_path).name != _OLDEST_NAME:
         data = _read_settings(path) if path.exists() else {}
-        if "neuron" not in data:
+        if not is_from_optimum_neuron(data):
             raise ConfigError(f"{name_or_path} holds no {CONFIG_NAME}.")
         return data
     return _read_settings(path)

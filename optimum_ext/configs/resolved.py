@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import Field, InstanceOf
 
-from .neuron_config import COMPILER_SETTINGS, NeuronConfig, NxDNeuronConfig, Sections
-from .target import NEURON_CHIPS, CompilerSection, Target
+from .neuron_config import NeuronConfig, NxDNeuronConfig, Sections
+from .target import CompilerSection, Target
 
 
 class ResolvedConfig(CompilerSection, Sections):
@@ -63,14 +63,6 @@ class ResolvedConfig(CompilerSection, Sections):
     def generation_lengths(self) -> tuple[int, ...]:
         """The lengths that a static graph pads a generating sequence to."""
         return _buckets_ending_at(self.token_generation_buckets, self.sequence_length)
-
-    @property
-    def compiler_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in COMPILER_SETTINGS}
-
-    @property
-    def is_neuron(self) -> bool:
-        return self.target in NEURON_CHIPS
 
 
 def _buckets_ending_at(buckets: tuple[int, ...] | None, longest: int) -> tuple[int, ...]:

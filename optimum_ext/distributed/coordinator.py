@@ -20,7 +20,7 @@ from torch import Tensor
 from ..engine.core import closed
 from ..errors import OptimumExtError, StepError
 from ..plan.plan import Plan
-from ..plan.torchrun import Torchrun
+from ..plan.ranks import Torchrun
 from . import protocol
 from .identity import describe, identify
 from .joining import accept_ranks, start_child, worker_main

@@ -60,7 +60,7 @@ class Communicator:
         self._wait(lambda: self._group.allgather([list(gathered)], [shard]))
         return gathered.flatten(0, 1).to(x.device)
 
-    def sum_own(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         if not self._has_nccl:  # gloo's reduce-scatter would be no faster
             return self.sum(x).chunk(self.size)[self.index]
         shard = x.new_empty((len(x) // self.size, x.shape[1]))

@@ -24,7 +24,7 @@ from typing import Any
 from .._gc import gc_paused_for_imports
 from ..configs.validated import require
 from ..errors import StepError
-from ..plan.torchrun import Torchrun
+from ..plan.ranks import Torchrun
 from .protocol import Channel, Failure, ModelSpec, decode, encode
 from .watchdog import WORKING, WorkerStatus
 

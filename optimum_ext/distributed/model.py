@@ -15,18 +15,17 @@ from torch import Tensor
 from ..backends.backend import Backend
 from ..backends.cores import allowed_cpus
 from ..configs.parallel import DEGREES
-from ..engine.executor import Executor, Limits, Row, RowResult
-from ..engine.timeline import Timeline
+from ..engine.executor import Executor, Limits, Row, RowResult, Timeline
 from ..errors import DeviceError
 from ..modeling.weights import Slice
 from ..plan.plan import Plan
+from ..plan.ranks import Torchrun
 from ..plan.sharding import Heads, RankPlacement, slice_tensor
 from ..plan.tensors import CheckedTensors
-from ..plan.torchrun import Torchrun
 from ..runner.cache import page_of
 from ..runner.loading import LoadedModel
+from ..runner.model_runner import HiddenStateHook
 from ..runner.sampling import penalised_counts
-from ..runner.stages import HiddenStateHook
 from ..runner.weights import StoredWeights
 from . import protocol
 from .coordinator import PendingCall, WorkerPool
@@ -123,10 +122,6 @@ class DistributedModel(LoadedModel):
     handle: PoolHandle = field(kw_only=True)
     bytes_by_rank: list[int] = field(kw_only=True)  # of the weights that each has placed
     pages: int | None = field(kw_only=True)  # that every rank has room for
-
-    @property
-    def is_on_neuron(self) -> bool:
-        return self.backend.fixed_shapes and self.backend.can_run
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:

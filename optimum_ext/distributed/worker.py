@@ -15,15 +15,14 @@ from ..backends.backend import Backend
 from ..backends.cores import allowed_cpus, cpu_quota, physical_cores
 from ..backends.registry import stand_in_backend
 from ..checkpoint.tensors import digest_tensor
-from ..engine.executor import Executor, Launched, Row
-from ..engine.timeline import Timeline
+from ..engine.executor import Executor, Launched, Row, Timeline
 from ..errors import DeviceError, StepError
 from ..plan.compilation import compile_plan
 from ..plan.plan import Plan
+from ..plan.ranks import Torchrun
 from ..plan.tensors import CheckedTensors
-from ..plan.torchrun import Torchrun
 from ..runner.loading import LoadedModel
-from ..runner.stages import Spans
+from ..runner.model_runner import Spans
 from ..runner.weights import PlacedWeights
 from . import protocol
 from .groups import ProcessGroups, Rendezvous
@@ -74,7 +73,7 @@ class Worker:
                 return self._step(command)
             case protocol.Fetch() if self.plan.rank:  # rank 0 downloads as a single process does
                 with self._status.during(EXEMPT):
-                    self._fetched = CheckedTensors(self.plan, only_own=True)
+                    self._fetched = CheckedTensors(self.plan, only_this_stage=True)
             case protocol.Prepare(uses_stand_in):
                 return self._prepare(uses_stand_in)
             case protocol.Connect(store_folder, has_nccl):
@@ -100,7 +99,7 @@ class Worker:
         plan, digests = self.plan, {}
         with self._status.during(EXEMPT):
             if not self.prepared:
-                tensors, self._fetched = self._fetched or CheckedTensors(plan, only_own=True), None
+                tensors, self._fetched = self._fetched or CheckedTensors(plan, only_this_stage=True), None
                 self.prepared.append((stand_in_backend(plan) if uses_stand_in else compile_plan(plan), tensors))
         ((backend, tensors),) = self.prepared
         if self._store is not None and not plan.source.holds_weights:  # nothing else tells two fine-tunes apart

@@ -11,12 +11,11 @@ from typing import Any
 
 from ..errors import InputError
 from .admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens
-from .executor import Executor, Limits, Want
+from .executor import Executor, Limits, Timeline, Want
 from .pages import extend_keys
 from .request import Request
 from .sampling_params import SamplingParams
 from .stepper import Stepper
-from .timeline import Timeline
 
 
 def closed() -> Exception:

@@ -1,7 +1,11 @@
 """What the engine asks of a model, in plain data."""
 
+import os
 import sys
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -129,3 +133,26 @@ class Executor(Protocol):
 
     def write_kv(self, kv: Any, index: int, pages: Sequence[int]) -> None:
         """Copy page `index` of a sequence's KV into one page of each group. A group whose page is 0 is skipped."""
+
+
+_UNTIMED = nullcontext()
+
+
+class Timeline:
+    """Times named spans, once `events` has been set to a list."""
+
+    def __init__(self) -> None:
+        self.events: list[dict[str, Any]] | None = None
+
+    def span(self, name: str, **details: Any) -> AbstractContextManager[None]:
+        return _UNTIMED if self.events is None else _timed(self.events, name, details)
+
+
+@contextmanager
+def _timed(events: list[dict[str, Any]], name: str, details: dict[str, Any]) -> Iterator[None]:
+    event = {"name": name, "ph": "X", "pid": os.getpid(), "tid": threading.get_native_id(), "args": details}
+    start = time.perf_counter_ns()
+    try:
+        yield
+    finally:
+        events.append(event | {"ts": start / 1e3, "dur": (time.perf_counter_ns() - start) / 1e3})

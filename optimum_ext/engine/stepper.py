@@ -8,10 +8,9 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import OptimumExtError, StepError
 from .allocator import Allocator
-from .executor import Executor, Launched, Limits, Row, RowResult, Want
+from .executor import Executor, Launched, Limits, Row, RowResult, Timeline, Want
 from .request import Drafter, Request
 from .scheduler import Scheduler
-from .timeline import Timeline
 
 Returned = TypeVar("Returned")
 

@@ -13,8 +13,8 @@ from ..backends.memory import available_memory
 from ..distributed.joining import reporting_to_rank_0
 from ..distributed.model import ModelLoader
 from ..plan.compilation import bundled_graphs, check_runnable, compile_plan
+from ..plan.memory import check_fixed_shapes_fit
 from ..plan.plan import Plan
-from ..plan.sizing import check_neuron_fit
 from ..plan.tensors import CheckedTensors
 from ..runner.assets import ModelAssets
 from ..runner.loading import LoadedModel
@@ -85,7 +85,7 @@ def check_plan(plan: Plan, *, must_run: bool, defer_compile: bool) -> None:
     """Refuse all that can be refused before a weight is fetched or a rank is started."""
     with reporting_to_rank_0():
         check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
-        check_neuron_fit(plan)
+        check_fixed_shapes_fit(plan)
 
 
 def check_logits(plan: Plan, assets: ModelAssets, load: Callable[[], LoadedModel | None], atol: float | None) -> Check:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from .._files import dump_json
 from .._progress import track
 from ..artifact.encryption import Cipher, sealing_cipher
-from ..artifact.kv_scales import OWN_SCALES, dump_kv_scales
+from ..artifact.kv_scales import BUNDLED_SCALES, dump_kv_scales
 from ..artifact.manifest import KV_SCALES_NAME, REFERENCE_NAME, Manifest, Pin, Validation
 from ..artifact.writer import check_destination, new_artifact
 from ..configs.files import CONFIG_NAME
@@ -58,7 +58,7 @@ class Contents:
 
 
 def write_artifact(plan: Plan, contents: Contents, output: Output) -> Manifest:
-    config = plan.config.neuron_config.to_dict() | ({"kv_scale_dir": OWN_SCALES} if plan.decoder.calibrated else {})
+    config = plan.config.neuron_config.to_dict() | ({"kv_scale_dir": BUNDLED_SCALES} if plan.decoder.calibrated else {})
     with new_artifact(output.folder, output.overwrite, output.cipher) as artifact:
         for name, data in (contents.small_files | {CONFIG_NAME: dump_json(config)}).items():
             artifact.add(name, data)
@@ -71,8 +71,8 @@ def write_artifact(plan: Plan, contents: Contents, output: Output) -> Manifest:
         manifest.checkpoint = output.pin
         for variant, (toolchain, files) in contents.graphs.items():
             artifact.add_graphs(variant, toolchain, files)
-        for stage, parts in () if output.pin else track(plan.decoder.stored_by_stage().items(), "Converting weights"):
-            artifact.add_weights(stage, ((part.name, contents.read(part)) for part in parts))
+        for module, parts in () if output.pin else track(plan.decoder.stored_by_module().items(), "Converting weights"):
+            artifact.add_weights(module, ((part.name, contents.read(part)) for part in parts))
     return manifest
 
 

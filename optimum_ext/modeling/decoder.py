@@ -38,8 +38,8 @@ _DERIVED_BUFFERS = ("*.rotary_emb.inv_freq", "*.rotary_emb.*_cached", "*.causal_
 
 
 @dataclass(frozen=True)
-class Stage(Generic[Layer]):
-    """One call of a graph. Stages whose layers have the same repr share the graph."""
+class Module(Generic[Layer]):
+    """One call of a graph. Modules whose layers have the same repr share the graph."""
 
     name: str
     layer: Layer
@@ -55,27 +55,27 @@ class Stage(Generic[Layer]):
         return tree_leaves(self.weights)
 
 
-AnyStage = Stage[Any]
+AnyModule = Module[Any]
 
 
 @dataclass(frozen=True)
 class Decoder:
-    embedding: Stage[Embedding]
-    blocks: tuple[Stage[Block], ...]
-    head: Stage[Head]
+    embedding: Module[Embedding]
+    blocks: tuple[Module[Block], ...]
+    head: Module[Head]
     longest_sequence: int
     layouts: tuple[Layout, ...]  # that a checkpoint may have
     unused: tuple[str, ...]  # globs for a checkpoint's tensors that are passed over
     counterpart: Counterpart
 
     @property
-    def stages(self) -> tuple[AnyStage, ...]:
+    def modules(self) -> tuple[AnyModule, ...]:
         return (self.embedding, *self.blocks, self.head)
 
     @property
     def long_beyond(self) -> int | None:
         """The length past which a sequence's positions are encoded differently, all of them."""
-        return next(filter(None, (stage.layer.positions.long_beyond for stage in self.blocks)), None)
+        return next(filter(None, (module.layer.positions.long_beyond for module in self.blocks)), None)
 
     @property
     def tied(self) -> StoredTensor | None:
@@ -85,7 +85,7 @@ class Decoder:
     @property
     def position_encodings(self) -> list[Positions]:
         """Each way of encoding positions that a block has, once."""
-        return list(dict.fromkeys(stage.layer.positions for stage in self.blocks))
+        return list(dict.fromkeys(module.layer.positions for module in self.blocks))
 
     @property
     def routers(self) -> dict[int, Router]:
@@ -106,26 +106,26 @@ class Decoder:
         share = min(self.expert_share(capacity_factor), Fraction(1))
         return lambda tokens: math.ceil(tokens * share)
 
-    def stored_by_stage(self) -> dict[str, list[StoredTensor]]:
-        """Each stored tensor once, under the first stage that takes it."""
+    def stored_by_module(self) -> dict[str, list[StoredTensor]]:
+        """Each stored tensor once, under the first module that takes it."""
         owners: dict[StoredTensor, str] = {}
-        for stage in self.stages:
-            for weight in stage.declared:
+        for module in self.modules:
+            for weight in module.declared:
                 for part in weight.parts:
                     if not part.is_calibrated:
-                        owners.setdefault(part, stage.name)
-        by_stage: dict[str, list[StoredTensor]] = {}
+                        owners.setdefault(part, module.name)
+        by_module: dict[str, list[StoredTensor]] = {}
         for part, name in owners.items():
-            by_stage.setdefault(name, []).append(part)
-        return by_stage
+            by_module.setdefault(name, []).append(part)
+        return by_module
 
     def stored(self) -> list[StoredTensor]:
-        return [part for parts in self.stored_by_stage().values() for part in parts]
+        return [part for parts in self.stored_by_module().values() for part in parts]
 
     @property
     def calibrated(self) -> list[StoredTensor]:
         """The static KV scales, if it has any."""
-        return [part for stage in self.blocks for own in stage.declared for part in own.parts if part.is_calibrated]
+        return [part for module in self.blocks for own in module.declared for part in own.parts if part.is_calibrated]
 
 
 def stack(
@@ -157,9 +157,9 @@ def stack(
     if tied:
         output["output"]["weight"] = tables["table"]
     return Decoder(
-        Stage("embedding", embedding, tables),
-        tuple(Stage(f"block-{i}", block, block.declare(f"model.layers.{i}")) for i, block in enumerate(blocks)),
-        Stage("head", head, output),
+        Module("embedding", embedding, tables),
+        tuple(Module(f"block-{i}", block, block.declare(f"model.layers.{i}")) for i, block in enumerate(blocks)),
+        Module("head", head, output),
         max(positions, *(block.positions.longest for block in blocks)),
         with_other_prefixes(layouts),
         (*_DERIVED_BUFFERS, *unused),

@@ -26,7 +26,7 @@ class Collectives(Protocol):
     def gather(self, x: Tensor) -> Tensor:
         """[n, width] -> [size * n, width]"""
 
-    def sum_own(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         """[size * n, width] -> this rank's [n, width] of the sum"""
 
 
@@ -60,4 +60,4 @@ def all_gather(x: Tensor, group: Tensor, ranks: int, rows: int) -> Tensor:
 @op(_with_rows)
 def reduce_scatter(x: Tensor, group: Tensor, ranks: int, rows: int) -> Tensor:
     """x[n, width], padded with zeros to ranks * rows and summed in its own dtype -> this rank's [rows, width]"""
-    return collectives_of(group).sum_own(functional.pad(x, (0, 0, 0, ranks * rows - x.shape[0]))).float()
+    return collectives_of(group).reduce_scatter(functional.pad(x, (0, 0, 0, ranks * rows - x.shape[0]))).float()

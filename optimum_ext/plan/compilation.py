@@ -7,10 +7,9 @@ from typing import Any
 from .._progress import logger
 from ..artifact.encryption import opening_cipher, sealing_cipher
 from ..artifact.manifest import MANIFEST_NAME
-from ..artifact.stores import OWN, Stores
+from ..artifact.stores import LOCAL_CACHE
 from ..backends.backend import Backend, BackendUnavailableError
 from ..backends.registry import BACKENDS, backends_for
-from ..backends.registry import choose_backend as _choose
 from ..configs.neuron_config import NEURON_ONLY
 from ..configs.resolved import ResolvedConfig
 from ..configs.validated import require
@@ -93,26 +92,28 @@ def compile_plan(plan: Plan, defer_compile: bool = False) -> Backend:
 def bundled_graphs(plan: Plan, backend: Backend) -> tuple[Graphs, list[str]]:
     """The compiled files for an artifact, with the source's for other targets, and the names of what was compiled."""
     bundled = [builds for backend_class in BACKENDS for builds in backend_class.builds_to_bundle(plan, backend)]
-    graphs = {builds.flavour: (builds.record, builds.files) for builds in bundled}
+    graphs = {builds.platform: (builds.record, builds.files) for builds in bundled}
     compiled = [what for builds in bundled if builds is not backend.builds for what in builds.built]
     return _inherited(plan, set(graphs)) | graphs, backend.built + compiled
 
 
 def _inherited(plan: Plan, replaced: set[str]) -> Graphs:
     source, stores, graphs = plan.source, plan.source.stores, Graphs()
-    for flavour in stores.toolchains.keys() - replaced:
+    for platform in stores.toolchains.keys() - replaced:
         assert source.saved_config is not None
         # A length that nobody set is chosen again for the target that loads the artifact.
         unset = _LENGTHS - source.saved_config.model_fields_set - plan.config.neuron_config.model_fields_set
-        before, now = (own.model_dump(exclude=_NOT_IN_GRAPHS | unset) for own in (source.saved_config, plan.config))
+        before, now = (
+            config.model_dump(exclude=_NOT_IN_GRAPHS | unset) for config in (source.saved_config, plan.config)
+        )
         changed = [name for name in now if name in before and before[name] != now[name]]
         if changed := changed + ["config_overrides"] * bool(source.options.config_overrides):
-            logger.warning("The graphs for %s are left out, since %s has changed.", flavour, changed[0])
-        elif (files := stores.vouched_for(flavour)) is None:
+            logger.warning("The graphs for %s are left out, since %s has changed.", platform, changed[0])
+        elif (files := stores.read_trusted_files(platform)) is None:
             why = "some are damaged" if stores.is_trusted else "they weren't built here; trust_remote_code keeps them"
-            logger.warning("The graphs for %s are left out, since %s.", flavour, why)
+            logger.warning("The graphs for %s are left out, since %s.", platform, why)
         else:
-            graphs[flavour] = stores.toolchains[flavour], files
+            graphs[platform] = stores.toolchains[platform], files
     return graphs
 
 
@@ -124,26 +125,13 @@ def look_up(plan: Plan) -> dict[str, Any]:
         setting = "enforce_eager=True" if config.enforce_eager else f"target={config.target!r}"
         raise UnsupportedSettingError(f"With {setting} nothing comes from this cache. Use a CPU or Neuron target.")
     files = [
-        {"for": builds.flavour, "key": key, "in": ([_PACKAGE] if is_prebuilt else []) + builds.holders(key)}
+        {"for": builds.platform, "key": key, "in": ([_PACKAGE] if is_prebuilt else []) + builds.stores_with(key)}
         for backend in BACKENDS
         for builds, key, is_prebuilt in backend.cache_entries(plan)
     ]
     return {
         "shared_cache": stores.shared and stores.shared.repo_id,
         "files": files,
-        "to_compile": sum({OWN, _PACKAGE}.isdisjoint(file["in"]) for file in files),
+        "to_compile": sum({LOCAL_CACHE, _PACKAGE}.isdisjoint(file["in"]) for file in files),
         "to_compile_if_trusted": sum(not file["in"] for file in files),
     }
-
-
-# These three go once their callers ask the back ends.
-check_neuron_settings = check_settings
-
-
-def has_device(plan: Plan) -> bool:
-    return plan.backend_class.has_device(plan)
-
-
-def choose_backend(config: ResolvedConfig, stores: Stores) -> tuple[str, str]:
-    backend, reason = _choose(config.target, config.enforce_eager, stores)
-    return backend.name, reason

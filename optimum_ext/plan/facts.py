@@ -25,7 +25,7 @@ from ..modeling.layout import best_layout
 from ..modeling.registry import build_decoder
 from ..modeling.rope_scaling import check_rope_overrides
 from .precision import QuantizationFacts
-from .torchrun import Torchrun
+from .ranks import Torchrun
 
 UNTIED = {"tie_word_embeddings": False}
 _DTYPES_IN_FILES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
@@ -86,7 +86,7 @@ def read_machine(must_run: bool, may_fall_back: bool) -> MachineFacts:
 
 def read_checkpoint(source: Source, decoder: Decoder) -> CheckpointFacts:
     """The facts that take no download: all but `quantization`, `bundled_kv_scales` and a dtype that isn't declared."""
-    values, blocks = source.json(MODEL_CONFIG_NAME), [stage.layer for stage in decoder.blocks]
+    values, blocks = source.json(MODEL_CONFIG_NAME), [module.layer for module in decoder.blocks]
     dtype = dtype_name(values.get("dtype") or values.get("torch_dtype"))
     toolchains = source.stores.toolchains if source.manifest else ()
     return CheckpointFacts(

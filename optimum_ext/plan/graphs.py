@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 
 from ..artifact.manifest import digest
 from ..backends.stage import GraphCall, StageGraphs, group_name
-from ..modeling.decoder import AnyStage, Stage
+from ..modeling.decoder import AnyModule, Module
 from ..modeling.layers.block import GatherTokens, ScatterTokens
 from ..modeling.layers.ends import SamplingHead
 from ..modeling.layers.step import StepInputs
@@ -53,7 +53,7 @@ class StageBuilder:
             if config.on_device_sampling:
                 layer = SamplingHead(head.layer, min(config.max_topk, plan.vocabulary), with_logits)
                 outputs = ("sampled", "logits") if with_logits else ("sampled",)
-                sampling_call = self._call("the sampling head", Stage(head.name, layer, head.weights), outputs=outputs)
+                sampling_call = self._call("the sampling head", Module(head.name, layer, head.weights), outputs=outputs)
 
         splits = config.sequence_parallel_enabled and config.ranks_per_stage > 1
         layers = cache(lambda split, capped: tuple(self._layers(split, capped, is_watched)))
@@ -95,9 +95,9 @@ class StageBuilder:
 
     def _block(self, place: int, index: int, sequence_parallel: bool, capped: bool) -> GraphCall:
         """Call the model's block `index`, which has this place among the rank's."""
-        plan, stage = self._plan, self._decoder.blocks[index]
+        plan, module = self._plan, self._decoder.blocks[index]
         share = float(plan.expert_share) if capped and plan.expert_share else None
-        block = replace(stage.layer, sequence_parallel=sequence_parallel, expert_share=share)
+        block = replace(module.layer, sequence_parallel=sequence_parallel, expert_share=share)
         if index == len(self._decoder.blocks) - 1:
             keep, kept = "logit_index", "wanted"
         else:
@@ -107,20 +107,20 @@ class StageBuilder:
         names = {"keep": keep, "position_table": self._table_name(block.positions)}
         names |= {"slots": f"slots.{group}", "page_table": f"page_table.{group}"}
         names |= {f"cache.{name}": cache_name(place, name) for name in spec.tensors}
-        call = self._call(f"layer {index}", replace(stage, layer=block))
+        call = self._call(f"layer {index}", replace(module, layer=block))
         inputs = {names.get(name, name): operand for name, operand in call.inputs.items()}
         return replace(call, inputs=inputs | {keep: replace(inputs[keep], shape=(kept,))})
 
     def _regroup(self, kind: type[ScatterTokens | GatherTokens]) -> GraphCall:
         block = self._decoder.blocks[0].layer
-        stage = Stage(kind.__name__, kind(block.hidden, block.ranks), {"group": Group(block.ranks.count)})
-        return self._call(f"sequence parallelism's {stage.name}", stage)
+        module = Module(kind.__name__, kind(block.hidden, block.ranks), {"group": Group(block.ranks.count)})
+        return self._call(f"sequence parallelism's {module.name}", module)
 
-    def _call(self, label: str, stage: AnyStage, **fields: Any) -> GraphCall:
-        layer, inputs = stage.layer, stage.layer.inputs(self._config.torch_dtype)
-        function, operands = LayerFunction(layer, tuple(inputs)), tree_map(self._plan.operand, stage.weights)
+    def _call(self, label: str, module: AnyModule, **fields: Any) -> GraphCall:
+        layer, inputs = module.layer, module.layer.inputs(self._config.torch_dtype)
+        function, operands = LayerFunction(layer, tuple(inputs)), tree_map(self._plan.operand, module.weights)
         graph = Graph(type(layer).__name__.lower(), function, operands, tuple(inputs.values()), _foreign_code(layer))
-        return GraphCall(label, graph, tree_map(self._weight_key, stage.weights), inputs, **fields)
+        return GraphCall(label, graph, tree_map(self._weight_key, module.weights), inputs, **fields)
 
     def _weight_key(self, weight: Weight | Group) -> int | str:
         return group_name(weight.size) if isinstance(weight, Group) else self._weight_indices[weight]
@@ -130,7 +130,7 @@ class StageBuilder:
 
 
 def cache_name(layer: int, name: str) -> str:
-    """The name of a cache tensor in a pass. `layer` counts the rank's own."""
+    """The name of a cache tensor in a pass. `layer` is the block's place among the rank's."""
     return f"cache.{layer}.{name}"
 
 

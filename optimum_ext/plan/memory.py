@@ -1,12 +1,15 @@
-"""How many KV pages a device's memory has room for, and the automatic sequence_length that follows from that."""
+"""The memory that a plan needs on a rank, the KV pages that there is room for, and the sequence_length that follows."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from ..backends.registry import choose_backend
 from ..configs.resolved import ResolvedConfig
 from ..configs.shapes import USUAL_LENGTH
 from ..engine.executor import window_pages
+from ..errors import DeviceError
 from .plan import Plan
 from .resolve import LONGEST_SEQUENCE, with_inputs
 
@@ -30,7 +33,7 @@ def pages_on_host(plans: Sequence[Plan]) -> int:
     return _pages_in((memory // processes - _BYTES_PER_PROCESS - weights) * _SHARE_OF_HOST, plans)
 
 
-def pages_on_gpu(plans: Sequence[Plan], free: int) -> int:
+def pages_on_device(plans: Sequence[Plan], free: int) -> int:
     """The pages that each of these models has room for, on a GPU where their weights leave `free` bytes."""
     first = plans[0]
     sharing = (first.source.options.device_ids or [first.device_id]).count(first.device_id)
@@ -44,7 +47,7 @@ def expected_pages(plan: Plan) -> int | None:
         return None
     if backend.uses_host_memory:
         return pages_on_host([plan])
-    return min(pages_on_gpu([stage], memory - stage.shard_bytes) for stage in pipeline_stages(plan))
+    return min(pages_on_device([stage], memory - stage.shard_bytes) for stage in pipeline_stages(plan))
 
 
 def pool_pages(config: ResolvedConfig, room: int | None) -> int:
@@ -114,7 +117,8 @@ def pool_bytes(plan: Plan, sequences: int) -> Callable[[int], int]:
     config, groups = plan.config, []
     for window, page_bytes in zip(plan.windows, plan.page_bytes(), strict=True):
         slides = window and not plan.backend_class.fixed_shapes
-        most = sequences * window_pages(window, config.chunk_size, config.pa_block_size) if slides else _MOST_PAGES
+        in_flight = config.chunk_size * config.pp_degree  # a sequence may have a chunk in each pipeline stage
+        most = sequences * window_pages(window, in_flight, config.pa_block_size) if slides else _MOST_PAGES
         groups.append((most, page_bytes))
     return lambda pages: sum((min(pages, most) + 1) * page_bytes for most, page_bytes in groups)
 
@@ -136,3 +140,44 @@ def _pages_in(room: float, plans: Sequence[Plan]) -> int:
 def _activation_bytes_per_token(plan: Plan) -> int:
     widest = max(max(weight.shape) for block in plan.shard.blocks for weight in block.declared)
     return plan.config.ctx_batch_size * widest * _BYTES_PER_ACTIVATION
+
+
+class Footprint(NamedTuple):
+    """The bytes of one rank."""
+
+    weights: int
+    kv: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv
+
+
+def footprint(plan: Plan, pages: int | None = None) -> Footprint:
+    """The footprint of the rank that holds most, with a KV pool of so many pages or by default the config's."""
+    config, footprints = plan.config, []
+    backend, _ = choose_backend(config.target, config.enforce_eager, plan.source.stores)
+    for stage in pipeline_stages(plan):
+        weights = sum(backend.weight_bytes(plan.operand(weight)) for weight in stage.weights)
+        footprints.append(Footprint(weights, pool_bytes(stage, config.max_batch_size)(pages or config.num_pages)))
+    return max(footprints, key=lambda footprint: footprint.total)
+
+
+def memory_per_rank(plan: Plan) -> int:
+    """The bytes that a rank has, or 0 if only its device could tell and that isn't here."""
+    backend = plan.backend_class
+    memory = backend.total_memory(plan.config) or 0
+    return memory // plan.config.local_ranks_size if backend.uses_host_memory else memory
+
+
+def check_fixed_shapes_fit(plan: Plan) -> None:
+    """Refuse fixed shapes that no device could load, before an hour is spent on compiling them."""
+    if not plan.backend_class.fixed_shapes:
+        return
+    needs, memory = footprint(plan), memory_per_rank(plan)
+    if needs.total > memory:
+        raise DeviceError(
+            f"The weights take {needs.weights / 1e9:,.1f} GB and the KV pool {needs.kv / 1e9:,.1f} GB, but a rank on "
+            f"{plan.config.target} has {memory / 1e9:,.1f} GB. Use a smaller model, batch_size or sequence_length; "
+            "`plan` shows what fits."
+        )

@@ -17,13 +17,13 @@ from ..checkpoint.published import PublishedTensors
 from ..configs.neuron_config import NeuronConfig
 from ..configs.resolved import ResolvedConfig
 from ..errors import IncompatibleConfigError
-from ..modeling.decoder import AnyStage, Decoder, Stage
+from ..modeling.decoder import AnyModule, Decoder, Module
 from ..modeling.layers.block import Block
 from ..modeling.layout import best_layout
 from ..modeling.weights import StoredTensor, Weight
 from ..quantization.scheme import Scheme
 
-SETTINGS = ("quantization", "expert_quantization", "quantization_group_size")
+QUANTIZATION_SETTINGS = ("quantization", "expert_quantization", "quantization_group_size")
 
 Schemes = Mapping[str, Scheme]  # by the name of a stored tensor
 
@@ -53,7 +53,7 @@ def apply_precision(decoder: Decoder, config: ResolvedConfig, stored: StoredSche
         _warn_of_dequantizing(stored, config, floats)
     if config.kv_cache_dtype:
         blocks = (
-            _with_int8_kv(stage, index, config.kv_scale_dir is not None) for index, stage in enumerate(decoder.blocks)
+            _with_int8_kv(module, index, config.kv_scale_dir is not None) for index, module in enumerate(decoder.blocks)
         )
         decoder = replace(decoder, blocks=tuple(blocks))
     return decoder
@@ -63,8 +63,8 @@ def _quantizable(decoder: Decoder) -> dict[StoredTensor, str]:
     """The matrices that may be quantized, each with its setting. Routers and a table of positions are too small."""
     return {
         part: "expert_quantization" if weight.stacked else "quantization"
-        for stage in decoder.stages
-        for weight in stage.declared
+        for module in decoder.modules
+        for weight in module.declared
         for part in weight.parts
         if weight.is_matrix and not part.float32 and "positions" not in part.axes
     }
@@ -121,14 +121,14 @@ def _mismatched(decoder: Decoder, schemes: Schemes) -> list[StoredTensor]:
     def formats(*weights: Weight) -> set[Scheme | None]:
         return {schemes.get(part.name) for weight in weights for part in weight.parts}
 
-    def mismatched_weights(stage: AnyStage) -> Iterator[Weight]:
-        yield from (weight for weight in stage.declared if len(formats(weight)) > 1)
-        if experts := [weight for weight in stage.declared if weight.stacked]:
+    def mismatched_weights(module: AnyModule) -> Iterator[Weight]:
+        yield from (weight for weight in module.declared if len(formats(weight)) > 1)
+        if experts := [weight for weight in module.declared if weight.stacked]:
             gate, up, down = experts
             if len(formats(gate, up)) > 1 or len(formats(down)) > 1 or None in formats(*experts):
                 yield from experts
 
-    return [part for stage in decoder.stages for weight in mismatched_weights(stage) for part in weight.parts]
+    return [part for module in decoder.modules for weight in mismatched_weights(module) for part in weight.parts]
 
 
 def _warn_of_dequantizing(stored: StoredSchemes, config: ResolvedConfig, reasons: Mapping[StoredTensor, str]) -> None:
@@ -163,7 +163,7 @@ def stored_quantization_settings(config: NeuronConfig, stored: QuantizationFacts
     if size := config.quantization_group_size:
         other_sizes = (group for group, width in stored.groups if group != min(size, width))
         actual["quantization_group_size"] = next(other_sizes, size)
-    for name in SETTINGS:
+    for name in QUANTIZATION_SETTINGS:
         if name in actual and name in config.model_fields_set and getattr(config, name) != actual[name]:
             raise IncompatibleConfigError(
                 f"{name}={getattr(config, name)!r}, but {label} is already quantized, with {name}={actual[name]!r}, "
@@ -177,7 +177,7 @@ def _export_command(config: NeuronConfig, stored: QuantizationFacts) -> str:
     model, flags = "UNQUANTIZED_CHECKPOINT", {}
     if config.checkpoint_id and stored.original is not None:
         model, flags = config.checkpoint_id, {**stored.original, "revision": config.checkpoint_revision}
-    for name in SETTINGS:
+    for name in QUANTIZATION_SETTINGS:
         if getattr(config, name) != (config.quantization if name == "expert_quantization" else None):
             flags[name] = str(getattr(config, name)).lower()
     words = [word for name, value in flags.items() if value for word in (f"--{name}", value)]
@@ -188,16 +188,16 @@ def _with_schemes(decoder: Decoder, schemes: Schemes) -> Decoder:
     def of_weight(weight: Weight) -> Weight:
         return replace(weight, parts=tuple(replace(part, scheme=schemes.get(part.name)) for part in weight.parts))
 
-    def of_stage(stage: Stage[Any]) -> Stage[Any]:
-        return replace(stage, weights=tree_map(of_weight, stage.weights))
+    def of_stage(module: Module[Any]) -> Module[Any]:
+        return replace(module, weights=tree_map(of_weight, module.weights))
 
     blocks = tuple(map(of_stage, decoder.blocks))
     return replace(decoder, embedding=of_stage(decoder.embedding), blocks=blocks, head=of_stage(decoder.head))
 
 
-def _with_int8_kv(stage: Stage[Block], index: int, is_static: bool) -> Stage[Block]:
-    attention, weights = replace(stage.layer.attention, kv_dtype=torch.int8), stage.weights
+def _with_int8_kv(module: Module[Block], index: int, is_static: bool) -> Module[Block]:
+    attention, weights = replace(module.layer.attention, kv_dtype=torch.int8), module.weights
     if is_static:
         layer = weights["attention"]["layer"] | {"kv_scales": attention.declare_kv_scales(index)}
         weights = weights | {"attention": weights["attention"] | {"layer": layer}}
-    return Stage(stage.name, replace(stage.layer, attention=attention), weights)
+    return Module(module.name, replace(module.layer, attention=attention), weights)

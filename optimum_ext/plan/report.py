@@ -16,15 +16,23 @@ from ..configs.resolved import ResolvedConfig
 from ..configs.shapes import USUAL_LENGTH
 from ..configs.target import CHIPS, GIB, INSTANCES, Instance
 from ..configs.validated import require
-from ..modeling.decoder import AnyStage
+from ..modeling.decoder import AnyModule
 from ..modeling.layers.block import Block
 from ..modeling.layers.experts import Mixture
 from ..modeling.weights import Weight
 from .compilation import check_settings
-from .memory import expected_pages, explain_shortening, fit_length, is_shortened, pool_pages
+from .memory import (
+    Footprint,
+    expected_pages,
+    explain_shortening,
+    fit_length,
+    footprint,
+    is_shortened,
+    memory_per_rank,
+    pool_pages,
+)
 from .plan import Plan
 from .resolve import with_inputs
-from .sizing import Footprint, footprint, memory_per_rank
 
 _TYPICAL_PROMPT = 1024
 _HOST_OVERHEAD = 2 * GIB  # an allowance for the system, torch and the SDK
@@ -201,11 +209,11 @@ def _pass_seconds(plan: Plan, rows: float, tokens: int, earlier: int) -> float:
 def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple[float, float]]:
     """The FLOPs and the bytes read for each weight and each layer's attention on a rank, in all pipeline stages."""
     decoder = plan.shard
-    for stage in decoder.stages[1:]:
-        layer = stage.layer
+    for module in decoder.modules[1:]:
+        layer = module.layer
         # Only the last tokens reach the head, or the last block's MLP.
-        late = stage.declared if stage is decoder.head else _mlp_of(stage) if stage is decoder.blocks[-1] else []
-        for weight in stage.declared:
+        late = module.declared if module is decoder.head else _mlp_of(module) if module is decoder.blocks[-1] else []
+        for weight in module.declared:
             used = float(math.prod(weight.shape))
             if weight.stacked and isinstance(layer, Block) and isinstance(layer.mlp, Mixture):
                 used *= layer.mlp.router.top_k / layer.mlp.router.experts  # at best, all tokens choose alike
@@ -216,9 +224,9 @@ def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple
             seen = (ends - 1) % attention.chunk + 1 if attention.chunk else ends
             seen = seen.clamp(max=attention.window) if attention.window else seen
             width = attention.heads * attention.head_size
-            page = attention.state(plan.config.torch_dtype).sized({"pages": 1, "page_slots": plan.page_slots})
+            page = layer.cache(plan.config.torch_dtype).saved(plan.page_slots)
             yield 4 * rows * int(seen.sum()) * width, rows * int(seen[-1]) * page.nbytes / plan.config.pa_block_size
 
 
-def _mlp_of(stage: AnyStage) -> list[Weight]:
-    return replace(stage, weights=stage.weights["mlp"]).declared
+def _mlp_of(module: AnyModule) -> list[Weight]:
+    return replace(module, weights=module.weights["mlp"]).declared

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..artifact.kv_scales import OWN_SCALES
+from ..artifact.kv_scales import BUNDLED_SCALES
 from ..artifact.source import Source
 from ..configs.loading import split_keywords
 from ..configs.neuron_config import NEURON_ONLY, ConfigInputs, NeuronConfig, NxDNeuronConfig, Preview
@@ -20,9 +20,8 @@ from ..errors import ConfigError, DeviceError, UnsupportedSettingError
 from . import facts
 from .facts import CheckpointFacts, MachineFacts
 from .plan import Plan
-from .precision import SETTINGS, apply_precision, read_stored_schemes, stored_quantization_settings
-from .ranks import HOST_SETTINGS
-from .torchrun import Torchrun
+from .precision import QUANTIZATION_SETTINGS, apply_precision, read_stored_schemes, stored_quantization_settings
+from .ranks import HOST_SETTINGS, Torchrun
 
 LONGEST_SEQUENCE = 2**24  # float32, in which positions are encoded, can't tell later ones apart
 
@@ -57,8 +56,8 @@ def make_plan(
         decoder, checkpoint = facts.read_decoder(source), replace(checkpoint, is_tied=False)
     if reads_weights and _lacks_dtype(requested, checkpoint):
         checkpoint = replace(checkpoint, dtype=facts.read_stored_dtype(source))
-    if inputs.given.get("kv_scale_dir") == OWN_SCALES:
-        checkpoint = replace(checkpoint, bundled_kv_scales=source.own_kv_scales())
+    if inputs.given.get("kv_scale_dir") == BUNDLED_SCALES:
+        checkpoint = replace(checkpoint, bundled_kv_scales=source.bundled_kv_scales())
     stored = read_stored_schemes(source, decoder, reads_weights)
 
     config = resolve(requested, replace(checkpoint, quantization=stored.facts), machine)
@@ -96,7 +95,7 @@ def plan_from_resolved(source: Source, settings: Mapping[str, Any], rank: int) -
 
 def with_inputs(config: ResolvedConfig, inputs: ConfigInputs) -> ResolvedConfig:
     """Derive a config's lengths again from changed inputs. Its ranks and its weights' formats stay as resolved."""
-    unchanged = config.model_dump(include={*_RANK_SETTINGS, *SETTINGS})
+    unchanged = config.model_dump(include={*_RANK_SETTINGS, *QUANTIZATION_SETTINGS})
     return ResolvedConfig.of(inputs.build(**unchanged), config.weights_to_skip_layout_optimization)
 
 
@@ -152,8 +151,10 @@ def _complete(
         stale += ("quantization_group_size",)  # so that the error is about quantization, which the user did give
     if checkpoint.commit:  # the record is of what was really read
         given = {name: value for name, value in given.items() if not name.startswith("checkpoint_")}
-    if given.get("kv_scale_dir") == OWN_SCALES:
-        given["kv_scale_dir"] = (checkpoint.bundled_kv_scales or OWN_SCALES) if given.get("kv_cache_dtype") else None
+    if given.get("kv_scale_dir") == BUNDLED_SCALES:
+        given["kv_scale_dir"] = (
+            (checkpoint.bundled_kv_scales or BUNDLED_SCALES) if given.get("kv_cache_dtype") else None
+        )
     given = {name: value for name, value in given.items() if name in named or name not in stale}
 
     automatic = _automatic_values(merged.automatic, checkpoint) | {"target": usable[0]}

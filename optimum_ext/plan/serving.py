@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..backends.registry import choose_backend
+from .memory import footprint, memory_per_rank
 from .plan import Plan
 from .resolve import make_plan
-from .sizing import footprint, memory_per_rank
 
 _SHARE_OF_MEMORY = 0.7  # of a rank with fixed shapes. The rest is for activations and a draft model
 

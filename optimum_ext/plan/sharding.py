@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..configs.resolved import ResolvedConfig
-from ..modeling.decoder import Decoder, Stage
+from ..modeling.decoder import Decoder, Module
 from ..modeling.layers.attention import Attention
 from ..modeling.layers.block import Block
 from ..modeling.layers.experts import Mixture
@@ -107,8 +107,8 @@ def shard_decoder(decoder: Decoder, config: ResolvedConfig, index: int) -> Decod
     )
     return replace(
         decoder,
-        embedding=Stage(embedding.name, replace(embedding.layer, ranks=ranks), tables),
-        head=Stage(head.name, replace(head.layer, ranks=ranks), output),
+        embedding=Module(embedding.name, replace(embedding.layer, ranks=ranks), tables),
+        head=Module(head.name, replace(head.layer, ranks=ranks), output),
     )
 
 
@@ -144,14 +144,14 @@ class _Cutter:
         # Blocks that had one scheme of positions still have one, and so one table a step.
         self._positions = cache(lambda positions, heads: positions.for_heads(heads))
 
-    def block(self, stage: Stage[Block]) -> Stage[Block]:
-        block, weights = stage.layer, stage.weights
+    def block(self, module: Module[Block]) -> Module[Block]:
+        block, weights = module.layer, module.weights
         attention, first = self._attention(block.attention, weights["attention"]["layer"])
         mlp, second = self._feed_forward(block.mlp, weights["mlp"]["layer"])
         own = {
             name: weights[name] | self._group | {"layer": cut} for name, cut in (("attention", first), ("mlp", second))
         }
-        return Stage(stage.name, replace(block, attention=attention, mlp=mlp, ranks=self._ranks), own)
+        return Module(module.name, replace(block, attention=attention, mlp=mlp, ranks=self._ranks), own)
 
     def cut(self, weights: Weights, slices: dict[str, Slice]) -> Weights:
         """Along the axes with these names."""

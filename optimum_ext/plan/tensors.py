@@ -15,8 +15,7 @@ from ..checkpoint.tensors import FLOATS, QuantizedTensors, Tensors
 from ..errors import IncompatibleConfigError
 from ..modeling.layout import Layout, Origin, best_layout
 from ..modeling.weights import StoredTensor
-from ..quantization.matrix import Matrix
-from ..quantization.rounding import quantize
+from ..quantization.matrix import Matrix, quantize
 from .plan import Plan
 
 # With no scale beside it, an 8-bit float is just a narrow one. Safetensors and pickles name them differently.
@@ -24,17 +23,17 @@ _NARROW_FLOATS = ("F8_E4M3", "F8_E5M2", "torch.float8_e4m3fn", "torch.float8_e5m
 
 
 class CheckedTensors:
-    def __init__(self, plan: Plan, only_own: bool = False) -> None:
-        """With `only_own`, an artifact's files for other pipeline stages are left alone."""
-        by_stage, stages = plan.decoder.stored_by_stage(), None
-        if only_own and plan.source.holds_weights and plan.config.pp_degree > 1:
+    def __init__(self, plan: Plan, only_this_stage: bool = False) -> None:
+        """With `only_this_stage`, an artifact's files for other pipeline stages are left alone."""
+        by_module, modules = plan.decoder.stored_by_module(), None
+        if only_this_stage and plan.source.holds_weights and plan.config.pp_degree > 1:
             weights = [*plan.weights, *plan.decoder.embedding.declared * plan.embeds_on_host]
             held = {part for weight in weights for part in weight.parts}
-            stages = by_stage = {name: parts for name, parts in by_stage.items() if held.intersection(parts)}
-        self._plan, self._files = plan, plan.source.open_tensors(stages)
+            modules = by_module = {name: parts for name, parts in by_module.items() if held.intersection(parts)}
+        self._plan, self._files = plan, plan.source.open_tensors(modules)
         layouts = [Layout()] if plan.source.holds_weights else plan.decoder.layouts
         self.origins = best_layout(
-            layouts, [part for parts in by_stage.values() for part in parts], self._files.headers
+            layouts, [part for parts in by_module.values() for part in parts], self._files.headers
         )
         self._schemes = self._files.schemes if isinstance(self._files, QuantizedTensors) else {}
         self._is_quantized = any(part.scheme for part in self.origins)

@@ -35,7 +35,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-def set_values(config: GenerationConfig) -> dict[str, Any]:
+def non_default_values(config: GenerationConfig) -> dict[str, Any]:
     """A generation config's values that differ from a blank one's, which in transformers 4 holds every default."""
     blank, values = vars(GenerationConfig()), {name: plain(value) for name, value in vars(config).items()}
     return {name: value for name, value in values.items() if name[0] != "_" and value != blank.get(name)}
@@ -68,7 +68,7 @@ class ModelAssets:
     def __init__(self, source: Source, dtype: object) -> None:
         self._source, self._dtype = source, dtype_name(dtype)
         self.generation_config = self._read_generation_config()
-        self._generation_as_read = copy.deepcopy(set_values(self.generation_config))
+        self._generation_as_read = copy.deepcopy(non_default_values(self.generation_config))
 
     @cached_property
     def config(self) -> Any:
@@ -106,7 +106,7 @@ class ModelAssets:
 
     def small_files(self) -> dict[str, bytes]:
         """The source's files other than weights, with any changes to the generation config, for saving."""
-        values = set_values(self.generation_config)
+        values = non_default_values(self.generation_config)
         if values == self._generation_as_read:
             return dict(self._source.small_files)
         values = {name: value.to_dict() if hasattr(value, "to_dict") else value for name, value in values.items()}

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..backends.buckets import Shape as Shape
+from ..backends.buckets import Shape
 from ..engine.executor import Limits, Row, Want
 
 

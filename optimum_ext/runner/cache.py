@@ -16,7 +16,7 @@ from ..engine.executor import Limits, Row
 from ..errors import DeviceError
 from ..ops.graph import Operand
 from ..plan.graphs import cache_name
-from ..plan.memory import pages_on_gpu, pages_on_host, pool_pages
+from ..plan.memory import pages_on_device, pages_on_host, pool_pages
 from ..plan.plan import Plan
 
 _ROOM_FOR_PREFIXES = 4  # on a GPU, times what is reserved for the sequences in flight
@@ -29,7 +29,7 @@ def pages_with_room(plan: Plan, coming: Plan | None = None) -> int | None:
     """
     plans = [plan, coming] if coming and coming.config.target == plan.config.target else [plan]
     if (free := plan.backend_class.free_memory(plan)) is not None:
-        return pages_on_gpu(plans, free - sum(other.shard_bytes for other in plans[1:]))
+        return pages_on_device(plans, free - sum(other.shard_bytes for other in plans[1:]))
     return None if plan.backend_class.fixed_shapes else pages_on_host(plans)
 
 

@@ -18,11 +18,14 @@ _LEAST_SHARE = 2.0**-10  # of its head's largest scale, for a channel that the t
 
 def calibrate(core: EngineCore, decoder: Decoder, pieces: Sequence[Sequence[int]]) -> dict[str, Tensor]:
     """Each piece is a prompt. The result is named as `Attention.declare_kv_scales` has it."""
-    attentions = [stage.layer.attention for stage in decoder.blocks]
-    peaks = [torch.zeros(2, own.kv_heads, own.head_size, device="cpu") for own in attentions]
+    attentions = [module.layer.attention for module in decoder.blocks]
+    peaks = [torch.zeros(2, attention.kv_heads, attention.head_size, device="cpu") for attention in attentions]
     for piece in track(pieces, "Calibrating"):
         for layers in core.compute_kv(piece).values():
-            peaks = [peak.maximum(_reach(own, kv)) for peak, own, kv in zip(peaks, attentions, layers, strict=True)]
+            peaks = [
+                peak.maximum(_channel_peaks(attention, kv))
+                for peak, attention, kv in zip(peaks, attentions, layers, strict=True)
+            ]
     scales: dict[str, Tensor] = {}
     for index, (attention, peak) in enumerate(zip(attentions, peaks, strict=True)):
         if not peak.isfinite().all():
@@ -33,7 +36,7 @@ def calibrate(core: EngineCore, decoder: Decoder, pieces: Sequence[Sequence[int]
     return scales
 
 
-def _reach(attention: Attention, kv: Tensor) -> Tensor:
+def _channel_peaks(attention: Attention, kv: Tensor) -> Tensor:
     """[2, KV heads, tokens, head size] -> [2, KV heads, head size]
 
     At some later position, RoPE turns the whole length of a key's pair of channels into either.

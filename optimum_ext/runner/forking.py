@@ -19,7 +19,7 @@ _inherited: list[Executor] = []  # kept alive in a child, where freeing one coul
 
 
 def guard_against_forks(core: EngineCore, loaded: LoadedModel) -> None:
-    """Have the core work in a forked child if the model is in this process's own memory, and else raise there."""
+    """Make the engine work in a forked child if all of the model is in host memory, and otherwise raise there."""
     ranks = "its ranks belong to the parent" if loaded.plan.config.world_size > 1 else None
     _obstacles[core] = loaded.backend.fork_obstacle or ranks
 
@@ -41,7 +41,7 @@ def _after_fork_in_child() -> None:
             core.lock = threading.RLock()  # its holder doesn't exist here
             obstacle = obstacle or "another thread was in the middle of a step when the parent forked"
         if obstacle:
-            with suppress(OptimumExtError):  # one that is already closed keeps its own reason
+            with suppress(OptimumExtError):  # one that is already closed keeps its reason
                 _inherited.append(core.executor)
                 core.close(partial(_unusable, obstacle))
 

@@ -1,4 +1,4 @@
-"""A model whose graphs are ready and whose weights are in memory."""
+"""`LoadedModel`: a model whose graphs are compiled and whose weights are in memory."""
 
 import warnings
 from contextlib import AbstractContextManager
@@ -9,20 +9,18 @@ from typing_extensions import Self
 
 from ..backends.backend import Backend, RankLinks
 from ..engine.core import EngineCore
-from ..engine.executor import Executor, Limits
-from ..engine.timeline import Timeline
+from ..engine.executor import Executor, Limits, Timeline
 from ..plan.memory import explain_shortening, fit_length, is_shortened
 from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
 from .cache import fit_pool, pages_with_room
-from .model_runner import ModelRunner, limits_of
-from .stages import HiddenStateHook
+from .model_runner import HiddenStateHook, ModelRunner, limits_of
 from .weights import PlacedWeights, StoredWeights
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """In this process: all of a model, or one rank's part."""
+    """All of a model, or one rank's part, in this process. `DistributedModel` extends it to several ranks."""
 
     plan: Plan
     backend: Backend
@@ -38,24 +36,20 @@ class LoadedModel:
         weights.load(tensors, links)
         return cls(plan, backend, weights, links)
 
-    @property
-    def is_on_neuron(self) -> bool:
-        return self.backend.fixed_shapes and self.backend.can_run
-
     def borrowed(self) -> AbstractContextManager[None]:
         """Lend the cache to a check, if the device has only one."""
         assert isinstance(self.weights, PlacedWeights)
         return self.backend.borrow_cache(self.weights.loaded)
 
     def with_settings(self, **settings: Any) -> Self:
-        """On the same graphs, so only for settings that switch something off."""
+        """A view of this model with other settings. It keeps its graphs, so they may only switch something off."""
         return replace(self, plan=replace(self.plan, config=self.plan.config.with_changes(**settings)))
 
     def pages_with_room(self) -> int | None:
         return pages_with_room(self.plan)
 
     def fit_to_memory(self, room_beside_draft: int | None = None) -> Self:
-        """Find the room for KV that every rank has. A chosen sequence_length is shortened to it, with a warning."""
+        """Find the room for KV that every rank has. An automatic sequence_length is shortened to it, with a warning."""
         if (room := self.pages_with_room()) is not None and room_beside_draft is not None:
             room = min(room, room_beside_draft)
         if is_shortened(plan := fit_length(self.plan, room)):
@@ -63,9 +57,9 @@ class LoadedModel:
         return replace(self, plan=plan, room=room)
 
     def new_core(self, limits: Limits | None = None, hook: HiddenStateHook | None = None) -> EngineCore:
-        """With a KV pool of its own. But a Neuron device has one, for one core at a time, and its programs no tap."""
+        """Start an engine with a new cache. With fixed shapes, all engines share one cache, and no hook is called."""
         limits, timeline = limits or fit_pool(self.plan, limits_of(self.plan), self.room), Timeline()
-        if self.is_on_neuron:
+        if self.backend.fixed_shapes and self.backend.can_run:
             limits, hook = replace(limits, pages=min(limits.pages, self.plan.config.num_pages)), None
         return EngineCore(self.new_executor(limits, timeline, hook), limits, timeline)
 
@@ -74,12 +68,8 @@ class LoadedModel:
         return ModelRunner(self.plan, self.backend, self.weights, limits, timeline, hook, self.links)
 
     def failure(self) -> Exception | None:
-        """What has ended it for good, such as a rank's death."""
+        """The error that has ended the model for good, such as a rank's death."""
         return None
 
     def close(self) -> None:
-        """What one process holds goes with the last reference to it."""
-
-
-def starts_on_neuron(backend: Backend) -> bool:
-    return backend.fixed_shapes and backend.can_run
+        """Stop the other ranks. This process's memory is freed with the last reference to the model."""

@@ -1,6 +1,6 @@
 """`ModelRunner`: the engine's executor for the whole model, or for one rank's part of it, in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,16 +12,19 @@ from ..backends.memory import to_device
 from ..backends.runner import SAMPLING_INPUTS, Batch, Microbatch, Results, RunnerSetup
 from ..backends.stage import PassKind, group_name
 from ..configs.shapes import USUAL_LENGTH
-from ..engine.executor import Limits, Row, Want
-from ..engine.timeline import Timeline
+from ..engine.executor import Limits, Row, Timeline, Want
 from ..plan.memory import is_shortened
 from ..plan.plan import Plan
 from .batches import RowLayout, lay_out_rows, padded
 from .cache import Cache
 from .results import LaunchedStep
 from .sampling import penalised_counts, sampling_arrays
-from .stages import HiddenStateHook
 from .weights import PlacedWeights
+
+Spans = Sequence[tuple[Row, range]]  # rows, with where their last tokens lie in a layer's output
+# Sees each layer's output, [tokens, hidden], and may change it in place. The embedding is layer 0.
+# The last block gives only the tokens whose logits are wanted.
+HiddenStateHook = Callable[[int, Tensor, Spans], None]
 
 
 def limits_of(plan: Plan) -> Limits:

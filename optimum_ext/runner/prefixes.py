@@ -1,4 +1,4 @@
-"""Saved prefixes: a prompt's KV in a safetensors file, with what it takes to tell whose it is."""
+"""Saved prefixes: a prompt's KV in a safetensors file, with a record of the model that made it."""
 
 import json
 import os
@@ -86,7 +86,7 @@ class PrefixFiles:
         return safetensors.torch.save(tensors, metadata | {"xxh3_128": _digest(tensors, metadata)})
 
     def decode(self, data: bytes, label: str) -> tuple[Prefix, dict[str, Tensor]]:
-        """With all of its tensors."""
+        """Read a prefix that this model could have made. Also returns all the tensors in it."""
         metadata, tensors = _intact(data, label)
         self._check_model(label, metadata)
         layers = range(len(self._plan.decoder.blocks))
@@ -126,7 +126,7 @@ def _path(path: Any) -> Path:
 
 
 def _is_prefix_file(path: Path) -> bool:
-    """A damaged one counts."""
+    """Whether the file is a saved prefix, even a damaged one."""
     if not path.is_file() or not os.access(path, os.R_OK):
         return False
     if head := Head.of(path):
@@ -157,16 +157,16 @@ def _digest(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
 
 
 def _compute_alike(config: dict[str, Any], ours: Decoder) -> bool:
-    """Both configs are read by this version, so their spelling doesn't count."""
+    """Whether a config.json describes the same arithmetic as our decoder, however it is spelt."""
     try:
         theirs = build_decoder(Hyperparameters(config))
     except CheckpointError:
         return False
-    if [repr(stage.layer) for stage in theirs.stages] != [repr(stage.layer) for stage in ours.stages]:
+    if [repr(module.layer) for module in theirs.modules] != [repr(module.layer) for module in ours.modules]:
         return False
     positions = torch.tensor([1, 100, 10_000, 1_000_000] * 2, dtype=torch.int32, device="cpu")
     regimes = (torch.arange(8, device="cpu") >= (8 if ours.long_beyond is None else 4)).int()
     return theirs.long_beyond == ours.long_beyond and all(
-        torch.equal(*(stage.layer.positions.table(positions, regimes) for stage in pair))
+        torch.equal(*(module.layer.positions.table(positions, regimes) for module in pair))
         for pair in zip(theirs.blocks, ours.blocks, strict=True)
     )

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..backends.memory import HostCopy, to_device
 from ..backends.runner import Microbatch, Results
-from ..engine.executor import Row, RowResult, Want
-from ..engine.timeline import Timeline
+from ..engine.executor import Row, RowResult, Timeline, Want
 from ..ops.sampling import TOKEN, HostKernel
 from .sampling import read_sample, sample_together
 

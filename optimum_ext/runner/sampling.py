@@ -11,17 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..backends.buckets import Shape
 from ..engine.executor import RowResult, SamplingState
 from ..engine.sampling_params import SamplingParams
 from ..errors import StepError
 from ..ops import sampling
 from ..ops.sampling import FEW_BIASES, RULED_OUT, HostKernel, SamplingTensors, noise_width
-from .batches import Shape
-from .transfer import to_device
 
 Scores = NDArray[np.float32]  # [vocabulary]
 
-_HOST = torch.device("cpu")
 _COLDEST = 1e-5  # a lower temperature is greedy
 _HOTTEST = 1e20  # a higher one changes nothing, but would bring RULED_OUT back in
 _GREEDY = (0.0, 1.0, 1.0, 0.0, 1.0, 0.0, 0.0)  # the settings of a row of padding
@@ -56,7 +54,7 @@ def sample_together(
     """
     places = [first + count for first, _, drafts in rows for count in range(1 + len(drafts))]
     states = [after for _, state, drafts in rows for after in _states_after(state, drafts)]
-    if logits.shape[1] == vocabulary and all(map(_is_argmax, states)):  # done before a kernel's inputs would be
+    if all(map(_is_argmax, states)):  # done before a kernel's inputs would be
         tokens = [int(logits[place].argmax()) for place in places]
         sampled: Any = [(token, logits[place, token]) for place, token in zip(places, tokens, strict=True)]
     else:
@@ -117,7 +115,7 @@ def penalise(logits: Scores, state: SamplingState) -> Scores:
     """The scores after the penalties and biases, with -inf for banned tokens. The logits are left as they are."""
     if not _is_penalised(state):
         return logits
-    inputs = sampling_tensors([state], None, len(logits), _HOST)
+    inputs = sampling_tensors([state], None, len(logits))
     inputs.biases.masked_fill_(inputs.biases <= RULED_OUT, -math.inf)
     return sampling.penalised_row(torch.from_numpy(logits)[None], inputs)[0].numpy()
 
@@ -126,7 +124,7 @@ def warp(scores: Scores, state: SamplingState) -> Scores:
     """The scores as transformers reports them: over the temperature, with -inf for tokens that a filter removes."""
     if is_greedy(state.params) or not math.isfinite(scores.max()):
         return scores
-    inputs = sampling_tensors([state], None, len(scores), _HOST)
+    inputs = sampling_tensors([state], None, len(scores))
     return (sampling.filtered_row(torch.from_numpy(scores)[None], inputs)[0] / inputs.settings[0, 0]).numpy()
 
 
@@ -154,14 +152,9 @@ class SamplingArrays(NamedTuple):
         """Each field as a view of shape [rows, any]."""
         return [np.asarray(field).reshape(self.rows, -1) for field in self.fields]
 
-    def to(self, device: torch.device) -> SamplingTensors:
-        return SamplingTensors._make(to_device(torch.from_numpy(matrix), device) for matrix in self.matrices())
 
-
-def sampling_tensors(
-    states: Sequence[SamplingState], shape: Shape | None, vocabulary: int, device: torch.device
-) -> SamplingTensors:
-    return sampling_arrays(states, shape, vocabulary).to(device)
+def sampling_tensors(states: Sequence[SamplingState], shape: Shape | None, vocabulary: int) -> SamplingTensors:
+    return SamplingTensors._make(map(torch.from_numpy, sampling_arrays(states, shape, vocabulary).matrices()))
 
 
 def sampling_arrays(states: Sequence[SamplingState], shape: Shape | None, vocabulary: int) -> SamplingArrays:
@@ -191,11 +184,6 @@ def sampling_arrays(states: Sequence[SamplingState], shape: Shape | None, vocabu
     return SamplingArrays(
         rows, (array("f", chain(*settings)), array("i", chain(*counts)), history, biased, amounts, noises)
     )
-
-
-def fits_static_graph(states: Sequence[SamplingState]) -> bool:
-    """Whether every row has at most FEW_BIASES biased or banned tokens."""
-    return all(len(state.params.logit_bias or ()) + len(state.banned) <= FEW_BIASES for state in states)
 
 
 def is_greedy(params: SamplingParams) -> bool:

@@ -1,4 +1,4 @@
-"""embedding_on_disk: the embedding on the host, from a table that stays in its file."""
+"""A model's weights in memory, as its back end lays them out."""
 
 import sys
 import warnings
@@ -21,18 +21,20 @@ from ..modeling.weights import ShardedWeight, Slice, StoredTensor, Weight
 from ..plan.plan import Plan
 from ..plan.sharding import slice_quantized, slice_tensor
 from ..plan.tensors import CheckedTensors
-from ..quantization.matrix import Matrix, join_rows
-from ..quantization.rounding import quantize
+from ..quantization.matrix import Matrix, join_rows, quantize
 
 
 class HostEmbedding:
-    """Every rank looks tokens up in the whole table, which the system holds at most once for all of them."""
+    """The embedding under embedding_on_disk: it runs on the host, from a table that stays in its file.
+
+    Every rank looks tokens up in the whole table, which the system holds at most once for all of them.
+    """
 
     def __init__(self, plan: Plan, tensors: CheckedTensors, read: Callable[[StoredTensor], Matrix]) -> None:
         """`read` also records a tensor's digest."""
-        stage = plan.decoder.embedding
-        parts = {name: weight.parts[0] for name, weight in stage.weights.items()}
-        self._layer, self._others = stage.layer, {name: read(part) for name, part in parts.items()}
+        module = plan.decoder.embedding
+        parts = {name: weight.parts[0] for name, weight in module.weights.items()}
+        self._layer, self._others = module.layer, {name: read(part) for name, part in parts.items()}
         del self._others["table"]  # with the mapping whose every page has just been touched
         self._table, self._scheme = tensors.as_stored(parts["table"]), parts["table"].scheme
         self._dtype, leaves = plan.dtype_of(parts["table"]), tree_leaves(self._table)
@@ -51,29 +53,23 @@ class HostEmbedding:
             forget_pages(mapped)
         if isinstance(rows, Tensor):
             rows = quantize(rows.to(self._dtype), self._scheme) if self._scheme else rows.to(self._dtype)
-        weights, each = self._others | {"table": rows}, torch.arange(len(tokens), device="cpu")
-        return replace(self._layer, vocabulary=len(tokens))(
-            weights, StepInputs(tokens=each, positions=positions.cpu())
-        ).to(tokens.device)
-
-
-def check_fit(plan: Plan) -> None:
-    plan.backend_class.check_weights_fit(plan)
+        step = StepInputs(tokens=torch.arange(len(tokens), device="cpu"), positions=positions.cpu())
+        return replace(self._layer, vocabulary=len(tokens))(self._others | {"table": rows}, step).to(tokens.device)
 
 
 class StoredWeights:
-    """A model's weights where they came from, and the digest of each tensor as it was loaded."""
+    """A model's weights as they lie in its files, with the digest that each tensor had when it was loaded."""
 
     def __init__(self, plan: Plan, digests: dict[str, str], files: CheckedTensors | None = None) -> None:
         self._plan, self.digests, self._files = plan, digests, files
 
     @property
     def digest(self) -> str:
-        """The same for a checkpoint and its artifacts. Saved prefixes hold it, so it must never change its meaning."""
+        """A digest that a checkpoint and its artifacts share. Saved prefixes hold it, so it must never change."""
         return digest("".join(f"{name} {self.digests[name]}\n" for name in sorted(self.digests)).encode())
 
     def read(self, part: StoredTensor) -> Matrix:
-        """A stored tensor again."""
+        """Read a tensor from the files again, and check that it hasn't changed."""
         self._files = self._files or CheckedTensors(self._plan)
         if digest_tensor(tensor := self._files.read(part)) != self.digests[part.name]:
             raise CheckpointError(f"{self._plan.source.label} has changed since it was loaded. Load it again.")
@@ -81,12 +77,12 @@ class StoredWeights:
 
 
 class PlacedWeights(StoredWeights):
-    """This rank's. A weight that two stages declare, such as a tied embedding and head, is held once."""
+    """This rank's weights, placed on its device."""
 
     def __init__(self, plan: Plan, backend: Backend, tensors: CheckedTensors, links: RankLinks | None = None) -> None:
         super().__init__(plan, {}, tensors if plan.embeds_on_host else None)
         self._backend, self._placed = backend, dict[Weight, Matrix]()
-        self._homes: dict[StoredTensor, tuple[Weight, int, range]] = {}
+        self._locations: dict[StoredTensor, tuple[Weight, int, range]] = {}  # its weight, its index there, and its rows
 
         def read(part: StoredTensor) -> Matrix:
             self.digests[part.name] = digest_tensor(tensor := tensors.read(part))
@@ -108,7 +104,7 @@ class PlacedWeights(StoredWeights):
                 ) from cause
             first = 0
             for index, part in enumerate(weight.parts):
-                self._homes[part] = weight, index, range(first, first + part.shape[0])
+                self._locations[part] = weight, index, range(first, first + part.shape[0])
                 first += 0 if weight.stacked else part.shape[0]
         self.nbytes = sum(self._placed[weight].nbytes for weight in weights)
         self.host_embedding = HostEmbedding(plan, tensors, read) if plan.embeds_on_host else None
@@ -121,10 +117,10 @@ class PlacedWeights(StoredWeights):
             self._files, self._placed = files, {}
 
     def read(self, part: StoredTensor) -> Matrix:
-        """While the whole is held, saving doesn't depend on the files that the model came from."""
-        if not self._placed or part not in self._homes:
+        """Read a tensor back from memory if it is there, so that saving doesn't depend on the model's files."""
+        if not self._placed or part not in self._locations:
             return super().read(part)
-        weight, index, rows = self._homes[part]
+        weight, index, rows = self._locations[part]
         placed = self._placed[weight][index] if weight.stacked else self._placed[weight]
         return self._backend.restore(placed, self._plan.operand(weight), rows)
 

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from .._progress import logger
 from ..configs.validated import suggest
-from ..engine.foreign_options import FOREIGN_OPTIONS, is_idle
+from ..engine.sampling_params import FOREIGN_OPTIONS, is_idle
 
 MAX_BODY_BYTES = 16 << 20
 MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 << 10, 2000

@@ -12,8 +12,8 @@ from .._progress import logger
 from ..errors import ConfigError, InputError
 
 if TYPE_CHECKING:
-    from ..api.handoff import Handoff
     from ..api.model import NeuronModelForCausalLM
+    from .handoff import Handoff
     from .protocol import Job
 
 ROUTE = "/prefill"
@@ -46,7 +46,7 @@ class PrefillNode:
 
     def fetch(self, model: "NeuronModelForCausalLM", job: "Job") -> "Handoff | None":
         """Have the prefill node encode a job's prompt. None if the decode node must do that itself."""
-        from ..api.handoff import most_bytes, take_over
+        from .handoff import most_bytes, take_over
 
         if time.monotonic() < self._retry_at:
             return None

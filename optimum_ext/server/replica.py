@@ -11,7 +11,6 @@ from queue import Empty, SimpleQueue
 from msgspec.structs import replace
 
 from .._progress import logger
-from ..api.handoff import Handoff, hand_off
 from ..api.model import NeuronModelForCausalLM
 from ..distributed.protocol import Message, Stop, portable_error
 from ..engine.executor import Want
@@ -19,6 +18,7 @@ from ..engine.request import HostSampler, Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError, StepError
 from ..runner.sampling import logprobs_of, sample
+from .handoff import Handoff, hand_off
 from .prefill_node import PrefillNode
 from .protocol import Abort, Accepted, ApiError, Delta, Finished, Job, Prefilled, Report, Scored, Submit, Update
 from .vocabulary import Constraint, Vocabulary
@@ -89,7 +89,8 @@ class RunningJob:
         if sampler:
             result = sampler(request, allowed)
         else:
-            result = sample(request.logits[:1].numpy(), request.sampling_state(), allowed=allowed)
+            kernel = self._model.loaded_model().backend.host_sampler
+            result = sample(request.logits[:1].numpy(), request.sampling_state(), allowed=allowed, kernel=kernel)
         if result.error:
             self._core.fail(request, result.error)
             raise result.error

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from fastapi.responses import Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from ..chat.calls import Call
-from ..chat.replies import Segment, text_of
+from ..chat.replies import Call, Segment, text_of
 from ..engine.detokenizer import decode
 from .bodies import Chat, Completion, GenerationBody, StreamOptions
 from .dispatch import PendingRequest

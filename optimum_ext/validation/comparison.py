@@ -16,7 +16,7 @@ from ..ops.graph import Weights
 from .reference import Case, Reference
 
 LOGIT_FLOOR, HIDDEN_FLOOR = 1e-3, 3e-4  # all that float32 is allowed
-# A fault may touch only tokens whose logits aren't compared, as one expert's does. So it fails a stage if more than
+# A fault may touch only tokens whose logits aren't compared, as one expert's does. So it fails a module if more than
 # this share of all tokens comes out of it beyond this floor.
 STRAY_SHARE, STRAY_FLOOR = 0.005, 0.01
 _TYPICAL_FACTOR, _WORST_FACTOR, _TIE_FACTOR = 3, 5, 6
@@ -139,11 +139,11 @@ class Comparison:
 
     def __init__(self, reference: Reference, decoder: Decoder) -> None:
         self._reference, self._has_loose_ties = reference, reference.has_loose_ties(decoder)
-        self._stages = ["embedding", *(f"layer {index}" for index in range(len(decoder.blocks)))]
+        self._modules = ["embedding", *(f"layer {index}" for index in range(len(decoder.blocks)))]
         self._logits: dict[Case, list[Tensor]] = {case: [] for case in reference.probe.cases}
-        # For each case, stage and phase: each call's errors and noise, [2, tokens].
+        # For each case, module and phase: each call's errors and noise, [2, tokens].
         self._hidden: dict[Case, dict[tuple[int, int], list[Tensor]]] = {case: {} for case in self._logits}
-        self._was_right: dict[Case, Tensor] = {}  # by position: whether a token was within tolerance a stage before
+        self._was_right: dict[Case, Tensor] = {}  # by position: whether a token was within tolerance a module before
         self._ties = 0
 
     def see_logits(self, case: Case, logits: Tensor) -> None:
@@ -151,8 +151,8 @@ class Comparison:
         columns = self._reference.columns
         self._logits[case].append(logits.clone() if columns is None else logits[:, columns])
 
-    def see_hidden(self, case: Case, length: int, stage: int, positions: Tensor, hidden: Tensor) -> Tensor:
-        """Take a stage's output for some tokens of a sequence of this length, and return the next stage's input.
+    def see_hidden(self, case: Case, length: int, module: int, positions: Tensor, hidden: Tensor) -> Tensor:
+        """Take a module's output for some tokens of a sequence of this length, and return the next module's input.
 
         Rounding may tip a tie between experts the other way, and neither way is wrong. So a token that was right so
         far, and differs after a layer in which the reference's router was at a tie, goes on as the reference has it.
@@ -160,18 +160,18 @@ class Comparison:
         track = self._reference.track(case.sequence, length)
         if not track.hidden:
             return hidden
-        expected, all_noise = track.hidden[stage][positions], track.hidden_noise[stage]
+        expected, all_noise = track.hidden[module][positions], track.hidden_noise[module]
         errors, noise = hidden_errors(hidden, expected), all_noise[positions]
         was_right = self._was_right.setdefault(case, torch.ones(case.prompt + case.steps, dtype=torch.bool))
         allowed = Tolerance.of(all_noise, all_noise, HIDDEN_FLOOR)
-        if stage - 1 in track.ties:
-            followed = track.ties[stage - 1][positions] & was_right[positions]
+        if module - 1 in track.ties:
+            followed = track.ties[module - 1][positions] & was_right[positions]
             followed &= (errors > allowed.typical) & errors.isfinite()
             hidden, errors = torch.where(followed[:, None], expected, hidden), errors.masked_fill(followed, 0)
             self._ties += int(followed.sum())
         was_right[positions] = errors <= allowed.worst
         phase = int(length > case.prompt)
-        self._hidden[case].setdefault((stage, phase), []).append(torch.stack((errors, noise)))
+        self._hidden[case].setdefault((module, phase), []).append(torch.stack((errors, noise)))
         return hidden
 
     def report(self, dropped_share: float | None) -> Report:
@@ -190,7 +190,7 @@ class Comparison:
             allowed = {case: allowed[case].with_tipped_ties(case.sequence != best) for case in allowed}
         failed = [case for case in actual if allowed[case].is_exceeded_by(errors[case])]
         nearest = max(failed or actual, key=excess)
-        stage, failure = self._explain(failed, errors[failed[0]], allowed[failed[0]]) if failed else self._strays()
+        module, failure = self._explain(failed, errors[failed[0]], allowed[failed[0]]) if failed else self._strays()
 
         ours, theirs = torch.cat(list(actual.values())), torch.cat([logits for logits, _ in expected.values()])
         unquantized = [logits for case in actual for logits in reference.unquantized(case)]
@@ -207,44 +207,44 @@ class Comparison:
             top1_agreement=(ours.argmax(-1) == theirs.argmax(-1)).float().mean().item(),
             routing_ties=self._ties,
             dropped_share=dropped_share,
-            first_difference=stage,
+            first_difference=module,
             failure=failure,
             quantization_kl=_mean_kl(torch.stack(unquantized), ours) if unquantized else None,
         )
 
     def _explain(self, failed: list[Case], errors: Tensor, allowed: Tolerance) -> tuple[str | None, str]:
-        """The first stage that differs in any failed case, and a sentence. The figures are the first such case's."""
+        """The first module that differs in any failed case, and a sentence. The figures are the first such case's."""
         opening = f"The logits differ from {self._reference.description}"
         differing = [(*key, case) for case in failed for key in self._hidden[case] if self._differs(case, *key)]
         if differing:
-            stage, phase, case = min(differing, key=lambda found: found[:2])
-            name = self._stages[stage]
+            module, phase, case = min(differing, key=lambda found: found[:2])
+            name = self._modules[module]
             where = f"in {_PHASES[phase]} with a prompt of {case.prompt:,} tokens"
-            return name, f"{opening}. The first to differ is {'' if stage else 'the '}{name}, {where}."
+            return name, f"{opening}. The first to differ is {'' if module else 'the '}{name}, {where}."
         if self._hidden[failed[0]]:
             return "head", f"{opening}. The first to differ is the head: every layer before it agrees."
         at = failed[0].positions[int((errors > allowed.typical).int().argmax())]
         return None, f"{opening}, first at position {at:,}. Finding the layer takes the checkpoint and a CPU or GPU."
 
-    def _differs(self, case: Case, stage: int, phase: int) -> bool:
-        errors, noise = torch.cat(self._hidden[case][stage, phase], dim=1)
-        return Tolerance.of(noise, self._noise_of(stage), HIDDEN_FLOOR).is_exceeded_by(errors)
+    def _differs(self, case: Case, module: int, phase: int) -> bool:
+        errors, noise = torch.cat(self._hidden[case][module, phase], dim=1)
+        return Tolerance.of(noise, self._noise_of(module), HIDDEN_FLOOR).is_exceeded_by(errors)
 
     def _strays(self) -> tuple[str | None, str | None]:
-        """The first stage that many tokens come out of wrong, and a sentence."""
-        for stage, name in enumerate(self._stages):
+        """The first module that many tokens come out of wrong, and a sentence."""
+        for module, name in enumerate(self._modules):
             calls = [
-                call for seen in self._hidden.values() for phase in (0, 1) for call in seen.get((stage, phase), ())
+                call for seen in self._hidden.values() for phase in (0, 1) for call in seen.get((module, phase), ())
             ]
             if calls:
                 errors, noise = torch.cat(calls, dim=1)
-                strays = int((errors > Tolerance.of(noise, self._noise_of(stage), STRAY_FLOOR).worst).sum())
+                strays = int((errors > Tolerance.of(noise, self._noise_of(module), STRAY_FLOOR).worst).sum())
                 if strays > STRAY_SHARE * len(errors):
                     return name, (
                         f"The hidden states differ from {self._reference.description}. The first to differ is "
-                        f"{'' if stage else 'the '}{name}, for {strays:,} of {len(errors):,} tokens."
+                        f"{'' if module else 'the '}{name}, for {strays:,} of {len(errors):,} tokens."
                     )
         return None, None
 
-    def _noise_of(self, stage: int) -> Tensor:
-        return torch.cat([track.hidden_noise[stage] for track in self._reference.tracks.values()])
+    def _noise_of(self, module: int) -> Tensor:
+        return torch.cat([track.hidden_noise[module] for track in self._reference.tracks.values()])

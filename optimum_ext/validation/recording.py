@@ -58,7 +58,7 @@ def record_reference(
         }
         longest = max(len(tokens) for tokens, _ in inputs.values())
         values = decoder.counterpart.config(checkpoint.source.json(MODEL_CONFIG_NAME), longest)
-        states = 4 * longest * decoder.embedding.layer.hidden * len(decoder.stages)
+        states = 4 * longest * decoder.embedding.layer.hidden * len(decoder.modules)
         if is_quantized and checkpoint.source.declaration() is None:
             model = TransformersModel(values, tensors, decoder, states, checked.passed_over)
             unquantized |= {key: model.logits(*inputs[key]) for key in inputs}
@@ -193,7 +193,7 @@ def _check_rotation(model: TransformersModel, decoder: Decoder) -> None:
     """
     theirs = [buffer for name, buffer in model.model.named_buffers() if name.endswith("inv_freq")]
     turned = [2 * len(frequencies) for frequencies in theirs]
-    for attention in (stage.layer.attention for stage in decoder.blocks):
+    for attention in (module.layer.attention for module in decoder.blocks):
         if not isinstance(rope := attention.positions, Rope):
             continue
         if rope.size < attention.head_size and attention.head_size in turned:

@@ -14,9 +14,8 @@ from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import CheckpointError, InputError, ValidationError
 from ..runner.loading import LoadedModel
-from ..runner.model_runner import limits_of
+from ..runner.model_runner import Spans, limits_of
 from ..runner.sampling import sample
-from ..runner.stages import Spans
 from .comparison import Comparison, Report
 from .reference import Case, Reference
 from .sources import CheckpointLocation, find_reference, fit_reference, load_reference
@@ -175,11 +174,11 @@ class _Run:
         self._cases[request] = case
         return request
 
-    def _hook(self, stage: int, hidden: Tensor, spans: Spans) -> None:
+    def _hook(self, module: int, hidden: Tensor, spans: Spans) -> None:
         cases = {id(request.tokens): case for request, case in self._cases.items()}
         for row, span in spans:
             case, end = cases[id(row.sampling.tokens)], row.end
             positions = torch.arange(end - len(span), end)[: case.undropped or None]
             if len(positions):
                 part = hidden[span.start : span.start + len(positions)]
-                part.copy_(self._comparison.see_hidden(case, row.total, stage, positions, part.cpu()))
+                part.copy_(self._comparison.see_hidden(case, row.total, module, positions, part.cpu()))

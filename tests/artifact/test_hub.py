@@ -57,7 +57,7 @@ def test_only_what_this_target_and_these_stages_need_is_fetched(hub, model, cli)
     model.push_to_hub("ada/tiny")
     code, out, _ = cli("inspect", "-m", "ada/tiny", "--json")
     assert (code, json.loads(out)["has_weights"], json.loads(out)["validation"]["positions"] > 0) == (0, True, True)
-    CheckedTensors(replace(make_plan("ada/tiny", {"pp_degree": 2}), rank=1), only_own=True)
+    CheckedTensors(replace(make_plan("ada/tiny", {"pp_degree": 2}), rank=1), only_this_stage=True)
     large = sorted(name.rpartition("/")[2] for name in hub.downloaded if "/weights/" in name or "/graphs/" in name)
     assert large == ["block-1.0.safetensors", "head.0.safetensors"]
     assert load("ada/tiny").backend == "cpu"

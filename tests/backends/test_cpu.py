@@ -94,8 +94,8 @@ def test_a_bad_index_inside_a_compiled_graph_is_an_error_and_leaves_the_threads_
     assert torch.get_num_threads() == threads
 
 
-def placed(model, stage):
-    return tree_map(model.loaded_model().weights._placed.__getitem__, stage.weights)
+def placed(model, module):
+    return tree_map(model.loaded_model().weights._placed.__getitem__, module.weights)
 
 
 def test_named_weights_stay_unpacked(llama, reference, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimum_ext.chat import calls as calls_module
+from optimum_ext.chat import replies as calls_module
 from optimum_ext.chat.replies import ReplyFormat, ReplyParser
 
 F, G = '{"name": "f", "arguments": {"a": "</tool_call>"}}', '{"parameters": {"b": 1}, "name": "g"}'

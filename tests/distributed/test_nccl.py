@@ -18,7 +18,7 @@ def test_each_collective_runs_in_a_group_of_one():
         torch.rand(3, 5, device="cuda"),
     )
     communicator = Communicator("alone", [0], 0, rendezvous, WorkerStatus(WORKING)).warm_up(x.device, False)
-    for collective in (communicator.sum, communicator.gather, communicator.sum_own):
+    for collective in (communicator.sum, communicator.gather, communicator.reduce_scatter):
         assert torch.equal(collective(x), x)
         replay = CudaRecorder(x.device)(lambda collective=collective, x=x: [collective(x)])
         x += 1

@@ -10,8 +10,8 @@ from optimum_ext import IncompatibleConfigError, NeuronConfig, NxDNeuronConfig, 
 from optimum_ext.configs.neuron_config import ConfigInputs
 from optimum_ext.plan.facts import CheckpointFacts, MachineFacts
 from optimum_ext.plan.precision import QuantizationFacts
+from optimum_ext.plan.ranks import Torchrun
 from optimum_ext.plan.resolve import resolve, with_inputs
-from optimum_ext.plan.torchrun import Torchrun
 
 MODEL = CheckpointFacts(
     label="ada/tiny",

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from optimum_ext.modeling.weights import ShardedWeight, Slice, StoredTensor
 from optimum_ext.plan.sharding import slice_quantized
-from optimum_ext.quantization.matrix import dequantize
-from optimum_ext.quantization.rounding import quantize
+from optimum_ext.quantization.matrix import dequantize, quantize
 from optimum_ext.quantization.scheme import Scheme
 from tests.backends.kernels import random
 

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
-from optimum_ext.api.handoff import hand_off, take_over
 from optimum_ext.engine.executor import Want
+from optimum_ext.server.handoff import hand_off, take_over
 from optimum_ext.server.prefill_node import PrefillNode
 from optimum_ext.server.protocol import Job
 from tests.checkpoints import TOLERANCE, prompt, reference_steps

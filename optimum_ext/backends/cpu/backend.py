@@ -42,11 +42,11 @@ class CpuBackend(Backend):
         super().__init__(plan)
         if problem := _unsupported_platform():
             raise BackendUnavailableError(problem)
-        self._files = choose_files(plan.source.stores, plan.source.options.cpu_isa)
-        if self._files.instruction_set not in runnable_instruction_sets():
-            raise DeviceError(f"This CPU can't run code for {self._files.instruction_set}.")
-        self.builds, self.built = self._files.builds, self._files.builds.built
-        self.kernels = Kernels(self._files.kernels)
+        self.files = choose_files(plan.source.stores, plan.source.options.cpu_isa)
+        if self.files.instruction_set not in runnable_instruction_sets():
+            raise DeviceError(f"This CPU can't run code for {self.files.instruction_set}.")
+        self.builds, self.built = self.files.builds, self.files.builds.built
+        self.kernels = Kernels(self.files.kernels)
         self.host_sampler = self.kernels.draw
         self._arena, self._programs = Arena(), dict[str, Subprogram]()
 
@@ -116,7 +116,7 @@ class CpuBackend(Backend):
     def builds_to_bundle(cls, plan: ModelPlan, running: Backend) -> list[Builds]:
         """The running instruction set's files, or those that cpu_isa names, whatever the target."""
         stores = plan.source.stores
-        current = {running._files.instruction_set: running._files} if isinstance(running, CpuBackend) else {}
+        current = {running.files.instruction_set: running.files} if isinstance(running, CpuBackend) else {}
         # Where the package brings the kernels, the source's instruction sets cost nothing to keep, and need no trust.
         inherited = [name for name in INSTRUCTION_SETS if f"cpu/{name}" in stores.toolchains and prebuilt_library(name)]
         builds = []
@@ -132,7 +132,7 @@ class CpuBackend(Backend):
     def compile(self, plan: ModelPlan, defer_compile: bool = False) -> None:
         for graph in plan.graphs():
             operands, _ = flatten(graph, self.kernels.lanes)
-            self._programs[repr(graph)] = Subprogram(graph.name, self._files.program(graph), operands)
+            self._programs[repr(graph)] = Subprogram(graph.name, self.files.program(graph), operands)
 
     def make_runner(self, setup: RunnerSetup) -> GraphRunner:
         return CpuRunner(setup, self.kernels, self._programs)

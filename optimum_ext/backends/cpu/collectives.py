@@ -34,7 +34,7 @@ class KernelCollectives:
     def gather(self, x: Tensor) -> Tensor:
         return self._run(ops.all_gather, x, self.size * len(x))
 
-    def sum_own(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         return self._run(ops.reduce_scatter, x, len(x) // self.size)
 
     def _run(self, op: Any, x: Tensor, *rows: int) -> Tensor:

@@ -86,7 +86,7 @@ class CpuFiles:
             ) from cause
 
 
-def shipped_instruction_sets(stores: Stores) -> list[str]:
+def bundled_instruction_sets(stores: Stores) -> list[str]:
     """Those that this CPU runs and the artifact has kernels for, best first."""
     return [name for name in runnable_instruction_sets() if f"cpu/{name}" in stores.toolchains]
 
@@ -98,8 +98,8 @@ def choose_files(stores: Stores, named: Sequence[str] | None = None) -> CpuFiles
         return CpuFiles(asked[0], stores)
     if (best := CpuFiles(usual_instruction_set(), stores)).prebuilt:
         return best
-    compiler, shipped = find_compiler(), shipped_instruction_sets(stores)
-    others = runnable if compiler is None else shipped * stores.is_trusted
+    compiler, bundled_files = find_compiler(), bundled_instruction_sets(stores)
+    others = runnable if compiler is None else bundled_files * stores.is_trusted
     for files in [best, *(CpuFiles(name, stores) for name in others if name != best.instruction_set)] if others else []:
         if files.builds.find(files.kernels_key):
             if files is not best:
@@ -107,4 +107,6 @@ def choose_files(stores: Stores, named: Sequence[str] | None = None) -> CpuFiles
                     "Using the %s kernels, though this CPU has %s.", files.instruction_set, best.instruction_set
                 )
             return files
-    return CpuFiles(shipped[0], stores) if shipped and compiler is None else best  # whose lack is the one to explain
+    return (
+        CpuFiles(bundled_files[0], stores) if bundled_files and compiler is None else best
+    )  # whose lack is the one to explain

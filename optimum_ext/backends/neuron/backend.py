@@ -26,12 +26,11 @@ from ...errors import CompilationError, DeviceError, OptimumExtError
 from ...quantization.matrix import Matrix
 from ..backend import Backend, Diagnosis, ModelPlan, RankLinks
 from ..builds import Builds, short_digest, traced_digest
-from ..environment import environment
 from ..runner import GraphRunner, RunnerSetup
 from .checks import check_neuron_host, check_neuron_settings, core_of, missing_device
 from .cores import CORES_VARIABLE, CoreAssignment, core_variables_preserved, join_world
 from .flags import CompilerFlags
-from .host import PACKAGES, Sdk, find_devices, usable_chip
+from .host import PACKAGES, Sdk, environment, find_devices, usable_chip
 from .programs import programs_of
 from .session import NeuronRunner, Session
 from .steps import StagePrograms

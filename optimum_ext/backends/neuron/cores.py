@@ -14,8 +14,7 @@ from torch import distributed
 from ...configs.target import CHIPS
 from ...errors import ConfigError, DeviceError
 from ..backend import ModelPlan, RankLinks
-from ..environment import environment
-from .host import Devices
+from .host import Devices, environment
 
 VISIBLE_VARIABLE, ROOT_VARIABLE = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_ROOT_COMM_ID"
 

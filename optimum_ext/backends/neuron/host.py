@@ -1,7 +1,9 @@
 """This machine's Neuron devices and SDK, found without importing or starting either."""
 
+import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -106,3 +108,22 @@ def usable_chip() -> tuple[str | None, str]:
     except DeviceError as error:
         return None, f"This machine has {devices.family} devices, but can't use them: {error}"
     return devices.family, f"This machine has {devices.family} devices, and the SDK's {route} route."
+
+
+@contextmanager
+def environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    """None is a variable that isn't set."""
+    before = {name: os.environ.get(name) for name in values}
+    _set(values)
+    try:
+        yield
+    finally:
+        _set(before)
+
+
+def _set(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

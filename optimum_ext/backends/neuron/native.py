@@ -27,12 +27,11 @@ from ...configs.target import INSTANCES
 from ...errors import CompilationError, DeviceError
 from ...ops.graph import Operand
 from ..builds import PACKAGE
-from ..environment import environment
 from .attention import calling, causal_attention
 from .collectives import gathered, replica_groups, scattered, summed
 from .cores import World
 from .flags import CompilerFlags
-from .host import find_devices
+from .host import environment, find_devices
 from .programs import Program
 from .session import Session
 from .steps import StagePrograms

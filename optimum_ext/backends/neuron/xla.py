@@ -12,11 +12,11 @@ from torch import Tensor, fx
 from torch_neuronx.xla_impl.ops import TopK
 
 from ..._progress import track
-from ..environment import environment
 from .attention import calling, causal_attention
 from .collectives import gathered, replica_groups, scattered, summed
 from .cores import World
 from .flags import CompilerFlags
+from .host import environment
 from .programs import Program
 from .session import Session
 from .steps import StagePrograms, aten

@@ -62,10 +62,6 @@ class Attention:
             return WindowedCache(self.kv_heads, size, self.kv_dtype or dtype, window)
         return PagedCache(self.kv_heads, size, self.kv_dtype or dtype)
 
-    def state(self, dtype: torch.dtype) -> Operand:
-        size = self.head_size + SCALE_BYTES * (self.kv_dtype is not None)
-        return Operand(("pages", 2, self.kv_heads, "page_slots", size), self.kv_dtype or dtype)
-
     def inputs(self, dtype: torch.dtype) -> Inputs:
         table = Operand(self.positions.table_shape, torch.float32)
         return {

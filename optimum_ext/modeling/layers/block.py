@@ -1,4 +1,4 @@
-"""A decoder block: the graph that most of a model's stages run."""
+"""A decoder block: the graph that nearly all of a model's time goes to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..api.model import NeuronModelForCausalLM
 from ..engine.engine import Prefix
 from ..engine.request import Request
 from ..errors import InputError
 from ..ops.graph import Operand
 from ..runner.cache import in_whole_pages
-from .model import NeuronModelForCausalLM
 
 _HEADER_BYTES = 1 << 22  # at most
 
@@ -31,7 +31,7 @@ def take_over(model: NeuronModelForCausalLM, tokens: list[int], data: bytes) -> 
     """Read what `hand_off` wrote. Raises unless it is complete, for these tokens, and from the same model."""
     prefix, tensors = model.prefix_files.decode(data, "Its answer")
     limits, logits = model.engine.core.limits, tensors.get("logits")
-    wanted = [(layer.sizes[1:], layer.dtype) for layer in _layers(model, len(tokens))]
+    wanted = [(layer.sizes, layer.dtype) for layer in _layers(model, len(tokens))]
     is_right = [[(layer.shape, layer.dtype) for layer in layers] for layers in prefix.kv.values()] == [wanted]
     if prefix.tokens != tokens or not is_right or logits is None or logits.shape != (limits.vocabulary,):
         raise InputError("Its answer doesn't hold this prompt's KV and logits.")
@@ -50,6 +50,5 @@ def most_bytes(model: NeuronModelForCausalLM, length: int) -> int:
 
 
 def _layers(model: NeuronModelForCausalLM, length: int) -> list[Operand]:
-    """The shape and dtype of each layer's KV, as one page of `length` tokens."""
-    states = (stage.layer.attention.state(model.dtype) for stage in model.plan.decoder.blocks)
-    return [state.sized({"pages": 1, "page_slots": length}) for state in states]
+    """The shape and dtype of each layer's KV, for `length` tokens."""
+    return [module.layer.cache(model.dtype).saved(length) for module in model.plan.decoder.blocks]

@@ -1,5 +1,0 @@
-"""Going."""
-
-from .backend import EagerBackend
-
-__all__ = ["EagerBackend"]
