@@ -17,7 +17,7 @@ from ..configs.neuron_config import NeuronConfig
 from ..configs.overrides import DTYPE_KEYS, ROPE_KEYS, TOKEN_KEYS, apply_overrides
 from ..configs.precision import dtype_name
 from ..configs.validated import require
-from ..distributed.joining import reporting_to_rank_0
+from ..distributed.launch import reporting_to_rank_0
 from ..errors import CheckpointError, ConfigError, UnsupportedSettingError
 from ..modeling.hyperparameters import Hyperparameters
 from ..modeling.registry import build_decoder

@@ -19,7 +19,7 @@ from ..backends.memory import release_freed_memory
 from ..configs.loading import Bound, Function, split_keywords
 from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
-from ..distributed.joining import reporting_to_rank_0
+from ..distributed.launch import reporting_to_rank_0
 from ..distributed.model import ModelLoader
 from ..engine.core import closed
 from ..engine.engine import Engine

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from ..artifact.publishing import Repository
     from ..backends.registry import stand_in_backend
-    from ..distributed.joining import reporting_to_rank_0
+    from ..distributed.launch import reporting_to_rank_0
     from ..export.pipeline import export_artifact
     from ..export.writing import Output
     from ..plan.ranks import warn_if_alone

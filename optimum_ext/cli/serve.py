@@ -14,8 +14,7 @@ from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..configs.validated import Count, Number, Positive, Validated, require
 from ..plan.ranks import Torchrun
-from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, read_keys
-from ..server.address import is_loopback, reserve, url_of
+from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, is_loopback, read_keys, reserve, url_of
 from .flags import add_draft_flag, add_flags, add_model_flags, given, model_keywords
 from .reporting import reporting
 from .system_prompt import SystemPrompt, add_system_prompt_flags
@@ -94,7 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
         with gc_paused_for_imports(freeze=True):
             from ..plan.serving import plan_for_serving
             from ..runner.assets import ModelAssets
-            from ..server.hosting import InThisProcess, Replicas, in_processes
+            from ..server.hosting import LocalReplica, Replicas, start_replicas
             from ..server.running import Server
             from ..server.vocabulary import Vocabulary
 
@@ -102,7 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
         _check_role(plan, node)
         replicas: Replicas
         if count == 1:
-            replicas = local = InThisProcess(*stack.enter_context(_load(plan, arguments.draft_model, system)), node)
+            replicas = local = LocalReplica(*stack.enter_context(_load(plan, arguments.draft_model, system)), node)
             vocabulary = local.vocabulary
         else:
             assets = ModelAssets(plan.source, plan.config.torch_dtype)
@@ -111,7 +110,7 @@ def run(arguments: argparse.Namespace) -> None:
                 partial(_load_replica, arguments.model, keywords | devices, count, arguments.draft_model, system)
                 for devices in _replica_devices(plan, count)
             ]
-            replicas = stack.enter_context(in_processes(loads, node))
+            replicas = stack.enter_context(start_replicas(loads, node))
         name = options.served_model_name or arguments.model
         server = Server(name, replicas, vocabulary, access, options.max_queue_size)
         length = min(ready.limits.sequence_length for ready in replicas.ready)  # memory may have shortened the plan's

@@ -23,7 +23,7 @@ from ..plan.plan import Plan
 from ..plan.ranks import Torchrun
 from . import protocol
 from .identity import describe, identify
-from .joining import accept_ranks, start_child, worker_main
+from .launch import accept_ranks, start_child, worker_main
 from .protocol import Channel, Command, Failure, Frame, HookCall, Message, Reply, decode, encode, portable_error
 from .watchdog import HEARTBEAT_SECONDS, IDLE, WAITING, Watchdog, WorkerStatus
 from .worker import Worker

@@ -27,7 +27,7 @@ from ..runner.weights import PlacedWeights
 from . import protocol
 from .groups import ProcessGroups, Rendezvous
 from .identity import identify
-from .joining import connect_to_rank_0
+from .launch import connect_to_rank_0
 from .protocol import Channel, Command, Failure, HookCall, HookResult, Message, Reply, Stop
 from .watchdog import EXEMPT, IDLE, WAITING, WORKING, WorkerStatus
 
@@ -142,10 +142,8 @@ class Worker:
         launched = self._executors[step.executor].launch(self._rows, steps.get(step.after or -1))
         self._launched[step.executor] = steps | {step.number: launched}
         place = self.plan.place
-        if place.is_last and (place.index == 0 or self.plan.config.vocab_parallel):
-            results = launched.read()
-            if place.index == 0:
-                return protocol.StepResults(results)
+        if place.is_last and place.index == 0:
+            return protocol.StepResults(launched.read())
         return None
 
     def _hook(self, stage: int, hidden: Tensor, spans: Spans) -> None:

@@ -29,6 +29,7 @@ class Limits:
     vocabulary: int
     reserved_pages: int = sys.maxsize  # the pool grows beyond these only for requests, never to keep a cached page
     windows: tuple[int, ...] = (0,)  # of each page group: the positions that its layers look back over, or 0 for all
+    reserves_all_groups: bool = False  # a sliding group reserves as much as any other, for its prefix cache
     model_limit: int | None = None  # the positions that the model was made for
     is_bound_by_memory: bool = False  # sequence_length is less than the model's limit for lack of memory
     prefix_caching: bool = False
@@ -48,7 +49,9 @@ class Limits:
 
     def reserved_in(self, window: int) -> int:
         """The pages that the group with this window starts with."""
-        most = self.max_batch_size * self.most_held_in(window) if window else self.pages
+        most = (
+            self.max_batch_size * self.most_held_in(window) if window and not self.reserves_all_groups else self.pages
+        )
         return min(most, self.pages, self.reserved_pages)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..artifact.manifest import Manifest, Validation
 from ..backends.backend import Backend
 from ..backends.memory import available_memory
-from ..distributed.joining import reporting_to_rank_0
+from ..distributed.launch import reporting_to_rank_0
 from ..distributed.model import ModelLoader
 from ..plan.compilation import bundled_graphs, check_runnable, compile_plan
 from ..plan.memory import check_fixed_shapes_fit

@@ -112,11 +112,11 @@ def pool_bytes(plan: Plan, sequences: int) -> Callable[[int], int]:
     """This rank's bytes of KV as a function of the pool's pages, with so many sequences in flight.
 
     Each page group has its pages and a scratch page. A sliding layer frees those that leave its window, so its group
-    needs only a window for each sequence, unless the shapes are fixed.
+    needs only a window for each sequence, unless `plan.reserves_all_groups`.
     """
     config, groups = plan.config, []
     for window, page_bytes in zip(plan.windows, plan.page_bytes(), strict=True):
-        slides = window and not plan.backend_class.fixed_shapes
+        slides = window and not plan.reserves_all_groups
         in_flight = config.chunk_size * config.pp_degree  # a sequence may have a chunk in each pipeline stage
         most = sequences * window_pages(window, in_flight, config.pa_block_size) if slides else _MOST_PAGES
         groups.append((most, page_bytes))

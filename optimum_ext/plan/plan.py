@@ -67,6 +67,11 @@ class Plan:
         return tuple(sorted({block.layer.cache(self.config.torch_dtype).window for block in self.decoder.blocks}))
 
     @property
+    def reserves_all_groups(self) -> bool:
+        """Whether a sliding group takes a whole pool, since that is compiled in or was sized as a prefix cache."""
+        return self.backend_class.fixed_shapes or bool(self.config.pa_num_blocks and self.config.is_prefix_caching)
+
+    @property
     def longest_check(self) -> int:
         """The longest sequence that a check can run. With fixed shapes it must fit the cache that is compiled in."""
         config = self.config

@@ -42,6 +42,7 @@ def limits_of(plan: Plan) -> Limits:
         page_size=config.pa_block_size,
         vocabulary=plan.vocabulary,
         windows=plan.windows,
+        reserves_all_groups=plan.reserves_all_groups,
         model_limit=plan.decoder.longest_sequence,
         is_bound_by_memory=is_shortened(plan),
         prefix_caching=config.is_prefix_caching,

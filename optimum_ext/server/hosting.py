@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from ..api.model import NeuronModelForCausalLM
-from ..distributed.joining import start_child
+from ..distributed.launch import start_child
 from ..distributed.protocol import Channel, Failure, Message, Stop
 from ..distributed.worker import pin_to_cores
 from ..errors import StepError
@@ -41,7 +41,7 @@ class Replicas(Protocol):
         """Block the main thread until every replica has stopped or died."""
 
 
-class InThisProcess:
+class LocalReplica:
     def __init__(self, model: NeuronModelForCausalLM, system: list[Any], node: PrefillNode | None) -> None:
         self.vocabulary = Vocabulary(model.assets, model.engine.core.limits.vocabulary)
         self._replica, self._receiver = Replica(model, self.vocabulary, node), ThreadPoolExecutor(1)
@@ -96,7 +96,7 @@ class InChildProcesses:
 
 
 @contextmanager
-def in_processes(loads: Sequence[Load], node: PrefillNode | None) -> Iterator[InChildProcesses]:
+def start_replicas(loads: Sequence[Load], node: PrefillNode | None) -> Iterator[InChildProcesses]:
     """Start a replica for each of `loads`. No process is left afterwards."""
     with ExitStack() as stack:
         children = []
@@ -124,7 +124,7 @@ def on_stop_signals(handler: Any) -> Iterator[None]:
 
 def replica_main(index: int, channel: Channel) -> None:
     """The process of one replica."""
-    loaded: SimpleQueue[InThisProcess] = SimpleQueue()
+    loaded: SimpleQueue[LocalReplica] = SimpleQueue()
 
     def listen() -> None:
         with suppress(OSError):
@@ -141,7 +141,7 @@ def replica_main(index: int, channel: Channel) -> None:
         pin_to_cores(index, count)
         threading.Thread(target=listen, daemon=True).start()
         with load() as (model, system):
-            loaded.put(replica := InThisProcess(model, system, node))
+            loaded.put(replica := LocalReplica(model, system, node))
             channel.send(replica.ready[0])
             replica.run(lambda _, report: channel.send(report))
     except Exception as error:

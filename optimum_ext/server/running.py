@@ -20,8 +20,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from .._progress import logger
 from ..distributed.protocol import Stop
 from ..errors import StepError
-from .access import Access
-from .address import cannot_listen
+from .access import Access, cannot_listen
 from .app import build_app
 from .dispatch import Dispatcher
 from .hosting import Replicas, on_stop_signals

@@ -85,7 +85,7 @@ def test_a_frame_that_is_cut_short_or_is_no_message_ends_the_connection():
 
 def test_a_worker_can_send_heartbeats_before_it_imports_torch():
     script = (
-        "import sys; from optimum_ext.distributed import joining, protocol, watchdog\n"
+        "import sys; from optimum_ext.distributed import launch, protocol, watchdog\n"
         "protocol.encode(watchdog.WorkerStatus('working').heartbeat()); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -83,6 +83,13 @@ def test_a_cached_prefix_is_reused_and_a_preempted_row_comes_back(load, sliding)
     assert_generates_as_transformers(model, sliding[1], [branch, prompt(31)], 3 * WINDOW)
 
 
+def test_a_pool_that_the_user_has_sized_keeps_several_conversations_cached(load, sliding):
+    engine = load(sliding[0], pa_num_blocks=100, is_prefix_caching=True, **SHAPES).engine
+    prompts = [prompt(4 * WINDOW + 1, seed)[0].tolist() for seed in range(4)]
+    cached = [engine.generate([ids], greedy(max_tokens=1))[0].cached_tokens for ids in prompts * 2]
+    assert cached == [0] * 4 + [4 * WINDOW] * 4
+
+
 @pytest.mark.parametrize("settings", [{"async_mode": True}, {"draft_model": True}, {"pp_degree": 2}], ids=str)
 def test_steps_in_flight_and_drafts_change_nothing(sliding, settings):
     settings = {"draft_model": sliding[0]} if "draft_model" in settings else settings
