@@ -78,8 +78,9 @@ class ModelRunner:
     ) -> None:
         self._plan, self._backend, self._limits, self._timeline, self._links = plan, backend, limits, timeline, links
         self._host_embedding = weights.host_embedding
-        factor = plan.config.capacity_factor
-        self._capacity = plan.decoder.expert_capacity(factor) if factor else None
+        factor, has_experts = plan.config.capacity_factor, any(index in plan.decoder.routers for index in plan.layers)
+        self._capacity = plan.decoder.expert_capacity(factor) if factor and has_experts else None
+        self._relays_drops = bool(factor) and not has_experts  # the other pipeline stages expect a count from this one
         self._assignments_per_token = plan.decoder.assignments_per_token
         self._splits_prompts = plan.config.sequence_parallel_enabled and plan.place.width > 1
         self._receives = not plan.place.is_first or plan.embeds_on_host
@@ -88,8 +89,8 @@ class ModelRunner:
 
         stage = plan.stage_graphs(is_watched=hook is not None)
         # A stage's other ranks would only compute the same logits again, unless they hold a shard of the head or
-        # need the tokens before the host has read them.
-        if not (plan.place.index == 0 or plan.config.vocab_parallel or limits.overlap):
+        # need the tokens before the host has read them. With fixed shapes the head is compiled in.
+        if not (plan.place.index == 0 or plan.config.vocab_parallel or limits.overlap or backend.fixed_shapes):
             stage = stage.without_head()
         groups = {group_name(size): group for size, group in links.groups.items()} if links else {}
         stays_on_device = not groups or bool(links and links.has_nccl)
@@ -112,6 +113,9 @@ class ModelRunner:
             timer = self._timeline.span("model", rows=len(microbatch.rows), tokens=layout.sizes["tokens"])
             results = self.graph_runner.run(microbatch, kind, batch, timer)
             if self._links:
+                if self._relays_drops and any(row.is_prompt for row in microbatch.rows):
+                    device = self.graph_runner.device
+                    results["dropped"] = torch.zeros(layout.sizes["rows"], dtype=torch.int32, device=device)
                 self._exchange(self._links, results)
             step.add(microbatch, layout.logit_ranges, results, self._gives_results)
         return step

@@ -96,6 +96,13 @@ def test_a_capacity_factor_drops_the_same_assignments_on_any_ranks(load, tmp_pat
     assert model.engine.stats.dropped_share == reference.dropped / reference.assignments > 0
 
 
+def test_a_stage_with_no_experts_passes_on_the_count_of_dropped_assignments(load, tmp_path):
+    build_family(tmp_path, "qwen3_moe")  # its first layer is dense
+    alone, staged = (load(tmp_path, capacity_factor=0.5, pp_degree=degree) for degree in (1, 2))
+    torch.testing.assert_close(staged(prompt(41)).logits, alone(prompt(41)).logits, atol=TOLERANCE, rtol=0)
+    assert staged.engine.stats.dropped_share == alone.engine.stats.dropped_share > 0
+
+
 def test_the_sum_is_rounded_to_rpl_reduce_dtype(load, llama, reference, monkeypatch):
     """The reference is transformers, with each of those layers' products taken in two halves."""
     plain = reference(PROMPTS[1]).logits

@@ -59,6 +59,13 @@ def test_two_ranks_exported_with_no_device_load_without_compiling(machine, llama
         load(tmp_path / "out")
 
 
+def test_ranks_that_each_hold_the_whole_head_generate(machine, tmp_path):
+    reference = build_family(tmp_path, "llama", num_hidden_layers=1)
+    machine.install("xla").plug_in("trn2")
+    with load(tmp_path, tp_degree=2, sequence_length=4) as model:
+        assert_each_row_as_if_alone(model, reference, [prompt(2)], count=2)
+
+
 @pytest.mark.full
 def test_two_native_ranks_sum_in_the_dtype_that_is_asked_for(machine, tmp_path):
     reference = build_family(tmp_path, "llama", num_hidden_layers=1)
@@ -88,6 +95,17 @@ def test_pipeline_stages_pass_on_hidden_states_and_counts_of_what_they_drop(mach
         model.save_pretrained(tmp_path / "out", disable_validation=True)
     files = json.loads((tmp_path / "out/manifest.json").read_text())["files"]
     assert len([name for name in files if name.startswith("graphs/neuron/")]) == 2
+
+
+@full
+def test_a_stage_with_no_experts_passes_on_the_count_of_dropped_assignments(machine, tmp_path):
+    build_family(tmp_path, "qwen3_moe")  # its first layer is dense
+    machine.install("xla").plug_in("trn2")
+    settings = {"sequence_length": 16, "capacity_factor": 0.5}
+    on_host = load(tmp_path, target="cpu", enforce_eager=True, **settings)
+    with load(tmp_path, pp_degree=2, **settings) as model:
+        assert model.generate(prompt(12), max_new_tokens=2).equal(on_host.generate(prompt(12), max_new_tokens=2))
+        assert model.engine.stats.dropped_assignments == on_host.engine.stats.dropped_assignments > 0
 
 
 @full
