@@ -207,7 +207,7 @@ class _Slots:
 
     def step(self, batch: PaddedBatch, position_ids: Any, seq_ids: Any, sampling_params: Any) -> Any:
         core, rows = self._core, len(batch.ids)
-        slots, feeds = self._read_slots(seq_ids, rows), batch.runs(position_ids)
+        slots, feeds = self._read_slots(seq_ids, rows), batch.slot_inputs(position_ids)
         with core.lock:
             arguments = zip(slots, feeds, self._read_params(sampling_params, rows), strict=True)
             prepared = [self._prepare(slot, *feed, params) for slot, feed, params in arguments]
@@ -252,10 +252,8 @@ class _Slots:
         if start == 0:
             check_prompt(tokens, False, self._core.limits)
         self._core.check_resumable(known[:start] + tokens, len(tokens), 1)
-        params = check_params(params, self._core.limits)
-        return Request(
-            -1, list(tokens), params, math.inf, seed=new_seed() if params.temperature else 0, want=self._want
-        )
+        seed = new_seed() if params.temperature else 0
+        return Request(-1, list(tokens), check_params(params, self._core.limits), math.inf, seed=seed, want=self._want)
 
     def _read_slots(self, seq_ids: Any, rows: int) -> list[int]:
         slots, count = plain(seq_ids), self._core.limits.max_batch_size

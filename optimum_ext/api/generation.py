@@ -37,7 +37,7 @@ def new_seed() -> int:
 
 @dataclass
 class Hooks:
-    """The caller's code. All of it but `prefix_allowed_tokens_fn` sees the whole batch at every step."""
+    """The caller's callbacks. Each but `prefix_allowed_tokens_fn` sees the whole batch at every step."""
 
     processors: LogitsProcessorList
     criteria: StoppingCriteriaList
@@ -62,7 +62,8 @@ class Generation:
         self, core: EngineCore, kernel: HostKernel | None, batch: PaddedBatch, options: GenerationOptions, hooks: Hooks
     ) -> None:
         self._core, self._kernel, self._options, self._hooks = core, kernel, options, hooks
-        self._batch = batch.repeated(options.num_return_sequences)
+        ids, mask = (each.repeat_interleave(options.num_return_sequences, 0) for each in (batch.ids, batch.mask))
+        self._batch = PaddedBatch(ids, mask, batch.device)
         self._padding = options.pad_token_id if options.pad_token_id is not None else (*options.eos_token_id, 0)[0]
         wanted = {"scores": options.output_scores, "logits": options.output_logits}
         self._outputs: dict[str, list[Tensor]] = {  # a tensor a step
@@ -71,14 +72,14 @@ class Generation:
 
     def run(self, negative_prompts: list[list[int]], tokenizer: Any, drafter: Drafter | None, cache: Any) -> Any:
         batch, hooks, width = self._batch, self._hooks, self._batch.ids.shape[1]
-        shares_logits = bool(hooks.processors or self._outputs or negative_prompts)
-        in_lockstep = shares_logits or hooks.criteria or hooks.streamer is not None
-        rows = self._new_rows(negative_prompts, shares_logits, tokenizer, drafter)
+        needs_logits = bool(hooks.processors or self._outputs or negative_prompts)
+        in_lockstep = needs_logits or hooks.criteria or hooks.streamer is not None
+        rows = self._new_rows(negative_prompts, needs_logits, tokenizer, drafter)
         if in_lockstep:
             self._pause_after(rows, 1)
         with self._core.owning(_requests_of(rows)):
             self._warn_if_cut_short(rows)
-            ids = self._run_in_lockstep(rows) if in_lockstep else self._run_freely(rows)
+            ids = self._run_in_lockstep(rows) if in_lockstep else self._run_independently(rows)
         counts = torch.tensor([[len(row.request.new_tokens)] for row in rows], device="cpu")
         mask = torch.cat((batch.mask, torch.arange(ids.shape[1] - width, device="cpu") < counts), dim=1)
         cache = extended(cache, ids[:, :-1], mask[:, :-1])  # the last token hasn't been fed to the model
@@ -91,13 +92,13 @@ class Generation:
         return GenerateDecoderOnlyOutput(sequences, **outputs, **as_output_field(GenerateDecoderOnlyOutput, cache))
 
     def _new_rows(
-        self, negative_prompts: list[list[int]], shares_logits: bool, tokenizer: Any, drafter: Drafter | None
+        self, negative_prompts: list[list[int]], needs_logits: bool, tokenizer: Any, drafter: Drafter | None
     ) -> list[_Row]:
         options, hooks = self._options, self._hooks
         params, stops_at = options.sampling_params(self._batch.ids.shape[1]), _row_criterion(options, tokenizer)
         if RepetitionPenaltyLogitsProcessor in map(type, hooks.processors):  # in transformers it replaces the option
             params = params.model_copy(update={"repetition_penalty": 1.0})
-        on_host = shares_logits or hooks.prefix_allowed_tokens_fn or options.changes_tokens(is_greedy(params))
+        on_host = needs_logits or hooks.prefix_allowed_tokens_fn or options.changes_tokens(is_greedy(params))
         want = Want.LAST_LOGITS if on_host else Want.TOKEN
         shared = {"eos": options.eos_token_id, "want": want, "stops_at": stops_at, "drafter": drafter}
         seeds = random.Random(options.seed if options.seed is not None else new_seed() if options.do_sample else 0)
@@ -127,7 +128,7 @@ class Generation:
                 stacklevel=4,
             )
 
-    def _run_freely(self, rows: list[_Row]) -> Tensor:
+    def _run_independently(self, rows: list[_Row]) -> Tensor:
         if rows[0].request.want is Want.LAST_LOGITS:
             self._run_sampling_on_host(rows)
         else:

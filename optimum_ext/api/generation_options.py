@@ -17,7 +17,7 @@ from ..runner.assets import non_default_values, plain
 _SignedIds = Annotated[tuple[int, ...], BeforeValidator(token_list)]  # eos_token_id=-1 is a way to have no EOS
 _TokenSequence = Annotated[list[Count], Field(min_length=1)]
 
-_FOR_SAMPLING = frozenset({"top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"})
+_FOR_SAMPLING = ("top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 def _read_watermarking(config: Any) -> Any:
@@ -180,6 +180,7 @@ def engine_defaults(checkpoint: GenerationConfig) -> dict[str, Any]:
 
 
 def _unwrapped(name: str, value: Any) -> Any:
+    """An option's value, taken out of the one-element lists that a tensor became."""
     is_wrapped = name not in _LISTS and isinstance(value, list) and len(value) == 1
     return _unwrapped(name, value[0]) if is_wrapped else value
 
@@ -193,9 +194,9 @@ def merge_options(
     known = {*GenerationOptions.model_fields, *_REFUSED, *_WITHOUT_EFFECT}
     for name in sorted(keywords.keys() - known):
         raise ConfigError(f"generate has no option {name!r}.{suggest(name, known)}")
+    implemented = GenerationOptions.model_fields
     keywords = {
-        name: _unwrapped(name, plain(value)) if name in GenerationOptions.model_fields else value
-        for name, value in keywords.items()
+        name: _unwrapped(name, plain(value)) if name in implemented else value for name, value in keywords.items()
     }
     asked = (non_default_values(given) if given else {}) | keywords
     values = non_default_values(checkpoint) | asked
@@ -208,7 +209,7 @@ def merge_options(
         raise UnsupportedSettingError(f"generate doesn't support {name}{shown}{origin}. {reason}. Use {name}={idle!r}.")
     if "top_k" in values and values["top_k"] is None:
         values["top_k"] = 0  # an explicit None lifts transformers' default of 50
-    fields = {name: _unwrapped(name, value) for name, value in values.items() if name in GenerationOptions.model_fields}
+    fields = {name: _unwrapped(name, value) for name, value in values.items() if name in implemented}
     options = GenerationOptions(**{name: value for name, value in fields.items() if value is not None})
     if max_topk and options.top_k > max_topk and "top_k" not in asked:  # only a default is lowered
         options = options.model_copy(update={"top_k": max_topk})
@@ -223,7 +224,7 @@ def _check_greedy(options: GenerationOptions, keywords: Mapping[str, Any]) -> No
             f"num_return_sequences={options.num_return_sequences} would repeat one greedy result, as do_sample=False. "
             "Use do_sample=True."
         )
-    filters = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+    filters = ("temperature", "top_k", "top_p", "min_p", *_FOR_SAMPLING)
     idle = [name for name in filters if keywords.get(name) not in (None, 0, 1)]
     if idle and "do_sample" not in keywords:
         warnings.warn(f"{' and '.join(idle)} can have no effect without do_sample=True.", stacklevel=4)

@@ -41,14 +41,6 @@ class PaddedBatch:
                 raise InputError("attention_mask must hold only 0 and 1.")
         return cls(ids.cpu().long(), mask.cpu().bool(), ids.device)
 
-    @classmethod
-    def left_padded(cls, rows: list[list[int]], padding: int, width: int, device: torch.device) -> "PaddedBatch":
-        """Pad the rows to the longest. Several rows are also padded to `width`, so that none of their columns move."""
-        width = max(width if len(rows) > 1 else 0, *map(len, rows))
-        ids = [[padding] * (width - len(row)) + row for row in rows]
-        mask = [[False] * (width - len(row)) + [True] * len(row) for row in rows]
-        return cls(torch.tensor(ids, dtype=torch.long, device="cpu"), torch.tensor(mask, device="cpu"), device)
-
     def prompts(self) -> list[list[int]]:
         return [ids[mask].tolist() for ids, mask in zip(self.ids, self.mask, strict=True)]
 
@@ -80,8 +72,8 @@ class PaddedBatch:
                 sequences.append((row, columns))
         return sequences
 
-    def runs(self, position_ids: Any) -> list[tuple[int, list[int]]]:
-        """Each row's first position and tokens: the run of positions up to its highest. The rest is padding."""
+    def slot_inputs(self, position_ids: Any) -> list[tuple[int, list[int]]]:
+        """Each row's first position and tokens in a stateful step: the positions that count up to its highest."""
         if position_ids is None:
             raise InputError("With seq_ids, forward needs position_ids, which say where in its slot each token goes.")
         given = matrix(position_ids, "position_ids").cpu()
@@ -109,11 +101,9 @@ class PaddedBatch:
             runs.append((positions[first], tokens[first : last + 1]))
         return runs
 
-    def repeated(self, times: int) -> "PaddedBatch":
-        return PaddedBatch(self.ids.repeat_interleave(times, 0), self.mask.repeat_interleave(times, 0), self.device)
-
 
 def matrix(value: Any, name: str) -> Tensor:
+    """Read the argument `name` as a tensor of two dimensions."""
     try:
         tensor = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as cause:
@@ -156,7 +146,10 @@ def heal(batch: PaddedBatch, generate: Callable[..., Any], tokenizer: Any) -> Pa
     )
     prompts: list[Any] = [torch.tensor([prompt], device="cpu") for prompt in batch.prompts()]
     healed = [transformers.GenerationMixin.heal_tokens(model, prompt, tokenizer)[0].tolist() for prompt in prompts]
-    return PaddedBatch.left_padded(healed, tokenizer.pad_token_id, batch.ids.shape[1], batch.device)
+    width = max(batch.ids.shape[1] if len(healed) > 1 else 0, *map(len, healed))  # so that no row's columns move
+    ids = torch.tensor([[tokenizer.pad_token_id] * (width - len(row)) + row for row in healed], device="cpu")
+    mask = torch.tensor([[False] * (width - len(row)) + [True] * len(row) for row in healed], device="cpu")
+    return PaddedBatch(ids, mask, batch.device)
 
 
 def negative_prompts(batch: PaddedBatch, options: GenerationOptions, ids: Any, attention_mask: Any) -> list[list[int]]:

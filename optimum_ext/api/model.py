@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
@@ -21,7 +21,7 @@ from ..configs.neuron_config import NeuronConfig
 from ..configs.validated import require
 from ..distributed.launch import reporting_to_rank_0
 from ..distributed.model import ModelLoader
-from ..engine.core import closed
+from ..engine.core import EngineCore, closed
 from ..engine.engine import Engine
 from ..errors import DeviceError, InputError, UnsupportedSettingError
 from ..export.pipeline import Check, check_logits, check_plan, export_artifact
@@ -37,7 +37,7 @@ from ..runner.loading import LoadedModel
 from ..runner.prefixes import PrefixFiles
 from ..validation.comparison import Report
 from ..validation.sources import CheckpointLocation
-from ..validation.verifier import Verifier
+from ..validation.verifier import check_programs, verify
 from .forward import Forward
 from .generation import Generation, Hooks, new_seed
 from .generation_options import engine_defaults, merge_options
@@ -49,18 +49,13 @@ from .processors import checkpoint_sampler
 ModelName = str | os.PathLike[str]
 
 
-class _Runtime(NamedTuple):
-    """What serves a loaded model's calls. It outlives `close`, after which its engine refuses them."""
-
-    engine: Engine
-    forward: Forward
-    prefix_files: PrefixFiles
-
-
 class NeuronModelForCausalLM(TransformersModelMixin):
     """A causal language model on compiled graphs. Get one from `from_pretrained` or `export`."""
 
     CHECKPOINT_DIR = "checkpoint"  # where optimum-neuron's exports keep their checkpoint
+
+    backend: str
+    """What runs the graphs: "cpu", "cuda", "eager" or "neuron"."""
 
     def __init__(
         self,
@@ -77,14 +72,14 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         self._defer_compile, self._atol = defer_compile, atol
         self._drafting = Drafting(plan, self.assets)
         self._loaded: LoadedModel | None = None
-        self._runtime: _Runtime | None = None
+        self._engine: Engine | None = None  # it outlives `close`, and then refuses to run
         self._check: Check | None = None  # once the loaded model's logits have been checked for an export
         self._load_lock = threading.Lock()
         self._deferred_load = None if load_weights else partial(self._load, draft_model, checks_programs)
 
         check_plan(plan, must_run=must_run, defer_compile=defer_compile)
         backend = self._load(draft_model, checks_programs) if load_weights else self._compile_only(draft_model)
-        self._backend_name, self._device = backend.name, backend.device
+        self.backend, self.device = backend.name, backend.device
 
     def _load(self, draft_model: Any, checks_programs: bool) -> Backend:
         """Start the ranks, load the draft model, compile, place the weights and start the engine."""
@@ -93,6 +88,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             loader = ModelLoader(plan, self._defer_compile)
             plan.backend_class.check_weights_fit(loader.plan)
         with loader:
+            room = None
             if draft_model is not None:
                 length = self._drafting.length_for("draft_model")
                 if isinstance(draft_model, NeuronModelForCausalLM):
@@ -100,33 +96,32 @@ class NeuronModelForCausalLM(TransformersModelMixin):
                 else:
                     named = NeuronModelForCausalLM(plan_draft(draft_model, plan))
                     draft = Draft(named.loaded_model(), named.assets)
-                self._drafting.adopt(draft, length)
+                room = self._drafting.adopt(draft, length)
             tensors = CheckedTensors(loader.plan, only_this_stage=True)
             backend = compile_plan(plan, self._defer_compile)
-            loaded = loader.place(backend, tensors).fit_to_memory(self._drafting.room)
+            loaded = loader.place(backend, tensors).fit_to_memory(room)
             if checks_programs:
-                Verifier(loaded).check_programs()
-            self._loaded, self._runtime = loaded, self._start_engine(loaded)
+                check_programs(loaded)
+            self._start_engine(loaded)
         if not backend.fixed_shapes:
             self.plan = loaded.plan  # whose sequence_length may be shorter
         return backend
 
-    def _start_engine(self, loaded: LoadedModel) -> _Runtime:
+    def _start_engine(self, loaded: LoadedModel) -> None:
         core, assets = loaded.new_core(), self.assets  # the engine's callbacks must not keep the model alive
         if not loaded.backend.can_run:
             core.close(partial(_only_for_saving, str(self.plan.config.target)))
         guard_against_forks(core, loaded)
-        prefix_files = PrefixFiles(self.plan, loaded.weights.digest)
-        engine = Engine(
+        self._engine = Engine(
             core,
             lambda: assets.tokenizer,
             lambda: engine_defaults(assets.generation_config),
             new_seed,
-            prefix_files,
+            PrefixFiles(self.plan, loaded.weights.digest),
             self._drafting.default,
             partial(checkpoint_sampler, core.limits, loaded.backend.host_sampler),
         )
-        return _Runtime(engine, Forward(core, self.plan.config.output_logits), prefix_files)
+        self._forward, self._loaded = Forward(core, self.plan.config.output_logits), loaded
 
     def _compile_only(self, draft_model: Any) -> Backend:
         """Compile, and refuse now what loading would refuse later, such as a checkpoint that lacks a weight."""
@@ -211,12 +206,19 @@ class NeuronModelForCausalLM(TransformersModelMixin):
 
     @property
     def engine(self) -> Engine:
-        """Generation a request at a time."""
-        return self._started().engine
+        """Generation a request at a time. A model exported with load_weights=False loads its weights at this point."""
+        if self._deferred_load:
+            with self._load_lock:
+                if self._deferred_load:
+                    self._deferred_load()
+                    self._deferred_load = None
+        if self._engine is None:  # it was closed before its weights were loaded
+            raise closed()
+        return self._engine
 
     @property
     def prefix_files(self) -> PrefixFiles:
-        return self._started().prefix_files
+        return cast(PrefixFiles, self.engine.prefix_files)
 
     @property
     def neuron_config(self) -> NeuronConfig:
@@ -239,11 +241,6 @@ class NeuronModelForCausalLM(TransformersModelMixin):
     def tokenizer(self) -> Any:
         """The checkpoint's tokenizer, or None if it has none."""
         return self.assets.tokenizer
-
-    @property
-    def backend(self) -> str:
-        """What runs the graphs: "cpu", "cuda", "eager" or "neuron"."""
-        return self._backend_name
 
     def generate(
         self,
@@ -269,7 +266,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         Any number of rows runs, padded on either side, each as if it were alone.
         """
         try:
-            core, cache = self._running().engine.core, pop_cache(options)
+            core, cache = self._running_core(), pop_cache(options)
             if isinstance(generation_config, Tensor) and attention_mask is None:  # optimum-neuron's order of arguments
                 attention_mask, generation_config, logits_processor = generation_config, logits_processor, None
             if inputs is not None and input_ids is not None:
@@ -311,14 +308,15 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         With `seq_ids` it is one step of the sequences in those slots, as in optimum-neuron. That gives the last logits,
         [batch, 1, vocabulary], or with on-device sampling the tokens, [batch], or with `output_logits` too the pair.
         """
-        return self._running().forward(input_ids, attention_mask, position_ids, seq_ids, sampling_params, others)
+        self._running_core()
+        return self._forward(input_ids, attention_mask, position_ids, seq_ids, sampling_params, others)
 
     __call__ = forward
 
     def reset(self) -> None:
         """Empty the slots of the stateful `forward`, and give back their pages and those of `past_key_values`."""
-        if self._runtime and self._loaded:
-            self._runtime.forward.reset()
+        if self._loaded:
+            self._forward.reset()
 
     def verify(
         self,
@@ -333,9 +331,9 @@ class NeuronModelForCausalLM(TransformersModelMixin):
 
         Raises ValidationError, which names the first layer that differs and holds the report, if they don't match.
         """
-        self._running()
+        self._running_core()
         given = CheckpointLocation(checkpoint, weight_file, base_model)
-        return Verifier(self.loaded_model(), Bound.of(atol)).verify(self.assets.working_tokenizer(), given, max_length)
+        return verify(self.loaded_model(), self.assets.working_tokenizer(), given, max_length, Bound.of(atol))
 
     def save_pretrained(
         self,
@@ -415,25 +413,13 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             self.generation_config = copy.deepcopy(config)
         vars(self.generation_config).update(values)
 
-    def _started(self) -> _Runtime:
-        """The runtime. A model that was exported with load_weights=False loads its weights at this point."""
-        if self._deferred_load:
-            with self._load_lock:
-                if self._deferred_load:
-                    self._deferred_load()
-                    self._deferred_load = None
-        if self._runtime is None:  # it was closed before its weights were loaded
-            raise closed()
-        return self._runtime
-
-    def _running(self) -> _Runtime:
-        """The runtime, or an error if the model is closed or can't run in this process."""
-        self.loaded_model()
+    def _running_core(self) -> EngineCore:
+        """The engine's core, or an error if the model is closed or can't run in this process."""
         _ = self.engine.core.executor
-        return self._started()
+        return self.engine.core
 
     def loaded_model(self) -> LoadedModel:
-        self._started()
+        _ = self.engine  # which loads any deferred weights
         if self._loaded is None:
             raise closed()
         return self._loaded

@@ -1,6 +1,7 @@
 """The attributes and methods of a transformers model that scripts and other libraries rely on."""
 
 from collections.abc import Iterator
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ class TransformersModelMixin:
     training = False
 
     plan: Plan
-    _device: torch.device
+    device: torch.device
 
     def loaded_model(self) -> LoadedModel:
         raise NotImplementedError
@@ -32,10 +33,6 @@ class TransformersModelMixin:
     def name_or_path(self) -> str:
         """The folder or Hub id that the model was loaded from."""
         return self.plan.source.label
-
-    @property
-    def device(self) -> torch.device:
-        return self._device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -111,17 +108,10 @@ class TransformersModelMixin:
             )
         return self
 
-    def cpu(self) -> Self:
-        return self.to("cpu")
-
     def cuda(self, device: int | torch.device | None = None) -> Self:
         return self.to("cuda" if device is None else device)
 
-    def half(self) -> Self:
-        return self.to(torch.float16)
-
-    def bfloat16(self) -> Self:
-        return self.to(torch.bfloat16)
-
-    def float(self) -> Self:
-        return self.to(torch.float32)
+    cpu = partialmethod(to, "cpu")
+    half = partialmethod(to, torch.float16)
+    bfloat16 = partialmethod(to, torch.bfloat16)
+    float = partialmethod(to, torch.float32)

@@ -40,26 +40,21 @@ class _Pipeline(TextGenerationPipeline):
     def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
         """A chat also ends where its template ends a turn, unless the caller names the tokens that end it."""
         prompts = model_inputs["prompt_text"]
-        replies: list[Any] = [_reply_to(prompt) for prompt in (prompts if isinstance(prompts, list) else [prompts])]
+        prompts = prompts if isinstance(prompts, list) else [prompts]
+        replies: list[Any] = [getattr(prompt, "reply", None) for prompt in prompts]
         if all(replies):
             config = options.get("generation_config") or getattr(self, "generation_config", None)
-            values = (
-                non_default_values(self.model.generation_config)
-                | (non_default_values(config) if config else {})
-                | options
-            )
+            given = (non_default_values(config) if config else {}) | options
+            values = non_default_values(self.model.generation_config) | given
             options.setdefault("eos_token_id", [*token_list(values.get("eos_token_id")), *replies[0].end_tokens])
             if stop := values.get("stop_strings"):
                 criterion = _ContentStops(self.tokenizer, SamplingParams(stop=stop), replies)
-                options |= {
-                    "stop_strings": None,
-                    "stopping_criteria": [*values.get("stopping_criteria", ()), criterion],
-                }
+                options.update(stop_strings=None, stopping_criteria=[*values.get("stopping_criteria", ()), criterion])
         return super()._forward(model_inputs, **options)
 
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:  # type: ignore[override]
         options.setdefault("clean_up_tokenization_spaces", False)
-        reply, ids = _reply_to(model_outputs["prompt_text"]), model_outputs["input_ids"]
+        reply, ids = getattr(model_outputs["prompt_text"], "reply", None), model_outputs["input_ids"]
         tokenizer = _Tokenizer(self.tokenizer, [] if ids is None else ids[0].tolist(), reply)
         return TextGenerationPipeline.postprocess(self._with(tokenizer), model_outputs, **options)
 
@@ -67,10 +62,6 @@ class _Pipeline(TextGenerationPipeline):
         pipeline = copy.copy(self)
         pipeline.tokenizer = tokenizer
         return pipeline
-
-
-def _reply_to(prompt: Any) -> ReplyFormat | None:
-    return getattr(prompt, "reply", None)
 
 
 class _ContentStops(StoppingCriteria):

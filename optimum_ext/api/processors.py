@@ -52,7 +52,7 @@ class RequestSampler:
             [processor for processor in stage if type(processor) not in replaced]
             for stage in (_biases(options, request), _constraints(options, request, allowed_tokens))
         )
-        self._first_filters = [] if greedy else list(_first_filters(options))
+        self._top_h = [] if greedy or options.top_h is None else [_top_h(options.top_h)]  # it comes before top-k
         self._last = [] if greedy else list(_last_filters(options))
         if options.watermarking_config is not None:
             watermark = options.watermarking_config.construct_processor(limits.vocabulary, device)
@@ -68,10 +68,10 @@ class RequestSampler:
     def sample(self, scores: Scores, warps_in_place: bool = False) -> int:
         """Sample a token under the temperature, filters and watermark, which `warps_in_place` applies to `scores`."""
         state, warped = self._request.sampling_state()._replace(params=self._filters), scores
-        if self._first_filters or self._last:
+        if self._top_h or self._last:
             check_best_score(float(scores.max()), len(state.tokens))
-        if self._first_filters:
-            warped = self._apply(self._first_filters, scores / np.float32(state.params.temperature))
+        if self._top_h:
+            warped = self._apply(self._top_h, scores / np.float32(state.params.temperature))
             state = state._replace(params=state.params.model_copy(update={"temperature": 1.0}))
         if self._last:
             warped, state = self._apply(self._last, warp(warped, state)), state._replace(params=self._unfiltered)
@@ -172,21 +172,17 @@ def _constraints(
     if options.suppress_tokens:
         yield transformers.SuppressTokensLogitsProcessor(options.suppress_tokens)
     if options.begin_suppress_tokens:
-        follows_forced_bos = start == 1 and options.forced_bos_token_id is not None
-        yield transformers.SuppressTokensAtBeginLogitsProcessor(
-            options.begin_suppress_tokens, start + follows_forced_bos
+        begin = 2 if start == 1 and options.forced_bos_token_id is not None else start  # after the forced BOS
+        yield transformers.SuppressTokensAtBeginLogitsProcessor(options.begin_suppress_tokens, begin)
+
+
+def _top_h(top_h: float) -> Processor:
+    if not hasattr(transformers, "TopHLogitsWarper"):
+        raise UnsupportedSettingError(
+            f"top_h={top_h} needs transformers 5, but {transformers.__version__} is installed. "
+            "Upgrade it, or use top_h=None."
         )
-
-
-def _first_filters(options: ProcessorOptions) -> Iterator[Processor]:
-    """The filters that come between the temperature and top-k."""
-    if options.top_h is not None:
-        if not hasattr(transformers, "TopHLogitsWarper"):
-            raise UnsupportedSettingError(
-                f"top_h={options.top_h} needs transformers 5, but {transformers.__version__} is installed. "
-                "Upgrade it, or use top_h=None."
-            )
-        yield transformers.TopHLogitsWarper(options.top_h)
+    return transformers.TopHLogitsWarper(top_h)
 
 
 def _last_filters(options: ProcessorOptions) -> Iterator[Processor]:

@@ -193,8 +193,7 @@ def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
         return {_map_strings(key, function): _map_strings(item, function) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_map_strings(item, function) for item in value]
-        return items if isinstance(value, list) else tuple(items)
+        return type(value)(_map_strings(item, function) for item in value)
     return value
 
 

@@ -19,6 +19,7 @@ from .stepper import Stepper
 
 
 def closed() -> Exception:
+    """The error for any use of a model after `close`."""
     return InputError("This model is closed. Load it again.")
 
 
@@ -94,13 +95,11 @@ class EngineCore:
         with self.lock:
             _ = self.executor  # raises if closed
             for request in requests:
-                shares = request.want is not Want.ALL_LOGITS
-                limit = self._allocator.max_kv_length(
-                    request.tokens, shares, request.least_total, request.keeps_all_pages
-                )
+                shares, keeps_all = request.want is not Want.ALL_LOGITS, request.keeps_all_pages
+                limit = self._allocator.max_kv_length(request.tokens, shares, request.least_total, keeps_all)
                 if request.params.max_tokens is None and request.max_length < math.inf:
                     request.max_length = min(request.max_length, limit + 1)
-                self._check_room(_final_length(request), limit, request.keeps_all_pages)
+                self._check_room(_final_length(request), limit, keeps_all)
 
     def longest(self, prompt: Sequence[int]) -> int:
         """The length that a sequence with this prompt is sure to have room for."""
@@ -227,9 +226,7 @@ class EngineCore:
                 f"The prefix needs {count} pages, and a request one more, but pa_num_blocks={total} has "
                 f"{unpinned} that aren't pinned. Use pa_num_blocks={total - unpinned + count + 1} or more."
             )
-        peaks = [
-            allocator.peak(_final_length(request), request.keeps_all_pages) for request in self._scheduler.requests
-        ]
+        peaks = [allocator.peak(_final_length(each), each.keeps_all_pages) for each in self._scheduler.requests]
         if count and count > min(allocator.free, unpinned - max(peaks, default=0)):
             raise InputError(
                 f"The prefix needs {count} pages, which requests that haven't ended need too. "

@@ -31,7 +31,10 @@ class TokenDecoder:
         self._waiting.append(token)
         text = self._text_of(self._waiting)
         if text.endswith("\ufffd" * 2 * _CONTEXT) and len(self._waiting) > 2 * _CONTEXT:
-            return self._settle(len(self._waiting) - _CONTEXT)  # only the last few bytes can still become a character
+            # Only the last few bytes can still become a character.
+            settled, self._waiting = self._waiting[:-_CONTEXT], self._waiting[-_CONTEXT:]
+            text, self._context = self._text_of(settled), settled
+            return text
         if not text or text.endswith("\ufffd"):
             return ""
         self._context, self._waiting = self._waiting, []
@@ -43,12 +46,6 @@ class TokenDecoder:
 
     def spell(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         return decode(self._tokenizer, tokens, skip_special_tokens)
-
-    def _settle(self, count: int) -> str:
-        settled, self._waiting = self._waiting[:count], self._waiting[count:]
-        text = self._text_of(settled)
-        self._context = settled
-        return text
 
     def _text_of(self, tokens: list[int]) -> str:
         return self.spell(self._context + tokens)[len(self.spell(self._context)) :]

@@ -41,16 +41,16 @@ class DraftModel:
     """Runs a copy of each request on a smaller model, which samples with the same parameters and the same noise."""
 
     def __init__(self, length: int, core: EngineCore) -> None:
-        self.length, self._core = length, core
+        self.length, self.core = length, core
         self._copies: dict[Request, tuple[Request, int]] = {}  # with the length at which the two last agreed
 
     def propose(self, counts: Mapping[Request, int]) -> dict[Request, list[int]]:
         running = {}
         for request, count in counts.items():
-            count = min(count, self._core.limits.sequence_length + 1 - len(request.tokens))
+            count = min(count, self.core.limits.sequence_length + 1 - len(request.tokens))
             if count > 0 and (copy := self._catch_up(request, count)):
                 running[request] = copy
-        self._core.run(running.values(), raises=False)
+        self.core.run(running.values(), raises=False)
         for copy in running.values():
             if copy.error:
                 warnings.warn(f"A request goes on without its draft model. {copy.error}", stacklevel=2)
@@ -58,20 +58,14 @@ class DraftModel:
 
     def forget(self, request: Request) -> None:
         if request in self._copies:
-            self._core.remove(self._copies[request][0])
+            self.core.remove(self._copies[request][0])
             del self._copies[request]
-
-    def with_length(self, length: int) -> "DraftModel":
-        return DraftModel(length, self._core)
-
-    def close(self) -> None:
-        self._core.close()
 
     def _catch_up(self, request: Request, count: int) -> Request | None:
         """Rewind a request's copy to the tokens that were accepted, and let it run `count` more. None if it can't."""
         tokens = request.tokens
         if request not in self._copies:
-            known = self._core.limits.vocabulary
+            known = self.core.limits.vocabulary
             biases = {token: bias for token, bias in (request.params.logit_bias or {}).items() if token < known}
             params = request.params.model_copy(update={"logprobs": None, "logit_bias": biases})
             prompt = tokens[: request.prompt_length]
@@ -83,10 +77,10 @@ class DraftModel:
         while agreed and agreed < min(len(tokens), len(copy.tokens)) and tokens[agreed] == copy.tokens[agreed]:
             agreed += 1
         try:
-            self._core.resume(copy, agreed, tokens[agreed:], count)
+            self.core.resume(copy, agreed, tokens[agreed:], count)
         except InputError:  # a token in the padding of a larger vocabulary
             return None
         if copy.id < 0:
-            self._core.add([copy])
+            self.core.add([copy])
         self._copies[request] = copy, len(tokens)
         return copy

@@ -33,7 +33,10 @@ class PrefixFiles(Protocol):
 
 
 class Engine:
-    """Takes prompts as text, messages or token ids, fills in the checkpoint's defaults, and runs them on its core."""
+    """Takes prompts as text, messages or token ids, fills in the checkpoint's defaults, and runs them on its core.
+
+    Whatever needs torch or transformers is handed in as a function, which api/model.py provides.
+    """
 
     def __init__(
         self,

@@ -49,10 +49,10 @@ class Limits:
 
     def reserved_in(self, window: int) -> int:
         """The pages that the group with this window starts with."""
-        most = (
-            self.max_batch_size * self.most_held_in(window) if window and not self.reserves_all_groups else self.pages
-        )
-        return min(most, self.pages, self.reserved_pages)
+        pages = min(self.pages, self.reserved_pages)
+        if window and not self.reserves_all_groups:
+            return min(pages, self.max_batch_size * self.most_held_in(window))
+        return pages
 
 
 def window_pages(window: int, chunk: int, page_size: int) -> int:
@@ -104,6 +104,10 @@ class Row(NamedTuple):
     @property
     def is_prompt(self) -> bool:
         return self.start < self.sampling.prompt_length
+
+    @property
+    def draft_tokens(self) -> Sequence[int]:
+        return self.tokens[len(self.tokens) - self.drafts :]
 
     @property
     def end(self) -> int:

@@ -73,10 +73,6 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def count_cached(self, keys: Iterable[Key]) -> int:
-        """How many leading keys are in the prefix cache."""
-        return len(list(takewhile(self._pages.__contains__, keys)))
-
     def share(self, keys: Iterable[Key]) -> list[int]:
         """Take a reference to each key's cached page."""
         pages = [self._pages[key] for key in keys]
@@ -125,7 +121,7 @@ class PageGroup:
 
     def longest_hit(self, keys: Sequence[Key]) -> int:
         """The most leading pages that the prefix cache lets a sequence with these keys skip."""
-        return self.pool.count_cached(keys)
+        return len(list(takewhile(self.pool.__contains__, keys)))
 
     def new_table(self, hit: Sequence[Key], start: int) -> list[int]:
         """The table of a request that runs from position `start`, with the cached pages that it needs of its hit."""

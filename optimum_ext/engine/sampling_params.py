@@ -14,10 +14,8 @@ StopStrings = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or ()),
 ]
-
 TokenIds = Annotated[
-    tuple[Count, ...],
-    BeforeValidator(lambda ids: ids.split(",") if isinstance(ids, str) else token_list(ids)),
+    tuple[Count, ...], BeforeValidator(lambda ids: ids.split(",") if isinstance(ids, str) else token_list(ids))
 ]
 
 _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

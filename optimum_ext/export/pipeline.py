@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ..artifact.manifest import Manifest, Validation
+from ..artifact.manifest import REFERENCE_NAME, Manifest, Validation
 from ..backends.backend import Backend
 from ..backends.memory import available_memory
 from ..distributed.launch import reporting_to_rank_0
@@ -19,10 +19,10 @@ from ..plan.tensors import CheckedTensors
 from ..runner.assets import ModelAssets
 from ..runner.loading import LoadedModel
 from ..validation.comparison import Report
-from ..validation.sources import dump_reference, find_reference
+from ..validation.sources import CheckpointLocation, dump_reference, find_reference
 from ..validation.transformers_model import NoReferenceError
-from ..validation.verifier import Verifier
-from .writing import Contents, Output, write_artifact
+from ..validation.verifier import compare
+from .writing import Output, write_artifact
 
 
 class Check(NamedTuple):
@@ -77,8 +77,9 @@ def export_artifact(
         assets = assets or ModelAssets(plan.source, plan.config.torch_dtype)
         if check is None:
             check = check_logits(plan, assets, load, atol) if validate else Check(plan.reference_logits())
-    contents = Contents(read, assets.small_files(), graphs, check.reference_logits, check.record)
-    return Exported(output.folder, write_artifact(plan, contents, output), backend, compiled, check)
+    files = assets.small_files() | ({REFERENCE_NAME: check.reference_logits} if check.reference_logits else {})
+    manifest = write_artifact(plan, output, read, files, graphs, check.record)
+    return Exported(output.folder, manifest, backend, compiled, check)
 
 
 def check_plan(plan: Plan, *, must_run: bool, defer_compile: bool) -> None:
@@ -91,7 +92,7 @@ def check_plan(plan: Plan, *, must_run: bool, defer_compile: bool) -> None:
 def check_logits(plan: Plan, assets: ModelAssets, load: Callable[[], LoadedModel | None], atol: float | None) -> Check:
     """Run an export's short check. `load` is called once transformers' copy of the model has been freed."""
     try:
-        reference = find_reference(plan, assets.working_tokenizer())
+        reference = find_reference(plan, assets.working_tokenizer(), CheckpointLocation(), None)
     except NoReferenceError as cause:
         warnings.warn(f"The export is not validated, since it has no reference: {cause}.", stacklevel=3)
         return Check(plan.reference_logits())
@@ -99,7 +100,7 @@ def check_logits(plan: Plan, assets: ModelAssets, load: Callable[[], LoadedModel
     logits = dump_reference(reference) if is_from_checkpoint else plan.reference_logits()
     if (loaded := load()) is None:
         return Check(logits)
-    report = Verifier(loaded, atol).check(reference, " Nothing was written; disable_validation skips this check.")
+    report = compare(loaded, reference, atol, " Nothing was written; disable_validation skips this check.")
     figures = {name: getattr(report, name) for name in ("positions", "worst_error", "mean_kl", "top1_agreement")}
     record = Validation(against_checkpoint=is_from_checkpoint, ran_on=loaded.backend.description, **figures)
     return Check(logits, record, report)

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._files import dump_json
 from .._progress import track
 from ..artifact.encryption import Cipher, sealing_cipher
 from ..artifact.kv_scales import BUNDLED_SCALES, dump_kv_scales
-from ..artifact.manifest import KV_SCALES_NAME, REFERENCE_NAME, Manifest, Pin, Validation
+from ..artifact.manifest import KV_SCALES_NAME, Manifest, Pin, Validation
 from ..artifact.writer import check_destination, new_artifact
 from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
@@ -46,33 +47,29 @@ class Output:
         return cls(check_destination(folder, overwrite, 0 if no_weights else plan.weight_bytes), overwrite, cipher, pin)
 
 
-@dataclass(frozen=True)
-class Contents:
-    """What goes into an artifact. `read` gives each weight as it is written."""
-
-    read: Callable[[StoredTensor], Any]
-    small_files: dict[str, bytes]
-    graphs: Graphs = field(default_factory=dict)
-    reference_logits: bytes | None = None
-    validation: Validation | None = None
-
-
-def write_artifact(plan: Plan, contents: Contents, output: Output) -> Manifest:
-    config = plan.config.neuron_config.to_dict() | ({"kv_scale_dir": BUNDLED_SCALES} if plan.decoder.calibrated else {})
+def write_artifact(
+    plan: Plan,
+    output: Output,
+    read: Callable[[StoredTensor], Any],
+    files: dict[str, bytes],
+    graphs: Graphs,
+    validation: Validation | None = None,
+) -> Manifest:
+    """Write the config, these other small `files`, the graphs, and each weight as `read` gives it."""
+    calibrated = plan.decoder.calibrated
+    config = plan.config.neuron_config.to_dict() | ({"kv_scale_dir": BUNDLED_SCALES} if calibrated else {})
     with new_artifact(output.folder, output.overwrite, output.cipher) as artifact:
-        for name, data in (contents.small_files | {CONFIG_NAME: dump_json(config)}).items():
+        for name, data in (files | {CONFIG_NAME: dump_json(config)}).items():
             artifact.add(name, data)
-        if contents.reference_logits is not None:
-            artifact.add(REFERENCE_NAME, contents.reference_logits)
-        if calibrated := plan.decoder.calibrated:
-            artifact.add(KV_SCALES_NAME, dump_kv_scales({part.name: contents.read(part) for part in calibrated}))
+        if calibrated:
+            artifact.add(KV_SCALES_NAME, dump_kv_scales({part.name: read(part) for part in calibrated}))
         manifest = artifact.manifest
-        manifest.provenance, manifest.validation = plan.source.provenance, contents.validation
-        manifest.checkpoint = output.pin
-        for variant, (toolchain, files) in contents.graphs.items():
-            artifact.add_graphs(variant, toolchain, files)
-        for module, parts in () if output.pin else track(plan.decoder.stored_by_module().items(), "Converting weights"):
-            artifact.add_weights(module, ((part.name, contents.read(part)) for part in parts))
+        manifest.provenance, manifest.validation, manifest.checkpoint = plan.source.provenance, validation, output.pin
+        for variant, (toolchain, graph_files) in graphs.items():
+            artifact.add_graphs(variant, toolchain, graph_files)
+        if not output.pin:
+            for module, parts in track(plan.decoder.stored_by_module().items(), "Converting weights"):
+                artifact.add_weights(module, ((part.name, read(part)) for part in parts))
     return manifest
 
 
@@ -83,11 +80,9 @@ def _pin(plan: Plan) -> Pin:
         return source.manifest.checkpoint
     names = config.checkpoint_id, provenance.base_model, provenance.weight_file
     local = next((name for name in names if name and os.path.isabs(name)), None)
-    try:
-        if local is None and (source.manifest or source.location.commit):
+    if local is None and (source.manifest or source.location.commit):
+        with suppress(ValidationError):
             return Pin.model_validate({"id": config.checkpoint_id, "commit": config.checkpoint_revision})
-    except ValidationError:
-        pass
     raise IncompatibleConfigError(
         f"no_weights pins the weights to a commit on the Hub, but {local or source.label} has none. Export from the "
         "checkpoint's Hub id, or keep the weights."

@@ -41,25 +41,16 @@ def non_default_values(config: GenerationConfig) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name[0] != "_" and value != blank.get(name)}
 
 
-def read_model_config(source: Source, dtype: str | None = None) -> Any:
-    """The source's config.json as a transformers config."""
-    try:
-        return AutoConfig.for_model(**_config_values(source, dtype))
-    except Exception:  # transformers lacks the family, or rejects an option that we have, with any kind of error
-        return _generic_config(source, dtype)
-
-
-def _generic_config(source: Source, dtype: str | None) -> PretrainedConfig:
-    """The source's config.json in transformers' base class, whatever its family."""
-    config = PretrainedConfig()
-    vars(config).update(_config_values(source, dtype), _name_or_path=source.label)
-    return config
-
-
-def _config_values(source: Source, dtype: str | None) -> dict[str, Any]:
-    values = source.json(MODEL_CONFIG_NAME)
+def read_model_config(source: Source, dtype: str | None = None, *, is_generic: bool = False) -> Any:
+    """The source's config.json as a transformers config: its family's if there is one, unless `is_generic`."""
+    values: dict[str, Any] = source.json(MODEL_CONFIG_NAME) | {"dtype": dtype, "name_or_path": source.label}
     values.pop("torch_dtype", None)
-    return values | {"dtype": dtype, "name_or_path": source.label}
+    if not is_generic:
+        with suppress(Exception):  # transformers lacks the family, or rejects an option of ours with any kind of error
+            return AutoConfig.for_model(**copy.deepcopy(values))
+    config = PretrainedConfig()
+    vars(config).update(values, _name_or_path=source.label)
+    return config
 
 
 class ModelAssets:
@@ -87,10 +78,8 @@ class ModelAssets:
             try:
                 if source.small_files.get(TOKENIZER_CONFIG_NAME) == BARE_TOKENIZER_CONFIG:
                     return PreTrainedTokenizerFast.from_pretrained(folder)  # not the class of the model's family
-                trust = source.options.trust_remote_code
-                return AutoTokenizer.from_pretrained(
-                    folder, config=self._config_for_tokenizer(), trust_remote_code=trust
-                )
+                config, trust = self._config_for_tokenizer(), source.options.trust_remote_code
+                return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust)
             except Exception as cause:  # the tokenizers library raises the base class
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
@@ -120,7 +109,7 @@ class ModelAssets:
         source = self._source
         declared = source.json(TOKENIZER_CONFIG_NAME) if TOKENIZER_CONFIG_NAME in source.small_files else {}
         if declared.get("tokenizer_class") and "auto_map" not in declared:
-            return _generic_config(source, self._dtype)
+            return read_model_config(source, self._dtype, is_generic=True)
         return self.config
 
     def _read_generation_config(self) -> GenerationConfig:

@@ -37,12 +37,12 @@ def pages_beside_draft(target: Plan, draft: Plan) -> int | None:
     """The pages that a model will have room for, given its loaded draft model. None if they don't share memory."""
     if draft.config.target != target.config.target:
         return None
-    same_pages = draft.config.with_changes(**{"pa_block_size": target.config.pa_block_size})
+    same_pages = draft.config.with_changes(pa_block_size=target.config.pa_block_size)
     return pages_with_room(replace(draft, config=same_pages), coming=target)
 
 
 def fit_pool(plan: Plan, limits: Limits, room: int | None) -> Limits:
-    """With as many pages as are of use and have room, unless the user has named a number."""
+    """Size the pool: as many pages as are of use and have room, unless the user has named a number."""
     config = plan.config
     if room is None or config.pa_num_blocks:
         return limits
@@ -59,7 +59,7 @@ def fit_pool(plan: Plan, limits: Limits, room: int | None) -> Limits:
 
 def _report_no_room(plan: Plan, tokens: int) -> None:
     """Memory doesn't hold one full sequence. On a CPU that is only a warning, since there the room is an estimate."""
-    config, shorter = plan.config, f"sequence_length={tokens}, " * (tokens > 0)
+    config, shorter = plan.config, f"sequence_length={tokens}, " if tokens else ""
     problem = f"has room for the KV of {tokens:,} tokens, but sequence_length={config.sequence_length}."
     if not plan.backend_class.uses_host_memory:
         raise DeviceError(
@@ -76,8 +76,8 @@ def _report_no_room(plan: Plan, tokens: int) -> None:
 class Cache:
     """The tensors that the layers' CacheSpecs declare. The engine hands out their pages."""
 
-    def __init__(self, plan: Plan, limits: Limits, memory: GraphRunner) -> None:
-        self._plan, self._limit, self._memory = plan, limits.pages, memory
+    def __init__(self, plan: Plan, limits: Limits, runner: GraphRunner) -> None:
+        self._plan, self._limit, self._runner = plan, limits.pages, runner
         self._page_slots = limits.page_size // plan.config.num_cores_per_group
         self._groups = [plan.windows.index(spec.window) for spec in plan.caches]  # of each layer
         self.pages = [limits.reserved_in(window) for window in plan.windows]  # in each group, beside the scratch page
@@ -85,37 +85,35 @@ class Cache:
         for group, pages in enumerate(self.pages):
             tensors |= self._operands(group, pages)
         try:
-            memory.resize_cache(tensors)
+            runner.resize_cache(tensors)
         except (OSError, OverflowError, RuntimeError) as cause:
             raise DeviceError(
                 f"A KV pool of {max(self.pages):,} pages takes {_size_of(tensors) / 1e9:,.1f} GB, which the "
-                f"{memory.device.type} doesn't have. Use a smaller batch_size, sequence_length or pa_num_blocks."
+                f"{runner.device.type} doesn't have. Use a smaller batch_size, sequence_length or pa_num_blocks."
             ) from cause
 
     def make_room(self, rows: Sequence[Row]) -> None:
         """Grow the groups, if need be, to hold the pages of these rows."""
         for group, pages in enumerate(self.pages):
             if pages < self._limit:
-                self._hold(group, max(max(row.pages[group]) for row in rows))
+                self._grow_to(group, max(max(row.pages[group]) for row in rows))
 
     def read(self, pages: Sequence[Sequence[int]], length: int) -> list[Tensor]:
         """Copy a sequence's first tokens to the host: for each layer, a tensor in the form of `CacheSpec.saved`."""
         layers = []
         for layer, (spec, group) in enumerate(zip(self._plan.caches, self._groups, strict=True)):
-            by_page = torch.stack(
-                [self._memory.read_pages(cache_name(layer, name), pages[group]) for name in spec.tensors]
-            )
-            layers.append(by_page.transpose(1, 2).flatten(2, 3)[:, :, :length].contiguous())
+            by_page = [self._runner.read_pages(cache_name(layer, name), pages[group]) for name in spec.tensors]
+            layers.append(torch.stack(by_page).transpose(1, 2).flatten(2, 3)[:, :, :length].contiguous())
         return layers
 
     def write(self, layers: Sequence[Tensor], index: int, pages: Sequence[int]) -> None:
         """Copy page `index` of what `read` gave into one page of each group. A group whose page is 0 is skipped."""
         for group, page in enumerate(pages):
-            self._hold(group, page)
+            self._grow_to(group, page)
         for layer, (spec, group, saved) in enumerate(zip(self._plan.caches, self._groups, layers, strict=True)):
             if pages[group]:
                 for name, values in zip(spec.tensors, page_of(saved, index, self._page_slots), strict=True):
-                    self._memory.write_page(cache_name(layer, name), pages[group], values)
+                    self._runner.write_page(cache_name(layer, name), pages[group], values)
 
     def _operands(self, group: int, pages: int) -> dict[str, Operand]:
         sizes = {"pages": pages + 1, "page_slots": self._page_slots}
@@ -126,7 +124,7 @@ class Cache:
             for name, operand in spec.tensors.items()
         }
 
-    def _hold(self, group: int, page: int) -> None:
+    def _grow_to(self, group: int, page: int) -> None:
         """Grow a group to hold this page. It at least doubles, so copying costs a constant for each page."""
         if page <= (held := self.pages[group]):
             return
@@ -135,14 +133,14 @@ class Cache:
         added = _size_of(larger) - _size_of(self._operands(group, held))
         no_memory = DeviceError(
             f"The KV pool needs {added / 1e9:,.1f} GB more for the requests in flight, which the "
-            f"{self._memory.device.type} no longer has. Free some memory, or set pa_num_blocks, whose pages are "
+            f"{self._runner.device.type} no longer has. Free some memory, or set pa_num_blocks, whose pages are "
             "reserved when the model is loaded."
         )
         free = self._plan.backend_class.free_memory(self._plan)
         if free is not None and free < added + max((operand.nbytes for operand in larger.values()), default=0):
             raise no_memory
         try:
-            self._memory.resize_cache(larger)
+            self._runner.resize_cache(larger)
         except (OSError, torch.OutOfMemoryError) as cause:
             raise no_memory from cause
         self.pages[group] = pages

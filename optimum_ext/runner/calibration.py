@@ -17,7 +17,7 @@ _LEAST_SHARE = 2.0**-10  # of its head's largest scale, for a channel that the t
 
 
 def calibrate(core: EngineCore, decoder: Decoder, pieces: Sequence[Sequence[int]]) -> dict[str, Tensor]:
-    """Each piece is a prompt. The result is named as `Attention.declare_kv_scales` has it."""
+    """Compute the scales from these prompts, under the names that `Attention.declare_kv_scales` gives them."""
     attentions = [module.layer.attention for module in decoder.blocks]
     peaks = [torch.zeros(2, attention.kv_heads, attention.head_size, device="cpu") for attention in attentions]
     for piece in track(pieces, "Calibrating"):

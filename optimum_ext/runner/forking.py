@@ -53,5 +53,4 @@ def _unusable(obstacle: str) -> DeviceError:
     )
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -31,12 +31,12 @@ _REGIMES = {False: "short", True: "long"}
 
 
 class PrefixFiles:
+    """Writes and reads one model's saved prefixes, and refuses those of another model."""
+
     def __init__(self, plan: Plan, weights_digest: str) -> None:
-        self._plan, self._weights_digest = plan, weights_digest
-        self._kv_dtype = plan.config.kv_cache_dtype or dtype_name(plan.config.torch_dtype)
-        self._capacity = plan.config.capacity_factor and json.dumps(
-            [plan.config.capacity_factor, plan.config.chunk_size]
-        )
+        self._plan, self._weights_digest, config = plan, weights_digest, plan.config
+        self._kv_dtype = config.kv_cache_dtype or dtype_name(config.torch_dtype)
+        self._capacity = config.capacity_factor and json.dumps([config.capacity_factor, config.chunk_size])
         self._config_seen: tuple[str, str] | None = None  # with its writer's version, and found to compute alike
 
     def check_destination(self, path: FileName) -> None:

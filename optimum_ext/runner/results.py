@@ -28,6 +28,8 @@ class _Pass(NamedTuple):
 
 @dataclass
 class LaunchedStep:
+    """The passes of one step, which may still be running. `read` waits for them."""
+
     row_count: int
     vocabulary: int
     assignments_per_token: int
@@ -59,9 +61,8 @@ class LaunchedStep:
             with self.timeline.span("wait"):
                 arrays = {name: copy.read() for name, copy in copies.items()}
             with self.timeline.span("sample"):
-                for index, result in zip(
-                    microbatch.members, self._read_pass(microbatch.rows, ranges, arrays), strict=True
-                ):
+                pass_results = self._read_pass(microbatch.rows, ranges, arrays)
+                for index, result in zip(microbatch.members, pass_results, strict=True):
                     if results[index].logits is not None:
                         pieces.setdefault(index, [results[index].logits]).append(result.logits)
                     results[index] = result
@@ -78,10 +79,9 @@ class LaunchedStep:
                 row = rows[place]
                 results[place] = read_sample(sampled[ranges[place].start], row.sampling, row.end, self.vocabulary)
         elif logits is not None and taking:
-            requests = [(ranges[place].start, rows[place].sampling, _drafts_of(rows[place])) for place in taking]
-            for place, result in zip(
-                taking, sample_together(self.host_sampler, logits, requests, self.vocabulary), strict=True
-            ):
+            requests = [(ranges[place].start, rows[place].sampling, rows[place].draft_tokens) for place in taking]
+            on_host = sample_together(self.host_sampler, logits, requests, self.vocabulary)
+            for place, result in zip(taking, on_host, strict=True):
                 results[place] = result
         for place, (row, span) in enumerate(zip(rows, ranges, strict=True)):
             if logits is not None and row.want not in (Want.NOTHING, Want.TOKEN):
@@ -92,7 +92,3 @@ class LaunchedStep:
                 assignments = len(row.tokens) * self.assignments_per_token if row.is_prompt else 0
                 results[place] = results[place]._replace(assignments=assignments, dropped=int(dropped[place]))
         return results
-
-
-def _drafts_of(row: Row) -> Sequence[int]:
-    return row.tokens[len(row.tokens) - row.drafts :]

@@ -181,9 +181,8 @@ def sampling_arrays(states: Sequence[SamplingState], shape: Shape | None, vocabu
     else:
         noises = _zeros("f", rows * noise_width(vocabulary))
     counts += [(0, 0, -1)] * padding
-    return SamplingArrays(
-        rows, (array("f", chain(*settings)), array("i", chain(*counts)), history, biased, amounts, noises)
-    )
+    fields = array("f", chain(*settings)), array("i", chain(*counts)), history, biased, amounts, noises
+    return SamplingArrays(rows, fields)
 
 
 def is_greedy(params: SamplingParams) -> bool:

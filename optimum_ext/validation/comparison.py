@@ -112,20 +112,18 @@ class Report:
 
     def __str__(self) -> str:
         ties = f", {self.routing_ties} routing ties" if self.routing_ties else ""
-        dropped = (
-            ""
-            if self.dropped_share is None
-            else f" The capacity factor dropped {self.dropped_share:.1%} of a prompt's assignments to experts."
-        )
-        kl = self.quantization_kl
-        lost = "" if kl is None else f" Mean KL from the unquantized checkpoint: {kl:.2g}."
+        notes = ""
+        if self.dropped_share is not None:
+            notes += f" The capacity factor dropped {self.dropped_share:.1%} of a prompt's assignments to experts."
+        if self.quantization_kl is not None:
+            notes += f" Mean KL from the unquantized checkpoint: {self.quantization_kl:.2g}."
         relative = f" where {self.tolerance:.2g} is allowed" if self.atol is None else ""
         absolute = "" if self.atol is None else f" where atol={self.atol:g}"
         return (
             f"{self.failure or f'The logits match {self.reference}.'} Over {self.positions} positions of "
             f"{self.prompts} sequences of up to {self.longest:,} tokens: worst error {self.worst_error:.2g}{absolute}, "
             f"mean KL {self.mean_kl:.2g}, top-1 agreement {self.top1_agreement:.1%}, relative error "
-            f"{self.relative_error:.2g}{relative}{ties}.{dropped}{lost}"
+            f"{self.relative_error:.2g}{relative}{ties}.{notes}"
         )
 
 
@@ -233,9 +231,7 @@ class Comparison:
     def _strays(self) -> tuple[str | None, str | None]:
         """The first module that many tokens come out of wrong, and a sentence."""
         for module, name in enumerate(self._modules):
-            calls = [
-                call for seen in self._hidden.values() for phase in (0, 1) for call in seen.get((module, phase), ())
-            ]
+            calls = [call for seen in self._hidden.values() for key in seen if key[0] == module for call in seen[key]]
             if calls:
                 errors, noise = torch.cat(calls, dim=1)
                 strays = int((errors > Tolerance.of(noise, self._noise_of(module), STRAY_FLOOR).worst).sum())

@@ -3,7 +3,6 @@
 A check against the unquantized weights would have to allow all that quantizing changes, which would hide most faults.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,24 +72,16 @@ def _most_error(matrix: Quantized[Tensor], exact: Tensor) -> Tensor:
     return steps.mul_(of_a_scale).add_(exact.abs(), alpha=share).add_(2**-24)
 
 
-def activation_quantizer(kind: str | None) -> Callable[[nn.Module], None]:
-    """A function that makes a module with a weight matrix quantize its input to `kind`, if that isn't None."""
-
-    def before(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not inputs or not inputs[0].is_floating_point():
-            return None
-        x, *others = inputs
-        if kind == "fp8":
-            steps = x.abs().amax(-1, keepdim=True).clamp(min=1e-20) / torch.finfo(torch.float8_e4m3fn).max
-            return (x / steps).to(torch.float8_e4m3fn).to(x.dtype) * steps, *others
-        blocks = functional.pad(x, (0, -x.shape[-1] % _ACTIVATION_BLOCK)).unflatten(-1, (-1, _ACTIVATION_BLOCK))
-        return _to_int8(blocks).flatten(-2)[..., : x.shape[-1]].contiguous(), *others
-
-    def prepare(module: nn.Module) -> None:
-        if kind and any(weight.dim() > 1 for weight in module.parameters(recurse=False)):
-            module.register_forward_pre_hook(before)
-
-    return prepare
+def quantize_input(kind: str, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A forward pre-hook that gives a module's input the precision of `kind`, which is "int8" or "fp8"."""
+    if not inputs or not inputs[0].is_floating_point():
+        return None
+    x, *others = inputs
+    if kind == "fp8":
+        steps = x.abs().amax(-1, keepdim=True).clamp(min=1e-20) / torch.finfo(torch.float8_e4m3fn).max
+        return (x / steps).to(torch.float8_e4m3fn).to(x.dtype) * steps, *others
+    blocks = functional.pad(x, (0, -x.shape[-1] % _ACTIVATION_BLOCK)).unflatten(-1, (-1, _ACTIVATION_BLOCK))
+    return _to_int8(blocks).flatten(-2)[..., : x.shape[-1]].contiguous(), *others
 
 
 def quantizing_cache(plan: Plan, with_static_scales: bool = True) -> Any:

@@ -20,7 +20,7 @@ from ..modeling.layers.positions import Rope
 from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
 from .comparison import hidden_errors, logit_errors, routing_ties
-from .quantized import AsQuantized, activation_quantizer, check_static_scales, quantizing_cache
+from .quantized import AsQuantized, check_static_scales, quantize_input, quantizing_cache
 from .reference import Probe, Reference, Track, TrackKey, track_key
 from .transformers_model import IS_TRANSFORMERS_4, NoReferenceError, TransformersModel
 
@@ -64,11 +64,11 @@ def record_reference(
             unquantized |= {key: model.logits(*inputs[key]) for key in inputs}
             del model
             gc.collect()
-        recorder = _Recorder(TransformersModel(values, as_quantized, decoder, states), decoder, routers)
-        how = "" if recorder.model.is_whole else ", a layer at a time"
-        announce(f"Running the reference on {longest:,} tokens{how}")
-        tracks |= recorder.record(inputs, dtype, activations, plan)
-        del recorder
+        model = TransformersModel(values, as_quantized, decoder, states)
+        _check_rotation(model, decoder)
+        announce(f"Running the reference on {longest:,} tokens{'' if model.is_whole else ', a layer at a time'}")
+        tracks |= _record(model, decoder, plan, routers, inputs, dtype, activations)
+        del model
         gc.collect()  # its hooks hold the model in cycles
     for key, logits in unquantized.items():
         tracks[key].unquantized_logits = logits
@@ -80,70 +80,61 @@ def record_reference(
     return Reference(description, probe, decoder.long_beyond, dtype, tracks)
 
 
-class _Recorder:
-    """Records the logits, hidden states and router logits of a transformers model."""
-
-    def __init__(self, model: TransformersModel, decoder: Decoder, router_weights: dict[int, Any]) -> None:
-        self.model, self._decoder, self._router_weights = model, decoder, router_weights
-        _check_rotation(model, decoder)
-
-    def record(
-        self,
-        inputs: dict[TrackKey, tuple[list[int], list[int]]],
-        dtype: torch.dtype,
-        activations: str | None,
-        plan: Plan,
-    ) -> dict[TrackKey, Track]:
-        """A track for each input's tokens and positions. The exact passes come first, as narrowing can't be undone."""
-        decoder = self._decoder
-        routed: dict[int, Tensor] = {}  # the last pass's router logits, by block
-        self.model.prepare(partial(_watch_router, decoder, routed))
-        tracks, exact_routed = {}, {}
-        for key, (tokens, positions) in inputs.items():
-            hidden: list[Tensor] = []
-            logits = self._run(tokens, positions, hidden.append)
-            quiet = [torch.zeros(len(tokens))] * len(hidden)
-            tracks[key] = Track(positions, logits, torch.zeros(len(positions)), hidden, quiet, noisy_logits=logits)
-            exact_routed[key] = dict(routed)
+def _record(
+    model: TransformersModel,
+    decoder: Decoder,
+    plan: Plan,
+    router_weights: dict[int, Any],
+    inputs: dict[TrackKey, tuple[list[int], list[int]]],
+    dtype: torch.dtype,
+    activations: str | None,
+) -> dict[TrackKey, Track]:
+    """A track for each input's tokens and positions. The exact passes come first, as narrowing can't be undone."""
+    routed: dict[int, Tensor] = {}  # the last pass's router logits, by block
+    model.prepare(partial(_watch_router, decoder, routed))
+    tracks, exact_routed = {}, {}
+    for key, (tokens, positions) in inputs.items():
+        hidden: list[Tensor] = []
+        logits = _run(model, tokens, positions, hidden.append)
+        quiet = [torch.zeros(len(tokens))] * len(hidden)
+        tracks[key] = Track(positions, logits, torch.zeros(len(positions)), hidden, quiet, noisy_logits=logits)
+        exact_routed[key] = dict(routed)
+    if dtype != torch.float32:
+        model.prepare(partial(_narrow_module, decoder, dtype, activations))
+    for key, track in tracks.items():
         if dtype != torch.float32:
-            self.model.prepare(partial(_narrow_module, decoder, dtype, activation_quantizer(activations)))
-        for key, track in tracks.items():
-            if dtype != torch.float32:
-                track.hidden_noise = []
-                track.noisy_logits = self._run(*inputs[key], partial(_add_hidden_noise, track), quantizing_cache(plan))
-                track.noise = logit_errors(track.noisy_logits, track.logits)
-            for index, logits in exact_routed[key].items():
-                noisy = logits if dtype == torch.float32 else routed[index]
-                track.ties[index] = routing_ties(decoder.routers[index], self._router_weights[index], logits, noisy)
-        if plan.decoder.calibrated:
-            without = [
-                logit_errors(
-                    self.model.logits(*inputs[key], quantizing_cache(plan, with_static_scales=False)), track.logits
-                )
-                for key, track in tracks.items()
-            ]
-            check_static_scales(plan, torch.cat([track.noise for track in tracks.values()]), torch.cat(without))
-        return tracks
+            track.hidden_noise = []
+            track.noisy_logits = _run(model, *inputs[key], partial(_add_hidden_noise, track), quantizing_cache(plan))
+            track.noise = logit_errors(track.noisy_logits, track.logits)
+        for index, logits in exact_routed[key].items():
+            noisy = logits if dtype == torch.float32 else routed[index]
+            track.ties[index] = routing_ties(decoder.routers[index], router_weights[index], logits, noisy)
+    if plan.decoder.calibrated:
+        cache = partial(quantizing_cache, plan, with_static_scales=False)
+        without = [logit_errors(model.logits(*inputs[key], cache()), track.logits) for key, track in tracks.items()]
+        check_static_scales(plan, torch.cat([track.noise for track in tracks.values()]), torch.cat(without))
+    return tracks
 
-    def _run(self, tokens: list[int], positions: list[int], see: Callable[[Tensor], None], cache: Any = None) -> Tensor:
-        """The logits at `positions`. `see` is shown what goes into the first block, and what comes out of each."""
 
-        def before(block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-            see((arguments[0] if arguments else options["hidden_states"])[0].clone())
+def _run(
+    model: TransformersModel, tokens: list[int], positions: list[int], see: Callable[[Tensor], None], cache: Any = None
+) -> Tensor:
+    """The logits at `positions`. `see` is shown what goes into the first block, and what comes out of each."""
 
-        def after(block: nn.Module, arguments: Any, output: Any) -> None:
-            see((output[0] if isinstance(output, tuple) else output)[0].clone())
+    def before(block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        see((arguments[0] if arguments else options["hidden_states"])[0].clone())
 
-        with ExitStack() as hooks:
-            hooks.enter_context(self.model.blocks[0].register_forward_pre_hook(before, with_kwargs=True))
-            for block in self.model.blocks:
-                hooks.enter_context(block.register_forward_hook(after))
-            logits = self.model.logits(tokens, positions, cache)
-        if not logits.isfinite().all():
-            raise ValidationError(
-                "The checkpoint gives logits that aren't finite in transformers too. Check its weights."
-            )
-        return logits
+    def after(block: nn.Module, arguments: Any, output: Any) -> None:
+        see((output[0] if isinstance(output, tuple) else output)[0].clone())
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.blocks[0].register_forward_pre_hook(before, with_kwargs=True))
+        for block in model.blocks:
+            hooks.enter_context(block.register_forward_hook(after))
+        logits = model.logits(tokens, positions, cache)
+    if not logits.isfinite().all():
+        raise ValidationError("The checkpoint gives logits that aren't finite in transformers too. Check its weights.")
+    return logits
 
 
 def _add_hidden_noise(track: Track, hidden: Tensor) -> None:
@@ -164,13 +155,12 @@ def _watch_router(decoder: Decoder, routed: dict[int, Tensor], module: nn.Module
 
 
 def _narrow_module(
-    decoder: Decoder,
-    dtype: torch.dtype,
-    quantize_input: Callable[[nn.Module], None],
-    module: nn.Module,
-    block: int | None,
+    decoder: Decoder, dtype: torch.dtype, activations: str | None, module: nn.Module, block: int | None
 ) -> None:
-    """Give a module's weights and output the precision of `dtype`. A router's are float32 in every dtype."""
+    """Give a module's weights and output the precision of `dtype`, and its input that of `activations`.
+
+    A router is float32 in every dtype.
+    """
 
     def narrowed(x: Any) -> Any:
         if not isinstance(x, Tensor) or not x.is_floating_point():
@@ -182,7 +172,8 @@ def _narrow_module(
     if weights and not _is_router(decoder, module, block):
         for weight in weights:
             weight.data = narrowed(weight.data)
-        quantize_input(module)
+        if activations and any(weight.dim() > 1 for weight in module.parameters(recurse=False)):
+            module.register_forward_pre_hook(partial(quantize_input, activations))
         module.register_forward_hook(lambda _, __, output: narrowed(output))
 
 

@@ -88,7 +88,7 @@ def _tokens(tokenizer: Any, vocabulary: int, count: int) -> list[int]:
 
 @dataclass
 class Track:
-    """One pass over a sequence. The lists have the embedding first and then each block; a stored one has neither."""
+    """The record of one pass over a sequence. The lists have the embedding and then each block, unless stored."""
 
     positions: list[int]
     logits: Tensor  # [positions, vocabulary or columns]

@@ -35,12 +35,7 @@ class CheckpointLocation(NamedTuple):
     base_model: str | os.PathLike[str] | None = None
 
 
-_AS_RECORDED = CheckpointLocation()
-
-
-def find_reference(
-    plan: Plan, tokenizer: Any, given: CheckpointLocation = _AS_RECORDED, max_length: int | None = None
-) -> Reference:
+def find_reference(plan: Plan, tokenizer: Any, given: CheckpointLocation, max_length: int | None) -> Reference:
     """The reference for a check up to `max_length`, or for an export's short one. A `given` checkpoint must serve."""
     stored = load_reference(plan)
     # An artifact's weights stay as coarse as they have ever been.
@@ -52,7 +47,7 @@ def find_reference(
         checkpoint = _source_checkpoint(plan, given)
         return record_reference(checkpoint, plan, make_probe(plan, tokenizer, max_length), dtype, activations)
     except (CheckpointError, NoReferenceError) as cause:
-        if given != _AS_RECORDED:
+        if given != CheckpointLocation():
             raise
         is_absent = isinstance(cause, CheckpointError)
         reason = f"its checkpoint can't be had ({str(cause).rstrip('.')})" if is_absent else str(cause)

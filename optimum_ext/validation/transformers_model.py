@@ -38,20 +38,15 @@ class NoReferenceError(Exception):
 
 class TransformersModel:
     def __init__(
-        self,
-        values: dict[str, Any],
-        tensors: Tensors,
-        decoder: Decoder,
-        reserved: int,
-        passed_over: Container[str] = (),
+        self, values: dict[str, Any], tensors: Tensors, decoder: Decoder, reserved: int, ignored: Container[str] = ()
     ) -> None:
-        """`reserved` bytes of memory are left for the caller. The tensors in `passed_over` aren't loaded."""
+        """`reserved` bytes of memory are left for the caller. The `ignored` tensors aren't loaded."""
         if values["model_type"] not in transformers.CONFIG_MAPPING:
             raise NoReferenceError(f"transformers {transformers.__version__} has no {values['model_type']} model")
         self._tensors, self._decoder = tensors, decoder
         self._names: dict[int | None, list[str]] = {}
         for name in tensors.headers:
-            if name not in passed_over:
+            if name not in ignored:
                 self._names.setdefault(int(found[1]) if (found := _BLOCK.search(name)) else None, []).append(name)
         self.is_whole = self._fits_whole(reserved)
         self._preparations: list[Callable[[nn.Module, int | None], None]] = []
@@ -80,9 +75,8 @@ class TransformersModel:
         """The logits of a sequence at some of its positions, [positions, vocabulary]."""
         head = self.model.get_output_embeddings()
         with _running_transformers(), head.register_forward_pre_hook(lambda _, x: x[0][:, positions]):
-            return (
-                self.model(torch.tensor([tokens]), past_key_values=cache, use_cache=cache is not None).logits[0].float()
-            )
+            output = self.model(torch.tensor([tokens]), past_key_values=cache, use_cache=cache is not None)
+        return output.logits[0].float()
 
     def _fits_whole(self, reserved: int) -> bool:
         headers, free = self._tensors.headers, available_memory()

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,92 +25,80 @@ from .transformers_model import NoReferenceError
 _WEAK_TOLERANCE = 0.5
 
 
-@dataclass(frozen=True)
-class Verifier:
-    """Holds a loaded model to a reference. Each check raises ValidationError if the logits differ."""
+def verify(
+    loaded: LoadedModel, tokenizer: Any, given: CheckpointLocation, max_length: int, atol: float | None
+) -> Report:
+    """Run the whole check, on sequences of up to `max_length`. It is an error to have no reference."""
+    if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 1:
+        raise InputError(f"max_length={max_length!r} is not valid: it should be a whole number from 1 up.")
+    try:
+        return compare(loaded, find_reference(loaded.plan, tokenizer, given, max_length), atol)
+    except NoReferenceError as cause:
+        raise CheckpointError(f"{loaded.plan.source.label} can't be verified: {cause}.") from cause
 
-    loaded: LoadedModel
-    atol: float | None = None  # on every logit, in place of the tolerances that follow from the dtype
 
-    def verify(self, tokenizer: Any, given: CheckpointLocation, max_length: int) -> Report:
-        """Run the whole check, on sequences of up to `max_length`. It is an error to have no reference."""
-        if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 1:
-            raise InputError(f"max_length={max_length!r} is not valid: it should be a whole number from 1 up.")
-        try:
-            return self.check(find_reference(self.loaded.plan, tokenizer, given, max_length))
-        except NoReferenceError as cause:
-            raise CheckpointError(f"{self.loaded.plan.source.label} can't be verified: {cause}.") from cause
+def check_programs(loaded: LoadedModel) -> None:
+    """Hold an artifact's programs to its reference logits, if the back end has yet to see them pass here."""
+    plan = loaded.plan
+    if not plan.source.manifest or loaded.backend.has_passed(loaded.weights.digest):
+        return
+    if reference := fit_reference(plan, load_reference(plan)):
+        advice = " Run verify for more; disable_validation=True loads it all the same."
+        logger.info("%s", compare(loaded, reference, None, advice))
+    else:
+        warnings.warn(
+            f"{plan.source.label} keeps no reference logits for these settings, so its programs are unchecked on "
+            "this device. Run verify.",
+            stacklevel=2,
+        )
 
-    def check_programs(self) -> None:
-        """Hold an artifact's programs to its reference logits, if the back end has yet to see them pass here."""
-        loaded, plan = self.loaded, self.loaded.plan
-        if not plan.source.manifest or loaded.backend.has_passed(loaded.weights.digest):
-            return
-        if reference := fit_reference(plan, load_reference(plan)):
-            report = self.check(reference, " Run verify for more; disable_validation=True loads it all the same.")
-            logger.info("%s", report)
-        else:
-            warnings.warn(
-                f"{plan.source.label} keeps no reference logits for these settings, so its programs are unchecked on "
-                "this device. Run verify.",
-                stacklevel=2,
-            )
 
-    def check(self, reference: Reference, advice: str = "") -> Report:
-        """Compare the model with a reference. `advice` ends the message of a failure."""
-        loaded, backend = self.loaded, self.loaded.backend
-        if backend.fixed_shapes and backend.can_run:  # its programs have one KV pool, and show no hidden states
-            with loaded.borrowed():
-                report = self._compare(reference.logits_alone(loaded.plan.decoder), advice)
-        else:
-            report = self._compare(reference, advice)
-        backend.record_pass(loaded.weights.digest)
-        return report
+def compare(loaded: LoadedModel, reference: Reference, atol: float | None, advice: str = "") -> Report:
+    """Compare a model with a reference, and raise ValidationError, which ends with `advice`, if they differ.
 
-    def _compare(self, reference: Reference, advice: str) -> Report:
-        loaded = self.loaded.with_settings(is_prefix_caching=False, async_mode=False)  # every token is to be seen
-        comparison, size = Comparison(reference, loaded.plan.decoder), _cases_at_once(loaded, reference)
-        dropless = loaded.with_settings(capacity_factor=None)
-        cases, dropped_share = [case for case in reference.probe.cases if not case.undropped], None
-        for first in track(range(0, len(cases), size), "Checking logits"):
-            _Run(dropless, reference, comparison).force(cases[first : first + size])
+    `atol` bounds every logit's error, in place of the tolerances that follow from the dtype.
+    """
+    config, backend = loaded.plan.config, loaded.backend
+    runs_programs = backend.fixed_shapes and backend.can_run  # which have one KV pool, and show no hidden states
+    if runs_programs:
+        reference = reference.logits_alone(loaded.plan.decoder)
+    capped = loaded.with_settings(is_prefix_caching=False, async_mode=False)  # every token is to be seen
+    dropless, comparison = capped.with_settings(capacity_factor=None), Comparison(reference, loaded.plan.decoder)
+    cases, dropped_share = [case for case in reference.probe.cases if not case.undropped], None
+    longest = max(map(len, reference.probe.sequences))
+    limits = _limits_for(dropless, longest)
+    at_once = limits.pages // limits.pages_for(longest)
+    with loaded.borrowed() if runs_programs else nullcontext():
+        for first in track(range(0, len(cases), at_once), "Checking logits"):
+            _Run(dropless, reference, comparison).force(cases[first : first + at_once])
         for case in reference.probe.cases[len(cases) :]:
-            dropped_share = _Run(loaded, reference, comparison).encode_capped(case)
+            dropped_share = _Run(capped, reference, comparison).encode_capped(case)
         report = comparison.report(dropped_share)
-        if self.atol is not None:
-            report = report.held_to(self.atol)
+        if atol is not None:
+            report = report.held_to(atol)
         if not report.passed:
             raise ValidationError(f"{report}{advice}", report)
-        if loaded.plan.config.on_device_sampling:
+        if config.on_device_sampling:
             _check_sampling_head(dropless, reference.probe.sequences[cases[0].sequence][: cases[0].prompt], advice)
-        if report.tolerance > _WEAK_TOLERANCE and self.atol is None:
-            config = loaded.plan.config
-            is_int8 = config.kv_cache_dtype or {config.quantization, config.expert_quantization} & {"int8", "int4"}
-            warnings.warn(
-                f"Rounding to {'int8' if is_int8 else reference.dtype} changes this model's logits so much, in "
-                "transformers too, that the check says little. Use torch_dtype='float32' for a sharp one"
-                f"{', in verify, with enforce_eager=True and no kv_cache_dtype' if is_int8 else ''}.",
-                stacklevel=5,
-            )
-        return report
-
-
-def _cases_at_once(loaded: LoadedModel, reference: Reference) -> int:
-    """How many cases run together: a whole batch, or as many of the longest as memory has room for."""
-    config = loaded.plan.config
-    if loaded.room is None:
-        return config.batch_size
-    pages = -(-max(map(len, reference.probe.sequences)) // config.pa_block_size)
-    return max(1, min(config.batch_size, loaded.room // pages))
+    if report.tolerance > _WEAK_TOLERANCE and atol is None:
+        is_int8 = config.kv_cache_dtype or {config.quantization, config.expert_quantization} & {"int8", "int4"}
+        warnings.warn(
+            f"Rounding to {'int8' if is_int8 else reference.dtype} changes this model's logits so much, in "
+            "transformers too, that the check says little. Use torch_dtype='float32' for a sharp one"
+            f"{', in verify, with enforce_eager=True and no kv_cache_dtype' if is_int8 else ''}.",
+            stacklevel=4,
+        )
+    backend.record_pass(loaded.weights.digest)
+    return report
 
 
 def _limits_for(loaded: LoadedModel, longest: int) -> Limits:
-    """A check's limits. They have one position more than `longest`, since a sequence's last token is never run."""
+    """A check's limits, with pages for a batch of the longest sequence or for as many as memory holds."""
     limits = limits_of(loaded.plan)
-    pages = limits.batch_size * -(-longest // limits.page_size)
+    pages = limits.batch_size * limits.pages_for(longest)
     if loaded.room is not None:
-        pages = min(pages, max(loaded.room, pages // limits.batch_size))
-    return replace(limits, pages=pages, sequence_length=longest + 1, prefill_only=False)
+        pages = min(pages, max(loaded.room, limits.pages_for(longest)))
+    return replace(limits, pages=pages, sequence_length=longest + 1, prefill_only=False)  # the last token isn't run
 
 
 def _check_sampling_head(loaded: LoadedModel, prompt: list[int], advice: str) -> None:

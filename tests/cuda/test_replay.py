@@ -115,7 +115,7 @@ def test_a_draft_with_room_for_one_sequence_serves_a_batch(llama, reference, mon
     monkeypatch.setattr("optimum_ext.runner.drafting.pages_with_room", lambda *_: 0)
     settings = {"batch_size": 3, "sequence_length": 64, "pa_block_size": 16, "enforce_eager": True, "target": "cpu"}
     model = NeuronModelForCausalLM.from_pretrained(llama, draft_model=llama, **settings)
-    assert (model._drafting.default._core.limits.pages, model.engine.core.limits.pages) == (4, 12)
+    assert (model._drafting.default.core.limits.pages, model.engine.core.limits.pages) == (4, 12)
     assert_each_row_as_if_alone(model, reference, [prompt(30, seed) for seed in range(3)])
 
 

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_ext.export.writing import Contents, Output, write_artifact
+from optimum_ext.export.writing import Output, write_artifact
 from optimum_ext.plan.resolve import make_plan
 from optimum_ext.plan.tensors import CheckedTensors
 
@@ -22,7 +22,7 @@ MIXED = {"quantization": "int8", "expert_quantization": "int4"}
 def export(checkpoint, folder, **settings):
     """With no graphs, and for any back end."""
     plan = make_plan(checkpoint, {"target": "cpu", **settings})
-    write_artifact(plan, Contents(CheckedTensors(plan).read, plan.source.small_files), Output(folder))
+    write_artifact(plan, Output(folder), CheckedTensors(plan).read, plan.source.small_files, {})
     return folder
 
 

@@ -60,7 +60,7 @@ def test_close_frees_the_weights_and_the_pool(load, llama, draft):
     tensors = [
         *model._loaded.weights._placed.values(),
         *model.engine.core.executor.graph_runner.cache.values(),
-        *model._drafting.default._core.executor.graph_runner.cache.values(),
+        *model._drafting.default.core.executor.graph_runner.cache.values(),
     ]
     storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
     del tensors

@@ -14,7 +14,7 @@ from optimum_ext.cli.main import main
 from optimum_ext.export import pipeline as exporting
 from optimum_ext.modeling.layers.positions import Rope
 from optimum_ext.ops.sampling import sample_rows
-from optimum_ext.runner import batches, native, weights
+from optimum_ext.runner import model_runner, weights
 from optimum_ext.validation import transformers_model
 from tests.checkpoints import IS_TRANSFORMERS_4, build, edit_json, edit_tensors, prompt
 from tests.families import FAMILIES, build_family
@@ -54,17 +54,15 @@ def wrong_rope_base(monkeypatch):
 
 
 def plant_in_positions(monkeypatch, is_hit):
-    lay_out_batch = batches.lay_out_batch
+    lay_out_rows = model_runner.lay_out_rows
 
     def shifted(rows, *arguments):
-        layout = lay_out_batch(rows, *arguments)
-        positions = layout.to(torch.device("cpu")).positions
-        for row, offset in zip(rows, layout.offsets, strict=True):
-            positions[offset] += is_hit(row)
+        layout = lay_out_rows(rows, *arguments)
+        for row, span in zip(rows, layout.token_ranges, strict=True):
+            layout.arrays["positions"][span.start] += is_hit(row)
         return layout
 
-    for module in (batches, native):
-        monkeypatch.setattr(module, "lay_out_batch", shifted)
+    monkeypatch.setattr(model_runner, "lay_out_rows", shifted)
 
 
 def position_off_by_one(monkeypatch):
