@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from .._progress import logger, track_long_job
 from ..api.model import NeuronModelForCausalLM
+from ..distributed.launch import reporting_to_rank_0
 from ..engine.request import RequestOutput
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError, StepError
@@ -49,7 +50,9 @@ def run_batch(arguments: argparse.Namespace, rows: list[Row], params: SamplingPa
 
 
 def load_model(arguments: argparse.Namespace, keywords: dict[str, Any]) -> NeuronModelForCausalLM:
-    return NeuronModelForCausalLM(plan_for_serving(arguments.model, keywords), arguments.draft_model)
+    with reporting_to_rank_0():
+        plan = plan_for_serving(arguments.model, keywords)
+    return NeuronModelForCausalLM(plan, arguments.draft_model)
 
 
 class _Job:

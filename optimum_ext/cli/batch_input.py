@@ -27,19 +27,8 @@ _ALIASES = {
     "stop_sequences": "stop",
     "stop_strings": "stop",
 }
-_OPTIONS = {"parameters", *SamplingParams.model_fields, *_ALIASES}
-_KNOWN_KEYS = {"id", "prompt", "messages", *_OPTIONS}
-_OUTPUT_KEYS = {
-    "index",
-    "text",
-    "finish_reason",
-    "token_ids",
-    "logprobs",
-    "prompt_tokens",
-    "fingerprint",
-    "error",
-    "line",
-}
+OPTIONS = {"parameters", *SamplingParams.model_fields, *_ALIASES}
+_KNOWN_KEYS = {"id", "prompt", "messages", *OPTIONS}
 _NOT_TYPOS = ("speed", "top", "n_tokens", "in_tokens")  # ordinary column names that resemble an option's
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_DEPTH = 100
@@ -66,18 +55,6 @@ class Row(NamedTuple):
     value: dict[str, Any]
     problem: str | None = None  # why it couldn't be read
 
-    @property
-    def echo(self) -> dict[str, Any]:
-        """The keys that the row's result repeats: all but the options, renamed where a result has the same key."""
-        echo = {}
-        for name, value in self.value.items():
-            if name not in _OPTIONS:
-                key = name
-                while key in _OUTPUT_KEYS or (key != name and key in self.value):
-                    key = f"input_{key}"
-                echo[key] = value
-        return echo
-
     def request(self, defaults: SamplingParams, as_chat: bool) -> tuple[Any, SamplingParams]:
         """The row's prompt and sampling parameters. Raises InputError for a bad row."""
         if self.problem:
@@ -96,7 +73,7 @@ class Row(NamedTuple):
             raise InputError(f"prompt must be text{'' if as_chat else ' or a list of token ids'}.")
         if not isinstance(parameters := values.pop("parameters", {}), dict):
             raise InputError("parameters must be an object.")
-        for name in sorted(values.keys() - _OPTIONS):
+        for name in sorted(values.keys() - OPTIONS):
             _check_extra_key(name, values.pop(name))
         options: dict[str, Any] = {}
         for name, value in (*values.items(), *parameters.items()):
@@ -120,9 +97,9 @@ def _check_extra_key(name: str, value: Any) -> None:
 
 @lru_cache(maxsize=1024)  # every row of a file has much the same keys
 def _nearest_option(name: str) -> str | None:
-    if (key := _known_key(name)) in _OPTIONS:
+    if (key := _known_key(name)) in OPTIONS:
         return key
-    return next(iter(difflib.get_close_matches(name.lower(), sorted(_OPTIONS), n=1, cutoff=0.85)), None)
+    return next(iter(difflib.get_close_matches(name.lower(), sorted(OPTIONS), n=1, cutoff=0.85)), None)
 
 
 def _known_key(name: str) -> str | None:
@@ -289,7 +266,7 @@ def _cell_values(names: list[str], cells: list[str]) -> dict[str, Any]:
     for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
         if cell or (name and name not in _KNOWN_KEYS):
             values[name or f"column {number}"] = cell
-        if (name == "messages" or name in _OPTIONS) and cell.startswith(("[", "{")):
+        if (name == "messages" or name in OPTIONS) and cell.startswith(("[", "{")):
             with suppress(ValueError, RecursionError):  # what isn't JSON stays text, for its field to read
                 values[name] = json.loads(cell)
     return values

@@ -21,13 +21,14 @@ from ..engine.sampling_params import SamplingParams
 from ..engine.text import is_messages
 from ..errors import DestinationError
 from ..runner.assets import non_default_values
-from .batch_input import Row
+from .batch_input import OPTIONS, Row
 
 Result = dict[str, Any]
 
 # The keys, with their types, that tell a result from a line of another program's JSON.
 _ANSWER: dict[str, type] = {"finish_reason": str, "token_ids": list, "prompt_tokens": int, "fingerprint": str}
 _FAILURE: dict[str, type] = {"finish_reason": str, "text": type(None), "error": str, "line": int}
+_RESULT_KEYS = {"index", "logprobs", *_ANSWER, *_FAILURE}
 _REWRITE_SECONDS = 30.0  # between rewrites of the whole file, while failed rows in the middle of it run again
 
 # A fingerprint has one digest for each of these, so that a refusal can name what has changed.
@@ -64,7 +65,7 @@ class OutputFile:
 
     def put(self, index: int, result: Result) -> None:
         """Buffer a row's result, and write all those whose earlier rows are done."""
-        self.buffered[index] = {"index": index, **self._rows[index].echo, **result}
+        self.buffered[index] = {"index": index, **_echo(self._rows[index]), **result}
         to_append = []
         while self._done < len(self.to_do) and (index := self.to_do[self._done]) in self.buffered:
             self._done += 1
@@ -110,7 +111,7 @@ class OutputFile:
         try:
             json.loads(written)
         except (ValueError, RecursionError):
-            expected = _serialize([{"index": index, **self._rows[index].echo, "text": None}]).removesuffix(b"null}\n")
+            expected = _serialize([{"index": index, **_echo(self._rows[index]), "text": None}]).removesuffix(b"null}\n")
             return expected.startswith(written[: len(expected)])
         return False
 
@@ -139,10 +140,22 @@ def open_output(path: Path, rows: Sequence[Row]) -> Iterator[OutputFile]:
         lock.release()
 
 
+def _echo(row: Row) -> dict[str, Any]:
+    """The keys that a row's result repeats: all but the options, renamed where a result has the same key."""
+    echo = {}
+    for name, value in row.value.items():
+        if name not in OPTIONS:
+            key = name
+            while key in _RESULT_KEYS or (key != name and key in row.value):
+                key = f"input_{key}"
+            echo[key] = value
+    return echo
+
+
 def _is_result_of(value: Any, index: int, row: Row) -> bool:
     if not isinstance(value, dict) or value.get("index") != index:
         return False
-    types, echo = (_FAILURE, {}) if "error" in value else (_ANSWER, row.echo)  # a failed row may have been corrected
+    types, echo = (_FAILURE, {}) if "error" in value else (_ANSWER, _echo(row))  # a failed row may have been corrected
     has_keys = all(name in value and isinstance(value[name], kind) for name, kind in types.items())
     return has_keys and echo.items() <= value.items()
 

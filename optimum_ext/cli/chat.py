@@ -39,9 +39,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     with gc_paused_for_imports(freeze=True):
         from ..api.model import NeuronModelForCausalLM
+        from ..distributed.launch import reporting_to_rank_0
         from ..plan.resolve import make_plan
 
-    plan = make_plan(arguments.model, keywords)
+    with reporting_to_rank_0():
+        plan = make_plan(arguments.model, keywords)
     if plan.config.capacity_factor is None and "is_prefix_caching" not in plan.config.neuron_config.model_fields_set:
         plan = dataclasses.replace(plan, config=plan.config.with_changes(is_prefix_caching=True))
     with NeuronModelForCausalLM(plan, arguments.draft_model) as model:
@@ -105,17 +107,16 @@ class _Conversation:
             del self._history[: 2 * dropped]
             which = f"{dropped} oldest turns were" if dropped > 1 else "oldest turn was"
             logger.warning("The context is full, so the %s dropped.", which)
-        output = None
         try:
-            for output in stream(self._engine, request, self._echo):  # noqa: B007  (the last one is used)
-                pass
+            stream(self._engine, request, self._echo)
         except KeyboardInterrupt:
             self._engine.core.remove(request)
             if not sys.stdin.isatty():
                 raise
         if self._echo:
             print(flush=True)
-        if output is None or request.detokenizer is None:
+        output = request.output()
+        if not output.token_ids or request.detokenizer is None:
             return
         if output.finish_reason == "length" and len(output.token_ids) != self._params.max_tokens:
             logger.warning("warning: the answer stopped where the context ends.")

@@ -88,7 +88,7 @@ def _answer_prompt(arguments: argparse.Namespace, params: SamplingParams, keywor
         request = engine.create_request(tokens, params, reply_format)
         with engine.core.owning([request]), tracing(engine.core.timeline, arguments.trace):
             started = time.perf_counter()
-            times = [time.perf_counter() for _ in stream(engine, request, echo=not arguments.json)]
+            times = stream(engine, request, echo=not arguments.json)
 
     output, stats, wait = request.output(), engine.stats, times[0] - started
     new_tokens, dropped = len(output.token_ids), stats.dropped_share if stats.expert_assignments else None

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING
 from .._files import check_replaceable, replace_file
 from .._progress import logger
 from ..engine.executor import Timeline
-from ..engine.request import Request, RequestOutput
+from ..engine.request import Request
 from ..plan.ranks import AloneWarning
 
 if TYPE_CHECKING:
@@ -66,19 +67,23 @@ def reporting() -> Iterator[None]:
         logger.propagate = propagates
 
 
-def stream(engine: "Engine", request: Request, echo: bool) -> Iterator[RequestOutput]:
-    """Run a queued request to its end, and yield its output as it grows. With `echo`, print its text as it comes."""
-    printed, encoding = 0, sys.stdout.encoding or "utf-8"
+def stream(engine: "Engine", request: Request, echo: bool) -> list[float]:
+    """Run a queued request to its end, and return the time of each step from its first token on.
+
+    With `echo`, print its text as it comes. A character that the terminal's encoding lacks becomes a question mark.
+    """
+    printed, encoding, times = 0, sys.stdout.encoding or "utf-8", []
     while not request.finish_reason:
         engine.step()
         output = request.output()
-        if echo and output.text:  # a character that the terminal's encoding lacks becomes a question mark
+        if echo and output.text:
             print(output.text[printed:].encode(encoding, "replace").decode(encoding), end="", flush=True)
             printed = len(output.text)
         if output.error:
             raise output.error
         if output.token_ids:
-            yield output
+            times.append(time.perf_counter())
+    return times
 
 
 def check_trace_file(path: Path) -> None:

@@ -1,8 +1,10 @@
 """Serve a model through the OpenAI API."""
 
 import argparse
+import ipaddress
 import json
 import signal
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,15 +16,15 @@ from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..configs.validated import Count, Number, Positive, Validated, require
 from ..plan.ranks import Torchrun
-from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, is_loopback, read_keys, reserve, url_of
+from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, read_keys, reserve
 from .flags import add_draft_flag, add_flags, add_model_flags, given, model_keywords
 from .reporting import reporting
 from .system_prompt import SystemPrompt, add_system_prompt_flags
 
 if TYPE_CHECKING:
-    from ..api.model import NeuronModelForCausalLM
     from ..plan.plan import Plan
-    from ..server.prefill_node import PrefillNode
+    from ..server.handoff import PrefillNode
+    from ..server.replica import Replica
 
 USAGE = "-m MODEL [flags]"
 
@@ -71,15 +73,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..server.prefill_node import PrefillNode
-
     options, keys = ServerOptions(**given(arguments, ServerOptions)), read_keys(arguments.api_key)
     keywords, system, torchrun = model_keywords(arguments), SystemPrompt(arguments), Torchrun.find()
-    node = None
-    if options.prefill_url is not None:
-        node = PrefillNode(options.prefill_url, keys[0] if keys else None, options.prefill_timeout)
-    require(bool(node) or "prefill_timeout" not in options.model_fields_set, "--prefill_timeout needs --prefill_url.")
-    count = options.data_parallel_size
+    url, count, draft = options.prefill_url, options.data_parallel_size, arguments.draft_model
+    require(url is not None or "prefill_timeout" not in arguments, "--prefill_timeout needs --prefill_url.")
     require(count == 1 or not torchrun, "--data_parallel_size starts its own processes. Run it without torchrun.")
     with ExitStack() as stack:
         if torchrun and torchrun.rank:  # torchrun signals every rank, and rank 0 needs the others to finish its work
@@ -87,40 +84,39 @@ def run(arguments: argparse.Namespace) -> None:
                 signal.signal(number, signal.SIG_IGN)
         else:
             listener = stack.enter_context(reserve(options.host, options.port))
-            hosts = arguments.allowed_hosts or ()
-            access = Access.choose(keys, arguments.no_api_key, hosts, options.host, is_loopback(listener))
+            is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+            access = Access(keys, arguments.no_api_key, arguments.allowed_hosts or (), options.host, is_loopback)
 
         with gc_paused_for_imports(freeze=True):
+            from ..distributed.launch import reporting_to_rank_0
             from ..plan.serving import plan_for_serving
             from ..runner.assets import ModelAssets
-            from ..server.hosting import LocalReplica, Replicas, start_replicas
-            from ..server.running import Server
+            from ..server.handoff import PrefillNode
+            from ..server.hosting import Replicas, start_replicas
+            from ..server.running import serve
             from ..server.vocabulary import Vocabulary
 
-        plan = plan_for_serving(arguments.model, keywords, count)
-        _check_role(plan, node)
+        node = None if url is None else PrefillNode(url, keys[0] if keys else None, options.prefill_timeout)
+        with reporting_to_rank_0():
+            plan = plan_for_serving(arguments.model, keywords, count)
+        role = plan.config.role
+        require(role != "decode" or bool(node), "role='decode' needs --prefill_url. Give it, or use --role both.")
+        require(role == "decode" or not node, f"--prefill_url is for a decode node, but {role=}. Use --role decode.")
         replicas: Replicas
         if count == 1:
-            replicas = local = LocalReplica(*stack.enter_context(_load(plan, arguments.draft_model, system)), node)
-            vocabulary = local.vocabulary
+            replica = stack.enter_context(_load(plan, draft, system, node))
+            replicas, vocabulary = [replica], replica.vocabulary
         else:
             assets = ModelAssets(plan.source, plan.config.torch_dtype)
             vocabulary = Vocabulary(assets, plan.decoder.embedding.layer.vocabulary)
             loads = [
-                partial(_load_replica, arguments.model, keywords | devices, count, arguments.draft_model, system)
+                partial(_load_in_child, arguments.model, keywords | devices, count, draft, system, node)
                 for devices in _replica_devices(plan, count)
             ]
-            replicas = stack.enter_context(start_replicas(loads, node))
+            replicas = stack.enter_context(start_replicas(loads))
         name = options.served_model_name or arguments.model
-        server = Server(name, replicas, vocabulary, access, options.max_queue_size)
-        length = min(ready.limits.sequence_length for ready in replicas.ready)  # memory may have shortened the plan's
-        server.run(listener, partial(_announce, name, url_of(listener), plan, length, count, arguments.json))
-
-
-def _check_role(plan: "Plan", node: "PrefillNode | None") -> None:
-    role = plan.config.role
-    require(role != "decode" or bool(node), "role='decode' needs --prefill_url. Give it, or use --role both.")
-    require(role == "decode" or not node, f"--prefill_url is for a decode node, but role={role!r}. Use --role decode.")
+        announce = partial(_announce, name, listener, plan, arguments.json)
+        serve(listener, name, replicas, vocabulary, access, options.max_queue_size, announce)
 
 
 def _replica_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
@@ -137,30 +133,31 @@ def _replica_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def _load(plan: "Plan", draft: str | None, system: SystemPrompt) -> Iterator[tuple["NeuronModelForCausalLM", Any]]:
+def _load(plan: "Plan", draft: str | None, system: SystemPrompt, node: "PrefillNode | None") -> Iterator["Replica"]:
     from ..api.model import NeuronModelForCausalLM
+    from ..server.replica import Replica
 
     with NeuronModelForCausalLM(plan, draft) as model:
         system.pin(model)
-        yield model, system.messages
+        yield Replica(model, system.messages, node)
 
 
 @contextmanager
-def _load_replica(
-    model: str, keywords: dict[str, Any], count: int, draft: str | None, system: SystemPrompt
-) -> Iterator[tuple["NeuronModelForCausalLM", Any]]:
-    """Load the model in a replica's process, which has to set up its logging and its plan anew."""
+def _load_in_child(model: str, keywords: dict[str, Any], count: int, *others: Any) -> Iterator["Replica"]:
+    """`_load` in a replica's process, which has to set up its logging and its plan anew."""
     from ..plan.serving import plan_for_serving
 
-    with reporting(), _load(plan_for_serving(model, keywords, count), draft, system) as loaded:
+    with reporting(), _load(plan_for_serving(model, keywords, count), *others) as replica:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        yield loaded
+        yield replica
 
 
-def _announce(name: str, url: str, plan: "Plan", length: int, count: int, as_json: bool) -> None:
+def _announce(name: str, listener: socket.socket, plan: "Plan", as_json: bool, length: int) -> None:
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     shown = ("batch_size", "sequence_length", "prefill_chunk_size", "is_prefix_caching", "role")
     settings = {key: getattr(plan.config, key) for key in shown}
-    settings |= {"sequence_length": length, "data_parallel_size": count}
+    settings |= {"sequence_length": length, "data_parallel_size": plan.replicas}
     logger.info("Serving %r at %s/v1, with %s.", name, url, ", ".join(f"{key}={settings[key]}" for key in settings))
     if as_json:
         print(json.dumps({"url": url, "model": name} | settings), flush=True)

@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor
 
 from ..engine.core import closed
-from ..errors import OptimumExtError, StepError
+from ..errors import StepError
 from ..plan.plan import Plan
 from ..plan.ranks import Torchrun
 from . import protocol
@@ -26,30 +26,20 @@ from .identity import describe, identify
 from .launch import accept_ranks, start_child, worker_main
 from .protocol import Channel, Command, Failure, Frame, HookCall, Message, Reply, decode, encode, portable_error
 from .watchdog import HEARTBEAT_SECONDS, IDLE, WAITING, Watchdog, WorkerStatus
-from .worker import Worker
+from .worker import Hook, Worker
 
 _SECONDARY_FAILURE_SECONDS = 3.0  # how long the report of a lost peer waits for the real cause to arrive
 _STOP_SECONDS = 5.0
 _RELOAD = "Load the model again."
 
-Hook = Callable[[HookCall], Tensor]
-
 
 class PendingCall:
-    """A command that has been sent, and its replies so far."""
+    """A command that has been sent, and the replies so far of the ranks that are to reply."""
 
     def __init__(self, number: int, ranks: Collection[int], hook: Hook | None = None) -> None:
         self.number, self.ranks, self.hook = number, ranks, hook
         self.replies: dict[int, Reply] = {}
-        self.make_error: Callable[[], Exception] | None = None
-        self.done = threading.Event()
-
-    def wait(self) -> dict[int, Any]:
-        """Return the replies, in the order of the ranks."""
-        self.done.wait()
-        if self.make_error:
-            raise self.make_error()
-        return {rank: self.replies[rank] for rank in self.ranks}
+        self.done = threading.Event()  # all have replied, or the pool has stopped
 
 
 class WorkerPool:
@@ -64,7 +54,7 @@ class WorkerPool:
         self._outbox: SimpleQueue[list[Frame] | None] = SimpleQueue()  # each item has a frame for each rank
         self._watchdog, self._status, self._pid = Watchdog(self.ranks, self._timeout), WorkerStatus(IDLE), os.getpid()
         self._channels: dict[int, Channel] = {}
-        self._make_error: Callable[[], Exception] | None = None  # set once the pool has failed or is closed
+        self._error: Exception | None = None  # set once the pool has failed or is closed
         self._stop_message, self._stopping = protocol.Stop(), threading.Event()
         self.torchrun, spec = Torchrun.find(), None
         if self.torchrun:
@@ -73,7 +63,7 @@ class WorkerPool:
             worker = Worker(plan, self._status, self._run_hook, store, address)
         else:
             worker, spec = Worker(plan, self._status, self._run_hook), describe(plan)
-        self.prepared, self.timelines = worker.prepared, worker.timelines
+        self.prepared, self.timelines = worker.prepared, worker.timelines  # how rank 0's objects reach its Worker
         self._handle(0, protocol.Identity(identify(plan)))
         self._worker_thread = _start_thread("rank 0", self._run_commands, worker)
         self._supervisor = _start_thread("supervisor", self._supervise, spec)
@@ -81,7 +71,7 @@ class WorkerPool:
     def submit(
         self, command: Command | Sequence[Command], replying: Collection[int] = (), hook: Hook | None = None
     ) -> PendingCall:
-        """Queue one command for all ranks, or one for each. It is encoded at once, so its fields may then change."""
+        """Queue one command for all ranks, or one for each. The ranks in `replying` will answer it."""
         if os.getpid() != self._pid:
             raise StepError(f"This model's ranks belong to process {self._pid}, not to its forks. {_RELOAD}")
         call = PendingCall(next(self._numbers), replying, hook)
@@ -90,49 +80,57 @@ class WorkerPool:
             each.number = call.number
         frames = list(map(encode, commands))
         with self.exclusive, self._lock:
-            if self._make_error:
-                raise self._make_error()
+            if self._error:
+                raise self._fresh_error()
             self._outbox.put(frames * len(self.ranks) if isinstance(command, Command) else frames)
             if replying:
                 self._pending[call.number] = call
         return call
 
-    def call(self, command: Command) -> dict[int, Any]:
+    def wait(self, call: PendingCall) -> list[Any]:
+        """Return a call's replies, in the order of the ranks."""
+        call.done.wait()
+        if len(call.replies) < len(call.ranks):
+            raise self._fresh_error()
+        return [call.replies[rank] for rank in call.ranks]
+
+    def call(self, command: Command) -> list[Any]:
         """Run a command on all ranks, and return their replies."""
-        return self.submit(command, self.ranks).wait()
+        return self.wait(self.submit(command, self.ranks))
 
     def notify(self, command: Command) -> None:
         """Queue a command that has no reply. It takes no lock, so it is safe in a finalizer."""
         self._outbox.put([encode(command)] * len(self.ranks))
 
     def failure(self) -> Exception | None:
-        return self._make_error() if self._make_error else None
+        return self._error and self._fresh_error()
+
+    def _fresh_error(self) -> Exception:
+        """Copy the pool's error, so that the original gathers no traceback, which would keep the model alive."""
+        assert self._error is not None
+        error = portable_error(self._error)
+        error.__cause__ = self._error.__cause__
+        return error
 
     def close(self, cause: BaseException | None = None) -> None:
         """Stop all ranks, and wait until no worker process is left. torchrun's ranks are told the cause."""
         if os.getpid() == self._pid:
-            self._begin_stopping(closed, cause if isinstance(cause, Exception) else None)
+            self._begin_stopping(closed(), portable_error(cause) if isinstance(cause, Exception) else None)
             if not threading.current_thread().name.startswith("optimum-ext"):
                 self._supervisor.join()
 
-    def _begin_stopping(self, make_error: Callable[[], Exception], cause: Exception | None) -> None:
+    def _begin_stopping(self, error: Exception, told_to_ranks: Exception | None) -> None:
         with self._lock:
-            if self._make_error is None:
-                self._make_error, self._stop_message.error = make_error, cause and portable_error(cause)
+            if self._error is None:  # the first failure wins
+                self._error, self._stop_message.error = error, told_to_ranks
                 self._stopping.set()
 
-    def _fail(self, error: OptimumExtError, cause: Exception | None = None, delay: float = 0.0) -> None:
-        """Stop the pool with an error that every call then raises. The first failure wins."""
-
-        def make_error() -> Exception:
-            copy = portable_error(error)
-            copy.__cause__ = cause
-            return copy
-
+    def _fail(self, error: Exception, delay: float = 0.0) -> None:
         self._stopping.wait(delay)
-        self._begin_stopping(make_error, error)
+        self._begin_stopping(error, error)
 
     def _run_commands(self, worker: Worker) -> None:
+        """Send each queued command to the other ranks, and then run it as rank 0."""
         while (frames := self._outbox.get()) is not None:
             try:
                 for rank, channel in self._channels.items():
@@ -164,11 +162,12 @@ class WorkerPool:
             case HookCall():
                 self._channels[rank].send(protocol.HookResult(self._run_hook(message)))
             case Failure():
-                error, cause = message.blaming(f"Rank {rank} failed"), None if rank else message.error
+                error = portable_error(message.error, f"Rank {rank} failed: ")
+                error.__cause__ = None if rank else message.error
                 if message.is_secondary:
-                    _start_thread("secondary failure", self._fail, error, cause, _SECONDARY_FAILURE_SECONDS)
+                    _start_thread("secondary failure", self._fail, error, _SECONDARY_FAILURE_SECONDS)
                 else:
-                    self._fail(error, cause)
+                    self._fail(error)
             case Reply():
                 with self._lock:
                     if call := self._pending.get(message.number):
@@ -213,12 +212,9 @@ class WorkerPool:
             if not self._pending:
                 self._watchdog.reset()
             elif hung := self._watchdog.hung_after(elapsed):
-                self._fail(
-                    StepError(
-                        f"Rank {', '.join(map(str, hung))} hung: it made no progress for worker_timeout="
-                        f"{self._timeout:g} seconds. {_RELOAD} If the rank is only slow, raise worker_timeout."
-                    )
-                )
+                ranks, advice = ", ".join(map(str, hung)), f"{_RELOAD} If the rank is only slow, raise worker_timeout."
+                reason = f"it made no progress for worker_timeout={self._timeout:g} seconds"
+                self._fail(StepError(f"Rank {ranks} hung: {reason}. {advice}"))
 
     def _stop(self) -> None:
         for process in self.processes.values():
@@ -236,10 +232,8 @@ class WorkerPool:
         for channel in self._channels.values():
             channel.close()
         with self._lock:
-            pending, self._pending = self._pending, {}
-        for call in pending.values():
-            call.make_error = self._make_error
-            call.done.set()
+            while self._pending:
+                self._pending.popitem()[1].done.set()
         self._worker_thread.join(_STOP_SECONDS)
 
 

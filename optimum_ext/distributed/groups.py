@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -44,7 +44,7 @@ class Communicator:
         self.index, self.size, self._status = members.index(rank), len(members), status
         self._is_local = all(member in rendezvous.local_ranks for member in members)
         self._store = distributed.PrefixStore(f"{name} of {members[0]}", rendezvous.store)  # type: ignore[attr-defined]
-        self._has_nccl, self._sending = rendezvous.has_nccl, None
+        self._has_nccl, self._sending, self.pause = rendezvous.has_nccl, None, status.pause
         self._store.set_timeout(_NO_TIMEOUT)
         self._waiting(self._await_members)
         self._group = self._waiting(partial(self._connect, rendezvous))
@@ -86,9 +86,6 @@ class Communicator:
             transfer = self.receive if self.index else self.send
             (transfer if is_pipe else self.sum)(word)
         return self
-
-    def pause(self) -> bool:
-        return self._status.pause()
 
     def share(self, size: int) -> mmap.mmap | None:
         """Allocate `size` zeroed bytes shared by all members, and leave no file behind. None if they span hosts."""
@@ -151,7 +148,8 @@ class ProcessGroups:
         self, place: RankPlacement, kv_group: int, rendezvous: Rendezvous, backend: Backend, status: WorkerStatus
     ) -> None:
         """`kv_group` is the number of ranks that share a KV head under flash decoding."""
-        self._width, self._status, self.local_ranks = place.width, status, rendezvous.local_ranks
+        self._width, self.local_ranks = place.width, rendezvous.local_ranks
+        self.tick, self.without_timeout = status.tick, partial(status.during, EXEMPT)
         self.store, self.address, self.has_nccl = rendezvous.store, rendezvous.address, rendezvous.has_nccl
         rank, width, device = place.rank, place.width, backend.device
         communicator = partial(Communicator, rank=rank, rendezvous=rendezvous, status=status)
@@ -162,12 +160,6 @@ class ProcessGroups:
             self.groups[size] = backend.group(peers.warm_up(device, False))
         self.before = None if place.is_first else communicator("pipe", (rank - width, rank)).warm_up(device, True)
         self.after = None if place.is_last else communicator("pipe", (rank, rank + width)).warm_up(device, True)
-
-    def tick(self) -> None:
-        self._status.tick()
-
-    def without_timeout(self) -> AbstractContextManager[None]:
-        return self._status.during(EXEMPT)
 
     @property
     def stage(self) -> Collectives:

@@ -25,7 +25,7 @@ from .._gc import gc_paused_for_imports
 from ..configs.validated import require
 from ..errors import StepError
 from ..plan.ranks import Torchrun
-from .protocol import Channel, Failure, ModelSpec, decode, encode
+from .protocol import Channel, Failure, ModelSpec, decode, encode, portable_error
 from .watchdog import WORKING, WorkerStatus
 
 _CHILD_PROGRAM = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import run_child; run_child(*sys.argv[1:4])"
@@ -119,7 +119,7 @@ def _why_missing(store: Any, missing: list[int], timeout: float, is_late: bool) 
     """The error to give up with, or None while these ranks may still join."""
     for rank in missing:
         if store.check([key := f"failure {rank}"]) and isinstance(failure := decode([store.get(key)]), Failure):
-            return failure.blaming(f"Rank {rank} failed")
+            return portable_error(failure.error, f"Rank {rank} failed: ")
     if not is_late:
         return None
     return StepError(

@@ -82,9 +82,9 @@ class ModelLoader:
         if self._handle is None:
             return LoadedModel.place(self.plan, backend, tensors)
         pool, threads = self._handle.pool, torch.get_num_threads()
-        check_same([identity.facts for identity in pool.identities.wait().values()])
+        check_same([identity.facts for identity in pool.wait(pool.identities)])
         pool.prepared.append((backend, tensors))
-        prepared: list[protocol.Prepared] = list(pool.call(protocol.Prepare(self._uses_stand_in)).values())
+        prepared: list[protocol.Prepared] = pool.call(protocol.Prepare(self._uses_stand_in))
         if not self._uses_stand_in:
             check_same([{"back end": reply.backend} for reply in prepared])
         merge_digests([reply.digests for reply in prepared])
@@ -95,7 +95,7 @@ class ModelLoader:
             with _gloo_off_stdout():
                 pool.call(protocol.Connect(folder, has_nccl))
             max_threads = None if pool.torchrun else max(1, threads // len(pool.ranks))
-            loaded: list[protocol.Loaded] = list(pool.call(protocol.LoadWeights(max_threads)).values())
+            loaded: list[protocol.Loaded] = pool.call(protocol.LoadWeights(max_threads))
         weights = StoredWeights(self.plan, merge_digests([reply.digests for reply in loaded]))
         sizes = [reply.weight_bytes for reply in loaded]
         pages = min((reply.free_pages for reply in loaded if reply.free_pages is not None), default=None)
@@ -148,12 +148,13 @@ class DistributedModel(LoadedModel):
 
 @dataclass(frozen=True)
 class _LaunchedStep:
+    pool: WorkerPool
     call: PendingCall
     timeline: Timeline
 
     def read(self) -> list[RowResult]:
         with self.timeline.span("ranks"):
-            (reply,) = self.call.wait().values()
+            (reply,) = self.pool.wait(self.call)
         return list(reply.results)
 
 
@@ -169,7 +170,8 @@ class DistributedExecutor:
         settings = plan.config.model_dump(include={"on_device_sampling", "async_mode", "capacity_factor"})
         weakref.finalize(self, self._pool.notify, protocol.CloseExecutor(self._id))
         self._pool.timelines[self._id] = timeline
-        for rank, reply in self._pool.call(protocol.OpenExecutor(self._id, limits, settings, hook is not None)).items():
+        replies = self._pool.call(protocol.OpenExecutor(self._id, limits, settings, hook is not None))
+        for rank, reply in enumerate(replies):
             if reply.error:
                 raise DeviceError(f"Rank {rank}: {reply.error}")
 
@@ -179,15 +181,15 @@ class DistributedExecutor:
             step = step_command(self._id, rows, after.call.number if after else None)
             call = self._pool.submit(step, [self._sampling_rank], hook)
         if self._hook:  # it is called from other threads, and must find the requests as they are now
-            call.wait()
-        return _LaunchedStep(call, self._timeline)
+            self._pool.wait(call)
+        return _LaunchedStep(self._pool, call, self._timeline)
 
     def read_kv(self, pages: Sequence[Sequence[int]], length: int) -> list[Tensor]:
         """Join the ranks' shards into the KV that a single rank would hold, so that it loads under any degrees."""
         kv_group, blocks = self._kv_group, self._plan.decoder.blocks
         per_rank = -(-length // kv_group)
         layers: dict[int, Tensor] = {}
-        for rank, reply in self._pool.call(protocol.ReadKv(self._id, pages, per_rank)).items():
+        for rank, reply in enumerate(self._pool.call(protocol.ReadKv(self._id, pages, per_rank))):
             for (index, heads), shard in zip(self._kv_heads_of(rank), reply.layers, strict=True):
                 if index not in layers:
                     kv_heads = blocks[index].layer.attention.kv_heads

@@ -91,12 +91,12 @@ def decode(frame: Frame) -> Message:
     return _read_message(BytesIO(b"".join(frame)))
 
 
-def portable_error(error: BaseException) -> errors.OptimumExtError:
+def portable_error(error: BaseException, prefix: str = "") -> errors.OptimumExtError:
     """Copy an error as a channel delivers it: with no traceback, as its nearest class in `errors` or a StepError."""
     for kind in type(error).__mro__:
         if kind in _ERROR_CLASSES.values():
-            return kind(str(error))
-    return errors.StepError(repr(error))
+            return kind(f"{prefix}{error}")
+    return errors.StepError(f"{prefix}{error!r}")
 
 
 def _pack(value: Any, buffers: list[memoryview]) -> bytes:
@@ -176,11 +176,6 @@ class Failure(Message):
 
     error: Exception
     is_secondary: bool = False  # it only follows from the loss of another rank
-
-    def blaming(self, culprit: str) -> errors.OptimumExtError:
-        """The error to raise, with `culprit` before its message."""
-        error = portable_error(self.error)
-        return type(error)(f"{culprit}: {error}")
 
 
 class Stop(Message):
@@ -274,7 +269,7 @@ class BorrowCache(Command):
 
 
 class OpenExecutor(Command):
-    executor: int
+    executor: int  # the id by which later commands name it
     limits: Limits
     settings: dict[str, Any]
     has_hook: bool

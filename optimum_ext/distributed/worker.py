@@ -34,15 +34,12 @@ from .watchdog import EXEMPT, IDLE, WAITING, WORKING, WorkerStatus
 _RANK_0_GONE = "Rank 0 has stopped, so this rank does too. Rank 0's output says why."
 _GRACE_SECONDS = 1.0
 
+Hook = Callable[[HookCall], Tensor]  # runs rank 0's HiddenStateHook, and returns the tensor that it may have edited
+
 
 class Worker:
     def __init__(
-        self,
-        plan: Plan,
-        status: WorkerStatus,
-        call_hook: Callable[[HookCall], Tensor],
-        store: Any = None,
-        address: str = "127.0.0.1",
+        self, plan: Plan, status: WorkerStatus, call_hook: Hook, store: Any = None, address: str = "127.0.0.1"
     ) -> None:
         """Under torchrun, `store` is its store and `address` this host's, as the other ranks reach it."""
         self.plan, self._status, self._call_hook, self._store, self._address = plan, status, call_hook, store, address
@@ -50,7 +47,7 @@ class Worker:
         self.timelines: dict[int, Timeline] = {}  # on rank 0, that of each executor's engine
         self._fetched: CheckedTensors | None = None
         self._executors: dict[int, Executor] = {}
-        self._launched: dict[int, dict[int, Launched]] = {}  # each executor's steps that a later one may follow
+        self._launched: dict[int, dict[int | None, Launched | None]] = {}  # each executor's steps that may be followed
         self._step_number, self._rows = 0, list[Row]()  # of the running step
         self._borrowing = ExitStack()
 
@@ -138,13 +135,11 @@ class Worker:
 
     def _step(self, step: protocol.Step) -> Reply | None:
         self._step_number, self._rows = step.number, list(map(_pad_history, step.rows, step.omitted))
-        steps = {number: each for number, each in self._launched.pop(step.executor, {}).items() if number == step.after}
-        launched = self._executors[step.executor].launch(self._rows, steps.get(step.after or -1))
-        self._launched[step.executor] = steps | {step.number: launched}
+        previous = self._launched.pop(step.executor, {}).get(step.after)
+        launched = self._executors[step.executor].launch(self._rows, previous)
+        self._launched[step.executor] = {step.after: previous, step.number: launched}
         place = self.plan.place
-        if place.is_last and place.index == 0:
-            return protocol.StepResults(launched.read())
-        return None
+        return protocol.StepResults(launched.read()) if place.is_last and place.index == 0 else None
 
     def _hook(self, stage: int, hidden: Tensor, spans: Spans) -> None:
         """Have rank 0's hook see a stage's output. The stage's first rank sends it, and shares the edited tensor."""
@@ -227,5 +222,5 @@ def serve_under_torchrun(plan: Plan, torchrun: Torchrun) -> NoReturn:
         done.set()
         channel.close()
     if stop.error:
-        raise Failure(stop.error).blaming("Rank 0 stopped the ranks")
+        raise protocol.portable_error(stop.error, "Rank 0 stopped the ranks: ")
     sys.exit(0)

@@ -1,12 +1,11 @@
 """The server's socket, and who may use it: API keys, and without any, the host names that it answers to."""
 
-import hashlib
 import ipaddress
 import os
 import re
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from ..errors import ConfigError
 
@@ -15,20 +14,16 @@ KEY_VARIABLE, KEYS_VARIABLE = "OPTIMUM_EXT_API_KEY", "OPTIMUM_EXT_API_KEYS"
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?")
 
 
-@dataclass(frozen=True)
 class Access:
-    keys: tuple[str, ...]
-    hosts: frozenset[str] | None  # that a Host header may name besides loopback, or None for any
+    """Who may use a server that listens on `host`.
 
-    @classmethod
-    def choose(
-        cls, keys: Sequence[str], no_api_key: bool, allowed_hosts: Sequence[str], host: str, is_loopback: bool
-    ) -> "Access":
-        """Decide the access to a server that listens on `host`.
+    A web page can give its domain name the address of a visitor's loopback, and so reach a server there. Only the Host
+    header shows that, so a server that has no key checks it.
+    """
 
-        A web page can give its domain name the address of a visitor's loopback, and so reach a server there. Only the
-        Host header shows that, so a server that has no key checks it.
-        """
+    def __init__(
+        self, keys: Sequence[str], no_api_key: bool, allowed_hosts: Sequence[str], host: str, is_loopback: bool
+    ) -> None:
         if keys and no_api_key:
             raise ConfigError(
                 f"--no_api_key is given, but so is a key, in --api_key, ${KEY_VARIABLE} or ${KEYS_VARIABLE}. Drop one."
@@ -42,12 +37,12 @@ class Access:
         for name in names:
             if name != "*" and _host_name(name) is None:
                 raise ConfigError(f"--allowed_hosts takes names such as llm.example.com, or *, and not {name!r}.")
-        if keys or "*" in names or not (is_loopback or names):
-            return cls(tuple(keys), None)
-        return cls((), frozenset(filter(None, map(_host_name, ["localhost", host, *names]))))
+        self.keys = keys
+        self._answers_to_any = bool(keys) or "*" in names or not (is_loopback or names)
+        self._hosts = {_host_name(name) for name in ("localhost", host, *names)} - {None}
 
     def answers_to(self, host_header: str) -> bool:
-        if self.hosts is None or (name := _host_name(host_header)) in self.hosts:
+        if self._answers_to_any or (name := _host_name(host_header)) in self._hosts:
             return True
         try:
             return ipaddress.ip_address(name or "").is_loopback
@@ -70,41 +65,28 @@ def read_keys(flags: Sequence[str] | None) -> list[str]:
     return [key.strip() for _, key in given]
 
 
-def key_digest(key: str) -> str:
-    """Hash a key, so that the key itself is never compared or passed on."""
-    return hashlib.sha256(key.encode()).hexdigest()
-
-
 def _host_name(host: str) -> str | None:
     """A Host header's name in lower case, without the port. None if it is malformed."""
     found = _HOST.fullmatch(host.lower())
     return found and (found[1] or found[2])
 
 
-def reserve(host: str, port: int) -> socket.socket:
+@contextmanager
+def reserve(host: str, port: int) -> Iterator[socket.socket]:
     """Bind a socket without listening yet, so that a port in use is found before the model loads."""
-    listener = None
+    with ExitStack() as stack:
+        with listening_errors(host, port):
+            family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            listener = stack.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        yield listener
+
+
+@contextmanager
+def listening_errors(host: str, port: int) -> Iterator[None]:
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        yield
     except (OSError, UnicodeError) as cause:
-        if listener:
-            listener.close()
-        raise cannot_listen(host, port, cause) from cause
-    return listener
-
-
-def cannot_listen(host: str, port: int, cause: Exception) -> ConfigError:
-    reason = getattr(cause, "strerror", None) or cause
-    return ConfigError(f"Can't listen on --host {host!r} --port {port} ({reason}). Choose another.")
-
-
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        reason = getattr(cause, "strerror", None) or cause
+        raise ConfigError(f"Can't listen on --host {host!r} --port {port} ({reason}). Choose another.") from cause

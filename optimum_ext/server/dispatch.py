@@ -18,7 +18,6 @@ from .protocol import Abort, Accepted, ApiError, Delta, Finished, Job, Report, S
 
 _PREFIX = "optimum_ext_"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
-_OUTCOMES = ("finished", "aborted", "failed", "refused")
 
 
 class Metrics(Collector):
@@ -41,7 +40,7 @@ class Metrics(Collector):
         self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts.")
         self.cached_tokens = counter("cached_tokens", "Tokens of prompts that were found in the prefix cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
-        for outcome in _OUTCOMES:
+        for outcome in ("finished", "aborted", "failed", "refused"):
             self.requests.labels(outcome)
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -78,11 +77,12 @@ class PendingRequest:
     def __init__(self, jobs: Sequence[Job], arrived: float) -> None:
         self.jobs, self.arrived = jobs, arrived
         self.job_ids: set[int] = set()  # of those that haven't finished
-        self.error: Exception | None = None
-        self._prompt_tokens, self._completion_tokens, self._cached_tokens = sum(len(job.tokens) for job in jobs), 0, 0
         self.last_token_at: dict[tuple[int, int], float] = {}  # by prompt and choice
+        self.watcher: asyncio.Task[None] | None = None  # of the connection. asyncio refers to a task only weakly
+        self._prompt_tokens, self._completion_tokens, self._cached_tokens = sum(len(job.tokens) for job in jobs), 0, 0
         self._unaccepted = len(jobs)
         self._updates: deque[tuple[int, Update]] = deque()
+        self._error: Exception | None = None
         self._changed = asyncio.Event()
 
     @property
@@ -103,16 +103,17 @@ class PendingRequest:
         self._changed.set()
 
     def fail(self, error: Exception) -> None:
-        self.error = error
+        self._error = error
         self._changed.set()
 
     async def accepted(self) -> None:
+        """Wait until no job can be refused any more, so that a stream may send its status."""
         while self._unaccepted:
             await self._wait()
 
     async def updates(self) -> AsyncIterator[tuple[int, Update]]:
         """Yield each update with its prompt's index, until all jobs have finished."""
-        while self._updates or self.job_ids or self.error:
+        while self._updates or self.job_ids or self._error:
             if self._updates:
                 prompt, update = self._updates.popleft()
                 if isinstance(update, Delta):
@@ -123,8 +124,8 @@ class PendingRequest:
                 await self._wait()
 
     async def _wait(self) -> None:
-        if self.error:
-            raise self.error
+        if self._error:
+            raise self._error
         self._changed.clear()
         await self._changed.wait()
 
@@ -136,12 +137,14 @@ class _Assignment(NamedTuple):
 
 
 class Dispatcher:
+    """Hands jobs to the replicas, and their reports' updates to the requests that wait for them."""
+
     def __init__(self, replicas: Replicas, max_queue_size: int, max_requests: int) -> None:
         """`max_requests` is how many the process's limit on files has room for."""
         self._replicas, self._max_queue_size, self._max_requests = replicas, max_queue_size, max_requests
         self._assignments: dict[int, _Assignment] = {}
         self._job_ids = itertools.count()
-        self.reports = [ready.report for ready in replicas.ready]
+        self.reports = [replica.ready.report for replica in replicas]
         self.loads = [0] * len(self.reports)  # in sequences
         self.metrics = Metrics(self.reports, self.loads)
 
@@ -153,7 +156,7 @@ class Dispatcher:
         """Return the live replicas, unless the queue is full. An idle server takes a request of any size."""
         if not (alive := [index for index, report in enumerate(self.reports) if not report.death]):
             raise ApiError(f"The engine is dead. {self.death}", None, 503, "engine_dead")
-        room = sum(self._replicas.ready[index].limits.max_batch_size for index in alive) + self._max_queue_size
+        room = sum(self._replicas[index].ready.limits.max_batch_size for index in alive) + self._max_queue_size
         is_out_of_files = len(self._assignments) >= self._max_requests
         if ((load := sum(self.loads)) and load + sequences > room) or is_out_of_files:
             self.metrics.requests.labels("refused").inc()
@@ -169,12 +172,16 @@ class Dispatcher:
             self._assignments[job_id] = _Assignment(pending, prompt, replica)
             self.loads[replica] += job.sequences
             pending.job_ids.add(job_id)
-            self._replicas.send(replica, Submit(job_id, job))
+            self._replicas[replica].send(Submit(job_id, job))
         return pending
 
-    def abort(self, pending: PendingRequest) -> None:
-        if pending.job_ids:
-            self._abort(pending, ClientDisconnect())
+    def abort(self, pending: PendingRequest, error: ApiError | ClientDisconnect) -> None:
+        """End a request with an error, and drop its jobs that haven't finished."""
+        outcome = "aborted" if isinstance(error, ClientDisconnect) else "failed" if error.status >= 500 else "refused"
+        self.metrics.requests.labels(outcome).inc()
+        pending.fail(error)
+        for job_id in list(pending.job_ids):
+            self._replicas[self._forget(job_id).replica].send(Abort(job_id))
 
     def receive(self, replica: int, report: Report) -> None:
         self.reports[replica], now = report, time.perf_counter()
@@ -185,7 +192,7 @@ class Dispatcher:
         if report.death:
             logger.error("error: the engine is dead. %s", report.death)
             for pending in {each.pending for each in self._assignments.values() if each.replica == replica}:
-                self._abort(pending, ApiError(f"The engine has died. {report.death}", None, 500, "engine_dead"))
+                self.abort(pending, ApiError(f"The engine has died. {report.death}", None, 500, "engine_dead"))
 
     def _deliver(self, job_id: int, update: Update, now: float) -> None:
         pending, prompt, _ = self._assignments[job_id]
@@ -197,7 +204,7 @@ class Dispatcher:
         elif isinstance(update, Finished):
             self._forget(job_id)
             if update.error:
-                self._abort(pending, ApiError(*update.error))
+                self.abort(pending, ApiError(*update.error))
             elif not pending.job_ids:
                 self.metrics.requests.labels("finished").inc()
                 self.metrics.duration.observe(now - pending.arrived)
@@ -211,13 +218,6 @@ class Dispatcher:
         pending.last_token_at[prompt, delta.choice] = now
         metrics.generated_tokens.inc(count)
         metrics.cached_tokens.inc(delta.cached_tokens)
-
-    def _abort(self, pending: PendingRequest, error: ApiError | ClientDisconnect) -> None:
-        outcome = "aborted" if isinstance(error, ClientDisconnect) else "failed" if error.status >= 500 else "refused"
-        self.metrics.requests.labels(outcome).inc()
-        pending.fail(error)
-        for job_id in list(pending.job_ids):
-            self._replicas.send(self._forget(job_id).replica, Abort(job_id))
 
     def _forget(self, job_id: int) -> _Assignment:
         assignment = self._assignments.pop(job_id)

@@ -1,18 +1,36 @@
-"""What a prefill node gives a decode node: a saved prefix of the whole prompt, its first token and its last logits."""
+"""Prefill and decode on separate servers: the hand-off of a prompt's KV, and the decode node's client that asks for it.
 
+A hand-off is a saved prefix of the whole prompt, with its first token and its last logits.
+"""
+
+import json
+import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPSConnection
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
 
+from .._progress import logger
 from ..api.model import NeuronModelForCausalLM
 from ..engine.engine import Prefix
 from ..engine.request import Request
-from ..errors import InputError
+from ..errors import ConfigError, InputError
 from ..ops.graph import Operand
 from ..runner.cache import in_whole_pages
+from .protocol import Job
 
-_HEADER_BYTES = 1 << 22  # at most
+PREFILL_ROUTE = "/prefill"
+_MAX_HEADER_BYTES = 1 << 22
+_BACKOFF_SECONDS = 5.0  # after a failure, so that a node that hangs doesn't cost every request its timeout
+_DECLINED_STATUSES = (400, 429)  # the node works, but not for this prompt or not just now
+_STATUS_HINTS = {
+    401: " Give it this node's first API key.",
+    403: " Name its host in its --allowed_hosts.",
+    404: " Start it with --role prefill.",
+}
 
 
 class Handoff(NamedTuple):
@@ -37,18 +55,69 @@ def take_over(model: NeuronModelForCausalLM, tokens: list[int], data: bytes) -> 
         raise InputError("Its answer doesn't hold this prompt's KV and logits.")
     if logits.isnan().any():
         raise InputError("Its logits are NaN.")
-    kv = {
-        is_long: [in_whole_pages(layer, limits.page_size) for layer in layers] for is_long, layers in prefix.kv.items()
-    }
-    return Handoff(kv, logits.float()[None])
-
-
-def most_bytes(model: NeuronModelForCausalLM, length: int) -> int:
-    """An upper bound on the size of the hand-off for a prompt of this length."""
-    kv = sum(layer.nbytes for layer in _layers(model, length))
-    return kv + 4 * (length + model.engine.core.limits.vocabulary) + _HEADER_BYTES
+    ((is_long, layers),) = prefix.kv.items()
+    return Handoff({is_long: [in_whole_pages(layer, limits.page_size) for layer in layers]}, logits.float()[None])
 
 
 def _layers(model: NeuronModelForCausalLM, length: int) -> list[Operand]:
     """The shape and dtype of each layer's KV, for `length` tokens."""
     return [module.layer.cache(model.dtype).saved(length) for module in model.plan.decoder.blocks]
+
+
+class PrefillNode:
+    """A client that follows no redirect and uses no proxy: prompts and the key go only where the operator said."""
+
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        try:
+            self._url = parts = urlsplit(url)
+            is_plain = parts.port != 0 and not (parts.username or parts.query or parts.fragment)
+        except ValueError:
+            is_plain = False
+        if not (is_plain and parts.scheme in ("http", "https") and parts.hostname):
+            raise ConfigError("--prefill_url should be like http://HOST:PORT, with no user name or query.")
+        self._api_key, self._timeout, self._retry_at, self._problem = api_key, timeout, 0.0, ""
+
+    def fetch(self, model: NeuronModelForCausalLM, job: Job) -> Handoff | None:
+        """Have the prefill node encode a job's prompt. None if the decode node must do that itself."""
+        if time.monotonic() < self._retry_at:
+            return None
+        length, url = len(job.tokens), self._url.geturl()
+        kv_bytes = sum(layer.nbytes for layer in _layers(model, length))
+        try:
+            data = self._post(job, kv_bytes + 4 * (length + model.engine.core.limits.vocabulary) + _MAX_HEADER_BYTES)
+            if data is None:
+                return None
+            handoff = take_over(model, job.tokens, data)
+        except Exception as error:  # whatever another machine does, the request goes on
+            problem = str(error) or type(error).__name__
+            if problem != self._problem:
+                logger.warning("warning: prefilling here, since the node at %s failed: %r", url, problem)
+            self._retry_at, self._problem = time.monotonic() + _BACKOFF_SECONDS, problem
+            return None
+        if self._problem:
+            logger.info("The prefill node at %s works again.", url)
+            self._problem = ""
+        return handoff
+
+    def _post(self, job: Job, max_bytes: int) -> bytes | None:
+        """The node's answer, or None if it declines the job."""
+        url, deadline = self._url, time.monotonic() + self._timeout
+        headers = {"Content-Type": "application/json"}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
+        connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        with closing(connect(url.netloc, timeout=self._timeout)) as connection:
+            route = url.path.rstrip("/").removesuffix("/v1") + PREFILL_ROUTE
+            body = {"prompt": job.tokens, "temperature": 0, "cache_salt": job.params.cache_salt}
+            connection.request("POST", route, json.dumps(body), headers)
+            response = connection.getresponse()
+            if response.status in _DECLINED_STATUSES:
+                return None
+            if response.status != 200:
+                raise InputError(f"It answered with status {response.status}.{_STATUS_HINTS.get(response.status, '')}")
+            pieces, size = [], 0
+            while piece := response.read1(1 << 22):
+                pieces.append(piece)
+                if (size := size + len(piece)) > max_bytes or time.monotonic() > deadline:
+                    raise InputError(f"Its answer is too {'long' if size > max_bytes else 'slow'}.")
+            return b"".join(pieces)

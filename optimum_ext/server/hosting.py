@@ -1,4 +1,4 @@
-"""Where replicas run: one in this process, or each in a child process."""
+"""Running replicas in child processes, for --data_parallel_size."""
 
 import os
 import pickle
@@ -8,96 +8,53 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial
-from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
-from ..api.model import NeuronModelForCausalLM
 from ..distributed.launch import start_child
-from ..distributed.protocol import Channel, Failure, Message, Stop
+from ..distributed.protocol import Channel, Failure, Message, Stop, portable_error
 from ..distributed.worker import pin_to_cores
 from ..errors import StepError
-from .prefill_node import PrefillNode
 from .protocol import Ready, Report, StartReplica
 from .replica import Replica
-from .vocabulary import Vocabulary
 
 _STOP_SECONDS = 10.0
 
-# Gives a model and its system messages, and closes the model afterwards.
-Load = Callable[[], AbstractContextManager[tuple[NeuronModelForCausalLM, list[Any]]]]
-OnReport = Callable[[int, Report], None]  # with the replica's index
 
+class ChildReplica:
+    """Stands for a Replica in a child process. Making it waits until that has loaded its model."""
 
-class Replicas(Protocol):
-    ready: list[Ready]
-
-    def send(self, index: int, message: Message) -> None:
-        """Queue a Submit, an Abort or a Stop for one replica, without waiting."""
-
-    def run(self, on_report: OnReport) -> None:
-        """Block the main thread until every replica has stopped or died."""
-
-
-class LocalReplica:
-    def __init__(self, model: NeuronModelForCausalLM, system: list[Any], node: PrefillNode | None) -> None:
-        self.vocabulary = Vocabulary(model.assets, model.engine.core.limits.vocabulary)
-        self._replica, self._receiver = Replica(model, self.vocabulary, node), ThreadPoolExecutor(1)
-        self.ready = [Ready(model.engine.core.limits, system, self._replica.report())]
-
-    def send(self, index: int, message: Message) -> None:
-        self._receiver.submit(self._replica.receive, message)
-
-    def run(self, on_report: OnReport) -> None:
-        self._replica.run(partial(on_report, 0))
-
-
-class InChildProcesses:
-    """Making it waits until every replica has loaded its model."""
-
-    def __init__(self, channels: Sequence[Channel]) -> None:
-        self._channels, self._is_stopping = channels, False
-        self._senders = [ThreadPoolExecutor(1) for _ in channels]
-        self.ready = [self._await_ready(index) for index in range(len(channels))]
-
-    def send(self, index: int, message: Message) -> None:
-        self._is_stopping |= isinstance(message, Stop)
-        self._senders[index].submit(self._channels[index].send, message)
-
-    def run(self, on_report: OnReport) -> None:
-        listeners = [
-            threading.Thread(target=self._listen, args=(index, on_report), daemon=True)
-            for index in range(len(self._channels))
-        ]
-        for listener in listeners:
-            listener.start()
-        for listener in listeners:
-            listener.join()
-
-    def _await_ready(self, index: int) -> Ready:
+    def __init__(self, index: int, channel: Channel) -> None:
+        self._index, self._channel, self._sender, self._is_stopping = index, channel, ThreadPoolExecutor(1), False
         try:
-            message = self._channels[index].receive()
+            message = channel.receive()
         except OSError as cause:
             raise StepError(f"Replica {index} died while loading, as happens when memory runs out.") from cause
         if isinstance(message, Failure):
-            raise message.blaming(f"Replica {index}")
+            raise portable_error(message.error, f"Replica {index}: ")
         assert isinstance(message, Ready)
-        return message
+        self.ready = message
 
-    def _listen(self, index: int, on_report: OnReport) -> None:
-        last = self.ready[index].report
+    def send(self, message: Message) -> None:
+        self._is_stopping |= isinstance(message, Stop)
+        self._sender.submit(self._channel.send, message)
+
+    def run(self, on_report: Callable[[Report], object]) -> None:
+        last = self.ready.report
         with suppress(OSError):
-            while isinstance(message := self._channels[index].receive(), Report):
-                on_report(index, last := message)
+            while isinstance(message := self._channel.receive(), Report):
+                on_report(last := message)
         if not (self._is_stopping or last.death):
-            on_report(index, replace(last, updates=[], running=0, death=f"The process of replica {index} has died."))
+            on_report(replace(last, updates=[], running=0, death=f"The process of replica {self._index} has died."))
+
+
+Replicas = Sequence[Replica | ChildReplica]
 
 
 @contextmanager
-def start_replicas(loads: Sequence[Load], node: PrefillNode | None) -> Iterator[InChildProcesses]:
-    """Start a replica for each of `loads`. No process is left afterwards."""
+def start_replicas(loads: Sequence[Callable[[], AbstractContextManager[Replica]]]) -> Iterator[Replicas]:
+    """Call each of `loads`, which must be picklable, in a new process. No process is left afterwards."""
     with ExitStack() as stack:
         children = []
         for index in range(len(loads)):
@@ -107,8 +64,8 @@ def start_replicas(loads: Sequence[Load], node: PrefillNode | None) -> Iterator[
             stack.callback(process.kill)
             children.append((channel, process))
         for (channel, _), load in zip(children, loads, strict=True):
-            channel.try_send(StartReplica(pickle.dumps((load, node, len(loads)))))
-        yield InChildProcesses([channel for channel, _ in children])
+            channel.try_send(StartReplica(pickle.dumps(load), len(loads)))
+        yield [ChildReplica(index, channel) for index, (channel, _) in enumerate(children)]
         for _, process in children:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
@@ -124,25 +81,20 @@ def on_stop_signals(handler: Any) -> Iterator[None]:
 
 def replica_main(index: int, channel: Channel) -> None:
     """The process of one replica."""
-    loaded: SimpleQueue[LocalReplica] = SimpleQueue()
 
-    def listen() -> None:
+    def listen(replica: Replica) -> None:
         with suppress(OSError):
-            message, replica = channel.receive(), loaded.get()
             while True:
-                replica.send(0, message)
-                message = channel.receive()
+                replica.send(channel.receive())
         os._exit(1)  # the front end has been killed
 
     try:
         start = channel.receive()
         assert isinstance(start, StartReplica)
-        load, node, count = pickle.loads(start.pickled)
-        pin_to_cores(index, count)
-        threading.Thread(target=listen, daemon=True).start()
-        with load() as (model, system):
-            loaded.put(replica := LocalReplica(model, system, node))
-            channel.send(replica.ready[0])
-            replica.run(lambda _, report: channel.send(report))
+        pin_to_cores(index, start.count)
+        with pickle.loads(start.load)() as replica:
+            threading.Thread(target=listen, args=(replica,), daemon=True).start()
+            channel.send(replica.ready)
+            replica.run(channel.send)
     except Exception as error:
         channel.try_send(Failure(error))

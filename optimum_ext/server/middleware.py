@@ -1,5 +1,6 @@
 """What every request passes before its route: the host, the key, the body's size, and the body's shape."""
 
+import hashlib
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .._files import decode
 from .._progress import logger
 from . import bodies
-from .access import Access, key_digest
+from .access import Access
 from .bodies import MAX_BODY_BYTES, MAX_NAME_LENGTH, logging_ignored_fields, suggestion
 from .protocol import ApiError
 from .responses import error_response
@@ -35,7 +36,7 @@ class AccessMiddleware:
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
-        self._digests = set(map(key_digest, access.keys))  # the time to compare digests says nothing of a key
+        self._digests = {hashlib.sha256(key.encode()).hexdigest() for key in access.keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._check(scope)
@@ -50,7 +51,8 @@ class AccessMiddleware:
             return None
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            if (digest := key_digest(key.strip())) in self._digests:
+            digest = hashlib.sha256(key.strip().encode()).hexdigest()
+            if digest in self._digests:  # the time to compare digests says nothing of a key
                 scope[KEY_DIGEST] = digest
                 return None
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
@@ -74,9 +76,8 @@ class ApiRoute(APIRoute):
             except ClientDisconnect:
                 return Response(status_code=_CLIENT_CLOSED)
             except Exception as error:  # without its message, which may quote a prompt
-                logger.error(
-                    "error: %s in\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-                )
+                frames = "".join(traceback.format_tb(error.__traceback__))
+                logger.error("error: %s in\n%s", type(error).__name__, frames)
                 return error_response(ApiError("The server failed unexpectedly. Its log says where.", None, 500))
 
         return handler

@@ -10,7 +10,7 @@ from ..engine.executor import Limits
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import tokenize
 from . import bodies
-from .bodies import MAX_SCORES, MAX_SEQUENCES, MAX_TEXT_LENGTH
+from .bodies import MAX_SCORES, MAX_SEQUENCES, MAX_TEXT_LENGTH, SamplingBody
 from .grammars import chat_grammar, completion_grammar
 from .protocol import ApiError, Grammar, Job, as_api_error
 from .templates import ChatRenderer
@@ -37,17 +37,16 @@ class Preprocessor:
             raise ApiError(f"min_tokens={body.min_tokens} is above max_tokens=0.", "min_tokens")
         grammar, scores = completion_grammar(body.response_format), body.echo and body.logprobs is not None
         params = self._params(body, max_tokens or 1, body.logprobs, grammar, salt)
-        each = [self._prompt(prompt, body.add_special_tokens, max_tokens) for prompt in prompts]
-        if scores and (count := sum(map(len, each)) * body.n * (1 + (body.logprobs or 0))) > MAX_SCORES:
+        tokenized = [self._prompt(prompt, body.add_special_tokens, max_tokens) for prompt in prompts]
+        if scores and (count := sum(map(len, tokenized)) * body.n * (1 + (body.logprobs or 0))) > MAX_SCORES:
             raise ApiError(f"It asks for {count:,} log-probabilities, and the limit is {MAX_SCORES:,}.", "echo")
-        return [Job(tokens, params, body.n if max_tokens else 0, scores, grammar) for tokens in each]
+        return [Job(tokens, params, body.n if max_tokens else 0, scores, grammar) for tokens in tokenized]
 
-    def chat(self, body: bodies.Chat, salt: str) -> Job:
+    def chat(self, body: bodies.Chat, salt: str) -> list[Job]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("It needs logprobs to be true.", "top_logprobs")
         tools, shown = _callable_tools(body), [] if body.tool_choice == "none" else body.tools or []
-        check_text = partial(self._check_text, field="messages")
-        prompt = self._renderer.render(body.messages, body, shown, check_text)
+        prompt = self._renderer.render(body, shown, partial(self._check_text, field="messages"))
         grammar = chat_grammar(body, tools, prompt, self.vocabulary)
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         params = self._params(body, _max_tokens(body), logprobs, grammar, salt)
@@ -57,23 +56,23 @@ class Preprocessor:
             only_form=prompt.form if grammar else None,
             must_call=body.must_call,
         )
-        return Job(prompt.chat.tokens, params, body.n, grammar=grammar, reply=reply)
+        return [Job(prompt.chat.tokens, params, body.n, grammar=grammar, reply=reply)]
 
-    def prefill(self, body: bodies.Prefill, salt: str) -> Job:
+    def prefill(self, body: bodies.Prefill, salt: str) -> list[Job]:
         tokens = self._prompt(body.prompt, body.add_special_tokens, 1)
-        return Job(tokens, self._params(body, 1, None, None, salt), is_prefill=True)
+        return [Job(tokens, self._params(body, 1, None, None, salt), is_prefill=True)]
 
     def tokenize(self, body: bodies.Tokenize) -> list[int]:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError("Give either prompt or messages.", "prompt")
         inapplicable = {"add_special_tokens"} if body.messages else {*bodies.TemplateBody.model_fields}
-        for name in body.model_fields_set & inapplicable:
-            raise ApiError(f"It doesn't apply to {'messages' if body.messages else 'a prompt'}.", name)
+        if names := body.model_fields_set & inapplicable:
+            raise ApiError(f"It doesn't apply to {'messages' if body.messages else 'a prompt'}.", min(names))
         if body.messages is None:
             _check_length(body.prompt or "", MAX_TEXT_LENGTH, "prompt")
             return self._encode(body.prompt or "", body.add_special_tokens)
         check_text = partial(_check_length, longest=MAX_TEXT_LENGTH, field="messages")
-        return self._renderer.render(body.messages, body, body.tools or [], check_text).chat.tokens
+        return self._renderer.render(body, body.tools or [], check_text).chat.tokens
 
     def detokenize(self, body: bodies.Detokenize) -> str:
         with as_api_error("tokens"):
@@ -108,20 +107,16 @@ class Preprocessor:
             return tokenize(text, self.vocabulary.tokenizer, add_special_tokens)[0]
 
     def _params(
-        self,
-        body: bodies.SamplingBody,
-        max_tokens: int | None,
-        logprobs: int | None,
-        grammar: Grammar | None,
-        salt: str,
+        self, body: SamplingBody, max_tokens: int | None, logprobs: int | None, grammar: Grammar | None, salt: str
     ) -> SamplingParams:
-        names = bodies.SamplingBody.model_fields.keys() & SamplingParams.model_fields.keys()
+        names = SamplingBody.model_fields.keys() & SamplingParams.model_fields.keys()
         values = body.model_dump(include=names, exclude_none=True)
         values["cache_salt"] = salt
         if "stop" in values:  # some clients send an empty one for none
             values["stop"] = list(filter(None, [body.stop] if isinstance(body.stop, str) else values["stop"]))
         if grammar:
-            for name in filter(values.get, ("min_tokens", "ignore_eos")):
+            if body.min_tokens or body.ignore_eos:
+                name = "min_tokens" if body.min_tokens else "ignore_eos"
                 raise ApiError(f"{grammar.field} decides where the reply ends, so leave this out.", name)
             values["min_tokens"] = 0
         with as_api_error():

@@ -1,6 +1,6 @@
 """The messages between the front end and a replica, which may be another process, and the errors that clients get."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -28,10 +28,6 @@ class ApiError(Exception):
         message = (self.message if named else f"{self.param}: {self.message}")[:_MAX_MESSAGE_LENGTH]
         kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
-
-    @property
-    def headers(self) -> Mapping[str, str]:
-        return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
 
 
 @contextmanager
@@ -104,9 +100,9 @@ class Finished(Message):
 
     @classmethod
     def failed(cls, error: Exception) -> "Finished":
-        return cls(
-            error.args if isinstance(error, ApiError) else (str(portable_error(error)), None, 500, "step_failed")
-        )
+        if not isinstance(error, ApiError):
+            error = ApiError(str(portable_error(error)), None, 500, "step_failed")
+        return cls(error.args)
 
 
 Update = Accepted | Scored | Delta | Prefilled | Finished
@@ -124,11 +120,12 @@ class Report(Message):
 
 
 class StartReplica(Message):
-    pickled: bytes  # a Load, a PrefillNode and the number of replicas. It goes only to a child, on a socket pair
+    load: bytes  # a pickled function. This message goes only to a child, on a socket pair
+    count: int  # of the replicas, which share the cores
 
 
 class Ready(Message):
-    """A replica's first message."""
+    """What a replica tells the front end once its model is loaded."""
 
     limits: Limits
     system: list[Any]  # the messages that a chat begins with, unless it has a system message

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,9 +19,8 @@ from ..engine.request import HostSampler, Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError, StepError
 from ..runner.sampling import logprobs_of, sample
-from .handoff import Handoff, hand_off
-from .prefill_node import PrefillNode
-from .protocol import Abort, Accepted, ApiError, Delta, Finished, Job, Prefilled, Report, Scored, Submit, Update
+from .handoff import Handoff, PrefillNode, hand_off
+from .protocol import Abort, Accepted, ApiError, Delta, Finished, Prefilled, Ready, Report, Scored, Submit, Update
 from .vocabulary import Constraint, Vocabulary
 
 _IDLE_SECONDS = 0.25  # between an idle replica's checks that its ranks are alive
@@ -44,8 +44,9 @@ class RunningJob:
     Making one may be slow, and needs no lock. Everything else happens between steps.
     """
 
-    def __init__(self, job_id: int, job: Job, model: NeuronModelForCausalLM, vocabulary: Vocabulary) -> None:
-        self.id, self.spec, self._model, self._core = job_id, job, model, model.engine.core
+    def __init__(self, submit: Submit, model: NeuronModelForCausalLM, vocabulary: Vocabulary) -> None:
+        job = self.spec = submit.job
+        self.id, self._model, self._core = submit.job_id, model, model.engine.core
         salted = SamplingParams(cache_salt=job.params.cache_salt)
         self.scoring = self._core.create(job.tokens, salted, want=Want.ALL_LOGITS) if job.scores else None
         self._scores: dict[int, dict[int, float]] = {}
@@ -147,74 +148,74 @@ class RunningJob:
 class Replica:
     """Steps the engine in `run`, which belongs on the thread that loaded the model and so has its device."""
 
-    def __init__(self, model: NeuronModelForCausalLM, vocabulary: Vocabulary, node: PrefillNode | None) -> None:
-        self._model, self._core, self._vocabulary, self._node = model, model.engine.core, vocabulary, node
+    def __init__(self, model: NeuronModelForCausalLM, system: list[Any], node: PrefillNode | None) -> None:
+        self._model, self._core, self._node = model, model.engine.core, node
+        self.vocabulary = Vocabulary(model.assets, self._core.limits.vocabulary)
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # work for the thread of `run`
         self._preparing: set[int] = set()  # jobs that have been submitted, but neither accepted nor aborted
         self._jobs: dict[int, RunningJob] = {}
         self._owners: dict[Request, RunningJob] = {}  # of the requests in the engine
-        self._changed: dict[Request, None] = {}  # an ordered set
-        self._updates: list[tuple[int, Update]] = []
+        self._changed: dict[Request, None] = {}  # an ordered set of those that the last step changed
+        self._updates: list[tuple[int, Update]] = []  # for the next report
         self._awaiting_prefill: dict[int, RunningJob] = {}  # and not yet sent to the prefill node
         self._fetching, self._remote_prefills, self._fallback_prefills = 0, 0, 0
-        self._probe: Request | None = None
-        self._grammar_queue: SimpleQueue[Submit] = SimpleQueue()
+        self._probe: Request | None = None  # a one-token request that tests the model after a failure
+        # Jobs are prepared off the engine's thread. A grammar may take seconds, and holds up only other grammars.
+        self._plain_jobs, self._grammar_jobs = SimpleQueue[Submit](), SimpleQueue[Submit]()
+        threading.Thread(target=self._prepare, args=(self._plain_jobs,), name="jobs", daemon=True).start()
         usual = threading.stack_size(_GRAMMAR_STACK_BYTES)
-        threading.Thread(target=self._compile_grammars, name="grammars", daemon=True).start()
+        threading.Thread(target=self._prepare, args=(self._grammar_jobs,), name="grammars", daemon=True).start()
         threading.stack_size(usual)
+        self.ready = Ready(self._core.limits, system, self._report())
 
-    def receive(self, message: Message) -> None:
-        """Take a message, on one thread other than that of `run`."""
+    def send(self, message: Message) -> None:
+        """Give the replica a Submit, an Abort or a Stop, from another thread and without waiting."""
         match message:
             case Submit(job_id, job):
                 self._preparing.add(job_id)
-                if job.grammar:  # it may take seconds to compile, which should hold up only other grammars
-                    self._grammar_queue.put(message)
-                else:
-                    self._prepare(message)
+                (self._grammar_jobs if job.grammar else self._plain_jobs).put(message)
             case Abort(job_id):
                 self._preparing.discard(job_id)
                 self._inbox.put(partial(self._drop, job_id))
             case Stop():
                 self._inbox.put(None)
 
-    def report(self) -> Report:
-        updates, self._updates = self._updates, []
-        running = len(self._core.admitted)
-        return Report(self._core.stats, updates, running, self._remote_prefills, self._fallback_prefills)
-
-    def run(self, send: Callable[[Report], None]) -> None:
+    def run(self, on_report: Callable[[Report], object]) -> None:
         """Serve until a Stop arrives, or the model is dead."""
-        last = self.report()
+        last = self._report()
         try:
             while self._drain_inbox():
                 if failure := self._model.loaded_model().failure():
                     raise failure
                 self._start_remote_prefills()
-                if self._updates:
-                    send(self.report())
+                if self._updates:  # such as Accepted, which shouldn't wait for a long step
+                    on_report(self._report())
                 if self._owners or self._probe:
                     self._step()
-                if (report := self.report()) != last:
+                if (report := self._report()) != last:
                     last = replace(report, updates=[])
-                    send(report)
+                    on_report(report)
         except Exception as error:
             self._model.close()
-            send(replace(last, running=0, death=str(portable_error(error))))
+            on_report(replace(last, running=0, death=str(portable_error(error))))
 
-    def _compile_grammars(self) -> None:
+    def _report(self) -> Report:
+        updates, self._updates = self._updates, []
+        running = len(self._core.admitted)
+        return Report(self._core.stats, updates, running, self._remote_prefills, self._fallback_prefills)
+
+    def _prepare(self, queue: SimpleQueue[Submit]) -> None:
         while True:
-            self._prepare(self._grammar_queue.get())
+            submit = queue.get()
+            try:
+                if submit.job_id in self._preparing:
+                    self._inbox.put(partial(self._accept, RunningJob(submit, self._model, self.vocabulary)))
+            except Exception as error:
+                self._preparing.discard(submit.job_id)
+                self._inbox.put(partial(self._post, submit.job_id, Finished.failed(error)))
 
-    def _prepare(self, submit: Submit) -> None:
-        try:
-            if submit.job_id in self._preparing:
-                job = RunningJob(submit.job_id, submit.job, self._model, self._vocabulary)
-                self._inbox.put(partial(self._accept, job))
-        except Exception as error:
-            self._preparing.discard(submit.job_id)
-            update = submit.job_id, Finished.failed(error)
-            self._inbox.put(lambda: self._updates.append(update))
+    def _post(self, job_id: int, update: Update) -> None:
+        self._updates.append((job_id, update))
 
     def _drain_inbox(self) -> bool:
         """Do the queued work, and wait briefly for some if the engine is idle. Returns False after a Stop."""
@@ -237,7 +238,7 @@ class Replica:
         except InputError as error:
             self._finish(job, ApiError(str(error), "max_tokens", code="context_length_exceeded"))
             return
-        self._updates.append((job.id, Accepted()))
+        self._post(job.id, Accepted())
         if job.scoring:
             self._add(job, [job.scoring])
         elif self._node and job.choices:
@@ -308,7 +309,7 @@ class Replica:
 
     def _finish(self, job: RunningJob, error: Exception | None = None) -> None:
         self._drop(job.id)
-        self._updates.append((job.id, Finished.failed(error) if error else Finished()))
+        self._post(job.id, Finished.failed(error) if error else Finished())
         if error and not isinstance(error, ApiError):
             logger.error("error: a request failed: %s", portable_error(error))
             if self._probe is None:  # if the simplest request fails too, the fault is the model's

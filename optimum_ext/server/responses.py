@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import itertools
 import json
 import secrets
 import time
@@ -24,6 +25,7 @@ from .vocabulary import Vocabulary
 Json = dict[str, Any]
 
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _encode = json.JSONEncoder(separators=(",", ":")).encode  # in ASCII, so no character can be taken for a line's end
 
 
@@ -230,13 +232,13 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
 
 
 def error_response(error: ApiError) -> Response:
-    return json_response(error.body, error.status, error.headers)
+    return json_response(error.body, error.status, _ERROR_HEADERS.get(error.status))
 
 
 async def respond(pending: PendingRequest, choices: Choices, body: GenerationBody, model: str) -> Response:
     kind = choices.chunk_object if body.stream else choices.response_object
-    head = {"id": f"{choices.id_prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time())}
-    head["model"] = model
+    response_id = f"{choices.id_prefix}-{secrets.token_hex(12)}"
+    head = {"id": response_id, "object": kind, "created": int(time.time()), "model": model}
     if body.stream:
         await pending.accepted()
         events = _events(pending, choices, head, body.stream_options or StreamOptions())
@@ -245,33 +247,35 @@ async def respond(pending: PendingRequest, choices: Choices, body: GenerationBod
     updates = [pair async for pair in pending.updates()]
 
     def build() -> Response:
-        deque(choices.begin(), 0)
-        for pair in updates:
-            deque(choices.add(*pair), 0)
+        for _ in itertools.chain(choices.begin(), *(choices.add(*pair) for pair in updates)):
+            pass  # the choices are what the chunks of a stream would add up to
         return json_response(head | {"choices": choices.finished(), "usage": pending.usage})
 
     return await asyncio.to_thread(build)
 
 
 async def _events(pending: PendingRequest, choices: Choices, head: Json, options: StreamOptions) -> AsyncIterator[str]:
-    opening = f"data: {_encode(head)[:-1]}"
+    """Yield a stream's server-sent events."""
 
-    def event(choice: Json) -> str:
-        usage = _encode(pending.usage) if options.continuous_usage_stats else "null"
-        ending = f',"usage":{usage}' if options.include_usage else ""
-        return f'{opening},"choices":[{_encode(choice)}]{ending}}}\n\n'
+    def chunk(choice: Json) -> str:
+        usage = pending.usage if options.continuous_usage_stats else None
+        return _event(head | {"choices": [choice]} | ({"usage": usage} if options.include_usage else {}))
 
     for choice in choices.begin():
-        yield event(choice)
+        yield chunk(choice)
     try:
         async for pair in pending.updates():
             for choice in choices.add(*pair):
-                yield event(choice)
+                yield chunk(choice)
     except ClientDisconnect:
         return
     except ApiError as error:
-        yield f"data: {_encode(error.body)}\n\n"
+        yield _event(error.body)
     else:
         if options.include_usage:
-            yield f"data: {_encode(head | {'choices': [], 'usage': pending.usage})}\n\n"
+            yield _event(head | {"choices": [], "usage": pending.usage})
     yield "data: [DONE]\n\n"
+
+
+def _event(value: Json) -> str:
+    return f"data: {_encode(value)}\n\n"

@@ -1,6 +1,6 @@
 """Running the server: accepting connections within the limit on open files, its threads, and how it stops.
 
-uvicorn has a separate thread, and the replicas have the main one.
+uvicorn's event loop has a separate thread, and the first replica has the main one.
 """
 
 import asyncio
@@ -12,20 +12,20 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 import uvicorn
+from fastapi import FastAPI
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from .._progress import logger
 from ..distributed.protocol import Stop
 from ..errors import StepError
-from .access import Access, cannot_listen
+from .access import Access, listening_errors
 from .app import build_app
 from .dispatch import Dispatcher
 from .hosting import Replicas, on_stop_signals
 from .preprocessing import Preprocessor
-from .protocol import Report
 from .vocabulary import Vocabulary
 
 _BACKLOG = 2048
@@ -77,10 +77,12 @@ class _Connection(H11Protocol):
 class _HttpServer(uvicorn.Server):
     """uvicorn with a bounded accept loop. asyncio's would accept until no file is left, and log each failure."""
 
-    def __init__(self, config: uvicorn.Config, room: int) -> None:
+    def __init__(self, app: FastAPI, room: int, is_busy: Callable[[], bool]) -> None:
+        quiet: dict[str, Any] = {"log_config": None, "log_level": "error", "access_log": False}
+        config = uvicorn.Config(app, lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS, **quiet)
         super().__init__(config)
-        self._room = room
-        self.connections = cast(set[_Connection], self.server_state.connections)
+        self._room, self._is_busy = room, is_busy
+        self._connections = cast(set[_Connection], self.server_state.connections)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
@@ -89,7 +91,7 @@ class _HttpServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SECOND == 0:
             deadline = time.monotonic() - SILENCE_SECONDS
-            for connection in list(self.connections):
+            for connection in list(self._connections):
                 if connection.last_received < deadline and connection.is_receiving:
                     connection.transport.abort()
         return await super().on_tick(counter)
@@ -98,7 +100,23 @@ class _HttpServer(uvicorn.Server):
         for task in self._accepting:
             task.cancel()
         await asyncio.wait(self._accepting)
-        await super().shutdown(sockets)
+        logger.info("Stopping once the requests in hand have ended. A second signal stops at once.")
+        closing, busy_at, unsent = asyncio.create_task(super().shutdown(sockets)), time.monotonic(), list[int]()
+        while not closing.done():
+            await asyncio.wait([closing], timeout=_RETRY_SECONDS)
+            transports = [connection.transport for connection in self._connections]
+            before, unsent = unsent, [transport.get_write_buffer_size() for transport in transports]
+            if self._is_busy() or unsent != before:
+                busy_at = time.monotonic()
+            elif time.monotonic() > busy_at + _LINGER_SECONDS:
+                for transport in transports:
+                    transport.abort()
+        await closing
+
+    def on_signal(self, number: int, frame: object) -> None:
+        if self.should_exit:
+            sys.exit(128 + number)
+        self.should_exit = True
 
     async def _accept(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -109,88 +127,55 @@ class _HttpServer(uvicorn.Server):
                 await loop.connect_accepted_socket(lambda: _Connection(self.config, self.server_state, {}), client)
             except OSError:  # the client has gone already, or something else has used the files up
                 await asyncio.sleep(_RETRY_SECONDS)
-            while len(self.connections) > self._room:
+            while len(self._connections) > self._room:
                 await asyncio.sleep(0 if self._drop_quietest() else _RETRY_SECONDS)
 
     def _drop_quietest(self) -> bool:
         """Close the connection that has waited longest for its client. Returns whether there was one."""
-        waiting = [connection for connection in self.connections if connection.waits_for_client]
+        waiting = [connection for connection in self._connections if connection.waits_for_client]
         if waiting:
             min(waiting, key=lambda connection: connection.last_received).transport.abort()
         return bool(waiting)
 
 
-class Server:
-    def __init__(
-        self, name: str, replicas: Replicas, vocabulary: Vocabulary, access: Access, max_queue_size: int
-    ) -> None:
-        room = _raise_file_limit()
-        max_requests = max(room - _SPARE_CONNECTIONS, room // 2)  # that may be generating or queued
-        self._replicas, self._dispatcher = replicas, Dispatcher(replicas, max_queue_size, max_requests)
-        shortest = min(replicas.ready, key=lambda ready: ready.limits.sequence_length)
-        app = build_app(name, Preprocessor(vocabulary, shortest.limits, shortest.system), self._dispatcher, access)
-        config = uvicorn.Config(
-            app,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        )
-        self._uvicorn, self._loop = _HttpServer(config, room), asyncio.new_event_loop()
-        self._failure: BaseException | None = None
+def serve(
+    listener: socket.socket,
+    name: str,
+    replicas: Replicas,
+    vocabulary: Vocabulary,
+    access: Access,
+    max_queue_size: int,
+    on_ready: Callable[[int], None],
+) -> None:
+    """Serve until SIGTERM or Ctrl-C, and then until the accepted requests have finished.
 
-    def run(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-        """Serve until SIGTERM or Ctrl-C, and then until the accepted requests have finished."""
-        try:
-            listener.listen(_BACKLOG)
-        except OSError as cause:
-            host, port = listener.getsockname()[:2]
-            raise cannot_listen(host, port, cause) from cause
-        gc.collect()
-        gc.freeze()  # or a full collection would hold up every stream while it walks through torch's modules
-        front = threading.Thread(target=self._run_front, args=(listener,), name="front", daemon=True)
-        with on_stop_signals(self._on_signal):
-            front.start()
-            on_ready()
-            self._replicas.run(self._receive)
-            front.join()  # once the engine is dead, it goes on answering 503
-        if self._failure:
-            raise self._failure
-        if death := self._dispatcher.death:
-            raise StepError(death)
+    `on_ready` gets the sequence length, which is the shortest that memory has left any replica.
+    """
+    room = _raise_file_limit()
+    dispatcher = Dispatcher(replicas, max_queue_size, max_requests=max(room - _SPARE_CONNECTIONS, room // 2))
+    shortest = min((replica.ready for replica in replicas), key=lambda ready: ready.limits.sequence_length)
+    app = build_app(name, Preprocessor(vocabulary, shortest.limits, shortest.system), dispatcher, access)
+    server, loop = _HttpServer(app, room, lambda: any(dispatcher.loads)), asyncio.new_event_loop()
 
-    def _on_signal(self, number: int, frame: object) -> None:
-        if self._uvicorn.should_exit:
-            sys.exit(128 + number)
-        self._uvicorn.should_exit = True
+    def run_replica(index: int) -> None:
+        replicas[index].run(lambda report: loop.call_soon_threadsafe(dispatcher.receive, index, report))
 
-    def _receive(self, replica: int, report: Report) -> None:
-        self._loop.call_soon_threadsafe(self._dispatcher.receive, replica, report)
+    def stop_replicas(_: object) -> None:
+        for replica in replicas:
+            replica.send(Stop())
 
-    def _run_front(self, listener: socket.socket) -> None:
-        try:
-            self._loop.run_until_complete(self._serve(listener))
-        except BaseException as error:
-            self._failure = error
-        finally:
-            for index in range(len(self._replicas.ready)):
-                self._replicas.send(index, Stop())
-
-    async def _serve(self, listener: socket.socket) -> None:
-        serving, busy_at = asyncio.create_task(self._uvicorn.serve([listener])), None
-        unsent: list[int] = []
-        while not (await asyncio.wait([serving], timeout=0.2))[0]:
-            if not self._uvicorn.should_exit:
-                continue
-            if busy_at is None:
-                logger.info("Stopping once the requests in hand have ended. A second signal stops at once.")
-            transports = [connection.transport for connection in self._uvicorn.connections]
-            before, unsent = unsent, [transport.get_write_buffer_size() for transport in transports]
-            if busy_at is None or any(self._dispatcher.loads) or unsent != before:
-                busy_at = time.monotonic()
-            elif time.monotonic() > busy_at + _LINGER_SECONDS:
-                for transport in transports:
-                    transport.abort()
-        serving.result()
+    with listening_errors(*listener.getsockname()[:2]):
+        listener.listen(_BACKLOG)
+    gc.collect()
+    gc.freeze()  # or a full collection would hold up every stream while it walks through torch's modules
+    with on_stop_signals(server.on_signal):
+        serving = asyncio.run_coroutine_threadsafe(server.serve([listener]), loop)
+        serving.add_done_callback(stop_replicas)
+        threading.Thread(target=loop.run_forever, name="front", daemon=True).start()
+        for index in range(1, len(replicas)):
+            threading.Thread(target=run_replica, args=(index,), daemon=True).start()
+        on_ready(shortest.limits.sequence_length)
+        run_replica(0)
+        serving.result()  # once the engine is dead, the front end goes on answering 503
+    if dispatcher.death:
+        raise StepError(dispatcher.death)

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from ..chat.messages import ChatPrompt, ChatTemplate
 from ..chat.replies import CALL, END_CALL, END_RESULT, FUNCTION, RESULT, Form
-from .bodies import MAX_NAME_LENGTH, Message, TemplateBody, Tool, ignore_field, suggestion
+from .bodies import MAX_NAME_LENGTH, Chat, Message, TemplateBody, Tokenize, Tool, ignore_field, suggestion
 from .protocol import ApiError, as_api_error
 
 _REASONING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's, and Granite's and DeepSeek's
@@ -35,17 +35,13 @@ class ChatRenderer:
         self._templates: dict[bool, _Template] = {}  # a tokenizer may have another one for chats with tools
 
     def render(
-        self,
-        given: Sequence[Message],
-        body: TemplateBody,
-        tools: Sequence[Tool],
-        check_text: Callable[[str], None] | None = None,
+        self, body: Chat | Tokenize, tools: Sequence[Tool], check_text: Callable[[str], None] | None = None
     ) -> RenderedChat:
         described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
         if (template := self._templates.get(bool(tools))) is None:
             with as_api_error("messages"):
                 template = self._templates[bool(tools)] = _Template(self._tokenizer, described)
-        messages = [_plain(message, f"messages[{at}]") for at, message in enumerate(given)]
+        messages = [_plain(message, f"messages[{at}]") for at, message in enumerate(body.messages or ())]
         if messages[0]["role"] not in ("system", "developer"):
             messages = [*self._system, *messages]
         if body.continue_final_message and body.add_generation_prompt:
@@ -154,11 +150,10 @@ def _in_plain_turns(messages: list[dict[str, Any]], tools: list[dict[str, Any]])
             turn = {"role": "user", "content": f"{earlier}{RESULT}\n{turn['content']}\n{END_RESULT}"}
         turns.append(turn)
     if tools:
-        how = _TOOL_INSTRUCTIONS.format(
-            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        )
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        instructions = _TOOL_INSTRUCTIONS.format(tools=listed)
         if turns[0]["role"] == "system":
-            turns[0]["content"] += f"\n\n{how}"
+            turns[0]["content"] += f"\n\n{instructions}"
         else:
-            turns.insert(0, {"role": "system", "content": how})
+            turns.insert(0, {"role": "system", "content": instructions})
     return turns

@@ -72,7 +72,7 @@ def test_an_error_keeps_its_public_class():
     class Private(errors.CheckpointError):
         pass
 
-    error = delivered(protocol.Failure(Private("gone"))).blaming("Rank 3 failed")
+    error = protocol.portable_error(delivered(protocol.Failure(Private("gone"))).error, "Rank 3 failed: ")
     assert (type(error), str(error)) == (errors.CheckpointError, "Rank 3 failed: gone")
 
 

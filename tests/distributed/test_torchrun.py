@@ -84,6 +84,21 @@ def test_an_export_and_a_script_join_the_ranks_of_one_node(llama, answer, tmp_pa
     assert (code, output) == (0, f"{answer}\n"), error
 
 
+def test_a_batch_job_has_its_files_on_rank_0_alone(llama, answer, tmp_path):
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0/in.txt").write_text("Why?\nWhy?\n")
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = ["-m", "optimum_ext", "generate", "-m", llama, "--tp_degree=2", *EAGER, *ANSWER[2:]]
+    commands = [
+        [*job, f"--input_file={tmp_path}/{rank}/in.txt", f"--output_file={tmp_path}/{rank}/out"] for rank in "01"
+    ]
+    (code, output, error), other = run_all(commands, [shared | {"RANK": rank} for rank in "01"])
+    assert (code, other[:2]) == (0, (0, "")), error + other[2]
+    results = map(json.loads, (tmp_path / "0/out").read_text().splitlines())
+    assert [result["token_ids"] for result in results] == [answer] * 2
+    assert (json.loads(output)["rows"], (tmp_path / "1").exists()) == (2, False)
+
+
 def test_ranks_with_different_settings_refuse_to_start(llama):
     for code, output, error in as_hosts(*(["-m", llama, "--tp_degree=2", "--batch_size", size] for size in (1, 2))):
         assert (code, output, "Rank 1 has another batch_size than rank 0: 2, not 1" in error) == (2, "", True), error
@@ -123,12 +138,20 @@ def test_a_rank_that_never_joins_is_named(llama, cli, monkeypatch):
 
 
 @pytest.mark.full
-def test_a_rank_that_fails_before_it_joins_is_not_waited_for(llama, tmp_path):
+@pytest.mark.parametrize("command", ["generate", "batch", "chat", "serve"])
+def test_a_rank_that_fails_before_it_joins_is_not_waited_for(command, llama, tmp_path):
+    (tmp_path / "in.txt").write_text("Why?")
+    words = {
+        "generate": ["generate", *ANSWER],
+        "batch": ["generate", "--input_file", tmp_path / "in.txt", "--output_file", tmp_path / "out.jsonl"],
+        "chat": ["chat"],
+        "serve": ["serve", "--port=0"],
+    }[command]
     port, commands = free_port(), []
     for node, folder in enumerate((llama, tmp_path / "absent")):
         torchrun = ["--nnodes=2", f"--node_rank={node}", "--master_addr=127.0.0.1", f"--master_port={port}"]
-        generate = ["-m", "optimum_ext", "generate", "-m", folder, "--tp_degree=2", *EAGER, *ANSWER]
-        commands.append(["-m", "torch.distributed.run", *torchrun, *generate])
+        ours = ["-m", "optimum_ext", *words, "-m", folder, "--tp_degree=2", "--worker_timeout=30", *EAGER]
+        commands.append(["-m", "torch.distributed.run", *torchrun, *ours])
     assert f"Rank 1 failed: The folder {tmp_path / 'absent'} doesn't exist" in run_all(commands)[0][2]
 
 

@@ -73,7 +73,7 @@ def test_without_a_key_only_known_host_names_are_answered(route, keyless):
 def test_a_server_with_a_key_or_beyond_loopback_answers_to_any_name_unless_told(
     keys, allowed_hosts, is_loopback, answers
 ):
-    assert Access.choose(keys, not keys, allowed_hosts, "::", is_loopback).answers_to("foreign.invalid") is answers
+    assert Access(keys, not keys, allowed_hosts, "::", is_loopback).answers_to("foreign.invalid") is answers
 
 
 @pytest.mark.parametrize(

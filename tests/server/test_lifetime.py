@@ -54,6 +54,30 @@ def test_a_full_queue_gets_429_and_sigterm_finishes_what_was_taken(llama, refere
         assert (server.process.wait(60), "warning" in server.log, "Traceback" in server.log) == (0, False, False)
 
 
+IMPATIENT = """
+import runpy, sys
+from optimum_ext.server import running
+running._LINGER_SECONDS = float(sys.argv[1])
+del sys.argv[1:4]
+runpy.run_module("optimum_ext", run_name="__main__")
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("linger", "code"), [(0.5, 0), (600, 143)], ids=["it is cut off", "a second signal"])
+def test_a_client_that_never_finishes_its_request_cant_keep_a_server_from_stopping(linger, code, llama, tmp_path):
+    head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n"
+    with (
+        Served(tmp_path, llama, *SMALL, launcher=("-c", IMPATIENT, linger), keys={}) as server,
+        socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), 60) as connection,
+    ):
+        connection.sendall(head)
+        assert is_listening(server)
+        server.process.send_signal(signal.SIGTERM)
+        eventually(lambda: "Stopping" in server.log)
+        assert (server.stop() if code else server.process.wait(60), "Traceback" in server.log) == (code, False)
+
+
 def test_a_draft_model_and_a_system_prompt_serve_until_no_step_works(llama, draft, reference, tmp_path):
     (tmp_path / "system").write_bytes("Be brief, always.\r\n".encode("utf-16"))
     system = "--system_prompt_file", tmp_path / "system", "--prefix_file", tmp_path / "prefix", "--pa_block_size", 4

@@ -13,8 +13,7 @@ import torch
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.engine.executor import Want
-from optimum_ext.server.handoff import hand_off, take_over
-from optimum_ext.server.prefill_node import PrefillNode
+from optimum_ext.server.handoff import PrefillNode, hand_off, take_over
 from optimum_ext.server.protocol import Job
 from tests.checkpoints import TOLERANCE, prompt, reference_steps
 from tests.families import build_family

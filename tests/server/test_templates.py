@@ -8,9 +8,7 @@ from tests.server.parrot import LLAMA
 
 
 def prompt_text(tokenizer, body, system=()):
-    return tokenizer.decode(
-        ChatRenderer(tokenizer, list(system)).render(body.messages, body, body.tools or []).chat.tokens
-    )
+    return tokenizer.decode(ChatRenderer(tokenizer, list(system)).render(body, body.tools or []).chat.tokens)
 
 
 def test_llamas_template_gets_one_call_a_turn_with_its_result():
