@@ -112,8 +112,9 @@ def _section(contents: dict[str, Any], repo_id: str, where: dict[str, str]) -> s
         for name, toolchain in contents["graphs"].items()
     ]
     validation = contents["validation"]
+    pinned = f"{_code(contents['checkpoint_id'])} at {_code(contents['checkpoint_revision'])}"
     facts = {
-        "Source": _source(contents),
+        "Source": pinned if _is_on_hub(contents) else "a local checkpoint",
         "Weights": weights if contents["has_weights"] else "none: loading fetches the source's, at that commit",
         "Compiled for": ", ".join(graphs) or "nothing: it compiles where it is first loaded",
         "Validation": validation_in_words(validation)
@@ -147,12 +148,6 @@ def _is_on_hub(contents: dict[str, Any]) -> bool:
     return bool(
         contents["checkpoint_revision"] and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", contents["checkpoint_id"] or "")
     )
-
-
-def _source(contents: dict[str, Any]) -> str:
-    if _is_on_hub(contents):
-        return f"{_code(contents['checkpoint_id'])} at {_code(contents['checkpoint_revision'])}"
-    return "a local checkpoint"
 
 
 def _code(text: object) -> str:

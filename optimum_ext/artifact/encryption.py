@@ -16,11 +16,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from torch import Tensor
 
 from .._files import decode
-from ..checkpoint.tensors import DTYPES, Header
-from ..configs.loading import Function, LoadOptions, resolve
-from ..errors import ArtifactError, InputError, OptimumExtError
+from ..checkpoint.tensors import DTYPES, Header, SourceTensors
+from ..configs.loading import Function, LoadOptions, import_function
+from ..errors import ArtifactError, InputError
+from .manifest import CipherName
 
-Scheme = Literal["aes-256-gcm", "custom"]
 Kind = Literal["weights", "prefix"]
 Piece = bytes | memoryview
 
@@ -30,7 +30,7 @@ SUFFIX = ".enc"
 ID_BYTES = 16
 _MAGIC, _VERSION = b"OEXTENC", 1
 _KINDS: dict[bytes, Kind] = {b"W": "weights", b"P": "prefix"}
-_SCHEMES: dict[bytes, Scheme] = {b"K": "aes-256-gcm", b"C": "custom"}
+_SCHEMES: dict[bytes, CipherName] = {b"K": "aes-256-gcm", b"C": "custom"}
 _HEAD_BYTES = len(_MAGIC) + 3 + ID_BYTES
 _PIECE_BYTES = 4 << 20
 
@@ -38,7 +38,7 @@ _PIECE_BYTES = 4 << 20
 class Cipher(Protocol):
     """A piece opens only in the context that it was sealed in, so none can be moved or swapped."""
 
-    scheme: Scheme
+    scheme: CipherName
     likely_cause: str  # of a piece that won't open, for the error
 
     def seal(self, piece: Piece, context: bytes) -> bytes: ...
@@ -46,7 +46,7 @@ class Cipher(Protocol):
 
 
 class KeyCipher:
-    scheme: Scheme = "aes-256-gcm"
+    scheme: CipherName = "aes-256-gcm"
 
     def __init__(self, key_file: str) -> None:
         self._aead, self.likely_cause = AESGCM(_read_key(key_file)), f"key_file={key_file!r} is the wrong key"
@@ -61,42 +61,50 @@ class KeyCipher:
 
 
 class CustomCipher:
-    """A user's encrypt and decrypt functions. A digest inside each piece shows a wrong key."""
+    """A user's encrypt function, which only seals, or decrypt function, which only opens."""
 
-    scheme: Scheme = "custom"
+    scheme: CipherName = "custom"
     likely_cause = "decrypt doesn't undo what encrypted it"
 
-    def __init__(self, encrypt: Function | None, decrypt: Function | None) -> None:
-        self._encrypt = resolve(encrypt, "encrypt") if encrypt else None
-        self._decrypt = resolve(decrypt, "decrypt") if decrypt else None
+    def __init__(self, function: Function, option: str) -> None:
+        self._function, self._option = import_function(function, option), option
 
     def seal(self, piece: Piece, context: bytes) -> bytes:
-        plain = _digest(piece, context) + piece
-        if (sealed := _call(self._encrypt, "encrypt", plain, InputError)) == plain:
+        plain = _digest(piece, context) + piece  # so that a wrong key shows
+        if (sealed := self._call(plain, InputError)) == plain:
             raise InputError("encrypt returned its input as it was, so nothing would be encrypted.")
         return sealed
 
     def open(self, sealed: bytes, context: bytes) -> Piece | None:
-        plain = memoryview(_call(self._decrypt, "decrypt", sealed, ArtifactError))
+        plain = memoryview(self._call(sealed, ArtifactError))
         piece = plain[_DIGEST_BYTES:]
         return piece if plain[:_DIGEST_BYTES] == _digest(piece, context) else None
 
+    def _call(self, data: bytes, error: type[Exception]) -> bytes:
+        try:
+            result = self._function(data)
+        except Exception as cause:
+            raise error(f"{self._option} raised {cause!r:.200}.") from cause
+        if not isinstance(result, bytes | bytearray | memoryview):
+            raise InputError(f"{self._option} must return bytes, not a {type(result).__name__}.")
+        return bytes(result)
 
-def opening_cipher(scheme: Scheme, options: LoadOptions, label: str) -> Cipher:
+
+def opening_cipher(scheme: CipherName, options: LoadOptions, label: str) -> Cipher:
     if scheme == KeyCipher.scheme and options.key_file is not None:
         return KeyCipher(options.key_file)
     if scheme == CustomCipher.scheme and options.decrypt is not None:
-        return CustomCipher(None, options.decrypt)
+        return CustomCipher(options.decrypt, "decrypt")
     means = "a key. Give its file as key_file" if scheme == KeyCipher.scheme else "a function. Give its twin as decrypt"
     raise ArtifactError(f"{label} is encrypted with {means}.")
 
 
-def sealing_cipher(options: LoadOptions, opened_with: Scheme | None) -> Cipher | None:
+def sealing_cipher(options: LoadOptions, opened_with: CipherName | None) -> Cipher | None:
     """The cipher for what a model saves, if any. A model that was loaded encrypted never saves plain files."""
     if options.encrypt is not None:
         if options.key_file is not None and opened_with != KeyCipher.scheme:
             raise InputError("key_file and encrypt are two ways to encrypt. Give one.")
-        return CustomCipher(options.encrypt, None)
+        return CustomCipher(options.encrypt, "encrypt")
     if options.key_file is not None:
         return KeyCipher(options.key_file)
     if opened_with is not None:
@@ -131,22 +139,11 @@ def _digest(piece: Piece, context: bytes) -> bytes:
     return state.digest()
 
 
-def _call(function: Callable[[bytes], bytes] | None, name: str, data: bytes, error: type[Exception]) -> bytes:
-    assert function is not None
-    try:
-        result = function(data)
-    except Exception as cause:
-        raise error(f"{name} raised {cause!r:.200}.") from cause
-    if not isinstance(result, bytes | bytearray | memoryview):
-        raise InputError(f"{name} must return bytes, not a {type(result).__name__}.")
-    return bytes(result)
-
-
 class Head(NamedTuple):
     """The plain bytes that an encrypted file begins with."""
 
     kind: Kind
-    scheme: Scheme
+    scheme: CipherName
     id: bytes  # one for all the files that were written together
 
     @classmethod
@@ -223,13 +220,12 @@ class SealedFile:
         return piece
 
 
-class SealedTensors:
+class SealedTensors(SourceTensors):
     """An encrypted artifact's weights."""
 
-    error: type[OptimumExtError] = ArtifactError
-
     def __init__(self, files: Sequence[SealedFile], label: str) -> None:
-        self.label, self._files = label, {name: file for file in files for name in file.headers}
+        self.label, self.error = label, ArtifactError
+        self._files = {name: file for file in files for name in file.headers}
         self.headers = {name: file.headers[name] for name, file in self._files.items()}
 
     def read(self, name: str) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._files import check_not_lfs_pointer, decode, first_bytes, parse_json
 from ..checkpoint.location import Location
 from ..checkpoint.names import ADAPTER_CONFIG_NAME, SMALL_FILES, WEIGHT_FILES, check_folder_format
-from ..checkpoint.tensors import DTYPE_NAMES, Header, TensorFiles, Tensors
+from ..checkpoint.tensors import DTYPE_NAMES, Header, SourceTensors, TensorFiles, Tensors
 from ..configs.files import CONFIG_NAME, parse_settings
 from ..configs.loading import LoadOptions
 from ..configs.neuron_config import NeuronConfig
@@ -130,12 +130,12 @@ class ModelFolder:
             warnings.warn(f"{name} of {self._label} was {what} after export. Using it as it is.", stacklevel=2)
         return list(edits)
 
-    def open_weights(self, modules: Collection[str] | None, options: LoadOptions) -> Tensors:
+    def open_weights(self, modules: Collection[str] | None, options: LoadOptions) -> SourceTensors:
         """Open an artifact's weights, of these modules or of all."""
         assert self.manifest is not None
         label, names = self._label, self.manifest.under(WEIGHTS_FOLDER)
         names = [name for name in names if modules is None or Path(name).name.partition(".")[0] in modules]
-        tensors: Tensors
+        tensors: SourceTensors
         if encryption := self.manifest.encryption:
             cipher = opening_cipher(encryption.scheme, options, label)
             head = Head("weights", encryption.scheme, bytes.fromhex(encryption.id))
@@ -166,7 +166,7 @@ def _check_not_damaged(name: str, data: bytes, exported_size: int | None, label:
         raise ArtifactError(f"{label} doesn't match the manifest's digest. {_COPY_AGAIN}")  # nobody edits a vocabulary
 
 
-class QuantizedFiles:
+class QuantizedFiles(SourceTensors):
     """An artifact's tensors, where a quantized matrix is stored as NAME.codes, NAME.scales and perhaps NAME.zeros."""
 
     def __init__(self, files: Tensors, entries: Sequence[QuantizedEntry]) -> None:

@@ -1,6 +1,5 @@
 """manifest.json: the format's version, and each file's size and digest."""
 
-import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
@@ -22,6 +21,9 @@ REFERENCE_NAME = "reference/logits.safetensors"
 KV_SCALES_NAME = "kv_scales.safetensors"
 TORCH_OPS = "ops left to torch"  # in a toolchain's record, if its programs have any that lack a kernel
 _MAX_PATH_BYTES = 255
+
+CipherName = Literal["aes-256-gcm", "custom"]
+Platform = Annotated[str, Field(pattern=r"^\w+/\w+$")]  # names a folder of graphs, such as cpu/avx2
 
 
 def digest(data: bytes | bytearray) -> str:
@@ -72,7 +74,7 @@ class QuantizedEntry(BaseModel):
 
 
 class Encryption(BaseModel):
-    scheme: Literal["aes-256-gcm", "custom"]
+    scheme: CipherName
     id: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
@@ -98,7 +100,7 @@ class Manifest(BaseModel):
     format: str = FORMAT_NAME
     format_version: int = FORMAT_VERSION
     written_by: str = __version__
-    toolchains: dict[str, dict[str, str]] = {}  # for each folder of graphs, what they were built with
+    toolchains: dict[Platform, dict[str, str]] = {}  # what each folder of graphs was built with
     provenance: Provenance = Provenance()
     quantized: list[QuantizedEntry] = []
     encryption: Encryption | None = None
@@ -115,14 +117,6 @@ class Manifest(BaseModel):
             if len(name.encode(errors="replace")) > _MAX_PATH_BYTES:
                 raise ValueError(f"{name:.40}... is too long a path")
         return files
-
-    @field_validator("toolchains")
-    @classmethod
-    def _name_folders(cls, toolchains: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
-        for platform in toolchains:
-            if not re.fullmatch(r"\w+/\w+", platform):
-                raise ValueError(f"{platform!r} is not a folder of graphs")
-        return toolchains
 
     @model_validator(mode="after")
     def _have_one_origin(self) -> "Manifest":

@@ -28,15 +28,14 @@ from ..checkpoint.names import (
     is_tokenizer_file,
 )
 from ..checkpoint.published import PublishedTensors, QuantizationConfig, read_quantization_config
-from ..checkpoint.tensors import TensorFiles, Tensors
+from ..checkpoint.tensors import SourceTensors, TensorFiles
 from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
 from ..configs.overrides import ROPE_KEYS, TOKEN_KEYS, apply_overrides
 from ..configs.validated import require
 from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
-from .encryption import Scheme
 from .folder import FIRST_FILES, ModelFolder, holds_artifact
-from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, Provenance
+from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, CipherName, Provenance
 from .respelling import respelling
 from .stores import Stores
 
@@ -76,11 +75,9 @@ class Source:
                 self._open_adapter(base_revision, variant)
             else:
                 if variant is not None:
-                    self._set_weight_file(find_variant(self.location, variant))
+                    self.options = self.options.with_changes(weight_file=find_variant(self.location, variant))
                 self._folder.fetch(MODEL_CONFIG_NAME)
-            self.saved_config = export.config if export else None
-            if self.manifest:
-                self.saved_config = self._folder.read_saved_config()
+            self.saved_config = self._folder.read_saved_config() if self.manifest else export and export.config
             if export:  # its user may have changed the tokenizer or the generation config
                 exported = self._folder.read_small_files(named.folder)
                 self._overlay({name: data for name, data in exported.items() if name != MODEL_CONFIG_NAME})
@@ -101,7 +98,7 @@ class Source:
         return self.location.commit is None and (self._base is None or self._base.is_local)
 
     @property
-    def encryption(self) -> Scheme | None:
+    def encryption(self) -> CipherName | None:
         return self.manifest.encryption.scheme if self.manifest and self.manifest.encryption else None
 
     @cached_property
@@ -132,6 +129,7 @@ class Source:
         return Source(name, self.options.elsewhere(revision)) if name else None
 
     def change_config(self, overrides: dict[str, Any]) -> None:
+        """Change the config.json that is held in memory, without recording the change in `options`."""
         if overrides:
             self.small_files[MODEL_CONFIG_NAME] = dump_json(apply_overrides(self.json(MODEL_CONFIG_NAME), overrides))
         tokens = {key: overrides[key] for key in TOKEN_KEYS if key in overrides}
@@ -141,7 +139,7 @@ class Source:
     def override_config(self, overrides: dict[str, Any]) -> None:
         """Change config.json as if `config_overrides` had asked, so that workers and an artifact's record follow."""
         merged = (self.options.config_overrides or {}) | overrides
-        self.options = self.options.model_copy(update={"config_overrides": merged})
+        self.options = self.options.with_changes(config_overrides=merged)
         self.change_config(overrides)
 
     def json(self, name: str) -> dict[str, Any]:
@@ -158,7 +156,7 @@ class Source:
         """Whether a checkpoint may have a tensor whose name ends in this. Of shards, only the index is fetched."""
         return self._base.may_hold(name) if self._base else self._weight_files().may_hold(name)
 
-    def open_tensors(self, modules: Collection[str] | None = None) -> Tensors:
+    def open_tensors(self, modules: Collection[str] | None = None) -> SourceTensors:
         """Fetch and open the weights. Of an artifact, only these modules' files are fetched and verified."""
         if self._base:
             return self._adapter.merge(self._base.open_tensors(), self._base.json(MODEL_CONFIG_NAME))
@@ -181,9 +179,8 @@ class Source:
         """Fetch all of an artifact's files, and hold them to their digests. Returns their names."""
         assert self.manifest is not None
         texts = {MANIFEST_NAME, CONFIG_NAME, *self.small_files}
-        return sorted(
-            {*texts, *self._folder.fetch_all_verified([name for name in self.manifest.files if name not in texts])}
-        )
+        others = [name for name in self.manifest.files if name not in texts]
+        return sorted({*texts, *self._folder.fetch_all_verified(others)})
 
     def declaration(self) -> QuantizationConfig | None:
         """The format that the checkpoint was published quantized in, if it was."""
@@ -228,9 +225,6 @@ class Source:
         if changes := respelling(values, self.manifest.written_by):
             self.small_files[MODEL_CONFIG_NAME] = dump_json(values | changes)
         return changes
-
-    def _set_weight_file(self, weight_file: str | None) -> None:
-        self.options = self.options.model_copy(update={"weight_file": weight_file})
 
     def _weight_files(self) -> WeightFiles:
         declared = self.json(MODEL_CONFIG_NAME).get("transformers_weights")
@@ -281,7 +275,7 @@ class Source:
                 f"The base of the adapter {self.label} can't be read: {cause} Name another with base_model."
             ) from cause
         if variant is not None:
-            self._set_weight_file(base.options.weight_file)
+            self.options = options.with_changes(weight_file=base.options.weight_file)
         self._base, self._adapter = base, adapter
         adapter_files, self.small_files = self.small_files, dict(base.small_files)
         self._overlay(adapter_files)

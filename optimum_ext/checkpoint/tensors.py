@@ -2,11 +2,11 @@
 
 import pickle
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import torch
 import xxhash
@@ -53,13 +53,14 @@ class Tensors(Protocol):
         """Read a tensor. It is often a view of a mapped file, so it must not be changed in place."""
 
 
-@runtime_checkable
-class QuantizedTensors(Tensors, Protocol):
-    """Tensors of which some are quantized. `headers` and `read` present those dequantized."""
+class SourceTensors(Tensors):
+    """The tensors of a checkpoint or an artifact. `headers` and `read` present the quantized ones dequantized."""
 
-    schemes: dict[str, Scheme]
+    schemes: Mapping[str, Scheme] = {}  # of the matrices that `read_quantized` gives as codes
+    dequantized: Mapping[str, str] = {}  # the matrices that are stored quantized but have no scheme, with the reason
 
-    def read_quantized(self, name: str) -> Quantized[Tensor]: ...
+    def read_quantized(self, name: str) -> Quantized[Tensor]:
+        raise KeyError(name)
 
 
 def digest_tensor(tensor: Matrix) -> str:
@@ -70,15 +71,13 @@ def digest_tensor(tensor: Matrix) -> str:
 
 
 @dataclass
-class _Mapping:
-    """An open safetensors file."""
-
-    file: Any
+class _MappedFile:
+    file: Any  # what safe_open gave
     version: tuple[int, ...]  # tells it from any other file, and from itself after a change
     bytes_read: int = 0
 
 
-class TensorFiles:
+class TensorFiles(SourceTensors):
     """The tensors in safetensors files or torch's pickles. A pickle is never allowed to run code."""
 
     def __init__(self, paths: Sequence[Path], label: str, error: type[OptimumExtError]) -> None:
@@ -87,7 +86,7 @@ class TensorFiles:
         self._paths: dict[str, Path] = {}
         self._unpickled: dict[Path, dict[str, Tensor]] = {}  # only the file that was read last
         self._bytes_read = 0
-        self._mapping: _Mapping | None = None
+        self._mapping: _MappedFile | None = None
         for path in paths:
             for name, header in self._headers(path).items():
                 self._paths[name], self.headers[name] = path, header  # the last file wins, as in transformers
@@ -108,7 +107,7 @@ class TensorFiles:
             status = path.stat()
             version = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
             if (mapping := self._mapping) is None or mapping.version != version:
-                mapping = _Mapping(safe_open(path, framework="pt"), version)
+                mapping = _MappedFile(safe_open(path, framework="pt"), version)
             tensor = mapping.file.get_tensor(name)
         mapping.bytes_read += tensor.nbytes
         self._mapping = mapping if mapping.bytes_read < _SAFETENSORS_REOPEN_BYTES else None

@@ -131,7 +131,7 @@ class Bound(Validated):
         return cls(atol=atol).atol
 
 
-def resolve(function: Function, option: str) -> Callable[[bytes], bytes]:
+def import_function(function: Function, option: str) -> Callable[[bytes], bytes]:
     """Import a function that is given by name. Its module may be in the current folder too."""
     if not isinstance(function, str):
         return function
@@ -140,7 +140,7 @@ def resolve(function: Function, option: str) -> Callable[[bytes], bytes]:
         found = pkgutil.resolve_name(function)
     except Exception as cause:  # a module may raise anything
         raise ConfigError(f"{option}={function!r} can't be imported: {cause!r}.") from cause
-    finally:
+    finally:  # remove our entry, the last, and not one that was there before
         sys.path.reverse()
         sys.path.remove(here)
         sys.path.reverse()

@@ -41,17 +41,12 @@ def read_optimum_neuron(data: Mapping[str, Any], cls: type[BaseModel]) -> dict[s
     unhonoured = [name for name in _UNHONOURED if values.get(name)]
     if values.get("speculation_length") and values.get("on_device_sampling"):
         unhonoured.append("on_device_sampling")
-    if unhonoured:
-        warnings.warn(
-            f"Dropped optimum-neuron's settings that can't be honoured: {', '.join(unhonoured)}.", stacklevel=2
-        )
-    values = {name: value for name, value in values.items() if name not in unhonoured}
-    if dropped := sorted(values.keys() - cls.model_fields.keys()):
-        warnings.warn(
-            f"Dropped optimum-neuron's settings that have no meaning here: {', '.join(dropped)}.", stacklevel=2
-        )
+    unknown = sorted(values.keys() - cls.model_fields.keys())
+    for dropped, why in ((unhonoured, "can't be honoured"), (unknown, "have no meaning here")):
+        if dropped:
+            warnings.warn(f"Dropped optimum-neuron's settings that {why}: {', '.join(dropped)}.", stacklevel=2)
     values = {name: dtype_name(value) if name.endswith("dtype") else value for name, value in values.items()}
-    given = {name: value for name, value in values.items() if name not in dropped}
+    given = {name: value for name, value in values.items() if name not in (*unhonoured, *unknown)}
     derived = [name for name in given if cls.model_fields[name].default_factory is not None]
     defaults = cls(**{name: value for name, value in given.items() if name not in derived}).model_dump(mode="json")
     return {name: value for name, value in given.items() if name not in derived or value != defaults[name]}

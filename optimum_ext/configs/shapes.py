@@ -131,16 +131,12 @@ class BatchingSection(ShapesSection):
         return 1 if self.continuous_batching else self.batch_size
 
     @model_validator(mode="after")
-    def _check_chunks(self) -> Self:
+    def _check_batching(self) -> Self:
         require(
             self.is_chunked_prefill or not self.prefill_chunk_size,
             f"prefill_chunk_size={self.prefill_chunk_size} needs chunking, but is_chunked_prefill=False. "
             "Use is_chunked_prefill=True or prefill_chunk_size=0.",
         )
-        return self
-
-    @model_validator(mode="after")
-    def _check_sampling(self) -> Self:
         require(
             self.on_device_sampling or not self.async_mode,
             "async_mode=True needs on-device sampling, but on_device_sampling=False. Use on_device_sampling=True.",

@@ -10,7 +10,6 @@ from ..artifact.source import Source
 from ..backends.backend import Backend
 from ..backends.registry import BACKENDS, backend_for, unusable_device, usable_targets
 from ..checkpoint.names import GENERATION_CONFIG_NAME, MODEL_CONFIG_NAME
-from ..checkpoint.tensors import QuantizedTensors
 from ..configs.neuron_config import NeuronConfig
 from ..configs.overrides import DTYPE_KEYS, TOKEN_KEYS
 from ..configs.precision import DTYPE_NAMES, dtype_name
@@ -111,11 +110,9 @@ def read_checkpoint(source: Source, decoder: Decoder) -> CheckpointFacts:
 def read_stored_dtype(source: Source) -> str:
     """The dtype of the first unquantized matrix. This fetches the weights."""
     files = source.open_tensors()
-    quantized = files.schemes if isinstance(files, QuantizedTensors) else {}
-    dtypes = (
-        header.dtype for name, header in files.headers.items() if len(header.shape) == 2 and name not in quantized
-    )
-    return _DTYPES_IN_FILES.get(next(dtypes, ""), "float32")
+    floats = (header for name, header in files.headers.items() if name not in files.schemes)
+    stored = next((header.dtype for header in floats if len(header.shape) == 2), "")
+    return _DTYPES_IN_FILES.get(stored, "float32")
 
 
 def read_decoder(source: Source) -> Decoder:

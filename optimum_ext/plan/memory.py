@@ -112,14 +112,15 @@ def pool_bytes(plan: Plan, sequences: int) -> Callable[[int], int]:
     """This rank's bytes of KV as a function of the pool's pages, with so many sequences in flight.
 
     Each page group has its pages and a scratch page. A sliding layer frees those that leave its window, so its group
-    needs only a window for each sequence, unless `plan.reserves_all_groups`.
+    needs only a window for each sequence, unless it reserves them all, or a prefill node hands off every token's KV.
     """
     config, groups = plan.config, []
-    for window, page_bytes in zip(plan.windows, plan.page_bytes(), strict=True):
-        slides = window and not plan.reserves_all_groups
-        in_flight = config.chunk_size * config.pp_degree  # a sequence may have a chunk in each pipeline stage
-        most = sequences * window_pages(window, in_flight, config.pa_block_size) if slides else _MOST_PAGES
-        groups.append((most, page_bytes))
+    frees_pages = not plan.reserves_all_groups and config.role != "prefill"
+    in_flight = config.chunk_size * config.pp_degree  # a sequence may have a chunk in each pipeline stage
+    for window in plan.windows:
+        page_bytes = sum(cache.saved(plan.page_slots).nbytes for cache in plan.caches if cache.window == window)
+        in_windows = sequences * window_pages(window, in_flight, config.pa_block_size)
+        groups.append((in_windows if window and frees_pages else _MOST_PAGES, page_bytes))
     return lambda pages: sum((min(pages, most) + 1) * page_bytes for most, page_bytes in groups)
 
 

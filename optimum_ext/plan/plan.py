@@ -186,13 +186,6 @@ class Plan:
         """How many of a page's tokens this rank holds. Under flash decoding a KV group's ranks split them."""
         return self.config.pa_block_size // self.config.num_cores_per_group
 
-    def page_bytes(self) -> list[int]:
-        """For each page group, the bytes that one page takes in all of this rank's layers."""
-        return [
-            sum(cache.saved(self.page_slots).nbytes for cache in self.caches if cache.window == window)
-            for window in self.windows
-        ]
-
     def stage_graphs(
         self, stage: int | None = None, *, always_logits: bool = False, is_watched: bool = False
     ) -> StageGraphs:

@@ -12,8 +12,6 @@ import torch
 from torch.utils._pytree import tree_map
 
 from ..artifact.source import Source
-from ..checkpoint.adapter import MergedTensors
-from ..checkpoint.published import PublishedTensors
 from ..configs.neuron_config import NeuronConfig
 from ..configs.resolved import ResolvedConfig
 from ..errors import IncompatibleConfigError
@@ -52,9 +50,8 @@ def apply_precision(decoder: Decoder, config: ResolvedConfig, stored: StoredSche
     if floats := {part: reason for part, reason in stored.dequantized.items() if part.name not in schemes}:
         _warn_of_dequantizing(stored, config, floats)
     if config.kv_cache_dtype:
-        blocks = (
-            _with_int8_kv(module, index, config.kv_scale_dir is not None) for index, module in enumerate(decoder.blocks)
-        )
+        is_static = config.kv_scale_dir is not None
+        blocks = (_with_int8_kv(module, index, is_static) for index, module in enumerate(decoder.blocks))
         decoder = replace(decoder, blocks=tuple(blocks))
     return decoder
 
@@ -101,12 +98,12 @@ def _published_schemes(
     schemes, dequantized = {}, {}
     for part in _quantizable(decoder):
         name, scheme = origins[part].names[0], None
-        if isinstance(files, PublishedTensors | MergedTensors):
+        if files:
             scheme = files.schemes.get(name)
             if name in files.dequantized:
                 dequantized[part] = files.dequantized[name]
         elif source.provenance.base_model is None:  # only an adapter's tensors tell which matrices it leaves alone
-            scheme = declaration.guess(name, part.shape[-1])
+            scheme = declaration.expected_scheme(name, part.shape[-1])
         if scheme:
             schemes[part.name] = scheme
     for part in _mismatched(decoder, schemes):
@@ -188,11 +185,11 @@ def _with_schemes(decoder: Decoder, schemes: Schemes) -> Decoder:
     def of_weight(weight: Weight) -> Weight:
         return replace(weight, parts=tuple(replace(part, scheme=schemes.get(part.name)) for part in weight.parts))
 
-    def of_stage(module: Module[Any]) -> Module[Any]:
+    def of_module(module: Module[Any]) -> Module[Any]:
         return replace(module, weights=tree_map(of_weight, module.weights))
 
-    blocks = tuple(map(of_stage, decoder.blocks))
-    return replace(decoder, embedding=of_stage(decoder.embedding), blocks=blocks, head=of_stage(decoder.head))
+    blocks = tuple(map(of_module, decoder.blocks))
+    return replace(decoder, embedding=of_module(decoder.embedding), blocks=blocks, head=of_module(decoder.head))
 
 
 def _with_int8_kv(module: Module[Block], index: int, is_static: bool) -> Module[Block]:

@@ -1,13 +1,11 @@
-"""The ranks that torchrun has started, and whether this host can have those that a config gives it."""
+"""The ranks that torchrun has started. This loads no torch, so that the commands can import it early."""
 
 import os
 import warnings
 from dataclasses import dataclass
 
-from ..configs.loading import LoadOptions
 from ..configs.resolved import ResolvedConfig
-from ..configs.validated import require
-from ..errors import ConfigError, DeviceError, IncompatibleConfigError, UnsupportedSettingError
+from ..errors import ConfigError, IncompatibleConfigError
 
 
 class AloneWarning(IncompatibleConfigError, UserWarning):
@@ -48,37 +46,3 @@ def warn_if_alone(config: ResolvedConfig) -> None:
             AloneWarning,
             stacklevel=2,
         )
-
-
-def check_ranks(config: ResolvedConfig, options: LoadOptions, must_run: bool) -> None:
-    from ..backends.registry import backend_for  # not at the top, where the commands would wait for torch
-
-    backend = backend_for(config.target)
-    world, ids, torchrun = config.world_size, options.device_ids, Torchrun.find()
-    if ids is not None and backend.uses_host_memory:
-        raise UnsupportedSettingError(
-            f"device_ids={list(ids)} names GPUs or Neuron cores, but the target is {config.target}, whose ranks share "
-            "the cores that this process may use. Leave it out, and choose those with taskset."
-        )
-    start, size = 0, world
-    if torchrun and world > 1:
-        require(
-            torchrun.world_size == world,
-            f"tp_degree, pp_degree and ep_degree make {world} ranks, but torchrun started {torchrun.world_size}. "
-            "Change the degrees, or --nnodes and --nproc_per_node; `plan --nnodes` prints each host's command.",
-        )
-        start, size = torchrun.rank - torchrun.local_rank, torchrun.local_size
-    may_be_for_another_host = backend.fixed_shapes and not must_run
-    require(
-        (config.start_rank_id, config.local_ranks_size) == (start, size) or may_be_for_another_host,
-        f"start_rank_id={config.start_rank_id} and local_ranks_size={config.local_ranks_size}, but this host has "
-        f"{size} ranks from rank {start}. Leave them out: they follow torchrun, which is how to use several hosts.",
-    )
-    require(
-        ids is None or len(ids) == size,
-        f"device_ids={list(ids or ())} names {len(ids or ())} devices, but this host has {size} ranks. Name one each.",
-    )
-    count = None if backend.uses_host_memory else backend.rank_capacity()
-    if count and count <= max(ids or [size - 1]):
-        asked = f"device_ids={list(ids)}" if ids else f"This host's {size} ranks need as many {backend.device_noun}s"
-        raise DeviceError(f"{asked}, but torch finds {count}. Use lower degrees, or device_ids below {count}.")

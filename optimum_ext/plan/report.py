@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,12 @@ import torch
 
 from ..backends.registry import choose_backend
 from ..configs.neuron_config import COMPILER_SETTINGS
-from ..configs.parallel import DEGREES
 from ..configs.resolved import ResolvedConfig
 from ..configs.shapes import USUAL_LENGTH
 from ..configs.target import CHIPS, GIB, INSTANCES, Instance
 from ..configs.validated import require
-from ..modeling.decoder import AnyModule
 from ..modeling.layers.block import Block
 from ..modeling.layers.experts import Mixture
-from ..modeling.weights import Weight
 from .compilation import check_settings
 from .memory import (
     Footprint,
@@ -37,8 +34,6 @@ from .resolve import with_inputs
 _TYPICAL_PROMPT = 1024
 _HOST_OVERHEAD = 2 * GIB  # an allowance for the system, torch and the SDK
 
-Candidates = list[tuple[Plan, Instance]]  # instances, each with the plan for its chip
-
 
 def plan_report(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> dict[str, Any]:
     """If the target is no Neuron chip, `fits` is about this machine, and the instance may have any chip."""
@@ -53,15 +48,15 @@ def plan_report(plan: Plan, named: Instance | None, prompt_tokens: int | None) -
 
     chips = [config.target] if is_chip else list(CHIPS)
     on_chips: dict[str, Plan] = {chip: plan if is_chip else _on_chip(unfitted, chip, tokens) for chip in chips}
-    every = [(on_chips[each.target], each) for each in sorted(INSTANCES.values(), key=_size) if each.target in on_chips]
-    candidates = [(on_chips[named.target], named)] if named else every
-    plan_there, instance = _first_fit(candidates) or (plan, None)
+    every = [each for each in sorted(INSTANCES.values(), key=_size) if each.target in on_chips]
+    candidates = [named] if named else every
+    instance = next((each for each in candidates if _fits(on_chips[each.target], each)), None)
 
     needs = footprint(plan, pool_pages(config, room))
     least = needs if is_chip else footprint(plan, pool_pages(config, 0))
     problem = _memory_shortage(plan, least)
     if is_chip and not problem and not instance:
-        problem = _instance_shortage(plan, candidates[-1][1])
+        problem = _instance_shortage(plan, candidates[-1])
     if not problem and is_shortened(plan):
         warnings.warn(explain_shortening(plan), stacklevel=2)
     backend, _ = choose_backend(config.target, config.enforce_eager, plan.source.stores)
@@ -76,9 +71,9 @@ def plan_report(plan: Plan, named: Instance | None, prompt_tokens: int | None) -
         "memory_bytes_per_rank": memory_per_rank(plan) or None,
         "fits": problem is None,
         "instance": instance and instance.name,
-        "bound": instance and _roofline(plan_there, tokens),
+        "bound": instance and _roofline(on_chips[instance.target], tokens),
         "problem": problem,
-        "suggestion": None if instance else _suggestion(candidates) or _suggestion(every),
+        "suggestion": None if instance else _suggestion(on_chips, candidates) or _suggestion(on_chips, every),
         "neuron_config": config.neuron_config.model_dump(mode="json"),
     }
 
@@ -120,11 +115,8 @@ def _ranks_per_chip(config: ResolvedConfig) -> int:
     return CHIPS[config.target].cores // config.logical_nc_config
 
 
-def _first_fit(candidates: Candidates) -> tuple[Plan, Instance] | None:
-    for plan, instance in candidates:
-        if not _instance_shortage(plan, instance) and not _memory_shortage(plan, footprint(plan)):
-            return plan, instance
-    return None
+def _fits(plan: Plan, instance: Instance) -> bool:
+    return not _instance_shortage(plan, instance) and not _memory_shortage(plan, footprint(plan))
 
 
 def _memory_shortage(plan: Plan, needs: Footprint) -> str | None:
@@ -151,34 +143,25 @@ def _instance_shortage(plan: Plan, instance: Instance) -> str | None:
     return None
 
 
-def _suggestion(candidates: Candidates) -> dict[str, Any] | None:
+def _suggestion(on_chips: Mapping[str, Plan], instances: list[Instance]) -> dict[str, Any] | None:
     """Other degrees, with the smallest of the instances that they fit."""
-    plans = {instance.target: plan for plan, instance in candidates}
-    fits = (
-        _fewest_ranks(plans[chip], [instance for _, instance in candidates if instance.target == chip])
-        for chip in CHIPS
-        if chip in plans
-    )
-    if not (found := [fit for fit in fits if fit]):
-        return None
-    plan, instance = min(found, key=lambda fit: _size(fit[1]))
-    return {**plan.config.model_dump(include=set(DEGREES)), "instance": instance.name}
+    fits = (_fewest_ranks(plan, [each for each in instances if each.target == chip]) for chip, plan in on_chips.items())
+    return min(filter(None, fits), key=lambda fit: _size(INSTANCES[fit["instance"]]), default=None)
 
 
-def _fewest_ranks(plan: Plan, instances: list[Instance]) -> tuple[Plan, Instance] | None:
-    """The plan with the fewest ranks that fits one of a chip's instances, in as few pipeline stages as will do."""
+def _fewest_ranks(plan: Plan, instances: list[Instance]) -> dict[str, Any] | None:
+    """The degrees with the fewest ranks that fit one of a chip's instances, in as few pipeline stages as will do."""
     config, least = plan.config, math.ceil(plan.weight_bytes / memory_per_rank(plan))
+    most = max((instance.chips * _ranks_per_chip(config) for instance in instances), default=0)
     stages = [count for count in (1, 2, 4, 8, 16) if count <= len(plan.decoder.blocks)]
     pairs = itertools.product(CHIPS[config.target].tp_degrees, stages)
     for tp_degree, pp_degree in sorted(pairs, key=lambda pair: (math.prod(pair), pair[1])):
-        if (ranks := tp_degree * pp_degree) < least:
-            continue
-        one_host = {"start_rank_id": 0, "local_ranks_size": ranks, "num_cores_per_group": 1}
-        other = replace(
-            plan, config=config.with_changes(tp_degree=tp_degree, pp_degree=pp_degree, ep_degree=1, **one_host)
-        )
-        if fit := _first_fit([(other, instance) for instance in instances]):
-            return fit
+        if least <= (ranks := tp_degree * pp_degree) <= most:
+            degrees = {"tp_degree": tp_degree, "pp_degree": pp_degree, "ep_degree": 1}
+            on_one_host = config.with_changes(**degrees, start_rank_id=0, local_ranks_size=ranks, num_cores_per_group=1)
+            for instance in instances:
+                if _fits(replace(plan, config=on_one_host), instance):
+                    return {**degrees, "instance": instance.name}
     return None
 
 
@@ -208,11 +191,13 @@ def _pass_seconds(plan: Plan, rows: float, tokens: int, earlier: int) -> float:
 
 def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple[float, float]]:
     """The FLOPs and the bytes read for each weight and each layer's attention on a rank, in all pipeline stages."""
-    decoder = plan.shard
+    decoder, last = plan.shard, plan.shard.blocks[-1]
     for module in decoder.modules[1:]:
         layer = module.layer
         # Only the last tokens reach the head, or the last block's MLP.
-        late = module.declared if module is decoder.head else _mlp_of(module) if module is decoder.blocks[-1] else []
+        late = module.declared if module is decoder.head else []
+        if module is last:
+            late = replace(last, weights=last.weights["mlp"]).declared
         for weight in module.declared:
             used = float(math.prod(weight.shape))
             if weight.stacked and isinstance(layer, Block) and isinstance(layer.mlp, Mixture):
@@ -226,7 +211,3 @@ def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple
             width = attention.heads * attention.head_size
             page = layer.cache(plan.config.torch_dtype).saved(plan.page_slots)
             yield 4 * rows * int(seen.sum()) * width, rows * int(seen[-1]) * page.nbytes / plan.config.pa_block_size
-
-
-def _mlp_of(module: AnyModule) -> list[Weight]:
-    return replace(module, weights=module.weights["mlp"]).declared

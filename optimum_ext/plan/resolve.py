@@ -39,10 +39,10 @@ def make_plan(
 ) -> Plan:
     """Open a model, and resolve its config. `keywords` mixes options of loading with settings, which override `base`.
 
-    A plan whose weights are never to be read fetches none to learn their dtype, and keeps a target that isn't here.
+    Without `reads_weights` the plan fetches none to learn their dtype, and keeps a target that isn't here.
     With `only_config`, none are fetched to learn whether a tied head differs from the embedding.
     """
-    source, requested = _open(model, dict(keywords), base)
+    source, requested = _open_source(model, dict(keywords), base)
     decoder = facts.read_decoder(source)
     facts.check_tokenizer(source, decoder)
     checkpoint = facts.read_checkpoint(source, decoder)
@@ -65,9 +65,10 @@ def make_plan(
     return Plan(source, apply_precision(decoder, config, stored), config, rank)
 
 
-def _open(
+def _open_source(
     model: str | os.PathLike[str], keywords: dict[str, Any], base: NeuronConfig | None
 ) -> tuple[Source, ConfigInputs]:
+    """Open the model with the keywords that are options of loading. The others are the requested settings."""
     if base is not None and not isinstance(base, NeuronConfig):
         raise ConfigError(f"neuron_config must be a NeuronConfig, not a {type(base).__name__}.")
     variant = keywords.pop("variant", None)
@@ -99,36 +100,36 @@ def with_inputs(config: ResolvedConfig, inputs: ConfigInputs) -> ResolvedConfig:
     return ResolvedConfig.of(inputs.build(**unchanged), config.weights_to_skip_layout_optimization)
 
 
-def resolve(config: ConfigInputs, checkpoint: CheckpointFacts, machine: MachineFacts) -> ResolvedConfig:
-    """Decide every setting. What `config` gives overrides what an artifact saved, and the rest is automatic.
+def resolve(requested: ConfigInputs, checkpoint: CheckpointFacts, machine: MachineFacts) -> ResolvedConfig:
+    """Decide every setting. What `requested` gives overrides what an artifact saved, and the rest is automatic.
 
     This reads no file, device or environment variable. It warns of a fallback, and of a setting without effect.
     """
-    inputs, fallbacks = _complete(config, checkpoint, machine)
+    inputs, fallbacks = _complete(requested, checkpoint, machine)
     if fallbacks:
         warnings.warn(" ".join(fallbacks), stacklevel=2)
-    requested = inputs.build()
-    if requested.target is None:  # neuron_route has displaced the automatic one
+    tentative = inputs.build()  # all but the settings that follow from it, which are `derived` below
+    if tentative.target is None:  # neuron_route has displaced the automatic one
         raise UnsupportedSettingError(
-            f"neuron_route={requested.neuron_route!r} is for the Neuron compiler, but the target is not Neuron. "
+            f"neuron_route={tentative.neuron_route!r} is for the Neuron compiler, but the target is not Neuron. "
             f"Leave it out, or use a target among {', '.join(NEURON_CHIPS)}."
         )
-    derived = _rank_settings(requested, checkpoint, machine.torchrun)
+    derived = _rank_settings(tentative, checkpoint, machine.torchrun)
     if checkpoint.quantization:
-        derived |= stored_quantization_settings(requested, checkpoint.quantization, checkpoint.label)
+        derived |= stored_quantization_settings(tentative, checkpoint.quantization, checkpoint.label)
     resolved = ResolvedConfig.of(inputs.build(**derived))
-    for caveat in _caveats(resolved, config, checkpoint):
+    for caveat in _caveats(resolved, requested, checkpoint):
         warnings.warn(caveat, stacklevel=2)
     _check_against_model(resolved, checkpoint)
     return resolved
 
 
 def _complete(
-    config: ConfigInputs, checkpoint: CheckpointFacts, machine: MachineFacts
+    requested: ConfigInputs, checkpoint: CheckpointFacts, machine: MachineFacts
 ) -> tuple[ConfigInputs, list[str]]:
     """Add an artifact's saved settings and the automatic values. Also returns a sentence for each fallback."""
-    saved, named = checkpoint.saved_config, config.given
-    merged = config.over(saved)
+    saved, named = checkpoint.saved_config, requested.given
+    merged = requested.over(saved)
     given = dict(merged.given)
     usable = machine.eager_targets if Preview.of(given).enforce_eager else machine.targets
     fallbacks = []
@@ -138,7 +139,7 @@ def _complete(
             given.pop("target", None)
     target = Preview.of(given).target or usable[0]
 
-    stale: tuple[str, ...] = _RANK_SETTINGS
+    stale: tuple[str, ...] = _RANK_SETTINGS  # saved settings that are dropped, unless the caller names them again
     if saved and saved.target != target:  # its degrees and compiler settings were meant for another device
         stale += NEURON_ONLY
         if machine.must_run and target in machine.rank_capacity:
@@ -152,16 +153,13 @@ def _complete(
     if checkpoint.commit:  # the record is of what was really read
         given = {name: value for name, value in given.items() if not name.startswith("checkpoint_")}
     if given.get("kv_scale_dir") == BUNDLED_SCALES:
-        given["kv_scale_dir"] = (
-            (checkpoint.bundled_kv_scales or BUNDLED_SCALES) if given.get("kv_cache_dtype") else None
-        )
+        folder = checkpoint.bundled_kv_scales or BUNDLED_SCALES
+        given["kv_scale_dir"] = folder if given.get("kv_cache_dtype") else None
     given = {name: value for name, value in given.items() if name in named or name not in stale}
 
     automatic = _automatic_values(merged.automatic, checkpoint) | {"target": usable[0]}
     if saved and saved.target == target and target in NEURON_CHIPS:  # the length is compiled in
-        automatic["sequence_length"] = saved.config_inputs.automatic.get(
-            "sequence_length", automatic["sequence_length"]
-        )
+        automatic |= {name: value for name, value in saved.config_inputs.automatic.items() if name == "sequence_length"}
     return ConfigInputs(merged.config_class, given, automatic), fallbacks
 
 
@@ -183,8 +181,8 @@ def _automatic_values(earlier: Mapping[str, Any], checkpoint: CheckpointFacts) -
     return {**chosen_once, **earlier, **chosen_at_each_load}
 
 
-def _lacks_dtype(config: ConfigInputs, checkpoint: CheckpointFacts) -> bool:
-    merged = config.over(checkpoint.saved_config)
+def _lacks_dtype(requested: ConfigInputs, checkpoint: CheckpointFacts) -> bool:
+    merged = requested.over(checkpoint.saved_config)
     return not (checkpoint.dtype or merged.given.get("torch_dtype") or merged.automatic.get("torch_dtype"))
 
 

@@ -17,9 +17,7 @@ def plan_for_serving(model: str | os.PathLike[str], keywords: Mapping[str, Any],
     """As `make_plan`, with a batch that fits, prefix caching and chunked prefill wherever the user hasn't decided."""
     plan = make_plan(model, keywords)
     config, given = plan.config, plan.config.neuron_config.model_fields_set
-    keeps_shapes = (
-        plan.backend_class.fixed_shapes and plan.source.manifest is not None
-    )  # another shape is another compile
+    keeps_shapes = plan.backend_class.fixed_shapes and plan.source.manifest  # another shape is another compile
     may_cut = config.capacity_factor is None  # under one, the result depends on where a prompt is cut
     choices: dict[str, Any] = {}
     if may_cut and "is_prefix_caching" not in given:

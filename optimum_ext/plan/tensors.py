@@ -5,13 +5,12 @@ import re
 import warnings
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
-from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..artifact.kv_scales import read_kv_scales
-from ..checkpoint.tensors import FLOATS, QuantizedTensors, Tensors
+from ..checkpoint.tensors import FLOATS, Tensors
 from ..errors import IncompatibleConfigError
 from ..modeling.layout import Layout, Origin, best_layout
 from ..modeling.weights import StoredTensor
@@ -20,52 +19,41 @@ from .plan import Plan
 
 # With no scale beside it, an 8-bit float is just a narrow one. Safetensors and pickles name them differently.
 _NARROW_FLOATS = ("F8_E4M3", "F8_E5M2", "torch.float8_e4m3fn", "torch.float8_e5m2")
+_BLOCK = re.compile(r".*?\.\d+(?=\.)")  # a name up to its first number
+_PARAMETER = re.compile(r"(weight|bias)[^.]*$")
 
 
 class CheckedTensors:
+    """Fetches a plan's weights and checks their names, shapes and dtypes. Their values are read on demand."""
+
     def __init__(self, plan: Plan, only_this_stage: bool = False) -> None:
         """With `only_this_stage`, an artifact's files for other pipeline stages are left alone."""
         by_module, modules = plan.decoder.stored_by_module(), None
         if only_this_stage and plan.source.holds_weights and plan.config.pp_degree > 1:
-            weights = [*plan.weights, *plan.decoder.embedding.declared * plan.embeds_on_host]
+            weights = plan.weights + (plan.decoder.embedding.declared if plan.embeds_on_host else [])
             held = {part for weight in weights for part in weight.parts}
             modules = by_module = {name: parts for name, parts in by_module.items() if held.intersection(parts)}
         self._plan, self._files = plan, plan.source.open_tensors(modules)
-        layouts = [Layout()] if plan.source.holds_weights else plan.decoder.layouts
-        self.origins = best_layout(
-            layouts, [part for parts in by_module.values() for part in parts], self._files.headers
-        )
-        self._schemes = self._files.schemes if isinstance(self._files, QuantizedTensors) else {}
+        layouts = [Layout()] if plan.source.holds_weights else plan.decoder.layouts  # an artifact has our names
+        declared = [part for parts in by_module.values() for part in parts]
+        self.origins = best_layout(layouts, declared, self._files.headers)  # where the files have each declared tensor
         self._is_quantized = any(part.scheme for part in self.origins)
         shapes, folder = {part.name: part.shape for part in plan.decoder.calibrated}, plan.config.kv_scale_dir
         self._kv_scales = read_kv_scales(folder, shapes) if folder is not None and shapes else {}
-        needed = [origin for part, origin in self.origins.items() if not part.optional]
         used = {name for origin in self.origins.values() for name in origin.names}
         self.passed_over = self._files.headers.keys() - used
-        extra = find_unexpected(self._files, self.passed_over, plan.decoder.unused)
-        instead = f". It holds others, such as {extra[0]}" if extra else ""
-        missing = [origin.names[0] for origin in needed if not self._names(origin)]
-        self._report("lacks", missing, f"config.json calls for{instead}")
-        for origin in {origin.names: origin for origin in self.origins.values()}.values():
-            self._check(origin)
-        self._report(
-            "holds",
-            find_undeclared(used, extra),
-            "config.json has no place for. Leaving out a part of a layer would change the answers, so correct "
-            "config.json, as with config_overrides, or delete what isn't wanted",
-        )
-        if extra and plan.rank == 0:
-            warnings.warn(f"Passing over {_some(extra)} of {self._files.label}, as transformers does.", stacklevel=1)
+        self._check_headers(used)
 
     def read(self, part: StoredTensor) -> Matrix:
+        """Read a whole declared tensor, in the plan's dtype or its scheme. An optional one that is absent is zeros."""
         if part.is_calibrated:
             return self._kv_scales[part.name]
         origin, files = self.origins[part], self._files
-        if not (names := self._names(origin)):
+        if not (names := self._present(origin)):
             return torch.zeros(part.shape, dtype=self._plan.dtype_of(part), device="cpu")
-        if part.scheme and self._schemes.get(names[0]) == part.scheme:
-            return cast(QuantizedTensors, files).read_quantized(names[0])[origin.index]
-        floats = self._read_floats(origin, names, self._plan.dtype_of(part))
+        if part.scheme and files.schemes.get(names[0]) == part.scheme:
+            return files.read_quantized(names[0])[origin.index]
+        floats = self._read_floats(origin, names[0], self._plan.dtype_of(part))
         if self._is_quantized and not all(map(math.isfinite, floats.aminmax())):
             raise files.error(
                 f"{names[0]} of {files.label} holds NaN or infinite values, so the model can't be quantized."
@@ -74,25 +62,44 @@ class CheckedTensors:
 
     def as_stored(self, part: StoredTensor) -> Matrix:
         """Read a tensor without converting or quantizing it, as a view of its file where that is possible."""
-        name = self._names(origin := self.origins[part])[0]
-        is_quantized = part.scheme and self._schemes.get(name) == part.scheme
+        name = self._present(origin := self.origins[part])[0]
+        is_quantized = part.scheme and self._files.schemes.get(name) == part.scheme
         return self.read(part) if is_quantized else origin.cut(self._files.read(name))
 
-    def _read_floats(self, origin: Origin, names: list[str], dtype: torch.dtype) -> Tensor:
-        stored = origin.cut(self._files.read(names[0]))
+    def _read_floats(self, origin: Origin, name: str, dtype: torch.dtype) -> Tensor:
+        stored = origin.cut(self._files.read(name))
         converted = stored.to(dtype).contiguous()
         if dtype == torch.float16 != stored.dtype and converted.isinf().any() and not stored.float().isinf().any():
             raise IncompatibleConfigError(
-                f"torch_dtype='float16' holds values up to 65504, but {names[0]} reaches {stored.abs().max():.0f}. "
+                f"torch_dtype='float16' holds values up to 65504, but {name} reaches {stored.abs().max():.0f}. "
                 "Use torch_dtype='bfloat16'."
             )
         return converted
 
-    def _names(self, origin: Origin) -> list[str]:
+    def _present(self, origin: Origin) -> list[str]:
+        """Those of a tensor's names that the files have. A tied table may be there under two."""
         return [name for name in origin.names if name in self._files.headers]
 
-    def _check(self, origin: Origin) -> None:
-        files, names = self._files, self._names(origin)
+    def _check_headers(self, used: set[str]) -> None:
+        files, origins = self._files, self.origins
+        extra = find_unexpected(files, self.passed_over, self._plan.decoder.unused)
+        needed = [origin for part, origin in origins.items() if not part.optional]
+        if missing := [origin.names[0] for origin in needed if not self._present(origin)]:
+            instead = f" It holds others, such as {extra[0]}." if extra else ""
+            raise files.error(f"{files.label} lacks {_some(missing)}, which config.json calls for.{instead}")
+        for origin in {origin.names: origin for origin in origins.values()}.values():
+            self._check_tensor(origin)
+        if undeclared := find_undeclared(used, extra):
+            raise files.error(
+                f"{files.label} holds {_some(undeclared)}, which config.json has no place for. Leaving out a part of a "
+                "layer would change the answers, so correct config.json, as with config_overrides, or delete what "
+                "isn't wanted."
+            )
+        if extra and self._plan.rank == 0:
+            warnings.warn(f"Passing over {_some(extra)} of {files.label}, as transformers does.", stacklevel=1)
+
+    def _check_tensor(self, origin: Origin) -> None:
+        files, names = self._files, self._present(origin)
         for name in names:
             header = files.headers[name]
             if header.shape != origin.shape:
@@ -110,17 +117,10 @@ class CheckedTensors:
                 "Set tie_word_embeddings to false there to use both."
             )
 
-    def _report(self, verb: str, names: list[str], clause: str) -> None:
-        if names := list(dict.fromkeys(names)):
-            raise self._files.error(f"{self._files.label} {verb} {_some(names)}, which {clause}.")
-
 
 def _some(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-_BLOCK = re.compile(r".*?\.\d+(?=\.)")  # a name up to its first number
-_PARAMETER = re.compile(r"(weight|bias)[^.]*$")
 
 
 def find_unexpected(files: Tensors, leftovers: Iterable[str], unused: Collection[str]) -> list[str]:

@@ -74,7 +74,7 @@ def test_a_matrix_is_exactly_what_its_own_library_unpacks(opened, case, file):
     else:
         assert_reads(tensors, expected)
     assert find_unexpected(tensors, tensors.headers, ()) == [NAME]
-    assert declared(CASES[case]).guess(NAME, expected.shape[1]) == tensors.schemes.get(NAME)
+    assert declared(CASES[case]).expected_scheme(NAME, expected.shape[1]) == tensors.schemes.get(NAME)
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (40, 72), (8, 136)])
@@ -83,7 +83,7 @@ def test_a_last_group_or_block_may_be_short(opened, name, shape):
     parts, expected = packed(FORMATS[name], *shape)
     tensors = opened(FORMATS[name], named(parts))
     assert_reads(tensors, expected)
-    assert declared(FORMATS[name]).guess(NAME, shape[1]) == tensors.schemes[NAME]
+    assert declared(FORMATS[name]).expected_scheme(NAME, shape[1]) == tensors.schemes[NAME]
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 33), (9, 1), (13, 35)])
@@ -140,7 +140,7 @@ def test_a_module_takes_the_group_of_its_name_then_of_a_pattern_then_of_its_clas
     tensors = opened(config, {k: v for module, (parts, _) in made.items() for k, v in named(parts, module).items()})
     for module, (_, expected) in made.items():
         assert_reads(tensors, expected, f"{module}.weight")
-        assert declared(config).guess(f"{module}.weight", 72) == tensors.schemes[f"{module}.weight"]
+        assert declared(config).expected_scheme(f"{module}.weight", 72) == tensors.schemes[f"{module}.weight"]
 
 
 def test_a_module_that_no_group_targets_is_an_error(opened):
@@ -154,8 +154,10 @@ def test_gptq_follows_its_dynamic_rules(opened):
     config = GPTQ | {"dynamic": {r"-:.*\.1\.": {}, r"+:.*up_proj": own}}
     parts, expected = packed(GPTQ | own)
     assert_reads(opened(config, named(parts)), expected)
-    assert declared(config).guess("model.layers.1.mlp.up_proj.weight", 72) is None
-    assert declared(config).guess("model.layers.0.mlp.down_proj.weight", 72) == Scheme("int4", 32, False, True)
+    assert declared(config).expected_scheme("model.layers.1.mlp.up_proj.weight", 72) is None
+    assert declared(config).expected_scheme("model.layers.0.mlp.down_proj.weight", 72) == Scheme(
+        "int4", 32, False, True
+    )
 
 
 def test_gpt2s_matrices_have_their_inputs_first_as_floats(opened):
@@ -217,7 +219,7 @@ def test_opening_reads_one_small_tensor_for_all_layers(opened, monkeypatch, name
 def test_the_config_tells_which_matrices_are_quantized(config, quantized):
     layer = ["model.0.self_attn.q_proj", "model.0.mlp.gate_proj", "model.0.mlp.gate", "model.0.moe.input_linear"]
     names = [f"{module}.weight" for module in (*layer, "lm_head", "model.embed_tokens")] + ["0.experts.down_proj"]
-    assert [name.split(".")[-2] for name in names if declared(config).guess(name, 64)] == quantized.split()
+    assert [name.split(".")[-2] for name in names if declared(config).expected_scheme(name, 64)] == quantized.split()
 
 
 def test_a_config_without_quantization_declares_none():

@@ -32,10 +32,11 @@ def report(tmp_path, monkeypatch):
     [
         ({"target": "cpu", "sequence_length": 16384}, 2 * WINDOW_PAGES),
         ({"target": "cpu", "sequence_length": 512}, 2 * 16),
+        ({"target": "cpu", "sequence_length": 16384, "role": "prefill"}, 2 * 512),  # a hand-off keeps every page
         ({"target": "trn2", "sequence_length": 16384, "prefill_chunk_size": 4096}, 2 * 512),
     ],
 )
-def test_a_sliding_layer_holds_a_window_for_each_sequence_unless_shapes_are_fixed(report, settings, sliding_pages):
+def test_a_sliding_layer_holds_a_window_for_each_sequence_unless_it_keeps_all(report, settings, sliding_pages):
     full_pages = 2 * settings["sequence_length"] // 32
     expected = (24 * (sliding_pages + 1) + 8 * (full_pages + 1)) * PAGE_OF_A_LAYER
     assert report(24, batch_size=2, **settings)["kv_bytes_per_rank"] == expected

@@ -10,7 +10,7 @@ from ..._files import parse_json
 from ...errors import CheckpointError, UnsupportedArchitectureError
 from ..location import Location
 from ..names import ADAPTER_CONFIG_NAME, ADAPTER_FILES
-from ..tensors import TensorFiles, Tensors
+from ..tensors import SourceTensors, TensorFiles
 from .changes import Options, read_changes
 from .lora import MergedLora
 from .merged import MergedByPeft, MergedTensors, warn_of_unknown
@@ -63,7 +63,7 @@ class Adapter:
         layers = replicated_layers(self.options, base_config, self.label)
         return embedding_overrides(self._files.headers) | biases | layers
 
-    def merge(self, base: Tensors, base_config: Mapping[str, Any]) -> MergedTensors:
+    def merge(self, base: SourceTensors, base_config: Mapping[str, Any]) -> MergedTensors:
         if self._reason_for_peft is None:
             return MergedLora(base, base_config, self._files, self.options, self._changes)
         merged = self._merged() if self._merged else None

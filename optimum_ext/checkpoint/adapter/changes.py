@@ -15,7 +15,7 @@ from ...errors import CheckpointError
 from ..names import ADAPTER_CONFIG_NAME
 from ..tensors import Tensors
 
-Options = Mapping[str, Any]  # the values of adapter_config.json
+Options = Mapping[str, Any]  # the values of a JSON config, such as adapter_config.json
 
 _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save|token_adapter)\.")
 _PIECE = re.compile(

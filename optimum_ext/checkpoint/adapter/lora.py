@@ -1,7 +1,7 @@
 """A LoRA adapter, merged into its base a tensor at a time."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import CheckpointError, UnsupportedArchitectureError
-from ..tensors import Header, Tensors
+from ..tensors import Header, SourceTensors, Tensors
 from .changes import Change, Options, TensorRef, canonical_ref, is_target
 from .merged import MergedTensors
 from .model_config import BIAS_SWITCHES, EMBEDDING, HEAD, bias_switches, embedding_overrides, layer_sources
@@ -24,7 +24,7 @@ class MergedLora(MergedTensors):
     """The base's tensors under their names there, with those that the adapter changes in float32."""
 
     def __init__(
-        self, base: Tensors, config: Mapping[str, Any], files: Tensors, options: Options, changes: Sequence[Change]
+        self, base: SourceTensors, config: Mapping[str, Any], files: Tensors, options: Options, changes: list[Change]
     ) -> None:
         super().__init__(base, files.label)
         self._files = files
@@ -90,7 +90,7 @@ class MergedLora(MergedTensors):
                 counts[ref.tensor] = max(counts.get(ref.tensor, 0), ref.expert + 1)
         return counts
 
-    def _assign(self, changes: Sequence[Change]) -> dict[str, list[Change]]:
+    def _assign(self, changes: list[Change]) -> dict[str, list[Change]]:
         """The changes to each of the base's tensors. Either side may have experts singly, and the other stacked."""
         names: dict[TensorRef, list[str]] = {}
         for name, ref in self._refs.items():
@@ -123,7 +123,7 @@ class MergedLora(MergedTensors):
             f"{change.target}."
         )
 
-    def _check_complete(self, options: Options, changes: Sequence[Change]) -> None:
+    def _check_complete(self, options: Options, changes: list[Change]) -> None:
         """Refuse an adapter that changes a module in some layers or experts, but not in all that its config targets."""
         targets = {change.target for change in changes if change.down}
         examples: dict[str, dict[str, str]] = {}  # for each kind of the base's tensors, one target of each kind
@@ -223,7 +223,7 @@ def _embedding_name(names: Iterable[str]) -> str:
     return "model.embed_tokens.weight"
 
 
-def _with_tied_tokens(changes: Sequence[Change]) -> Sequence[Change]:
+def _with_tied_tokens(changes: list[Change]) -> list[Change]:
     """A tied head gets the rows that were trained in the embedding, unless it has trained rows too."""
     trained = [change for change in changes if change.tokens]
     if len(trained) != 1 or not EMBEDDING.fullmatch(trained[0].target):

@@ -4,10 +4,9 @@ import copy
 import dataclasses
 import importlib.util
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +14,8 @@ from torch import Tensor, nn
 from ..._progress import announce
 from ...errors import CheckpointError, OptimumExtError, UnsupportedArchitectureError
 from ...quantization.matrix import Quantized
-from ...quantization.scheme import Scheme
 from ..names import ADAPTER_CONFIG_NAME
-from ..published import PublishedTensors
-from ..tensors import Header, Tensors
+from ..tensors import Header, SourceTensors, Tensors
 from .changes import Options, canonical_ref
 from .model_config import embedding_overrides
 
@@ -29,36 +26,21 @@ _PROBE_TOKENS = 8
 _MAX_RELATIVE_ERROR = 1e-3  # between the logits before and after merging, which float32's rounding stays far below
 
 
-class MergedTensors(ABC):
+class MergedTensors(SourceTensors):
     """A merged model's tensors. Those of a quantized base stay quantized where the adapter leaves them alone."""
 
-    error: type[OptimumExtError] = CheckpointError
-
-    def __init__(self, base: Tensors, adapter_label: str) -> None:
-        self.label = f"{adapter_label} on {base.label}"
-        self.headers: dict[str, Header] = {}
-        self.schemes: dict[str, Scheme] = {}
-        self.dequantized: dict[str, str] = {}  # the base's quantized matrices that are floats now, and why
-        self._base = base
-        self._unchanged: Mapping[str, str] = {}  # each with its name in the base
-
-    @abstractmethod
-    def read(self, name: str) -> Tensor: ...
+    def __init__(self, base: SourceTensors, adapter_label: str) -> None:
+        self.label, self.error, self._base = f"{adapter_label} on {base.label}", CheckpointError, base
 
     def read_quantized(self, name: str) -> Quantized[Tensor]:
-        return cast(PublishedTensors, self._base).read_quantized(self._unchanged[name])
+        return self._base.read_quantized(self._unchanged[name])
 
     def _inherit_quantization(self, unchanged: Mapping[str, str], changed: Mapping[str, str]) -> None:
         """Note which tensors keep their codes. Both arguments give each tensor's name in the base."""
-        self._unchanged, base = unchanged, self._base
-        if not isinstance(base, PublishedTensors):
-            return
-        for name, source in unchanged.items():
-            if source in base.schemes:
-                self.schemes[name] = base.schemes[source]
-            elif source in base.dequantized:
-                self.dequantized[name] = base.dequantized[source]
-        quantized = {canonical_ref(name).tensor for name in (*base.schemes, *base.dequantized)}
+        self._unchanged, schemes, reasons = unchanged, self._base.schemes, self._base.dequantized
+        self.schemes = {name: schemes[source] for name, source in unchanged.items() if source in schemes}
+        self.dequantized = {name: reasons[source] for name, source in unchanged.items() if source in reasons}
+        quantized = {canonical_ref(name).tensor for name in (*schemes, *reasons)}
         for name, source in changed.items():
             if canonical_ref(source).tensor in quantized:
                 self.dequantized[name] = "an adapter's changes"
@@ -68,7 +50,13 @@ class MergedByPeft(MergedTensors):
     """The merged model's tensors, under the names that the installed transformers gives them."""
 
     def __init__(
-        self, base: Tensors, config: Mapping[str, Any], files: Tensors, options: Options, folder: Path, reason: str
+        self,
+        base: SourceTensors,
+        config: Mapping[str, Any],
+        files: Tensors,
+        options: Options,
+        folder: Path,
+        reason: str,
     ) -> None:
         """`reason` is a clause that names the option for which PEFT is needed."""
         super().__init__(base, files.label)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...quantization.matrix import Quantized
-from ..tensors import Header, Tensors
+from ..tensors import Header, SourceTensors, Tensors
 from .awq import Awq
 from .bitsandbytes import BitsAndBytes
 from .compressed import CompressedTensors
@@ -25,7 +25,7 @@ _RUN_TIME_SCALES = re.compile(
 )
 
 
-class PublishedTensors:
+class PublishedTensors(SourceTensors):
     """A quantized checkpoint seen as a float one: each quantized module has just a `weight`, in float32."""
 
     def __init__(self, files: Tensors, config: QuantizationConfig) -> None:
@@ -46,7 +46,6 @@ class PublishedTensors:
             self.headers[name] = Header((*module.stack, *shape), "F32")
         modules = self._modules.items()
         self.schemes = {name: module.scheme for name, module in modules if isinstance(module, QuantizedModule)}
-        # The quantized matrices that have no scheme, each with the reason.
         self.dequantized = {name: module.reason for name, module in modules if isinstance(module, FloatModule)}
 
     def read(self, name: str) -> Tensor:
@@ -101,4 +100,4 @@ def read_quantization_config(config: Mapping[str, Any], label: str) -> Quantizat
         return Awq(section)
     if method == "compressed-tensors":
         return CompressedTensors(section)
-    return Fp8(section, method, has_transposed_stacks=model_type == "llama4_text")
+    return Fp8(section, has_transposed_stacks=model_type == "llama4_text")

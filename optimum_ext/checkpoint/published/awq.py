@@ -13,7 +13,6 @@ _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # where a word has each of its eight ou
 
 
 class Awq(QuantizationConfig):
-    method = "awq"
     markers = ("qweight", "qzeros", "scales")
 
     def __init__(self, section: Section) -> None:

@@ -21,9 +21,6 @@ _INT8 = Grid("int8", None)
 class BitsAndBytes(QuantizationConfig):
     """8-bit codes are signed, with each row's largest size in SCB. 4-bit codes index a table of uneven values."""
 
-    method = "bitsandbytes"
-    markers = ()
-
     def __init__(self, section: Section, has_conv1d: bool) -> None:
         self._is_int8, self._has_conv1d = section.flag("load_in_8bit"), has_conv1d
         self._skipped = section.names("llm_int8_skip_modules")

@@ -39,7 +39,6 @@ class _Group:
 class CompressedTensors(QuantizationConfig):
     """Codes and zero points are signed, but packed ones have the middle added, as ours do."""
 
-    method = "compressed-tensors"
     markers = ("weight_packed", "weight_scale", _ZEROS)
 
     def __init__(self, section: Section) -> None:

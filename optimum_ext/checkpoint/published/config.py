@@ -119,10 +119,9 @@ class Grid:
 class QuantizationConfig(ABC):
     """One format's settings, which say which modules are quantized and how to read them."""
 
-    method: str
-    markers: tuple[str, ...]  # a module that has a tensor of one of these names is quantized
+    markers: tuple[str, ...] = ()  # a module that has a tensor of one of these names is quantized
 
-    def guess(self, name: str, depth: int) -> Scheme | None:
+    def expected_scheme(self, name: str, depth: int) -> Scheme | None:
         """The scheme that the matrix of this name probably has. Only its tensors can tell for sure."""
         module, _, last = name.rpartition(".")
         grid = self._expected_grid(module) if last == "weight" and not _STACK.search(module) else None

@@ -14,11 +14,11 @@ class Fp8(QuantizationConfig):
 
     markers = ("weight_scale", "weight_scale_inv")
 
-    def __init__(self, section: Section, method: str, has_transposed_stacks: bool) -> None:
+    def __init__(self, section: Section, has_transposed_stacks: bool) -> None:
         section.choice("fmt", ("e4m3",), "e4m3")
         section.choice("expert_dtype", ("fp8",), "fp8")
         section.refuse("weight_scale_semantics", "GPTQModel's fp8 scales divide the codes, and ours multiply them.")
-        self.method, self._has_transposed_stacks = method, has_transposed_stacks
+        self._has_transposed_stacks = has_transposed_stacks
         self._block = section.block("weight_block_size") if "weight_block_size" in section.values else None
         self._skipped = section.names("modules_to_not_convert") + section.names("ignored_layers")
         self._added = section.names("modules_to_convert")

@@ -25,7 +25,6 @@ _WORDS = {f"{prefix}int{bits}": bits for prefix in ("", "torch.") for bits in (3
 class Gptq(QuantizationConfig):
     """qweight is [words of inputs, outputs], scales [groups, outputs], and qzeros [groups, words of outputs]."""
 
-    method = "gptq"
     markers = ("qweight", "qzeros", "scales", "g_idx")
 
     def __init__(self, section: Section, has_conv1d: bool) -> None:
