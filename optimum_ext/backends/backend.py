@@ -70,7 +70,7 @@ class ModelPlan(Protocol):
 
 
 class Peers(Collectives, Protocol):
-    """A group of ranks, as a back end with its own collectives needs it."""
+    """A group of ranks, with what a back end needs in order to implement the collectives itself."""
 
     def share(self, size: int) -> mmap.mmap | None:
         """Allocate `size` zeroed bytes shared by all ranks; None if they span hosts."""
@@ -80,7 +80,7 @@ class Peers(Collectives, Protocol):
 
 
 class Pipe(Protocol):
-    """The connection between a rank and its counterpart in the next pipeline stage."""
+    """The connection between a rank and the matching rank of the next pipeline stage."""
 
     def send(self, x: Tensor) -> None: ...
 
@@ -204,7 +204,7 @@ class Backend:
 
     @classmethod
     def has_device(cls, plan: ModelPlan) -> bool:
-        """False if the plan can only be exported here. The portable ops then stand in for its check."""
+        """Whether the plan's device is here. If not, it can only be exported, and the portable ops check it."""
         return True
 
     @classmethod
@@ -214,7 +214,7 @@ class Backend:
 
     @classmethod
     def activation_format(cls, config: ResolvedConfig, has_integer_weights: bool) -> str | None:
-        """The format, "int8" or "fp8", that its products quantize activations to, which a check must allow for."""
+        """The format, "int8" or "fp8", that the kernels quantize activations to, which a check must allow for."""
         return None
 
     @classmethod
@@ -239,7 +239,7 @@ class Backend:
 
     @property
     def can_run(self) -> bool:
-        """False if it compiled for a device that isn't here, so that only a check can run, on the portable ops."""
+        """Whether the compiled graphs can run here. If not, only a check can run, on the portable ops."""
         return True
 
     @property
@@ -256,11 +256,11 @@ class Backend:
         """Make this rank's device the calling thread's current one."""
 
     def has_passed(self, weights_digest: str) -> bool:
-        """False if an artifact's programs must be held to its reference logits before they are used here."""
+        """Whether an artifact's programs may be used here without first matching its reference logits."""
         return True
 
     def record_pass(self, weights_digest: str) -> None:
-        """Note that the programs have given the right logits with these weights on this machine."""
+        """Record that the programs gave the right logits with these weights on this machine."""
 
     def group(self, peers: Peers) -> Tensor:
         """Turn a group of ranks into the tensor that graphs take. All its members call this together."""

@@ -45,18 +45,22 @@ class Buckets:
 
     @classmethod
     def exact(cls, config: ResolvedConfig) -> "Buckets":
+        """Only the configured buckets, for a device where each shape is compiled."""
         return cls(config, config.context_lengths, config.generation_lengths)
 
     @classmethod
     def dense(cls, config: ResolvedConfig) -> "Buckets":
-        """For a device where a shape costs no compiling: a short row is never padded to a long context."""
+        """The configured buckets and those between them, for a device where a shape costs no compiling."""
         return cls(config, _without_wide_gaps(config.context_lengths), _without_wide_gaps(config.generation_lengths))
 
     def divide(self, rows: Sequence[Row]) -> Division:
-        """Context encoding, then token generation or speculation, each in the smallest bucket that fits."""
+        """Divide rows into context encoding passes and then generation passes, each in its smallest bucket."""
         capped, encoding, generating = list[int](), list[int](), list[int]()
         for index, row in enumerate(rows):
-            (generating if self._generates(row) else capped if self._is_capped(row) else encoding).append(index)
+            if self._generates(row):
+                generating.append(index)
+            else:
+                (capped if self._is_capped(row) else encoding).append(index)
         size = self.config.ctx_batch_size
         for members in (*_batched(capped, size), *_batched(encoding, size)):
             chosen = [rows[index] for index in members]
@@ -72,7 +76,7 @@ class Buckets:
         return self._generation_shape(min(1 << (len(rows) - 1).bit_length(), batch_size), rows)
 
     def _is_capped(self, row: Row) -> bool:
-        """A capped graph has no room for tokens that may not be dropped, so such rows run apart."""
+        """Whether a capacity factor applies. A capped graph may drop any token, so other rows run apart."""
         return self.config.capacity_factor is not None and row.is_prompt
 
     def _generates(self, row: Row) -> bool:
@@ -88,7 +92,7 @@ class Buckets:
 
 
 def _without_wide_gaps(buckets: tuple[int, ...]) -> tuple[int, ...]:
-    """Add the powers of two from the usual length up."""
+    """Add the powers of two from the usual length up, so that a short row isn't padded to a long context."""
     return tuple(sorted({*buckets, *(size for size in default_buckets(buckets[-1]) if size >= USUAL_LENGTH)}))
 
 

@@ -26,24 +26,25 @@ def source_digest(folder: Path, pattern: str) -> str:
 
 
 def traced_digest(backend: str) -> str:
-    """Of our own source, as far as it shapes this back end's graphs."""
+    """A digest of the package's source files that shape this back end's graphs."""
     folders = ("ops", "modeling", "quantization", f"backends/{backend}")
-
     return short_digest([source_digest(PACKAGE / folder, "*.py") for folder in folders])
 
 
 class Builds:
+    """The compiled files of one platform, such as "cpu/avx2", that a model has found or built."""
+
     def __init__(self, platform: str, toolchain: Mapping[str, str], compiler: str | None, stores: Stores) -> None:
-        """`compiler` is its version."""
+        """`compiler` is the compiler's version, or None if there is no compiler."""
         self.platform, self._compiler, self._stores = platform, compiler, stores
         self.toolchain = {**toolchain, "compiler": compiler or "none"}
-        self.files: dict[str, bytes] = {}  # for an artifact to carry
+        self.files: dict[str, bytes] = {}  # by name, for an artifact to bundle
         self.built: list[str] = []
-        self.torch_ops: set[str] = set()  # that its graphs leave to torch, for lack of a kernel
+        self.torch_ops: set[str] = set()  # ops that the graphs leave to torch, for lack of a kernel
 
     @property
     def record(self) -> dict[str, str]:
-        """For an artifact's manifest."""
+        """The toolchain, as an artifact's manifest records it."""
         return self.toolchain | ({TORCH_OPS: "; ".join(sorted(self.torch_ops))} if self.torch_ops else {})
 
     def find(self, key: str) -> Path | None:
@@ -53,65 +54,62 @@ class Builds:
         return self._stores.stores_with(self.platform, key, self._local_key(key))
 
     def find_data(self, key: str) -> Path | None:
-        """A file that isn't code, and so needs no trust."""
+        """Find a file that isn't code, and so needs no trust."""
         return self._stores.find_data(self.platform, key)
 
     def store_data(self, key: str, what: str, data: bytes, suffix: str) -> None:
-        """It is quickly made again, so a cache that can't be written is no error."""
-        path = self._stores.cache(self.platform).path_of(self.carry(key, data, suffix))
+        """Bundle and cache a data file. It is quickly made again, so a read-only cache is no error."""
+        path = self._stores.cache(self.platform).path_of(self.bundle(key, data, suffix))
         if not is_intact(path):
             self.built.append(what)
             with suppress(OSError):
                 self._stores.cache(self.platform).replace(key, data, suffix)
 
-    def carry(self, key: str, data: bytes, suffix: str) -> str:
+    def bundle(self, key: str, data: bytes, suffix: str) -> str:
         """Add a file to those for an artifact, and return its name."""
         self.files[name := f"{key}-{digest(data)}{suffix}"] = data
         return name
 
     def obtain(self, key: str, what: str, build: Callable[[Path], Path], remark: str = "") -> Path | None:
-        """None if that takes a compiler that isn't here. The remark follows the line that announces a build."""
+        """Find or build a file. None if building it takes a compiler that isn't here."""
         if (path := self.find(key)) is None:
             if self._compiler is None:
                 return None
             if not self.built and (reason := self.why_not_found(key)):
-                logger.warning(
-                    "%s: %s.", "Rebuilding the artifact's graphs" if self._bundled_platforms else "Compiling", reason
-                )
+                action = "Rebuilding the artifact's graphs" if self._bundled_platforms else "Compiling"
+                logger.warning("%s: %s.", action, reason)
             run = partial(self._run_build, what, remark, build)
             path = self._stores.cache(self.platform).build(self._local_key(key), run)
         self.files[path.name] = path.read_bytes()
         return path
 
     def why_not_found(self, key: str) -> str | None:
-        """If one might have expected otherwise."""
-        stores, theirs = self._stores, self._stores.toolchains.get(self.platform)
+        """Explain why no stored build was used, or None if none was to be expected."""
+        stores, bundled = self._stores, self._stores.toolchains.get(self.platform)
         for name, value in self.toolchain.items():
-            if theirs is not None and theirs.get(name) != value and name != "compiler":
-                return f"they were built with {name} {theirs.get(name)!r}, and this is {value!r}"
+            if bundled is not None and bundled.get(name) != value and name != "compiler":
+                return f"they were built with {name} {bundled.get(name)!r}, and this is {value!r}"
         if not stores.is_trusted and (stores_with_it := self.stores_with(key)):
             return f"this machine's cache has none, and those of {stores_with_it[0]} run only with trust_remote_code"
         if damaged := stores.bundled_files(self.platform, key):
             return f"{damaged[0]} is missing or damaged"
-        if theirs is not None:
+        if bundled is not None:
             return "it has none for these settings"
-        return (
-            f"it has them for {', '.join(self._bundled_platforms)}, and this is {self.platform}"
-            if self._bundled_platforms
-            else None
-        )
+        if self._bundled_platforms:
+            return f"it has them for {', '.join(self._bundled_platforms)}, and this is {self.platform}"
+        return None
 
     @property
     def _bundled_platforms(self) -> list[str]:
-        """The artifact's flavours for this back end."""
-        return [own for own in self._stores.toolchains if own.partition("/")[0] == self.platform.partition("/")[0]]
+        """The platforms of this back end that the artifact has files for."""
+        return [name for name in self._stores.toolchains if name.partition("/")[0] == self.platform.partition("/")[0]]
 
     def _local_key(self, key: str) -> str:
-        """With no compiler, and from elsewhere, any compiler's build will do."""
+        """The key in this machine's cache. It names the compiler if there is one; otherwise any build will do."""
         return f"{key}-{short_digest(self._compiler)[:8]}" if self._compiler else key
 
     def _run_build(self, what: str, remark: str, build: Callable[[Path], Path], folder: Path) -> Path:
-        announce(f"Compiling {what}" + f". {remark}" * bool(remark))
+        announce(f"Compiling {what}. {remark}" if remark else f"Compiling {what}")
         self.built.append(what)
         try:
             return build(folder)

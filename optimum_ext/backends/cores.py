@@ -1,4 +1,4 @@
-"""Where the limits of this process's control groups are."""
+"""The CPUs that this process may use, and how many threads to run on them."""
 
 import ctypes
 import math
@@ -14,16 +14,16 @@ _ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cgroup_folders(controller: str) -> list[Path]:
-    """The root's folder, which is a container's, and those on the way down to this process's group.
+    """The folders of this process's cgroup and of each ancestor, up to the root, which may be a container's.
 
     `controller` is one of version 1, such as "memory", or "" for version 2.
     """
     path = "/"
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
-            _, controllers, own = line.split(":", 2)
+            _, controllers, member_of = line.split(":", 2)
             if controller in controllers.split(","):
-                path = own
+                path = member_of
     group = Path(path.lstrip("/"))
     return [_ROOT / controller / folder for folder in (group, *group.parents)]
 
@@ -34,7 +34,7 @@ def affinity() -> frozenset[int]:
 
 
 def allowed_cpus() -> list[int]:
-    """The same, with the hardware threads of one core side by side."""
+    """The CPUs that this thread may run on, with the hardware threads of one core side by side."""
     return sorted(affinity(), key=lambda cpu: (_core_of(cpu), cpu))
 
 
@@ -68,18 +68,18 @@ _AT_IMPORT = torch.get_num_threads()
 
 
 def thread_count() -> int:
-    """torch's number if the user has set it. Otherwise no more than the physical cores that we may keep busy."""
+    """The kernels' threads: torch's count if the user set it, or else the physical cores that we may use."""
     return _thread_count(torch.get_num_threads(), affinity())
 
 
 @cache
-def _thread_count(torchs: int, allowed: frozenset[int]) -> int:
+def _thread_count(torch_threads: int, allowed: frozenset[int]) -> int:
     cores = physical_cores(allowed)
     # torch doesn't say whether its number was set. One that it would have picked by itself counts as not set.
-    is_default = torchs == _AT_IMPORT and (torchs == cores or torchs == physical_cores(range(os.cpu_count() or 1)))
+    is_default = torch_threads == _AT_IMPORT and torch_threads in (cores, physical_cores(range(os.cpu_count() or 1)))
     if not is_default or os.environ.get("OMP_NUM_THREADS"):
-        return torchs
-    return min(torchs, cores, math.ceil(cpu_quota() or cores))
+        return torch_threads
+    return min(torch_threads, cores, math.ceil(cpu_quota() or cores))
 
 
 def stop_torch_threads() -> None:

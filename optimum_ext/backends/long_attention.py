@@ -11,7 +11,7 @@ KEYS_AT_ONCE = 4096
 
 
 def paged_attention(queries: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> Tensor:
-    """The same as `ops.paged_attention`."""
+    """`ops.paged_attention`, a block of keys at a time if the page table is wider than one block."""
     *_, page_table, _, _, window, chunk = rest
     if window or chunk or page_table.shape[1] <= _pages_at_once(key_cache):  # the op reads only the pages within reach
         return ops.paged_attention(queries, key_cache, value_cache, *rest)
@@ -30,7 +30,7 @@ def partial_attention(
     page_table: Tensor,
     *rest: Any,
 ) -> Tensor:
-    """The same as `ops.partial_attention`. Blocks are merged as ranks' parts are, by their softmax denominators."""
+    """`ops.partial_attention`, a block of keys at a time. Blocks are merged by their softmax denominators."""
     _, _, window, chunk, _, ranks = rest
     if window or chunk:  # a block can't be told where these begin
         return ops.partial_attention(queries, key_cache, value_cache, offset, length, start, page_table, *rest)

@@ -1,4 +1,4 @@
-"""Host memory for weights and KV, on huge pages where the system grants them: each token reads all of both."""
+"""How much host memory there is, allocating it on huge pages, and copies between the host and a device."""
 
 import ctypes
 import gc
@@ -36,30 +36,18 @@ def _cgroup_limit_files() -> Iterator[Path]:
         yield from (folder / name for folder in cgroup_folders(controller))
 
 
-def memory_of(device: str) -> int | None:
-    """Of the "cpu", or of a CUDA device if there is one."""
-    if device == "cpu":
-        return host_memory()
-    return torch.cuda.mem_get_info(device)[1] if torch.cuda.is_available() else None
-
-
-def free_on_gpu(device: str) -> int:
-    """With what torch holds and doesn't use."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
 def available_memory() -> int:
-    """What this process can still take."""
+    """The bytes that this process can still allocate."""
     total = host_memory()
     try:
-        held = _kilobytes("/proc/self/status", "RssAnon:")
-        return min(_kilobytes("/proc/meminfo", "MemAvailable:") * 1024, total - held * 1024)
+        resident = _kilobytes("/proc/self/status", "RssAnon:")
+        return min(_kilobytes("/proc/meminfo", "MemAvailable:") * 1024, total - resident * 1024)
     except (OSError, IndexError):  # not Linux
         return total // 2
 
 
 def release_freed_memory() -> None:
-    """What Python, glibc and torch keep of freed memory for the next allocation."""
+    """Give back the freed memory that Python, glibc and torch hold for later allocations."""
     gc.collect()
     with suppress(AttributeError):
         _LIBC.malloc_trim(0)
@@ -71,8 +59,8 @@ def _kilobytes(path: str, label: str) -> int:
     return int(Path(path).read_text().partition(label)[2].split()[0])
 
 
-def untouched(size: int) -> Tensor:
-    """This many bytes of address space. A page takes memory only when it is first written."""
+def map_anonymous(size: int) -> Tensor:
+    """Map `size` bytes, on huge pages if the system grants them. A page takes memory only when first written."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -80,10 +68,10 @@ def untouched(size: int) -> Tensor:
 
 
 def empty_cache_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On the host a page takes memory only once it is written, so a cache costs what is in use."""
+    """Allocate a cache tensor. On the host, only the pages that get written take memory."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
-    return untouched(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+    return map_anonymous(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -107,7 +95,7 @@ class HostCopy:
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    """Whether it lies in a file, as far as the system tells."""
+    """Whether a tensor lies in a memory-mapped file, as far as the system tells."""
     with suppress(OSError):
         for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
             span, _, _, _, inode, *_ = line.split()
@@ -117,7 +105,7 @@ def is_mapped(tensor: Tensor) -> bool:
 
 
 def forget_pages(mapped: Tensor) -> None:
-    """Of a tensor that lies in a file and was never written. The system maps far more than is read."""
+    """Drop the resident pages of a mapped tensor that was never written. The system maps far more than is read."""
     start = mapped.untyped_storage().data_ptr()
     first, end = start + -start % mmap.PAGESIZE, start + mapped.untyped_storage().nbytes()
     if (size := (end - first) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
@@ -133,6 +121,6 @@ class Arena:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
-            self._free = untouched(max(size, _CHUNK_BYTES))
+            self._free = map_anonymous(max(size, _CHUNK_BYTES))
         taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)

@@ -22,7 +22,7 @@ from .memory import empty_cache_tensor, to_device
 from .stage import TOKEN_INPUTS, GraphCall, PassKind, StageGraphs
 
 SAMPLING_INPUTS = tuple(f"sampling.{name}" for name in SamplingTensors._fields)
-_MOST_LOGPROBS = 32  # that a back end's own sampler gives. A row that wants more is sampled on the host
+_MOST_LOGPROBS = 32  # that a back end's sampling kernel gives. A row that wants more is sampled on the host
 
 Results = dict[str, Tensor | NDArray[Any]]  # of "hidden", "logits", "sampled" and "dropped", those that a pass gives
 Sampler = Callable[..., Tensor]  # `ops.sample_tokens` with any top_k, and without its last argument

@@ -1,4 +1,4 @@
-"""What it takes for transformers to compute the same model, as the reference of `verify`."""
+"""`Decoder`: a whole model as a description of its layers and weights, and `stack`, which makes one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,12 +22,14 @@ from .weights import Group, StoredTensor, Weight
 
 
 @dataclass(frozen=True)
-class Counterpart:
+class ReferenceAdapter:
+    """What it takes for transformers to compute the same model, as the reference of `verify`."""
+
     # Options of this config.json that transformers passes over. With any, it is no reference.
     ignores: tuple[str, ...] = ()
-    # config.json for a sequence of this many tokens.
+    # Adapts config.json, for a sequence of this many tokens.
     config: Callable[[dict[str, Any], int], dict[str, Any]] = lambda values, length: values
-    # A tensor of the checkpoint, by its name there.
+    # Adapts a tensor, given its name in the checkpoint.
     tensor: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor
 
 
@@ -39,7 +41,7 @@ _DERIVED_BUFFERS = ("*.rotary_emb.inv_freq", "*.rotary_emb.*_cached", "*.causal_
 
 @dataclass(frozen=True)
 class Module(Generic[Layer]):
-    """One call of a graph. Modules whose layers have the same repr share the graph."""
+    """A layer with its weights, which is one call of a graph. Modules whose layers have the same repr share it."""
 
     name: str
     layer: Layer
@@ -51,7 +53,7 @@ class Module(Generic[Layer]):
 
     @property
     def leaves(self) -> list[Weight | Group]:
-        """What its graph takes before its inputs."""
+        """The weights and groups that the module's graph takes before its inputs."""
         return tree_leaves(self.weights)
 
 
@@ -66,7 +68,7 @@ class Decoder:
     longest_sequence: int
     layouts: tuple[Layout, ...]  # that a checkpoint may have
     unused: tuple[str, ...]  # globs for a checkpoint's tensors that are passed over
-    counterpart: Counterpart
+    reference_adapter: ReferenceAdapter
 
     @property
     def modules(self) -> tuple[AnyModule, ...]:
@@ -74,7 +76,7 @@ class Decoder:
 
     @property
     def long_beyond(self) -> int | None:
-        """The length past which a sequence's positions are encoded differently, all of them."""
+        """The length past which every position of a sequence is encoded differently, as under LongRoPE."""
         return next(filter(None, (module.layer.positions.long_beyond for module in self.blocks)), None)
 
     @property
@@ -84,20 +86,21 @@ class Decoder:
 
     @property
     def position_encodings(self) -> list[Positions]:
-        """Each way of encoding positions that a block has, once."""
+        """The blocks' distinct position encodings."""
         return list(dict.fromkeys(module.layer.positions for module in self.blocks))
 
     @property
     def routers(self) -> dict[int, Router]:
-        """By the index of their block."""
-        return {i: s.layer.mlp.router for i, s in enumerate(self.blocks) if isinstance(s.layer.mlp, Mixture)}
+        """Each mixture of experts' router, by the index of its block."""
+        mlps = enumerate(module.layer.mlp for module in self.blocks)
+        return {index: mlp.router for index, mlp in mlps if isinstance(mlp, Mixture)}
 
     @property
     def assignments_per_token(self) -> int:
         return sum(router.top_k for router in self.routers.values())
 
     def expert_share(self, capacity_factor: float) -> Fraction:
-        """Of a prompt's tokens. Exact, since it is rounded up: as floats, 10 * 1.1 is more than 11."""
+        """The share of a prompt's tokens that an expert takes. It is exact: as floats, 10 * 1.1 rounds up to 12."""
         router = next(iter(self.routers.values()))
         return Fraction(repr(capacity_factor)) * router.top_k / router.experts
 
@@ -124,8 +127,9 @@ class Decoder:
 
     @property
     def calibrated(self) -> list[StoredTensor]:
-        """The static KV scales, if it has any."""
-        return [part for module in self.blocks for own in module.declared for part in own.parts if part.is_calibrated]
+        """The tensors of the static KV scales, if the model has any."""
+        weights = (weight for module in self.blocks for weight in module.declared)
+        return [part for weight in weights for part in weight.parts if part.is_calibrated]
 
 
 def stack(
@@ -140,7 +144,7 @@ def stack(
     logit_softcap: float | None = None,
     layouts: Sequence[Layout] = (Layout(), STACKED_EXPERTS),
     unused: Sequence[str] = (),
-    counterpart: Counterpart | None = None,
+    reference_adapter: ReferenceAdapter | None = None,
 ) -> Decoder:
     """Put the blocks between an embedding and a head. The final norm is by default of the kind that the blocks have."""
     if len(thresholds := {block.positions.long_beyond for block in blocks} - {None}) > 1:
@@ -163,5 +167,5 @@ def stack(
         max(positions, *(block.positions.longest for block in blocks)),
         with_other_prefixes(layouts),
         (*_DERIVED_BUFFERS, *unused),
-        counterpart or Counterpart(),
+        reference_adapter or ReferenceAdapter(),
     )

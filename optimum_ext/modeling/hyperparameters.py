@@ -8,34 +8,35 @@ from ..errors import CheckpointError, UnsupportedArchitectureError
 
 
 class Hyperparameters:
-    """A key that is absent or null takes the default of the call; with no default it is required."""
+    """A config.json. A key that is absent or null takes the call's default, and without one is required."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = dict(values)
-        self._spellings: dict[str, str] = {}  # the file's own name for a key, for errors
+        self._spellings: dict[str, str] = {}  # the file's name for a key, for errors
         self._asked: set[str] = set()  # shared with every copy
         self._fixed: frozenset[str] = frozenset()  # keys whose value in the file counts for nothing
         self._prefix = ""
 
     def with_defaults(self, **defaults: Any) -> "Hyperparameters":
-        """With a family's values for the keys that are absent. A null stays: it often means "none"."""
+        """A copy with these values for absent keys. A null stays, since it often means "none"."""
         return self._with(defaults | self._values)
 
     def with_values(self, /, **values: Any) -> "Hyperparameters":
+        """A copy with these values, whatever the file says."""
         other = self._with(values)
         other._fixed = self._fixed.union(values)
         return other
 
     def within(self, key: str) -> "Hyperparameters":
-        """The options of a section."""
+        """The options in a nested section."""
         inner = Hyperparameters(self.section(key))
         inner._asked, inner._prefix = self._asked, f"{self._prefix}{key}."
         return inner
 
     def with_aliases(self, **spellings: str) -> "Hyperparameters":
-        """For a family with names of its own, as in `hidden_size="n_embd"`."""
-        used = {key: own for key, own in spellings.items() if own in self or key not in self}
-        other = self._with({key: self._values.get(own) for key, own in used.items()})
+        """A copy that reads the usual keys under a family's names, as in `hidden_size="n_embd"`."""
+        used = {key: alias for key, alias in spellings.items() if alias in self or key not in self}
+        other = self._with({key: self._values.get(alias) for key, alias in used.items()})
         other._spellings = self._spellings | used
         return other
 
@@ -45,14 +46,14 @@ class Hyperparameters:
 
     @property
     def keys_read(self) -> frozenset[str]:
-        """Those of a section as `section.key`, if it was read through `within`."""
+        """The keys that have been read. One read through `within` appears as `section.key`."""
         return frozenset(self._asked)
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Unchecked."""
+        """A key's value, unchecked."""
         if (name := self._spellings.get(key, key)) not in self._fixed:
             self._asked.add(self._prefix + name)
         return default if (value := self._values.get(key)) is None else value
@@ -88,7 +89,7 @@ class Hyperparameters:
         return bool(value)
 
     def section(self, key: str) -> dict[str, Any]:
-        """Without its nulls."""
+        """A nested section as a dict, without its nulls."""
         value = self._need(key, {})
         if not isinstance(value, dict):
             self.reject(key, "an object")

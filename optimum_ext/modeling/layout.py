@@ -21,7 +21,8 @@ class Origin:
     transposed: bool
     index: tuple[int | slice, ...]
 
-    def cut(self, whole: Tensor) -> Tensor:
+    def extract(self, whole: Tensor) -> Tensor:
+        """Take the declared tensor out of the checkpoint's."""
         return (whole.mT if self.transposed else whole)[self.index]
 
 
@@ -77,7 +78,7 @@ class Layout:
 def best_layout(
     layouts: Iterable[Layout], parts: Sequence[StoredTensor], names: Container[str]
 ) -> dict[StoredTensor, Origin]:
-    """Where the parts are, in the first layout that finds most of them among these names."""
+    """Locate the parts by the first layout that finds the most of them among a checkpoint's `names`."""
     best: dict[StoredTensor, Origin] = {}
     most = -1
     for layout in layouts:
@@ -91,7 +92,7 @@ def best_layout(
 
 
 def with_other_prefixes(layouts: Sequence[Layout]) -> tuple[Layout, ...]:
-    """The layouts, and each as the base model saves it, without `model.`, and as a wrapper does, with one more."""
+    """The layouts, then each without `model.`, as a base model saves it, and with another, as a wrapper does."""
     bare = [layout.then({r"^model\.": ""}) for layout in layouts]
     wrapped = [layout.then({"^": "model."}) for layout in layouts]
     return (*layouts, *bare, *wrapped)

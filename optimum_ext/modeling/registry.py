@@ -50,7 +50,7 @@ def build_decoder(config: Hyperparameters) -> Decoder:
 
 
 def _find(config: Hyperparameters) -> Build:
-    """An entry point is named for its model_type, so a package is imported only for its own checkpoints."""
+    """Find the config's `build`. An entry point is named for its model_type, so only the needed package is imported."""
     built_in = [module.name for module in pkgutil.iter_modules(architectures.__path__)]
     offered = {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
     try:

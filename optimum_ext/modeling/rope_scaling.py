@@ -80,7 +80,7 @@ def read_rope(config: Hyperparameters, head_size: int, interleaved: bool = False
 
 
 def _section(config: Hyperparameters, key: str) -> dict[str, Any]:
-    """Any false value stands for no section. A null `truncate` is kept as false, which is how transformers takes it."""
+    """Read a RoPE section, where any false value means none. A null `truncate` is false, as in transformers."""
     if not (given := config.get(key)):
         return {}
     section = config.section(key)
@@ -88,7 +88,7 @@ def _section(config: Hyperparameters, key: str) -> dict[str, Any]:
 
 
 def _unscaled_frequencies(options: Hyperparameters, head_size: int, spans_head: bool) -> Tensor:
-    """One for each rotated pair. With `spans_head` they are a whole head's, with zeros past the rotated part."""
+    """A frequency for each rotated pair. With `spans_head`, a whole head's, with zeros past the rotated part."""
     rotated = int(head_size * options.number("partial_rotary_factor", 1.0))
     size = head_size if spans_head else rotated
     if not 0 < size + size % 2 <= head_size:
@@ -101,7 +101,7 @@ def _unscaled_frequencies(options: Hyperparameters, head_size: int, spans_head: 
 
 
 def _rope(frequencies: Tensor, amplitude: float = 1.0, long_beyond: int | None = None) -> Rope:
-    """frequencies[regimes, rotated values / 2]"""
+    """A Rope from frequencies[regimes, rotated values / 2]."""
     regimes, half = frequencies.shape
     return Rope(2 * half, frequencies, frequencies.new_full((regimes,), amplitude), long_beyond=long_beyond)
 

@@ -39,7 +39,7 @@ def read_norm(config: Hyperparameters, size: int | None = None) -> RMSNorm:
 
 
 def read_attention(config: Hyperparameters, bias: bool = False, **fields: Any) -> Attention:
-    """With RoPE, unless `fields` gives other positions."""
+    """Read an attention layer. It has RoPE, unless `fields` gives other positions."""
     heads, head_size = config.integer("num_attention_heads"), read_head_size(config)
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -56,7 +56,7 @@ def read_mlp(config: Hyperparameters, bias: bool = False, width: int | None = No
 
 
 def read_routing(config: Hyperparameters) -> tuple[int, int]:
-    """How many experts there are, and how many a token has."""
+    """Read the number of experts, and how many of them each token is routed to."""
     experts = config.with_aliases(num_local_experts="num_experts").integer("num_local_experts")
     if (top_k := config.integer("num_experts_per_tok")) > experts:
         config.reject("num_experts_per_tok", f"at most the {experts} experts")
@@ -69,7 +69,7 @@ def read_mixture(config: Hyperparameters, router: Router, width: int | None = No
 
 
 def read_blocks(config: Hyperparameters, attention: Any = None, mlp: Any = None, **fields: Any) -> list[Block]:
-    """`attention` and `mlp` are each a layer, a list with one for every block, or None for Llama's."""
+    """Read the blocks. `attention` and `mlp` are each a layer, a list with one a block, or None for Llama's."""
     layers, norm = read_layers(config), fields.pop("norm", None) or read_norm(config)
     attention, mlp = attention or read_attention(config), mlp or read_mlp(config)
     attentions, mlps = (each if isinstance(each, list) else [each] * len(layers) for each in (attention, mlp))
@@ -85,7 +85,7 @@ def by_layer_type(config: Hyperparameters, options: Mapping[str, Value], default
 
 
 def read_window(config: Hyperparameters) -> int:
-    """0 for none."""
+    """Read the sliding window, which is 0 unless `use_sliding_window` is set."""
     return config.integer("sliding_window", 0, least=0) if config.switch("use_sliding_window") else 0
 
 

@@ -30,7 +30,7 @@ class Weight:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of its parts."""
+        """The shape of each part."""
         return [part.shape for part in self.parts]
 
     @property
@@ -59,6 +59,7 @@ class Slice:
 
     @classmethod
     def share(cls, count: int, parts: int, index: int, multiple: int = 1) -> "Slice":
+        """Rank `index`'s slice of `count` things divided into `parts`, each padded to a multiple of `multiple`."""
         size = -(-count // (parts * multiple)) * multiple
         return cls(min(index * size, count), min((index + 1) * size, count), size, size)
 
@@ -77,20 +78,20 @@ class ShardedWeight(Weight):
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(take.size for take in slices) for slices in self.slices]
+        return [tuple(axis.size for axis in slices) for slices in self.slices]
 
     @property
     def scheme(self) -> Scheme | None:
-        """Where a rank's rows may begin inside a group, groups are cut into parts that repeat the scale."""
-        whole, depth, take = self.parts[0].scheme, self.parts[0].shape[-1], self.slices[0][-1]
+        """The shard's quantization. If a shard may begin inside a group, groups shrink and repeat their scale."""
+        whole, depth, axis = self.parts[0].scheme, self.parts[0].shape[-1], self.slices[0][-1]
         if whole is None or whole.group == depth:
-            return whole and replace(whole, group=take.size)
-        return replace(whole, group=whole.group if take.size >= depth else math.gcd(whole.group, take.grain))
+            return whole and replace(whole, group=axis.size)
+        return replace(whole, group=whole.group if axis.size >= depth else math.gcd(whole.group, axis.grain))
 
 
 @dataclass(frozen=True)
 class Group:
-    """In a weight's place: the group of so many consecutive ranks that this one is in."""
+    """Stands among the weights for the group of `size` consecutive ranks that this rank is in."""
 
     size: int
 

@@ -1,7 +1,7 @@
 """The ops that models are written in.
 
 Each is a `torch.library` op whose body is its portable form: plain torch on static shapes. Run eagerly, that body is
-what executes. Under `torch.export` the op stays one node, which a back end may bind to a tuned kernel.
+what executes. In a trace the op stays one node, which a back end may bind to a tuned kernel.
 """
 
 from .attention import paged_attention, partial_attention, write_kv, write_scaled_kv

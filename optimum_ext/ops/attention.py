@@ -33,7 +33,7 @@ def write_scaled_kv(cache: Tensor, vectors: Tensor, slots: Tensor) -> None:
 
 
 def _fitted_scale(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """The m and e of the least scale that clips nothing, with m from 64 up unless the vector is next to zero."""
+    """The m and e of the smallest scale that clips nothing. m is at least 64 unless the vector is nearly zero."""
     step = vectors.abs().amax(-1, keepdim=True) / _LARGEST_BYTE
     unit = (step / _LARGEST_BYTE).clamp(min=2.0 ** (_LEAST_EXPONENT - 1))
     # The comparison settles the power of two above the unit, so that the last digits of log2 don't matter.
@@ -80,27 +80,7 @@ def paged_attention(
 
     This portable form needs the rows at a fixed stride; a tuned one also takes them packed.
     """
-    rows, kv_heads, size = offset.shape[0], key_cache.shape[1], queries.shape[2]
-    stride, reach = queries.shape[0] // rows, min(window or chunk, chunk or window)
-    index, end = torch.arange(stride, dtype=torch.int32, device=queries.device), start + length
-    positions, earliest = _visible_range(index, length, start, window, chunk)
-    grouped = queries.view(rows, stride, kv_heads, -1, size).permute(0, 2, 3, 1, 4) * scale
-    pieces = []
-    for first in range(0, stride, _QUERIES_AT_ONCE):
-        part = slice(first, first + _QUERIES_AT_ONCE)
-        piece = grouped[:, :, :, part]
-        if reach or not first:
-            span = reach + piece.shape[3] - 1 if reach else None
-            keys, values, key_position = gather_pages(key_cache, value_cache, page_table, earliest[:, first], end, span)
-        behind = (positions[:, part, None] - key_position[:, None])[:, None, None]
-        visible = (behind >= 0) & (key_position[:, None] >= earliest[:, part, None])[:, None, None]
-        scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
-        if slopes is not None:
-            scores = scores - slopes.view(kv_heads, -1, 1, 1) * behind
-        weights = torch.where(visible, scores, _MASKED).softmax(-1)
-        pieces.append((weights.flatten(2, 3) @ values).view(piece.shape))
-    attended = torch.cat(pieces, dim=3).permute(0, 3, 1, 2, 4).flatten(2)
-    return torch.where((index < length[:, None])[:, :, None], attended, 0.0).flatten(0, 1)
+    return _attend(queries, key_cache, value_cache, length, start, page_table, slopes, scale, window, chunk)
 
 
 @op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * (queries.shape[2] + 1))))
@@ -126,27 +106,46 @@ def partial_attention(
     After a head's values comes the log of its softmax's denominator, by which the ranks' results are weighed. It is
     very low where a token sees none of this rank's positions. Padding gives zeros.
     """
-    rows, kv_heads, size, rank = offset.shape[0], key_cache.shape[1], queries.shape[2], group[:1]
-    stride = queries.shape[0] // rows
-    index = torch.arange(stride, dtype=torch.int32, device=queries.device)
+    shard = group[:1], ranks
+    return _attend(queries, key_cache, value_cache, length, start, page_table, slopes, scale, window, chunk, shard)
+
+
+def _attend(
+    queries: Tensor, key_cache: Tensor, value_cache: Tensor, length: Tensor, start: Tensor, page_table: Tensor,
+    slopes: Tensor | None, scale: float, window: int, chunk: int, shard: tuple[Tensor, int] | None = None,
+) -> Tensor:  # fmt: skip
+    """The body of `paged_attention`, or with `shard`, a rank and the number of ranks, of `partial_attention`."""
+    rows, kv_heads, size = length.shape[0], key_cache.shape[1], queries.shape[2]
+    stride, reach = queries.shape[0] // rows, min(window or chunk, chunk or window)
+    index, end = torch.arange(stride, dtype=torch.int32, device=queries.device), start + length
     positions, earliest = _visible_range(index, length, start, window, chunk)
-    bounds = (quotient(position + ranks - 1 - rank, ranks) for position in (earliest[:, 0], start + length))
-    keys, values, place = gather_pages(key_cache, value_cache, page_table, next(bounds), next(bounds), None)
-    key_position = (place * ranks + rank)[:, None]
     grouped = queries.view(rows, stride, kv_heads, -1, size).permute(0, 2, 3, 1, 4) * scale
+    if shard:
+        rank, ranks = shard
+        low, high = (quotient(position + ranks - 1 - rank, ranks) for position in (earliest[:, 0], end))
+        keys, values, place = gather_pages(key_cache, value_cache, page_table, low, high, None)
+        key_position = place * ranks + rank
     pieces = []
     for first in range(0, stride, _QUERIES_AT_ONCE):
         part = slice(first, first + _QUERIES_AT_ONCE)
-        piece, behind = grouped[:, :, :, part], (positions[:, part, None] - key_position)[:, None, None]
-        visible = (behind >= 0) & (key_position >= earliest[:, part, None])[:, None, None]
+        piece = grouped[:, :, :, part]
+        if not shard and (reach or not first):
+            span = reach + piece.shape[3] - 1 if reach else None
+            keys, values, key_position = gather_pages(key_cache, value_cache, page_table, earliest[:, first], end, span)
+        behind = (positions[:, part, None] - key_position[:, None])[:, None, None]
+        visible = (behind >= 0) & (key_position[:, None] >= earliest[:, part, None])[:, None, None]
         scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
         if slopes is not None:
             scores = scores - slopes.view(kv_heads, -1, 1, 1) * behind
         scores = torch.where(visible, scores, _MASKED)
-        peak = scores.amax(-1, keepdim=True)
-        weights = torch.where(visible, (scores - peak).exp(), 0.0)
-        total = weights.sum(-1, keepdim=True).clamp(min=1)
-        pieces.append(torch.cat(((weights.flatten(2, 3) @ values).view(piece.shape) / total, peak + total.log()), -1))
+        if shard:
+            peak = scores.amax(-1, keepdim=True)
+            weights = torch.where(visible, (scores - peak).exp(), 0.0)
+            total = weights.sum(-1, keepdim=True).clamp(min=1)
+            result = (weights.flatten(2, 3) @ values).view(piece.shape) / total
+            pieces.append(torch.cat((result, peak + total.log()), -1))
+        else:
+            pieces.append((scores.softmax(-1).flatten(2, 3) @ values).view(piece.shape))
     attended = torch.cat(pieces, dim=3).permute(0, 3, 1, 2, 4).flatten(2)
     return torch.where((index < length[:, None])[:, :, None], attended, 0.0).flatten(0, 1)
 
@@ -172,12 +171,14 @@ def gather_pages(
     first_page = quotient(first[:, None], page_size)
     table = page_table.gather(1, (first_page + steps[:count]).clamp(max=width - 1).long())
     position = first_page * page_size + steps
-    is_held = ((position >= first[:, None]) & (position < end[:, None]))[:, None, :, None]
+    is_valid = ((position >= first[:, None]) & (position < end[:, None]))[:, None, :, None]
 
     def read(cache: Tensor) -> Tensor:
         vectors = cache[table].transpose(1, 2).flatten(2, 3).float()
         if cache.dtype == torch.int8:
             vectors = vectors[..., :-SCALE_BYTES] * (vectors[..., -2:-1] * vectors[..., -1:].exp2())
-        return torch.where(is_held, vectors, 0.0)  # not a product: a slot outside the sequence is stale, and may be NaN
+        return torch.where(
+            is_valid, vectors, 0.0
+        )  # not a product: a slot outside the sequence is stale, and may be NaN
 
     return read(key_cache), read(value_cache), position

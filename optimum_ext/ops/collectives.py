@@ -16,7 +16,7 @@ GROUP_WORDS = 8
 
 
 class Collectives(Protocol):
-    """Among `size` ranks, each of which makes the same calls with matrices of the same shape and dtype."""
+    """The collectives of a group of `size` ranks, which all make the same calls with the same shapes and dtypes."""
 
     index: int
     size: int
@@ -31,7 +31,7 @@ class Collectives(Protocol):
 
 
 def group_tensor(collectives: Collectives, device: torch.device) -> Tensor:
-    """It carries its collectives along, which is how the ops find them when they run eagerly."""
+    """Make the tensor that stands for a group. The portable ops find `collectives` as its attribute."""
     group: Any = torch.tensor([collectives.index] + [0] * (GROUP_WORDS - 1), dtype=torch.int32, device=device)
     group.collectives = collectives
     return group
@@ -47,7 +47,7 @@ def _with_rows(x: Tensor, group: Tensor, ranks: int, rows: int) -> Tensor:
 
 @op(lambda x, *_: torch.empty_like(x, dtype=torch.float32))
 def all_reduce(x: Tensor, group: Tensor, ranks: int) -> Tensor:
-    """x[n, width], summed over the ranks in its own dtype -> [n, width] in float32"""
+    """x[n, width], summed over the ranks in x's dtype -> [n, width] in float32"""
     return collectives_of(group).sum(x).float()
 
 
@@ -59,5 +59,5 @@ def all_gather(x: Tensor, group: Tensor, ranks: int, rows: int) -> Tensor:
 
 @op(_with_rows)
 def reduce_scatter(x: Tensor, group: Tensor, ranks: int, rows: int) -> Tensor:
-    """x[n, width], padded with zeros to ranks * rows and summed in its own dtype -> this rank's [rows, width]"""
+    """x[n, width], padded with zeros to ranks * rows and summed in x's dtype -> this rank's [rows, width]"""
     return collectives_of(group).reduce_scatter(functional.pad(x, (0, 0, 0, ranks * rows - x.shape[0]))).float()

@@ -23,9 +23,9 @@ def admit(chosen: Tensor, offset: Tensor, length: Tensor, capacity: Tensor, drop
     by_row = chosen.unflatten(0, (offset.shape[0], -1))
     index = torch.arange(by_row.shape[1], dtype=torch.int32, device=chosen.device)
     by_row = torch.where((index < length[:, None])[:, :, None], by_row, 0.0)
-    kept = by_row * (_count_before(by_row) < capacity[:, None, None])
-    dropped.add_((by_row - kept).sum((1, 2)).int())
-    return kept.flatten(0, 1)
+    admitted = by_row * (_count_before(by_row) < capacity[:, None, None])
+    dropped.add_((by_row - admitted).sum((1, 2)).int())
+    return admitted.flatten(0, 1)
 
 
 @op(lambda x, *_: torch.empty_like(x))
@@ -57,7 +57,7 @@ def routed_experts(
 
 
 def pick(stack: Tensor, expert: int | Tensor) -> Tensor:
-    """By a number, or by a tensor that holds one."""
+    """Select one expert's matrix from a stack, by a number or by a tensor that holds one."""
     return stack[expert] if isinstance(expert, int) else stack.index_select(0, expert)[0]
 
 
@@ -70,6 +70,7 @@ def run_experts(
     capacity: Tensor | None,
     share: float,
 ) -> Tensor:
+    """The body of `routed_experts`, where `matrices_of` gives an expert's gate, up and down matrices."""
     tokens, experts = gates.shape
 
     def run(rows: Tensor, weights: Tensor, expert: int | Tensor) -> Tensor:
@@ -97,9 +98,9 @@ def run_experts(
             total = total + run(x, gates[:, expert, None], expert)
         return total
 
-    # Each expert takes a buffer of its own tokens. One more slot catches those that aren't its own.
-    own = gates != 0
-    slot = torch.where(own, _count_before(own.float()[None])[0].int(), slots)
+    # Each expert gets a buffer of the tokens that are routed to it. One more slot catches all the others.
+    is_routed = gates != 0
+    slot = torch.where(is_routed, _count_before(is_routed.float()[None])[0].int(), slots)
     index = torch.arange(tokens, dtype=torch.int32, device=x.device)
     for expert in range(experts):
         members = index.new_zeros(slots + 1).index_put((slot[:, expert],), index)[:slots]
@@ -110,8 +111,8 @@ def run_experts(
 
 def _count_before(marks: Tensor) -> Tensor:
     """[rows, tokens, experts] -> the sums over earlier tokens, by products: a Neuron graph can't take a cumsum."""
-    pieces, carried = [], torch.zeros_like(marks[:, :1])
+    pieces, total = [], torch.zeros_like(marks[:, :1])
     for piece in marks.split(_COUNTED_AT_ONCE, dim=1):
-        pieces.append(carried + marks.new_ones(piece.shape[1], piece.shape[1]).tril(-1) @ piece)
-        carried = carried + piece.sum(1, keepdim=True)
+        pieces.append(total + marks.new_ones(piece.shape[1], piece.shape[1]).tril(-1) @ piece)
+        total = total + piece.sum(1, keepdim=True)
     return torch.cat(pieces, dim=1)

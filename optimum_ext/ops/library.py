@@ -15,7 +15,7 @@ RESULTS: dict[Any, Callable[..., Any]] = {}  # for each op, a function that give
 
 
 def declare(schema: str, result: Callable[..., Any]) -> Any:
-    """An op with no body, which can only be traced."""
+    """Declare an op with no body, which can only be traced."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.needs_contiguous_strides,))
     torch.library.register_fake(f"optimum_ext::{name}", result, lib=_LIBRARY)
     RESULTS[declared := getattr(torch.ops.optimum_ext, name).default] = result
@@ -36,13 +36,13 @@ def op(result: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[P
     return register
 
 
-def twin(of: Any, prefix: str, body: Callable[..., Any]) -> Any:
-    """An op like another, with a back end's body. Its result has the dtype of its first argument."""
+def declare_variant(original: Any, prefix: str, body: Callable[..., Any]) -> Any:
+    """Declare a back end's variant of an op, with this body. Its result has the dtype of its first argument."""
 
     def result(first: torch.Tensor, *others: Any) -> torch.Tensor | None:
-        return None if (own := of(first, *others)) is None else own.to(first.dtype)
+        return None if (like := original(first, *others)) is None else like.to(first.dtype)
 
-    declared = declare(f"{prefix}_{str(of._schema).partition('::')[2]}", result)
+    declared = declare(f"{prefix}_{str(original._schema).partition('::')[2]}", result)
     _LIBRARY.impl(declared, body, "CompositeExplicitAutograd")
     return declared
 

@@ -1,6 +1,6 @@
-"""The ops that read a weight matrix, for a quantized one. It comes as four arguments: codes, scales, zeros and form.
+"""The ops that read a quantized matrix, which comes as four arguments: codes, scales, zeros and form.
 
-These portable forms widen a matrix for the time of its product. A tuned one may round the activations too.
+The portable forms dequantize a matrix for each product. A kernel may quantize the activations instead.
 """
 
 from collections.abc import Callable
@@ -23,10 +23,10 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def flatten(*arguments: Any) -> list[Any]:
-    """As the ops take them."""
+    """Replace each quantized matrix among the arguments with its four parts, as the ops take it."""
     flat = []
-    for own in arguments:
-        flat += [own.codes, own.scales, own.zeros, _form(own)] if isinstance(own, Quantized) else [own]
+    for value in arguments:
+        flat += [value.codes, value.scales, value.zeros, _form(value)] if isinstance(value, Quantized) else [value]
     return flat
 
 
@@ -42,12 +42,12 @@ def unflatten(codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: 
     return Quantized(scheme, depth, codes, scales, zeros, dtype=_DTYPES[form >> 4 & 3])
 
 
-def _widen(matrix: Quantized[Tensor], select: Callable[[Tensor], Tensor] = lambda part: part) -> Tensor:
+def _dequantize(matrix: Quantized[Tensor], select: Callable[[Tensor], Tensor] = lambda part: part) -> Tensor:
     return dequantize(matrix.map(select)).to(matrix.dtype)
 
 
 def _product(x: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int) -> Tensor:
-    weight = _widen(unflatten(codes, scales, zeros, form, x.shape[1]))
+    weight = _dequantize(unflatten(codes, scales, zeros, form, x.shape[1]))
     return functional.linear(x.to(weight.dtype), weight).float()
 
 
@@ -55,9 +55,8 @@ def _product(x: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | No
 def embed_codes(
     tokens: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, vocabulary: int, width: int
 ) -> Tensor:
-    return dequantize(
-        unflatten(codes, scales, zeros, form, width).map(lambda part: part.index_select(0, tokens))
-    ).contiguous()
+    table = unflatten(codes, scales, zeros, form, width)
+    return dequantize(table.map(lambda part: part.index_select(0, tokens))).contiguous()
 
 
 @op(rows_of)
@@ -93,6 +92,6 @@ def routed_codes(
     )
 
     def matrices_of(expert: int | Tensor) -> list[Tensor]:
-        return [_widen(stack, partial(pick, expert=expert)) for stack in stacks]
+        return [_dequantize(stack, partial(pick, expert=expert)) for stack in stacks]
 
     return run_experts(x, gates, matrices_of, top_k, scales_input, capacity, share)

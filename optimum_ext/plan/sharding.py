@@ -1,7 +1,7 @@
-"""Which rank does what.
+"""Sharding a model: which layers, heads, experts and slices of the weights each rank holds.
 
 A pipeline stage has tp_degree * ep_degree consecutive ranks. All of them split its heads, dense MLPs and vocabulary.
-Each run of tp_degree of them has experts of its own, and splits their width.
+Each run of tp_degree of them holds a subset of the experts, and splits their width.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ from ..quantization.scheme import Scheme
 
 @dataclass(frozen=True)
 class RankPlacement:
-    """A rank's."""
+    """A rank's position: its pipeline stage, and its index within that stage."""
 
     rank: int
     width: int  # ranks in a stage
@@ -46,7 +46,6 @@ class RankPlacement:
 
     @property
     def index(self) -> int:
-        """Within its stage."""
         return self.rank % self.width
 
     @property
@@ -58,14 +57,14 @@ class RankPlacement:
         return self.stage == self.stages - 1
 
     def layers(self, count: int) -> range:
-        """Where they don't divide, the earlier stages take one more."""
+        """This stage's layers out of `count`. If they don't divide evenly, earlier stages take one more."""
         size, more = divmod(count, self.stages)
         return range(*(stage * size + min(stage, more) for stage in (self.stage, self.stage + 1)))
 
 
 @dataclass(frozen=True)
 class Heads:
-    """A rank's. All ranks have as many, so that they share a graph: queries are padded, and KV heads are copied."""
+    """The attention heads of one rank. Queries are padded and KV heads replicated, so that all ranks share a graph."""
 
     queries: Slice
     kv: Slice
@@ -76,16 +75,14 @@ class Heads:
         if not copies:
             kv = Slice.share(attention.kv_heads, width, index)
             return cls(kv.times(group), kv)
-        kv, own = (
-            Slice.share(attention.kv_heads, attention.kv_heads, index // copies),
-            Slice.share(group, copies, index % copies),
-        )
+        kv = Slice.share(attention.kv_heads, attention.kv_heads, index // copies)
+        in_group = Slice.share(group, copies, index % copies)
         first = kv.start * group
-        return cls(Slice(first + own.start * len(kv), first + own.stop * len(kv), own.size), kv)
+        return cls(Slice(first + in_group.start * len(kv), first + in_group.stop * len(kv), in_group.size), kv)
 
 
 def copies_of(attention: Attention, width: int) -> int:
-    """How many ranks have one KV head and share its queries, or 0 if a rank has several."""
+    """How many ranks replicate each KV head and divide its queries, or 0 if a rank has several KV heads."""
     return width // attention.kv_heads
 
 
@@ -93,18 +90,17 @@ _BLOCK = 32  # codes that an integer kernel takes at once
 
 
 def shard_decoder(decoder: Decoder, config: ResolvedConfig, index: int) -> Decoder:
-    """Every index gives the same graphs, and only other parts of the weights."""
+    """The decoder of a stage's rank `index`. All ranks get the same graphs, with other slices of the weights."""
     if config.ranks_per_stage == 1:
         return decoder
-    cutter = _Cutter(config, index)
-    decoder = replace(decoder, blocks=tuple(map(cutter.block, decoder.blocks)))
+    sharder = _Sharder(config, index)
+    decoder = replace(decoder, blocks=tuple(map(sharder.block, decoder.blocks)))
     if not config.vocab_parallel:
         return decoder
     ranks, embedding, head = Ranks(config.ranks_per_stage), decoder.embedding, decoder.head
     slices = {"vocab": Slice.share(head.layer.vocabulary, ranks.count, index)}
-    tables, output = (
-        cutter.cut(own, slices) | {"group": Group(ranks.count)} for own in (embedding.weights, head.weights)
-    )
+    group = {"group": Group(ranks.count)}
+    tables, output = (sharder.shard(module.weights, slices) | group for module in (embedding, head))
     return replace(
         decoder,
         embedding=Module(embedding.name, replace(embedding.layer, ranks=ranks), tables),
@@ -113,50 +109,54 @@ def shard_decoder(decoder: Decoder, config: ResolvedConfig, index: int) -> Decod
 
 
 def slice_tensor(whole: Tensor, slices: Sequence[Slice]) -> Tensor:
-    """Of its leading axes."""
-    own = whole[tuple(slice(take.start, take.stop) for take in slices)]
+    """Slice a tensor's leading axes, and pad each with zeros to its slice's size."""
+    shard = whole[tuple(slice(part.start, part.stop) for part in slices)]
     padding = [0, 0] * (whole.dim() - len(slices))
-    padding += [amount for take in reversed(slices) for amount in (0, take.size - len(take))]
-    return (functional.pad(own, padding) if any(padding) else own).contiguous()
+    padding += [amount for part in reversed(slices) for amount in (0, part.size - len(part))]
+    return (functional.pad(shard, padding) if any(padding) else shard).contiguous()
 
 
 def slice_quantized(whole: Quantized[Tensor], slices: Sequence[Slice], scheme: Scheme) -> Quantized[Tensor]:
-    """In the slice's own scheme, and with the same values. Padding has a scale of 0."""
-    rows, own = slices
+    """Slice a quantized matrix into `scheme` without changing its values. Padding has a scale of 0."""
+    rows, columns = slices
     whole = whole.map(lambda part: slice_tensor(part, [rows, Slice(0, part.shape[1], part.shape[1])]))
-    if len(own) == own.size == whole.depth:
+    if len(columns) == columns.size == whole.depth:
         return whole
     assert whole.scales is not None
-    at = (own.start + torch.arange(own.size, device="cpu")).clamp(max=whole.depth - 1)
-    groups, is_held = at[:: scheme.group] // whole.scheme.group, torch.arange(own.size, device="cpu") < len(own)
+    at = (columns.start + torch.arange(columns.size, device="cpu")).clamp(max=whole.depth - 1)
+    groups, is_valid = (
+        at[:: scheme.group] // whole.scheme.group,
+        torch.arange(columns.size, device="cpu") < len(columns),
+    )
     zeros = None if whole.zeros is None else whole.zeros[:, groups]
-    codes = slice_tensor(codes_of(whole), [Slice(0, rows.size, rows.size), own])
-    last = len(own) // scheme.group  # the group in which the padding begins
-    codes[:, len(own) :] = scheme.middle if zeros is None else zeros[:, min(last, len(groups) - 1), None]
-    return from_codes(scheme, codes, whole.scales[:, groups] * is_held[:: scheme.group], zeros)
+    codes = slice_tensor(codes_of(whole), [Slice(0, rows.size, rows.size), columns])
+    last = len(columns) // scheme.group  # the group in which the padding begins
+    codes[:, len(columns) :] = scheme.middle if zeros is None else zeros[:, min(last, len(groups) - 1), None]
+    return from_codes(scheme, codes, whole.scales[:, groups] * is_valid[:: scheme.group], zeros)
 
 
-class _Cutter:
+class _Sharder:
+    """Turns blocks into one rank's shards of them."""
+
     def __init__(self, config: ResolvedConfig, index: int) -> None:
         self._config, self._index = config, index
         self._ranks = Ranks(config.ranks_per_stage, config.rpl_reduce_dtype)
         self._group = {"group": Group(self._ranks.count)}
-        # Blocks that had one scheme of positions still have one, and so one table a step.
+        # Blocks that shared a position encoding still share one, so that its table is computed once a step.
         self._positions = cache(lambda positions, heads: positions.for_heads(heads))
 
     def block(self, module: Module[Block]) -> Module[Block]:
         block, weights = module.layer, module.weights
-        attention, first = self._attention(block.attention, weights["attention"]["layer"])
-        mlp, second = self._feed_forward(block.mlp, weights["mlp"]["layer"])
-        own = {
-            name: weights[name] | self._group | {"layer": cut} for name, cut in (("attention", first), ("mlp", second))
-        }
-        return Module(module.name, replace(block, attention=attention, mlp=mlp, ranks=self._ranks), own)
+        attention, attention_weights = self._attention(block.attention, weights["attention"]["layer"])
+        mlp, mlp_weights = self._feed_forward(block.mlp, weights["mlp"]["layer"])
+        layers = {"attention": attention_weights, "mlp": mlp_weights}
+        sharded = {name: weights[name] | self._group | {"layer": layer} for name, layer in layers.items()}
+        return Module(module.name, replace(block, attention=attention, mlp=mlp, ranks=self._ranks), sharded)
 
-    def cut(self, weights: Weights, slices: dict[str, Slice]) -> Weights:
-        """Along the axes with these names."""
+    def shard(self, weights: Weights, slices: dict[str, Slice]) -> Weights:
+        """Shard weights along the axes that `slices` names."""
 
-        def of(part: StoredTensor) -> tuple[Slice, ...]:
+        def slices_of(part: StoredTensor) -> tuple[Slice, ...]:
             if part.axes == ("hidden",):  # a bias on what the ranks sum, which only one may add
                 return (Slice(0, part.shape[0] * (self._index == 0), part.shape[0]),)
             return tuple(
@@ -164,61 +164,61 @@ class _Cutter:
             )
 
         return tree_map(
-            lambda weight: ShardedWeight(weight.parts, weight.stacked, tuple(map(of, weight.parts))), weights
+            lambda weight: ShardedWeight(weight.parts, weight.stacked, tuple(map(slices_of, weight.parts))), weights
         )
 
     def _attention(self, attention: Attention, weights: Weights) -> tuple[Attention, Weights]:
-        each = [Heads.of(attention, self._ranks.count, index) for index in range(self._ranks.count)]
-        own, size, kv_group = each[self._index], attention.head_size, Ranks(self._config.num_cores_per_group)
-        slices = {"heads": own.queries.times(size), "kv_heads": own.kv.times(size)}
-        cut = self.cut({name: held for name, held in weights.items() if name != "norms"}, slices)
-        cut["norms"] = list(weights["norms"])
+        by_rank = [Heads.of(attention, self._ranks.count, index) for index in range(self._ranks.count)]
+        local, size, kv_group = by_rank[self._index], attention.head_size, Ranks(self._config.num_cores_per_group)
+        slices = {"heads": local.queries.times(size), "kv_heads": local.kv.times(size)}
+        sharded = self.shard({name: value for name, value in weights.items() if name != "norms"}, slices)
+        sharded["norms"] = list(weights["norms"])
         norms: dict[str, Any] = {}
         for at, name in enumerate(("query_norm", "key_norm", "value_norm")):
             if _spans_heads(norm := getattr(attention, name), size):
-                columns = tuple((heads.kv if at else heads.queries).times(size) for heads in each)
+                columns = tuple((heads.kv if at else heads.queries).times(size) for heads in by_rank)
                 norms[name] = AcrossRanks(norm, Ranks(self._ranks.count), columns)
-                cut["norms"][at] = {"norm": weights["norms"][at]} | self._group
-        attending = own.queries
+                sharded["norms"][at] = {"norm": weights["norms"][at]} | self._group
+        attending = local.queries
         if kv_group.count > 1:
-            cut["group"] = Group(kv_group.count)
-            attending = replace(
-                own.kv.times(attention.heads // attention.kv_heads), size=kv_group.count * own.queries.size
-            )
+            sharded["group"] = Group(kv_group.count)
+            group_queries = local.kv.times(attention.heads // attention.kv_heads)
+            attending = replace(group_queries, size=kv_group.count * local.queries.size)
         positions = self._positions(attention.positions, attending)
-        return replace(
-            attention, heads=own.queries.size, kv_heads=own.kv.size, positions=positions, kv_group=kv_group, **norms
-        ), cut
+        attention = replace(attention, heads=local.queries.size, kv_heads=local.kv.size, positions=positions)
+        return replace(attention, kv_group=kv_group, **norms), sharded
 
     def _feed_forward(self, layer: MLP | Mixture, weights: Weights) -> tuple[MLP | Mixture, Weights]:
         return self._mixture(layer, weights) if isinstance(layer, Mixture) else self._mlp(layer, weights)
 
     def _mlp(self, mlp: MLP, weights: Weights) -> tuple[MLP, Weights]:
-        take = _share_width(mlp.width, self._ranks.count, self._index, weights)
-        return replace(mlp, width=take.size), self.cut(weights, {"mlp": take})
+        width = _share_width(mlp.width, self._ranks.count, self._index, weights)
+        return replace(mlp, width=width.size), self.shard(weights, {"mlp": width})
 
     def _mixture(self, mixture: Mixture, weights: Weights) -> tuple[Mixture, Weights]:
-        """Every rank has the whole router."""
+        """Shard the experts and their width. Every rank has the whole router."""
         tp_degree, ep_degree = self._config.tp_degree, self._config.ep_degree
         width = _share_width(mixture.width, tp_degree, self._index % tp_degree, weights["experts"])
-        own = Slice.share(mixture.router.experts, ep_degree, self._index // tp_degree)
+        experts = Slice.share(mixture.router.experts, ep_degree, self._index // tp_degree)
 
-        def held(stack: Weight) -> ShardedWeight:
-            (slices,) = self.cut({"one": Weight(stack.parts[:1])}, {"mlp": width})["one"].slices
-            nothing, blanks = tuple(replace(take, start=0, stop=0) for take in slices), own.size - len(own)
-            parts = stack.parts[own.start : own.stop] + stack.parts[:1] * blanks
-            return ShardedWeight(parts, True, (slices,) * len(own) + (nothing,) * blanks)
+        def shard_stack(stack: Weight) -> ShardedWeight:
+            (slices,) = self.shard({"one": Weight(stack.parts[:1])}, {"mlp": width})["one"].slices
+            nothing, blanks = tuple(replace(axis, start=0, stop=0) for axis in slices), experts.size - len(experts)
+            parts = stack.parts[experts.start : experts.stop] + stack.parts[:1] * blanks
+            return ShardedWeight(parts, True, (slices,) * len(experts) + (nothing,) * blanks)
 
-        cut = weights | {"experts": list(map(held, weights["experts"]))} | (self._group if ep_degree > 1 else {})
+        sharded = (
+            weights | {"experts": list(map(shard_stack, weights["experts"]))} | (self._group if ep_degree > 1 else {})
+        )
         if mixture.shared:
-            shared, cut["shared"] = self._mlp(mixture.shared, weights["shared"])
+            shared, sharded["shared"] = self._mlp(mixture.shared, weights["shared"])
             mixture = replace(mixture, shared=shared)  # type: ignore[arg-type]
-        return replace(mixture, width=width.size, ep_degree=ep_degree, tp_degree=tp_degree), cut
+        return replace(mixture, width=width.size, ep_degree=ep_degree, tp_degree=tp_degree), sharded
 
 
 def _share_width(width: int, ranks: int, index: int, weights: Any) -> Slice:
-    """Of quantized weights, in whole blocks: a share that began inside one would need a scale for each few codes."""
-    in_blocks = ranks > 1 and 2 * width >= _BLOCK * ranks and any(own.scheme for own in tree_leaves(weights))
+    """A rank's slice of an MLP's width. Quantized weights split in whole blocks, which keeps their groups large."""
+    in_blocks = ranks > 1 and 2 * width >= _BLOCK * ranks and any(weight.scheme for weight in tree_leaves(weights))
     return Slice.share(width, ranks, index, _BLOCK if in_blocks else 1)
 
 

@@ -64,10 +64,10 @@ class CheckedTensors:
         """Read a tensor without converting or quantizing it, as a view of its file where that is possible."""
         name = self._present(origin := self.origins[part])[0]
         is_quantized = part.scheme and self._files.schemes.get(name) == part.scheme
-        return self.read(part) if is_quantized else origin.cut(self._files.read(name))
+        return self.read(part) if is_quantized else origin.extract(self._files.read(name))
 
     def _read_floats(self, origin: Origin, name: str, dtype: torch.dtype) -> Tensor:
-        stored = origin.cut(self._files.read(name))
+        stored = origin.extract(self._files.read(name))
         converted = stored.to(dtype).contiguous()
         if dtype == torch.float16 != stored.dtype and converted.isinf().any() and not stored.float().isinf().any():
             raise IncompatibleConfigError(

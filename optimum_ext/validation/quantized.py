@@ -53,7 +53,7 @@ class AsQuantized:
         whole = self._files.read(name).to(torch.float32, copy=True)
         for part, origin in self._inside[name]:
             matrix: Any = self._quantized.read(part)
-            for index, rows in enumerate(origin.cut(whole).split(_ROWS_AT_ONCE)):
+            for index, rows in enumerate(origin.extract(whole).split(_ROWS_AT_ONCE)):
                 codes = matrix[index * _ROWS_AT_ONCE : (index + 1) * _ROWS_AT_ONCE]
                 if not ((values := dequantize(codes)) - rows).abs_().le_(_most_error(codes, rows)).all():
                     raise ValidationError(

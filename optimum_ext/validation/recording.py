@@ -30,8 +30,8 @@ def record_reference(
 ) -> Reference:
     """Run the probe on `checkpoint`, exactly and then with the noise of `dtype`, `activations` and `plan`'s KV."""
     decoder, label = checkpoint.decoder, checkpoint.source.label
-    if decoder.counterpart.ignores:
-        raise NoReferenceError(f"transformers ignores this model's {' and '.join(decoder.counterpart.ignores)}")
+    if ignored := decoder.reference_adapter.ignores:
+        raise NoReferenceError(f"transformers ignores this model's {' and '.join(ignored)}")
     checked, tensors = CheckedTensors(checkpoint), checkpoint.source.open_tensors()
     routers = {
         index: tree_map(
@@ -57,7 +57,7 @@ def record_reference(
             if key[1] == is_long
         }
         longest = max(len(tokens) for tokens, _ in inputs.values())
-        values = decoder.counterpart.config(checkpoint.source.json(MODEL_CONFIG_NAME), longest)
+        values = decoder.reference_adapter.config(checkpoint.source.json(MODEL_CONFIG_NAME), longest)
         states = 4 * longest * decoder.embedding.layer.hidden * len(decoder.modules)
         if is_quantized and checkpoint.source.declaration() is None:
             model = TransformersModel(values, tensors, decoder, states, checked.passed_over)

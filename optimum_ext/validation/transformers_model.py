@@ -115,7 +115,7 @@ class TransformersModel:
 
         # Under the same name and module, by which transformers finds how to convert a checkpoint's tensors.
         some: Any = type(whole.__name__, (whole,), {"__init__": initialise, "__module__": whole.__module__})
-        adapt, read = self._decoder.counterpart.tensor, self._tensors.read
+        adapt, read = self._decoder.reference_adapter.tensor, self._tensors.read
         state = {name: adapt(name, read(name)) for part in parts for name in self._names.get(part, ())}
         model, info = some.from_pretrained(
             None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True

@@ -54,7 +54,7 @@ def test_a_damaged_graph_is_never_loaded_but_rebuilt(artifact, reference, tmp_pa
         monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / f"cache{count}"))
         with caplog.at_level(logging.WARNING, "optimum_ext"):
             model = load(artifact, trust_remote_code=True)
-        (what,) = model._loaded.backend.built
+        (what,) = model.loaded_model().backend.built
         assert path.name.partition("-")[0] in what
         assert path.suffix == ".program" or path.name in caplog.messages[-1]
         assert model.generate(prompt(5), max_new_tokens=2)[0, 5:].tolist() == expected

@@ -62,5 +62,5 @@ def test_an_export_for_other_cpus_holds_only_their_instructions(llama, reference
     monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(tmp_path / "empty"))
     for named in (None, "generic"):
         model = load(tmp_path / "a", trust_remote_code=True, cpu_isa=named)
-        assert model._loaded.backend.built == []
+        assert model.loaded_model().backend.built == []
         assert_each_row_as_if_alone(model, reference, [prompt(20)])

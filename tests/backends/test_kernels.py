@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from optimum_ext import errors, ops
 from optimum_ext.backends.cpu.collectives import kernel_group
-from optimum_ext.backends.cpu.packing import as_held
+from optimum_ext.backends.cpu.packing import packed_operand
 from optimum_ext.ops.graph import Operand
 from optimum_ext.ops.sampling import noise_width
 from tests.backends.kernels import attention_by_definition, experts_by_definition, first_seen, ints, random, write_both
@@ -21,7 +21,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 def packed(kernels, weight):
     result = torch.full(
-        as_held(Operand(weight.shape, weight.dtype, True), kernels.lanes).sizes, torch.nan, dtype=weight.dtype
+        packed_operand(Operand(weight.shape, weight.dtype, True), kernels.lanes).sizes, torch.nan, dtype=weight.dtype
     )
     kernels.pack(weight, result)
     return result

@@ -109,9 +109,9 @@ HOSTILE = {
 def test_a_hostile_program_is_traced_again_and_replaced(name, planted, model, llama, reference):
     planted(*block_with(model, HOSTILE[name]))
     loaded = load(llama, target="cpu")
-    assert "the block graph" in loaded._loaded.backend.built
+    assert "the block graph" in loaded.loaded_model().backend.built
     assert loaded.generate(prompt(5), max_new_tokens=2)[0, 5:].tolist() == reference_steps(reference, prompt(5), 2)[0]
-    assert load(llama, target="cpu")._loaded.backend.built == []
+    assert load(llama, target="cpu").loaded_model().backend.built == []
 
 
 def test_an_operand_that_leaves_its_buffer_is_an_error(planted, model, llama):
@@ -145,7 +145,7 @@ def mutate(program, rng):
 def test_fuzzed_programs_run_or_fail_with_one_of_our_errors(rounds, planted, tmp_path):
     build_family(tmp_path / "model", "mixtral")
     settings = {"quantization": "int8", "capacity_factor": 1.0, "on_device_sampling": True, "sequence_length": 64}
-    loaded, rng, outcomes = load(tmp_path / "model", target="cpu", **settings)._loaded, random.Random(0), set()
+    loaded, rng, outcomes = load(tmp_path / "model", target="cpu", **settings).loaded_model(), random.Random(0), set()
     graphs = loaded.plan.graphs()
     good = {repr(graph): write_program(trace_graph(graph).program) for graph in graphs}
     for _ in range(rounds):

@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 
 from optimum_ext import errors
 from optimum_ext.backends.cpu.packing import Packing
-from optimum_ext.ops import dispatch
+from optimum_ext.modeling.layers.linear import routed_experts
 from optimum_ext.ops.quantized import embed_codes, flatten, linear_codes, routed_codes, swiglu_codes
 from optimum_ext.quantization.matrix import Quantized, from_codes
 from optimum_ext.quantization.scheme import Scheme
@@ -132,7 +132,7 @@ def test_experts_follow_their_definition(kernels, kind, tokens, count, hidden, w
     x, gates = whole_numbers(tokens, hidden), (random(tokens, count) + 0.2).clamp(min=0)
     rest = (width, max(1, int((gates != 0).sum(1).max())), scales_input, None, 1.0)
     expected = experts_by_definition(x, gates, *values, down_values, scales_input)
-    assert_near(dispatch.routed_experts(x, gates, *stacks, *rest), expected, 2e-5)
+    assert_near(routed_experts(x, gates, *stacks, *rest), expected, 2e-5)
     tuned = kernels.call(routed_codes, *flatten(x, gates, *(packed(kernels, stack) for stack in stacks), *rest))
     # Rounding to int8 moves each inner activation by at most half a step of its largest.
     inner = silu(x @ values[0].mT * (gates.T[:, :, None] if scales_input else 1)) * (x @ values[1].mT)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optimum_ext import errors, ops
-from optimum_ext.backends.neuron import attention as neuron
+from optimum_ext.backends.neuron import sdk_ops as neuron
 from optimum_ext.ops.attention import SCALE_BYTES, write_scaled_kv
 from tests.backends.kernels import attention_by_definition, first_seen, ints, random, write_both
 

@@ -96,7 +96,7 @@ def test_the_bound_is_no_slower_than_a_published_measurement(plan, cli):
 
 def held_bytes(model):
     """Of every tensor that the model's weights and KV pools hold, each once."""
-    weights = {id(own): own for own in model._loaded.weights._placed.values()}
+    weights = {id(own): own for own in model.loaded_model().weights._placed.values()}
     return [
         sum(own.nbytes for own in group)
         for group in (weights.values(), model.engine.core.executor.graph_runner.cache.values())
@@ -164,7 +164,7 @@ def test_what_it_cant_plan_is_named(cli, flags, code, message):
 @pytest.mark.parametrize(("gigabytes", "fits"), [(None, False), (80, False), (90, True)])
 def test_a_gpu_fits_the_weights_and_one_sequence(plan, monkeypatch, gigabytes, fits):
     """They take 83.7 and 1.1 GB, and 64 sequences would take 69."""
-    monkeypatch.setattr("optimum_ext.backends.cuda.backend.memory_of", lambda _: gigabytes and gigabytes * 10**9)
+    monkeypatch.setattr("optimum_ext.backends.cuda.backend.gpu_memory", lambda _: gigabytes and gigabytes * 10**9)
     report = plan(PHI, target="cuda", batch_size=64, sequence_length=8192)
     assert (report["fits"], report["problem"] is None) == (fits, fits)
     assert [graph["name"] for graph in report["graphs"]] == ["embedding", "block", "head"]
@@ -174,7 +174,7 @@ def test_a_gpu_fits_the_weights_and_one_sequence(plan, monkeypatch, gigabytes, f
 @pytest.mark.parametrize(("gigabytes", "is_whole"), [(24, False), (80, True)])
 def test_the_length_is_the_models_limit_as_far_as_memory_allows(cli, monkeypatch, target, gigabytes, is_whole):
     """The weights take 16.1 GB, and the KV of all 131,072 positions 17.2."""
-    for name in ("cuda.backend.memory_of", "backend.host_memory"):
+    for name in ("cuda.backend.gpu_memory", "backend.host_memory"):
         monkeypatch.setattr(f"optimum_ext.backends.{name}", lambda *_: gigabytes * 10**9)
     flags = "--target", target, "--batch_size", 16, "--prompt_tokens", 20_000
     code, output, error = cli("plan", "-m", LLAMA, "--json", *flags)

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from optimum_ext import ops
-from optimum_ext.backends.cuda.forms import CHECKED
+from optimum_ext.backends.cuda.forms import VERIFIED
 from tests.backends.kernels import ints
 from tests.cuda import cases
 
@@ -37,7 +37,7 @@ def calls(is_thorough):
     yield cases.linear(schemes["int8"], half, 200, 16, 1024, False)
     yield cases.linear(schemes["fp8 in blocks"], half, 8, 16, 1024, False)
     yield cases.experts(None, half, 40, 2, 1, 256, 256)
-    yield ops.sample_tokens, CHECKED[ops.sample_tokens].kernel.trial(torch.zeros(1, 49152), 8)
+    yield ops.sample_tokens, VERIFIED[ops.sample_tokens].kernel.trial(torch.zeros(1, 49152), 8)
     if not is_thorough:
         return
     yield ops.write_scaled_kv, (decode[1], keys, ints([0]))
@@ -64,7 +64,7 @@ def main(capability, is_thorough):
 
     with mock.patch("optimum_ext.backends.cuda.kernels.kernel.launch", compile_only):
         for op, arguments in calls(is_thorough):
-            kernel = CHECKED[op].kernel
+            kernel = VERIFIED[op].kernel
             kernel.run(kernel.choose(*arguments), *arguments)
 
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from optimum_ext import ops
-from optimum_ext.backends.cuda import packed
+from optimum_ext.backends.cuda import fallback
 from optimum_ext.backends.cuda.runner import CudaRunner
 from optimum_ext.ops.library import substituting
 
@@ -40,7 +40,10 @@ class TapeRunner(CudaRunner):
         super().__init__(torch.device("cpu"), setup, {}, is_strict=False)
 
     def bind(self, graph, weights):
-        forms = {ops.admit: packed.admit, ops.paged_attention: partial(packed.row_by_row, ops.paged_attention)}
+        forms = {
+            ops.admit: fallback.admit_packed,
+            ops.paged_attention: partial(fallback.row_by_row, ops.paged_attention),
+        }
         recorder = self._recorder
         return lambda *inputs: substituting({} if recorder.is_recording else forms, graph.function, weights, *inputs)
 

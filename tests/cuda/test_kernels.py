@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from optimum_ext import SamplingParams, ops
-from optimum_ext.backends.cuda import packed
-from optimum_ext.backends.cuda.checked import Checked
-from optimum_ext.backends.cuda.forms import CHECKED
+from optimum_ext.backends.cuda import fallback
+from optimum_ext.backends.cuda.fallback import VerifiedKernel
+from optimum_ext.backends.cuda.forms import VERIFIED
 from optimum_ext.backends.cuda.kernels.attention import Tiles
 from optimum_ext.backends.cuda.kernels.sampling import draw
 from optimum_ext.engine.executor import SamplingState
@@ -27,13 +27,13 @@ SHARES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 def assert_as_portable(device, op, arguments, tiles=None, share=None):
     """The check at first use must pass too."""
-    checked, own = CHECKED[op], cases.on(device, arguments)
+    checked, own = VERIFIED[op], cases.on(device, arguments)
     tiles = tiles or checked.kernel.choose(*own)
     actual, expected = checked.kernel.run(tiles, *own).cpu(), checked.portable(arguments[0].float(), *arguments[1:])
     assert actual.dtype == arguments[0].dtype
     most = (share or SHARES[actual.dtype]) * expected[expected > -1e20].abs().max().item()
     torch.testing.assert_close(actual.float(), expected, atol=most, rtol=1e-6)
-    assert checked.is_sound(tiles, *own)
+    assert checked.verify(tiles, *own)
     return tiles
 
 
@@ -94,10 +94,10 @@ def test_writing_kv_gives_the_same_bytes(device, op, pool, size):
     vectors[3, 2, :3] = torch.tensor([0.5, 1.5, -2.5])
     arguments = stale_pool(4, 3, 5, size, pool)[0], vectors, ints([19, 0, 4, 5, 6, 12, 3, 15, 9])
     own = cases.on(device, arguments)
-    CHECKED[op].kernel.run(None, *own)
+    VERIFIED[op].kernel.run(None, *own)
     op(*arguments)
     torch.testing.assert_close(own[0].cpu(), arguments[0], atol=0, rtol=0, equal_nan=True)
-    assert CHECKED[op].is_sound(None, *own)
+    assert VERIFIED[op].verify(None, *own)
 
 
 @pytest.mark.parametrize("scheme", cases.SCHEMES)
@@ -136,7 +136,7 @@ def test_an_expert_with_no_tokens_is_not_read(device):
 def test_packed_rows_are_admitted_as_each_is_alone(device):
     lengths, capacities, chosen = [7, 1, 12], [2, 1, 3], (random(20, 4) > 0).float()
     arguments = cases.on(device, (chosen, ints([0, 7, 8]), ints(lengths), ints(capacities), ints([0] * 3)))
-    kept = packed.admit(*arguments).cpu()
+    kept = fallback.admit_packed(*arguments).cpu()
     for row, (own, ours) in enumerate(zip(chosen.split(lengths), kept.split(lengths), strict=True)):
         expected = ops.admit(own, ints([0]), ints([len(own)]), ints([capacities[row]]), dropped := ints([0]))
         assert (ours.tolist(), arguments[-1][row].item()) == (expected.tolist(), dropped.item())
@@ -165,7 +165,7 @@ def test_the_device_draws_the_hosts_tokens_with_any_settings(device, vocabulary)
 
     def op(*arguments):
         scores, *inputs, most = cases.on(device, arguments)
-        assert CHECKED[ops.sample_tokens].is_sound(None, scores, most)
+        assert VERIFIED[ops.sample_tokens].verify(None, scores, most)
         return draw(scores, SamplingTensors(*inputs), most, vocabulary).cpu()
 
     for ours, own, each in zip(draw_on_device(op, logits, draws, None, 4), logits, draws, strict=True):
@@ -197,8 +197,8 @@ def test_a_kernel_that_fails_its_check_gives_way_with_one_warning(device, op, sp
         quantized.linear_codes: cases.linear(cases.SCHEMES["int4"], torch.float32, 3, 20, 40, False)[1],
         ops.routed_experts: cases.experts(None, torch.float32, 3, 4, 2, 16, 8)[1],
     }[op]
-    sound, own = CHECKED[op], cases.on(device, arguments)
-    spoiled = Checked(sound.name, spoil(sound.kernel), sound.portable)
+    sound, own = VERIFIED[op], cases.on(device, arguments)
+    spoiled = VerifiedKernel(sound.name, spoil(sound.kernel), sound.portable)
     with pytest.warns(UserWarning, match=f"kernel for {sound.name} {message}.*portable form") as caught:
         results = [spoiled(*own), spoiled(*own)]
     assert len(caught) == 1

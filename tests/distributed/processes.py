@@ -30,7 +30,7 @@ def in_a_step(statement, number=3):
 
 
 def workers_of(model):
-    return {rank: process.pid for rank, process in model._loaded.handle.pool.processes.items()}
+    return {rank: process.pid for rank, process in model.loaded_model().handle.pool.processes.items()}
 
 
 def is_alive(pid):

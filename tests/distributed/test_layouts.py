@@ -71,7 +71,7 @@ def test_uneven_stages_hold_only_their_own_layers_as_plan_says(eager, cli, tmp_p
     assert_each_row_as_if_alone(model, reference, PROMPTS, count=3)
     layer, table = 72 * (12 * (3 + 1 + 1 + 3) + 3 * 50 + 2), 259 * 72
     held = [4 * count for count in (table + 2 * layer, 2 * layer, layer + 72 + table) for _ in range(2)]
-    assert model._loaded.bytes_by_rank == held
+    assert model.loaded_model().bytes_by_rank == held
     flags = ("--enforce_eager", "--target=cpu", "--pp_degree=3", "--tp_degree=2", "--json")
     assert json.loads(cli("plan", "-m", tmp_path, *flags)[1])["weight_bytes_per_rank"] == max(held)
 
@@ -152,4 +152,4 @@ def test_a_published_checkpoint_matches_transformers(name, settings, load):
     prompts = [model.tokenizer(text, return_tensors="pt").input_ids for text in ("The sky is blue because", "def f(")]
     assert_each_row_as_if_alone(model, reference, prompts, count=4)
     even = 4 * reference.num_parameters() / math.prod(own for key, own in settings.items() if "degree" in key)
-    assert max(model._loaded.bytes_by_rank) < 1.15 * even
+    assert max(model.loaded_model().bytes_by_rank) < 1.15 * even

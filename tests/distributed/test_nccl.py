@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from optimum_ext.backends.cuda.recorder import CudaRecorder
 
 from optimum_ext import NeuronModelForCausalLM, errors
+from optimum_ext.backends.cuda.runner import CudaRecorder
 from optimum_ext.distributed.groups import Communicator, Rendezvous
 from optimum_ext.distributed.watchdog import WORKING, WorkerStatus
 from tests.checkpoints import assert_each_row_as_if_alone, prompt

@@ -24,7 +24,7 @@ import json, sys, time, torch
 from optimum_ext import NeuronModelForCausalLM
 print("once", flush=True)
 model = NeuronModelForCausalLM.from_pretrained(sys.argv[1], tp_degree=2, target="cpu", enforce_eager=True)
-print(json.dumps([own.pid for own in model._loaded.handle.pool.processes.values()]), flush=True)
+print(json.dumps([own.pid for own in model.loaded_model().handle.pool.processes.values()]), flush=True)
 while sys.argv[2] != "0":
     model.generate(torch.tensor([[5, 6]]), max_new_tokens=100)
 """
@@ -104,7 +104,7 @@ def test_a_worker_that_fails_is_named_and_the_others_end(lines, message, eager, 
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "hung")])
 def test_a_compiled_graph_stops_waiting_for_a_rank_that_is_gone(number, message, llama):
     with NeuronModelForCausalLM.from_pretrained(llama, tp_degree=2, target="cpu", worker_timeout=TIMEOUT) as model:
-        pid, pool = workers_of(model)[1], model._loaded.handle.pool
+        pid, pool = workers_of(model)[1], model.loaded_model().handle.pool
         threading.Timer(0.2, os.kill, (pid, number)).start()
         with pytest.raises(errors.StepError, match=f"Rank 1 {message}"):  # noqa: PT012
             while True:

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 from optimum_ext import SamplingParams
 from optimum_ext.backends.neuron.backend import NeuronBackend
-from optimum_ext.backends.neuron.steps import StagePrograms
+from optimum_ext.backends.neuron.programs import StagePrograms
 from optimum_ext.engine.executor import Want
 from optimum_ext.plan.resolve import make_plan
 from optimum_ext.plan.tensors import CheckedTensors

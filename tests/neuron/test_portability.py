@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from optimum_ext import errors, ops
-from optimum_ext.backends.neuron.collectives import gathered, scattered, summed
-from optimum_ext.backends.neuron.steps import aten
+from optimum_ext.backends.neuron.programs import aten
+from optimum_ext.backends.neuron.sdk_ops import gathered, scattered, summed
 from optimum_ext.modeling.layers.mlp import GatedMLP
 from optimum_ext.plan.resolve import make_plan
 from tests.families import FAMILIES, MIXTURES, build_family

@@ -5,7 +5,7 @@ import zipfile
 import pytest
 import torch
 
-from optimum_ext.backends.neuron.torchscript import strip_source_locations
+from optimum_ext.backends.neuron.tracing import strip_source_locations
 
 
 class Doubling(torch.nn.Module):

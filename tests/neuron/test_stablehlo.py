@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from optimum_ext.backends.neuron.collectives import gathered, replica_groups, scattered, summed
+from optimum_ext.backends.neuron.programs import pack
+from optimum_ext.backends.neuron.sdk_ops import gathered, replica_groups, scattered, summed
 from optimum_ext.backends.neuron.session import Session
-from optimum_ext.backends.neuron.steps import pack
 from optimum_ext.backends.neuron.tracing import substitute
 from optimum_ext.backends.stage import group_name
 from optimum_ext.modeling.layers.positions import Alibi

@@ -177,7 +177,7 @@ def test_a_request_that_the_pool_cant_grow_for_fails_alone(llama, reference, mon
 
     monkeypatch.setattr("optimum_ext.runner.model_runner.USUAL_LENGTH", 32)
     model = eager(llama, is_prefix_caching=True, pa_block_size=4)
-    monkeypatch.setattr("optimum_ext.backends.memory.untouched", no_memory)
+    monkeypatch.setattr("optimum_ext.backends.memory.map_anonymous", no_memory)
     with pytest.raises(errors.DeviceError, match=r"The KV pool needs .* no longer has"):
         model.generate(prompt(100), max_new_tokens=1)
     for seed in range(4):
@@ -275,14 +275,14 @@ def test_an_artifact_for_a_cpu_and_for_neuron_keeps_both_its_graphs(machine, lon
     machine.plug_in("trn2").take("compile")
     again = export(tmp_path / "b", target="trn2", enforce_eager=False)
     assert (model.neuron_config.sequence_length, again.neuron_config.sequence_length) == (LIMIT, 4096)
-    assert again._plan.source.manifest.toolchains == model.plan.source.manifest.toolchains != {}
+    assert again.plan.source.manifest.toolchains == model.plan.source.manifest.toolchains != {}
 
 
 def test_a_prompt_isnt_cut_unasked_where_that_would_change_the_result(tmp_path, leave):
     build_family(tmp_path, "mixtral", max_position_embeddings=LIMIT)
     leave(30)
-    whole, cut = (shortened(eager, tmp_path, capacity_factor=factor).neuron_config for factor in (1.0, None))
-    assert (whole._chunk, cut._chunk) == (whole.sequence_length, 4096)
+    whole, cut = (shortened(eager, tmp_path, capacity_factor=factor).plan.config for factor in (1.0, None))
+    assert (whole.chunk_size, cut.chunk_size) == (whole.sequence_length, 4096)
     assert whole.sequence_length < cut.sequence_length / 2  # a whole prompt's activations need room too
 
 

@@ -17,10 +17,13 @@ EAGER = {"target": "cpu", "enforce_eager": True, "sequence_length": 64}
 def test_the_table_stays_in_its_file(load, artifact, reference, tmp_path):
     held, model = load(artifact), load(artifact, embedding_on_disk=True)
     assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(9)])
-    assert held._loaded.weights.nbytes - model._loaded.weights.nbytes >= reference.model.embed_tokens.weight.nbytes
+    assert (
+        held.loaded_model().weights.nbytes - model.loaded_model().weights.nbytes
+        >= reference.model.embed_tokens.weight.nbytes
+    )
     assert str(artifact / "weights/embedding.0.safetensors") in Path("/proc/self/maps").read_text()
     model.save_pretrained(tmp_path / "again")
-    assert from_pretrained(tmp_path / "again")._loaded.weights.digest == held._loaded.weights.digest
+    assert from_pretrained(tmp_path / "again").loaded_model().weights.digest == held.loaded_model().weights.digest
 
 
 @pytest.mark.filterwarnings("ignore:embedding_on_disk saves no memory")
@@ -58,7 +61,7 @@ def test_close_frees_the_weights_and_the_pool(load, llama, draft):
     model.generate(prompt(5), max_new_tokens=4)
     model.engine.add_request("unfinished")
     tensors = [
-        *model._loaded.weights._placed.values(),
+        *model.loaded_model().weights._placed.values(),
         *model.engine.core.executor.graph_runner.cache.values(),
         *model._drafting.default.core.executor.graph_runner.cache.values(),
     ]

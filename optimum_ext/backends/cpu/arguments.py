@@ -1,4 +1,4 @@
-"""Tensors and numbers as the kernels take them: the Argument of kernel.h."""
+"""Tensors and numbers as the Argument of kernel.h."""
 
 import ctypes
 import struct
@@ -34,7 +34,7 @@ def _pack(value: Any) -> bytes:
 
 
 def unpack_arguments(address: int, count: int) -> list[Any]:
-    """The tensors lie in the caller's memory, so they hold only until the callback returns."""
+    """Read a callback's arguments. Its tensors alias the caller's memory, and are valid until it returns."""
     data = ctypes.string_at(address, count * _ARGUMENT.size)
     return [_unpack(data, index * _ARGUMENT.size) for index in range(count)]
 
@@ -49,7 +49,7 @@ def _unpack(data: bytes, offset: int) -> Any:
 
 
 def tensor_at(address: int, count: int, dtype: torch.dtype) -> Tensor:
-    """A vector in memory that someone else owns."""
+    """View memory that something else allocated as a vector, with no copy."""
     return torch.frombuffer(_memory_at(address, count * dtype.itemsize, _WRITABLE), dtype=dtype)
 
 

@@ -1,4 +1,4 @@
-"""Running the kernels and the graphs' programs on this machine."""
+"""`CpuBackend`: compiling a plan's graphs into programs, and packing weights for the kernels."""
 
 import platform
 import sys
@@ -24,8 +24,8 @@ from ..runner import GraphRunner, RunnerSetup
 from .collectives import kernel_group
 from .files import CpuFiles, choose_files
 from .kernels import Kernels
-from .library import prebuilt_library, usual_instruction_set
-from .packing import Packing, as_held, packed_bytes
+from .library import default_instruction_set, prebuilt_library
+from .packing import Packing, packed_bytes, packed_operand
 from .runner import CpuRunner
 from .steps import Subprogram
 from .toolchain import INSTRUCTION_SETS, cpu_features, find_compiler, runnable_instruction_sets
@@ -33,7 +33,7 @@ from .tracing import flatten
 
 
 class CpuBackend(Backend):
-    """Graphs traced into programs, which an interpreter runs on the package's own kernels."""
+    """Graphs traced into programs, which an interpreter runs on the package's C++ kernels."""
 
     name, targets = "cpu", ("cpu",)
     serving_batch_size = 16
@@ -47,7 +47,7 @@ class CpuBackend(Backend):
             raise DeviceError(f"This CPU can't run code for {self.files.instruction_set}.")
         self.builds, self.built = self.files.builds, self.files.builds.built
         self.kernels = Kernels(self.files.kernels)
-        self.host_sampler = self.kernels.draw
+        self.host_sampler = self.kernels.sample_rows
         self._arena, self._programs = Arena(), dict[str, Subprogram]()
 
     @classmethod
@@ -69,7 +69,7 @@ class CpuBackend(Backend):
             "machine": platform.machine(),
             "threads": thread_count(),
             "memory_bytes": host_memory(),
-            "kernels": usual_instruction_set(),
+            "kernels": default_instruction_set(),
             "features": features,
             "compiler": compiler and compiler.version,
         }
@@ -98,7 +98,7 @@ class CpuBackend(Backend):
 
     @classmethod
     def weight_bytes(cls, operand: Operand) -> int:
-        return packed_bytes(operand, usual_instruction_set())
+        return packed_bytes(operand, default_instruction_set())
 
     @classmethod
     def activation_format(cls, config: ResolvedConfig, has_integer_weights: bool) -> str | None:
@@ -108,7 +108,7 @@ class CpuBackend(Backend):
     def cache_entries(cls, plan: ModelPlan) -> list[tuple[Builds, str, bool]]:
         names: Sequence[str] = plan.source.options.cpu_isa or ()
         if not names and plan.config.target in cls.targets:
-            names = [usual_instruction_set()]
+            names = [default_instruction_set()]
         each = [CpuFiles(name, plan.source.stores) for name in names]
         return [(files.builds, files.kernels_key, files.prebuilt is not None) for files in each]
 
@@ -141,16 +141,16 @@ class CpuBackend(Backend):
         return kernel_group(self.kernels, peers)
 
     def place(self, pieces: Iterable[Matrix], operand: Operand) -> Matrix:
-        held = as_held(operand, self.kernels.lanes)
-        placed = tree_map(lambda own: self._arena.empty(own.sizes, own.dtype), held)
+        packed_as = packed_operand(operand, self.kernels.lanes)
+        placed = tree_map(lambda part: self._arena.empty(part.sizes, part.dtype), packed_as)
         (whole,) = tree_leaves(placed)
-        for home, piece in zip(whole if operand.is_stack else [whole], pieces, strict=True):
+        for target, piece in zip(whole if operand.is_stack else [whole], pieces, strict=True):
             if isinstance(piece, Quantized):
-                Packing.of(operand, self.kernels.lanes).pack(piece, home)
+                Packing.of(operand, self.kernels.lanes).pack(piece, target)
             elif operand.packed:
-                self.kernels.pack(piece, home)
+                self.kernels.pack(piece, target)
             else:
-                home.copy_(piece)
+                target.copy_(piece)
         return placed
 
     def restore(self, placed: Matrix, operand: Operand, rows: range) -> Matrix:

@@ -1,4 +1,4 @@
-"""A group of ranks as the kernels take it: with shared memory on one host, and else with a way back into Python."""
+"""Groups of ranks as collectives.cpp takes them."""
 
 import ctypes
 import struct
@@ -14,18 +14,21 @@ from .arguments import tensor_at
 from .kernels import Kernels
 from .program import DTYPES
 
-_PAUSE, _SUM, _GATHER, _SUM_OWN = range(4)
+_PAUSE, _SUM, _GATHER, _REDUCE_SCATTER = range(4)
 _Call = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p)
 
 
-class KernelCollectives:
-    """`words` point into what this holds, so it must outlive them."""
+class _KernelCollectives:
+    """A group's collectives through the kernels: in shared memory on one host, else by calling Python.
+
+    `words` holds addresses within this object, which must outlive every copy of them.
+    """
 
     def __init__(self, kernels: Kernels, peers: Peers) -> None:
         self.index, self.size, self._kernels = peers.index, peers.size, kernels
-        self._memory, self._call = peers.share(peers.size * kernels.seat_bytes), _calling_back(peers)
-        seats = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)) if self._memory else 0
-        words = struct.pack("iiPP", self.index, self.size, seats, ctypes.cast(self._call, ctypes.c_void_p).value)
+        self._memory, self._call = peers.share(peers.size * kernels.mailbox_bytes), _make_callback(peers)
+        mailboxes = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)) if self._memory else 0
+        words = struct.pack("iiPP", self.index, self.size, mailboxes, ctypes.cast(self._call, ctypes.c_void_p).value)
         self.words = torch.frombuffer(bytearray(words.ljust(4 * GROUP_WORDS, b"\0")), dtype=torch.int32)
 
     def sum(self, x: Tensor) -> Tensor:
@@ -42,11 +45,11 @@ class KernelCollectives:
 
 
 def kernel_group(kernels: Kernels, peers: Peers) -> Tensor:
-    collectives = KernelCollectives(kernels, peers)
+    collectives = _KernelCollectives(kernels, peers)
     return group_tensor(collectives, torch.device("cpu")).copy_(collectives.words)
 
 
-def _calling_back(peers: Peers) -> Any:
+def _make_callback(peers: Peers) -> Any:
     group = group_tensor(peers, torch.device("cpu"))
 
     def call(request: int, source: int, dtype: int, count: int, width: int, rows: int, target: int) -> bool:
@@ -58,7 +61,7 @@ def _calling_back(peers: Peers) -> Any:
                 result = ops.all_reduce(x, group, peers.size)
             else:
                 result = (ops.all_gather if request == _GATHER else ops.reduce_scatter)(x, group, peers.size, rows)
-        except Exception:  # it can't pass through C++, and the peers keep the reason
+        except Exception:  # it can't pass through C++, and `peers` has recorded the reason
             return False
         tensor_at(target, rows * width, torch.float32).view(rows, width).copy_(result)
         return True

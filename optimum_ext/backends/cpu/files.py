@@ -1,4 +1,4 @@
-"""Finding or making the kernels for one instruction set, which need not be one that this CPU runs, and the programs."""
+"""Finding or building the kernel library and the programs for an instruction set, which this CPU need not run."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from ...errors import CompilationError
 from ...ops.graph import Graph
 from ..backend import BackendUnavailableError
 from ..builds import Builds, short_digest, traced_digest
-from .library import build_library, library_digest, prebuilt_library, usual_instruction_set
+from .library import build_library, default_instruction_set, library_digest, prebuilt_library
 from .program import Traced
 from .program_file import check_program, parse_program, write_program
 from .toolchain import describe_machine, find_compiler, runnable_instruction_sets
@@ -25,7 +25,7 @@ from .tracing import gives_the_results_of, trace_graph
 
 
 class CpuFiles:
-    """Nothing is loaded here. The kernel library is code, and a program is data that suits any instruction set."""
+    """One instruction set's files, none of which is loaded here. The library is code, and a program is data."""
 
     def __init__(self, instruction_set: str, stores: Stores) -> None:
         self.instruction_set, self.prebuilt = instruction_set, prebuilt_library(instruction_set)
@@ -42,7 +42,7 @@ class CpuFiles:
     @cached_property
     def kernels(self) -> Path:
         if self.prebuilt:
-            self.builds.carry(self.kernels_key, self.prebuilt.read_bytes(), self.prebuilt.suffix)
+            self.builds.bundle(self.kernels_key, self.prebuilt.read_bytes(), self.prebuilt.suffix)
             return self.prebuilt
         what, key = f"the {self.instruction_set} kernels", self.kernels_key
         if (path := self.builds.obtain(key, what, self._build, "This happens once, and serves every model.")) is None:
@@ -54,12 +54,12 @@ class CpuFiles:
         return path
 
     def program(self, graph: Graph) -> Traced:
-        """A stored one if it passes its checks. Otherwise the graph is traced again."""
+        """A graph's stored program if that passes its checks, or else a newly traced one."""
         if path := self.builds.find_data(key := self.program_key(graph)):
             with suppress(ValueError, OSError):
                 check_program(program := parse_program(path), tree_leaves(graph.weights), graph.inputs)
                 if gives_the_results_of(program, graph):
-                    self.builds.carry(key, write_program(program), DATA_SUFFIX)
+                    self.builds.bundle(key, write_program(program), DATA_SUFFIX)
                     return Traced(program)
         try:
             traced = trace_graph(graph)
@@ -87,26 +87,26 @@ class CpuFiles:
 
 
 def bundled_instruction_sets(stores: Stores) -> list[str]:
-    """Those that this CPU runs and the artifact has kernels for, best first."""
+    """The instruction sets that this CPU runs and the artifact has kernels for, best first."""
     return [name for name in runnable_instruction_sets() if f"cpu/{name}" in stores.toolchains]
 
 
 def choose_files(stores: Stores, named: Sequence[str] | None = None) -> CpuFiles:
-    """To run here: for the best instruction set, unless a lesser one is named or is all that comes ready-built."""
+    """The files to run here: the best instruction set's, unless a lesser one is named or is the only one built."""
     runnable = runnable_instruction_sets()
     if asked := [name for name in runnable if name in (named or ())]:
         return CpuFiles(asked[0], stores)
-    if (best := CpuFiles(usual_instruction_set(), stores)).prebuilt:
+    if (best := CpuFiles(default_instruction_set(), stores)).prebuilt:
         return best
-    compiler, bundled_files = find_compiler(), bundled_instruction_sets(stores)
-    others = runnable if compiler is None else bundled_files * stores.is_trusted
-    for files in [best, *(CpuFiles(name, stores) for name in others if name != best.instruction_set)] if others else []:
-        if files.builds.find(files.kernels_key):
-            if files is not best:
-                logger.info(
-                    "Using the %s kernels, though this CPU has %s.", files.instruction_set, best.instruction_set
-                )
-            return files
-    return (
-        CpuFiles(bundled_files[0], stores) if bundled_files and compiler is None else best
-    )  # whose lack is the one to explain
+    compiler, bundled = find_compiler(), bundled_instruction_sets(stores)
+    trusted = bundled if stores.is_trusted else []
+    if others := runnable if compiler is None else trusted:
+        if best.builds.find(best.kernels_key):
+            return best
+        for name in others:
+            if name != best.instruction_set and (files := CpuFiles(name, stores)).builds.find(files.kernels_key):
+                logger.info("Using the %s kernels, though this CPU has %s.", name, best.instruction_set)
+                return files
+    if bundled and compiler is None:  # the error should explain why the artifact's kernels can't be used
+        return CpuFiles(bundled[0], stores)
+    return best

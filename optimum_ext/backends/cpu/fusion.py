@@ -1,14 +1,21 @@
 """Fusing neighbouring instructions into loops over tiles of rows.
 
-All of a loop's instructions run on one tile before the next, so what passes between them stays in a core's own cache,
-and its threads meet once. That joins a norm's steps, a residual add with what follows, and rotation with the KV write.
+All of a loop's instructions run on one tile before the next, so what passes between them stays in a core's cache, and
+the threads meet once. That joins a norm's steps, a residual add with what follows, and rotation with the KV write.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .program import BY_ROW, Instruction, Size, Variable, View, written_by
+from .program import (
+    BY_ROW,
+    Instruction,
+    Size,
+    Variable,
+    View,
+    written_by,
+)
 
 _TILE_ELEMENTS = 8192  # in a tile of a loop's widest operand
 _MOST_TILE_ROWS = 64
@@ -16,11 +23,13 @@ _MOST_TILE_ROWS = 64
 
 @dataclass
 class Loop:
+    """Instructions that run together on one tile of rows after another."""
+
     rows: Variable | None  # None for one instruction that runs whole
     instructions: list[Instruction] = field(default_factory=list)
     written: set[int] = field(default_factory=set)  # buffers
     touched: set[int] = field(default_factory=set)
-    across_rows: set[int] = field(default_factory=set)  # of which one tile may touch another's part
+    across_rows: set[int] = field(default_factory=set)  # buffers in which one tile may touch another's rows
     widest: int = 1
 
     @property
@@ -40,7 +49,7 @@ class Loop:
 
 
 def fuse(instructions: Sequence[Instruction], counts: Sequence[Size]) -> list[Loop]:
-    """`counts` has the elements of each buffer."""
+    """Group instructions into loops. `counts` has the number of elements in each buffer."""
     loops: list[Loop] = []
     for instruction in instructions:
         loop, last = _as_loop(instruction, counts), loops[-1] if loops and loops[-1].rows else None
@@ -54,14 +63,14 @@ def fuse(instructions: Sequence[Instruction], counts: Sequence[Size]) -> list[Lo
 
 
 def row_pitch(count: Size, rows: Variable) -> int | None:
-    """The elements in each row of a buffer, if it consists of so many rows."""
+    """The elements in each row of a buffer of `count` elements, or None if it doesn't consist of `rows` rows."""
     if isinstance(count, int) or count.names != rows.names or count.shift or rows.shift or count.scale % rows.scale:
         return None
     return count.scale // rows.scale
 
 
 def _as_loop(instruction: Instruction, counts: Sequence[Size]) -> Loop:
-    views = {at: own for at, own in enumerate(instruction.arguments) if isinstance(own, View)}
+    views = {at: value for at, value in enumerate(instruction.arguments) if isinstance(value, View)}
     loop = Loop(None, [instruction], touched={view.buffer for view in views.values()})
     if instruction.kernel not in BY_ROW:
         return loop

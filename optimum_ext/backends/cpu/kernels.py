@@ -1,4 +1,4 @@
-"""The loaded kernel library."""
+"""Calling the kernel library: its entry points, and tensors and groups of ranks as it takes them."""
 
 import ctypes
 import weakref
@@ -18,14 +18,14 @@ from ...errors import CompilationError, StepError
 from ...ops.library import RESULTS
 from ..cores import stop_torch_threads, thread_count
 from .arguments import pack_arguments
-from .program import sample_rows
+from .program import SAMPLE_ROWS
 
 # What library.cpp calls back into.
 _PYTHON = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", "PyObject_CallFunction", "Py_DecRef")
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result first
     "oe_use_python": (None, c_void_p),
     "oe_lanes": (c_int64,),
-    "oe_seat_bytes": (c_int64,),
+    "oe_mailbox_bytes": (c_int64,),
     "oe_find_kernel": (c_void_p, c_char_p),
     "oe_new_arena": (c_void_p,),
     "oe_delete_arena": (None, c_void_p),
@@ -36,8 +36,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result first
 }
 
 
-class Native:
-    """An object of the library's, which is deleted with this."""
+class NativeHandle:
+    """The address of an object in the library, which is deleted when this handle is."""
 
     def __init__(self, address: int, delete: Any) -> None:
         self.address = address
@@ -45,6 +45,8 @@ class Native:
 
 
 class Kernels:
+    """The entry points of one build of the library."""
+
     def __init__(self, path: Path) -> None:
         try:
             # As a PyDLL, so that an exception from a callback or a signal is raised. It releases the GIL by itself.
@@ -59,7 +61,7 @@ class Kernels:
         python = (ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON)
         self._library.oe_use_python((c_void_p * len(_PYTHON))(*python))
         self.lanes: int = self._library.oe_lanes()  # columns in a strip of a packed weight
-        self.seat_bytes: int = self._library.oe_seat_bytes()  # of shared memory, for each rank of a group
+        self.mailbox_bytes: int = self._library.oe_mailbox_bytes()  # of shared memory, for each rank of a group
 
     def find(self, kernel: str) -> int:
         address = self._library.oe_find_kernel(kernel.encode())
@@ -67,37 +69,38 @@ class Kernels:
         return address
 
     def run(self, kernel: str, *values: Any) -> None:
-        """One kernel, whose results are among its arguments."""
+        """Run one kernel, whose results are among its arguments."""
         if error := self._library.oe_run_kernel(self.find(kernel), thread_count(), pack_arguments(values), len(values)):
             raise StepError(error.decode())
 
     def call(self, op: Any, *arguments: Any) -> Any:
-        """The tuned form of an op."""
+        """Compute an op with its kernel, and return the result."""
         result = RESULTS[op](*arguments)
-        self.run(op._opname, *arguments, *[result] * (result is not None))
+        outputs = () if result is None else (result,)
+        self.run(op._opname, *arguments, *outputs)
         return result
 
     def pack(self, plain: Tensor, packed: Tensor) -> None:
         self.run("pack", plain, packed)
 
-    def draw(
-        self, logits: NDArray[Any], places: Sequence[int], draws: Sequence[NDArray[Any]], most: int
+    def sample_rows(
+        self, logits: NDArray[Any], places: Sequence[int], inputs: Sequence[NDArray[Any]], most: int
     ) -> NDArray[Any]:
-        """A HostKernel."""
-        arrays = np.ascontiguousarray(logits, np.float32), *draws, np.array(places, np.int32)
-        return self.call(sample_rows, *map(torch.from_numpy, arrays), most).numpy()
+        """The kernel for `ops.sampling.sample_rows`."""
+        arrays = np.ascontiguousarray(logits, np.float32), *inputs, np.array(places, np.int32)
+        return self.call(SAMPLE_ROWS, *map(torch.from_numpy, arrays), most).numpy()
 
-    def new_arena(self) -> Native:
-        return Native(self._library.oe_new_arena(), self._library.oe_delete_arena)
+    def new_arena(self) -> NativeHandle:
+        return NativeHandle(self._library.oe_new_arena(), self._library.oe_delete_arena)
 
-    def new_program(self, name: str, words: "array[int]") -> Native:
+    def new_program(self, name: str, words: "array[int]") -> NativeHandle:
         address = self._library.oe_new_program(name.encode(), words.buffer_info()[0])
-        return Native(address, self._library.oe_delete_program)
+        return NativeHandle(address, self._library.oe_delete_program)
 
     def run_program(
         self,
-        program: Native,
-        arena: Native,
+        program: NativeHandle,
+        arena: NativeHandle,
         sizes: list[int],
         addresses: list[int],
         timer: AbstractContextManager[None],

@@ -1,4 +1,4 @@
-"""Building the kernel library, which is the back end's only native code. It depends on neither torch nor Python."""
+"""Building the kernel library, which links to neither torch nor Python, or finding it in a platform wheel."""
 
 import os
 import platform
@@ -38,8 +38,8 @@ def prebuilt_library(instruction_set: str) -> Path | None:
     return path if (path := PREBUILT / prebuilt_name(instruction_set)).is_file() else None
 
 
-def usual_instruction_set() -> str:
-    """The best that this CPU runs, of those that the package has a library for, or else that the compiler knows."""
+def default_instruction_set() -> str:
+    """The best instruction set that this CPU runs, among those prebuilt or else known to the compiler."""
     return next(filter(prebuilt_library, runnable_instruction_sets()), None) or best_instruction_set(find_compiler())
 
 

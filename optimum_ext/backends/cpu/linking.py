@@ -1,4 +1,4 @@
-"""From a program to the records of interpreter.h: its loops, and a place in the arena for each buffer."""
+"""Linking a program into the records of interpreter.h, and placing its buffers in memory."""
 
 import struct
 from array import array
@@ -32,42 +32,42 @@ _USUAL_SIZE = 64  # of each name, for telling which buffers are alike in size
 def link(
     traced: Traced, operands: Sequence[Operand], kernel: Callable[[str], int], targets: Sequence[int]
 ) -> "array[int]":
-    """`kernel` gives a kernel's address, and `targets` has the address of each of the program's targets."""
+    """Encode a program for the interpreter, given a kernel's address by its name and the addresses of its targets."""
     program, names = traced.program, names_of(operands)
-    dtypes = [DTYPES.index(own.dtype) for own in operands] + [own.dtype for own in program.buffers]
-    counts = [product(own.shape) for own in operands] + [own.elements for own in program.buffers]
-    instructions = [_with_shapes(own, operands, targets) for own in program.instructions]
+    dtypes = [DTYPES.index(operand.dtype) for operand in operands] + [buffer.dtype for buffer in program.buffers]
+    counts = [product(operand.shape) for operand in operands] + [buffer.elements for buffer in program.buffers]
+    instructions = [_with_shapes(instruction, operands, targets) for instruction in program.instructions]
     loops = fuse(instructions, counts)
 
     given = [*range(len(operands)), *(result.buffer for result in program.results)]
     places = {buffer: (_GIVEN, index) for index, buffer in enumerate(given)}
     places |= {buffer: (_CONSTANT, tensor.data_ptr()) for buffer, tensor in traced.constants.items()}
-    rooms, uses = list(counts), Counter(buffer for loop in loops for buffer in loop.touched)
+    capacities, uses = list(counts), Counter(buffer for loop in loops for buffer in loop.touched)
     usual = dict.fromkeys(names, _USUAL_SIZE)
 
-    def share_cells(home: int, moments: Iterable[set[int]]) -> None:
-        cells = _share_cells(list(moments), lambda own: evaluate(rooms[own], usual) * DTYPES[dtypes[own]].itemsize)
-        places.update({buffer: (home, cell) for buffer, cell in cells.items()})
+    def share_cells(storage: int, moments: Iterable[set[int]]) -> None:
+        cells = _share_cells(list(moments), lambda at: evaluate(capacities[at], usual) * DTYPES[dtypes[at]].itemsize)
+        places.update({buffer: (storage, cell) for buffer, cell in cells.items()})
 
     for loop in loops:
         if loop.rows:  # what only this loop touches is held a tile at a time
-            own = {buffer for buffer in loop.written - loop.across_rows - places.keys() if uses[buffer] == 1}
-            for buffer in own:
-                rooms[buffer] = loop.tile_rows * (row_pitch(counts[buffer], loop.rows) or 0)
-            share_cells(_TILE, (own.intersection(_buffers_of(each)) for each in loop.instructions))
+            in_tile = {buffer for buffer in loop.written - loop.across_rows - places.keys() if uses[buffer] == 1}
+            for buffer in in_tile:
+                capacities[buffer] = loop.tile_rows * (row_pitch(counts[buffer], loop.rows) or 0)
+            share_cells(_TILE, (in_tile & {view.buffer for view in each.views} for each in loop.instructions))
     share_cells(_ARENA, [loop.touched - places.keys() for loop in loops])
 
     records = _Records(names, dtypes, kernel)
     for buffer, dtype in enumerate(dtypes):
         place = places.get(buffer, (_CONSTANT, 0))  # nothing touches it
-        records.buffers.append((*place, dtype, records.size(counts[buffer]), records.size(rooms[buffer])))
+        records.buffers.append((*place, dtype, records.size(counts[buffer]), records.size(capacities[buffer])))
     for loop in loops:
         records.add_loop(loop)
     return records.words(len(given))
 
 
 def _with_shapes(instruction: Instruction, operands: Sequence[Operand], targets: Sequence[int]) -> Instruction:
-    """With the shape of each whole operand, and the address of its target."""
+    """Fill in the shape of each whole operand, and the address of a CALL's or a CALLBACK's target."""
 
     def shaped(view: Argument) -> Argument:
         if not isinstance(view, View) or view.sizes:
@@ -76,19 +76,15 @@ def _with_shapes(instruction: Instruction, operands: Sequence[Operand], targets:
         strides = (product(shape[axis + 1 :]) for axis in range(len(shape)))
         return View(view.buffer, 0, tuple(product([size]) for size in shape), tuple(strides))
 
-    arguments = [shaped(own) for own in instruction.arguments]
+    arguments = [shaped(argument) for argument in instruction.arguments]
     if instruction.kernel in (CALL, CALLBACK):
         assert isinstance(arguments[0], int)
         arguments[0] = targets[arguments[0]]
     return Instruction(instruction.kernel, tuple(arguments))
 
 
-def _buffers_of(instruction: Instruction) -> list[int]:
-    return [own.buffer for own in instruction.arguments if isinstance(own, View)]
-
-
 def _share_cells(moments: Sequence[set[int]], size_of: Callable[[int], int]) -> dict[int, int]:
-    """A cell for each buffer, from those touched at each moment. Two share one if their lives don't overlap."""
+    """Assign a cell to each buffer, given those touched at each moment. Buffers not live together may share one."""
     last = {buffer: moment for moment, buffers in enumerate(moments) for buffer in buffers}
     cells: dict[int, int] = {}
     sizes: list[int] = []
@@ -106,13 +102,15 @@ def _share_cells(moments: Sequence[set[int]], size_of: Callable[[int], int]) -> 
 
 
 class _Records:
+    """The tables of a linked program, as interpreter.h declares them."""
+
     def __init__(self, names: Sequence[str], dtypes: Sequence[int], kernel: Callable[[str], int]) -> None:
         self._symbols = {name: number for number, name in enumerate(names, 1)}
         self._dtypes, self._kernel, self._sizes = dtypes, kernel, dict[Size, int]()
         self.buffers, self._operands, self._instructions, self._loops = (list[Sequence[int]]() for _ in range(4))
 
     def size(self, size: Size) -> int:
-        """Its index."""
+        """A size's index in the table of sizes."""
         return self._sizes.setdefault(size, len(self._sizes))
 
     def add_loop(self, loop: Loop) -> None:

@@ -1,4 +1,4 @@
-"""How each of torch's own ops becomes calls of our kernels.
+"""Lowering: how each of torch's ops becomes calls of our kernels.
 
 A rule takes the recorder, the op's result on the example, and the op's arguments. It raises NoKernelError for a case
 that it doesn't cover, and the op then calls back into torch.
@@ -15,7 +15,7 @@ from .program import KERNEL_DTYPES
 
 class Emitter(Protocol):
     def new(self, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A tensor in a buffer of its own."""
+        """Make a tensor in a new buffer."""
 
     def contiguous(self, tensor: Tensor) -> Tensor: ...
 
@@ -35,7 +35,7 @@ def lower(to: Emitter, op: Any, result: Any, args: Sequence[Any], kwargs: dict[s
     is_in_place = op._schema.is_mutable and op._opname not in _RULES
     name = op._opname.removesuffix("_") if is_in_place else op._opname
     _require(name in _RULES and not any(formal.is_out for formal in op._schema.arguments))
-    _require(all(own.dtype in KERNEL_DTYPES for own in tensors_in((args, kwargs, result))))
+    _require(all(tensor.dtype in KERNEL_DTYPES for tensor in tensors_in((args, kwargs, result))))
     if is_in_place:
         _RULES[name](to, changed := _like(to, result), *args, **kwargs)
         _map(to, "copy", result, changed)
@@ -45,7 +45,9 @@ def lower(to: Emitter, op: Any, result: Any, args: Sequence[Any], kwargs: dict[s
 
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple | dict):
-        return [own for part in (value.values() if isinstance(value, dict) else value) for own in tensors_in(part)]
+        return [
+            tensor for part in (value.values() if isinstance(value, dict) else value) for tensor in tensors_in(part)
+        ]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -67,7 +69,7 @@ def _like(to: Emitter, out: Tensor) -> Tensor:
 
 
 def _map(to: Emitter, kernel: str, out: Tensor, *inputs: Any) -> Tensor:
-    """An elementwise kernel. Its inputs are broadcast, and all lose their inner axes of size 1."""
+    """Emit an elementwise kernel. Its inputs are broadcast, and all operands lose their inner axes of size 1."""
     if out.numel():
         inner = tuple(range(1, out.dim()))
         to.emit(kernel, *(x.expand(out.shape).squeeze(inner) if isinstance(x, Tensor) else x for x in (*inputs, out)))
@@ -75,7 +77,7 @@ def _map(to: Emitter, kernel: str, out: Tensor, *inputs: Any) -> Tensor:
 
 
 def _elementwise(kernel: str, inputs: Callable[..., Sequence[Any]] = lambda *args: args) -> Rule:
-    """One kernel, on the `inputs` that follow from the op's arguments."""
+    """A rule that emits one kernel, whose `inputs` are a function of the op's arguments."""
     return lambda to, out, *args, **kwargs: _map(to, kernel, out, *inputs(*args, **kwargs))
 
 
@@ -184,14 +186,14 @@ def _softplus(to: Emitter, out: Tensor, x: Tensor, beta: float = 1, threshold: f
 @_rule("cat")
 def _cat(to: Emitter, out: Tensor, parts: Sequence[Tensor], axis: int = 0) -> None:
     parts = [part for part in parts if part.numel()]
-    for home, part in zip(out.split([part.shape[axis] for part in parts], axis), parts, strict=True):
-        _map(to, "copy", home, part)
+    for target, part in zip(out.split([part.shape[axis] for part in parts], axis), parts, strict=True):
+        _map(to, "copy", target, part)
 
 
 @_rule("stack")
 def _stack(to: Emitter, out: Tensor, parts: Sequence[Tensor], axis: int = 0) -> None:
-    for home, part in zip(out.unbind(axis), parts, strict=True):
-        _map(to, "copy", home, part)
+    for target, part in zip(out.unbind(axis), parts, strict=True):
+        _map(to, "copy", target, part)
 
 
 @_rule("constant_pad_nd")
@@ -228,9 +230,9 @@ def _mm(to: Emitter, out: Tensor, x: Tensor, matrix: Tensor) -> None:
 
 
 def _along(to: Emitter, kernel: str, axis: int, *tensors: Tensor) -> None:
-    """A kernel that works along the last axis. There is always another before it, which may be cut into tiles."""
-    _require(all(own.dim() and own.numel() for own in tensors))
-    to.emit(kernel, *(torch.atleast_2d(own.movedim(axis, -1)) for own in tensors))
+    """Emit a kernel that works along the last axis. Operands get at least two axes, so that rows can be tiled."""
+    _require(all(tensor.dim() and tensor.numel() for tensor in tensors))
+    to.emit(kernel, *(torch.atleast_2d(tensor.movedim(axis, -1)) for tensor in tensors))
 
 
 def _reduction(kernel: str, dtypes: Sequence[torch.dtype] = (torch.float32,)) -> Rule:

@@ -17,6 +17,8 @@ _DEPTH_MULTIPLE = 32  # that the depth of a matrix of floats is rounded up to, a
 
 @dataclass(frozen=True)
 class Packing:
+    """The packed layout of one quantized matrix, in strips of `lanes` columns."""
+
     scheme: Scheme
     columns: int
     depth: int
@@ -29,12 +31,11 @@ class Packing:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Strips, and the bytes of each."""
+        """The number of strips, and the bytes in each."""
         groups = self.scheme.groups(self.depth)
         codes = (groups - 1) * self._code_bytes(self.scheme.group) + self._code_bytes(self._last)
-        return -(-self.columns // self.lanes), self.lanes * (
-            (groups + -groups % _RUN) * self.scheme.group_bytes + codes
-        )
+        heads = (groups + -groups % _RUN) * self.scheme.group_bytes
+        return -(-self.columns // self.lanes), self.lanes * (heads + codes)
 
     def pack(self, matrix: Quantized[Tensor], packed: Tensor) -> None:
         scheme, (strips, size), groups = self.scheme, self.shape, self.scheme.groups(self.depth)
@@ -64,7 +65,7 @@ class Packing:
         _, *heads = (dtype for _, dtype in describe(scheme, (self.columns, self.depth)).parts.values())
         sizes, count = [self.lanes * _RUN * size for size in (scheme.group_bytes, width)], -(-groups // _RUN)
         both = _padded(packed, count * sum(sizes)).unflatten(1, (count, -1)).split(sizes, dim=2)
-        all_heads, codes = (own.reshape(len(packed), count * _RUN, -1)[:, :groups] for own in both)
+        all_heads, codes = (half.reshape(len(packed), count * _RUN, -1)[:, :groups] for half in both)
         runs = (*all_heads.split([self.lanes * dtype.itemsize for dtype in heads], dim=2), codes)
         *others, words = (
             run.flatten().clone().view(dtype).view(len(packed), -1, self.lanes).mT.flatten(0, 1)[: self.columns]
@@ -80,14 +81,14 @@ class Packing:
         return (self.depth - 1) % self.scheme.group + 1
 
     def _code_bytes(self, count: int) -> int:
-        """Of so many codes of one group and one column."""
+        """The bytes that `count` codes of one group and one column take, with their padding."""
         group, is_alone = self.scheme.group, self.scheme.group == self.depth
         unit = 64 if group % 64 == 0 and not is_alone else 32 if group % 32 == 0 or is_alone else 8
         return (count + -count % unit) * self.scheme.bits // 8
 
 
-def as_held(weight: Operand, lanes: int) -> Operand | Quantized[Operand]:
-    """The one tensor that a weight is on the cpu back end, with its padding. The kernels check that they agree."""
+def packed_operand(weight: Operand, lanes: int) -> Operand | Quantized[Operand]:
+    """The single padded tensor that holds a weight on the cpu back end. The kernels check its shape."""
     if not weight.packed:
         return weight
     *stack, columns, depth = weight.sizes
@@ -101,8 +102,8 @@ def as_held(weight: Operand, lanes: int) -> Operand | Quantized[Operand]:
 
 
 def packed_bytes(weight: Operand, instruction_set: str) -> int:
-    held = as_held(weight, lanes_of(instruction_set))
-    return held.nbytes if isinstance(held, Operand) else held.codes.nbytes
+    packed = packed_operand(weight, lanes_of(instruction_set))
+    return packed.nbytes if isinstance(packed, Operand) else packed.codes.nbytes
 
 
 def _padded(tensor: Tensor, size: int) -> Tensor:

@@ -53,6 +53,10 @@ class Instruction(NamedTuple):
     kernel: str
     arguments: tuple[Argument, ...]  # the results come last
 
+    @property
+    def views(self) -> list[View]:
+        return [argument for argument in self.arguments if isinstance(argument, View)]
+
 
 class Result(NamedTuple):
     buffer: int
@@ -65,9 +69,16 @@ class Program(NamedTuple):
     results: tuple[Result, ...]
     callbacks: tuple[str, ...] = ()  # what torch computes, for lack of a kernel
 
+    def result_types(self, given: int, sizes: Mapping[str, int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """Each result's shape and dtype at these sizes. `given` counts the graph's weights and inputs."""
+        return [
+            (tuple(evaluate(size, sizes) for size in shape), DTYPES[self.buffers[buffer - given].dtype])
+            for buffer, shape in self.results
+        ]
+
 
 class Traced(NamedTuple):
-    """A program, with what it refers to that isn't data."""
+    """A program, with the tensors and functions that it refers to, which no file can hold."""
 
     program: Program
     constants: Mapping[int, Tensor] = {}  # by buffer
@@ -80,12 +91,12 @@ Callback = Callable[..., None]  # takes the loaded kernels, and then the instruc
 CALL, CALLBACK = "call", "callback"
 
 # `ops.sample_tokens` with any top_k, from the rows of logits at `places`. `most` is the number of log-probabilities.
-sample_rows = declare(
+SAMPLE_ROWS = declare(
     "sample_rows(Tensor logits, Tensor settings, Tensor counts, Tensor history, Tensor biased, Tensor biases, "
     "Tensor noise, Tensor? places, int most) -> Tensor",
     lambda logits, settings, *others: logits.new_empty((settings.shape[0], RANKED + 2 * others[-1])),
 )
-OPS = {op._opname: op for op in (*PORTABLE, sample_rows)}  # each has a kernel of the same name and arguments
+OPS = {op._opname: op for op in (*PORTABLE, SAMPLE_ROWS)}  # each has a kernel of the same name and arguments
 
 ELEMENTWISE = frozenset(
     """copy add sub mul div abs maximum minimum eq ne lt le where div_trunc div_floor remainder sqrt rsqrt exp log log1p
@@ -105,7 +116,7 @@ def written_by(instruction: Instruction) -> list[int]:
     if (op := OPS.get(instruction.kernel)) is None:
         return [last - 1, last] if instruction.kernel == "topk" else [last]
     changed = [at for at, formal in enumerate(op._schema.arguments) if formal.alias_info]
-    return changed + [last] * len(op._schema.returns)
+    return [*changed, last] if op._schema.returns else changed
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
@@ -113,7 +124,7 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 
 
 def product(sizes: Iterable[Size | str]) -> Size:
-    """Raises ValueError if no Variable can express it."""
+    """Multiply sizes. Raises ValueError if no Variable can express the result."""
     factors = [Variable(1, (size,)) if isinstance(size, str) else size for size in sizes]
     scale = math.prod(factor for factor in factors if isinstance(factor, int))
     if not (variables := [factor for factor in factors if isinstance(factor, Variable)]):

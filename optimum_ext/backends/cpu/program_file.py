@@ -1,7 +1,4 @@
-"""Programs as files. One may come from anywhere, so reading it checks everything that the interpreter relies on.
-
-The interpreter itself holds each operand to the bounds of its buffer, and each kernel checks its shapes and indices.
-"""
+"""Programs as files. One from a cache or an artifact is checked before it runs, since it may be anyone's."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -37,7 +34,7 @@ def write_program(program: Program) -> bytes:
 
 
 def parse_program(path: Path) -> Program:
-    """Raises ValueError or OSError. The program isn't safe to run until it has passed `check_program`."""
+    """Read a program, or raise ValueError or OSError. It isn't safe to run until it has passed `check_program`."""
     with path.open("rb") as file:
         return _adapter().validate_json(file.read(_MOST_BYTES), strict=True)
 
@@ -48,7 +45,11 @@ def _adapter() -> TypeAdapter[Program]:
 
 
 def check_program(program: Program, weights: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-    """Raises ValueError unless the program is self-contained, and safe to run on a graph's weights and inputs."""
+    """Raise ValueError unless a program is self-contained, and safe to run on a graph's weights and inputs.
+
+    A file may come from anywhere, so this checks all that the interpreter relies on. The interpreter itself holds each
+    operand to the bounds of its buffer, and each kernel checks its shapes and indices.
+    """
     given = len(weights) + len(inputs)
     temporaries = range(given, given + len(program.buffers))
     _require(not program.callbacks, "it calls back into torch")
@@ -58,36 +59,34 @@ def check_program(program: Program, weights: Sequence[Operand], inputs: Sequence
     filled = set(range(given))
     for instruction in program.instructions:
         written = _check_instruction(instruction, weights, given, temporaries)
-        read = [own.buffer for own in instruction.arguments if isinstance(own, View)]
+        read = [view.buffer for view in instruction.views]
         _require(filled.issuperset(set(read) - written), "it reads a buffer that nothing has written")
         _require(all(read.count(buffer) == 1 for buffer in written), "a kernel reads what it writes")
         filled |= written
     results = [result.buffer for result in program.results]
     _require(0 < len(results) == len(filled.intersection(results, temporaries)), "a result is missing")
     for result in program.results:
-        _require(
-            program.buffers[result.buffer - given].elements == product(result.sizes), "a result has the wrong size"
-        )
+        elements = program.buffers[result.buffer - given].elements
+        _require(elements == product(result.sizes), "a result has the wrong size")
 
 
 def _check_instruction(
     instruction: Instruction, weights: Sequence[Operand], given: int, temporaries: range
 ) -> set[int]:
-    """Returns the buffers that it writes."""
+    """Check one instruction, and return the buffers that it writes."""
     kernel, arguments = instruction
     _require(kernel in KERNELS and len(arguments) > (kernel == "topk"), "it calls an unknown kernel")
-    for view in arguments:
-        if isinstance(view, View):
-            _require(view.buffer in range(temporaries.stop if view.sizes else given), "an operand has no buffer")
+    for operand in instruction.views:
+        _require(operand.buffer in range(temporaries.stop if operand.sizes else given), "an operand has no buffer")
     formals = OPS[kernel]._schema.arguments if kernel in OPS else []
     _require(len(arguments) >= len(formals), "a kernel lacks arguments")
     for formal, view in zip(formals, arguments, strict=False):
-        if formal.name == "group":  # it holds addresses, so it must be the back end's own
+        if formal.name == "group":  # it holds addresses, so it must be one that the back end made
             groups = [View(at) for at, weight in enumerate(weights) if weight.dtype == torch.int32]
             _require(view in groups, "a collective has no group")
     written = set()
     for position in written_by(instruction):
-        # An op may change an input, such as the KV pool. Any other result goes to a buffer of the program's own.
+        # An op may change an input, such as the KV cache. Any other result goes to a temporary.
         allowed = range(len(weights), given) if position < len(formals) else temporaries
         view = arguments[position]
         _require(isinstance(view, View) and view.buffer in allowed, "it writes where it may not")
@@ -96,25 +95,24 @@ def _check_instruction(
 
 
 def _check_sizes(program: Program, weights: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-    """The work and the memory grow in proportion to a step's tokens and rows, and not with the KV pool."""
-    names = {own.shape[0] for own in inputs if isinstance(own.shape[0], str) and len(own.shape) <= 3}
+    """Check that work and memory grow in proportion to a step's tokens and rows, and not with the KV cache."""
+    names = {operand.shape[0] for operand in inputs if isinstance(operand.shape[0], str) and len(operand.shape) <= 3}
     for size in _sizes_in(program):
         _require(isinstance(size, int) or (len(size.names) == 1 and size.names[0] in names), "a size has a wrong name")
         _require(_magnitude(size) < _LARGEST, "a size is out of range")
-    views = [own for instruction in program.instructions for own in instruction.arguments if isinstance(own, View)]
+    views = [view for instruction in program.instructions for view in instruction.views]
     _require(all(len(result.sizes) <= MOST_AXES for result in program.results), "a result has too many axes")
-    _require(all(len(own.sizes) == len(own.strides) <= MOST_AXES for own in views), "an operand has the wrong rank")
+    _require(all(len(view.sizes) == len(view.strides) <= MOST_AXES for view in views), "an operand has the wrong rank")
     counts = [buffer.elements for buffer in program.buffers] + [product(view.sizes) for view in views]
     _require(all(isinstance(count, int) or len(count.names) == 1 for count in counts), "it grows with a square")
-    widest = max(size for own in (*weights, *inputs) for size in (*own.shape, 1) if isinstance(size, int))
-    _require(
-        sum(_magnitude(own.elements) for own in program.buffers) <= _MOST_MEMORY * widest, "it takes too much memory"
-    )
+    widest = max(size for operand in (*weights, *inputs) for size in (*operand.shape, 1) if isinstance(size, int))
+    memory = sum(_magnitude(buffer.elements) for buffer in program.buffers)
+    _require(memory <= _MOST_MEMORY * widest, "it takes too much memory")
     _require(sum(map(_magnitude, counts)) <= _MOST_WORK * widest, "it does too much work")
 
 
 def _magnitude(size: Size) -> int:
-    """A bound on it for each token."""
+    """An upper bound on a size, for each token."""
     return abs(size) if isinstance(size, int) else abs(size.scale) + abs(size.shift)
 
 

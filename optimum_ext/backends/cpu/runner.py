@@ -18,7 +18,7 @@ from ..buckets import Division, pack_rows
 from ..runner import Batch, GraphRunner, Microbatch, Results, RunnerSetup, Sampler
 from ..stage import PassKind
 from .kernels import Kernels
-from .program import sample_rows
+from .program import SAMPLE_ROWS
 from .steps import Step, StepCompiler, Subprogram
 
 
@@ -29,6 +29,8 @@ class _CompiledPass(NamedTuple):
 
 
 class CpuRunner(GraphRunner):
+    """Runs each pass on packed rows, as one program."""
+
     def __init__(self, setup: RunnerSetup, kernels: Kernels, programs: Mapping[str, Subprogram]) -> None:
         """`programs` are the compiled graphs, by their repr."""
         super().__init__(torch.device("cpu"), setup)
@@ -47,7 +49,7 @@ class CpuRunner(GraphRunner):
 
     def make_sampler(self) -> Sampler:
         most_logprobs = self.most_logprobs
-        return lambda *arguments: sample_rows(*arguments, None, most_logprobs)
+        return lambda *arguments: SAMPLE_ROWS(*arguments, None, most_logprobs)
 
     def call_back(self, function: Callable[..., None], *tensors: Tensor) -> None:
         self._compiler.call_back(function, *tensors)

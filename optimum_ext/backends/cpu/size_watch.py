@@ -1,7 +1,4 @@
-"""Noticing when another package's layer does in Python what a recording can't see.
-
-A branch on the number of tokens would be recorded as the small examples take it, and be wrong for a long prompt.
-"""
+"""Noticing when another package's layer does in Python what a recording can't see."""
 
 import sys
 from collections.abc import Callable
@@ -23,7 +20,10 @@ _OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "bool", "hash", "neg", "int", "fl
 
 
 class SizeWatch(TorchFunctionMode):
-    """`seen` holds each size that the layer's Python has computed with. Passing one on to torch doesn't count."""
+    """Collects in `seen` each size that another package's Python computes with, other than by passing it to torch.
+
+    A branch on the number of tokens would be recorded as the small examples take it, and be wrong for a long prompt.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class SizeWatch(TorchFunctionMode):
 
 
 class _Shape(tuple[int, ...]):
-    """As torch.Size, whose `numel` would multiply unseen."""
+    """Stands in for torch.Size, whose `numel` would multiply sizes unseen."""
 
     def __getitem__(self, index: Any) -> Any:
         return _Shape(tuple(self)[index]) if isinstance(index, slice) else tuple(self)[index]
@@ -65,9 +65,9 @@ class _WatchedSize(int):
 
 def _noting(operator: Callable[..., Any]) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        for own in operands:
-            if isinstance(own, _WatchedSize):
-                own.seen.append(own.real)
+        for operand in operands:
+            if isinstance(operand, _WatchedSize):
+                operand.seen.append(operand.real)
         return operator(*operands)
 
     return method

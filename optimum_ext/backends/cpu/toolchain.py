@@ -1,4 +1,4 @@
-"""This machine's compiler and instruction set: what compiled code depends on besides its source."""
+"""The C++ compiler, and the instruction sets that the kernels are built for."""
 
 import ctypes
 import os
@@ -32,13 +32,8 @@ class Compiler:
 
     def run(self, scratch: Path, *arguments: str | Path) -> None:
         environment = os.environ | {"TMPDIR": str(scratch), "LC_ALL": "C"}
-        done = subprocess.run(
-            [self.command, without_path(scratch), *arguments],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env=environment,
-        )
+        command = [self.command, without_path(scratch), *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
         if done.returncode:
             raise RuntimeError(done.stderr or f"{self.command} exited with {done.returncode}")
 
@@ -49,7 +44,7 @@ def without_path(folder: str | Path) -> str:
 
 
 def find_compiler() -> Compiler | None:
-    """$CXX, or else g++ or clang++."""
+    """Find $CXX, or else g++ or clang++."""
     for name in [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]:
         if (command := shutil.which(name)) and (version := _version(command)):
             return Compiler(command, version)
@@ -67,7 +62,7 @@ def _version(command: str) -> str:
 
 @cache
 def cpu_features() -> frozenset[str]:
-    """Of those that we use."""
+    """This CPU's features, among those that INSTRUCTION_SETS names."""
     if sys.platform != "linux":
         return frozenset()
     with open("/proc/cpuinfo") as lines:
@@ -77,7 +72,7 @@ def cpu_features() -> frozenset[str]:
 
 
 def _request_amx() -> bool:
-    """Linux lets a process use the matrix unit only once it has asked, and a sandbox may refuse."""
+    """Ask Linux for the use of the matrix unit, which a sandbox may refuse."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
 
@@ -88,7 +83,7 @@ def runnable_instruction_sets() -> list[str]:
 
 @cache
 def best_instruction_set(compiler: Compiler | None) -> str:
-    """The best that the CPU runs and the compiler knows."""
+    """The best instruction set that the CPU runs and the compiler knows."""
     for name in runnable_instruction_sets():
         command = [compiler.command, *instruction_flags(name), "-E", "-x", "c++", os.devnull] if compiler else None
         if command is None or subprocess.run(command, capture_output=True).returncode == 0:
@@ -107,6 +102,6 @@ def instruction_flags(name: str) -> list[str]:
 
 
 def describe_machine(instruction_set: str) -> dict[str, str]:
-    """Code uses no feature beyond its instruction set's, so it suits any CPU that has those."""
+    """What a built library depends on. It uses no CPU feature beyond its instruction set's."""
     system = " ".join((sys.platform, *platform.libc_ver()))
     return {"CPU": f"{platform.machine()} {instruction_set}", "system": system}

@@ -1,4 +1,4 @@
-"""Compiling graphs for a GPU, and running them."""
+"""The two back ends for a GPU: the portable ops, and graphs compiled around Triton kernels."""
 
 import os
 import shutil
@@ -13,7 +13,6 @@ from ...artifact.stores import Stores
 from ...configs.resolved import ResolvedConfig
 from ...errors import CompilationError, DeviceError
 from ..backend import Backend, BackendUnavailableError, Diagnosis, ModelPlan, weights_too_large
-from ..memory import free_on_gpu, memory_of
 from ..runner import GraphRunner, RunnerSetup
 from .runner import CudaRunner
 
@@ -22,8 +21,18 @@ _COMPILED: dict[tuple[str, torch.dtype, torch.device], Callable[..., Any]] = {} 
 
 
 def _device_name(plan: ModelPlan) -> str:
-    """A lone rank uses torch's current GPU, unless device_ids names one."""
+    """torch's name for a rank's GPU. A lone rank uses the current one, unless device_ids names another."""
     return f"cuda:{plan.device_id}" if plan.config.world_size > 1 or plan.source.options.device_ids else "cuda"
+
+
+def gpu_memory(device: str) -> int | None:
+    """A GPU's total bytes, or None if there is no GPU."""
+    return torch.cuda.mem_get_info(device)[1] if torch.cuda.is_available() else None
+
+
+def free_on_gpu(device: str) -> int:
+    """A GPU's free bytes, including those that torch has reserved and doesn't use."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def why_not_cuda(device: str) -> str | None:
@@ -47,9 +56,8 @@ class EagerCudaBackend(Backend):
 
     def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
-        self.device = torch.empty(
-            0, device=_device_name(plan)
-        ).device  # with its index, as each thread has a current GPU
+        # A tensor's device has an index, which matters because the current GPU differs between threads.
+        self.device = torch.empty(0, device=_device_name(plan)).device
 
     @classmethod
     def present_target(cls) -> str | None:
@@ -61,7 +69,7 @@ class EagerCudaBackend(Backend):
 
     @classmethod
     def total_memory(cls, config: ResolvedConfig) -> int | None:
-        return memory_of("cuda")
+        return gpu_memory("cuda")
 
     @classmethod
     def free_memory(cls, plan: ModelPlan) -> int:
@@ -74,11 +82,10 @@ class EagerCudaBackend(Backend):
 
     @classmethod
     def check_weights_fit(cls, plan: ModelPlan) -> None:
-        if (needed := plan.shard_bytes) > (memory := memory_of(_device_name(plan)) or 0):
+        if (needed := plan.shard_bytes) > (memory := gpu_memory(_device_name(plan)) or 0):
             gpus = plan.config.world_size * -(-needed // max(1, int(0.8 * memory)))
-            raise weights_too_large(
-                plan.config, needed, memory, "cuda", f", or {gpus} GPUs with tp_degree or pp_degree"
-            )
+            remedy = f", or {gpus} GPUs with tp_degree or pp_degree"
+            raise weights_too_large(plan.config, needed, memory, "cuda", remedy)
 
     @property
     def device_uuid(self) -> str | None:

@@ -1,6 +1,6 @@
 """What stands in a compiled graph for each of the ops.
 
-An op with a kernel becomes a twin that the compiler can't see into, between casts that it fuses with their neighbours.
+An op with a kernel becomes a variant that is opaque to the compiler, between casts that fuse with their neighbours.
 Plain products and lookups are traced through, and so reach cuBLAS. The others stay as they are.
 """
 
@@ -13,46 +13,47 @@ from torch import Tensor
 
 from ... import ops
 from ...ops import quantized
-from ...ops.library import PORTABLE, twin
-from . import packed
-from .checked import Checked
+from ...ops.library import PORTABLE, declare_variant
+from .fallback import VerifiedKernel, admit_packed, row_by_row
 from .kernels.attention import ATTEND, ATTEND_IN_PART
 from .kernels.experts import EXPERTS
 from .kernels.kv import WRITE, WRITE_SCALED
 from .kernels.linear import LINEAR
-from .kernels.sampling import DRAW
+from .kernels.sampling import SAMPLE
 
-_IN_THE_MODELS_DTYPE: dict[Any, Any] = {
+_CAST_TO_MODEL_DTYPE: dict[Any, Any] = {
     ops.paged_attention: ATTEND,
     ops.routed_experts: EXPERTS,
     quantized.routed_codes: EXPERTS,
     quantized.linear_codes: LINEAR,
     quantized.swiglu_codes: LINEAR,
 }
-_AS_THEY_COME: dict[Any, Any] = {
+_UNCAST: dict[Any, Any] = {
     ops.write_kv: WRITE,
     ops.write_scaled_kv: WRITE_SCALED,
     ops.partial_attention: ATTEND_IN_PART,
-    ops.sample_tokens: DRAW,
+    ops.sample_tokens: SAMPLE,
 }
 # Not embed_codes: of a row whose last group is short, Inductor's code for the CPU has left values unwritten.
 _TRACED = (ops.embed, ops.linear, ops.swiglu)
 
 
-def _checked(op: Any, kernel: Any) -> Checked:
+def _verified(op: Any, kernel: Any) -> VerifiedKernel:
     portable = PORTABLE[op]
     is_by_row = kernel in (ATTEND, ATTEND_IN_PART)
-    return Checked(portable.__name__, kernel, partial(packed.row_by_row, portable) if is_by_row else portable)
+    return VerifiedKernel(portable.__name__, kernel, partial(row_by_row, portable) if is_by_row else portable)
 
 
-CHECKED = {op: _checked(op, kernel) for op, kernel in (_IN_THE_MODELS_DTYPE | _AS_THEY_COME).items()}
-_TWINS = {op: twin(op, "cuda", body) for op, body in CHECKED.items()}
-_TWINS[ops.admit] = twin(ops.admit, "cuda", packed.admit)
+VERIFIED = {op: _verified(op, kernel) for op, kernel in (_CAST_TO_MODEL_DTYPE | _UNCAST).items()}
+_VARIANTS = {op: declare_variant(op, "cuda", body) for op, body in VERIFIED.items()}
+_VARIANTS[ops.admit] = declare_variant(ops.admit, "cuda", admit_packed)
 
 
 def forms(dtype: torch.dtype) -> dict[Any, Callable[..., Any]]:
+    """The function to trace in place of each op, for a model in this dtype."""
+
     def narrowed(tuned: Any, x: Tensor, *others: Any) -> Tensor:
         return tuned(x.to(dtype), *others).float()
 
-    between_casts = {op: partial(narrowed, _TWINS[op]) for op in _IN_THE_MODELS_DTYPE}
-    return _TWINS | between_casts | {op: PORTABLE[op] for op in _TRACED}
+    between_casts = {op: partial(narrowed, _VARIANTS[op]) for op in _CAST_TO_MODEL_DTYPE}
+    return _VARIANTS | between_casts | {op: PORTABLE[op] for op in _TRACED}

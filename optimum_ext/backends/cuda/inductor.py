@@ -1,4 +1,4 @@
-"""Compiling a graph with Inductor, once for all sizes. Inductor and Triton keep what they build in their own caches."""
+"""Compiling a graph with Inductor, once for all sizes. Inductor and Triton cache what they build themselves."""
 
 import threading
 import warnings
@@ -11,13 +11,13 @@ import torch
 import torch._inductor
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ...ops.graph import Graph, Operand
 from ...ops.library import substituting
 from .forms import forms
 
 _EXAMPLE_TOKENS = 32  # Inductor shapes its kernels for the example, and token generation is where they count
+_COMPILE_LOCK = threading.Lock()  # Inductor's settings are global
 _OPTIONS = {
     "compile_threads": 1,  # a pool of processes takes longer to start than these few kernels to compile
     "shape_padding": False,  # it would copy weights at each call
@@ -26,25 +26,20 @@ _OPTIONS = {
 
 
 def with_kernels(graph: Graph, dtype: torch.dtype) -> Callable[..., Any]:
-    """Its function, uncompiled."""
+    """A graph's function with the kernels in place of its ops, uncompiled."""
     return partial(substituting, forms(dtype), graph.function)
 
 
 def compile_graph(graph: Graph, dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
-    """(*the weights' leaves, *inputs) -> a sequence"""
-    held = replace(
-        graph, function=with_kernels(graph, dtype), weights=tree_map(lambda own: own.portable, graph.weights)
-    )
-    with ONE_AT_A_TIME, warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
+    """Compile a graph into a function of (*the weights' leaves, *inputs), which returns a sequence."""
+    substituted = replace(graph, function=with_kernels(graph, dtype))
+    with _COMPILE_LOCK, warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
         warnings.simplefilter("ignore")  # torch's notes to itself, and its advice to use TF32
-        program, _ = export_graph(held, device, _EXAMPLE_TOKENS)
+        program = _export(substituted, device)
         symbolic = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
         compiled = torch._inductor.compile(program.graph_module, symbolic, _OPTIONS)
-    constants = [program.constants[own.target] for own in program.graph_signature.input_specs if own.target]
+    constants = [program.constants[spec.target] for spec in program.graph_signature.input_specs if spec.target]
     return partial(compiled, *constants)
-
-
-ONE_AT_A_TIME = threading.Lock()  # Inductor's settings are the whole process's
 
 
 class _Flat(torch.nn.Module):
@@ -52,24 +47,22 @@ class _Flat(torch.nn.Module):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.function = graph.function
-        self.operands, self.structure = tree_flatten((graph.weights, *graph.inputs))
+        self.operands, self.function = graph.flatten()
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        return self.function(*tree_unflatten(tensors, self.structure))
+        return self.function(*tensors)
 
 
-def export_graph(graph: Graph, device: torch.device, tokens: int) -> tuple[ExportedProgram, tuple[Tensor, ...]]:
-    """With the example that it was traced on, which has so many tokens."""
+def _export(graph: Graph, device: torch.device) -> ExportedProgram:
+    """Export a graph with a symbol for each of its named sizes."""
     module = _Flat(graph)
     shapes = [operand.shape for operand in module.operands]
     names = sorted({size for shape in shapes for size in shape if isinstance(size, str)}, reverse=True)
     dims = {name: Dim(name, min=1) for name in names}
-    sizes = {name: tokens if name == "tokens" else 3 + index for index, name in enumerate(names)}
+    sizes = {name: _EXAMPLE_TOKENS if name == "tokens" else 3 + index for index, name in enumerate(names)}
 
     def example(operand: Operand) -> Tensor:
         return torch.empty(operand.sized(sizes).sizes, dtype=operand.dtype, device=device)
 
     dynamic = tuple({axis: dims[size] for axis, size in enumerate(shape) if isinstance(size, str)} for shape in shapes)
-    examples = tuple(map(example, module.operands))
-    return torch.export.export(module, examples, dynamic_shapes=(dynamic,)), examples
+    return torch.export.export(module, tuple(map(example, module.operands)), dynamic_shapes=(dynamic,))

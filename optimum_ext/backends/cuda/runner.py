@@ -86,7 +86,7 @@ class CudaRunner(GraphRunner):
             yield members, self.buckets.replay_shape([rows[index] for index in members], self.setup.limits.batch_size)
 
     def bind(self, graph: Graph, weights: Weights) -> Callable[..., Any]:
-        from .forms import CHECKED
+        from .forms import VERIFIED
         from .inductor import with_kernels
 
         compiled, leaves = self._compiled[repr(graph)], tree_leaves(weights)
@@ -98,20 +98,20 @@ class CudaRunner(GraphRunner):
             if max(len(tensor) for tensor in inputs if tensor.dim() <= 3) >= most_tokens:  # all but the cache
                 return uncompiled(weights, *inputs)
             results = compiled(*leaves, *inputs)
-            if is_strict and (fault := next(filter(None, (kernel.fault for kernel in CHECKED.values())), None)):
+            if is_strict and (fault := next(filter(None, (kernel.fault for kernel in VERIFIED.values())), None)):
                 raise CompilationError(f"{fault} Without require_compiled its portable form would run.")
             return results
 
         return call
 
     def make_sampler(self) -> Sampler | None:
-        from .forms import CHECKED
-        from .kernels.sampling import draw
+        from .forms import VERIFIED
+        from .kernels.sampling import sample
 
         vocabulary, most = self.setup.limits.vocabulary, self.most_logprobs
-        if not CHECKED[sample_tokens].is_sound(None, torch.empty(1, vocabulary, device=self.device), most):
+        if not VERIFIED[sample_tokens].verify(None, torch.empty(1, vocabulary, device=self.device), most):
             return None
-        return lambda logits, *sampling: draw(logits, SamplingTensors(*sampling), most, vocabulary)
+        return lambda logits, *sampling: sample(logits, SamplingTensors(*sampling), most, vocabulary)
 
     @torch.inference_mode()
     def run(self, microbatch: Microbatch, kind: PassKind, batch: Batch, timer: AbstractContextManager[None]) -> Results:
@@ -150,7 +150,7 @@ class CudaRunner(GraphRunner):
 
 @contextmanager
 def _pooled_workspaces() -> Iterator[None]:
-    """Have cuBLAS take its memory from the graphs' pool. A stream's goes with any graph that was recorded on it."""
+    """Have cuBLAS allocate from the graphs' pool: a stream's workspace is freed with any graph recorded on it."""
     torch._C._cuda_clearCublasWorkspaces()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Getting a model's programs compiled, and onto the device."""
+"""`NeuronBackend`: compiling a model's programs through the cache, and loading them onto the device."""
 
 import importlib
 import os
@@ -31,9 +31,8 @@ from .checks import check_neuron_host, check_neuron_settings, core_of, missing_d
 from .cores import CORES_VARIABLE, CoreAssignment, core_variables_preserved, join_world
 from .flags import CompilerFlags
 from .host import PACKAGES, Sdk, environment, find_devices, usable_chip
-from .programs import programs_of
+from .programs import StagePrograms, programs_of
 from .session import NeuronRunner, Session
-from .steps import StagePrograms
 
 _SDK_VARIABLES = ("NEURON_", "TORCH_NEURONX_")
 _ANOTHER_WORKDIR = "choose another compiler_workdir"
@@ -151,23 +150,23 @@ class NeuronBackend(Backend):
         return super().description if self.can_run else "cpu, standing in for the device"
 
     def keys(self, route: str, stores: Stores) -> tuple[Builds, dict[int, str]]:
-        """With each pipeline stage's."""
+        """The route's builds, and the cache key of each pipeline stage's programs."""
         versions = dict(Sdk.find().versions)
         compiler = versions.get("neuronx-cc")
         if route == "xla":  # the native route finds its programs by the compiler's version, so there it is in the key
             versions.pop("neuronx-cc", None)
         toolchain = {"target": self._flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
         toolchain["optimum-ext source"] = traced_digest(self.name)
-        keys = {stage: f"{route}-{short_digest(toolchain, self._flags, own)}" for stage, own in self._stages.items()}
+        keys = {at: f"{route}-{short_digest(toolchain, self._flags, steps)}" for at, steps in self._stages.items()}
         return Builds(f"{self.name}/{self._flags.target}", toolchain, compiler, stores), keys
 
     def _compile_programs(self, route: str, stores: Stores, workdir: Path | None) -> None:
         (builds, keys), paths = self.keys(route, stores), {}
         for stage, steps in self._stages.items():
-            key, what, kept = keys[stage], f"{len(steps.programs)} programs for {self._flags.target}", workdir
+            key, what, log_root = keys[stage], f"{len(steps.programs)} programs for {self._flags.target}", workdir
             if len(self._stages) > 1 or stage:
-                what, kept = f"pipeline stage {stage}'s {what}", workdir and workdir / f"stage{stage}"
-            if (path := builds.obtain(key, what, partial(self._build, route, steps, what, kept))) is None:
+                what, log_root = f"pipeline stage {stage}'s {what}", workdir and workdir / f"stage{stage}"
+            if (path := builds.obtain(key, what, partial(self._build, route, steps, what, log_root))) is None:
                 why = f" They can't be had otherwise: {reason}." if (reason := builds.why_not_found(key)) else ""
                 raise DeviceError(f"Compiling {what} needs the Neuron compiler. {Sdk.find().advice()}{why}")
             paths[stage] = path
@@ -195,7 +194,7 @@ class NeuronBackend(Backend):
         opening, advice = "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
         # Pools that were made in inference mode could be written only in that mode.
         with _explained(DeviceError, opening, advice), torch.inference_mode(False), assignment.taken():
-            return module.OnDevice(self.steps, self._flags, files, weights, assignment.world)
+            return module.DeviceSession(self.steps, self._flags, files, weights, assignment.world)
 
     def has_passed(self, weights_digest: str) -> bool:
         return not self.can_run or self._record(weights_digest).exists()
@@ -211,15 +210,15 @@ class NeuronBackend(Backend):
         return cache_folder() / self.name / "passed" / short_digest(sorted(self.builds.files), weights_digest)
 
     def _import(self, route: str) -> ModuleType:
-        """With no device, importing neuronx-distributed fails unless it is told the platform."""
+        """Import a route's module. With no device, neuronx-distributed must be told the platform first."""
         opening = f"The Neuron SDK's {route} route can't be imported"
         advice = "`doctor` shows what is installed"
         with _explained(DeviceError, opening, advice), environment(self._flags.platform), core_variables_preserved():
             return importlib.import_module(f"{__package__}.{route}")
 
-    def _build(self, route: str, steps: StagePrograms, what: str, kept: Path | None, folder: Path) -> Path:
+    def _build(self, route: str, steps: StagePrograms, what: str, log_root: Path | None, folder: Path) -> Path:
         module, graphs = self._import(route), steps.graphs()
-        logs = kept and _new_log_folder(kept)
+        logs = log_root and _new_log_folder(log_root)
         advice = f"The compiler's logs are in {logs}" if logs else "compiler_workdir keeps the compiler's logs"
         # The SDK may record where it worked in what it compiles, so it is never told a folder of the user's.
         with tempfile.TemporaryDirectory(prefix="optimum-ext-") as scratch:
@@ -248,7 +247,7 @@ def _new_log_folder(workdir: Path) -> Path:
 
 @contextmanager
 def _explained(kind: type[OptimumExtError], opening: str, advice: str) -> Iterator[None]:
-    """The SDK wraps an error in others that say less, so the first one is quoted."""
+    """Raise the SDK's errors as `kind`, quoting the root cause, since the SDK wraps it in others that say less."""
     try:
         yield
     except Exception as error:

@@ -9,17 +9,17 @@ from ...configs.target import LATER_NEURON_CHIPS, NEURON_CHIPS
 from ...configs.validated import require
 from ...errors import DeviceError, UnsupportedSettingError
 from ..backend import ModelPlan
-from . import attention
 from .cores import ROOT_VARIABLE, VISIBLE_VARIABLE, check_cores, check_free, visible_cores
 from .flags import CompilerFlags
 from .host import Sdk, find_devices
 from .portability import LARGEST_TOP_K
+from .sdk_ops import LARGEST_HEAD, LONGEST_PROMPT, MOST_HEADS
 
 _NOT_ON_NEURON = ("qkv_kernel_enabled", "mlp_kernel_enabled", "mlp_kernel_fuse_residual_add", "async_mode")
 
 
 def check_neuron_settings(plan: ModelPlan, defer_compile: bool) -> None:
-    """For any target. What is refused here is refused on every machine."""
+    """Refuse the settings that no Neuron machine could honour, and Neuron's settings on other targets."""
     config, workdir = plan.config, plan.source.options.compiler_workdir
     values = config.model_dump()
     if config.target not in NEURON_CHIPS:
@@ -56,25 +56,26 @@ def check_neuron_settings(plan: ModelPlan, defer_compile: bool) -> None:
 
 
 def _kernel_limit(plan: ModelPlan) -> str | None:
+    """The limit of the SDK's attention kernel that the plan exceeds, if any."""
     config = plan.config
     if config.target not in LATER_NEURON_CHIPS:
         return f"needs {' or '.join(LATER_NEURON_CHIPS)}, but target={config.target!r}"
-    if config.chunk_size > attention.LONGEST_PROMPT:
-        return f"takes up to {attention.LONGEST_PROMPT:,} tokens, but a prompt's row may have {config.chunk_size:,}"
+    if config.chunk_size > LONGEST_PROMPT:
+        return f"takes up to {LONGEST_PROMPT:,} tokens, but a prompt's row may have {config.chunk_size:,}"
     if config.num_cores_per_group > 1:
         return "needs all of a prompt's keys on one rank, but flash_decoding_enabled=True splits them"
     for index, layer in enumerate(plan.attention_shapes):
-        if layer.head_size > attention.LARGEST_HEAD:
-            return f"takes a head size up to {attention.LARGEST_HEAD}, but layer {index} has {layer.head_size}"
-        if (heads := layer.heads * config.ctx_batch_size) > attention.MOST_HEADS:
-            return f"takes up to {attention.MOST_HEADS} heads on a rank, but {config.ctx_batch_size} rows have {heads}"
+        if layer.head_size > LARGEST_HEAD:
+            return f"takes a head size up to {LARGEST_HEAD}, but layer {index} has {layer.head_size}"
+        if (heads := layer.heads * config.ctx_batch_size) > MOST_HEADS:
+            return f"takes up to {MOST_HEADS} heads on a rank, but {config.ctx_batch_size} rows have {heads}"
         if layer.has_slopes or 0 < layer.chunk < config.chunk_size:
             return f"has no {'chunked attention' if layer.chunk else 'ALiBi'}, but layer {index} has"
     return None
 
 
 def missing_device(plan: ModelPlan) -> str | None:
-    """Why this host can't run its ranks."""
+    """Why this host can't run its ranks, or None if it can."""
     config, ids = plan.config, plan.source.options.device_ids
     if (devices := find_devices()) is None or devices.family != config.target:
         return (
@@ -96,7 +97,7 @@ def missing_device(plan: ModelPlan) -> str | None:
 
 
 def core_of(plan: ModelPlan) -> int | None:
-    """This rank's. A lone rank leaves it to the runtime, unless device_ids names one."""
+    """The core that this rank takes. A lone rank leaves the choice to the runtime, unless device_ids names one."""
     config, devices = plan.config, find_devices()
     if devices is None or (config.world_size == 1 and not plan.source.options.device_ids):
         return None
@@ -104,7 +105,7 @@ def core_of(plan: ModelPlan) -> int | None:
 
 
 def check_neuron_host(plan: ModelPlan, must_run: bool) -> None:
-    """That this machine can compile the programs, and if need be run them."""
+    """Check that this machine can compile the programs, and with `must_run` that it can run them."""
     config, missing = plan.config, missing_device(plan)
     if must_run and missing:
         raise DeviceError(missing)

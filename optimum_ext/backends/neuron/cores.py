@@ -30,17 +30,19 @@ class World:
     size: int
     local: range  # the indices on this host
     root: str  # host:port, where index 0's runtime listens
-    store: Any  # torch.distributed's, and theirs alone
+    store: Any  # a torch.distributed store that only these ranks use
 
 
 @dataclass(frozen=True)
 class CoreAssignment:
+    """The core that a rank's runtime starts on, and the ranks that it joins."""
+
     core: int | None = None  # None leaves the choice to the runtime
     world: World | None = None
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        """For starting the runtime. The variables go back, because they describe the host to a later model."""
+        """Set the runtime's variables while it starts. They are then restored, since a later model reads them."""
         check_free(self.core, self.world is not None)
         variables = {} if self.core is None else {VISIBLE_VARIABLE: str(self.core)}
         if world := self.world:
@@ -54,7 +56,7 @@ class CoreAssignment:
 
 @contextmanager
 def core_variables_preserved() -> Iterator[None]:
-    """torch-xla's Neuron plug-in fills these variables in, and its defaults would later pass for the user's."""
+    """Undo the defaults that torch-xla's Neuron plug-in sets, which would pass for the user's variables."""
     with environment({name: os.environ.get(name) for name in (VISIBLE_VARIABLE, ROOT_VARIABLE)}):
         yield
 
@@ -68,7 +70,7 @@ def check_cores(cores: int) -> None:
 
 
 def check_free(core: int | None, has_peers: bool) -> None:
-    """That this process's runtime can still be given this core, and peers."""
+    """Check that this process's runtime can still be given this core, and peers."""
     if _held and (has_peers or core not in (None, _held[0])):
         asked = "tp_degree or ep_degree above 1" if has_peers else f"core {core}, for pp_degree or device_ids,"
         raise DeviceError(
@@ -78,7 +80,7 @@ def check_free(core: int | None, has_peers: bool) -> None:
 
 
 def visible_cores(devices: Devices, physical: int) -> list[int]:
-    """The logical cores, of so many physical ones each, that this process may use. A device id is a place in them."""
+    """The logical cores, each of `physical` physical ones, that this process may use. Device ids index them."""
     every = range(devices.count * CHIPS[devices.family].cores // physical)
     if not (text := os.environ.get(VISIBLE_VARIABLE, "").replace(" ", "")):
         return list(every)

@@ -1,4 +1,4 @@
-"""What neuronx-cc is told: the config's settings, merged with the user's own NEURON_CC_FLAGS."""
+"""What neuronx-cc is told: the config's settings, merged with the user's NEURON_CC_FLAGS."""
 
 import argparse
 import os
@@ -20,48 +20,45 @@ class CompilerFlags:
     cores: int  # physical ones in a logical one
     optlevel: int | None
     tiling: int
-    tensorizer: tuple[str, ...]  # the user's own options for it
+    tensorizer: tuple[str, ...]  # the user's --tensorizer-options
     others: tuple[str, ...]
 
     @classmethod
     def of(cls, config: ResolvedConfig) -> "CompilerFlags":
-        """The user's flags overrule our defaults, and may not contradict a setting."""
+        """Merge the config with the user's flags, which overrule our defaults but may not contradict a setting."""
         settings: dict[str, Any] = dict(config)
-        theirs, others = _read_environment()
-        tensorizer = theirs.tensorizer_options.split()
+        given, others = _read_environment()
+        tensorizer = given.tensorizer_options.split()
         tilings = [option.partition("=")[2] for option in tensorizer if option.startswith(f"{_TILING}=")]
+        has_tiling = "cc_pipeline_tiling_factor" in config.neuron_config.model_fields_set
         for name, value, is_fixed in (
-            ("target", theirs.target and theirs.target.removesuffix("n"), True),
-            ("logical_nc_config", theirs.lnc, True),
-            ("optlevel", theirs.optlevel, settings["optlevel"] is not None),
-            (
-                "cc_pipeline_tiling_factor",
-                (tilings or [None])[-1],
-                "cc_pipeline_tiling_factor" in config.neuron_config.model_fields_set,
-            ),
+            ("target", given.target and given.target.removesuffix("n"), True),
+            ("logical_nc_config", given.lnc, True),
+            ("optlevel", given.optlevel, settings["optlevel"] is not None),
+            ("cc_pipeline_tiling_factor", tilings[-1] if tilings else None, has_tiling),
         ):
             require(
                 not is_fixed or value is None or str(value) == str(settings[name]),
                 f"NEURON_CC_FLAGS or NEURON_COMPILER_OPT_LEVEL asks for a {name} of {value}, but "
                 f"{name}={settings[name]!r}. Take it out of the variable, or use {name}={value!r}.",
             )
-        numbers = settings["logical_nc_config"], settings["optlevel"] or theirs.optlevel
+        numbers = settings["logical_nc_config"], settings["optlevel"] or given.optlevel
         return cls(config.target, *numbers, settings["cc_pipeline_tiling_factor"], (*tensorizer,), (*others,))
 
     @property
     def platform(self) -> dict[str, str]:
-        """What the SDK would otherwise ask a device for."""
+        """The variables that tell the SDK what it would otherwise ask a device for."""
         return {"NEURON_PLATFORM_TARGET_OVERRIDE": self.target, "NEURON_LOGICAL_NC_CONFIG": str(self.cores)}
 
     def level(self, program: Program) -> str:
-        """By default as in AWS's model code: a prompt's graphs are large, and a token's run most often."""
+        """A program's -O flag. The defaults are AWS's: a prompt's graphs are large, and a token's run most often."""
         return f"-O{self.optlevel or (2 if program.generates else 1)}"
 
     def tuning(self, program: Program) -> str:
         """The flags that neither route adds by itself."""
         tiling = 1 if program.generates else self.tiling
-        ours = ["--enable-ccop-compute-overlap", f"{_TILING}={tiling}", "--vectorize-strided-dma"]
-        options = {option.partition("=")[0]: option for option in (*ours, *self.tensorizer)}
+        defaults = ["--enable-ccop-compute-overlap", f"{_TILING}={tiling}", "--vectorize-strided-dma"]
+        options = {option.partition("=")[0]: option for option in (*defaults, *self.tensorizer)}
         return " ".join(map(_quoted, (f"--tensorizer-options={' '.join(options.values())}", *self.others)))
 
     def command_line(self, program: Program) -> str:

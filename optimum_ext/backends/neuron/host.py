@@ -24,7 +24,7 @@ class Devices:
 
 
 def find_devices() -> Devices | None:
-    """A container sees every device in /sys, but can open only those that it has in /dev."""
+    """Find the Neuron devices. A container sees them all in /sys, but can open only those that it has in /dev."""
     names = sorted(path.name for path in (ROOT / "dev").glob("neuron[0-9]*"))
     if not names:
         return None
@@ -37,6 +37,8 @@ def find_devices() -> Devices | None:
 
 @dataclass(frozen=True)
 class Sdk:
+    """The Neuron SDK's installed packages."""
+
     versions: dict[str, str]  # of those of PACKAGES that are installed
     is_native: bool  # both routes have a torch-neuronx
 
@@ -52,12 +54,12 @@ class Sdk:
 
     @property
     def placeholders(self) -> list[str]:
-        """PyPI's empty packages are 0.1 or 1.0. AWS's versions have three numbers or more."""
+        """The packages that are PyPI's empty stand-ins, 0.1 or 1.0. AWS's versions have three numbers or more."""
         return [name for name, version in self.versions.items() if not re.match(r"\d+\.\d+\.\d", version)]
 
     @property
     def route(self) -> str | None:
-        """The one that is installed."""
+        """The route whose packages are installed, if any."""
         if self.placeholders or "torch-neuronx" not in self.versions:
             return None
         return "native" if self.is_native else "xla" if "neuronx-distributed" in self.versions else None
@@ -77,7 +79,7 @@ class Sdk:
         return f"The {self.route} route is installed."
 
     def route_for(self, target: str, asked: str | None) -> str:
-        """Or an error that says what to install."""
+        """The route that compiles for a target. If it isn't installed, the error says what to install."""
         if self.route is None:
             raise DeviceError(f"target={target!r} needs the Neuron SDK. {self.advice(asked)}")
         if self.route == "native" and target not in LATER_NEURON_CHIPS:
@@ -112,7 +114,7 @@ def usable_chip() -> tuple[str | None, str]:
 
 @contextmanager
 def environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """None is a variable that isn't set."""
+    """Set environment variables for the length of a block. A value of None unsets one."""
     before = {name: os.environ.get(name) for name in values}
     _set(values)
     try:

@@ -1,4 +1,4 @@
-"""The native route: torch.compile's "neuron" back end. What is stored is the SDK's own cache of compiled programs.
+"""The native route: torch.compile's "neuron" back end. What is stored is the SDK's cache of compiled programs.
 
 The SDK reads its target, its cache's folder and whether it only compiles once in a process. So programs are compiled
 by another one, which runs this module.
@@ -27,14 +27,12 @@ from ...configs.target import INSTANCES
 from ...errors import CompilationError, DeviceError
 from ...ops.graph import Operand
 from ..builds import PACKAGE
-from .attention import calling, causal_attention
-from .collectives import gathered, replica_groups, scattered, summed
 from .cores import World
 from .flags import CompilerFlags
 from .host import environment, find_devices
-from .programs import Program
+from .programs import Program, StagePrograms
+from .sdk_ops import calling, causal_attention, gathered, replica_groups, scattered, summed
 from .session import Session
-from .steps import StagePrograms
 from .tracing import substitute
 
 _DEVICE = "neuron"
@@ -47,7 +45,7 @@ _CACHE_ENTRY = re.compile(r"(\w+/)*\w+\.neff")
 def build(
     steps: StagePrograms, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
 ) -> Path:
-    """Needs no device."""
+    """Compile a stage's programs in a child process, which needs no device, and return a zip file of them."""
     inputs = {program: steps.idle_inputs(program) for program in graphs}
     cache, path = folder / "cache", folder / "programs.zip"
     variables = flags.platform | {
@@ -87,14 +85,14 @@ def build(
 
 
 def _without_locations(graph: fx.GraphModule, example_inputs: list[Tensor]) -> Any:
-    """The SDK's cache key holds each op's file and line, and generated code has another name in every process."""
+    """Compile without source locations: they are in the SDK's cache key, and differ in every process."""
     for node in graph.graph.nodes:
         node.meta.pop("stack_trace", None)
     return lookup_backend(_DEVICE)(graph, example_inputs)
 
 
 def _collectives(backend: str, store: Any, index: int, sizes: Sequence[int]) -> dict[Any, Any]:
-    """Makes torch's default group, of the largest size, and the smaller ones. The SDK reads a group by its name.
+    """Make the process groups, with the largest as torch's default, and return the collectives over them.
 
     A rank makes the groups that it isn't in too, which is how the SDK gives all ranks the same program.
     """
@@ -103,16 +101,17 @@ def _collectives(backend: str, store: Any, index: int, sizes: Sequence[int]) -> 
     groups: dict[int, Any] = {world: distributed.group.WORLD}
     for size in smaller:
         groups[size] = [distributed.new_group(members) for members in replica_groups(world, size)][index // size]
-    names, own = {size: str(group.group_name) for size, group in groups.items()}, torch.ops._c10d_functional
+    names = {size: str(group.group_name) for size, group in groups.items()}  # the SDK finds a group by its name
+    c10d = torch.ops._c10d_functional
 
     def all_reduce(x: Tensor, ranks: int) -> Tensor:
-        return own.wait_tensor(own.all_reduce(x, "sum", names[ranks]))
+        return c10d.wait_tensor(c10d.all_reduce(x, "sum", names[ranks]))
 
     def all_gather(x: Tensor, ranks: int) -> Tensor:
-        return own.wait_tensor(own.all_gather_into_tensor(x, ranks, names[ranks]))
+        return c10d.wait_tensor(c10d.all_gather_into_tensor(x, ranks, names[ranks]))
 
     def reduce_scatter(x: Tensor, ranks: int) -> Tensor:
-        return own.wait_tensor(own.reduce_scatter_tensor(x, "sum", ranks, names[ranks]))
+        return c10d.wait_tensor(c10d.reduce_scatter_tensor(x, "sum", ranks, names[ranks]))
 
     return {summed: all_reduce, gathered: all_gather, scattered: reduce_scatter}
 
@@ -123,7 +122,7 @@ def _compile_all(
     collectives: Mapping[Any, Any],
     operands_of: Callable[[Program], list[Tensor]],
 ) -> dict[Program, Any]:
-    """By calling each once. Each graph has code of its own, so Dynamo's limit on recompiling is never neared."""
+    """Compile each graph by calling it once. Graphs share no code object, so Dynamo's recompile limit is safe."""
     compiled, groups = {}, dict[tuple[str, str], list[Program]]()
     for program, graph in graphs.items():
         if collectives:
@@ -153,7 +152,7 @@ def _upload(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.to(_DEVICE) for tensor in tensors]
 
 
-class OnDevice(Session):
+class DeviceSession(Session):
     def __init__(
         self,
         steps: StagePrograms,
@@ -162,18 +161,19 @@ class OnDevice(Session):
         weights: Sequence[Tensor],
         world: World | None,
     ) -> None:
-        """The other stages' `files` are unpacked too, or their ranks' doing so would look like compiling."""
+        """Load the programs. All stages' `files` are unpacked, or another rank's doing so would look like compiling."""
         super().__init__(steps)
         collectives = _collectives(_DEVICE, world.store, world.index, steps.stage.group_sizes) if world else {}
         cache = Path(os.environ.get(_CACHE_VARIABLE) or _DEFAULT_CACHE)
         for path in files:
             _fill_cache(cache, path)
         self._weights = _upload(weights)
-        self._pools = [_upload([torch.zeros(own.sizes, dtype=own.dtype, device="cpu")])[0] for own in steps.pools]
-        held, cached = [*self._weights, *self._pools], set(cache.rglob("*.neff"))
+        self._pools = [_upload([torch.zeros(pool.sizes, dtype=pool.dtype, device="cpu")])[0] for pool in steps.pools]
+        resident, cached = [*self._weights, *self._pools], set(cache.rglob("*.neff"))
         torch_neuronx.clear_op_tracking()
+        graphs = steps.graphs(checks=False)
         self._compiled = _compile_all(
-            steps.graphs(checks=False), flags, collectives, lambda own: [*held, *_upload(steps.idle_inputs(own))]
+            graphs, flags, collectives, lambda program: [*resident, *_upload(steps.idle_inputs(program))]
         )
         if added := set(cache.rglob("*.neff")) - cached:
             warnings.warn(
@@ -181,9 +181,9 @@ class OnDevice(Session):
                 "added them, it couldn't use the stored ones, and compiled them again.",
                 stacklevel=2,
             )
-        if fallen := torch_neuronx.get_fallback_ops():
+        if fallbacks := torch_neuronx.get_fallback_ops():
             raise CompilationError(
-                f"The Neuron SDK ran {', '.join(sorted(set(fallen)))} on the CPU, and not on the device. "
+                f"The Neuron SDK ran {', '.join(sorted(set(fallbacks)))} on the CPU, and not on the device. "
                 "Use another version of it, or neuron_route='xla'."
             )
 
@@ -204,11 +204,13 @@ def _fill_cache(cache: Path, path: Path) -> None:
             replace_file(cache / name, archive.read(name))
 
 
-def _compile_only(held: list[Operand], flags: CompilerFlags, graphs: Any, inputs: Any, sizes: Sequence[int]) -> None:
+def _compile_only(
+    resident: list[Operand], flags: CompilerFlags, graphs: Any, inputs: Any, sizes: Sequence[int]
+) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore  # it registers a back end that needs no peers
 
     collectives = _collectives("fake", FakeStore(), 0, sizes) if sizes else {}
-    blanks = [torch.empty(own.sizes, dtype=own.dtype, device=_DEVICE) for own in held]
+    blanks = [torch.empty(operand.sizes, dtype=operand.dtype, device=_DEVICE) for operand in resident]
     _compile_all(graphs, flags, collectives, lambda program: [*blanks, *_upload(inputs[program])])
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...ops import library
-from .collectives import COLLECTIVES
+from .sdk_ops import COLLECTIVES
 
 aten = torch.ops.aten
 
@@ -40,14 +40,14 @@ _INSTEAD = {
 
 
 class UnportableError(Exception):
-    """Its message begins with the op, or the operand."""
+    """A graph breaks one of Neuron's rules. The message begins with the op or the operand at fault."""
 
 
 class OpRules(TorchDispatchMode):
     """Checks each op before it runs, so that one whose result depends on data is named rather than failing."""
 
     def __init__(self, opaque: Iterable[Any]) -> None:
-        """`opaque` are the ops beyond torch's own that a route has a kernel or a collective for."""
+        """`opaque` are the ops from outside torch that a route has a kernel or a collective for."""
         super().__init__()
         self._opaque = set(opaque)
 
@@ -90,17 +90,17 @@ def _problem(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None
         return f"works on {args[0].dtype}, but Neuron does that on floats only"
     if any(isinstance(value, float) and not math.isfinite(value) for value in leaves):
         return "takes a value that isn't finite. Mask with one such as -1e30"
-    return None if _is_common(op) else "is outside torch's core set of ops, which is what compilers lower"
+    return None if _is_core(op) else "is outside torch's core set of ops, which is what compilers lower"
 
 
 @cache
-def _is_common(op: Any) -> bool:
-    """In that set, or decomposed into it. An op that writes in place counts as the one that doesn't."""
+def _is_core(op: Any) -> bool:
+    """Whether an op is in torch's core set, or decomposes into it. An in-place op counts as its plain form."""
     plain = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), op.overloadpacket)
     # An older torch has forms for named dimensions, which decompose only into the op itself.
     forms = [getattr(plain, name) for name in plain.overloads() if "name" not in name.lower()]
     tags, decomposed = {torch.Tag.core, torch.Tag.pointwise}, core_aten_decompositions()
-    return op.namespace == "prim" or any(own.is_view or tags & set(own.tags) or own in decomposed for own in forms)
+    return op.namespace == "prim" or any(form.is_view or tags & set(form.tags) or form in decomposed for form in forms)
 
 
 def _name(op: Any) -> str:
@@ -163,13 +163,13 @@ def _check_indices(node: Any, known: dict[fx.Node, Any]) -> None:
 def _check_mask(node: Any, known: dict[fx.Node, Any]) -> None:
     @cache
     def masked(source: Any) -> Tensor:
-        """As if every score that isn't known were 0."""
+        """A node's value, as if every score that isn't known were 0."""
         if source in known:
             return known[source]
         like = source.meta["val"]
         if like.is_floating_point() and source.op == "call_function" and _name(source.target) in _KEEPS_A_MASK:
             inputs = source.all_input_nodes
-            if all(own in known or own.meta["val"].is_floating_point() for own in inputs):
+            if all(operand in known or operand.meta["val"].is_floating_point() for operand in inputs):
                 args, kwargs = fx.node.map_arg((source.args, source.kwargs), masked)
                 return source.target(*args, **kwargs)
         return torch.zeros((1,) * like.dim(), dtype=like.dtype, device="cpu")

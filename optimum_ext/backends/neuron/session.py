@@ -14,8 +14,7 @@ from ...ops.sampling import FEW_BIASES
 from ..buckets import Buckets, Shape
 from ..runner import Batch, GraphRunner, Microbatch, Results, RunnerSetup
 from ..stage import PassKind
-from .programs import Program
-from .steps import StagePrograms, pack
+from .programs import Program, StagePrograms, pack
 
 
 class Session(ABC):
@@ -141,7 +140,7 @@ class NeuronRunner(GraphRunner):
 
 
 def _microbatch(members: list[int], rows: list[Row], program: Program) -> Microbatch:
-    """Where a row has more biases than the program has room for, the host samples, and as the device would have."""
+    """Make a pass for a program. If a row has more biases than the program has room for, the host samples."""
     states = (row.sampling for row in rows if row.want is not Want.NOTHING)
     fits = all(len(state.params.logit_bias or ()) + len(state.banned) <= FEW_BIASES for state in states)
     shape = Shape(program.rows, program.stride, program.positions)

@@ -1,48 +1,49 @@
-"""One stage on one static shape, traced to torch's own ops and checked on the way."""
+"""Tracing a graph on one static shape into torch's ops, under Neuron's rules, and editing what was traced."""
 
+import shutil
+import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 from ... import ops
 from ...ops.graph import Graph, Operand
 from ...ops.library import PORTABLE, substituting
-from .attention import causal_attention, through_kernel
-from .collectives import BODIES, COLLECTIVES
 from .portability import OpRules, check_boundary
+from .sdk_ops import BODIES, COLLECTIVES, causal_attention, through_kernel
+
+aten = torch.ops.aten
 
 
 def trace(graph: Graph, inputs: Sequence[Operand], with_kernel: bool) -> fx.GraphModule:
-    """(*the weights' leaves, *inputs) -> a list. It holds no weights, and tracing it takes no memory for them."""
-    weights, layout = tree_flatten(tree_map(lambda weight: weight.portable, graph.weights))
+    """Trace a graph into a module of (*the weights' leaves, *inputs). Weights take no memory while it is traced."""
+    operands, function = replace(graph, inputs=tuple(inputs)).flatten()
     bodies = PORTABLE | BODIES | ({ops.paged_attention: through_kernel} if with_kernel else {})
 
     def run(*tensors: Tensor) -> list[Tensor]:
         with OpRules([causal_attention, *COLLECTIVES]):
-            own = tree_unflatten(tensors[: len(weights)], layout)
-            results = substituting(bodies, graph.function, own, *tensors[len(weights) :])
+            results = substituting(bodies, function, *tensors)
         check_boundary("output", results)
         return tree_leaves(results)
 
     with torch.inference_mode(False), torch.no_grad():  # or composite ops would reach the rules whole
         with FakeTensorMode(allow_non_fake_inputs=True):
-            examples = [torch.empty(own.sizes, dtype=own.dtype, device="cpu") for own in (*weights, *inputs)]
-        check_boundary("input", examples[len(weights) :])
+            examples = [torch.empty(operand.sizes, dtype=operand.dtype, device="cpu") for operand in operands]
+        check_boundary("input", examples[len(operands) - len(inputs) :])
         return make_fx(run, tracing_mode="fake")(*examples)
-
-
-aten = torch.ops.aten
 
 
 def inline(
     graph: fx.Graph, constants: torch.nn.Module, stage: fx.GraphModule, arguments: list[fx.Node], device: fx.Node
 ) -> Any:
-    """Append a stage, which was traced on the CPU, so that it makes its tensors on `device`. Returns its results."""
+    """Append a module that was traced on the CPU, making its tensors on `device` instead, and return its results."""
     copies = dict(zip(stage.graph.find_nodes(op="placeholder"), arguments, strict=True))
     for node in stage.graph.nodes:
         if node.op == "get_attr":
@@ -51,9 +52,9 @@ def inline(
         elif node.op == "call_function":
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
             target = aten.clone.default if node.target is aten.lift_fresh_copy.default else node.target
-            copies[node] = graph.call_function(
-                target, args, {**kwargs, **({"device": device} if "device" in kwargs else {})}
-            )
+            if "device" in kwargs:
+                kwargs = {**kwargs, "device": device}
+            copies[node] = graph.call_function(target, args, kwargs)
     return fx.node.map_arg(stage.graph.output_node().args[0], copies.__getitem__)
 
 
@@ -66,3 +67,16 @@ def substitute(module: fx.GraphModule, functions: Mapping[Any, Any]) -> fx.Graph
             module.graph.erase_node(node)
     module.recompile()
     return module
+
+
+def strip_source_locations(path: Path) -> None:
+    """Remove a TorchScript file's debug records, which hold local paths. torch loads it without them."""
+    if not zipfile.is_zipfile(path):
+        return
+    stripped = path.with_suffix(".stripped")
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(stripped, "w") as new:
+        for entry in old.infolist():
+            if not entry.filename.endswith(".debug_pkl"):
+                with old.open(entry) as source, new.open(entry, "w") as target:
+                    shutil.copyfileobj(source, target)
+    stripped.replace(path)

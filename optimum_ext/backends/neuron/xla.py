@@ -12,22 +12,19 @@ from torch import Tensor, fx
 from torch_neuronx.xla_impl.ops import TopK
 
 from ..._progress import track
-from .attention import calling, causal_attention
-from .collectives import gathered, replica_groups, scattered, summed
 from .cores import World
 from .flags import CompilerFlags
 from .host import environment
-from .programs import Program
+from .programs import Program, StagePrograms, aten
+from .sdk_ops import calling, causal_attention, gathered, replica_groups, scattered, summed
 from .session import Session
-from .steps import StagePrograms, aten
-from .torchscript import strip_source_locations
-from .tracing import substitute
+from .tracing import strip_source_locations, substitute
 
 _RANK = 0  # among a process's, of which there is one
 
 
 class Module(torch.nn.Module):
-    """The builder binds parameters and buffers by name, so all programs share one copy of each."""
+    """What ModelBuilder traces. It binds parameters and buffers by name, so all programs share one copy of each."""
 
     def __init__(self, steps: StagePrograms) -> None:
         super().__init__()
@@ -40,7 +37,7 @@ class Module(torch.nn.Module):
         self._counts = len(steps.weights), len(steps.pools)
 
     def forward(self, integers: Tensor, floats: Tensor) -> Any:
-        """A buffer becomes state by being given a new value, and not by being written. A clone is free in XLA."""
+        """Run the step. A buffer becomes state only by being reassigned, so each is cloned, which is free in XLA."""
         weights = [getattr(self, f"weight{index}") for index in range(self._counts[0])]
         pools = [getattr(self, f"kv{index}").clone() for index in range(self._counts[1])]
         results = self.step(*weights, *pools, integers, floats)
@@ -50,18 +47,18 @@ class Module(torch.nn.Module):
 
 
 def _top_k(scores: Tensor, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
-    """torch-xla would lower topk to a sort of the whole vocabulary. The SDK's own works along the last axis."""
+    """topk by the SDK's TopK, which works along the last axis. torch-xla would sort the whole vocabulary."""
     values, indices = TopK.apply((scores if largest else -scores).transpose(dim, -1), k, -1)
     return (values if largest else -values).transpose(dim, -1), indices.int().transpose(dim, -1).long()
 
 
 def _compare(op: Any, x: Tensor, number: float) -> Tensor:
-    """torch-xla would compare with a Python float in float64."""
+    """Compare a tensor with a Python number in their common dtype. torch-xla would use float64."""
     return op(x, x.new_full((), number, dtype=torch.result_type(x, number)))
 
 
 def _collectives(world: int) -> dict[Any, Any]:
-    """With layouts pinned as in neuronx-distributed's own layers."""
+    """The collectives in neuronx-distributed, with layouts pinned as its layers pin them."""
 
     def all_reduce(x: Tensor, ranks: int) -> Tensor:
         return comm.all_reduce("sum", [x.clone()], replica_groups(world, ranks))[0]  # it works in place
@@ -76,7 +73,7 @@ def _collectives(world: int) -> dict[Any, Any]:
 
 
 def for_torch_xla(graph: fx.GraphModule, cores: int, ranks: int) -> Any:
-    """The graph as a function, with another in place of each op that the compiler couldn't take as torch-xla has it."""
+    """A graph as a function, with replacements for the ops whose torch-xla lowering the compiler can't take."""
     functions: dict[Any, Any] = {aten.topk.default: _top_k} | _collectives(ranks)
     for op in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne):
         functions[op.Scalar] = lambda x, number, op=op.Tensor: _compare(op, x, number)
@@ -88,7 +85,7 @@ def for_torch_xla(graph: fx.GraphModule, cores: int, ranks: int) -> Any:
 
 
 class _Builder(ModelBuilder):  # type: ignore[misc]
-    """The SDK's own makes a model for one process that drives every rank, which `NxDModel.load` can't undo."""
+    """Builds a model for one rank a process. The SDK's drives every rank from one, which `NxDModel.load` can't undo."""
 
     def _build_nxd_model(self, compilation_results: dict[str, Any]) -> Any:
         layout = compilation_results.get(ModelBuilderConstants.LAYOUT_TRANSFORMER_KEY)
@@ -101,7 +98,7 @@ class _Builder(ModelBuilder):  # type: ignore[misc]
 def build(
     steps: StagePrograms, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
 ) -> Path:
-    """Needs no device."""
+    """Compile a stage's programs, which needs no device, and return the file that holds them."""
     path, module = folder / "programs.pt", Module(steps)
     plain = {f"weight{index}" for index, operand in enumerate(steps.weights) if not operand.packed}
     # Weights are laid out to suit token generation. But the builder compiles the program that rearranges them for one
@@ -119,7 +116,7 @@ def build(
     return path
 
 
-class OnDevice(Session):
+class DeviceSession(Session):
     def __init__(
         self,
         steps: StagePrograms,
@@ -128,7 +125,7 @@ class OnDevice(Session):
         weights: Sequence[Tensor],
         world: World | None,
     ) -> None:
-        """The first file is this stage's."""
+        """Load this stage's programs, which are in the first of `files`."""
         super().__init__(steps)
         self._model = NxDModel.load(str(files[0]), start_rank=world.index if world else 0, local_ranks_size=1)
         if not isinstance(self._model, NxDModel):  # it warns, and gives a module that is called another way
@@ -139,7 +136,7 @@ class OnDevice(Session):
             self._run(steps.programs[0], *steps.idle_inputs(steps.programs[0]))
 
     def _run(self, program: Program, integers: Tensor, floats: Tensor) -> Sequence[Tensor]:
-        """In the default mode the logits would come to the host even when only a token is wanted."""
+        """Run in "ranked" mode, since the default would copy the logits to the host when only a token is wanted."""
         results = self._model([integers], [floats], model_name=program.name, forward_mode="ranked")
         return [by_rank[_RANK] for by_rank in results]
 

@@ -27,7 +27,7 @@ _SIZES = {
 
 @dataclass(frozen=True)
 class CorrectedRouter(Router):
-    """The bias picks the experts, but has no part in their gates."""
+    """A router with a correction bias, which takes part in choosing the experts but not in their gates."""
 
     def declare(self, name: str, hidden: int) -> Weights:
         bias = declare(f"{name}.moe_statics.e_score_correction_bias", float32=True, groups=1, experts=self.experts)
@@ -48,10 +48,8 @@ def build(config: Hyperparameters) -> Decoder:
     mixture = read_mixture(config, router, width, shared=read_mlp(config, bias, shared * width) if shared else None)
 
     layers, interval = read_layers(config), config.integer("moe_layer_interval", 1)
-    first, last = (
-        config.integer("moe_layer_start_index", 1, least=0),
-        config.integer("moe_layer_end_index", -1, least=-1),
-    )
+    first = config.integer("moe_layer_start_index", 1, least=0)
+    last = config.integer("moe_layer_end_index", -1, least=-1)
     sparse = [layer for layer in layers[first : None if last < 0 else last + 1] if (layer + 1) % interval == 0]
     mlps = [mixture if layer in sparse else read_mlp(config, bias) for layer in layers]
     return stack(

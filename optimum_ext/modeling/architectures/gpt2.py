@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from ..decoder import Counterpart, Decoder, stack
+from ..decoder import Decoder, ReferenceAdapter, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.mlp import ACTIVATIONS, MLP
 from ..layers.norm import LayerNorm
@@ -59,10 +59,10 @@ def build(config: Hyperparameters) -> Decoder:
         learned_positions=True,
         layouts=[_BARE.then({"^(?!lm_head)": "transformer."}), _BARE],
         unused=[*_MASKS, *_CROSS_ATTENTION],
-        counterpart=Counterpart(config=partial(_for_transformers, bool(by_depth or scale))),
+        reference_adapter=ReferenceAdapter(config=partial(_for_transformers, bool(by_depth or scale))),
     )
 
 
 def _for_transformers(scales_scores: bool, values: dict[str, Any], length: int) -> dict[str, Any]:
-    """In transformers 4, SDPA passes over the options that scale the scores."""
+    """Adapt the config for transformers, whose SDPA in version 4 ignores the options that scale the scores."""
     return values | {"add_cross_attention": False} | ({"attn_implementation": "eager"} if scales_scores else {})

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops.graph import Weights
-from ..decoder import Counterpart, Decoder, stack
+from ..decoder import Decoder, ReferenceAdapter, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.experts import Choice, Mixture, Router
@@ -61,7 +61,7 @@ def build(config: Hyperparameters) -> Decoder:
     sparse = config.integers("moe_layers", []) if "moe_layers" in config else layers[step - 1 :: step]
     dense = read_mlp(config, width=config.integer("intermediate_size_mlp", 16384))
     blocks = read_blocks(config, _attention(config), [_mixture(config) if i in sparse else dense for i in layers])
-    return stack(config, blocks, layouts=[_LAYOUT], counterpart=Counterpart(config=_for_transformers))
+    return stack(config, blocks, layouts=[_LAYOUT], reference_adapter=ReferenceAdapter(config=_for_transformers))
 
 
 def _mixture(config: Hyperparameters) -> Mixture:
@@ -85,9 +85,11 @@ def _attention(config: Hyperparameters) -> list[Attention]:
         unit = replace(rope, amplitudes=torch.ones_like(rope.amplitudes))
         rotating = replace(rotating, positions=unit, query_norm=norm, key_norm=norm)
     growth = config.number("attn_scale", 0.1, or_zero=True) if _is_tuned(config) else 0.0
-    still = read_attention(config, bias, positions=QueryGain(growth=growth, period=config.integer("floor_scale", 8192)))
+    unrotated = read_attention(
+        config, bias, positions=QueryGain(growth=growth, period=config.integer("floor_scale", 8192))
+    )
 
     rotates, size = read_rope_layers(config), config.integer("attention_chunk_size", 0, least=0)
     options = {FULL: 0, _CHUNKED: size} if size else {FULL: 0}
     chunks = by_layer_type(config, options, [_CHUNKED if flag and size else FULL for flag in rotates])
-    return [replace(rotating if flag else still, chunk=chunk) for flag, chunk in zip(rotates, chunks, strict=True)]
+    return [replace(rotating if flag else unrotated, chunk=chunk) for flag, chunk in zip(rotates, chunks, strict=True)]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..decoder import Counterpart, Decoder, stack
+from ..decoder import Decoder, ReferenceAdapter, stack
 from ..hyperparameters import Hyperparameters
 from ..standard import LLAMA_SIZES, read_attention, read_blocks, read_layers, sliding_where
 
@@ -18,11 +18,11 @@ def build(config: Hyperparameters) -> Decoder:
     config = config.with_defaults(**_DEFAULTS)
     window = config.integer("sliding_window", 0, least=0)
     attention = sliding_where(config, read_attention(config), window, [True for _ in read_layers(config)])
-    return stack(config, read_blocks(config, attention), counterpart=Counterpart(config=_for_transformers))
+    return stack(config, read_blocks(config, attention), reference_adapter=ReferenceAdapter(config=_for_transformers))
 
 
 def _for_transformers(values: dict[str, Any], length: int) -> dict[str, Any]:
-    """Its Mistral has the window everywhere. It loads such a checkpoint as a Ministral."""
+    """Adapt the config for transformers, whose Mistral has the window everywhere, unlike its Ministral."""
     if not values.get("layer_types"):
         return values
     head_size = values.get("head_dim") or values["hidden_size"] // values["num_attention_heads"]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.graph import Weights
-from ..decoder import Counterpart, Decoder, stack
+from ..decoder import Decoder, ReferenceAdapter, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.mlp import MLP
@@ -64,7 +64,7 @@ def build(config: Hyperparameters) -> Decoder:
         read_blocks(config, attention, mlp, norm=LayerNorm(hidden, epsilon, optional_bias=True)),
         logit_scale=scale,
         layouts=[_BARE.then({"^(?!lm_head)": "transformer."}), _BARE],
-        counterpart=Counterpart(
+        reference_adapter=ReferenceAdapter(
             tuple(key for key, is_set in unusual.items() if is_set),
             partial(_config_for_transformers, epsilon),
             partial(_repeat_kv_heads, attention),
@@ -89,7 +89,7 @@ def _attention(config: Hyperparameters, options: Hyperparameters, bias: bool) ->
 
 
 def _config_for_transformers(epsilon: float, values: dict[str, Any], length: int) -> dict[str, Any]:
-    """Its MPT has no grouped KV heads, rejects a config that has, and stops at max_seq_len."""
+    """Adapt the config for transformers, whose MPT refuses grouped KV heads and stops at max_seq_len."""
     given = values.get("attn_config") or {}
     options = {key: float(given[key]) for key in ("clip_qkv", "softmax_scale") if given.get(key)}
     return values | {"attn_config": options, "layer_norm_epsilon": epsilon, "max_seq_len": length}

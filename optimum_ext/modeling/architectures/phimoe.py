@@ -1,4 +1,4 @@
-"""Phi-3.5-MoE: Mixtral with LayerNorm and biases, the sparsemixer router, and LongRoPE with amplitudes of its own."""
+"""Phi-3.5-MoE: Mixtral with LayerNorm and biases, the sparsemixer router, and LongRoPE with two given amplitudes."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.graph import Weights
-from ..decoder import Counterpart, Decoder, stack
+from ..decoder import Decoder, ReferenceAdapter, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.experts import Choice, Router
 from ..layers.norm import LayerNorm
@@ -51,12 +51,12 @@ def build(config: Hyperparameters) -> Decoder:
         read_blocks(config, attention, read_mixture(config, router), norm=norm),
         head_bias=config.switch("lm_head_bias"),
         layouts=[LAYOUT, STACKED_EXPERTS.then({r"mlp\.gate\.": "mlp.router."})],
-        counterpart=Counterpart(config=partial(_for_transformers, rope.long_beyond)),
+        reference_adapter=ReferenceAdapter(config=partial(_for_transformers, rope.long_beyond)),
     )
 
 
 def _read_rope(config: Hyperparameters) -> Rope:
-    """Under any scaling there is one amplitude up to the original length, which the scaling gives, and one past it."""
+    """Read RoPE, which under any scaling has one amplitude up to the original length, and another past it."""
     section = rope_section(config)
     rope = read_rope(config.with_values(**{ORIGINAL: None}), read_head_size(config))
     if rope_type(section) == "default":
@@ -71,7 +71,7 @@ def _read_rope(config: Hyperparameters) -> Rope:
 
 
 def _for_transformers(long_beyond: int | None, values: dict[str, Any], length: int) -> dict[str, Any]:
-    """Its Phimoe keeps the short factors at any length."""
+    """Adapt the config for transformers, whose Phimoe uses the short factors at any length."""
     if long_beyond is None or length <= long_beyond:
         return values
     key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"

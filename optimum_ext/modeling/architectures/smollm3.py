@@ -25,5 +25,7 @@ def build(config: Hyperparameters) -> Decoder:
     attention, rotates = read_attention(config, config.switch("attention_bias")), read_rope_layers(config)
     slides = [config.switch("use_sliding_window") and not flag for flag in rotates]
     each = sliding_where(config, attention, config.integer("sliding_window", 0, least=0), slides)
-    each = [own if flag else replace(own, positions=NO_POSITIONS) for own, flag in zip(each, rotates, strict=True)]
+    for layer, has_rope in enumerate(rotates):
+        if not has_rope:
+            each[layer] = replace(each[layer], positions=NO_POSITIONS)
     return stack(config, read_blocks(config, each, read_mlp(config, config.switch("mlp_bias"))))

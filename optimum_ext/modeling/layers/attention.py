@@ -14,7 +14,7 @@ from ..weights import StoredTensor, Weight, join
 from .linear import declare_linear, linear
 from .norm import Norm
 from .positions import NO_POSITIONS, Positions
-from .ranks import ALONE, Ranks
+from .ranks import SINGLE_RANK, Ranks
 from .step import PER_ROW, CacheSpec, Inputs, PagedCache, StepInputs, WindowedCache
 
 
@@ -33,7 +33,7 @@ class Attention:
     query_norm: Norm = Norm()  # noqa: RUF009  (frozen)
     key_norm: Norm = Norm()  # noqa: RUF009
     value_norm: Norm = Norm()  # noqa: RUF009
-    kv_group: Ranks = ALONE  # under flash decoding, the ranks that share a KV head and split its positions
+    kv_group: Ranks = SINGLE_RANK  # under flash decoding, the ranks that share a KV head and split its positions
     kv_dtype: torch.dtype | None = None  # int8, or None for the model's
 
     def declare(self, name: str) -> Weights:
@@ -64,13 +64,8 @@ class Attention:
 
     def inputs(self, dtype: torch.dtype) -> Inputs:
         table = Operand(self.positions.table_shape, torch.float32)
-        return {
-            "position_table": table,
-            "offset": PER_ROW,
-            "length": PER_ROW,
-            "start": PER_ROW,
-            **self.cache(dtype).inputs,
-        }
+        rows = dict.fromkeys(("offset", "length", "start"), PER_ROW)
+        return {"position_table": table, **rows, **self.cache(dtype).inputs}
 
     @property
     def _norms(self) -> tuple[Norm, ...]:

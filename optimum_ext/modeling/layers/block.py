@@ -13,7 +13,7 @@ from .experts import Mixture
 from .mlp import MLP
 from .norm import Norm
 from .positions import Positions
-from .ranks import ALONE, Ranks
+from .ranks import SINGLE_RANK, Ranks
 from .step import PER_ROW, PER_TOKEN, CacheSpec, Inputs, StepInputs
 
 
@@ -26,7 +26,7 @@ class Block:
     mlp: MLP | Mixture
     output_norm: Norm = Norm()  # noqa: RUF009  (frozen)
     residual_scale: float = 1.0
-    ranks: Ranks = ALONE  # whose attentions and MLPs each give a part of a sum
+    ranks: Ranks = SINGLE_RANK  # whose attentions and MLPs each give a part of a sum
     sequence_parallel: bool = False  # between those layers, a rank holds only its share of the tokens
     expert_share: float | None = None  # under a capacity factor, the share of a row's tokens that an expert takes
 

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops import dispatch
 from ...ops.graph import Operand, Weights
 from ...ops.sampling import RULED_OUT, SamplingTensors, sample_from_shards, sampling_operands
 from ..weights import declare
-from .linear import declare_linear, linear
+from .linear import declare_linear, embed, linear
 from .norm import Norm
-from .ranks import ALONE, Ranks
+from .ranks import SINGLE_RANK, Ranks
 from .step import PER_TOKEN, Inputs, StepInputs
 
 
@@ -23,7 +22,7 @@ class Embedding:
     hidden: int
     scale: float = 1.0
     learned_positions: int = 0  # rows of a second table, which is added; 0 is none
-    ranks: Ranks = ALONE  # that split the vocabulary
+    ranks: Ranks = SINGLE_RANK  # that split the vocabulary
 
     def declare(self, tied_name: str | None) -> Weights:
         weights = {"table": declare("model.embed_tokens.weight", tied_name, vocab=self.vocabulary, hidden=self.hidden)}
@@ -36,20 +35,20 @@ class Embedding:
         return {"tokens": PER_TOKEN, "positions": PER_TOKEN}
 
     def __call__(self, weights: Weights, step: StepInputs) -> Tensor:
-        """-> [tokens, hidden]"""
+        """[tokens] -> [tokens, hidden]"""
         x = self._look_up(weights, step.tokens) * self.scale
         if self.learned_positions:
-            x = x + dispatch.embed(step.positions, weights["positions"], self.learned_positions, self.hidden)
+            x = x + embed(step.positions, weights["positions"], self.learned_positions, self.hidden)
         return x
 
     def _look_up(self, weights: Weights, tokens: Tensor) -> Tensor:
         if self.ranks.count == 1:
-            return dispatch.embed(tokens, weights["table"], self.vocabulary, self.hidden)
+            return embed(tokens, weights["table"], self.vocabulary, self.hidden)
         size = self.ranks.shard_size(self.vocabulary)
         wanted = tokens - self.ranks.index(weights) * size
-        held = wanted.clamp(0, size - 1)
-        x = dispatch.embed(held, weights["table"], size, self.hidden)
-        return self.ranks.all_reduce(weights, torch.where((held == wanted)[:, None], x, 0.0))
+        clamped = wanted.clamp(0, size - 1)
+        x = embed(clamped, weights["table"], size, self.hidden)
+        return self.ranks.all_reduce(weights, torch.where((clamped == wanted)[:, None], x, 0.0))
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Head:
     bias: bool = False
     scale: float = 1.0
     softcap: float | None = None  # logits are squeezed by a tanh to within this
-    ranks: Ranks = ALONE  # that split the vocabulary
+    ranks: Ranks = SINGLE_RANK  # that split the vocabulary
 
     def declare(self) -> Weights:
         output = declare_linear("lm_head", self.bias, vocab=self.vocabulary, hidden=self.hidden)

@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import ops
-from ...ops import dispatch
 from ...ops.graph import Weights
 from ...ops.library import quotient
 from ..weights import declare, stack_weights
-from .linear import linear
+from .linear import linear, routed_experts
 from .mlp import GatedMLP
 from .step import StepInputs
 
@@ -24,7 +23,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Router:
-    """The `top_k` best by softmax. Other routers override `choose`."""
+    """Routes each token to the `top_k` best experts by softmax. Other routers override `choose`."""
 
     experts: int
     top_k: int
@@ -35,7 +34,7 @@ class Router:
         return {"weight": declare(f"{name}.weight", float32=True, experts=self.experts, hidden=hidden)}
 
     def choose(self, weights: Weights, logits: Tensor) -> Choice:
-        """logits[tokens, experts]"""
+        """Choose experts and their gates from logits[tokens, experts]."""
         return Choice(self.best(logits, self.top_k), logits.softmax(-1))
 
     def weigh(self, choice: Choice) -> Tensor:
@@ -43,7 +42,7 @@ class Router:
         return gates if self.least_total is None else gates / gates.sum(-1, keepdim=True).clamp(min=self.least_total)
 
     def best(self, scores: Tensor, count: int) -> Tensor:
-        """1 at each token's `count` highest scores."""
+        """A mask with 1 at each token's `count` highest scores."""
         experts = torch.arange(self.experts, dtype=torch.int32, device=scores.device)
         return (scores.topk(count).indices.int()[:, :, None] == experts).float().sum(1)
 
@@ -86,9 +85,7 @@ class Mixture:
             chosen = ops.admit(chosen, step.offset, step.length, capacity, step.dropped)
         gates = self._local_gates(weights, router.weigh(Choice(chosen, gates)))
         top_k = min(router.top_k, gates.shape[1])
-        routed = dispatch.routed_experts(
-            x, gates, gate, up, down, self.width, top_k, int(self.scales_input), capacity, share
-        )
+        routed = routed_experts(x, gates, gate, up, down, self.width, top_k, int(self.scales_input), capacity, share)
         return routed + self.shared(weights["shared"], x) if self.shared else routed
 
     def _local_gates(self, weights: Weights, gates: Tensor) -> Tensor:

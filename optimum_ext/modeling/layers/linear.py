@@ -1,14 +1,20 @@
-"""Linear layers."""
+"""A layer's uses of a weight matrix. Each calls the plain op, or its variant for a quantized matrix."""
+
+from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
-from ...ops import dispatch
+from ... import ops
+from ...ops import quantized
 from ...ops.graph import Weights
+from ...ops.quantized import flatten
+from ...quantization.matrix import Matrix, Quantized
 from ..weights import declare
 
 
 def declare_linear(name: str, bias: bool, **axes: int) -> Weights:
-    """The weights of one, with the output axis first: `declare_linear("up_proj", False, mlp=1536, hidden=576)`."""
+    """Declare a linear layer, with the output axis first: `declare_linear("up_proj", False, mlp=1536, hidden=576)`."""
     weights = {"weight": declare(f"{name}.weight", None, False, False, **axes)}
     if bias:
         output = next(iter(axes))
@@ -18,4 +24,26 @@ def declare_linear(name: str, bias: bool, **axes: int) -> Weights:
 
 def linear(weights: Weights, x: Tensor, columns: int) -> Tensor:
     """[tokens, depth] -> [tokens, columns]"""
-    return dispatch.linear(x, weights["weight"], weights.get("bias"), columns)
+    matrix, bias = weights["weight"], weights.get("bias")
+    if not isinstance(matrix, Quantized):
+        return ops.linear(x, matrix, bias, columns)
+    product = quantized.linear_codes(*flatten(x, matrix, columns))
+    return product if bias is None else product + bias
+
+
+def swiglu(gate: Weights, up: Weights, x: Tensor, columns: int) -> Tensor:
+    """silu(gate(x)) * up(x), for two linear layers with no bias. It is one op if they are quantized alike."""
+    if getattr(gate["weight"], "scheme", None) != getattr(up["weight"], "scheme", None):
+        return functional.silu(linear(gate, x, columns)) * linear(up, x, columns)
+    op = quantized.swiglu_codes if isinstance(gate["weight"], Quantized) else ops.swiglu
+    return op(*flatten(x, gate["weight"], up["weight"], columns))
+
+
+def embed(tokens: Tensor, table: Matrix, vocabulary: int, width: int) -> Tensor:
+    op = quantized.embed_codes if isinstance(table, Quantized) else ops.embed
+    return op(*flatten(tokens, table, vocabulary, width))
+
+
+def routed_experts(x: Tensor, gates: Tensor, gate: Matrix, *others: Any) -> Tensor:
+    op = quantized.routed_codes if isinstance(gate, Quantized) else ops.routed_experts
+    return op(*flatten(x, gates, gate, *others))

@@ -7,9 +7,8 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from ...ops import dispatch
 from ...ops.graph import Weights
-from .linear import declare_linear, linear
+from .linear import declare_linear, linear, swiglu
 
 _gelu_tanh = partial(functional.gelu, approximate="tanh")
 
@@ -55,9 +54,9 @@ class MLP:
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]"""
-        return linear(weights["down"], self._widen(weights, x), self.hidden)
+        return linear(weights["down"], self._intermediate(weights, x), self.hidden)
 
-    def _widen(self, weights: Weights, x: Tensor) -> Tensor:
+    def _intermediate(self, weights: Weights, x: Tensor) -> Tensor:
         return ACTIVATIONS[self.activation](linear(weights["up"], x, self.width))
 
 
@@ -67,8 +66,8 @@ class GatedMLP(MLP):
         gate = declare_linear(f"{name}.gate_proj", self.bias, mlp=self.width, hidden=self.hidden)
         return {"gate": gate} | super().declare(name)
 
-    def _widen(self, weights: Weights, x: Tensor) -> Tensor:
+    def _intermediate(self, weights: Weights, x: Tensor) -> Tensor:
         gate, up, activate = weights["gate"], weights["up"], ACTIVATIONS[self.activation]
         if activate is functional.silu and not self.bias:
-            return dispatch.swiglu(x, gate["weight"], up["weight"], self.width)
+            return swiglu(gate, up, x, self.width)
         return activate(linear(gate, x, self.width)) * linear(up, x, self.width)

@@ -13,7 +13,7 @@ from .ranks import Ranks
 
 @dataclass(frozen=True)
 class Norm:
-    """[tokens, width] -> [tokens, width]. This one, which stands where a model has none, changes nothing."""
+    """A norm, [tokens, width] -> [tokens, width]. This base class is the identity, for where a model has no norm."""
 
     def declare(self, name: str) -> Weights:
         return {}
@@ -24,16 +24,15 @@ class Norm:
 
 @dataclass(frozen=True)
 class PlainRMSNorm(Norm):
-    """Over each `size` consecutive values, so over each head if that is a head's size. It has no weight."""
+    """RMSNorm with no weight, over each `size` consecutive values, so over each head if that is a head's size."""
 
     size: int
     epsilon: float
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
         groups = x.unflatten(1, (-1, self.size))
-        return (groups * (groups.square().mean(-1, keepdim=True) + self.epsilon).rsqrt() * self._gain(weights)).flatten(
-            1
-        )
+        normed = groups * (groups.square().mean(-1, keepdim=True) + self.epsilon).rsqrt()
+        return (normed * self._gain(weights)).flatten(1)
 
     def _gain(self, weights: Weights) -> Tensor | float:
         return 1.0
@@ -72,16 +71,15 @@ class LayerNorm(Norm):
 
 @dataclass(frozen=True)
 class AcrossRanks(Norm):
-    """A norm over more heads than a rank has. Each rank applies it to all of them, and keeps its own."""
+    """A norm over more heads than a rank has. Each rank gathers them all, applies it, and keeps its shard."""
 
     norm: Norm
     ranks: Ranks
-    columns: tuple[Slice, ...]  # each rank's
+    columns: tuple[Slice, ...]  # that each rank holds
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        once = dict(
-            zip(self.columns, self.ranks.gather_stacked(weights, x).unbind(), strict=True)
-        )  # KV heads may be copies
-        whole = self.norm(weights["norm"], torch.cat([own[:, : len(take)] for take, own in once.items()], dim=1))
-        each = [functional.pad(whole[:, take.start : take.stop], (0, take.size - len(take))) for take in self.columns]
+        # Keyed by their columns, replicated KV heads count once.
+        shards = dict(zip(self.columns, self.ranks.gather_stacked(weights, x).unbind(), strict=True))
+        whole = self.norm(weights["norm"], torch.cat([shard[:, : len(span)] for span, shard in shards.items()], dim=1))
+        each = [functional.pad(whole[:, span.start : span.stop], (0, span.size - len(span))) for span in self.columns]
         return torch.stack(each).index_select(0, self.ranks.index(weights))[0]

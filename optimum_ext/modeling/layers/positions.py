@@ -1,7 +1,7 @@
-"""How attention learns where tokens are.
+"""Position encodings: how attention learns where tokens are.
 
-A scheme works out a table once a step, outside the graphs, and every block that uses it takes the table as an input.
-So what is left out of a scheme's repr, such as RoPE's frequencies, is no part of a graph.
+An encoding computes a table once a step, outside the graphs, and every block that uses it takes the table as an input.
+So what is left out of an encoding's repr, such as RoPE's frequencies, is no part of a graph.
 """
 
 import math
@@ -22,12 +22,12 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Positions:
-    """This one says nothing: the layer has only the causal mask, or the embedding holds the positions."""
+    """A position encoding. This base class encodes nothing, as when the embedding holds the positions."""
 
     # The longest sequence that a scaling is meant for, and the length past which it changes, at every position.
     longest: int = field(default=0, repr=False, kw_only=True)
     long_beyond: int | None = field(default=None, repr=False, kw_only=True)
-    # The longest sequence for which the table is right, if the scheme changes with every length past that.
+    # The longest sequence for which the table is right, if the encoding changes with every length past that.
     limit: int | None = field(default=None, repr=False, kw_only=True)
 
     @property
@@ -35,14 +35,14 @@ class Positions:
         return (1,)
 
     def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
-        """positions[tokens], and regimes[tokens], which are 1 in a sequence longer than `long_beyond`"""
+        """Compute the table from positions[tokens] and regimes[tokens], which are 1 past `long_beyond` tokens."""
         return positions.new_zeros(1, dtype=torch.float32)
 
     def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
         return Encoded(queries, keys)
 
     def for_heads(self, heads: Slice) -> "Positions":
-        """On a rank that attends with only these."""
+        """The encoding for a rank that attends with only these heads."""
         return self
 
 
@@ -51,7 +51,7 @@ NO_POSITIONS = Positions()
 
 @dataclass(frozen=True, eq=False)
 class Rope(Positions):
-    """Turns the first `size` values of each head, pairing the two halves of them, or else neighbours."""
+    """RoPE on the first `size` values of each head. It pairs their two halves, or if `interleaved` neighbours."""
 
     size: int
     frequencies: Tensor = field(repr=False)  # [regimes, size / 2]
@@ -69,10 +69,10 @@ class Rope(Positions):
         return torch.stack((angles.cos(), angles.sin()), dim=1) * amplitudes[:, None, None]
 
     def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
-        return Encoded(self._turn(queries, table), self._turn(keys, table))
+        return Encoded(self._rotate(queries, table), self._rotate(keys, table))
 
-    def _turn(self, x: Tensor, table: Tensor) -> Tensor:
-        """Neighbours come out as halves, which does no harm: queries and keys are reordered alike."""
+    def _rotate(self, x: Tensor, table: Tensor) -> Tensor:
+        """Rotate x. Interleaved pairs come out as halves, which is harmless: queries and keys are reordered alike."""
         cos, sin, size = table[:, None, 0], table[:, None, 1], self.size
         first, second = (x[..., 0:size:2], x[..., 1:size:2]) if self.interleaved else x[..., :size].chunk(2, dim=-1)
         return torch.cat((first * cos - second * sin, second * cos + first * sin, x[..., size:]), dim=-1)
@@ -80,24 +80,26 @@ class Rope(Positions):
 
 @dataclass(frozen=True, eq=False)
 class Alibi(Positions):
+    """ALiBi: a slope for each head, by which a score falls with the distance to its key."""
+
     heads: int
     bias_max: float = field(repr=False)
-    own: Slice | None = field(default=None, repr=False)  # a rank's heads
+    shard: Slice | None = field(default=None, repr=False)  # the heads that this rank attends with
 
     @property
     def table_shape(self) -> tuple[int | str, ...]:
-        return (self.heads if self.own is None else self.own.size,)
+        return (self.heads if self.shard is None else self.shard.size,)
 
     def for_heads(self, heads: Slice) -> Positions:
-        return replace(self, own=heads)
+        return replace(self, shard=heads)
 
     def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
-        """Other head counts than a power of two take every second slope of the next power's, and then the rest."""
+        """The slopes. If the heads aren't a power of two, every second slope of the next power comes first."""
         count = 2 ** math.ceil(math.log2(self.heads))
         slopes = [2 ** (-self.bias_max * (index + 1) / count) for index in range(count)]
         ordered = slopes if count == self.heads else (slopes[1::2] + slopes[::2])[: self.heads]
-        if (own := self.own) is not None:
-            ordered = ordered[own.start : own.stop] + [0.0] * (own.size - len(own))
+        if (shard := self.shard) is not None:
+            ordered = ordered[shard.start : shard.stop] + [0.0] * (shard.size - len(shard))
         return torch.tensor(ordered, dtype=torch.float32, device="cpu").to(positions.device, non_blocking=True)
 
     def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:

@@ -12,7 +12,7 @@ from ...ops.graph import Weights
 @dataclass(frozen=True)
 class Ranks:
     count: int = 1
-    dtype: torch.dtype = torch.float32  # that sums are made in
+    dtype: torch.dtype = torch.float32  # in which the ranks' parts are summed
 
     def index(self, weights: Weights) -> Tensor:
         """This rank's index in the group, [1]."""
@@ -47,4 +47,4 @@ class Ranks:
         return torch.cat(self.gather_stacked(weights, x).unbind(), dim=1)
 
 
-ALONE = Ranks()
+SINGLE_RANK = Ranks()

@@ -42,7 +42,7 @@ Rows read_rows(Handle offset, Handle length, Handle start, Handle page_table) {
           table.size(1)};
 }
 
-// Returns the slopes, if there are any.
+// Checks ALiBi's slopes and returns them, or null if there are none.
 template <class F>
 const float* check_attention(const Tensor& q, const Pool<F>& pool, Handle alibi, double scale, Reach reach) {
   q.shaped({kAny, kAny, pool.head_size});
@@ -134,8 +134,8 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle alibi
   });
 }
 
-// As `attend`, over the positions that leave `rank` when divided by `ranks`. To each token those are a sequence of
-// their own, which ends at or before it, and whose steps are `ranks` long.
+// As `attend`, over the positions that leave `rank` when divided by `ranks`. To each token those form a separate
+// sequence, which ends at or before it, and whose steps are `ranks` long.
 template <class F>
 void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle alibi, double scale, Reach reach,
                  int64_t rank, int64_t ranks, Handle result) {

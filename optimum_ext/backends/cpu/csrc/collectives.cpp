@@ -10,14 +10,14 @@
 namespace oe {
 namespace {
 
-enum Request : int64_t { kPause, kSum, kGather, kSumOwn };
+enum Request : int64_t { kPause, kSum, kGather, kReduceScatter };
 
 constexpr int64_t kSlotBytes = 1 << 17;
 // A peer is usually microseconds behind. Beyond that it may be waiting for this core, and beyond that be gone.
 constexpr std::chrono::microseconds kSpinning(50), kYielding(5000);
 
 // A rank's part of the shared memory. It fills the slots in turn, so one is read while the next is written.
-struct Seat {
+struct Mailbox {
   alignas(128) std::atomic<uint64_t> turns;
   alignas(128) char slots[2][kSlotBytes];
 };
@@ -25,7 +25,7 @@ struct Seat {
 // The words of a group's tensor.
 struct Group {
   int32_t index, size;
-  Seat* seats;  // null if the ranks share no memory
+  Mailbox* mailboxes;  // null if the ranks share no memory
   // Takes x[count, width] in float32, bfloat16 or float16, and returns whether to go on.
   bool (*call)(int64_t request, const void* x, int64_t dtype, int64_t count, int64_t width, int64_t rows, float* out);
 
@@ -36,23 +36,23 @@ struct Group {
     return group;
   }
 
-  // Shows `x` to the others a piece at a time, and calls read(first, count, piece_of) when all have shown theirs.
+  // Publishes `x` a piece at a time, and calls read(first, count, piece_of) once every rank has published that piece.
   template <class T, class Read>
   void exchange(const T* x, int64_t total, Read read) const {
     constexpr int64_t kMost = kSlotBytes / sizeof(T);
     for (int64_t first = 0; first < total; first += kMost) {
       const int64_t count = std::min(kMost, total - first);
-      const uint64_t turn = seats[index].turns.load(std::memory_order_relaxed);
-      std::memcpy(seats[index].slots[turn % 2], x + first, count * sizeof(T));
-      seats[index].turns.store(turn + 1, std::memory_order_release);
-      for (int rank = 0; rank < size; ++rank) wait_for(seats[rank], turn + 1);
-      read(first, count, [&](int rank) { return reinterpret_cast<const T*>(seats[rank].slots[turn % 2]); });
+      const uint64_t turn = mailboxes[index].turns.load(std::memory_order_relaxed);
+      std::memcpy(mailboxes[index].slots[turn % 2], x + first, count * sizeof(T));
+      mailboxes[index].turns.store(turn + 1, std::memory_order_release);
+      for (int rank = 0; rank < size; ++rank) wait_for(mailboxes[rank], turn + 1);
+      read(first, count, [&](int rank) { return reinterpret_cast<const T*>(mailboxes[rank].slots[turn % 2]); });
     }
   }
 
-  void wait_for(const Seat& seat, uint64_t turns) const {
+  void wait_for(const Mailbox& mailbox, uint64_t turns) const {
     const auto began = std::chrono::steady_clock::now();
-    while (seat.turns.load(std::memory_order_acquire) < turns) {
+    while (mailbox.turns.load(std::memory_order_acquire) < turns) {
       if (const auto waited = std::chrono::steady_clock::now() - began; waited > kYielding) {
         require(call(kPause, nullptr, 0, 0, 0, 0, nullptr), "another rank", "has stopped");
       } else if (waited > kSpinning) {
@@ -96,11 +96,11 @@ void collect(Request request, Handle handle, const Group& group, int64_t rows, H
     const T* values = x.data<T>();
     const int64_t dtype = int64_t(kDtypeOf<T>);
     float* out = result_matrix(result, rows, x.size(1));
-    if (!group.seats)
+    if (!group.mailboxes)
       return require(group.call(request, values, dtype, x.size(0), x.size(1), rows, out), "another rank",
                      "has stopped");
     if (request == kGather) return gather(group, values, total, wanted, out);
-    const int64_t begin = request == kSumOwn ? group.index * wanted : 0;
+    const int64_t begin = request == kReduceScatter ? group.index * wanted : 0;
     sum(group, values, total, begin, begin + wanted, out);
   });
 }
@@ -114,7 +114,7 @@ void all_gather(Handle x, Handle group, int64_t ranks, int64_t rows, Handle resu
 }
 
 void reduce_scatter(Handle x, Handle group, int64_t ranks, int64_t rows, Handle result) {
-  collect(kSumOwn, x, Group::of(group, ranks), rows, result);
+  collect(kReduceScatter, x, Group::of(group, ranks), rows, result);
 }
 
 OE_KERNEL(all_reduce);
@@ -123,6 +123,6 @@ OE_KERNEL(reduce_scatter);
 
 }  // namespace
 
-OE_EXPORT int64_t oe_seat_bytes() { return sizeof(Seat); }
+OE_EXPORT int64_t oe_mailbox_bytes() { return sizeof(Mailbox); }
 
 }  // namespace oe

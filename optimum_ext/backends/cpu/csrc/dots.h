@@ -36,7 +36,7 @@ OE_INLINE Halves dot_bytes(Ints codes, Ints values) {
 #endif
 }
 
-// Of small numbers: each fits in 16 bits.
+// The product of numbers that each fit in 16 bits.
 OE_INLINE Ints multiply_small(Ints natural, Ints b) {
 #if defined(__AVX2__) && (defined(__AVX512BW__) || !defined(__AVX512F__))
   return dot_halves(natural, b);

@@ -1,4 +1,4 @@
-// Routed experts as a grouped product: each expert's weights are read once, for its own tokens, or not at all.
+// Routed experts as a grouped product: each expert's weights are read once, for the tokens routed to it, or not at all.
 #include <optional>
 
 #include "integer.h"
@@ -44,48 +44,50 @@ struct Routing {
 // Each group's silu(gate) * up, already weighted. Calls keep(first, rows, row, strip, values) for each row of each
 // tile, where `first` is among the assignments.
 template <int Strips, class F, class Keep>
-void widen(const Routing& routing, const float* x, int64_t hidden, const Weight<F>& gate, const Weight<F>& up,
-           bool scales_input, Keep keep) {
-  const Deal<F, Strips, true> deal(gate, up, routing.largest);
-  const int64_t sheaves = deal.count, staged_words = routing.largest * gate.words();
+void gate_and_up(const Routing& routing, const float* x, int64_t hidden, const Weight<F>& gate, const Weight<F>& up,
+                 bool scales_input, Keep keep) {
+  const PanelLayout<F, Strips, true> layout(gate, up, routing.largest);
+  const int64_t panels = layout.count, staged_words = routing.largest * gate.words();
   const Scratch scratch(staged_words * 4 + std::max(spare_bytes(gate), spare_bytes(up)));
-  const auto sheaf = [&](int64_t item) { return deal.sheaf(item % sheaves, routing.groups[item / sheaves].expert); };
-  for_each_item<Held>(routing.groups.size() * sheaves, [&](int64_t item, int64_t next, Held& held) {
-    const Routing::Group group = routing.groups[item / sheaves];
-    const Routing::Assignment* own = &routing.assignments[group.first];
+  const auto panel = [&](int64_t item) { return layout.panel(item % panels, routing.groups[item / panels].expert); };
+  for_each_item<StagedBlock>(routing.groups.size() * panels, [&](int64_t item, int64_t next, StagedBlock& current) {
+    const Routing::Group group = routing.groups[item / panels];
+    const Routing::Assignment* assigned = &routing.assignments[group.first];
     const Staged<F> staged{scratch.mine(), group.size, gate.words()};
-    if (held.changes_to(item / sheaves)) stage(gate, staged, [&](int64_t r) { return x + own[r].token * hidden; });
+    if (current.changes_to(item / panels))
+      stage(gate, staged, [&](int64_t r) { return x + assigned[r].token * hidden; });
     const auto finish = [&](Share tile, const Vec(*sums)[Strips]) {
-      for (int o = 0; o < deal.kOutputs; ++o) {
-        const int64_t strip = deal.strip(item % sheaves, o);
+      for (int o = 0; o < layout.kOutputs; ++o) {
+        const int64_t strip = layout.strip(item % panels, o);
         for (int64_t r = 0; r < tile.size && strip < gate.strips(); ++r) {
-          const float weight = own[tile.begin + r].gate;
+          const float weight = assigned[tile.begin + r].gate;
           const Vec inside = scales_input ? sums[r][2 * o] * weight : sums[r][2 * o];
           keep(group.first + tile.begin, tile.size, r, strip, silu(inside) * sums[r][2 * o + 1] * weight);
         }
       }
     };
-    multiply_sheaf(staged, sheaf(item), sheaf(next == kNoItem ? item : next), staged.data + staged_words, finish);
+    multiply_panel(staged, panel(item), panel(next == kNoItem ? item : next), staged.data + staged_words, finish);
   });
 }
 
 // An item is a band of the result's columns, through every expert in turn. So no two threads add to one value, and
 // the order of the sum is the same in every run.
 template <int Strips, class F>
-void narrow(const Routing& routing, float* inner, const Weight<F>& down, int64_t tokens, int64_t hidden, float* out) {
+void down_project(const Routing& routing, float* inner, const Weight<F>& down, int64_t tokens, int64_t hidden,
+                  float* out) {
   using Sums = const Vec(*)[Strips];
   constexpr int kAhead = std::max(kRows, kRowsOf<F>);
-  const Deal<F, Strips, false> deal(down, down, routing.largest);
-  const int64_t groups = routing.groups.size(), bands = std::min<int64_t>(deal.count, 4 * thread_count());
+  const PanelLayout<F, Strips, false> layout(down, down, routing.largest);
+  const int64_t groups = routing.groups.size(), bands = std::min<int64_t>(layout.count, 4 * thread_count());
   const Scratch scratch(spare_bytes(down));
-  const auto sheaf = [&](int64_t group, int64_t index) { return deal.sheaf(index, routing.groups[group].expert); };
+  const auto panel = [&](int64_t group, int64_t index) { return layout.panel(index, routing.groups[group].expert); };
   const auto each_strip = [&](int64_t index, auto visit) {
     for (int s = 0; s < Strips; ++s) {
-      if (const int64_t column = deal.strip(index, s) * kLanes; column < hidden) visit(s, column, hidden - column);
+      if (const int64_t column = layout.strip(index, s) * kLanes; column < hidden) visit(s, column, hidden - column);
     }
   };
   for_each_item<int>(bands, [&](int64_t item, int64_t next, int) {
-    const Share band(deal.count, bands, item), after(deal.count, bands, next == kNoItem ? item : next);
+    const Share band(layout.count, bands, item), after(layout.count, bands, next == kNoItem ? item : next);
     const int64_t end = band.begin + band.size;
     for (float* row = out; row < out + tokens * hidden; row += hidden) {
       for (int64_t i = band.begin; i < end; ++i) {
@@ -94,22 +96,22 @@ void narrow(const Routing& routing, float* inner, const Weight<F>& down, int64_t
     }
     for (int64_t g = 0; g < groups; ++g) {
       const Routing::Group group = routing.groups[g];
-      const Routing::Assignment* own = &routing.assignments[group.first];
+      const Routing::Assignment* assigned = &routing.assignments[group.first];
       const Staged<F> staged{inner + group.first * down.words(), group.size, down.words()};
       for (int64_t i = band.begin; i < end; ++i) {
-        const auto following = i + 1 < end      ? sheaf(g, i + 1)
-                               : g + 1 < groups ? sheaf(g + 1, band.begin)
-                                                : sheaf(0, after.begin);
-        multiply_sheaf(staged, sheaf(g, i), following, scratch.mine(), [&](Share tile, Sums sums) {
+        const auto following = i + 1 < end      ? panel(g, i + 1)
+                               : g + 1 < groups ? panel(g + 1, band.begin)
+                                                : panel(0, after.begin);
+        multiply_panel(staged, panel(g, i), following, scratch.mine(), [&](Share tile, Sums sums) {
           each_strip(i, [&](int s, int64_t column, int64_t left) {
             for (int64_t r = 0; r < tile.size; ++r) {
-              float* to = out + own[tile.begin + r].token * hidden + column;
+              float* to = out + assigned[tile.begin + r].token * hidden + column;
               store_first(to, load_first(to, left) + sums[r][s], left);
             }
           });
           // The tokens' rows are scattered, so the next tile's are fetched while it is multiplied.
           for (int64_t r = tile.begin + tile.size; r < std::min(group.size, tile.begin + tile.size + kAhead); ++r) {
-            prefetch(out + own[r].token * hidden + deal.strip(i, 0) * kLanes);
+            prefetch(out + assigned[r].token * hidden + layout.strip(i, 0) * kLanes);
           }
         });
       }
@@ -151,8 +153,8 @@ void routed_experts(Handle x_handle, Handle gates_handle, Handle gate, Handle up
       for (int64_t at = (last + 1) * kWords; strip == last && at < words; at += kWords) F::put(place(at), Vec{});
     };
     with_strips(routing.largest, [&](auto strips) {
-      widen<strips>(routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
-      narrow<strips>(routing, inner.floats(), down_weight, tokens, hidden, result_matrix(result, tokens, hidden));
+      gate_and_up<strips>(routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
+      down_project<strips>(routing, inner.floats(), down_weight, tokens, hidden, result_matrix(result, tokens, hidden));
     });
   });
 }
@@ -175,7 +177,7 @@ void routed_codes(Handle x_handle, Handle gates_handle, Handle gate, Unused, Unu
       store(data + (first + row) * padded + strip * kLanes, values);
     };
     with_strips(routing->largest, [&](auto strips) {
-      widen<strips>(*routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
+      gate_and_up<strips>(*routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
     });
   });
   with_format(down_codes, [&](auto format) {
@@ -187,7 +189,7 @@ void routed_codes(Handle x_handle, Handle gates_handle, Handle gate, Unused, Unu
             [&](int64_t r) { return plain->floats() + (group.first + r) * padded; });
     });
     with_strips(routing->largest, [&](auto strips) {
-      narrow<strips>(*routing, inner.floats(), weight, tokens, hidden, result_matrix(result, tokens, hidden));
+      down_project<strips>(*routing, inner.floats(), weight, tokens, hidden, result_matrix(result, tokens, hidden));
     });
   });
 }
@@ -208,14 +210,14 @@ void admit(Handle chosen_handle, Handle offset_handle, Handle length_handle, Han
     require(offset[row] >= 0 && int64_t(offset[row]) + length[row] <= tokens, "a row", "lies outside the tokens");
   }
   std::vector<int32_t> taken(experts);
-  float* kept = result_matrix(result, tokens, experts);
-  std::fill_n(kept, tokens * experts, 0.f);
+  float* admitted = result_matrix(result, tokens, experts);
+  std::fill_n(admitted, tokens * experts, 0.f);
   for (int64_t row = 0; row < rows; ++row) {
     std::fill(taken.begin(), taken.end(), 0);
     for (int64_t t = offset[row]; t < int64_t(offset[row]) + length[row]; ++t) {
       for (int64_t e = 0; e < experts; ++e) {
         if (chosen[t * experts + e] == 0) continue;
-        kept[t * experts + e] = taken[e] < capacity[row];
+        admitted[t * experts + e] = taken[e] < capacity[row];
         dropped[row] += taken[e]++ >= capacity[row];
       }
     }

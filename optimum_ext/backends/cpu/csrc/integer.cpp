@@ -1,4 +1,4 @@
-// Rounding activations, and the register tile that multiplies them by codes.
+// Quantizing activations, and the register tile that multiplies them by codes.
 #include "integer.h"
 
 #include "dots.h"
@@ -13,7 +13,7 @@ struct Blocks {
   static constexpr int kSteps = Block / D::kPerWord, kVectors = Block / kLanes;
 
   // One block of one row.
-  struct Rounded {
+  struct QuantizedBlock {
     int32_t words[D::kParts][kSteps];
     float scale;
     int32_t offset;  // what the zeros take from the sum: for 8-bit codes all of it, and else for each unit of a zero
@@ -22,7 +22,7 @@ struct Blocks {
   static void stage(const float* row, int64_t depth, float* to, int64_t stride) {
     constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
     for (int64_t first = 0; first < depth; first += Block, to += stride) {
-      Rounded& block = *reinterpret_cast<Rounded*>(to);
+      QuantizedBlock& block = *reinterpret_cast<QuantizedBlock*>(to);
       Vec values[kVectors];
       Ints peak = (Ints)splat(1e-30f), total = {};  // as integers, NaN is the largest, and so it reaches the result
       OE_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -34,10 +34,10 @@ struct Blocks {
       const Vec inverse = splat(127.f / largest[0]);
       OE_UNROLL for (int v = 0; v < kVectors; ++v) {
         const int pair = v % (kVectors / 2) * 2;
-        const Vec own = D::kParts == 1     ? values[v]
-                        : v < kVectors / 2 ? every_other<0>(values[pair], values[pair + 1], lanes)
-                                           : every_other<1>(values[pair], values[pair + 1], lanes);
-        const Ints whole = (Ints)((Bits)(own * inverse + 12582912.f) << 24) >> 24;  // 1.5 * 2^23, as in exp2
+        const Vec ordered = D::kParts == 1     ? values[v]
+                            : v < kVectors / 2 ? every_other<0>(values[pair], values[pair + 1], lanes)
+                                               : every_other<1>(values[pair], values[pair + 1], lanes);
+        const Ints whole = (Ints)((Bits)(ordered * inverse + 12582912.f) << 24) >> 24;  // 1.5 * 2^23, as in exp2
         store_narrowed(reinterpret_cast<Value*>(block.words) + v * kLanes, whole);
         total += whole;
       }
@@ -49,7 +49,7 @@ struct Blocks {
   template <int Rows, int Strips>
   static __attribute__((noinline)) void multiply_rows(const IntegerTile& tile, Vec* __restrict results) {
     const Codes codes = tile.codes;
-    const Rounded* blocks = reinterpret_cast<const Rounded*>(tile.staged);
+    const QuantizedBlock* blocks = reinterpret_cast<const QuantizedBlock*>(tile.staged);
     const int64_t stride = tile.stride, turn = codes.strip_bytes - bytes_ahead(Strips);
     const int64_t turns = Rows > kFewRows || kFewRowsFetch ? tile.turns : 0;
     const uint8_t* strips[Strips];
@@ -64,8 +64,8 @@ struct Blocks {
       const uint8_t* ahead[Strips];
       Ints sums[Rows][Strips], zeros[Strips];
       const auto offset = [&](int r, int s) {
-        const Ints own = Ints{} + blocks[r].offset;
-        return CodeBits == 8 ? own : multiply_small(zeros[s], own);
+        const Ints base = Ints{} + blocks[r].offset;
+        return CodeBits == 8 ? base : multiply_small(zeros[s], base);
       };
       OE_UNROLL for (int s = 0; s < Strips; ++s) {
         zeros[s] = CodeBits == 8 ? Ints{} : codes.zeros(strips[s] + cursor.head);
@@ -107,7 +107,7 @@ struct Blocks {
     }
   }
 
-  static constexpr IntegerKernel kKernel = {Block, sizeof(Rounded) / 4, stage, multiply};
+  static constexpr IntegerKernel kKernel = {Block, sizeof(QuantizedBlock) / 4, stage, multiply};
 };
 
 }  // namespace

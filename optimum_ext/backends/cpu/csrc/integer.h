@@ -1,4 +1,4 @@
-// Products in integers: activations are rounded to int8 a block at a time, and each block's sum is scaled as a float.
+// Products in integers: activations are quantized to int8 a block at a time, and each block's sum is scaled as a float.
 #pragma once
 
 #include "product.h"
@@ -26,7 +26,7 @@ struct IntegerKernel {
   void (*stage)(const float* row, int64_t depth, float* to, int64_t stride);
   void (*multiply)(const IntegerTile& tile, int64_t rows, int strips, Vec* results);
 
-  // Null if such codes have to be widened.
+  // The kernel for these codes, or null if they have to be widened to floats.
   static const IntegerKernel* of(const Codes& codes);
 };
 
@@ -58,12 +58,12 @@ void stage(const Weight<Integer>& weight, const Staged<Integer>& x, Source sourc
 }
 
 template <int Strips, class Finish>
-OE_INLINE void multiply_sheaf(const Staged<Integer>& x, const Sheaf<Integer, Strips>& sheaf,
-                              const Sheaf<Integer, Strips>& following, float*, Finish finish) {
-  const Weight<Integer>& weight = *sheaf.weights[0];
+OE_INLINE void multiply_panel(const Staged<Integer>& x, const WeightPanel<Integer, Strips>& panel,
+                              const WeightPanel<Integer, Strips>& following, float*, Finish finish) {
+  const Weight<Integer>& weight = *panel.weights[0];
   const uint8_t *strips[Strips], *next[Strips];
   for (int s = 0; s < Strips; ++s) {
-    strips[s] = sheaf.weights[s]->address(sheaf.expert, sheaf.strips[s]);
+    strips[s] = panel.weights[s]->address(panel.expert, panel.strips[s]);
     next[s] = following.weights[s]->address(following.expert, following.strips[s]);
   }
   const int64_t tiles = x.tiles(), size = weight.codes.strip_bytes;

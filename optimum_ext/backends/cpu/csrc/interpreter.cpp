@@ -60,16 +60,16 @@ void Program::resolve(const int64_t* symbols) {
     values_[i] = scale ? product(shift, 1) + product(scale, product(symbols_[first], symbols_[second])) : shift;
   }
 
-  for (const auto& [home, total] : {std::pair{Buffer::kArena, &arena_bytes_}, {Buffer::kTile, &tile_bytes_}}) {
+  for (const auto& [storage, total] : {std::pair{Buffer::kArena, &arena_bytes_}, {Buffer::kTile, &tile_bytes_}}) {
     std::vector<int64_t> cells(buffers_.size() + 1);  // each one's bytes, and then where it starts
     for (const Buffer& buffer : buffers_) {
-      if (buffer.home != home) continue;
+      if (buffer.storage != storage) continue;
       const int64_t bytes = round_up(product(values_[buffer.room], item_size(buffer.dtype)), 64);
       cells[buffer.place + 1] = std::max(cells[buffer.place + 1], bytes);
     }
     for (size_t i = 1; i < cells.size(); ++i) cells[i] = product(cells[i] + cells[i - 1], 1);
     for (size_t i = 0; i < buffers_.size(); ++i) {
-      if (buffers_[i].home == home) starts_[i] = cells[buffers_[i].place];
+      if (buffers_[i].storage == storage) starts_[i] = cells[buffers_[i].place];
     }
     *total = cells.back();
   }
@@ -97,9 +97,9 @@ void Program::run(const int64_t* symbols, char* const* given) try {
   const Allocation arena(arena_bytes_);
   for (size_t i = 0; i < buffers_.size(); ++i) {
     const Buffer& buffer = buffers_[i];
-    if (buffer.home == Buffer::kGiven) bases_[i] = given[buffer.place];
-    if (buffer.home == Buffer::kConstant) bases_[i] = reinterpret_cast<char*>(buffer.place);
-    if (buffer.home == Buffer::kArena) bases_[i] = arena.data + starts_[i];
+    if (buffer.storage == Buffer::kGiven) bases_[i] = given[buffer.place];
+    if (buffer.storage == Buffer::kConstant) bases_[i] = reinterpret_cast<char*>(buffer.place);
+    if (buffer.storage == Buffer::kArena) bases_[i] = arena.data + starts_[i];
   }
   for (const Loop& loop : loops_) run_loop(loop);
 } catch (const std::invalid_argument& error) {
@@ -131,7 +131,7 @@ void Program::run_loop(const Loop& loop) {
   const Scratch scratch(tile_bytes_);
   for_each_item(ceil_div(rows, loop.tile_rows), [&](int64_t tile) {
     const int64_t first_row = tile * loop.tile_rows;
-    char* const own = reinterpret_cast<char*>(scratch.mine());
+    char* const tile_memory = reinterpret_cast<char*>(scratch.mine());
     for (const Instruction* instruction = begin; instruction < end; ++instruction) {
       Argument sliced[kMostInLoop];
       require(instruction->count <= kMostInLoop, "the number of arguments", "is wrong");
@@ -139,8 +139,8 @@ void Program::run_loop(const Loop& loop) {
         Argument& argument = sliced[i] = arguments_[at];
         if (argument.kind != Argument::kTensor) continue;
         const int64_t buffer = operands_[at].buffer;
-        const bool is_in_tile = buffers_[buffer].home == Buffer::kTile;
-        argument.data = (is_in_tile ? own + starts_[buffer] : bases_[buffer]) + offsets_[at];
+        const bool is_in_tile = buffers_[buffer].storage == Buffer::kTile;
+        argument.data = (is_in_tile ? tile_memory + starts_[buffer] : bases_[buffer]) + offsets_[at];
         if (!operands_[at].is_by_row) continue;
         argument.sizes[0] = std::min(loop.tile_rows, rows - first_row);
         if (!is_in_tile) argument.data += first_row * argument.strides[0] * item_size(argument.dtype);

@@ -16,8 +16,8 @@ class Program {
   };
 
   struct Buffer {
-    enum Home : int64_t { kGiven, kConstant, kArena, kTile } home;
-    int64_t place;  // by its home: an index among the given ones, an address, or a cell that it shares with others
+    enum Storage : int64_t { kGiven, kConstant, kArena, kTile } storage;
+    int64_t place;  // by its storage: an index among the given ones, an address, or a cell that it shares with others
     Dtype dtype;
     int64_t count, room;  // sizes: its elements, and those that it takes up. In a tile it holds only some rows
   };
@@ -41,7 +41,7 @@ class Program {
 
   // `given` has the address of each input and result.
   void run(const int64_t* symbols, char* const* given);
-  // The same from another program, with the symbols' values and then a tensor for each given buffer.
+  // Runs it from another program, with the symbols' values and then a tensor for each given buffer.
   void call(const Argument* arguments, int64_t count);
 
  private:
@@ -56,7 +56,7 @@ class Program {
   std::vector<Instruction> instructions_;
   std::vector<Loop> loops_;
 
-  // What follows from the symbols. It is kept, since every layer of a step has the same.
+  // What follows from the symbols. It is cached, since every layer of a step has the same.
   bool is_resolved_ = false;
   std::vector<int64_t> symbols_, values_;
   std::vector<int64_t> starts_;  // of each buffer in the arena or in a tile, in bytes

@@ -11,7 +11,7 @@ namespace oe {
 
 constexpr int kMostAxes = 6;
 
-// arguments.py reads and writes this layout.
+// kernels.py reads and writes this layout.
 struct Argument {
   enum Kind : int64_t { kAbsent, kInteger, kReal, kTensor } kind;
   union {

@@ -27,21 +27,21 @@ struct Linear {
   // Threads split the rows as far as those allow, and the columns beyond that.
   template <int Strips>
   void run() const {
-    const Deal<F, Strips, Gated> deal(weight, up, rows);
+    const PanelLayout<F, Strips, Gated> layout(weight, up, rows);
     const int64_t words = weight.words(), most_rows = std::max(kLeastRowsToSplit, kBlockBytes / (words * 4));
     const int64_t groups = std::clamp<int64_t>(rows / kLeastRowsToSplit, 1, thread_count());
-    const int64_t blocks = round_up(ceil_div(rows, most_rows), groups), sheaves = deal.count;
+    const int64_t blocks = round_up(ceil_div(rows, most_rows), groups), panels = layout.count;
     const int64_t staged_words = ceil_div(rows, blocks) * words;
     const Scratch scratch(staged_words * 4 + std::max(spare_bytes(weight), spare_bytes(up)));
-    for_each_item<Held>(blocks * sheaves, [&](int64_t item, int64_t next, Held& held) {
-      const Share block(rows, blocks, item / sheaves);
+    for_each_item<StagedBlock>(blocks * panels, [&](int64_t item, int64_t next, StagedBlock& current) {
+      const Share block(rows, blocks, item / panels);
       const Staged<F> staged{scratch.mine(), block.size, words};
-      if (held.changes_to(item / sheaves))
+      if (current.changes_to(item / panels))
         stage(weight, staged, [&](int64_t r) { return x + (block.begin + r) * depth; });
-      multiply_sheaf(staged, deal.sheaf(item % sheaves), deal.sheaf((next == kNoItem ? item : next) % sheaves),
+      multiply_panel(staged, layout.panel(item % panels), layout.panel((next == kNoItem ? item : next) % panels),
                      staged.data + staged_words, [&](Share tile, const Vec(*sums)[Strips]) {
-                       for (int o = 0; o < deal.kOutputs; ++o) {
-                         finish(sums, tile.size, block.begin + tile.begin, o, deal.strip(item % sheaves, o) * kLanes);
+                       for (int o = 0; o < layout.kOutputs; ++o) {
+                         finish(sums, tile.size, block.begin + tile.begin, o, layout.strip(item % panels, o) * kLanes);
                        }
                      });
     });

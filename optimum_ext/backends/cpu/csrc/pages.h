@@ -87,7 +87,7 @@ struct Queries {
   int64_t first_key(int64_t at) const { return reach.first_key(at); }
 };
 
-// Those, attending through one KV head.
+// A run of tokens, attending through one KV head.
 template <class F>
 struct Attending : Queries {
   const Pool<F>& pool;

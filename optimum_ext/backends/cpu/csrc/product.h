@@ -13,7 +13,8 @@ constexpr int kRows = kRegisters == 32 ? 12 : 6, kStrips = 2;
 // each: what did best on Zen 5 and on Zen 3.
 constexpr int kFewRows = 2, kStreams = kLanes == 16 ? 2 : 4;
 constexpr int bytes_ahead(int strips) { return kLanes == 16 ? 4096 : strips == kStreams ? 256 : 1024; }
-// But on Zen 4, AMD's family 25 with AVX-512, the CPU's own fetching of two streams is a third faster if left alone.
+// But on Zen 4, AMD's family 25 with AVX-512, the hardware's prefetching of two streams is a third faster if left
+// alone.
 inline const bool kFewRowsFetch = kLanes != 16 || cpu_family() != 25;
 constexpr int64_t kBlockBytes = 512 << 10;  // a thread's rows stay in its L2 cache while the weights pass by
 
@@ -53,35 +54,36 @@ void stage(const Weight<F>& weight, const Staged<F>& x, Source source) {
 
 // The strips that one pass over the rows covers.
 template <class F, int Strips>
-struct Sheaf {
+struct WeightPanel {
   const Weight<F>* weights[Strips];
   int64_t expert, strips[Strips];
 };
 
-// How a product's strips are dealt into sheaves. If it is gated, a sheaf has each strip of the gate and then of the up.
+// How a product's strips are grouped into panels. If it is gated, a panel has each strip of the gate and then of the
+// up.
 template <class F, int Strips, bool Gated>
-struct Deal {
-  static constexpr int kOutputs = Gated ? Strips / 2 : Strips;  // strips of the result that a sheaf gives
+struct PanelLayout {
+  static constexpr int kOutputs = Gated ? Strips / 2 : Strips;  // strips of the result that a panel gives
 
-  // Where memory is the limit, a sheaf's strips lie far apart, so that each runs on into that of the next sheaf.
-  Deal(const Weight<F>& weight, const Weight<F>& up, int64_t rows)
+  // Where memory is the limit, a panel's strips lie far apart, so that each runs on into that of the next panel.
+  PanelLayout(const Weight<F>& weight, const Weight<F>& up, int64_t rows)
       : weight(weight),
         up(up),
         count(ceil_div(weight.strips(), kOutputs)),
         is_spread(rows <= std::max(kRows, kRowsOf<F>)) {}
 
-  // It may lie past the end, and then the result is dropped.
+  // The strip of one of a panel's outputs. It may lie past the end, and then the result is dropped.
   int64_t strip(int64_t index, int output) const {
     return is_spread ? index + output * count : index * kOutputs + output;
   }
 
-  Sheaf<F, Strips> sheaf(int64_t index, int64_t expert = 0) const {
-    Sheaf<F, Strips> sheaf{{}, expert, {}};
+  WeightPanel<F, Strips> panel(int64_t index, int64_t expert = 0) const {
+    WeightPanel<F, Strips> panel{{}, expert, {}};
     for (int s = 0; s < Strips; ++s) {
-      sheaf.weights[s] = Gated && s % 2 ? &up : &weight;
-      sheaf.strips[s] = std::min(strip(index, Gated ? s / 2 : s), weight.strips() - 1);
+      panel.weights[s] = Gated && s % 2 ? &up : &weight;
+      panel.strips[s] = std::min(strip(index, Gated ? s / 2 : s), weight.strips() - 1);
     }
-    return sheaf;
+    return panel;
   }
 
   const Weight<F>&weight, &up;
@@ -89,7 +91,7 @@ struct Deal {
   bool is_spread;
 };
 
-// Calls `body` with the number of strips in a sheaf for this many rows, as a compile-time constant.
+// Calls `body` with the number of strips in a panel for this many rows, as a compile-time constant.
 template <class Body>
 void with_strips(int64_t rows, Body body) {
   rows <= kFewRows ? body(std::integral_constant<int, kStreams>{}) : body(std::integral_constant<int, kStrips>{});
@@ -112,8 +114,8 @@ __attribute__((noinline)) void multiply_rows(const float* staged, const typename
     const char* ahead[Strips];
     OE_UNROLL for (int s = 0; s < Strips; ++s) {
       const int64_t turn = steps * stride - bytes_ahead(Strips);
-      const char* own = reinterpret_cast<const char*>(from[s]);
-      ahead[s] = Rows > kFewRows ? next[s] : fetched < turn ? own + bytes_ahead(Strips) : next[s] - turn;
+      const char* start = reinterpret_cast<const char*>(from[s]);
+      ahead[s] = Rows > kFewRows ? next[s] : fetched < turn ? start + bytes_ahead(Strips) : next[s] - turn;
     }
     _Pragma("GCC unroll 4") for (int i = 0; i < kStepsPerVector; ++i, fetched += stride) {
       OE_UNROLL for (int s = 0; s < Strips; ++s) {
@@ -126,7 +128,7 @@ __attribute__((noinline)) void multiply_rows(const float* staged, const typename
   OE_UNROLL for (int r = 0; r < Rows; ++r) OE_UNROLL for (int s = 0; s < Strips; ++s) results[r][s] = sums[r][s];
 }
 
-// The same on the matrix unit. It fetches each of the next strips in parts, which a Xeon reads a fifth faster.
+// One tile on the matrix unit. It fetches each of the next strips in parts, which a Xeon reads a fifth faster.
 template <class Unit, class Stored>
 OE_INLINE void multiply_rows(Unit& unit, const float* staged, int rows, const Stored* const (&from)[kStrips],
                              int64_t steps, const char* const (&next)[kStrips], int64_t tile, int64_t tiles,
@@ -143,18 +145,18 @@ OE_INLINE void multiply_rows(Unit& unit, const float* staged, int rows, const St
   });
 }
 
-// Calls finish(rows, sums) for each tile of x times the sheaf. `spare` is where unpacked weights' strips are made.
+// Calls finish(rows, sums) for each tile of x times the panel. `spare` is where unpacked weights' strips are made.
 template <class F, int Strips, class Finish>
-OE_INLINE void multiply_sheaf(const Staged<F>& x, const Sheaf<F, Strips>& sheaf, const Sheaf<F, Strips>& following,
-                              float* spare, Finish finish) {
+OE_INLINE void multiply_panel(const Staged<F>& x, const WeightPanel<F, Strips>& panel,
+                              const WeightPanel<F, Strips>& following, float* spare, Finish finish) {
   using Stored = typename F::Stored;
   constexpr int kStepBytes = kLanes * F::kPair * sizeof(Stored), kMostRows = Strips == kStrips ? kRowsOf<F> : kFewRows;
-  const int64_t steps = sheaf.weights[0]->steps(), size = sheaf.weights[0]->strip_size(), tiles = x.tiles();
+  const int64_t steps = panel.weights[0]->steps(), size = panel.weights[0]->strip_size(), tiles = x.tiles();
   const Stored* strips[Strips];
   const char* next[Strips];
   for (int s = 0; s < Strips; ++s) {
-    Stored* own = reinterpret_cast<Stored*>(spare) + s * size;
-    strips[s] = sheaf.weights[s]->of_expert(sheaf.expert).strip(sheaf.strips[s], own);
+    Stored* buffer = reinterpret_cast<Stored*>(spare) + s * size;
+    strips[s] = panel.weights[s]->of_expert(panel.expert).strip(panel.strips[s], buffer);
     next[s] =
         reinterpret_cast<const char*>(following.weights[s]->of_expert(following.expert).address(following.strips[s]));
   }
@@ -181,7 +183,7 @@ int64_t spare_bytes(const Weight<F>& weight) {
 }
 
 // Which block of rows a thread has staged.
-struct Held {
+struct StagedBlock {
   int64_t block = kNoItem;
   bool changes_to(int64_t other) { return std::exchange(block, other) != other; }
 };

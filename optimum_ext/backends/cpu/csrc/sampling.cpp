@@ -1,4 +1,4 @@
-// Drawing tokens. Unlike in the portable form, a row pays only for what it asks, and a draw sorts nothing.
+// Sampling tokens. Unlike in the portable form, a row pays only for what it asks, and the scores are never sorted.
 #include <cfloat>
 #include <cmath>
 #include <numeric>
@@ -9,7 +9,7 @@
 namespace oe {
 namespace {
 
-constexpr int64_t kRaceLanes = 256;
+constexpr int64_t kNoiseLanes = 256;
 enum Column { kToken, kBestScore, kLogprob, kRanked };
 
 struct Settings {
@@ -100,9 +100,9 @@ float kth_best(const float* values, int64_t size, int64_t k) {
 float column_maxima(const float* scores, int64_t size, float* maxima) {
   std::fill_n(maxima, kColumns, -INFINITY);
   Ints is_nan{};
-  const auto fold = [&](int64_t i, Vec own) {
-    is_nan |= own != own;
-    store(maxima + i % kColumns, max(own, load(maxima + i % kColumns)));
+  const auto fold = [&](int64_t i, Vec values) {
+    is_nan |= values != values;
+    store(maxima + i % kColumns, max(values, load(maxima + i % kColumns)));
   };
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) fold(i, load(scores + i));
@@ -138,8 +138,8 @@ float weigh(const float* scores, int64_t size, float top, float temperature, flo
 }
 
 // One row's inputs, and its thread's memory.
-struct Draw {
-  int64_t vocabulary, most_drawn, most_ranked;
+struct RowSampler {
+  int64_t vocabulary, max_top_k, most_ranked;
   const float* logits;
   Settings settings;
   Counts counts;
@@ -147,69 +147,73 @@ struct Draw {
   const float* biases;
   int64_t bias_count;
   const float* noise;
-  float *maxima, *own_scores;
-  Tokens kept;
+  float *maxima, *scratch_scores;
+  Tokens candidates;
   int32_t* sorted;
 
   const float* penalise() const {
     const bool is_biased = std::any_of(biases, biases + bias_count, [](float bias) { return bias != 0; });
     if (!counts.repeated && !counts.generated && !is_biased) return logits;
-    std::copy_n(logits, vocabulary, own_scores);
+    std::copy_n(logits, vocabulary, scratch_scores);
     for (int64_t i = 0; i < counts.repeated; ++i) {
       const float logit = logits[history[i]];
-      own_scores[history[i]] = logit < 0 ? logit * settings.repetition : logit / settings.repetition;
+      scratch_scores[history[i]] = logit < 0 ? logit * settings.repetition : logit / settings.repetition;
     }
     int32_t* const end = std::copy_n(history, counts.generated, sorted);
     std::sort(sorted, end);
     for (int32_t *run = sorted, *next; run < end; run = next) {
       next = std::upper_bound(run, end, *run);
-      own_scores[*run] -= settings.presence + settings.frequency * (next - run);
+      scratch_scores[*run] -= settings.presence + settings.frequency * (next - run);
     }
-    for (int64_t i = 0; i < bias_count; ++i) own_scores[biased[i]] += biases[i];
-    return own_scores;
+    for (int64_t i = 0; i < bias_count; ++i) scratch_scores[biased[i]] += biases[i];
+    return scratch_scores;
   }
 
-  // With those that tie with the last. `maxima` must be of these scores.
+  // Keeps the `count` best tokens, and any that tie with the last. `maxima` must be of these scores.
   void keep_best(const float* scores, int64_t count) {
-    kept.gather(scores, vocabulary, count <= kColumns ? kth_best(maxima, kColumns, count) : -INFINITY);
-    if (kept.size > count) kept.keep(kth_best(kept.values, kept.size, count));
+    candidates.gather(scores, vocabulary, count <= kColumns ? kth_best(maxima, kColumns, count) : -INFINITY);
+    if (candidates.size > count) candidates.keep(kth_best(candidates.values, candidates.size, count));
   }
 
   float nucleus(float total) const { return std::max(settings.top_p * total, 1.f); }  // the best token at least
 
   // Leaves the weights of what the filters keep.
   void filter(const float* scores, float top) {
-    const int64_t top_k = settings.top_k >= 1 ? int64_t(std::min<float>(settings.top_k, most_drawn)) : 1;
+    const int64_t top_k = settings.top_k >= 1 ? int64_t(std::min<float>(settings.top_k, max_top_k)) : 1;
     float total;
     if (top_k < vocabulary) {
       keep_best(scores, top_k);
-      total = weigh(kept.values, kept.size, top, settings.temperature, kept.values);
+      total = weigh(candidates.values, candidates.size, top, settings.temperature, candidates.values);
     } else {
-      total = weigh(scores, vocabulary, top, settings.temperature, own_scores);
+      total = weigh(scores, vocabulary, top, settings.temperature, scratch_scores);
       // All tokens lighter than this together weigh less than what top_p leaves out. Usually far fewer are enough.
       const float safe = (1 - settings.top_p) * total / vocabulary / 2;
-      kept.gather(own_scores, vocabulary, safe * 32);
-      if (safe > 0 && std::accumulate(kept.values, kept.values + kept.size, 0.) < nucleus(total)) {
-        kept.gather(own_scores, vocabulary, safe);
+      candidates.gather(scratch_scores, vocabulary, safe * 32);
+      if (safe > 0 && std::accumulate(candidates.values, candidates.values + candidates.size, 0.) < nucleus(total)) {
+        candidates.gather(scratch_scores, vocabulary, safe);
       }
     }
     float least = settings.min_p;
     if (settings.top_p < 1) {
-      least = std::max(least, threshold(kept.values, kept.size, nucleus(total), [](Vec weight) { return weight; }));
+      least = std::max(
+          least, threshold(candidates.values, candidates.size, nucleus(total), [](Vec weight) { return weight; }));
     }
-    if (least > 0) kept.keep(std::min(least, 1.f));
+    if (least > 0) candidates.keep(std::min(least, 1.f));
   }
 
-  int32_t race() const {
-    float lanes[kRaceLanes] = {}, best = -1;
-    for (int64_t i = 0; i < kept.size; ++i) lanes[uint32_t(kept.ids[i]) % kRaceLanes] += kept.values[i];
-    for (int64_t lane = 0; lane < kRaceLanes; ++lane) lanes[lane] *= noise[lane];
-    const int64_t lane = std::max_element(lanes, lanes + kRaceLanes) - lanes;
+  // The Gumbel-max trick in two levels: first a lane, and then a token within it.
+  int32_t pick() const {
+    float lanes[kNoiseLanes] = {}, best = -1;
+    for (int64_t i = 0; i < candidates.size; ++i)
+      lanes[uint32_t(candidates.ids[i]) % kNoiseLanes] += candidates.values[i];
+    for (int64_t lane = 0; lane < kNoiseLanes; ++lane) lanes[lane] *= noise[lane];
+    const int64_t lane = std::max_element(lanes, lanes + kNoiseLanes) - lanes;
     int32_t winner = 0;
-    for (int64_t i = 0; i < kept.size; ++i) {
-      if (uint32_t(kept.ids[i]) % kRaceLanes != lane) continue;
-      if (const float finish = kept.values[i] * noise[kRaceLanes + kept.ids[i] / kRaceLanes]; finish > best) {
-        best = finish, winner = kept.ids[i];
+    for (int64_t i = 0; i < candidates.size; ++i) {
+      if (uint32_t(candidates.ids[i]) % kNoiseLanes != lane) continue;
+      if (const float noisy = candidates.values[i] * noise[kNoiseLanes + candidates.ids[i] / kNoiseLanes];
+          noisy > best) {
+        best = noisy, winner = candidates.ids[i];
       }
     }
     return winner;
@@ -223,16 +227,16 @@ struct Draw {
 
   void report_logprobs(int32_t token, float* result) {
     const float top = column_maxima(logits, vocabulary, maxima);
-    const float normaliser = top + std::log(weigh(logits, vocabulary, top, 1, own_scores));
+    const float normaliser = top + std::log(weigh(logits, vocabulary, top, 1, scratch_scores));
     result[kLogprob] = logits[token] - normaliser;
     if (!counts.logprobs) return;
     keep_best(logits, counts.logprobs);
-    const int64_t count = std::min<int64_t>(counts.logprobs, kept.size);
-    std::partial_sort(kept.ids, kept.ids + count, kept.ids + kept.size,
+    const int64_t count = std::min<int64_t>(counts.logprobs, candidates.size);
+    std::partial_sort(candidates.ids, candidates.ids + count, candidates.ids + candidates.size,
                       [&](int32_t a, int32_t b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); });
     for (int64_t rank = 0; rank < count; ++rank) {
-      result[kRanked + 2 * rank] = kept.ids[rank];
-      result[kRanked + 2 * rank + 1] = logits[kept.ids[rank]] - normaliser;
+      result[kRanked + 2 * rank] = candidates.ids[rank];
+      result[kRanked + 2 * rank + 1] = logits[candidates.ids[rank]] - normaliser;
     }
   }
 
@@ -243,21 +247,21 @@ struct Draw {
     if (std::isnan(top)) return;
     const bool is_greedy = !(settings.temperature > 0) || std::isinf(top);
     if (!is_greedy) filter(scores, top);
-    const int32_t token = is_greedy ? first_with(scores, top) : race();
+    const int32_t token = is_greedy ? first_with(scores, top) : pick();
     result[kToken] = token;
     if (counts.logprobs >= 0) report_logprobs(token, result);
   }
 };
 
 // A call's inputs, as `ops.sample_tokens` describes them.
-struct Draws {
-  int64_t rows, vocabulary, reach, bias_count, most_drawn, most_ranked;
+struct SamplingBatch {
+  int64_t rows, vocabulary, reach, bias_count, max_top_k, most_ranked;
   const float *logits, *settings;
   const int32_t *counts, *history, *biased;
   const float *biases, *noise;
   const int32_t* places;  // each row's among the logits, or null for the first ones
 
-  int64_t noise_width() const { return kRaceLanes + ceil_div(vocabulary, kRaceLanes); }
+  int64_t noise_width() const { return kNoiseLanes + ceil_div(vocabulary, kNoiseLanes); }
 
   void check() const {
     const auto is_token = [&](int32_t id) { return 0 <= id && id < vocabulary; };
@@ -271,61 +275,61 @@ struct Draws {
     }
   }
 
-  void run(float* drawn) const {
+  void run(float* results) const {
     const int64_t room = round_up(vocabulary, kLanes) + kLanes;
     const Scratch scratch((kColumns + 3 * room + reach) * sizeof(float));
     for_each_item(rows, [&](int64_t row) {
-      float* const own = scratch.mine() + kColumns;
-      Draw{vocabulary,
-           most_drawn,
-           most_ranked,
-           logits + (places ? places[row] : row) * vocabulary,
-           load<Settings>(settings + 7 * row),
-           load<Counts>(counts + 3 * row),
-           history + row * reach,
-           biased + row * bias_count,
-           biases + row * bias_count,
-           bias_count,
-           noise + row * noise_width(),
-           scratch.mine(),
-           own,
-           {own + room, reinterpret_cast<int32_t*>(own + 2 * room)},
-           reinterpret_cast<int32_t*>(own + 3 * room)}
-          .run(drawn + row * (kRanked + 2 * most_ranked));
+      float* const memory = scratch.mine() + kColumns;
+      RowSampler{vocabulary,
+                 max_top_k,
+                 most_ranked,
+                 logits + (places ? places[row] : row) * vocabulary,
+                 load<Settings>(settings + 7 * row),
+                 load<Counts>(counts + 3 * row),
+                 history + row * reach,
+                 biased + row * bias_count,
+                 biases + row * bias_count,
+                 bias_count,
+                 noise + row * noise_width(),
+                 scratch.mine(),
+                 memory,
+                 {memory + room, reinterpret_cast<int32_t*>(memory + 2 * room)},
+                 reinterpret_cast<int32_t*>(memory + 3 * room)}
+          .run(results + row * (kRanked + 2 * most_ranked));
     });
   }
 };
 
-void draw(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases, Handle noise,
-          Handle places, int64_t most_drawn, int64_t most_ranked, Handle result) {
+void sample(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases, Handle noise,
+            Handle places, int64_t max_top_k, int64_t most_ranked, Handle result) {
   const Tensor all = Tensor(logits, "logits").shaped({kAny, kAny});
   const int64_t rows = places ? Tensor(places, "places").shaped({kAny}).size(0) : all.size(0), vocabulary = all.size(1);
   const Tensor past = Tensor(history, "history").shaped({rows, kAny});
   const Tensor chosen = Tensor(biased, "biased").shaped({rows, kAny});
-  Draws draws{rows, vocabulary, past.size(1), chosen.size(1), most_drawn, most_ranked, all.data<float>()};
-  draws.settings = Tensor(settings, "settings").shaped({rows, 7}).data<float>();
-  draws.counts = Tensor(counts, "counts").shaped({rows, 3}).data<int32_t>();
-  draws.history = past.data<int32_t>(), draws.biased = chosen.data<int32_t>();
-  draws.biases = Tensor(biases, "biases").shaped({rows, draws.bias_count}).data<float>();
-  draws.noise = Tensor(noise, "noise").shaped({rows, draws.noise_width()}).data<float>();
-  draws.places = places ? Tensor(places, "places").data<int32_t>() : nullptr;
+  SamplingBatch batch{rows, vocabulary, past.size(1), chosen.size(1), max_top_k, most_ranked, all.data<float>()};
+  batch.settings = Tensor(settings, "settings").shaped({rows, 7}).data<float>();
+  batch.counts = Tensor(counts, "counts").shaped({rows, 3}).data<int32_t>();
+  batch.history = past.data<int32_t>(), batch.biased = chosen.data<int32_t>();
+  batch.biases = Tensor(biases, "biases").shaped({rows, batch.bias_count}).data<float>();
+  batch.noise = Tensor(noise, "noise").shaped({rows, batch.noise_width()}).data<float>();
+  batch.places = places ? Tensor(places, "places").data<int32_t>() : nullptr;
   for (int64_t row = 0; places && row < rows; ++row) {
-    require(draws.places[row] >= 0 && draws.places[row] < all.size(0), "a row of logits", "is out of range");
+    require(batch.places[row] >= 0 && batch.places[row] < all.size(0), "a row of logits", "is out of range");
   }
-  require(most_drawn >= 1 && most_ranked >= 0 && most_ranked <= vocabulary, "most", "is out of range");
-  draws.check();
-  draws.run(result_matrix(result, rows, kRanked + 2 * most_ranked));
+  require(max_top_k >= 1 && most_ranked >= 0 && most_ranked <= vocabulary, "most", "is out of range");
+  batch.check();
+  batch.run(result_matrix(result, rows, kRanked + 2 * most_ranked));
 }
 
 void sample_tokens(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases,
                    Handle noise, int64_t most, Handle result) {
-  draw(logits, settings, counts, history, biased, biases, noise, nullptr, most, most, result);
+  sample(logits, settings, counts, history, biased, biases, noise, nullptr, most, most, result);
 }
 
-// With any top_k, from the rows of logits at `places`, or else from each.
+// `sample_tokens` with any top_k, from the rows of logits at `places`, or else from each.
 void sample_rows(Handle logits, Handle settings, Handle counts, Handle history, Handle biased, Handle biases,
                  Handle noise, Handle places, int64_t most_ranked, Handle result) {
-  draw(logits, settings, counts, history, biased, biases, noise, places, INT32_MAX, most_ranked, result);
+  sample(logits, settings, counts, history, biased, biases, noise, places, INT32_MAX, most_ranked, result);
 }
 
 OE_KERNEL(sample_tokens);

@@ -1,4 +1,4 @@
-// A key or value of an int8 pool: its bytes, and then the m and e of its scale, m * 2^e. ops/attention.py defines it.
+// A key or value of an int8 cache: its bytes, and then the m and e of its scale, m * 2^e. ops/attention.py defines it.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +14,7 @@ struct ScaledBytes {
   typedef int8_t Bytes __attribute__((vector_size(kLanes)));
   static constexpr int kScaleBytes = 2, kLargest = 127, kLeastExponent = -64;
 
-  // Without the scale.
+  // Widens a vector of bytes, without applying the scale.
   static OE_INLINE Vec widen(const Stored* from) {
 #if defined(__AVX512BW__)
     return __builtin_convertvector((Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)), Vec);
@@ -23,9 +23,9 @@ struct ScaledBytes {
 #elif defined(__AVX2__)
     return __builtin_convertvector((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))), Vec);
 #else
-    // GCC would convert four bytes one at a time. So each lane keeps its own byte in place, the low three biased.
-    const Bits own = (load<uint32_t>(from) ^ 0x808080) & Bits{0xff, 0xff00, 0xff0000, 0xff000000};
-    return __builtin_convertvector((Ints)own, Vec) * Vec{1, 0x1p-8f, 0x1p-16f, 0x1p-24f} - Vec{128, 128, 128, 0};
+    // GCC would convert four bytes one at a time. So each lane keeps one byte in place, the low three biased.
+    const Bits bytes = (load<uint32_t>(from) ^ 0x808080) & Bits{0xff, 0xff00, 0xff0000, 0xff000000};
+    return __builtin_convertvector((Ints)bytes, Vec) * Vec{1, 0x1p-8f, 0x1p-16f, 0x1p-24f} - Vec{128, 128, 128, 0};
 #endif
   }
 
@@ -38,7 +38,7 @@ struct ScaledBytes {
     return __builtin_convertvector((Ints)((Bits)pairs << 24) >> 24, Vec) * (Vec)(((pairs >> 8) + 127) << 23);
   }
 
-  // With the least scale that clips nothing if `fitted`, and otherwise with 1.
+  // Quantizes a vector, with the least scale that clips nothing if `fitted`, and otherwise with a scale of 1.
   static void encode(const float* from, int64_t size, bool fitted, Stored* to) {
     int32_t bits = 0;  // as integers, magnitudes keep their order and NaN is the largest
     for (int64_t d = 0; d < size; ++d) bits = std::max(bits, load<int32_t>(from + d) & INT32_MAX);

@@ -42,15 +42,15 @@ class Claims {
 void run_job(int64_t count, void (*visit)(void* context, int64_t first, Claims& claims), void* context);
 
 // Runs work(item, next, state) for each of `count` items, where `next` is the item that this thread will run after it,
-// for it to prefetch, and `state` is the thread's own.
+// for it to prefetch, and `state` is private to the thread.
 template <class State, class Work>
 void for_each_item(int64_t count, Work work) {
   const auto visit = [](void* context, int64_t first, Claims& claims) {
-    Work own = *static_cast<Work*>(context);
+    Work local_work = *static_cast<Work*>(context);
     State state{};
     for (int64_t item = first, next; item != kNoItem; item = next) {
       next = claims.next();
-      own(item, next, state);
+      local_work(item, next, state);
     }
   };
   run_job(count, visit, &work);
@@ -62,7 +62,7 @@ void for_each_item(int64_t count, Work work) {
   for_each_item<int>(count, [&](int64_t item, int64_t, int) { work(item); });
 }
 
-// So many bytes for each thread of a job.
+// Working memory of the same size for each thread of a job.
 class Scratch {
  public:
   explicit Scratch(int64_t bytes_per_thread) : pitch_(round_up(bytes_per_thread, 64)), all_(pitch_ * thread_count()) {}

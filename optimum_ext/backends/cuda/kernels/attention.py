@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ....ops import write_kv
 from . import kernel
-from .kernel import Kernel, noise, whole
+from .kernel import Kernel, int_tensor, random_tensor
 from .kv import power_of_two
 
 _PROGRAMS = 512  # that fill a GPU
@@ -31,7 +31,7 @@ class Tiles(NamedTuple):
 
 @triton.jit
 def _find_row(offset, rows, tile, GROUP: tl.constexpr, QUERIES: tl.constexpr):
-    """Row r's tiles begin at offset[r] * GROUP // QUERIES + r, which leaves each row enough."""
+    """The row that a tile belongs to. Row r's tiles begin at offset[r] * GROUP // QUERIES + r."""
     row = -1
     for first in range(0, rows, 128):
         each = first + tl.arange(0, 128)
@@ -41,12 +41,12 @@ def _find_row(offset, rows, tile, GROUP: tl.constexpr, QUERIES: tl.constexpr):
 
 
 @triton.jit
-def _read(at, is_held, dtype: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    """What lies outside a sequence is stale, and may be NaN."""
+def _read(at, is_valid, dtype: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr):
+    """Load keys or values, with zeros outside the sequence, where the cache is stale and may hold NaN."""
     across = tl.arange(0, PADDED)
-    x = tl.load(at[:, None] + across[None, :], is_held[:, None] & (across < SIZE)[None, :], 0)
+    x = tl.load(at[:, None] + across[None, :], is_valid[:, None] & (across < SIZE)[None, :], 0)
     if at.dtype.element_ty == tl.int8:
-        scale = tl.load(at + SIZE, is_held, 0).to(tl.float32) * power_of_two(tl.load(at + SIZE + 1, is_held, 0))
+        scale = tl.load(at + SIZE, is_valid, 0).to(tl.float32) * power_of_two(tl.load(at + SIZE + 1, is_valid, 0))
         x = x.to(tl.float32) * scale[:, None]
     return x.to(dtype)
 
@@ -93,16 +93,16 @@ def _attend(
     result = tl.zeros((QUERIES, PADDED), tl.float32)
     for first in range(low, high, KEYS):
         place = first + tl.arange(0, KEYS)
-        is_held = place < high
-        page = tl.load(page_table + row * width + place // PAGE, is_held, 0).to(tl.int64)
+        is_valid = place < high
+        page = tl.load(page_table + row * width + place // PAGE, is_valid, 0).to(tl.int64)
         at = ((page * KV_HEADS + kv_head) * PAGE + place % PAGE) * STORED
-        keys = _read(key_cache + at, is_held, q.dtype, SIZE, PADDED)
-        values = _read(value_cache + at, is_held, q.dtype, SIZE, PADDED)
+        keys = _read(key_cache + at, is_valid, q.dtype, SIZE, PADDED)
+        values = _read(value_cache + at, is_valid, q.dtype, SIZE, PADDED)
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
         key_position = (place * RANKS + rank)[None, :]
         if slopes is not None:
             scores -= tl.load(slopes + head)[:, None] * (position[:, None] - key_position)
-        is_seen = is_held[None, :] & (key_position <= position[:, None]) & (key_position >= earliest[:, None])
+        is_seen = is_valid[None, :] & (key_position <= position[:, None]) & (key_position >= earliest[:, None])
         scores = tl.where(is_seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
@@ -121,9 +121,9 @@ def _attend(
 def _merge(parts, part_logs, out, logs, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr):
     line, across = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     each = tl.arange(0, SPLITS) * tl.num_programs(0) + line
-    own = tl.load(part_logs + each)
-    peak = tl.max(own)
-    weights = tl.exp(own - peak)
+    split_logs = tl.load(part_logs + each)
+    peak = tl.max(split_logs)
+    weights = tl.exp(split_logs - peak)
     values = tl.load(parts + each[:, None] * SIZE + across[None, :], (across < SIZE)[None, :], 0.0)
     result = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + line * SIZE + across, result.to(out.dtype.element_ty), across < SIZE)
@@ -149,7 +149,7 @@ def _run(
 ) -> Tensor:  # fmt: skip
     (tokens, heads, size), (kv_heads, page, stored), rows = queries.shape, key_cache.shape[1:], len(offset)
     out, logs = torch.empty_like(queries), queries.new_empty((tokens, heads), dtype=torch.float32)
-    parts = [logs.new_empty((tiles.splits, *own.shape)) if tiles.splits > 1 else own for own in (out, logs)]
+    parts = [logs.new_empty((tiles.splits, *result.shape)) if tiles.splits > 1 else result for result in (out, logs)]
     sizes = {"SIZE": size, "PADDED": max(16, triton.next_power_of_2(size))}
     kernel.launch(
         _attend, (tokens * (heads // kv_heads) // tiles.queries + rows, kv_heads, tiles.splits),
@@ -164,18 +164,23 @@ def _run(
 
 
 def _trial(queries: Tensor, cache: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """Two rows at a stride of 5, over more than a tile of keys, on pages in another order."""
+    """A test input: two rows at a stride of 5, over more than a tile of keys, on pages that are out of order."""
     heads, page = cache.shape[1:3]
     pages, size = -(-80 // page), queries.shape[2]
     caches = [cache.new_zeros((2 * pages, *cache.shape[1:])) for _ in range(2)]
-    for target, vectors in zip(caches, noise(cache, 2, 2 * pages * page, heads, size).float(), strict=True):
-        write_kv(target, vectors, whole(cache, range(2 * pages * page)))
+    for target, vectors in zip(caches, random_tensor(cache, 2, 2 * pages * page, heads, size).float(), strict=True):
+        write_kv(target, vectors, int_tensor(cache, range(2 * pages * page)))
     rows = ([0, 5], [5, 2], [70, 0], [range(2 * pages - 1, 0, -2), range(0, 2 * pages, 2)])
-    return noise(queries, 10, *queries.shape[1:]) / 4, *caches, *(whole(cache, column) for column in rows), *rest[5:]
+    return (
+        random_tensor(queries, 10, *queries.shape[1:]) / 4,
+        *caches,
+        *(int_tensor(cache, column) for column in rows),
+        *rest[5:],
+    )
 
 
 def _agrees_in_part(actual: Tensor, expected: Tensor, _: Tiles) -> bool:
-    """A log that is very low would hide every error. The result is float32 whatever the pool is."""
+    """Compare partial attention. A very low log would hide errors, and float32 may come from a narrower cache."""
     return kernel.is_near(actual.clamp(min=-10), expected.clamp(min=-10), share=0.01)
 
 

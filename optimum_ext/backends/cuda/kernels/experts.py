@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ....quantization.matrix import Matrix
 from . import kernel
-from .kernel import Kernel, noise
+from .kernel import Kernel, random_tensor
 from .tile import Routing, Tiles, matrix_at, multiply, tiles_for
 
 _OTHERS = 5  # the ops' arguments after the weights: width, top_k, scales_input, capacity and share
@@ -20,16 +20,16 @@ def _sort(chosen, gains, members, counts, tokens, assignments):
     expert, count = tl.program_id(0), 0
     for first in range(0, assignments, 1024):
         each = first + tl.arange(0, 1024)
-        is_own = (tl.load(chosen + each, each < assignments, -1) == expert) & (
+        is_routed = (tl.load(chosen + each, each < assignments, -1) == expert) & (
             tl.load(gains + each, each < assignments, 0.0) != 0
         )
-        tl.store(members + expert * tokens + count + tl.cumsum(is_own.to(tl.int32)) - 1, each, is_own)
-        count += tl.sum(is_own.to(tl.int32))
+        tl.store(members + expert * tokens + count + tl.cumsum(is_routed.to(tl.int32)) - 1, each, is_routed)
+        count += tl.sum(is_routed.to(tl.int32))
     tl.store(counts + expert, count)
 
 
 def _choose(x: Tensor, gates: Tensor, *rest: Any) -> Tiles:
-    """While few tokens share an expert, each assignment reads its own."""
+    """Choose tiles. While few tokens share an expert, each assignment reads its expert's weights separately."""
     assignments, experts = len(x) * rest[-4], gates.shape[1]
     return tiles_for(1 if len(x) == 1 or 4 * assignments <= experts else max(2, assignments // experts), x.dtype)
 
@@ -57,14 +57,14 @@ def _route(gates: Tensor, top_k: int, experts: int, is_sorted: bool) -> Routing:
 
 
 def _trial(x: Tensor, gates: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """On the first few experts. The last token has none."""
+    """A test input on the first few experts, whose last token is routed to none."""
     width, top_k, scales_input = rest[-5:-2]
     experts = min(gates.shape[1], top_k + 1)
-    scores = noise(gates, 4, experts).abs()
-    own = torch.where(scores >= scores.topk(top_k).values[:, -1:], scores, 0.0)
-    own[-1] = 0
+    scores = random_tensor(gates, 4, experts).abs()
+    routed = torch.where(scores >= scores.topk(top_k).values[:, -1:], scores, 0.0)
+    routed[-1] = 0
     stacks: list[Matrix] = [part[:experts] if isinstance(part, Tensor) else part for part in rest[:-_OTHERS]]
-    return noise(x, 4, x.shape[1]), own, *stacks, width, top_k, scales_input, None, 1.0
+    return random_tensor(x, 4, x.shape[1]), routed, *stacks, width, top_k, scales_input, None, 1.0
 
 
 EXPERTS = Kernel(_choose, _run, _trial)

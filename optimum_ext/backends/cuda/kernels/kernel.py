@@ -9,11 +9,11 @@ from torch import Tensor
 
 
 def is_near(actual: Tensor, expected: Tensor, _: Any = None, share: float | None = None) -> bool:
-    """To within a share of the largest value, and finite in the same places."""
+    """Whether two tensors are finite in the same places, and differ by at most a share of the largest value."""
     share = share or (1e-3 if expected.dtype == torch.float32 else 0.03)
     actual, expected = actual.float(), expected.float()
     is_finite = expected.isfinite()
-    errors, sizes = (torch.where(is_finite, own, 0.0).abs() for own in (actual - expected, expected))
+    errors, sizes = (torch.where(is_finite, values, 0.0).abs() for values in (actual - expected, expected))
     return torch.equal(actual.isfinite(), is_finite) and bool(errors.max() <= share * sizes.max())
 
 
@@ -32,11 +32,11 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *others: Any, **co
         kernel[grid](first, *others, **constants)
 
 
-def noise(like: Tensor, *shape: int) -> Tensor:
-    """The same each time, and without a draw from the user's generator."""
+def random_tensor(like: Tensor, *shape: int) -> Tensor:
+    """Reproducible random floats on the device of `like`, which leave the user's generator alone."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu")
     return values.to(like.device, like.dtype if like.is_floating_point() else torch.float32)
 
 
-def whole(like: Tensor, values: Any) -> Tensor:
+def int_tensor(like: Tensor, values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=like.device)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import kernel
-from .kernel import Kernel, noise, whole
+from .kernel import Kernel, int_tensor, random_tensor
 
 
 @triton.jit
@@ -60,8 +60,8 @@ def _run(is_scaled: bool, _: None, cache: Tensor, vectors: Tensor, slots: Tensor
 
 def _trial(cache: Tensor, vectors: Tensor, *_: Any) -> tuple[Tensor, ...]:
     page = cache.shape[2]
-    slots = whole(cache, [4 * page - 1, page, 2 * page])
-    return cache.new_zeros((4, *cache.shape[1:])), 40 * noise(vectors, 3, *vectors.shape[1:]), slots
+    slots = int_tensor(cache, [4 * page - 1, page, 2 * page])
+    return cache.new_zeros((4, *cache.shape[1:])), 40 * random_tensor(vectors, 3, *vectors.shape[1:]), slots
 
 
 WRITE, WRITE_SCALED = (Kernel(lambda *_: None, partial(_run, is_scaled), _trial) for is_scaled in (False, True))

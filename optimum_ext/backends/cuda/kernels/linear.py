@@ -8,11 +8,11 @@ from torch.nn import functional
 
 from ....ops.quantized import flatten
 from ....quantization.matrix import Quantized
-from .kernel import Kernel, is_near, noise
+from .kernel import Kernel, is_near, random_tensor
 from .tile import Tiles, matrix_at, multiply, tiles_for
 
 _THROUGH_TORCH = "torch's fp8 product"
-_LEAST_FP8_ROWS = 65  # fewer wait for memory, and would gain nothing from being rounded
+_LEAST_FP8_ROWS = 65  # fewer wait for memory, and would gain nothing from being quantized
 _TRIAL_COLUMNS = 80
 
 
@@ -38,11 +38,11 @@ def _run(tiles: Tiles | str, x: Tensor, *flat: Any) -> Tensor:
         return multiply(tiles, x, x.new_empty((len(x), flat[-1])), weight, *up[:1])  # type: ignore[arg-type]
     fp8 = torch.float8_e4m3fn
     steps = torch.linalg.vector_norm(x, torch.inf, 1, True, dtype=torch.float32).clamp(min=1e-20) / torch.finfo(fp8).max
-    rounded = (x / steps).to(fp8)
+    quantized = (x / steps).to(fp8)
 
-    def times(own: Any) -> Tensor:
+    def times(matrix: Any) -> Tensor:
         return torch._scaled_mm(
-            rounded, own.codes.view(fp8).T, steps, own.scales.float().view(1, -1), out_dtype=x.dtype
+            quantized, matrix.codes.view(fp8).T, steps, matrix.scales.float().view(1, -1), out_dtype=x.dtype
         )
 
     return functional.silu(times(weight)) * times(up[0]) if up else times(weight)
@@ -50,7 +50,9 @@ def _run(tiles: Tiles | str, x: Tensor, *flat: Any) -> Tensor:
 
 def _trial(x: Tensor, *flat: Any) -> tuple[Any, ...]:
     columns = min(flat[-1], _TRIAL_COLUMNS)
-    return tuple(flatten(noise(x, 19, x.shape[1]), *(own[:columns] for own in _matrices(x, flat)), columns))
+    return tuple(
+        flatten(random_tensor(x, 19, x.shape[1]), *(matrix[:columns] for matrix in _matrices(x, flat)), columns)
+    )
 
 
 def _agrees(actual: Tensor, expected: Tensor, tiles: Tiles | str) -> bool:

@@ -1,4 +1,4 @@
-"""`ops.sample_tokens`, a row a program. A row pays only for its own penalties and filters, and nothing is sorted.
+"""`ops.sample_tokens`, one row a program. A row pays only for the penalties and filters that it uses, with no sort.
 
 Scores are compared as keys: integers that are in the same order.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ....ops import sampling
 from . import kernel
-from .kernel import Kernel, noise, whole
+from .kernel import Kernel, int_tensor, random_tensor
 
 LANES, RANKED = tl.constexpr(sampling.LANES), tl.constexpr(sampling.RANKED)
 LOWEST = tl.constexpr(-(2**31) + 1)
@@ -21,27 +21,25 @@ PIECE = tl.constexpr(1024)  # of a list that is short as a rule
 
 @triton.jit(do_not_specialize=["vocabulary", "longest", "most_biases"])
 def _penalise(logits, scores, times, settings, counts, history, biased, biases, vocabulary, longest, most_biases):
-    """`scores` come as a copy of the logits, and `times` as zeros."""
+    """Apply penalties and biases to `scores`, which come as a copy of the logits. `times` come as zeros."""
     row = tl.program_id(0).to(tl.int64)
     first_id, settings, history = row * vocabulary, settings + row * 7, history + row * longest
-    repeated, generated = (
-        tl.minimum(tl.load(counts + row * 3), longest),
-        tl.minimum(tl.load(counts + row * 3 + 1), longest),
-    )
+    repeated = tl.minimum(tl.load(counts + row * 3), longest)
+    generated = tl.minimum(tl.load(counts + row * 3 + 1), longest)
     for first in range(0, repeated, PIECE):
-        is_held = first + tl.arange(0, PIECE) < repeated
-        ids = first_id + tl.load(history + first + tl.arange(0, PIECE), is_held, 0)
-        own, penalty = tl.load(logits + ids, is_held, 0.0), tl.load(settings + 4)
-        tl.store(scores + ids, tl.where(own < 0, own * penalty, tl.div_rn(own, penalty)), is_held)
+        is_valid = first + tl.arange(0, PIECE) < repeated
+        ids = first_id + tl.load(history + first + tl.arange(0, PIECE), is_valid, 0)
+        logit, penalty = tl.load(logits + ids, is_valid, 0.0), tl.load(settings + 4)
+        tl.store(scores + ids, tl.where(logit < 0, logit * penalty, tl.div_rn(logit, penalty)), is_valid)
     for first in range(0, generated, PIECE):
-        is_held = first + tl.arange(0, PIECE) < generated
-        tl.atomic_add(times + first_id + tl.load(history + first + tl.arange(0, PIECE), is_held, 0), 1, is_held)
+        is_valid = first + tl.arange(0, PIECE) < generated
+        tl.atomic_add(times + first_id + tl.load(history + first + tl.arange(0, PIECE), is_valid, 0), 1, is_valid)
     tl.debug_barrier()
     for first in range(0, generated, PIECE):
-        is_held = first + tl.arange(0, PIECE) < generated
-        ids = first_id + tl.load(history + first + tl.arange(0, PIECE), is_held, 0)
-        count = tl.atomic_xchg(times + ids, 0, is_held)  # so one of a token's places takes its whole penalty
-        tl.atomic_add(scores + ids, -(tl.load(settings + 5) + tl.load(settings + 6) * count), is_held & (count > 0))
+        is_valid = first + tl.arange(0, PIECE) < generated
+        ids = first_id + tl.load(history + first + tl.arange(0, PIECE), is_valid, 0)
+        count = tl.atomic_xchg(times + ids, 0, is_valid)  # so one of a token's places takes its whole penalty
+        tl.atomic_add(scores + ids, -(tl.load(settings + 5) + tl.load(settings + 6) * count), is_valid & (count > 0))
     tl.debug_barrier()
     for first in range(0, most_biases, PIECE):
         at = first + tl.arange(0, PIECE)
@@ -69,14 +67,14 @@ def _weigh(scores, top, temperature, least):
 
 @triton.jit
 def _best_after(scores, vocabulary, value, id_, TILE: tl.constexpr):
-    """The next in order of score and then of id. Also the best at each place of a tile, and whether one is NaN."""
+    """The score and id that rank next after (value, id_), each tile position's best, and whether any is NaN."""
     best, ids = tl.full((TILE,), float("-inf"), tl.float32), tl.full((TILE,), vocabulary - 1, tl.int32)
     has_nan = tl.zeros((TILE,), tl.int32)
     for first in range(0, vocabulary, TILE):
-        own, at = _piece(scores, first, vocabulary, TILE), first + tl.arange(0, TILE)
-        is_better = ((own < value) | ((own == value) & (at > id_))) & ((own > best) | ((own == best) & (at < ids)))
-        best, ids = tl.where(is_better, own, best), tl.where(is_better, at, ids)
-        has_nan |= (own != own).to(tl.int32)
+        tile, at = _piece(scores, first, vocabulary, TILE), first + tl.arange(0, TILE)
+        is_better = ((tile < value) | ((tile == value) & (at > id_))) & ((tile > best) | ((tile == best) & (at < ids)))
+        best, ids = tl.where(is_better, tile, best), tl.where(is_better, at, ids)
+        has_nan |= (tile != tile).to(tl.int32)
     top = tl.max(best)
     return top, tl.min(tl.where(best == top, ids, vocabulary - 1)), best, tl.max(has_nan) > 0
 
@@ -91,14 +89,14 @@ def _total(scores, vocabulary, top, temperature, least, TILE: tl.constexpr):
 
 @triton.jit
 def _shortlist(scores, listed, vocabulary, least, TILE: tl.constexpr):
-    """Copy the scores from a key up, and count them."""
+    """Copy the scores whose keys reach `least` to `listed`, and return their number."""
     tl.debug_barrier()
     count = 0
     for first in range(0, vocabulary, TILE):
-        own = _piece(scores, first, vocabulary, TILE)
-        is_kept = (_key(own) >= least) & (own > float("-inf"))
-        tl.store(listed + count + tl.cumsum(is_kept.to(tl.int32)) - 1, own, is_kept)
-        count += tl.sum(is_kept.to(tl.int32))
+        tile = _piece(scores, first, vocabulary, TILE)
+        is_listed = (_key(tile) >= least) & (tile > float("-inf"))
+        tl.store(listed + count + tl.cumsum(is_listed.to(tl.int32)) - 1, tile, is_listed)
+        count += tl.sum(is_listed.to(tl.int32))
     tl.debug_barrier()
     return count
 
@@ -110,34 +108,37 @@ def _threshold(listed, count, goal, top, temperature, IS_WEIGHED: tl.constexpr):
     for _ in range(32):
         key, sums = (found + step).to(tl.int32), tl.zeros((PIECE,), tl.float32)
         for first in range(0, count, PIECE):
-            own = _piece(listed, first, count, PIECE)
-            sums += _weigh(own, top, temperature, key) if IS_WEIGHED else (_key(own) >= key).to(tl.float32)
+            piece = _piece(listed, first, count, PIECE)
+            sums += _weigh(piece, top, temperature, key) if IS_WEIGHED else (_key(piece) >= key).to(tl.float32)
         found, step = tl.where(tl.sum(sums) >= goal, found + step, found), step >> 1
     return found.to(tl.int32)
 
 
 @triton.jit
-def _race(scores, luck, vocabulary, top, temperature, least, min_p, TILE: tl.constexpr, PLACES: tl.constexpr):
+def _pick(scores, noise, vocabulary, top, temperature, least, min_p, TILE: tl.constexpr, PLACES: tl.constexpr):
+    """Pick a token by the Gumbel-max trick: first a lane, and then a place within it."""
     sums = tl.zeros((TILE,), tl.float32)
     for first in range(0, vocabulary, TILE):
         weights = _weigh(_piece(scores, first, vocabulary, TILE), top, temperature, least)
         sums += tl.where(weights >= min_p, weights, 0.0)
-    lane = tl.argmax(tl.sum(tl.reshape(sums, (TILE // LANES, LANES)), 0) * tl.load(luck + tl.arange(0, LANES)), 0)
+    lane = tl.argmax(tl.sum(tl.reshape(sums, (TILE // LANES, LANES)), 0) * tl.load(noise + tl.arange(0, LANES)), 0)
     ids = lane + LANES * tl.arange(0, PLACES)
-    own = _weigh(tl.load(scores + ids, ids < vocabulary, float("-inf")), top, temperature, least)
-    finish = tl.where(own >= min_p, own, 0.0) * tl.load(luck + LANES + tl.arange(0, PLACES), ids < vocabulary, 0.0)
-    return lane + LANES * tl.argmax(finish, 0)
+    in_lane = _weigh(tl.load(scores + ids, ids < vocabulary, float("-inf")), top, temperature, least)
+    noisy = tl.where(in_lane >= min_p, in_lane, 0.0) * tl.load(
+        noise + LANES + tl.arange(0, PLACES), ids < vocabulary, 0.0
+    )
+    return lane + LANES * tl.argmax(noisy, 0)
 
 
-@triton.jit(do_not_specialize=["most", "most_kept"])
-def _draw(
-    logits, scores, listed, settings, counts, luck, out, most, most_kept,
+@triton.jit(do_not_specialize=["most", "max_top_k"])
+def _sample(
+    logits, scores, listed, settings, counts, noise, out, most, max_top_k,
     VOCABULARY: tl.constexpr, TILE: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits, scores, listed = logits + row * VOCABULARY, scores + row * VOCABULARY, listed + row * VOCABULARY
     settings, out = settings + row * 7, out + row * (RANKED + 2 * most)
-    temperature, top_k, top_p = tl.load(settings), tl.minimum(tl.load(settings + 1), most_kept), tl.load(settings + 2)
+    temperature, top_k, top_p = tl.load(settings), tl.minimum(tl.load(settings + 1), max_top_k), tl.load(settings + 2)
     top, token, peaks, has_nan = _best_after(scores, VOCABULARY, float("inf"), -1, TILE)
     if (temperature > 0) & (tl.abs(top) < float("inf")) & ~has_nan:
         least = tl.full((), LOWEST, tl.int32)
@@ -154,8 +155,8 @@ def _draw(
             count = _shortlist(scores, listed, VOCABULARY, least, TILE)
             least = tl.maximum(least, _threshold(listed, count, top_p * total, top, temperature, True))
             least = tl.minimum(least, _key(top))
-        own_luck = luck + row * (LANES + (VOCABULARY + LANES - 1) // LANES)
-        token = _race(scores, own_luck, VOCABULARY, top, temperature, least, tl.load(settings + 3), TILE, PLACES)
+        row_noise = noise + row * (LANES + (VOCABULARY + LANES - 1) // LANES)
+        token = _pick(scores, row_noise, VOCABULARY, top, temperature, least, tl.load(settings + 3), TILE, PLACES)
     tl.store(out, token.to(tl.float32))
     tl.store(out + 1, tl.where(has_nan, float("nan"), top))
 
@@ -171,9 +172,9 @@ def _draw(
             value, id_ = following[0], following[1]
 
 
-def draw(logits: Tensor, draws: sampling.SamplingTensors, most: int, most_kept: int) -> Tensor:
-    """As the op, but that `most` bounds only the log-probabilities, and `most_kept` only top_k."""
-    (rows, vocabulary), (settings, counts, history, biased, biases, luck) = logits.shape, draws
+def sample(logits: Tensor, inputs: sampling.SamplingTensors, most: int, max_top_k: int) -> Tensor:
+    """`ops.sample_tokens`, except that `most` bounds only the log-probabilities, and `max_top_k` only top_k."""
+    (rows, vocabulary), (settings, counts, history, biased, biases, noise) = logits.shape, inputs
     scores, scratch = logits.clone(), torch.zeros_like(logits)
     out = logits.new_zeros((rows, sampling.RANKED + 2 * most))
     kernel.launch(
@@ -182,24 +183,37 @@ def draw(logits: Tensor, draws: sampling.SamplingTensors, most: int, most_kept: 
     )  # fmt: skip
     places = triton.next_power_of_2(triton.cdiv(vocabulary, sampling.LANES))
     kernel.launch(
-        _draw, (rows,), logits, scores, scratch, settings, counts, luck, out, most, most_kept,
+        _sample, (rows,), logits, scores, scratch, settings, counts, noise, out, most, max_top_k,
         VOCABULARY=vocabulary, TILE=min(places, 32) * sampling.LANES, PLACES=places, num_warps=16,
     )  # fmt: skip
     return out
 
 
 def _run(_: None, logits: Tensor, *rest: Any) -> Tensor:
-    return draw(logits, sampling.SamplingTensors(*rest[:-1]), rest[-1], rest[-1])
+    return sample(logits, sampling.SamplingTensors(*rest[:-1]), rest[-1], rest[-1])
 
 
 def _trial(logits: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """A greedy row with every penalty, and one with every filter."""
+    """A test input: a greedy row with every penalty, and a row with every filter."""
     vocabulary, most = logits.shape[1], rest[-1]
-    own = 3 * noise(logits, 2, vocabulary)
-    best = own.topk(min(2, vocabulary)).indices.int()[:, [0, -1, 0]].contiguous()
+    scores = 3 * random_tensor(logits, 2, vocabulary)
+    best = scores.topk(min(2, vocabulary)).indices.int()[:, [0, -1, 0]].contiguous()
     settings = logits.new_tensor([[0, 1, 1, 0, 1.3, 0.5, 0.25], [1.5, most, 0.9, 0.01, 1, 0, 0]])
-    luck = noise(logits, 2, sampling.noise_width(vocabulary)).exp()
-    return own, settings, whole(logits, [[3, 2, most], [0, 0, 0]]), best, best, noise(logits, 2, 3), luck, most
+    noise = random_tensor(logits, 2, sampling.noise_width(vocabulary)).exp()
+    return (
+        scores,
+        settings,
+        int_tensor(logits, [[3, 2, most], [0, 0, 0]]),
+        best,
+        best,
+        random_tensor(logits, 2, 3),
+        noise,
+        most,
+    )
 
 
-DRAW = Kernel(lambda *_: None, _run, _trial, lambda ours, theirs, _: torch.allclose(ours, theirs, rtol=0, atol=1e-3))
+def _agrees(actual: Tensor, expected: Tensor, _: None) -> bool:
+    return torch.allclose(actual, expected, rtol=0, atol=1e-3)
+
+
+SAMPLE = Kernel(lambda *_: None, _run, _trial, _agrees)

@@ -1,4 +1,4 @@
-"""Rows times a matrix that is widened as it is read: what quantized layers and experts are both made of."""
+"""The tiled product that quantized layers and experts share: rows times a matrix that is dequantized as it is read."""
 
 import math
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
 
 
 def tiles_for(rows: int, dtype: torch.dtype) -> Tiles:
-    """Few rows wait for memory, and so take narrow tiles, of which there are enough for every multiprocessor."""
+    """Choose tiles. Few rows are bound by memory, so they take narrow tiles, enough to fill every multiprocessor."""
     if rows <= 1:
         return Tiles(1, 8, 512, 4)
     if dtype == torch.float32:
@@ -30,20 +30,20 @@ def tiles_for(rows: int, dtype: torch.dtype) -> Tiles:
 
 
 class Routing(NamedTuple):
-    """Assignment a is choice a % top_k of token a // top_k. Without `members`, each is a tile of its own."""
+    """Assignment a is choice a % top_k of token a // top_k. Without `members`, each assignment is one tile."""
 
     chosen: Tensor  # [tokens, top_k] the expert
     gains: Tensor  # [tokens, top_k] 0 if the token has no such choice
     members: Tensor | None  # [experts, tokens] each expert's assignments
-    counts: Tensor | None  # [experts] of those
+    counts: Tensor | None  # [experts] how many assignments each has
 
 
 @triton.jit
-def _widen(
+def _load_weights(
     codes, scales, zeros, lines, first,
     DEPTH: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
-    """-> [N, K]. Past the depth it is finite. Each RUN of weights lies within one group."""
+    """Load and dequantize a tile, [N, K], which is finite past the depth. Each RUN of weights is in one group."""
     if KIND == "int4":
         at = first // 2 + tl.arange(0, K // 2)
         pairs = tl.load(codes + lines[:, None] * ((DEPTH + 1) // 2) + at[None, :], (at < (DEPTH + 1) // 2)[None, :], 0)
@@ -97,9 +97,9 @@ def _multiply(
 
     for first_row in range(turn * M, count, passes * M):
         row = first_row + tl.arange(0, M)
-        is_held = row < count
+        is_valid = row < count
         if members is not None:
-            row = tl.load(members + unit * rows + row, is_held, 0)
+            row = tl.load(members + unit * rows + row, is_valid, 0)
         elif chosen is not None:
             row += unit
         source = x + (row // SHARING).to(tl.int64)[:, None] * DEPTH
@@ -107,19 +107,21 @@ def _multiply(
         up_sums = sums
         for first in range(0, DEPTH, K):
             at = (first + tl.arange(0, K))[None, :]
-            own = tl.load(source + at, is_held[:, None] & (at < DEPTH), 0.0)
-            sums = _add(sums, own, _widen(codes, scales, zeros, lines, first, DEPTH, KIND, GROUP, RUN, N, K), M)
+            x_tile = tl.load(source + at, is_valid[:, None] & (at < DEPTH), 0.0)
+            sums = _add(
+                sums, x_tile, _load_weights(codes, scales, zeros, lines, first, DEPTH, KIND, GROUP, RUN, N, K), M
+            )
             if up_codes is not None:
-                up = _widen(up_codes, up_scales, up_zeros, lines, first, DEPTH, KIND, GROUP, RUN, N, K)
-                up_sums = _add(up_sums, own, up, M)
+                up = _load_weights(up_codes, up_scales, up_zeros, lines, first, DEPTH, KIND, GROUP, RUN, N, K)
+                up_sums = _add(up_sums, x_tile, up, M)
         result, other = (tl.sum(sums, 1)[None, :], tl.sum(up_sums, 1)[None, :]) if M == 1 else (sums, up_sums)
         if IS_WEIGHED:
-            gain = tl.load(gains + row, is_held, 0.0)[:, None]
+            gain = tl.load(gains + row, is_valid, 0.0)[:, None]
             result, other = result * gain, other * gain
         if up_codes is not None:
             result = result * tl.sigmoid(result) * other
         to = out + row.to(tl.int64)[:, None] * columns + column[None, :]
-        tl.store(to, result.to(out.dtype.element_ty), is_held[:, None] & (column < columns)[None, :])
+        tl.store(to, result.to(out.dtype.element_ty), is_valid[:, None] & (column < columns)[None, :])
 
 
 def multiply(
@@ -156,7 +158,7 @@ def multiply(
 
 
 def matrix_at(flat: tuple[Any, ...], index: int, depth: int) -> Quantized[Tensor]:
-    """Of an op's arguments, which give each matrix as four."""
+    """The quantized matrix at `index` among an op's arguments, which give each matrix as four."""
     codes, scales, zeros, form = flat[4 * index : 4 * index + 4]
     return unflatten(codes, scales, zeros, form, depth)
 
