@@ -65,7 +65,7 @@ class OutputFile:
 
     def put(self, index: int, result: Result) -> None:
         """Buffer a row's result, and write all those whose earlier rows are done."""
-        self.buffered[index] = {"index": index, **_echo(self._rows[index]), **result}
+        self.buffered[index] = {"index": index, **echo(self._rows[index]), **result}
         to_append = []
         while self._done < len(self.to_do) and (index := self.to_do[self._done]) in self.buffered:
             self._done += 1
@@ -111,7 +111,7 @@ class OutputFile:
         try:
             json.loads(written)
         except (ValueError, RecursionError):
-            expected = _serialize([{"index": index, **_echo(self._rows[index]), "text": None}]).removesuffix(b"null}\n")
+            expected = _serialize([{"index": index, **echo(self._rows[index]), "text": None}]).removesuffix(b"null}\n")
             return expected.startswith(written[: len(expected)])
         return False
 
@@ -140,24 +140,24 @@ def open_output(path: Path, rows: Sequence[Row]) -> Iterator[OutputFile]:
         lock.release()
 
 
-def _echo(row: Row) -> dict[str, Any]:
+def echo(row: Row) -> dict[str, Any]:
     """The keys that a row's result repeats: all but the options, renamed where a result has the same key."""
-    echo = {}
+    kept = {}
     for name, value in row.value.items():
         if name not in OPTIONS:
             key = name
             while key in _RESULT_KEYS or (key != name and key in row.value):
                 key = f"input_{key}"
-            echo[key] = value
-    return echo
+            kept[key] = value
+    return kept
 
 
 def _is_result_of(value: Any, index: int, row: Row) -> bool:
     if not isinstance(value, dict) or value.get("index") != index:
         return False
-    types, echo = (_FAILURE, {}) if "error" in value else (_ANSWER, _echo(row))  # a failed row may have been corrected
+    types, echoed = (_FAILURE, {}) if "error" in value else (_ANSWER, echo(row))  # a failed row may have been corrected
     has_keys = all(name in value and isinstance(value[name], kind) for name, kind in types.items())
-    return has_keys and echo.items() <= value.items()
+    return has_keys and echoed.items() <= value.items()
 
 
 def _serialize(results: Sequence[Result]) -> bytes:

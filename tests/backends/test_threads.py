@@ -107,12 +107,12 @@ def test_many_short_jobs_from_several_callers_on_more_threads_than_cores_lose_no
 
 def test_a_process_exits_cleanly_while_a_daemon_thread_is_in_a_step(llama, model, python):
     code = f"""
-import threading, time, torch
-from optimum_ext import NeuronModelForCausalLM
+import threading, time
+from optimum_ext import NeuronModelForCausalLM, SamplingParams
 model, started = NeuronModelForCausalLM.from_pretrained({str(llama)!r}, target="cpu"), threading.Event()
 def work():
-    while True:
-        model(torch.ones(4, 500, dtype=torch.long), logits_to_keep=1)
+    while True:  # through the engine, which calls no op of torch's: those abort a daemon thread at exit
+        model.engine.generate([[1] * 500] * 4, SamplingParams(max_tokens=1, temperature=0))
         started.set()
 threading.Thread(target=work, daemon=True).start()
 started.wait()

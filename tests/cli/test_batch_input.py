@@ -9,6 +9,7 @@ import pytest
 
 from optimum_ext import SamplingParams, errors
 from optimum_ext.cli.batch_input import read_rows
+from optimum_ext.cli.batch_output import echo
 
 PROMPTS = ['Café, "please"; now', "Two\n\nlines\twith a tab", "x" * 140_000]
 
@@ -43,7 +44,7 @@ def test_a_table_reads_as_the_csv_module_wrote_it(name, delimiter, encoding, hin
     rows = read(name, (hint + text.getvalue()).encode(encoding))
     options = [{"max_tokens": 8, "stop": ("a", "b")}, {"stop": ("[end",)}, {}]
     assert list(map(request, rows)) == list(zip(PROMPTS, options, strict=True))
-    assert rows[0].echo == {"column 1": "0", "prompt": PROMPTS[0], "label": "007"}
+    assert echo(rows[0]) == {"column 1": "0", "prompt": PROMPTS[0], "label": "007"}
     assert [row.line - bool(hint) for row in rows] == [2, 4, 7]
 
 
@@ -59,7 +60,7 @@ def test_a_table_that_was_written_without_quoting_keeps_its_quotes(name, header,
 
 def test_nan_in_the_users_own_data_becomes_null(read):
     (row,) = read("a.jsonl", json.dumps({"prompt": "A", "scores": [float("nan"), 1.5]}))
-    assert (request(row), row.echo) == (("A", {}), {"prompt": "A", "scores": [None, 1.5]})
+    assert (request(row), echo(row)) == (("A", {}), {"prompt": "A", "scores": [None, 1.5]})
 
 
 def test_a_single_column_keeps_the_commas_that_a_european_spreadsheet_leaves_unquoted(read):
@@ -118,4 +119,4 @@ def test_the_columns_of_ordinary_data_sets_are_passed_through(read):
     names = "topic step speed prompt_id message num_tokens n_tokens answer options input self n num_beams".split()  # noqa: SIM905
     given = {"prompt": "A"} | dict.fromkeys(names, 1)
     (row,) = read("a.jsonl", json.dumps(given))
-    assert (request(row), row.echo) == (("A", {}), given)
+    assert (request(row), echo(row)) == (("A", {}), given)

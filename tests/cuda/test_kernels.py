@@ -11,7 +11,7 @@ from optimum_ext.backends.cuda import fallback
 from optimum_ext.backends.cuda.fallback import VerifiedKernel
 from optimum_ext.backends.cuda.forms import VERIFIED
 from optimum_ext.backends.cuda.kernels.attention import Tiles
-from optimum_ext.backends.cuda.kernels.sampling import draw
+from optimum_ext.backends.cuda.kernels.sampling import sample as sample_on_gpu
 from optimum_ext.engine.executor import SamplingState
 from optimum_ext.ops import quantized
 from optimum_ext.ops.sampling import SamplingTensors
@@ -166,7 +166,7 @@ def test_the_device_draws_the_hosts_tokens_with_any_settings(device, vocabulary)
     def op(*arguments):
         scores, *inputs, most = cases.on(device, arguments)
         assert VERIFIED[ops.sample_tokens].verify(None, scores, most)
-        return draw(scores, SamplingTensors(*inputs), most, vocabulary).cpu()
+        return sample_on_gpu(scores, SamplingTensors(*inputs), most, vocabulary).cpu()
 
     for ours, own, each in zip(draw_on_device(op, logits, draws, None, 4), logits, draws, strict=True):
         theirs = sample(own[None], each)

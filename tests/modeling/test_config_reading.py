@@ -187,7 +187,7 @@ def test_other_odd_options_are_read_as_transformers_reads_them(model_type, chang
 def test_a_config_that_leaves_everything_out_is_transformers_default_model(model_type):
     spelled_out = json.loads(AutoConfig.for_model(model_type).to_json_string(use_diff=False))
     bare, full = (build_decoder(Hyperparameters(values)) for values in ({"model_type": model_type}, spelled_out))
-    assert [repr(module.layer) for module in bare.stages] == [repr(module.layer) for module in full.stages]
+    assert [repr(module.layer) for module in bare.modules] == [repr(module.layer) for module in full.modules]
     assert (bare.longest_sequence, bare.tied) == (full.longest_sequence, full.tied)
 
 

@@ -97,6 +97,7 @@ def test_some_program_has_room_for_any_row(data):
     length = data.draw(st.integers(2, 3000))
     within, buckets = st.integers(1, length), st.none() | st.lists(st.integers(1, length), min_size=1, max_size=3)
     config = NxDNeuronConfig(
+        target="trn2",
         sequence_length=length,
         max_context_length=data.draw(within),
         prefill_chunk_size=data.draw(st.just(0) | within),

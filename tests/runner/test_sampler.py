@@ -33,7 +33,7 @@ def kernels():
 
 @pytest.fixture(scope="module")
 def host_kernel(kernels):
-    return kernels.draw
+    return kernels.sample_rows
 
 
 @pytest.fixture(scope="module", params=["host", "host kernel", "portable", "static", "kernel"])
