@@ -18,6 +18,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--format", choices=FORMATS, default=BF16.name, help="of the weights (default: %(default)s)")
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help="measure only these of: %(choices)s")
     parser.add_argument("--against", metavar="REVISION", help=f"also measure {OURS} as of this git revision")
+    builds = parser.add_mutually_exclusive_group()
+    builds.add_argument("--avx2", action="store_true", help="hold every engine, and the limits, to AVX2")
+    builds.add_argument("--every-build", action="store_true", help=f"measure each build of {OURS} that this CPU runs")
     parser.add_argument("--no-kl", action="store_true", help="measure speed alone, which is quicker")
     parser.add_argument("--json", action="store_true", help="print one JSON value instead of the table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a chart, as .svg or .png")
@@ -55,6 +58,8 @@ def main() -> None:
         arguments.rounds,
         with_kl=not arguments.no_kl,
         against=against,
+        avx2=arguments.avx2,
+        every_build=arguments.every_build,
     )
     print(as_json(results) if arguments.json else as_markdown(results))
     if arguments.plot:

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.formats import OURS
+from benchmarks.ggml import GGML_ENGINES
 from benchmarks.job import Job, Outcome, Setting, Workloads, submit
 from benchmarks.models import Model
-from benchmarks.peers import Peers
+from benchmarks.peers import AVX2_VARIABLES, Peers
 from benchmarks.processes import ROOT
 from benchmarks.quality import Reference
 
@@ -30,14 +31,27 @@ class Entry:
     source: str
     python: Path = Path(sys.executable)
     sources: Path = ROOT  # the folder that holds optimum_ext
+    avx2: bool = False
 
     def visit(self, workloads: Workloads, reference: Reference | None = None) -> tuple[Outcome, float | None]:
         """Time one round in a new process. With a reference, also measure the KL divergence from it."""
         with tempfile.TemporaryDirectory() as folder:
             pieces, file = reference.pieces if reference else None, Path(folder) / "logits.f32"
             tokens = self.model.ordinary_tokens
-            job = Job(self.source, tokens, self.setting, self.cache, threads(), workloads, pieces, file)
-            outcome = submit(job, self.python, f"benchmarks.engines.{self.module}", self.sources)
+            job = Job(
+                self.engine,
+                self.source,
+                tokens,
+                self.setting,
+                self.cache,
+                threads(),
+                workloads,
+                pieces,
+                file,
+                self.avx2,
+            )
+            variables = AVX2_VARIABLES if self.avx2 else {}
+            outcome = submit(job, self.python, f"benchmarks.engines.{self.module}", self.sources, variables)
             return outcome, reference.divergence(file) if reference else None
 
 
@@ -46,7 +60,7 @@ def prepare(engine: str, setting: Setting, model: Model, cache: Path) -> Entry:
     if engine == "openvino":
         folder = peers.openvino_model(model, setting["weights"])
         return Entry(*common, "run_openvino", str(folder), peers.openvino_python())
-    if engine == "llama.cpp":
+    if engine in GGML_ENGINES:
         return Entry(*common, "run_llama_cpp", str(peers.gguf_model(model, setting["weights"])))
     checkpoint = peers.checkpoint(model)
     source = str(checkpoint) if model.random_shape else model.id

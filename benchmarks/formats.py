@@ -45,10 +45,11 @@ class Format:
         return sum(parameters * BITS_A_WEIGHT[kind] for parameters, kind in parts) / 8
 
 
-def openvino_and_llama_cpp(openvino: str, *ggufs: str) -> dict[str, list[Setting]]:
+def peers_on(openvino: str, *ggufs: str) -> dict[str, list[Setting]]:
     return {
         "openvino": [{"weights": openvino, "attention": attention} for attention in ("sdpa", "paged")],
         "llama.cpp": [{"weights": weights, "flash": flash} for weights in ggufs for flash in ("on", "off")],
+        "ik_llama.cpp": [{"weights": weights, "flash": "on"} for weights in ggufs],
     }
 
 
@@ -56,17 +57,16 @@ BF16 = Format(
     name="bf16",
     instructions=FLOAT_INSTRUCTIONS,
     quantization={},
-    peers=openvino_and_llama_cpp("fp16", "bf16", "f16")
-    | {"transformers": [{"dtype": "bfloat16"}, {"dtype": "float32"}]},
+    peers=peers_on("fp16", "bf16", "f16") | {"transformers": [{"dtype": "bfloat16"}, {"dtype": "float32"}]},
 )
-INT8 = Format("int8", ALL_INSTRUCTIONS, {"quantization": "int8"}, openvino_and_llama_cpp("int8", "Q8_0"))
+INT8 = Format("int8", ALL_INSTRUCTIONS, {"quantization": "int8"}, peers_on("int8", "Q8_0"))
 INT4 = Format(
     name="int4",
     instructions=ALL_INSTRUCTIONS,
     quantization={"quantization": "int4"},
-    peers=openvino_and_llama_cpp("int4", "Q4_0"),
+    peers=peers_on("int4", "Q4_0"),
     quantization_with_experts={"quantization": "int8", "expert_quantization": "int4"},
-    wide_peers=openvino_and_llama_cpp("int4", "Q4_K_S", "IQ4_XS"),
+    wide_peers=peers_on("int4", "Q4_K_S", "IQ4_XS"),
 )
 FP8 = Format("fp8", FLOAT_INSTRUCTIONS, {"quantization": "fp8"}, peers={})
 

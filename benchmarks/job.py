@@ -3,7 +3,7 @@
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +19,7 @@ Workloads = Literal["short", "decode", "long", "none"]
 class Job:
     """One round of one engine. With `pieces` it writes `logits_file`: float32, `[pieces, scored tokens, vocab]`."""
 
+    engine: str
     model: str
     ordinary_tokens: range
     setting: Setting
@@ -27,6 +28,7 @@ class Job:
     workloads: Workloads
     pieces: Rows | None
     logits_file: Path
+    avx2: bool = False  # whether the engine may use nothing newer
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,11 @@ class Outcome:
     version: str
 
 
-def submit(job: object, python: Path, module: str, sources: Path = ROOT) -> Any:
+def submit(job: object, python: Path, module: str, sources: Path = ROOT, variables: Mapping[str, str] = {}) -> Any:
     """Run the module's `measure` on the job in a new process, with the optimum_ext that is in `sources`."""
     # Another revision gets a compile cache of its own, where today's code can't evict its entries.
-    variables = {} if sources == ROOT else {"PYTHONPATH": str(ROOT), "OPTIMUM_EXT_CACHE": str(sources / "cache")}
+    if sources != ROOT:
+        variables = {**variables, "PYTHONPATH": str(ROOT), "OPTIMUM_EXT_CACHE": str(sources / "cache")}
     with tempfile.TemporaryDirectory() as folder:
         mailbox = Path(folder, "job.pickle")  # a file, because engines print to stdout as they please
         mailbox.write_bytes(pickle.dumps(job))

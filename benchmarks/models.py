@@ -65,11 +65,11 @@ SMOLLM2 = Model(
     prefill_operations=0.63e9,
     decode_operations=0.72e9,
     kv_values_a_token=32 * 2 * 5 * 64,  # layers, keys and values, heads, head size
-    peers=("openvino", "llama.cpp", "transformers"),
+    peers=("openvino", "llama.cpp", "ik_llama.cpp", "transformers"),
     targets={
-        "bf16": Targets({"prefill": 1.2, "decode": 1.3, "batch_16": 1.5}, max_share_of_limit=0.85, max_kl=0.002),
+        "bf16": Targets({"prefill": 1.3, "decode": 1.6, "batch_16": 1.7}, max_share_of_limit=0.85, max_kl=0.002),
         "int8": Targets({"prefill": 1.6, "decode": 1.5, "batch_16": 1.8}, max_share_of_limit=0.85, max_kl=0.006),
-        "int4": Targets({"prefill": 1.5, "decode": 1.3, "batch_16": 1.5}, max_share_of_limit=0.85, max_kl=0.12),
+        "int4": Targets({"prefill": 1.8, "decode": 1.6, "batch_16": 2.0}, max_share_of_limit=0.85, max_kl=0.07),
         "fp8": Targets({}),
     },
 )
@@ -84,7 +84,7 @@ GRANITE_MOE = Model(
     prefill_operations=0.757e9,
     decode_operations=0.857e9,
     kv_values_a_token=24 * 2 * 8 * 64,
-    peers=("llama.cpp", "transformers"),
+    peers=("llama.cpp", "transformers"),  # ik_llama.cpp's tool repeats one token, which would read few experts
     targets={"bf16": Targets({"prefill": 1.5, "decode": 1.3}), "int4": Targets({"prefill": 2.0, "decode": 1.0})},
     expert_parameters=24 * 32 * 3 * 1024 * 512,  # layers, experts, matrices, hidden size, an expert's width
     share_of_experts_a_token=8 / 32,

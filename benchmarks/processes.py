@@ -13,8 +13,10 @@ def progress(message: str) -> None:
     print(f"[benchmarks] {message}", file=sys.stderr, flush=True)
 
 
-def run(*command: object, folder: Path = ROOT, variables: Mapping[str, str] | None = None) -> str:
-    """Returns the command's stdout. Its stderr is shown only if it fails."""
+def run(
+    *command: object, folder: Path = ROOT, variables: Mapping[str, str] | None = None, with_stderr: bool = False
+) -> str:
+    """Returns the command's stdout, and `with_stderr` that after it. Otherwise stderr is shown only on a failure."""
     words = [str(word) for word in command]
     environment = {**os.environ, **(variables or {})}
     try:
@@ -23,7 +25,7 @@ def run(*command: object, folder: Path = ROOT, variables: Mapping[str, str] | No
         raise SystemExit(f"The benchmark needs {words[0]}, which was not found. Install it and run again.") from None
     if done.returncode:
         raise SystemExit(f"{done.stdout}{done.stderr}\n`{' '.join(words)}` failed with status {done.returncode}.")
-    return done.stdout
+    return done.stdout + done.stderr if with_stderr else done.stdout
 
 
 def compile_native(source: Path, program: Path, *flags: object) -> None:

@@ -22,26 +22,26 @@ class Limits:
     speeds: Speeds
 
 
-def probe(name: str, *arguments: object) -> str:
+def probe(name: str, avx2: bool, *arguments: object) -> str:
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / name
-        compile_native(Path(__file__).with_name(f"{name}.cpp"), program, "-fopenmp", "-ffp-contract=fast")
+        flags = ["-fopenmp", "-ffp-contract=fast", *(["-march=haswell"] if avx2 else [])]
+        compile_native(Path(__file__).with_name(f"{name}.cpp"), program, *flags)
         return run(program, *arguments)
 
 
 class LimitSampler:
     """Keeps the best of several samples: on a shared host, the bandwidth can halve from one minute to the next."""
 
-    def __init__(self, model: Model, weight_format: Format) -> None:
-        self.model = model
-        self.weight_format = weight_format
+    def __init__(self, model: Model, weight_format: Format, avx2: bool) -> None:
+        self.model, self.weight_format, self.avx2 = model, weight_format, avx2
         self.bandwidths: list[float] = []
         self.dot_rates: list[tuple[float, str]] = []
 
     def sample(self) -> None:
         progress("sampling the machine's limits")
-        self.bandwidths.append(float(probe("bandwidth", BUFFER_BYTES)))
-        rates = (line.split() for line in probe("dot_rate").splitlines())
+        self.bandwidths.append(float(probe("bandwidth", self.avx2, BUFFER_BYTES)))
+        rates = (line.split() for line in probe("dot_rate", self.avx2).splitlines())
         self.dot_rates += [(float(rate), name) for name, rate in rates if name in self.weight_format.instructions]
 
     def limits(self) -> Limits:
