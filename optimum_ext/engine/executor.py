@@ -30,6 +30,7 @@ class Limits:
     reserved_pages: int = sys.maxsize  # the pool grows beyond these only for requests, never to keep a cached page
     windows: tuple[int, ...] = (0,)  # of each page group: the positions that its layers look back over, or 0 for all
     reserves_all_groups: bool = False  # a sliding group reserves as much as any other, for its prefix cache
+    sliding_pages: int = sys.maxsize  # that memory has room for in a sliding group, if that is less than `pages`
     model_limit: int | None = None  # the positions that the model was made for
     is_bound_by_memory: bool = False  # sequence_length is less than the model's limit for lack of memory
     prefix_caching: bool = False
@@ -46,6 +47,12 @@ class Limits:
     def most_held_in(self, window: int) -> int:
         """The most pages that a running sequence holds in a sliding layer. Each pipeline stage may have a chunk."""
         return window_pages(window, self.chunk * self.stages, self.page_size)
+
+    def most_in(self, window: int) -> int:
+        """The most pages that requests may hold between them in the group with this window, if they free them."""
+        if not window:
+            return self.pages
+        return min(self.pages, max(self.sliding_pages, self.max_batch_size * self.most_held_in(window)))
 
     def reserved_in(self, window: int) -> int:
         """The pages that the group with this window starts with."""

@@ -156,7 +156,7 @@ class WindowedGroup(PageGroup):
     def __init__(self, index: int, pool: PagePool, limits: Limits, pinned: set[Key]) -> None:
         super().__init__(index, pool, limits)
         self._window, self._pinned = limits.windows[index], pinned
-        self._most = limits.most_held_in(self._window)
+        self._most, self._most_of_all = limits.most_held_in(self._window), limits.most_in(self._window)
         # A chunk and the window before it, when they begin in a page's last slot.
         self._peak = 1 + limits.pages_for(self._window + limits.chunk - 2)
 
@@ -184,7 +184,8 @@ class WindowedGroup(PageGroup):
         self._free_before(request, min(first, count - min(self._most, self._limits.pages - len(self._pinned))))
         if not request.capacity:  # starting with no room for its later chunks would only get it preempted
             end = min(request.length, (first + self._peak) * self._limits.page_size)
-        return super().make_room(request, end)
+        held = self._limits.pages - self.pool.free - len(self._pinned)
+        return self._missing(request, end) <= min(self.pool.free, self._most_of_all - held)
 
     def trim(self, request: Request) -> None:
         self._free_before(request, self._first_seen(request.computed - request.rewind_margin))

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ..backends.registry import choose_backend
@@ -27,17 +28,24 @@ def pages_on_host(plans: Sequence[Plan]) -> int:
 
     This counts all of the machine's memory, and not what is free, so that every run finds the same number.
     """
+    return _pages_in(_bytes_on_host(plans), plans)
+
+
+def _bytes_on_host(plans: Sequence[Plan]) -> float:
     processes = max(plan.config.local_ranks_size * plan.replicas for plan in plans)
     weights = sum(max(stage.shard_bytes for stage in pipeline_stages(plan)) for plan in plans)
     memory = plans[0].backend_class.total_memory(plans[0].config) or 0
-    return _pages_in((memory // processes - _BYTES_PER_PROCESS - weights) * _SHARE_OF_HOST, plans)
+    return (memory // processes - _BYTES_PER_PROCESS - weights) * _SHARE_OF_HOST
 
 
 def pages_on_device(plans: Sequence[Plan], free: int) -> int:
     """The pages that each of these models has room for, on a GPU where their weights leave `free` bytes."""
-    first = plans[0]
-    sharing = (first.source.options.device_ids or [first.device_id]).count(first.device_id)
-    return _pages_in(free * _SHARE_OF_GPU / sharing, plans)
+    return _pages_in(_bytes_on_device(plans[0], free), plans)
+
+
+def _bytes_on_device(plan: Plan, free: int) -> float:
+    sharing = (plan.source.options.device_ids or [plan.device_id]).count(plan.device_id)
+    return free * _SHARE_OF_GPU / sharing
 
 
 def expected_pages(plan: Plan) -> int | None:
@@ -48,6 +56,18 @@ def expected_pages(plan: Plan) -> int | None:
     if backend.uses_host_memory:
         return pages_on_host([plan])
     return min(pages_on_device([stage], memory - stage.shard_bytes) for stage in pipeline_stages(plan))
+
+
+def sliding_pages_with_room(plan: Plan, pages: int) -> int:
+    """How many of a pool's `pages` a sliding group has room for, beside the loaded weights and the other groups.
+
+    The pool is sized for a window for each sequence in flight, but paused requests hold windows too.
+    """
+    if not any(plan.windows):
+        return pages
+    free = plan.backend_class.free_memory(plan)
+    room = _bytes_on_host([plan]) if free is None else _bytes_on_device(plan, free)
+    return bisect_right(range(1, pages + 1), room, key=partial(_bytes_needed([plan]), pages))
 
 
 def pool_pages(config: ResolvedConfig, room: int | None) -> int:
@@ -108,11 +128,12 @@ def pipeline_stages(plan: Plan) -> list[Plan]:
     return [replace(plan, rank=rank) for rank in range(0, config.world_size, config.ranks_per_stage)]
 
 
-def pool_bytes(plan: Plan, sequences: int) -> Callable[[int], int]:
+def pool_bytes(plan: Plan, sequences: int) -> Callable[..., int]:
     """This rank's bytes of KV as a function of the pool's pages, with so many sequences in flight.
 
     Each page group has its pages and a scratch page. A sliding layer frees those that leave its window, so its group
     needs only a window for each sequence, unless it reserves them all, or a prefill node hands off every token's KV.
+    The function's second argument gives a sliding group more pages than that.
     """
     config, groups = plan.config, []
     frees_pages = not plan.reserves_all_groups and config.role != "prefill"
@@ -121,21 +142,26 @@ def pool_bytes(plan: Plan, sequences: int) -> Callable[[int], int]:
         page_bytes = sum(cache.saved(plan.page_slots).nbytes for cache in plan.caches if cache.window == window)
         in_windows = sequences * window_pages(window, in_flight, config.pa_block_size)
         groups.append((in_windows if window and frees_pages else _MOST_PAGES, page_bytes))
-    return lambda pages: sum((min(pages, most) + 1) * page_bytes for most, page_bytes in groups)
+    return lambda pages, sliding=0: sum((min(pages, max(most, sliding)) + 1) * size for most, size in groups)
 
 
 def _pages_in(room: float, plans: Sequence[Plan]) -> int:
     """The most pages that each of these models can have in `room` bytes, beside the largest step."""
+    return bisect_right(range(1, _MOST_PAGES + 1), room, key=_bytes_needed(plans))
+
+
+def _bytes_needed(plans: Sequence[Plan]) -> Callable[..., int]:
+    """The bytes of these models' KV and of the largest step, as a function with the arguments of `pool_bytes`'s."""
     page_size, sequences = plans[0].config.pa_block_size, max(plan.config.max_batch_size for plan in plans)
     pools = [[pool_bytes(stage, sequences) for stage in pipeline_stages(plan)] for plan in plans]
     chunk, per_token = max(plan.config.chunk_size for plan in plans), max(map(_activation_bytes_per_token, plans))
     logits = max(plan.config.batch_size * plan.shard.head.layer.vocabulary for plan in plans) * _BYTES_PER_ACTIVATION
 
-    def bytes_needed(pages: int) -> int:
-        kv = sum(max(pool(pages) for pool in stages) for stages in pools)
+    def bytes_needed(pages: int, sliding: int = 0) -> int:
+        kv = sum(max(pool(pages, sliding) for pool in stages) for stages in pools)
         return kv + logits + min(chunk, (pages + 1) * page_size) * per_token  # no step is longer than the pool
 
-    return bisect_right(range(1, _MOST_PAGES + 1), room, key=bytes_needed)
+    return bytes_needed
 
 
 def _activation_bytes_per_token(plan: Plan) -> int:

@@ -16,7 +16,7 @@ from ..engine.executor import Limits, Row
 from ..errors import DeviceError
 from ..ops.graph import Operand
 from ..plan.graphs import cache_name
-from ..plan.memory import pages_on_device, pages_on_host, pool_pages
+from ..plan.memory import pages_on_device, pages_on_host, pool_pages, sliding_pages_with_room
 from ..plan.plan import Plan
 
 _ROOM_FOR_PREFIXES = 4  # on a GPU, times what is reserved for the sequences in flight
@@ -54,7 +54,8 @@ def fit_pool(plan: Plan, limits: Limits, room: int | None) -> Limits:
         reserved = min(limits.reserved_pages * (_ROOM_FOR_PREFIXES if limits.prefix_caching else 1), room)
     else:  # cached prefixes come to fill what is reserved, and other programs share the host's memory
         reserved = min(limits.reserved_pages, room // 2)
-    return replace(limits, pages=max(pool_pages(config, room), reserved), reserved_pages=reserved)
+    pages = max(pool_pages(config, room), reserved)
+    return replace(limits, pages=pages, reserved_pages=reserved, sliding_pages=sliding_pages_with_room(plan, pages))
 
 
 def _report_no_room(plan: Plan, tokens: int) -> None:
@@ -77,7 +78,7 @@ class Cache:
     """The tensors that the layers' CacheSpecs declare. The engine hands out their pages."""
 
     def __init__(self, plan: Plan, limits: Limits, runner: GraphRunner) -> None:
-        self._plan, self._limit, self._runner = plan, limits.pages, runner
+        self._plan, self._limits, self._runner = plan, limits, runner
         self._page_slots = limits.page_size // plan.config.num_cores_per_group
         self._groups = [plan.windows.index(spec.window) for spec in plan.caches]  # of each layer
         self.pages = [limits.reserved_in(window) for window in plan.windows]  # in each group, beside the scratch page
@@ -95,7 +96,7 @@ class Cache:
     def make_room(self, rows: Sequence[Row]) -> None:
         """Grow the groups, if need be, to hold the pages of these rows."""
         for group, pages in enumerate(self.pages):
-            if pages < self._limit:
+            if pages < self._limits.pages:
                 self._grow_to(group, max(max(row.pages[group]) for row in rows))
 
     def read(self, pages: Sequence[Sequence[int]], length: int) -> list[Tensor]:
@@ -128,7 +129,8 @@ class Cache:
         """Grow a group to hold this page. It at least doubles, so copying costs a constant for each page."""
         if page <= (held := self.pages[group]):
             return
-        pages = min(max(page, 2 * held), self._limit)
+        most = self._limits.most_in(self._plan.windows[group])  # only a pin or a prefix that is to be saved needs more
+        pages = min(max(page, 2 * held), most if page <= most else self._limits.pages)
         larger = self._operands(group, pages)
         added = _size_of(larger) - _size_of(self._operands(group, held))
         no_memory = DeviceError(

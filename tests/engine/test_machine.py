@@ -30,6 +30,7 @@ class Machine(RuleBasedStateMachine):
             {
                 "windows": st.sampled_from([*WINDOWS, (1,)]),
                 "pages": st.integers(4, 8),
+                "sliding_pages": st.sampled_from([0, 100]),
                 "continuous_batching": st.sampled_from([True, True, False]),
                 "prefix_caching": st.booleans(),
                 "stages": st.sampled_from([1, 1, 2, 3]),

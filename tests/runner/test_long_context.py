@@ -220,6 +220,27 @@ def test_little_memory_shortens_the_length_and_loading_says_so(long_llama, leave
     assert (code, bool(re.search("warning: .* lacks the memory", error))) == (0, True)
 
 
+@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+def test_rows_that_advance_together_hold_only_the_windows_that_memory_has_room_for(family, tmp_path, leave):
+    reference = build_family(tmp_path, family, sliding_window=200, max_position_embeddings=LIMIT)
+    ids, options = prompt(200).repeat(24, 1), {"max_new_tokens": 2, "eos_token_id": None}
+    options |= {"return_dict_in_generate": True, "output_scores": True}
+    model = eager(tmp_path, prefill_chunk_size=64)
+    expected = model.generate(ids, **options).sequences
+    assert model.engine.stats.preemptions == 0
+    assert expected[0, -2:].tolist() == reference_steps(reference, ids[:1], 2)[0]
+
+    leave(2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*lacks the memory")  # for the layers that don't slide
+        model = eager(tmp_path, prefill_chunk_size=64)
+    with pytest.warns(UserWarning, match="the KV pool can't hold them all"):
+        assert torch.equal(model.generate(ids, **options).sequences, expected)
+    executor = model.engine.core.executor
+    assert executor.cache.pages[-1] < model.engine.stats.total_pages / 2
+    assert sum(tensor.nbytes for tensor in executor.graph_runner.cache.values()) < 0.75 * 2 * 10**6
+
+
 def test_a_length_or_a_pool_that_the_user_set_is_never_shortened(long_llama, leave):
     leave(30)
     with pytest.warns(UserWarning, match="has room for the KV of .* but sequence_length=100000"):
