@@ -83,6 +83,9 @@ def fit_length(plan: Plan, room: int | None) -> Plan:
     if plan.backend_class.fixed_shapes or not config.is_length_automatic:
         return plan
     if config.pa_num_blocks:  # a small pool bounds each request by itself
+        in_window = window_pages(max(plan.windows), config.chunk_size, config.pa_block_size)
+        if all(plan.windows) and config.role != "prefill" and config.pa_num_blocks >= in_window:
+            return plan  # every layer slides, so the pool holds a sequence of any length
         length = max(config.pa_num_blocks * config.pa_block_size, USUAL_LENGTH)
     elif room is None:
         return plan

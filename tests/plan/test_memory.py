@@ -48,3 +48,16 @@ def test_sliding_layers_leave_room_for_a_longer_sequence(report):
     # Half the layers have all the room, less what the other half's windows take.
     assert half == pytest.approx(2 * none - WINDOW_PAGES * 32, abs=1024)
     assert none < half < every == LLAMA["max_position_embeddings"]
+
+
+@pytest.mark.parametrize(
+    ("sliding", "settings", "length"),
+    [
+        (32, {"pa_num_blocks": WINDOW_PAGES}, LLAMA["max_position_embeddings"]),
+        (32, {"pa_num_blocks": 150}, 150 * 32),
+        (32, {"pa_num_blocks": 200, "role": "prefill"}, 200 * 32),
+        (31, {"pa_num_blocks": 200}, 200 * 32),
+    ],
+)
+def test_a_sized_pool_shortens_the_length_unless_it_holds_every_layers_window(report, sliding, settings, length):
+    assert report(sliding, target="cpu", **settings)["neuron_config"]["sequence_length"] == length
