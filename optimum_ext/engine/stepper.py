@@ -98,6 +98,7 @@ class Stepper:
         with self._timeline.span("schedule"):
             chosen = self.scheduler.schedule()
         self._write_received()
+        chosen = [request for request in chosen if request.pages]
         self._draft(chosen)
         places = {request: place for place, request in enumerate(previous.rows)} if previous else {}
         rows = {request: self.scheduler.row(request, places.get(request)) for request in chosen}
@@ -161,9 +162,13 @@ class Stepper:
         for request in self.scheduler.admitted:
             if request.received is not None and request.pages:
                 kv, request.received = request.received.get(request.is_long), None
-                for index in range(request.published, self._limits.pages_for(request.computed)):
-                    if any(pages := [table[index] for table in request.pages]):
-                        self.executor.write_kv(kv, index, pages)
+                try:
+                    for index in range(request.published, self._limits.pages_for(request.computed)):
+                        if any(pages := [table[index] for table in request.pages]):
+                            self.executor.write_kv(kv, index, pages)
+                except Exception as error:  # such as a pool that can't grow, which must not end the other requests
+                    self.allocator.release(request)
+                    warnings.warn(f"A request computes its prompt, since writing its KV failed: {error}", stacklevel=2)
 
     def _draft(self, chosen: list[Request]) -> None:
         """Add draft tokens to generating requests. They never preempt, and never cross Limits.reencode_beyond."""

@@ -106,6 +106,20 @@ def test_received_kv_is_written_only_where_it_will_be_read():
     assert sorted(written) == [(0, index) for index in range(6)] + [(1, 3), (1, 4), (1, 5)]
 
 
+def test_a_request_whose_received_kv_cant_be_written_computes_its_prompt(monkeypatch):
+    def no_memory(*_):
+        raise errors.DeviceError("no memory")
+
+    core, executor = start((0, WINDOW))
+    monkeypatch.setattr(executor, "write_kv", no_memory)
+    other = add(core, text(5, seed=1), 9)
+    request = add(core, text(22), 9, received=start((0, WINDOW))[0].compute_kv(text(22)))
+    core.append(request, next_token(text(22)))
+    with pytest.warns(UserWarning, match="computes its prompt, since writing its KV failed: no memory"):
+        core.run([other, request])
+    assert [other.new_tokens, request.new_tokens] == [continuation(text(5, seed=1), 9), continuation(text(22), 9)]
+
+
 @pytest.mark.parametrize("windows", SLIDING, ids=str)
 @pytest.mark.parametrize("prefix_caching", [False, True])
 def test_a_short_rewind_computes_little_and_a_long_one_is_right(windows, prefix_caching):
