@@ -71,6 +71,7 @@ class Generation:
         }
 
     def run(self, negative_prompts: list[list[int]], tokenizer: Any, drafter: Drafter | None, cache: Any) -> Any:
+        """Make a Request for each row, step the engine until all have ended, and return what `generate` does."""
         batch, hooks, width = self._batch, self._hooks, self._batch.ids.shape[1]
         needs_logits = bool(hooks.processors or self._outputs or negative_prompts)
         in_lockstep = needs_logits or hooks.criteria or hooks.streamer is not None

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..ops.graph import Graph, Operand, Weights
 
-TOKEN_INPUTS = ("tokens", "positions", "regimes")  # every batch has these, each [tokens] int32
+# Every batch has these, each [tokens] int32. A token's regime is 1 if its sequence is past LongRoPE's threshold.
+TOKEN_INPUTS = ("tokens", "positions", "regimes")
 
 
 class PassKind(NamedTuple):

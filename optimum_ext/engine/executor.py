@@ -37,7 +37,7 @@ class Limits:
     max_topk: int | None = None  # if tokens are sampled on the device
     overlap: bool = False  # a step is launched before the one before it is read
     stages: int = 1  # of a pipeline: so many steps are in flight, none of which follows a token that is unread
-    reencode_beyond: int | None = None  # KV made while a sequence was at most this long doesn't hold once it is longer
+    reencode_beyond: int | None = None  # LongRoPE's threshold: a sequence that grows past it computes its KV again
     prompts_apart: bool = False  # no row may hold both prompt tokens and generated ones
     prefill_only: bool = False  # a request ends with its first token
 
@@ -137,7 +137,10 @@ class Launched(Protocol):
 
 
 class Executor(Protocol):
-    """Runs the model. Calls take effect in order, so a page may be given out again while a step still uses it."""
+    """Runs the model: `runner.model_runner.ModelRunner`, or over several ranks `distributed.model.DistributedExecutor`.
+
+    Calls take effect in order, so a page may be given out again while a step still uses it.
+    """
 
     def launch(self, rows: Sequence[Row], after: Any) -> Launched:
         """Start writing the rows' KV. `after` is the step that they follow. Running rows again does no harm."""

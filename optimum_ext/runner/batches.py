@@ -21,7 +21,7 @@ def lay_out_rows(rows: Sequence[Row], shape: Shape | None, limits: Limits) -> Ro
     """Put the rows end to end, or with a shape at its stride. Padding is token 0, and is written to page 0."""
     # Plain lists: after a pass over the weights the CPU's caches are cold, and each call into a library is slow.
     row_count, stride, reach = shape or (len(rows), 0, max(row.end for row in rows))
-    page_size, long_beyond = limits.page_size, limits.reencode_beyond
+    page_size, long_beyond = limits.page_size, limits.reencode_beyond  # LongRoPE's threshold, between its two regimes
     tokens, positions, regimes, wanted = list[int](), list[int](), list[int](), list[int]()
     token_ranges, logit_ranges = [], []
     for row in rows:

@@ -102,6 +102,7 @@ class ModelRunner:
         self.cache = Cache(plan, limits, self.graph_runner)
 
     def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
+        """Start a step. `after` is the step before it, which holds any tokens that the host has yet to read."""
         self.cache.make_room(rows)
         step = LaunchedStep(
             len(rows), self._limits.vocabulary, self._assignments_per_token, self._backend.host_sampler, self._timeline

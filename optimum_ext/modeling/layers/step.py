@@ -59,7 +59,7 @@ class CacheSpec(ABC):
     @property
     @abstractmethod
     def tensors(self) -> dict[str, Operand]:
-        """The cache's tensors by name, each of shape ["pages", heads, "page_slots", size]."""
+        """The cache's tensors by name. They have one dtype and one shape, ["pages", heads, "page_slots", size]."""
 
     @property
     def inputs(self) -> Inputs:
