@@ -29,9 +29,9 @@ def batched_bench(job: Job, length: int, prompts: list[int], steps: list[int], b
     """A record for each prompt length, count of steps and batch size, nested in that order, from one loaded model."""
     engine, flash = GGML_ENGINES[job.engine], job.setting["flash"]
     if engine is IK_LLAMA_CPP:  # its flash attention aborts on a batch
-        options = ("--run-time-repack", "--flash-attn", "off" if max(batches) > 1 else flash)
+        options = ["--run-time-repack", "--flash-attn", "off" if max(batches) > 1 else flash]
     else:
-        options = ("--flash-attn", flash, "--output-format", "jsonl")
+        options = ["--flash-attn", flash, "--output-format", "jsonl"]
     output = run_program(
         job,
         Peers(job.cache).ggml_build(engine) / "llama-batched-bench",

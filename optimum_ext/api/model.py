@@ -24,6 +24,7 @@ from ..distributed.model import ModelLoader
 from ..engine.core import EngineCore, closed
 from ..engine.engine import Engine
 from ..errors import DeviceError, InputError, UnsupportedSettingError
+from ..export.calibration import learn_quantization
 from ..export.pipeline import Check, check_logits, check_plan, export_artifact
 from ..export.writing import Output
 from ..plan.compilation import compile_plan
@@ -99,6 +100,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
                 room = self._drafting.adopt(draft, length)
             tensors = CheckedTensors(loader.plan, only_this_stage=True)
             backend = compile_plan(plan, self._defer_compile)
+            learn_quantization(plan, self.assets)
             loaded = loader.place(backend, tensors).fit_to_memory(room)
             if checks_programs:
                 check_programs(loaded)

@@ -103,6 +103,7 @@ class Manifest(BaseModel):
     toolchains: dict[Platform, dict[str, str]] = {}  # what each folder of graphs was built with
     provenance: Provenance = Provenance()
     quantized: list[QuantizedEntry] = []
+    calibration_tokens: int = 0  # of the text that the 4-bit matrices were quantized with
     encryption: Encryption | None = None
     checkpoint: Pin | None = None
     validation: Validation | None = None

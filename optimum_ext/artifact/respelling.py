@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from ..configs.neuron_config import ConfigInputs, NeuronConfig
 from ..errors import ArtifactError
+from .manifest import Manifest
 
 Values = dict[str, Any]
 
@@ -43,6 +45,14 @@ def respelling(values: Values, written_by: str) -> Values:
     if config.get("per_layer_config"):  # it wasn't read
         changes["per_layer_config"] = None
     return {key: value for key, value in changes.items() if value != values.get(key)}
+
+
+def respelt_config(config: NeuronConfig, manifest: Manifest) -> NeuronConfig:
+    """An artifact without weights quantizes them as it loads. In 0.1.0, int4 meant every matrix in groups of 32."""
+    is_affected = manifest.written_by == _RELEASE and manifest.checkpoint and config.quantization == "int4"
+    if is_affected and not config.quantization_group_size:
+        return ConfigInputs(given={"quantization_group_size": 32}).over(config).build()
+    return config
 
 
 def _rope(config: Values, family: str) -> Values:

@@ -35,8 +35,9 @@ from ..configs.overrides import ROPE_KEYS, TOKEN_KEYS, apply_overrides
 from ..configs.validated import require
 from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
 from .folder import FIRST_FILES, ModelFolder, holds_artifact
+from .learned import LearnedWeights
 from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, CipherName, Provenance
-from .respelling import respelling
+from .respelling import respelling, respelt_config
 from .stores import Stores
 
 
@@ -69,6 +70,7 @@ class Source:
         self._folder = ModelFolder(self.location, self.label)
         self.manifest, self.error = self._folder.manifest, self._folder.error
         self._base: Source | None = None  # if this is an adapter
+        self.learned: LearnedWeights | None = None  # if it is quantized with a calibration_file
         with self._folder.reading():
             self.small_files = self._folder.read_small_files(folder)
             if not self.manifest and (folder / ADAPTER_CONFIG_NAME).exists() and not self._names_whole_weights():
@@ -78,6 +80,8 @@ class Source:
                     self.options = self.options.with_changes(weight_file=find_variant(self.location, variant))
                 self._folder.fetch(MODEL_CONFIG_NAME)
             self.saved_config = self._folder.read_saved_config() if self.manifest else export and export.config
+            if self.manifest and self.saved_config:
+                self.saved_config = respelt_config(self.saved_config, self.manifest)
             if export:  # its user may have changed the tokenizer or the generation config
                 exported = self._folder.read_small_files(named.folder)
                 self._overlay({name: data for name, data in exported.items() if name != MODEL_CONFIG_NAME})
@@ -100,6 +104,11 @@ class Source:
     @property
     def encryption(self) -> CipherName | None:
         return self.manifest.encryption.scheme if self.manifest and self.manifest.encryption else None
+
+    @property
+    def calibration_tokens(self) -> int:
+        """How many tokens of text its 4-bit matrices were quantized with, here or in an export."""
+        return self.learned.tokens if self.learned else self.manifest.calibration_tokens if self.manifest else 0
 
     @cached_property
     def stores(self) -> Stores:

@@ -1,7 +1,7 @@
 """`Backend`: the one interface between the package and a device."""
 
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import AbstractContextManager, nullcontext
 from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -213,7 +213,7 @@ class Backend:
         return operand.nbytes
 
     @classmethod
-    def activation_format(cls, config: ResolvedConfig, has_integer_weights: bool) -> str | None:
+    def activation_format(cls, config: ResolvedConfig, weight_formats: Set[str]) -> str | None:
         """The format, "int8" or "fp8", that the kernels quantize activations to, which a check must allow for."""
         return None
 

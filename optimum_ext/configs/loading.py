@@ -66,6 +66,8 @@ class LoadOptions(Validated):
     """Changes to config.json, as a JSON object or a file that holds one."""
     base_model: PathText | None = None
     """The checkpoint that a PEFT adapter is merged into, in place of the one that it names."""
+    calibration_file: PathText | None = None
+    """Text or JSON Lines like what the model will see, which makes its int4 weights more accurate."""
     compiler_workdir: PathText | None = None
     """A folder in which each run of the Neuron compiler leaves a new folder of logs and working files."""
     device_ids: Annotated[tuple[Count, ...], BeforeValidator(split_list), Field(min_length=1)] | None = None

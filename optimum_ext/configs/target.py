@@ -9,7 +9,9 @@ from typing_extensions import Self
 from .validated import Integer, Positive, Validated, fold_case, require
 
 # The CPU instruction sets that have kernels, best first.
-InstructionSet = Literal["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "generic"]
+InstructionSet = Literal[
+    "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_i8mm", "neon_dotprod", "generic"
+]
 
 GIB = 1 << 30
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._version import __version__
+from ..artifact.learned import LearnedWeights
 from ..artifact.manifest import WEIGHTS_FOLDER, digest
 from ..artifact.source import Source
 from ..checkpoint.names import MODEL_CONFIG_NAME
@@ -37,13 +38,16 @@ def describe(plan: Plan) -> ModelSpec:
     )
     options = source.options.model_dump(mode="json", exclude={"decrypt", "encrypt", "tokenizer"})
     options |= {"revision": source.location.commit, "decrypt": decrypt and name_of(decrypt)}
-    return ModelSpec(source.location.id, options, resolved_settings(plan.config), module)
+    learned = source.learned.folder if source.learned else None
+    return ModelSpec(source.location.id, options, resolved_settings(plan.config), module, learned)
 
 
 def plan_from(spec: ModelSpec, rank: int) -> Plan:
     if spec.architecture_module:
         importlib.import_module(spec.architecture_module)
-    return plan_from_resolved(Source(spec.model, LoadOptions(**spec.options)), spec.config, rank)
+    source = Source(spec.model, LoadOptions(**spec.options))
+    source.learned = LearnedWeights(spec.learned_folder) if spec.learned_folder else None
+    return plan_from_resolved(source, spec.config, rank)
 
 
 def identify(plan: Plan) -> dict[str, Any]:

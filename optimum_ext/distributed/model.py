@@ -18,6 +18,7 @@ from ..configs.parallel import DEGREES
 from ..engine.executor import Executor, Limits, Row, RowResult, Timeline
 from ..errors import DeviceError
 from ..modeling.weights import Slice
+from ..plan.memory import pipeline_stages
 from ..plan.plan import Plan
 from ..plan.ranks import Torchrun
 from ..plan.sharding import Heads, RankPlacement, slice_tensor
@@ -166,6 +167,7 @@ class DistributedExecutor:
     ) -> None:
         self._plan, self._handle, self._pool, self._timeline, self._hook = plan, handle, handle.pool, timeline, hook
         self._page_size, self._kv_group, self._id = limits.page_size, plan.config.num_cores_per_group, id(self)
+        self._stages = pipeline_stages(plan)
         self._sampling_rank = plan.config.world_size - plan.place.width  # the first of the last stage
         settings = plan.config.model_dump(include={"on_device_sampling", "async_mode", "capacity_factor"})
         weakref.finalize(self, self._pool.notify, protocol.CloseExecutor(self._id))
@@ -211,9 +213,8 @@ class DistributedExecutor:
     def _kv_heads_of(self, rank: int) -> list[tuple[int, Slice]]:
         """The index of each of a rank's layers, with the KV heads that the rank holds of it."""
         place, blocks = RankPlacement.of(self._plan.config, rank), self._plan.decoder.blocks
-        return [
-            (i, Heads.of(blocks[i].layer.attention, place.width, place.index).kv) for i in place.layers(len(blocks))
-        ]
+        layers = self._stages[place.stage].layers
+        return [(i, Heads.of(blocks[i].layer.attention, place.width, place.index).kv) for i in layers]
 
     def _run_hook(self, rows: Sequence[Row], call: protocol.HookCall) -> Tensor:
         assert self._hook is not None

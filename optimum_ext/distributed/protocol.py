@@ -196,6 +196,7 @@ class ModelSpec(Message):
     options: dict[str, Any]
     config: dict[str, Any]
     architecture_module: str | None
+    learned_folder: str | None  # where rank 0 puts the matrices that it quantizes with a calibration_file
 
 
 class HookCall(Message):

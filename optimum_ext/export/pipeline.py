@@ -22,6 +22,7 @@ from ..validation.comparison import Report
 from ..validation.sources import CheckpointLocation, dump_reference, find_reference
 from ..validation.transformers_model import NoReferenceError
 from ..validation.verifier import compare
+from .calibration import learn_quantization
 from .writing import Output, write_artifact
 
 
@@ -65,6 +66,7 @@ def export_artifact(
         check_plan(plan, must_run=False, defer_compile=defer_compile)
     with nullcontext() if loaded else ModelLoader(plan, defer_compile, is_needed=validate) as loader:
         output = prepare()
+        assets = assets or ModelAssets(plan.source, plan.config.torch_dtype)
         load: Callable[[], LoadedModel | None]
         if loaded:
             backend, read, load = loaded.backend, loaded.weights.read, lambda: loaded
@@ -72,9 +74,9 @@ def export_artifact(
             assert loader is not None
             plan.source.check_json()
             tensors, backend = CheckedTensors(plan), compile_plan(plan, defer_compile)
+            learn_quantization(plan, assets)
             read, load = tensors.read, partial(_load_if_it_fits, loader, backend, tensors)
         graphs, compiled = bundled_graphs(plan, backend)
-        assets = assets or ModelAssets(plan.source, plan.config.torch_dtype)
         if check is None:
             check = check_logits(plan, assets, load, atol) if validate else Check(plan.reference_logits())
     files = assets.small_files() | ({REFERENCE_NAME: check.reference_logits} if check.reference_logits else {})

@@ -42,6 +42,11 @@ class Output:
             not (no_weights and (keys.encrypts or plan.source.encryption)),
             "no_weights takes the weights from their checkpoint, which isn't encrypted. Leave out one or the other.",
         )
+        require(
+            not (no_weights and (plan.source.learned or plan.source.calibration_tokens)),
+            "no_weights quantizes the checkpoint at each load, which would lose what calibration_file gives. Leave out "
+            "one or the other.",
+        )
         check_mappable(plan.config, keys.encrypts)
         cipher, pin = sealing_cipher(keys, plan.source.encryption), _pin(plan) if no_weights else None
         return cls(check_destination(folder, overwrite, 0 if no_weights else plan.weight_bytes), overwrite, cipher, pin)
@@ -65,6 +70,7 @@ def write_artifact(
             artifact.add(KV_SCALES_NAME, dump_kv_scales({part.name: read(part) for part in calibrated}))
         manifest = artifact.manifest
         manifest.provenance, manifest.validation, manifest.checkpoint = plan.source.provenance, validation, output.pin
+        manifest.calibration_tokens = plan.source.calibration_tokens
         for variant, (toolchain, graph_files) in graphs.items():
             artifact.add_graphs(variant, toolchain, graph_files)
         if not output.pin:

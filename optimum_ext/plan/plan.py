@@ -145,10 +145,10 @@ class Plan:
         """The decoder with every layer cut to this rank's heads and widths, including other pipeline stages' layers."""
         return shard_decoder(self.decoder, self.config, self.place.index)
 
-    @property
+    @cached_property
     def layers(self) -> range:
         """The indices of the blocks in this rank's pipeline stage."""
-        return self.place.layers(len(self.decoder.blocks))
+        return self.place.layers(self.decoder)
 
     @property
     def embeds_on_host(self) -> bool:

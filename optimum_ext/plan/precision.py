@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from ..artifact.source import Source
 from ..configs.neuron_config import NeuronConfig
 from ..configs.resolved import ResolvedConfig
+from ..configs.validated import require
 from ..errors import IncompatibleConfigError
 from ..modeling.decoder import AnyModule, Decoder, Module
 from ..modeling.layers.block import Block
@@ -22,6 +23,8 @@ from ..modeling.weights import StoredTensor, Weight
 from ..quantization.scheme import Scheme
 
 QUANTIZATION_SETTINGS = ("quantization", "expert_quantization", "quantization_group_size")
+
+_EXPERTS_GROUP = 32  # they are nearly all of their model, so no 8-bit matrices make up for coarser groups
 
 Schemes = Mapping[str, Scheme]  # by the name of a stored tensor
 
@@ -67,15 +70,47 @@ def _quantizable(decoder: Decoder) -> dict[StoredTensor, str]:
     }
 
 
+def _sensitive(decoder: Decoder) -> set[StoredTensor]:
+    """The matrices in which an error costs most for its bytes: each layer's q, k and v, and the last dense MLP."""
+    projections = (module.weights["attention"]["layer"]["qkv"]["weight"] for module in decoder.blocks)
+    last_mlp = (weight for weight in decoder.blocks[-1].declared if "mlp" in weight.parts[0].axes)
+    return {part for weight in (*projections, *last_mlp) if not weight.stacked for part in weight.parts}
+
+
 def _requested_schemes(decoder: Decoder, config: ResolvedConfig) -> Schemes:
-    schemes = {}
+    """Under int4 the vocabulary's matrices are int8, and unless a group size is given so are the sensitive ones."""
+    schemes, sensitive = {}, set() if config.quantization_group_size else _sensitive(decoder)
     for part, setting in _quantizable(decoder).items():
         kind, group = getattr(config, setting), config.quantization_group_size
-        if kind == "int4" and "vocab" in part.axes:  # the head's errors go straight into the logits
+        if kind == "int4" and ("vocab" in part.axes or part in sensitive):
             kind, group = "int8", None
+        elif kind == "int4" and setting == "expert_quantization":
+            group = group or _EXPERTS_GROUP
         if kind:
             schemes[part.name] = Scheme.ours(kind, group, part.shape[-1])
     return schemes
+
+
+def check_calibration(source: Source, config: ResolvedConfig, stored: StoredSchemes, has_other_hosts: bool) -> None:
+    """Refuse a calibration_file that can't be used."""
+    require(
+        not stored.schemes,
+        f"calibration_file is for quantizing, but {source.label} is already quantized. Leave it out, or name the "
+        "unquantized checkpoint.",
+    )
+    require(
+        "int4" in (config.quantization, config.expert_quantization),
+        f"calibration_file is for 4-bit weights, but quantization={config.quantization!r}. Use quantization='int4'.",
+    )
+    require(
+        not (source.encryption or source.options.encrypts),
+        "calibration_file leaves the weights unencrypted in a temporary folder while it works. Export without "
+        "encryption to a safe place, and then export that artifact with it.",
+    )
+    require(
+        not has_other_hosts,
+        "calibration_file doesn't work under torchrun. Export without torchrun: the artifact serves any degrees.",
+    )
 
 
 def read_stored_schemes(source: Source, decoder: Decoder, reads_weights: bool) -> StoredSchemes:
@@ -140,14 +175,13 @@ def _warn_of_dequantizing(stored: StoredSchemes, config: ResolvedConfig, reasons
 
 
 def _facts(source: Source, decoder: Decoder, schemes: Schemes) -> QuantizationFacts:
-    counts: dict[str, Counter[str]] = {}
-    groups = []
-    for part, setting in _quantizable(decoder).items():
-        formats = counts.setdefault(setting, Counter())
-        if part.name in schemes and "vocab" not in part.axes:
-            formats[schemes[part.name].kind] += 1
-            groups.append((schemes[part.name].group, part.shape[-1]))
-    kinds = {setting: formats.most_common(1)[0][0] if formats else None for setting, formats in counts.items()}
+    kinds, groups, sensitive = dict[str, str | None](), [], _sensitive(decoder)
+    for setting in dict.fromkeys((settings := _quantizable(decoder)).values()):
+        parts = [part for part in settings if settings[part] == setting and "vocab" not in part.axes]
+        quantized = [part for part in parts if part.name in schemes]
+        usual = [part for part in quantized if part not in sensitive] or quantized
+        kinds[setting] = Counter(schemes[part.name].kind for part in usual).most_common(1)[0][0] if usual else None
+        groups += [(schemes[part.name].group, part.shape[-1]) for part in quantized]
     original = source.provenance.model_dump(include={"subfolder", "weight_file", "base_model"})
     return QuantizationFacts(kinds, list(dict.fromkeys(groups)), None if source.declaration() else original)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..artifact.kv_scales import BUNDLED_SCALES
+from ..artifact.learned import LearnedWeights
 from ..artifact.source import Source
 from ..configs.loading import split_keywords
 from ..configs.neuron_config import NEURON_ONLY, ConfigInputs, NeuronConfig, NxDNeuronConfig, Preview
@@ -20,7 +21,13 @@ from ..errors import ConfigError, DeviceError, UnsupportedSettingError
 from . import facts
 from .facts import CheckpointFacts, MachineFacts
 from .plan import Plan
-from .precision import QUANTIZATION_SETTINGS, apply_precision, read_stored_schemes, stored_quantization_settings
+from .precision import (
+    QUANTIZATION_SETTINGS,
+    apply_precision,
+    check_calibration,
+    read_stored_schemes,
+    stored_quantization_settings,
+)
 from .ranks import HOST_SETTINGS, Torchrun
 
 LONGEST_SEQUENCE = 2**24  # float32, in which positions are encoded, can't tell later ones apart
@@ -62,6 +69,9 @@ def make_plan(
 
     config = resolve(requested, replace(checkpoint, quantization=stored.facts), machine)
     rank = machine.torchrun.rank if machine.torchrun and config.world_size > 1 and reads_weights else 0
+    if source.options.calibration_file is not None:
+        check_calibration(source, config, stored, has_other_hosts=bool(machine.torchrun) and config.world_size > 1)
+        source.learned = LearnedWeights()
     return Plan(source, apply_precision(decoder, config, stored), config, rank)
 
 

@@ -4,9 +4,11 @@ A pipeline stage has tp_degree * ep_degree consecutive ranks. All of them split 
 Each run of tp_degree of them holds a subset of the experts, and splits their width.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -56,10 +58,25 @@ class RankPlacement:
     def is_last(self) -> bool:
         return self.stage == self.stages - 1
 
-    def layers(self, count: int) -> range:
-        """This stage's layers out of `count`. If they don't divide evenly, earlier stages take one more."""
-        size, more = divmod(count, self.stages)
-        return range(*(stage * size + min(stage, more) for stage in (self.stage, self.stage + 1)))
+    def layers(self, decoder: Decoder) -> range:
+        """This stage's blocks. The stages read about equal bytes of weights, and the last reads the head too."""
+        if self.stages == 1:
+            return range(len(decoder.blocks))
+        *blocks, head = (sum(map(_weight_bytes, module.declared)) for module in decoder.modules[1:])
+        before, starts, count = [0, *accumulate(blocks)], [0], len(blocks)
+        for left in range(self.stages, 1, -1):  # each takes its share of what the earlier ones have left
+            done = before[starts[-1]]
+            # If the last stage's least is more than a share, the others divide the rest.
+            goal = done + min((before[-1] + head - done) / left, (before[-2] - done) / (left - 1))
+            _, end = min((abs(before[end] - goal), -end) for end in range(starts[-1] + 1, count - left + 2))
+            starts.append(-end)
+        return range(*(*starts, count)[self.stage : self.stage + 2])
+
+
+def _weight_bytes(weight: Weight) -> int:
+    """About the bytes of a whole matrix in a model of 16 bits. Vectors don't count."""
+    columns, depth = math.prod(weight.shape[:-1]), weight.shape[-1]
+    return weight.is_matrix * columns * (weight.scheme.row_bytes(depth) if weight.scheme else 2 * depth)
 
 
 @dataclass(frozen=True)
@@ -86,7 +103,7 @@ def copies_of(attention: Attention, width: int) -> int:
     return width // attention.kv_heads
 
 
-_BLOCK = 32  # codes that an integer kernel takes at once
+_BLOCKS = (64, 32)  # codes that an integer kernel takes at once, the faster first
 
 
 def shard_decoder(decoder: Decoder, config: ResolvedConfig, index: int) -> Decoder:
@@ -218,8 +235,9 @@ class _Sharder:
 
 def _share_width(width: int, ranks: int, index: int, weights: Any) -> Slice:
     """A rank's slice of an MLP's width. Quantized weights split in whole blocks, which keeps their groups large."""
-    in_blocks = ranks > 1 and 2 * width >= _BLOCK * ranks and any(weight.scheme for weight in tree_leaves(weights))
-    return Slice.share(width, ranks, index, _BLOCK if in_blocks else 1)
+    groups = [weight.scheme.group for weight in tree_leaves(weights) if weight.scheme and ranks > 1]
+    fitting = (size for size in _BLOCKS if groups and 2 * width >= size * ranks and size <= max(*groups, 32))
+    return Slice.share(width, ranks, index, next(fitting, 1))
 
 
 def _spans_heads(norm: Norm, head_size: int) -> bool:

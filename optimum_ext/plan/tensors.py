@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..artifact.kv_scales import read_kv_scales
+from ..artifact.learned import is_learned
 from ..checkpoint.tensors import FLOATS, Tensors
 from ..errors import IncompatibleConfigError
 from ..modeling.layout import Layout, Origin, best_layout
@@ -53,6 +54,8 @@ class CheckedTensors:
             return torch.zeros(part.shape, dtype=self._plan.dtype_of(part), device="cpu")
         if part.scheme and files.schemes.get(names[0]) == part.scheme:
             return files.read_quantized(names[0])[origin.index]
+        if part.scheme and (learned := self._plan.source.learned) and is_learned(part.scheme):
+            return learned.read(part.name, part.scheme, part.shape[-1])
         floats = self._read_floats(origin, names[0], self._plan.dtype_of(part))
         if self._is_quantized and not all(map(math.isfinite, floats.aminmax())):
             raise files.error(

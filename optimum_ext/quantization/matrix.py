@@ -128,19 +128,19 @@ def _quantize(rows: Tensor, scheme: Scheme) -> Quantized[Tensor]:
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     if scheme.has_zeros:
         top = 2**scheme.bits - 1
-        scales = _round_up(high / top - low / top)
+        scales = round_scales_up(high / top - low / top)
         zeros = (-low / scales).round()
         codes = (groups / scales).round_().add_(zeros).clamp_(0, top).to(torch.uint8)
         zeros = zeros[..., 0].to(torch.uint8)
     elif scheme.kind == "fp8":
-        scales = _round_up(high.maximum(-low) / torch.finfo(torch.float8_e4m3fn).max)
+        scales = round_scales_up(high.maximum(-low) / torch.finfo(torch.float8_e4m3fn).max)
         codes = (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8)
     else:
-        scales = _round_up(high.maximum(-low) / (scheme.middle - 1))
+        scales = round_scales_up(high.maximum(-low) / (scheme.middle - 1))
         codes = (groups / scales).round_().add_(scheme.middle).to(torch.uint8)
     return from_codes(scheme, codes.flatten(1)[:, :depth], scales[..., 0].bfloat16(), zeros)
 
 
-def _round_up(scales: Tensor) -> Tensor:
+def round_scales_up(scales: Tensor) -> Tensor:
     """Round scales up to bfloat16 values before the codes are chosen, so that storing them adds no error."""
     return ((scales.clamp(min=_MIN_SCALE).view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)

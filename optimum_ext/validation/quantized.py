@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import DynamicCache
 
+from ..artifact.learned import is_learned
 from ..backends.registry import BACKENDS, choose_backend
 from ..checkpoint.tensors import Tensors
 from ..errors import ValidationError
@@ -22,16 +23,17 @@ from ..quantization.matrix import Quantized, dequantize
 
 _ACTIVATION_BLOCK = 64  # the most that a kernel quantizes with one scale
 _ROWS_AT_ONCE = 1024
+_MOST_LEARNED = 3  # times the most that plain rounding moves a row. Another row's codes would be at 7 or more
 _MOST_STATIC, _LEAST_CLIPPING = 3, 0.2  # static scales fail beyond so many times the usual noise, and beyond this
 
 
 def activation_format(plan: Plan, on_any_host: bool) -> str | None:
     """What the plan's back end quantizes activations to, if anything, or with `on_any_host` what one on a CPU does."""
-    config, has_integers = plan.config, any(part.scheme and part.scheme.kind != "fp8" for part in plan.decoder.stored())
+    config, kinds = plan.config, {part.scheme.kind for part in plan.decoder.stored() if part.scheme}
     backends = [choose_backend(config.target, config.enforce_eager, plan.source.stores)[0]]
     if on_any_host:
         backends += [backend for backend in BACKENDS if backend.uses_host_memory]
-    return next(filter(None, (backend.activation_format(config, has_integers) for backend in backends)), None)
+    return next(filter(None, (backend.activation_format(config, kinds) for backend in backends)), None)
 
 
 class AsQuantized:
@@ -41,6 +43,7 @@ class AsQuantized:
         self.label, self.error = files.label, files.error
         self.headers = {name: header for name, header in files.headers.items() if name not in checked.passed_over}
         self._files, self._quantized, self._model = files, CheckedTensors(model), model.source.label
+        self._is_calibrated = model.source.calibration_tokens > 0
         quantized = {part.name: part for part in model.decoder.stored() if part.scheme}
         self._inside: dict[str, list[tuple[StoredTensor, Origin]]] = {}
         for part, origin in checked.origins.items():
@@ -55,7 +58,10 @@ class AsQuantized:
             matrix: Any = self._quantized.read(part)
             for index, rows in enumerate(origin.extract(whole).split(_ROWS_AT_ONCE)):
                 codes = matrix[index * _ROWS_AT_ONCE : (index + 1) * _ROWS_AT_ONCE]
-                if not ((values := dequantize(codes)) - rows).abs_().le_(_most_error(codes, rows)).all():
+                errors, bounds = ((values := dequantize(codes)) - rows).abs_(), _most_error(codes, rows)
+                if self._is_calibrated and is_learned(part.scheme):  # each weight makes up for others of its row
+                    errors, bounds = errors.norm(dim=1), _MOST_LEARNED * bounds.norm(dim=1)
+                if not errors.le_(bounds).all():
                     raise ValidationError(
                         f"{part.name} of {self._model} is further from {name} of {self.label} than rounding to "
                         f"{matrix.scheme} explains."

@@ -132,6 +132,8 @@ def fit_reference(plan: Plan, stored: Reference | None, max_length: int | None =
         for case in stored.probe.cases
         if case.prompt <= min(config.max_context_length, longest)
     ]
-    noise = _ASSUMED_NOISE[dtype] if dtype != stored.dtype or config.kv_cache_dtype else 0
+    # An older export measured fp8 without the rounding to int8 that a CPU now adds.
+    is_rounded = config.kv_cache_dtype or "fp8" in (config.quantization, config.expert_quantization)
+    noise = _ASSUMED_NOISE[dtype] if dtype != stored.dtype or is_rounded else 0
     fitted = replace(stored, probe=replace(stored.probe, cases=cases), dtype=dtype)
     return fitted.logits_alone(plan.decoder, noise) if cases else None

@@ -10,23 +10,24 @@ from optimum_ext.backends.cpu.files import CpuFiles
 from optimum_ext.backends.cpu.kernels import Kernels
 from optimum_ext.backends.cpu.library import build_library, library_digest
 from optimum_ext.backends.cpu.toolchain import find_compiler
-from tests.backends.kernels import ALL_BUILDS, EMULATED
+from tests.backends.kernels import ALL_BUILDS, EMULATED, NATIVE
 
-EMULATING = ["-O1", "-D__AVX2__", "-D__AVX512F__", "-D__AVX512BF16__", f"-I{Path(__file__).with_name(EMULATED)}"]
-# Each takes a build, so the quick tests have only this CPU's best, one of 8 lanes, and any that is emulated.
-QUICK = {ALL_BUILDS[0], "avx2", EMULATED}
+# Each takes a build, so the quick tests have only this CPU's best, one of 8 lanes, and AMX in one way or the other.
+QUICK = {NATIVE[0], "avx2", "amx" if "amx" in NATIVE else "emulated_amx"}
 BUILDS = [pytest.param(name, marks=[pytest.mark.full] * (name not in QUICK)) for name in ALL_BUILDS]
 
 
 @pytest.fixture(scope="module", params=BUILDS)
 def kernels(request):
     def build_emulated(folder):
-        with mock.patch("optimum_ext.backends.cpu.library.instruction_flags", return_value=EMULATING):
-            return build_library(find_compiler(), EMULATED, folder)
+        stand_in = Path(__file__).with_name("emulated")
+        flags = ["-O1", f"-I{stand_in}", *(f"-D__{feature}__" for feature in EMULATED[request.param])]
+        with mock.patch("optimum_ext.backends.cpu.library.instruction_flags", return_value=flags):
+            return build_library(find_compiler(), request.param, folder)
 
-    if request.param != EMULATED:
+    if request.param not in EMULATED:
         return Kernels(CpuFiles(request.param, Stores()).kernels)
-    return Kernels(CompileCache("tests").build(f"{EMULATED}-{library_digest()}", build_emulated))
+    return Kernels(CompileCache("tests").build(f"{request.param}-{library_digest()}", build_emulated))
 
 
 @pytest.fixture(scope="module", params=[1, 3])

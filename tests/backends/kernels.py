@@ -8,8 +8,11 @@ from torch.nn.functional import silu
 from optimum_ext.backends.cpu.steps import StepCompiler
 from optimum_ext.backends.cpu.toolchain import runnable_instruction_sets
 
-EMULATED = "emulated_avx512"
-ALL_BUILDS = runnable_instruction_sets() + [EMULATED] * ("avx512_bf16" not in runnable_instruction_sets())
+_AVX512 = ("AVX2", "AVX512F", "AVX512BF16", "AVX512VNNI")
+# The builds that run on a stand-in for their instructions, each with the features that it claims.
+EMULATED = {"emulated_avx512_bf16": _AVX512, "emulated_amx": (*_AVX512, "AMX_TILE", "AMX_BF16", "AMX_INT8")}
+NATIVE = runnable_instruction_sets()
+ALL_BUILDS = [*NATIVE, *EMULATED]
 
 
 def random(*shape, dtype=torch.float32):

@@ -49,9 +49,9 @@ def packed(kernels, matrix):
 
 
 def whole_numbers(rows, depth):
-    """Activations that rounding to int8 leaves as they are, with another scale for each 64."""
-    x = (40 * random(rows, depth)).round().clamp(-127, 127)
-    x[:, ::32] = 127 * (-1.0) ** torch.arange(rows)[:, None]
+    """Activations that rounding to int8 leaves as they are, also in pairs, with another scale for each 64."""
+    x = (30 * random(rows, depth)).round().clamp(-63, 63)
+    x[:, ::32], x[:, 1::32], x[:, 2::32] = 127 * (-1.0) ** torch.arange(rows)[:, None], 0, 0
     return x * 2.0 ** (-6 - (torch.arange(rows)[:, None] + torch.arange(depth) // 64) % 3)
 
 
@@ -71,6 +71,7 @@ def assert_near(actual, expected, share):
     wide=st.booleans(),
 )
 @example(rows=3, columns=20, depth=576, group=128, has_zeros=True, wide=False)
+@example(rows=300, columns=1024, depth=70, group=64, has_zeros=True, wide=False)
 @example(rows=400, columns=20, depth=1500, group=64, has_zeros=False, wide=False)
 def test_linear_layers_follow_the_definition(kernels, kind, rows, columns, depth, group, has_zeros, wide):
     both, (gate_values, up_values) = any_codes(
@@ -87,17 +88,47 @@ def test_linear_layers_follow_the_definition(kernels, kind, rows, columns, depth
         assert_near(op(*flatten(*portable)), expected, 2e-5)
         assert_near(kernels.call(op, *flatten(*tuned)), expected, 2e-5)
     narrow = flatten(x, replace(own_gate, dtype=torch.bfloat16), columns)  # a weight may then be rounded to that
-    assert ((kernels.call(linear_codes, *narrow) - product).abs() <= 2**-8 * (x.abs() @ gate_values.abs().T)).all()
+    moved = (2**-8 * gate_values.abs()).maximum(largest_of_each_64(gate_values) / 128 * (kind == "fp8"))  # or to int8
+    assert (
+        (kernels.call(linear_codes, *narrow) - product).abs() <= x.abs() @ moved.T + 2e-5 * product.abs().max()
+    ).all()
+
+
+def largest_of_each_64(values):
+    return torch.cat([block.abs().amax(1, keepdim=True).expand_as(block) for block in values.split(64, 1)], 1)
+
+
+@pytest.mark.parametrize("top_code", [126, 71, 63, 9, 3], ids="codes up to {}".format)
+@pytest.mark.parametrize("group", [64, 128, 200])
+def test_fp8_in_a_16_bit_model_is_rounded_to_int8_by_a_power_of_two(kernels, top_code, group):
+    codes = torch.randint(top_code + 1, (37, 200), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    codes |= 128 * (random(37, 200) < 0).to(torch.uint8)
+    values, scales = codes.view(torch.float8_e4m3fn).float(), random(37, -(-200 // group))
+    steps = 2 ** (largest_of_each_64(values).log2().floor().clamp(min=-7) - 6)
+    rounded = (values / steps).round() * steps * scales[:, torch.arange(200) // group]
+    matrix = packed(kernels, from_codes(Scheme("fp8", group, wide_scales=True), codes, scales))
+    x = whole_numbers(17, 200)
+    assert_near(kernels.call(linear_codes, *flatten(x, replace(matrix, dtype=torch.bfloat16), 37)), x @ rounded.T, 2e-5)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_a_rows_result_is_the_same_alone_and_in_a_batch(kernels, kind):
+    matrix, x = packed(kernels, any_codes(Scheme.ours(kind, None, 300), 50, 300)[0]), random(37, 300)
+    alone = [kernels.call(linear_codes, *flatten(row, matrix, 50)) for row in x.split(1)]
+    assert torch.equal(kernels.call(linear_codes, *flatten(x, matrix, 50)), torch.cat(alone))
 
 
 @pytest.mark.parametrize("scheme", [Scheme("int8", 64), Scheme("int8", 32), Scheme("int4", 64, True)], ids=repr)
-def test_the_largest_codes_and_activations_overflow_nothing(kernels, scheme):
-    top, x = 2**scheme.bits - 1, torch.tensor([[1.0], [-1.0]]).repeat(1, 128)
+@pytest.mark.parametrize("rows", [2, 6])
+def test_the_largest_codes_and_activations_overflow_nothing(kernels, scheme, rows):
+    top, ones = 2**scheme.bits - 1, torch.tensor([[1.0], [-1.0]]).repeat(rows // 2, 128)
     codes, groups = torch.tensor([[top], [0]], dtype=torch.uint8).repeat(1, 128), 128 // scheme.group
     zeros = top - codes[:, :groups] if scheme.has_zeros else None
     matrix = packed(kernels, from_codes(scheme, codes, torch.ones(2, groups).bfloat16(), zeros))
     values = torch.tensor([15.0, -15.0] if scheme.has_zeros else [127.0, -128.0])
-    assert_near(kernels.call(linear_codes, *flatten(x, matrix, 2)), 128 * x[:, :1] * values, 1e-6)
+    one_of_each_pair = ones * torch.tensor([1, 0, 0, 1]).repeat(32)
+    for x, share in ((one_of_each_pair, 1e-6), (ones, 1 / 126)):  # where a pair shares 127 steps, each gets 64
+        assert_near(kernels.call(linear_codes, *flatten(x, matrix, 2)), x.sum(1, keepdim=True) * values, share)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -134,9 +165,9 @@ def test_experts_follow_their_definition(kernels, kind, tokens, count, hidden, w
     expected = experts_by_definition(x, gates, *values, down_values, scales_input)
     assert_near(routed_experts(x, gates, *stacks, *rest), expected, 2e-5)
     tuned = kernels.call(routed_codes, *flatten(x, gates, *(packed(kernels, stack) for stack in stacks), *rest))
-    # Rounding to int8 moves each inner activation by at most half a step of its largest.
+    # Rounding to int8 moves each inner activation by at most half a step, and a pair's sizes may share the 127 steps.
     inner = silu(x @ values[0].mT * (gates.T[:, :, None] if scales_input else 1)) * (x @ values[1].mT)
-    moved = (inner.abs().amax(2) * gates.T).T @ down_values.abs().sum(2) / 254
+    moved = (inner.abs().topk(2).values.sum(2) * gates.T).T @ down_values.abs().sum(2) / 254
     assert ((tuned - expected).abs() <= moved * (kind != "fp8") + 2e-5 * expected.abs().max()).all()
 
 

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.modeling import registry
+from optimum_ext.plan.memory import pipeline_stages
+from optimum_ext.plan.resolve import make_plan
 from tests.checkpoints import SMOL, TOLERANCE, assert_each_row_as_if_alone, build, edit_tensors, prompt
 from tests.families import FAMILIES, build_family
 from tests.modeling.test_capacity import capped_mixtral
@@ -63,6 +65,19 @@ def test_9_heads_3_kv_heads_and_101_tokens_give_no_padded_token(degree, load, tm
     # Padding has a logit of 0, and every real token is pushed far below that.
     params = SamplingParams(max_tokens=20, temperature=5, seed=0, logit_bias=dict.fromkeys(range(101), -1e4))
     assert max(model.engine.generate([[5]], params)[0].token_ids) < 101
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "stages", "expected"),
+    [(8, 2, [4, 4]), (8, 3, [3, 3, 2]), (4 * 448, 2, [6, 2]), (4 * 448, 3, [4, 3, 1]), (99 * 448, 4, [3, 2, 2, 1])],
+)
+def test_stages_are_balanced_by_bytes_with_the_head_counted(tmp_path, vocabulary, stages, expected):
+    """A block has as many weights as 448 rows of the head."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 8}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": vocabulary, **sizes}))
+    plan = make_plan(tmp_path, {"pp_degree": stages, "torch_dtype": "bfloat16"}, reads_weights=False)
+    layers = [stage.layers for stage in pipeline_stages(plan)]
+    assert ([len(each) for each in layers], [index for each in layers for index in each]) == (expected, [*range(8)])
 
 
 def test_uneven_stages_hold_only_their_own_layers_as_plan_says(eager, cli, tmp_path):

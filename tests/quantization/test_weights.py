@@ -56,6 +56,20 @@ def test_experts_have_a_format_of_their_own_and_routers_none(load, tmp_path, set
     assert_computes(load(tmp_path / "in", batch_size=2, **settings), in_transformers(artifact))
 
 
+def test_int4_keeps_8_bits_where_they_matter_unless_a_group_size_is_given(llama, tmp_path):
+    def formats(**settings):
+        artifact = export(llama, tmp_path / str(len(settings)), quantization="int4", **settings)
+        assert eager(artifact, quantization="int4").neuron_config.quantization == "int4"
+        entries = json.loads((artifact / "manifest.json").read_text())["quantized"]
+        return {name: (entry["kind"], entry["group"]) for entry in entries for name in entry["tensors"]}
+
+    for name, found in formats().items():
+        is_4_bits = "o_proj" in name or "layers.0.mlp" in name
+        assert found == ("int4" if is_4_bits else "int8", 64), name
+    for name, found in formats(quantization_group_size=32).items():
+        assert found == (("int4", 32) if "layers" in name else ("int8", 64)), name
+
+
 def test_int4_with_a_group_that_does_not_divide_the_width(load, tmp_path):
     build(tmp_path / "in", hidden_size=576, num_attention_heads=9, num_key_value_heads=3, num_hidden_layers=1)
     edit_tensors(tmp_path / "in", lambda all_: [own.div_(3) for own in all_.values() if own.dim() == 2])

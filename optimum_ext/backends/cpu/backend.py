@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import torch
@@ -87,7 +87,7 @@ class CpuBackend(Backend):
         option = f"cpu_isa={','.join(named)}"
         require(
             not plan.config.enforce_eager and not _unsupported_platform(),
-            f"{option} asks for compiled graphs, which takes Linux and enforce_eager=False.",
+            f"{option} asks for compiled graphs, which takes Linux or macOS, and enforce_eager=False.",
         )
         require(
             not must_run or plan.config.target in cls.targets,
@@ -101,8 +101,9 @@ class CpuBackend(Backend):
         return packed_bytes(operand, default_instruction_set())
 
     @classmethod
-    def activation_format(cls, config: ResolvedConfig, has_integer_weights: bool) -> str | None:
-        return "int8" if has_integer_weights else None
+    def activation_format(cls, config: ResolvedConfig, weight_formats: Set[str]) -> str | None:
+        as_floats = {"fp8"} if config.torch_dtype == torch.float32 else set()
+        return "int8" if weight_formats - as_floats else None
 
     @classmethod
     def cache_entries(cls, plan: ModelPlan) -> list[tuple[Builds, str, bool]]:
@@ -163,4 +164,6 @@ class CpuBackend(Backend):
 
 
 def _unsupported_platform() -> str | None:
-    return None if sys.platform == "linux" else f"This version compiles graphs on Linux only, not on {sys.platform}."
+    if sys.platform == "linux" or (sys.platform, platform.machine()) == ("darwin", "arm64"):
+        return None
+    return f"The kernels are for Linux and for Macs with Apple silicon, not for {sys.platform}."

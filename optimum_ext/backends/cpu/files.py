@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -80,7 +81,7 @@ class CpuFiles:
                 raise
             lines = str(cause).strip().splitlines() or [repr(cause)]
             reason = next((line for line in lines if re.search(r"error:|ld: ", line)), lines[0])
-            raise CompilationError(
+            raise (CompilationError if sys.platform == "linux" else BackendUnavailableError)(  # only Linux is tested
                 f"Compiling the {self.instruction_set} kernels failed: {reason.strip()}. It takes a C++17 compiler; "
                 "a platform wheel and enforce_eager=True need none."
             ) from cause

@@ -46,7 +46,7 @@ class Packing:
             codes = from_codes(scheme, _padded(by_group, width * 8 // scheme.bits), by_group).codes
         _, *heads = matrix.parts.values()
         runs = []
-        for part in (*heads, codes.reshape(self.columns, -1).view(torch.int32)):
+        for part in (*heads, codes.reshape(self.columns, -1).view(self._word)):
             if spare := strips * self.lanes - self.columns:
                 part = functional.pad(part, (0, 0, 0, spare))
             by_lane = part.view(strips, self.lanes, -1).mT.contiguous()
@@ -69,7 +69,7 @@ class Packing:
         runs = (*all_heads.split([self.lanes * dtype.itemsize for dtype in heads], dim=2), codes)
         *others, words = (
             run.flatten().clone().view(dtype).view(len(packed), -1, self.lanes).mT.flatten(0, 1)[: self.columns]
-            for run, dtype in zip(runs, (*heads, torch.int32), strict=True)
+            for run, dtype in zip(runs, (*heads, self._word), strict=True)
         )
         padded = Quantized(
             scheme, width * 8 // scheme.bits, words.contiguous().view(torch.uint8).unflatten(1, (groups, -1))
@@ -77,13 +77,18 @@ class Packing:
         return from_codes(scheme, codes_of(padded)[:, :, : scheme.group].flatten(1)[:, : self.depth], *others)
 
     @property
+    def _word(self) -> torch.dtype:
+        """What a lane holds of its column before the next lane has its turn."""
+        return torch.uint8 if self.scheme.kind == "fp8" else torch.int32
+
+    @property
     def _last(self) -> int:
         return (self.depth - 1) % self.scheme.group + 1
 
     def _code_bytes(self, count: int) -> int:
         """The bytes that `count` codes of one group and one column take, with their padding."""
-        group, is_alone = self.scheme.group, self.scheme.group == self.depth
-        unit = 64 if group % 64 == 0 and not is_alone else 32 if group % 32 == 0 or is_alone else 8
+        group = self.scheme.group
+        unit = 64 if group % 64 == 0 or group == self.depth else 32 if group % 32 == 0 else 8
         return (count + -count % unit) * self.scheme.bits // 8
 
 

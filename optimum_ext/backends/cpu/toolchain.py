@@ -15,14 +15,18 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # The features that each build of the kernels needs, as Linux names them. Best first.
 INSTRUCTION_SETS = {
-    "amx": (*_AVX512, "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16"),
+    "amx": (*_AVX512, "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"),
     "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
     "avx512_vnni": (*_AVX512, "avx512_vnni"),
     "avx512": _AVX512,
     "avx2_vnni": (*_AVX2, "avx_vnni"),
     "avx2": _AVX2,
+    "neon_i8mm": ("asimddp", "i8mm", "bf16"),
+    "neon_dotprod": ("asimddp",),
     "generic": (),
 }
+# For each of Arm's features, its name to a compiler and to macOS.
+_ARM = {"asimddp": ("dotprod", "DotProd"), "i8mm": ("i8mm", "I8MM"), "bf16": ("bf16", "BF16")}
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ def _version(command: str) -> str:
 @cache
 def cpu_features() -> frozenset[str]:
     """This CPU's features, among those that INSTRUCTION_SETS names."""
+    if sys.platform == "darwin":
+        return frozenset(name for name, (_, apple) in _ARM.items() if _sysctl(f"hw.optional.arm.FEAT_{apple}"))
     if sys.platform != "linux":
         return frozenset()
     with open("/proc/cpuinfo") as lines:
@@ -71,10 +77,23 @@ def cpu_features() -> frozenset[str]:
     return features if "amx_tile" not in features or _request_amx() else features - {"amx_tile"}
 
 
+def _sysctl(name: str) -> int:
+    """A number from macOS, or 0 if it has none of that name."""
+    value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
+
+
 def _request_amx() -> bool:
     """Ask Linux for the use of the matrix unit, which a sandbox may refuse."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
+
+
+def instruction_sets_of(machine: str) -> list[str]:
+    """The builds for an architecture, as `platform.machine()` names it."""
+    prefixes = {"x86_64": ("amx", "avx"), "aarch64": ("neon",), "arm64": ("neon",)}.get(machine, ())
+    return [name for name in INSTRUCTION_SETS if name.startswith((*prefixes, "generic"))]
 
 
 def runnable_instruction_sets() -> list[str]:
@@ -98,6 +117,8 @@ def lanes_of(instruction_set: str) -> int:
 
 
 def instruction_flags(name: str) -> list[str]:
+    if name.startswith("neon"):
+        return ["+".join(["-march=armv8.2-a", *(_ARM[feature][0] for feature in INSTRUCTION_SETS[name])])]
     return ["-m" + feature.replace("_", "-" if "amx" in feature else "") for feature in INSTRUCTION_SETS[name]]
 
 

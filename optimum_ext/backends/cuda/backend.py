@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from importlib.util import find_spec
 from typing import Any
 
@@ -121,7 +121,7 @@ class CudaBackend(EagerCudaBackend):
         return Diagnosis({"gpus": names}, [("GPUs", ", ".join(names) or "none")], remark)
 
     @classmethod
-    def activation_format(cls, config: ResolvedConfig, has_integer_weights: bool) -> str | None:
+    def activation_format(cls, config: ResolvedConfig, weight_formats: Set[str]) -> str | None:
         return "fp8" if config.quantization == "fp8" and config.torch_dtype == torch.bfloat16 else None
 
     def compile(self, plan: ModelPlan, defer_compile: bool = False) -> None:

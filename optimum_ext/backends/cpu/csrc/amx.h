@@ -1,4 +1,4 @@
-// Products of bfloat16 on Intel's matrix unit. 16 steps of a strip are one of its operands just as they lie.
+// Intel's matrix unit, and its products of bfloat16. 16 steps of a strip are one of its operands just as they lie.
 #pragma once
 
 #include <algorithm>
@@ -14,21 +14,41 @@ constexpr bool kOnAmx = false;
 constexpr int kAmxRows = 16;
 
 #if defined(__AMX_BF16__)
+constexpr bool kHasAmx = true;
 template <>
 inline constexpr bool kOnAmx<BFloat16> = true;
 
-// The unit, for as long as this lives. Other libraries use it too, so its shape is not trusted beyond that.
+// Holding one of these releases the thread's unit at the end. Other libraries use it too, so its shape is never
+// trusted.
 class Amx {
  public:
   Amx() = default;
   Amx(const Amx&) = delete;
   ~Amx() { _tile_release(); }
 
+  // Gives each of the 8 registers so many rows of one vector.
+  static OE_INLINE void shape(const uint8_t (&rows)[8]) {
+    struct alignas(64) Shape {
+      uint8_t palette, reserved[15];
+      uint16_t bytes[16];
+      uint64_t rows[2];
+    } now;
+    asm volatile("" : "=m"(now));  // g++'s intrinsics don't say which memory they read or write
+    _tile_storeconfig(&now);
+    asm volatile("" : "+m"(now)::"memory");
+    constexpr uint64_t kWhole = 0x0040004000400040;
+    const bool are_whole = load<uint64_t>(now.bytes) == kWhole && load<uint64_t>(now.bytes + 4) == kWhole;
+    if (are_whole && now.rows[0] == load<uint64_t>(rows)) return;
+    now = {1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {load<uint64_t>(rows)}};
+    asm volatile("" ::"m"(now));
+    _tile_loadconfig(&now);
+  }
+
   // sums[rows][2] = left * strips, for up to 32 rows that lie as [words / 16, rows, 16]. Calls meanwhile() every 16
   // words.
   template <class Meanwhile>
-  OE_INLINE void multiply(Vec (*sums)[2], const float* left, int rows, const bfloat16* const (&strips)[2],
-                          int64_t words, Meanwhile meanwhile) {
+  static OE_INLINE void multiply(Vec (*sums)[2], const float* left, int rows, const bfloat16* const (&strips)[2],
+                                 int64_t words, Meanwhile meanwhile) {
     const bool tall = rows > kAmxRows;
     begin(rows);
     _tile_zero(0);
@@ -59,8 +79,8 @@ class Amx {
   }
 
   // sums[16][3] = left * strips, for rows that are `stride` words apart.
-  OE_INLINE void multiply(Vec (*sums)[3], const float* left, int64_t stride, const bfloat16* const (&strips)[3],
-                          int64_t words) {
+  static OE_INLINE void multiply(Vec (*sums)[3], const float* left, int64_t stride, const bfloat16* const (&strips)[3],
+                                 int64_t words) {
     begin(2 * kAmxRows);
     _tile_zero(0);
     _tile_zero(1);
@@ -81,27 +101,18 @@ class Amx {
 
  private:
   // Registers 0, 1 and 4 take the first 16 rows, and 2, 3 and 5 any others.
-  OE_INLINE void begin(int rows) {
-    if (rows_ != rows) {
-      const uint8_t upper = std::min(rows, kAmxRows), lower = std::max(rows - kAmxRows, 1);
-      const struct alignas(64) {
-        uint8_t palette, reserved[15];
-        uint16_t bytes[16];
-        uint8_t rows[16];
-      } shape{1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {upper, upper, lower, lower, upper, lower, kAmxRows, kAmxRows}};
-      asm volatile("ldtilecfg %0" ::"m"(shape));
-      rows_ = rows;
-    }
-    asm volatile("" ::: "memory");  // g++'s tile loads don't say that they read memory
+  static OE_INLINE void begin(int rows) {
+    const uint8_t upper = std::min(rows, kAmxRows), lower = std::max(rows - kAmxRows, 1);
+    shape({upper, upper, lower, lower, upper, lower, kAmxRows, kAmxRows});
   }
-
-  int rows_ = 0;
 };
 #else
-class Amx;
-#endif
+constexpr bool kHasAmx = false;
 
-template <class F>
-using AmxFor = std::conditional_t<kOnAmx<F>, Amx, std::nullptr_t>;
+struct Amx {  // never called, but named in branches for the unit
+  template <class... Arguments>
+  static void multiply(Arguments...);
+};
+#endif
 
 }  // namespace oe

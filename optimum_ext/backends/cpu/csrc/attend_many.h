@@ -51,8 +51,7 @@ struct StagedBlock {
         const bool alone = i + 1 == count;  // its partner has no weight, so it may be any finite vector
         const auto *even = vectors[i], *odd = vectors[alone ? i : i + 1];
         for (int64_t d = 0; d < size; d += kLanes) {
-          const Bits low = (Bits)task.read(even, d, size) + 0x8000, high = (Bits)task.read(odd, d, size) + 0x8000;
-          store(to + d, low >> 16 | (high & 0xffff0000));
+          store(to + d, as_pairs(task.read(even, d, size), task.read(odd, d, size)));
         }
       }
       if constexpr (kOnAmx<M>) turn_values(ceil_div(count, 2), size);
@@ -106,12 +105,12 @@ class QueryPanel {
   int64_t latest() const { return position(count_ - 1); }
 
   // Takes in what it sees of the staged block.
-  void take(int64_t key, int64_t count, AmxFor<M>& unit) {
+  void take(int64_t key, int64_t count) {
     count = std::min(count, latest() + 1 - key);
     if (count <= 0 || key + count <= task_.first_key(earliest())) return;
     const bool all_seen = key + round_up(count, kTileRows) - 1 <= earliest() && key >= task_.first_key(latest());
-    score(key, count, task_.slopes || !all_seen, unit);
-    accumulate(count, unit);
+    score(key, count, task_.slopes || !all_seen);
+    accumulate(count);
   }
 
   void finish() const {
@@ -161,7 +160,7 @@ class QueryPanel {
   }
 
   // Leaves the block's softmax weights in scores_, as words, and in fade_ what earlier blocks' sums shrink by.
-  void score(int64_t key, int64_t count, bool by_position, AmxFor<M>& unit) {
+  void score(int64_t key, int64_t count, bool by_position) {
     const int64_t words = width_ / kPer;
     const typename M::Stored* strips[kQueryStrips];
     Vec peak[kQueryStrips];
@@ -173,7 +172,7 @@ class QueryPanel {
       Tile tile;
       const float* keys = keys_ + k * words;
       if constexpr (kOnAmx<M>) {
-        unit.multiply(tile, keys, words, strips, words);
+        Amx::multiply(tile, keys, words, strips, words);
       } else {
         OE_UNROLL for (int r = 0; r < kTileRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) tile[r][s] =
             Vec{};
@@ -211,7 +210,7 @@ class QueryPanel {
     }
   }
 
-  void accumulate(int64_t count, AmxFor<M>& unit) {
+  void accumulate(int64_t count) {
     const typename M::Stored* strips[kQueryStrips];
     OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) strips[s] = reinterpret_cast<typename M::Stored*>(scores(0, s));
     const int64_t width = width_;
@@ -220,7 +219,7 @@ class QueryPanel {
       float* sums = sum(d, 0);
       const auto faded = [&](int r, int s) { return load(sums + r * kQueries + s * kLanes) * fade_[s]; };
       if constexpr (kOnAmx<M>) {
-        unit.multiply(tile, values_ + d * kKeysPerBlock / 2, kKeysPerBlock / 2, strips, ceil_div(count, 2));
+        Amx::multiply(tile, values_ + d * kKeysPerBlock / 2, kKeysPerBlock / 2, strips, ceil_div(count, 2));
       } else {
         OE_UNROLL for (int r = 0; r < kTileRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) tile[r][s] =
             faded(r, s);
@@ -256,7 +255,7 @@ void attend_many(const Attending<F>& task, int64_t first, int64_t count, float* 
     panels[p].emplace(task, first + p * kQueries, block,
                       block.scores + (kKeysPerBlock + 2 * p * block.width) * kQueries);
   }
-  AmxFor<M> unit{};
+  [[maybe_unused]] const Amx unit{};
   const int64_t end = panels[count - 1]->latest() + 1;
   for (int64_t key = task.first_key(panels[0]->earliest()); key < end; key += kKeysPerBlock) {
     const int64_t keys = std::min(kKeysPerBlock, end - key), following = std::min(kKeysPerBlock, end - key - keys);
@@ -264,7 +263,7 @@ void attend_many(const Attending<F>& task, int64_t first, int64_t count, float* 
     for (int64_t p = 0; p < count; ++p) {
       const Share share(following, count, p);
       for (int half : {kKey, kValue}) task.prefetch(half, key + keys + share.begin, share.size);
-      panels[p]->take(key, keys, unit);
+      panels[p]->take(key, keys);
     }
   }
   for (int64_t p = 0; p < count; ++p) panels[p]->finish();

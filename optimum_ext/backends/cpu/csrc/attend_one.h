@@ -117,10 +117,9 @@ class BlockPass {
       }
     }
     OE_UNROLL for (int q = 0; q < Count; ++q) {
-      constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
       Vec& peak = peaks[q];
       for (int n = 1; n < kLanes; n *= 2)
-        peak = max(every_other<0>(peak, peak, lanes), every_other<1>(peak, peak, lanes));
+        peak = max(every_other<0>(peak, peak, kEachLane), every_other<1>(peak, peak, kEachLane));
       fades_[q] = exp2(load(state(q).peak) - peak);
       totals[q] = load(state(q).totals) * fades_[q];
     }

@@ -1,6 +1,7 @@
 // A quantized matrix [columns, depth], or a stack of them, as packing.py lays it out. Each strip is one stream of
 // runs of kRun groups: first each one's head, which is every lane's scale and then any zeros, and then each one's
-// codes, as vectors that hold a word a lane. So many heads fill whole vectors, which keeps the codes aligned.
+// codes: integers as vectors that hold a word a lane, and fp8 a byte a lane. So many heads fill whole vectors, which
+// keeps the codes aligned.
 #pragma once
 
 #include "tensor.h"
@@ -10,93 +11,120 @@ namespace oe {
 // An op's arguments for scales and zeros, which here lie among the codes.
 using Unused = Handle;
 
-class Codes {
+// The form of a group's head.
+struct Head {
+  OE_INLINE Vec scales(const uint8_t* head) const {
+    return wide_scales ? load(head) : (Vec)(zero_extend(load<Shorts>(head)) << 16);
+  }
+  OE_INLINE Vec zeros(const uint8_t* head) const {
+    if (!has_zeros) return splat(middle);
+    return __builtin_convertvector((Ints)zero_extend_bytes(head + head_bytes() - kLanes), Vec);
+  }
+  int64_t head_bytes() const { return kLanes * ((wide_scales ? 4 : 2) + has_zeros); }
+
+  bool has_zeros, wide_scales;
+  float middle;  // the zero, if it has none
+};
+
+class Codes : public Head {
  public:
   enum Kind { kInt8, kInt4, kFp8 };
   static constexpr int kRun = 4;
 
   // `form` is as ops/quantized.py makes it. `count` is 0 for a lone matrix.
   Codes(const Tensor& tensor, int64_t form, int64_t count, int64_t columns, int64_t depth)
-      : data(tensor.data<uint8_t>()),
+      : Head{bool(form & 4), bool(form & 8), (form & 3) == kInt4 ? 8.f : 128.f},
+        data(tensor.data<uint8_t>()),
         kind(Kind(form & 3)),
-        has_zeros(form & 4),
-        wide_scales(form & 8),
         is_bfloat16(form & 16),
+        is_float32(!(form & 48)),
         group(form >> 8),
         depth(depth) {
     require(columns > 0 && depth > 0 && (columns | depth) < INT32_MAX, "the weight's size", "is out of range");
     require(kind <= kFp8 && group > 0 && group <= depth, "the weight's form", "is not valid");
     const int64_t groups = ceil_div(depth, group);
-    unit = groups > 1 && group % 64 == 0 ? 64 : groups == 1 || group % 32 == 0 ? 32 : 8;
-    head_bytes = kLanes * ((wide_scales ? 4 : 2) + has_zeros);
-    group_bytes = code_bytes(group);
-    strip_bytes =
-        round_up(groups, kRun) * head_bytes + (groups - 1) * group_bytes + code_bytes(depth - (groups - 1) * group);
+    unit = groups == 1 || group % 64 == 0 ? 64 : group % 32 == 0 ? 32 : 8;
+    strip_bytes = round_up(groups, kRun) * head_bytes() + (groups - 1) * code_bytes(group) +
+                  code_bytes(depth - (groups - 1) * group);
     strips = ceil_div(columns, kLanes);
     count ? tensor.shaped({count, strips, strip_bytes}) : tensor.shaped({strips, strip_bytes});
   }
 
-  // Where a group's head and codes lie in a strip. Each call of `next` moves to a group.
+  // A walk down a strip.
   struct Cursor {
-    int64_t head = 0, at = 0;
-    unsigned index = 0;
+    int64_t head = 0;  // where the head of the codes that were taken last lies
 
-    // `at` must have been moved past the codes of the group before.
-    OE_INLINE void next(int64_t head_bytes) {
-      head += head_bytes;
-      if (index++ % kRun == 0) head = at, at += kRun * head_bytes;
+    // Moves past the next `count` codes, which are of one group, and returns where they lie.
+    OE_INLINE int64_t take(const Codes& codes, int64_t count) {
+      if (left <= 0) {
+        left = codes.group, head += codes.head_bytes();
+        if (index++ % kRun == 0) head = at, at += kRun * codes.head_bytes();
+      }
+      left -= count;
+      return std::exchange(at, at + (count * kLanes >> (codes.kind == kInt4)));
     }
+
+   private:
+    int64_t at = 0, left = 0;
+    unsigned index = 0;
   };
 
-  OE_INLINE Vec scales(const uint8_t* head) const {
-    return wide_scales ? load(head) : (Vec)(zero_extend(load<Shorts>(head)) << 16);
-  }
-  OE_INLINE Ints zeros(const uint8_t* head) const {
-    return has_zeros ? (Ints)zero_extend_bytes(head + head_bytes - kLanes) : Ints{} + (kind == kInt4 ? 8 : 128);
-  }
+  // Whether the model is in bfloat16, and no pair of weights straddles two groups.
+  bool suits_bfloat16() const { return is_bfloat16 && group % 2 == 0; }
 
   // Calls visit(k, first, second, has_second) with the weights at k and k + 1, two by two through each group.
+  // Meanwhile it fetches the strip `next`.
   template <class Visit>
-  OE_INLINE void each_pair(const uint8_t* strip, Visit visit) const {
-    if (kind == kInt8) return each_pair_of<kInt8>(strip, visit);
-    kind == kInt4 ? each_pair_of<kInt4>(strip, visit) : each_pair_of<kFp8>(strip, visit);
+  OE_INLINE void each_pair(const uint8_t* strip, const uint8_t* next, Visit visit) const {
+    if (kind == kInt8) return each_pair_of<kInt8>(strip, next, visit);
+    kind == kInt4 ? each_pair_of<kInt4>(strip, next, visit) : each_pair_of<kFp8>(strip, next, visit);
   }
 
   const uint8_t* data;
   Kind kind;
-  bool has_zeros, wide_scales, is_bfloat16;
+  bool is_bfloat16, is_float32;  // the model's dtype
   int64_t group, depth;
   int64_t unit;  // that each group's codes are padded to a multiple of
-  int64_t head_bytes, group_bytes, strip_bytes, strips;
+  int64_t strip_bytes, strips;
 
  private:
   int64_t code_bytes(int64_t count) const { return round_up(count, unit) * kLanes / (kind == kInt4 ? 2 : 1); }
 
-  // The top byte of each lane. Below the least normal value, the usual rebiasing gives the mean of that and this.
-  static OE_INLINE Vec e4m3(Bits top) {
-    const Vec size = (Vec)((top >> 4 & 0x07f00000) + (120 << 23));
-    return (Vec)((Bits)-max(-size, 0x1p-6f - 2.f * size) | (top & 0x80000000));
-  }
-
   template <Kind K, class Visit>
-  OE_INLINE void each_pair_of(const uint8_t* strip, Visit visit) const {
-    constexpr int kBits = K == kInt4 ? 4 : 8, kPerWord = 32 / kBits;
+  OE_INLINE void each_pair_of(const uint8_t* strip, const uint8_t* next, Visit visit) const {
+    constexpr int kBits = K == kInt4 ? 4 : 8, kPerWord = 32 / kBits, kMask = (1 << kBits) - 1;
+    const Codes codes = *this;  // which the stores of `visit` can't change
     Cursor cursor;
-    for (int64_t first = 0; first < depth; first += group, cursor.at += group_bytes) {
-      cursor.next(head_bytes);
-      const Vec scale = scales(strip + cursor.head);
-      const Ints zero = zeros(strip + cursor.head);
-      const uint8_t* words = strip + cursor.at;
-      for (int64_t k = first, end = std::min(depth, first + group); k < end; k += kPerWord, words += sizeof(Bits)) {
-        prefetch(words + 4096);
-        const Bits word = load<Bits>(words);
-        const auto value = [&](int i) {
-          if constexpr (K == kFp8) return e4m3(word << (24 - 8 * i)) * scale;
-          return __builtin_convertvector((Ints)(word >> kBits * i & ((1 << kBits) - 1)) - zero, Vec) * scale;
-        };
-        OE_UNROLL for (int i = 0; i < kPerWord; i += 2) {
-          if (k + i < end) visit(k + i, value(i), value(i + 1), k + i + 1 < end);
+    for (int64_t first = 0; first < codes.depth; first += codes.group) {
+      const uint8_t* words = strip + cursor.take(codes, round_up(codes.group, codes.unit));
+      const Vec scale = codes.scales(strip + cursor.head) * (K == kFp8 ? E4m3::kFactor : 1.f);
+      prefetch_far(next + cursor.head);
+      // A code is put at bit 15 of the float 256, which adds it, or at bit 19 of 16. So one shift serves two nibbles.
+      const Vec zero = codes.zeros(strip + cursor.head);
+      const Vec low_zero = zero + 256.f, high_zero = zero + 16.f;
+      const auto pair = [&](const uint8_t* words, int i) {
+        if constexpr (K == kFp8) {
+          const auto [a, b] = E4m3::widen(words + i * kLanes);
+          return std::pair{a * scale, b * scale};
         }
+        const Bits word = load<Bits>(words);
+        const auto moved = [&](int bit) { return bit < 15 ? word << (15 - bit) : word >> (bit - 15); };
+        const auto low = [&](int bit) { return ((Vec)((moved(bit) & kMask << 15) | 0x43800000) - low_zero) * scale; };
+        if (K == kInt8) return std::pair{low(8 * i), low(8 * i + 8)};
+        return std::pair{low(4 * i), ((Vec)((moved(4 * i) & kMask << 19) | 0x41800000) - high_zero) * scale};
+      };
+      const int64_t end = std::min(codes.depth, first + codes.group);
+      int64_t k = first;
+      for (; k + kPerWord <= end; k += kPerWord, words += sizeof(Bits)) {
+        prefetch_far(next + (words - strip));
+        OE_UNROLL for (int i = 0; i < kPerWord; i += 2) {
+          const auto [a, b] = pair(words, i);
+          visit(k + i, a, b, true);
+        }
+      }
+      for (int i = 0; k + i < end; i += 2) {
+        const auto [a, b] = pair(words, i);
+        visit(k + i, a, b, k + i + 1 < end);
       }
     }
   }

@@ -1,7 +1,7 @@
 // Routed experts as a grouped product: each expert's weights are read once, for the tokens routed to it, or not at all.
 #include <optional>
 
-#include "integer.h"
+#include "blockwise.h"
 
 namespace oe {
 namespace {
@@ -48,12 +48,12 @@ void gate_and_up(const Routing& routing, const float* x, int64_t hidden, const W
                  bool scales_input, Keep keep) {
   const PanelLayout<F, Strips, true> layout(gate, up, routing.largest);
   const int64_t panels = layout.count, staged_words = routing.largest * gate.words();
-  const Scratch scratch(staged_words * 4 + std::max(spare_bytes(gate), spare_bytes(up)));
+  const Scratch scratch(staged_words * 4 + std::max(gate.spare_bytes(), up.spare_bytes()));
   const auto panel = [&](int64_t item) { return layout.panel(item % panels, routing.groups[item / panels].expert); };
-  for_each_item<StagedBlock>(routing.groups.size() * panels, [&](int64_t item, int64_t next, StagedBlock& current) {
+  for_each_item<ProductState>(routing.groups.size() * panels, [&](int64_t item, int64_t next, ProductState& current) {
     const Routing::Group group = routing.groups[item / panels];
     const Routing::Assignment* assigned = &routing.assignments[group.first];
-    const Staged<F> staged{scratch.mine(), group.size, gate.words()};
+    const Staged staged(gate, scratch.mine(), group.size);
     if (current.changes_to(item / panels))
       stage(gate, staged, [&](int64_t r) { return x + assigned[r].token * hidden; });
     const auto finish = [&](Share tile, const Vec(*sums)[Strips]) {
@@ -79,14 +79,14 @@ void down_project(const Routing& routing, float* inner, const Weight<F>& down, i
   constexpr int kAhead = std::max(kRows, kRowsOf<F>);
   const PanelLayout<F, Strips, false> layout(down, down, routing.largest);
   const int64_t groups = routing.groups.size(), bands = std::min<int64_t>(layout.count, 4 * thread_count());
-  const Scratch scratch(spare_bytes(down));
+  const Scratch scratch(down.spare_bytes());
   const auto panel = [&](int64_t group, int64_t index) { return layout.panel(index, routing.groups[group].expert); };
   const auto each_strip = [&](int64_t index, auto visit) {
     for (int s = 0; s < Strips; ++s) {
       if (const int64_t column = layout.strip(index, s) * kLanes; column < hidden) visit(s, column, hidden - column);
     }
   };
-  for_each_item<int>(bands, [&](int64_t item, int64_t next, int) {
+  for_each_item<Amx>(bands, [&](int64_t item, int64_t next, Amx&) {
     const Share band(layout.count, bands, item), after(layout.count, bands, next == kNoItem ? item : next);
     const int64_t end = band.begin + band.size;
     for (float* row = out; row < out + tokens * hidden; row += hidden) {
@@ -97,7 +97,7 @@ void down_project(const Routing& routing, float* inner, const Weight<F>& down, i
     for (int64_t g = 0; g < groups; ++g) {
       const Routing::Group group = routing.groups[g];
       const Routing::Assignment* assigned = &routing.assignments[group.first];
-      const Staged<F> staged{inner + group.first * down.words(), group.size, down.words()};
+      const Staged staged(down, inner + group.first * down.words(), group.size);
       for (int64_t i = band.begin; i < end; ++i) {
         const auto following = i + 1 < end      ? panel(g, i + 1)
                                : g + 1 < groups ? panel(g + 1, band.begin)
@@ -152,7 +152,7 @@ void routed_experts(Handle x_handle, Handle gates_handle, Handle gate, Handle up
       F::put(place(strip * kWords), values);
       for (int64_t at = (last + 1) * kWords; strip == last && at < words; at += kWords) F::put(place(at), Vec{});
     };
-    with_strips(routing.largest, [&](auto strips) {
+    with_strips(gate_weight, routing.largest, [&](auto strips) {
       gate_and_up<strips>(routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
       down_project<strips>(routing, inner.floats(), down_weight, tokens, hidden, result_matrix(result, tokens, hidden));
     });
@@ -160,8 +160,8 @@ void routed_experts(Handle x_handle, Handle gates_handle, Handle gate, Handle up
 }
 
 void routed_codes(Handle x_handle, Handle gates_handle, Handle gate, Unused, Unused, int64_t form, Handle up, Unused,
-                  Unused, int64_t up_form, Handle down, Unused, Unused, int64_t down_form, int64_t width,
-                  int64_t /* top_k */, int64_t scales_input, Handle /* capacity */, double /* share */, Handle result) {
+                  Unused, int64_t up_form, Handle down, Unused, Unused, int64_t down_form, int64_t width, int64_t top_k,
+                  int64_t scales_input, Handle /* capacity */, double /* share */, Handle result) {
   const Tensor x = Tensor(x_handle, "x").shaped({kAny, kAny});
   const Tensor gates = Tensor(gates_handle, "gates").shaped({x.size(0), kAny});
   const int64_t tokens = x.size(0), hidden = x.size(1), count = gates.size(1), padded = round_up(width, kLanes);
@@ -170,25 +170,26 @@ void routed_codes(Handle x_handle, Handle gates_handle, Handle gate, Unused, Unu
   const Codes down_codes({down, "down"}, down_form, count, hidden, width);
   std::optional<Routing> routing;
   std::optional<Inner> plain;  // a block is rounded as a whole, so not until all its strips are there
-  with_format(gate_codes, [&](auto format) {
-    const Weight<decltype(format)> gate_weight(gate_codes), up_weight(up_codes);
+  const int64_t usual_rows = ceil_div(tokens * std::clamp<int64_t>(top_k, 1, count), count);
+  with_format(gate_codes, usual_rows, [&](auto as_weight) {
+    const auto gate_weight = as_weight(gate_codes), up_weight = as_weight(up_codes);
     plain.emplace(routing.emplace(route(gates, gate_weight)), padded);
     const auto keep = [=, data = plain->floats()](int64_t first, int64_t, int64_t row, int64_t strip, Vec values) {
       store(data + (first + row) * padded + strip * kLanes, values);
     };
-    with_strips(routing->largest, [&](auto strips) {
+    with_strips(gate_weight, routing->largest, [&](auto strips) {
       gate_and_up<strips>(*routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
     });
   });
-  with_format(down_codes, [&](auto format) {
-    const Weight<decltype(format)> weight(down_codes);
+  with_format(down_codes, usual_rows, [&](auto as_weight) {
+    const auto weight = as_weight(down_codes);
     const Inner inner(*routing, weight.words());
     for_each_item(routing->groups.size(), [&](int64_t item) {
       const Routing::Group& group = routing->groups[item];
-      stage(weight, {inner.floats() + group.first * weight.words(), group.size, weight.words()},
+      stage(weight, {weight, inner.floats() + group.first * weight.words(), group.size},
             [&](int64_t r) { return plain->floats() + (group.first + r) * padded; });
     });
-    with_strips(routing->largest, [&](auto strips) {
+    with_strips(weight, routing->largest, [&](auto strips) {
       down_project<strips>(*routing, inner.floats(), weight, tokens, hidden, result_matrix(result, tokens, hidden));
     });
   });

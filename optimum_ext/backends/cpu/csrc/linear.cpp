@@ -1,10 +1,25 @@
 // Linear layers: x[rows, depth] times a weight, plain or as silu(gate) * up.
-#include "integer.h"
+#include "blockwise.h"
 
 namespace oe {
 namespace {
 
 constexpr int64_t kLeastRowsToSplit = 48;  // fewer rows a thread would wait for memory if each read every weight
+// A thread's results beyond this would leave its cache anyway. The matrix unit stalls behind a store that misses, so
+// they are then written straight to memory.
+constexpr int64_t kBytesToStream = 512 << 10;
+
+OE_INLINE void store_past_cache([[maybe_unused]] float* to, [[maybe_unused]] Vec value) {
+#if defined(__AMX_TILE__)
+  _mm512_stream_ps(to, (__m512)value);
+#endif
+}
+
+OE_INLINE void finish_stores() {
+#if defined(__AMX_TILE__)
+  _mm_sfence();
+#endif
+}
 
 template <class F, bool Gated>
 struct Linear {
@@ -15,13 +30,18 @@ struct Linear {
   float* out;
 
   template <int Strips>
-  void finish(const Vec (*sums)[Strips], int64_t count, int64_t row, int output, int64_t column) const {
+  void finish(const Vec (*sums)[Strips], int64_t count, int64_t row, int output, int64_t column, bool streams) const {
     if (column >= columns) return;
     const Vec shift = bias ? widen_first<F>(bias + column, columns - column) : Vec{};
     for (int64_t r = 0; r < count; ++r) {
       const Vec value = Gated ? silu(sums[r][2 * output]) * sums[r][2 * output + 1] : sums[r][output] + shift;
-      store_first(out + (row + r) * columns + column, value, columns - column);
+      float* to = out + (row + r) * columns + column;
+      streams ? store_past_cache(to, value) : store_first(to, value, columns - column);
     }
+  }
+
+  void run() const {
+    with_strips(weight, rows, [&](auto strips) { run<strips>(); });
   }
 
   // Threads split the rows as far as those allow, and the columns beyond that.
@@ -32,18 +52,22 @@ struct Linear {
     const int64_t groups = std::clamp<int64_t>(rows / kLeastRowsToSplit, 1, thread_count());
     const int64_t blocks = round_up(ceil_div(rows, most_rows), groups), panels = layout.count;
     const int64_t staged_words = ceil_div(rows, blocks) * words;
-    const Scratch scratch(staged_words * 4 + std::max(spare_bytes(weight), spare_bytes(up)));
-    for_each_item<StagedBlock>(blocks * panels, [&](int64_t item, int64_t next, StagedBlock& current) {
+    const bool is_aligned = (columns * 4 | reinterpret_cast<intptr_t>(out)) % sizeof(Vec) == 0;
+    const bool streams = kHasAmx && is_aligned && rows * columns * 4 / thread_count() > kBytesToStream;
+    const Scratch scratch(staged_words * 4 + std::max(weight.spare_bytes(), up.spare_bytes()));
+    for_each_item<ProductState>(blocks * panels, [&](int64_t item, int64_t next, ProductState& current) {
       const Share block(rows, blocks, item / panels);
-      const Staged<F> staged{scratch.mine(), block.size, words};
+      const Staged staged(weight, scratch.mine(), block.size);
       if (current.changes_to(item / panels))
         stage(weight, staged, [&](int64_t r) { return x + (block.begin + r) * depth; });
       multiply_panel(staged, layout.panel(item % panels), layout.panel((next == kNoItem ? item : next) % panels),
                      staged.data + staged_words, [&](Share tile, const Vec(*sums)[Strips]) {
                        for (int o = 0; o < layout.kOutputs; ++o) {
-                         finish(sums, tile.size, block.begin + tile.begin, o, layout.strip(item % panels, o) * kLanes);
+                         finish(sums, tile.size, block.begin + tile.begin, o, layout.strip(item % panels, o) * kLanes,
+                                streams);
                        }
                      });
+      if (streams) finish_stores();
     });
   }
 };
@@ -62,7 +86,7 @@ void multiply(const Tensor& x, const Tensor& weight, const Tensor& up, Handle bi
                                   {up, columns, depth},
                                   bias ? Tensor(bias, "bias").shaped({columns}).data<typename F::Stored>() : nullptr,
                                   result_matrix(result, rows, columns)};
-    with_strips(rows, [&](auto strips) { linear.template run<strips>(); });
+    linear.run();
   });
 }
 
@@ -71,17 +95,10 @@ void multiply_codes(const Tensor& x, const Tensor& weight, const Tensor& up, int
                     Handle result) {
   const int64_t rows = x.shaped({kAny, kAny}).size(0), depth = x.size(1);
   const Codes codes(weight, form, 0, columns, depth), up_codes(up, form, 0, columns, depth);
-  with_format(codes, [&](auto format) {
-    using F = decltype(format);
-    const Linear<F, Gated> linear{x.data<float>(),
-                                  rows,
-                                  depth,
-                                  columns,
-                                  Weight<F>(codes),
-                                  Weight<F>(up_codes),
-                                  nullptr,
-                                  result_matrix(result, rows, columns)};
-    with_strips(rows, [&](auto strips) { linear.template run<strips>(); });
+  with_format(codes, rows, [&](auto as_weight) {
+    using F = typename decltype(as_weight(codes))::Format;
+    float* out = result_matrix(result, rows, columns);
+    Linear<F, Gated>{x.data<float>(), rows, depth, columns, as_weight(codes), as_weight(up_codes), nullptr, out}.run();
   });
 }
 

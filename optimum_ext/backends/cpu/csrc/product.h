@@ -1,53 +1,48 @@
 // Rows of activations times strips of a weight: what linear layers and experts are both made of.
 #pragma once
 
-#include "amx.h"
 #include "threads.h"
 #include "tile.h"
 #include "weight.h"
 
 namespace oe {
 
-constexpr int kRows = kRegisters == 32 ? 12 : 6, kStrips = 2;
-// A product of very few rows waits for memory alone. It reads kStreams strips at once, and fetches a short way ahead in
-// each: what did best on Zen 5 and on Zen 3.
-constexpr int kFewRows = 2, kStreams = kLanes == 16 ? 2 : 4;
-constexpr int bytes_ahead(int strips) { return kLanes == 16 ? 4096 : strips == kStreams ? 256 : 1024; }
+// A product of very few rows fetches a short way ahead in each strip.
+constexpr int bytes_ahead(int strips) { return kHasAmx ? 1024 : kLanes == 16 ? 4096 : strips == kStreams ? 256 : 1024; }
 // But on Zen 4, AMD's family 25 with AVX-512, the hardware's prefetching of two streams is a third faster if left
 // alone.
 inline const bool kFewRowsFetch = kLanes != 16 || cpu_family() != 25;
-constexpr int64_t kBlockBytes = 512 << 10;  // a thread's rows stay in its L2 cache while the weights pass by
+// A thread's rows stay in its L2 cache while the weights pass by.
+constexpr int64_t kBlockBytes = kHasAmx ? 1280 << 10 : 512 << 10;
 
-template <class F>
-constexpr int kRowsOf = kOnAmx<F> ? 2 * kAmxRows : kRows;
-
-// A block of rows as words. Each tile's are laid out [words / kLanes, rows, kLanes], to be read through one pointer.
-template <class F>
+// A block of rows, staged as a weight's tiles read them.
 struct Staged {
-  float* data;
-  int64_t rows, words;
+  template <class F>
+  Staged(const Weight<F>& weight, float* data, int64_t rows)
+      : data(data), rows(rows), words(weight.words()), tiles(ceil_div(rows, weight.tile_rows())) {}
 
-  int64_t tiles() const { return ceil_div(rows, kRowsOf<F>); }
-
-  // Calls visit(row, first, stride): the row's words lie in runs of `run`, which are `stride` apart.
+  // Calls visit(row, where its tile lies, its place in the tile, the tile's rows).
   template <class Visit>
-  OE_INLINE void each_row(int64_t run, Visit visit) const {
-    for (int64_t t = 0, count = tiles(); t < count; ++t) {
-      const Share part(rows, count, t);
-      for (int64_t r = 0; r < part.size; ++r) {
-        visit(part.begin + r, data + part.begin * words + r * run, part.size * run);
-      }
+  OE_INLINE void each_row(Visit visit) const {
+    for (int64_t t = 0; t < tiles; ++t) {
+      const Share part(rows, tiles, t);
+      for (int64_t r = 0; r < part.size; ++r) visit(part.begin + r, data + part.begin * words, r, part.size);
     }
   }
+
+  float* data;
+  int64_t rows, words, tiles;
 };
 
-// `source(row)` points to as many floats as the weight is deep.
+// `source(row)` points to as many floats as the weight is deep. A tile's words lie as [words / kLanes, rows, kLanes],
+// to be read through one pointer.
 template <class F, class Source>
-void stage(const Weight<F>& weight, const Staged<F>& x, Source source) {
-  x.each_row(kLanes, [&, count = x.words, depth = weight.depth()](int64_t row, float* to, int64_t stride) {
+void stage(const Weight<F>& weight, const Staged& x, Source source) {
+  x.each_row([&, count = x.words, depth = weight.depth()](int64_t row, float* tile, int64_t r, int64_t rows) {
     const float* from = source(row);
-    for (int64_t word = 0; word < count; word += kLanes, to += stride) {
-      store(to, F::words(from + word * F::kValuesPerWord, depth - word * F::kValuesPerWord));
+    for (int64_t word = 0; word < count; word += kLanes) {
+      store(tile + word * rows + r * kLanes,
+            F::words(from + word * F::kValuesPerWord, depth - word * F::kValuesPerWord));
     }
   });
 }
@@ -92,9 +87,10 @@ struct PanelLayout {
 };
 
 // Calls `body` with the number of strips in a panel for this many rows, as a compile-time constant.
-template <class Body>
-void with_strips(int64_t rows, Body body) {
-  rows <= kFewRows ? body(std::integral_constant<int, kStreams>{}) : body(std::integral_constant<int, kStrips>{});
+template <class F, class Body>
+void with_strips(const Weight<F>&, int64_t rows, Body body) {
+  constexpr int kForFew = kOnAmx<F> ? kStrips : kStreams;
+  rows <= kFewRows ? body(std::integral_constant<int, kForFew>{}) : body(std::integral_constant<int, kStrips>{});
 }
 
 // One tile of the result. Meanwhile it fetches its share of the next strips, `stride` bytes a step. A tile of very few
@@ -129,17 +125,17 @@ __attribute__((noinline)) void multiply_rows(const float* staged, const typename
 }
 
 // One tile on the matrix unit. It fetches each of the next strips in parts, which a Xeon reads a fifth faster.
-template <class Unit, class Stored>
-OE_INLINE void multiply_rows(Unit& unit, const float* staged, int rows, const Stored* const (&from)[kStrips],
-                             int64_t steps, const char* const (&next)[kStrips], int64_t tile, int64_t tiles,
-                             Vec (*results)[kStrips]) {
-  constexpr int kParts = 4, kIntoL2 = 2;
+template <class Stored>
+OE_INLINE void multiply_on_amx(const float* staged, int rows, const Stored* const (&from)[kStrips], int64_t steps,
+                               const char* const (&next)[kStrips], int64_t tile, int64_t tiles,
+                               Vec (*results)[kStrips]) {
+  constexpr int kParts = 4;
   const int64_t part = steps / kParts, turns = ceil_div(kLanes / kParts, tiles);  // in lines
   int64_t line = tile * turns * steps / kLanes;
-  unit.multiply(results, staged, rows, from, steps, [&] {
+  Amx::multiply(results, staged, rows, from, steps, [&] {
     for (const int64_t end = std::min(part, line + turns); line < end; ++line) {
       for (const char* strip : next) {
-        for (int p = 0; p < kParts; ++p) __builtin_prefetch(strip + (p * part + line) * 64, 0, kIntoL2);
+        for (int p = 0; p < kParts; ++p) prefetch_far(strip + (p * part + line) * 64);
       }
     }
   });
@@ -147,26 +143,25 @@ OE_INLINE void multiply_rows(Unit& unit, const float* staged, int rows, const St
 
 // Calls finish(rows, sums) for each tile of x times the panel. `spare` is where unpacked weights' strips are made.
 template <class F, int Strips, class Finish>
-OE_INLINE void multiply_panel(const Staged<F>& x, const WeightPanel<F, Strips>& panel,
+OE_INLINE void multiply_panel(const Staged& x, const WeightPanel<F, Strips>& panel,
                               const WeightPanel<F, Strips>& following, float* spare, Finish finish) {
   using Stored = typename F::Stored;
   constexpr int kStepBytes = kLanes * F::kPair * sizeof(Stored), kMostRows = Strips == kStrips ? kRowsOf<F> : kFewRows;
-  const int64_t steps = panel.weights[0]->steps(), size = panel.weights[0]->strip_size(), tiles = x.tiles();
+  const int64_t steps = panel.weights[0]->steps(), size = panel.weights[0]->strip_size(), tiles = x.tiles;
   const Stored* strips[Strips];
   const char* next[Strips];
   for (int s = 0; s < Strips; ++s) {
     Stored* buffer = reinterpret_cast<Stored*>(spare) + s * size;
-    strips[s] = panel.weights[s]->of_expert(panel.expert).strip(panel.strips[s], buffer);
-    next[s] =
-        reinterpret_cast<const char*>(following.weights[s]->of_expert(following.expert).address(following.strips[s]));
+    const void* ahead = following.weights[s]->of_expert(following.expert).address(following.strips[s]);
+    strips[s] = panel.weights[s]->of_expert(panel.expert).strip(panel.strips[s], buffer, ahead);
+    next[s] = static_cast<const char*>(panel.weights[s]->is_quantized() ? strips[s] : ahead);
   }
-  [[maybe_unused]] AmxFor<F> unit;
   for (int64_t t = 0; t < tiles; ++t) {
     const Share part(x.rows, tiles, t);
     const float* staged = x.data + part.begin * x.words;
     Vec sums[kMostRows][Strips];
     if constexpr (kOnAmx<F>) {
-      multiply_rows(unit, staged, part.size, strips, steps, next, t, tiles, sums);
+      multiply_on_amx(staged, part.size, strips, steps, next, t, tiles, sums);
     } else {
       with_constant<kMostRows>(part.size, [&](auto count) {
         multiply_rows<F, count>(staged, strips, steps, next, t * steps * kStepBytes / tiles,
@@ -177,13 +172,9 @@ OE_INLINE void multiply_panel(const Staged<F>& x, const WeightPanel<F, Strips>& 
   }
 }
 
-template <class F>
-int64_t spare_bytes(const Weight<F>& weight) {
-  return weight.packed() ? 0 : std::max(kStrips, kStreams) * weight.strip_size() * sizeof(typename F::Stored);
-}
-
-// Which block of rows a thread has staged.
-struct StagedBlock {
+// What a thread holds through a product: the matrix unit, and a block of rows that it has staged.
+struct ProductState {
+  Amx unit;
   int64_t block = kNoItem;
   bool changes_to(int64_t other) { return std::exchange(block, other) != other; }
 };

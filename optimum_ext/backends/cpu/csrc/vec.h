@@ -10,6 +10,8 @@
 #endif
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define OE_INLINE inline __attribute__((always_inline))
@@ -31,6 +33,8 @@ typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
+
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -61,6 +65,22 @@ inline int cpu_family() {
 OE_INLINE void prefetch(const void* address) {
   __builtin_prefetch(address);
   asm volatile("");
+}
+
+// As `prefetch`, but only as far as the L2 cache.
+OE_INLINE void prefetch_far(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
+
+// Keeps the compiler from reordering a chain of integer sums, for which it would run out of registers.
+OE_INLINE Ints in_register(Ints value) {
+#if defined(__aarch64__)
+  asm("" : "+w"(value));
+#elif defined(__x86_64__) && (defined(__AVX512BW__) || !defined(__AVX512F__))
+  asm("" : "+v"(value));
+#endif
+  return value;
 }
 
 // Reads at most `count` floats, and gives zeros for the rest.
@@ -102,33 +122,38 @@ OE_INLINE Bits zero_extend_bytes(const uint8_t* from) {
 #endif
 }
 
-// Stores each lane as a narrower integer, which must hold it. With AVX2 alone, GCC would move one lane at a time.
-template <class Narrow>
-OE_INLINE void store_narrowed(Narrow* to, Ints values) {
+// Stores each lane as a byte, which must hold it. With AVX2 alone, GCC would move one lane at a time.
+OE_INLINE void store_bytes(int8_t* to, Ints values) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
-  sizeof(Narrow) == 2 ? store(to, shorts) : store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 #else
-  typedef Narrow Narrowed __attribute__((vector_size(kLanes * sizeof(Narrow))));
-  store(to, __builtin_convertvector(values, Narrowed));
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  store(to, __builtin_convertvector(values, Bytes));
+#endif
+}
+
+// These lanes of a followed by b.
+template <int... Lane, class V>
+OE_INLINE V shuffle(V a, V b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, Ints{Lane...});
 #endif
 }
 
 // Lane i of the result is lane i ^ Distance.
 template <int Distance, int... Lane>
 OE_INLINE Ints swap_lanes(Ints a, std::integer_sequence<int, Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, a, (Lane ^ Distance)...);
-#else
-  return __builtin_shuffle(a, Ints{(Lane ^ Distance)...});
-#endif
+  return shuffle<(Lane ^ Distance)...>(a, a);
 }
 
 // All lanes combined, in every lane.
 template <int Distance = kLanes / 2, class Combine>
 OE_INLINE Ints across_lanes(Ints a, Combine combine) {
-  a = combine(a, swap_lanes<Distance>(a, std::make_integer_sequence<int, kLanes>{}));
+  a = combine(a, swap_lanes<Distance>(a, kEachLane));
   if constexpr (Distance > 1) a = across_lanes<Distance / 2>(a, combine);
   return a;
 }
@@ -136,11 +161,7 @@ OE_INLINE Ints across_lanes(Ints a, Combine combine) {
 // Lanes First, First + 2, ... of a followed by b.
 template <int First, int... Lane>
 OE_INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (2 * Lane + First)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(2 * Lane + First)...});
-#endif
+  return shuffle<(2 * Lane + First)...>(a, b);
 }
 
 // Lane i of the result is the sum of all lanes of values[i], for the first Count values.
@@ -150,18 +171,16 @@ OE_INLINE Vec sum_each(const Vec* values) {
     return values[0];
   } else {
     const Vec a = sum_each<Count / 2>(values), b = sum_each<Count / 2>(values + Count / 2);
-    constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-    return every_other<0>(a, b, lanes) + every_other<1>(a, b, lanes);
+    return every_other<0>(a, b, kEachLane) + every_other<1>(a, b, kEachLane);
   }
 }
 
 OE_INLINE void transpose(Vec (&rows)[kLanes]) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
   OE_UNROLL for (int round = 1; round < kLanes; round *= 2) {
     Vec moved[kLanes];
     OE_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      moved[i] = every_other<0>(rows[2 * i], rows[2 * i + 1], lanes);
-      moved[kLanes / 2 + i] = every_other<1>(rows[2 * i], rows[2 * i + 1], lanes);
+      moved[i] = every_other<0>(rows[2 * i], rows[2 * i + 1], kEachLane);
+      moved[kLanes / 2 + i] = every_other<1>(rows[2 * i], rows[2 * i + 1], kEachLane);
     }
     OE_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = moved[i];
   }

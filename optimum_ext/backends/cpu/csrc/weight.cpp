@@ -46,7 +46,8 @@ void embed_codes(Handle tokens_handle, Handle table, Unused, Unused, int64_t for
   for_each_item(count, [&](int64_t i) {
     float* row = out + i * width;
     const int lane = ids[i] % kLanes;
-    codes.each_pair(codes.data + ids[i] / kLanes * codes.strip_bytes, [=](int64_t k, Vec a, Vec b, bool has_second) {
+    const uint8_t* strip = codes.data + ids[i] / kLanes * codes.strip_bytes;
+    codes.each_pair(strip, strip + 4096, [=](int64_t k, Vec a, Vec b, bool has_second) {
       row[k] = a[lane];
       if (has_second) row[k + 1] = b[lane];
     });

@@ -3,15 +3,25 @@
 // A quantized one is widened into that order, a strip at a time.
 #pragma once
 
+#include "amx.h"
 #include "codes.h"
 
 namespace oe {
 
 constexpr int64_t kDepthMultiple = 32;
 
+// The rows and strips of a tile.
+constexpr int kRows = kRegisters == 32 ? 12 : 6, kStrips = 2;
+template <class F>
+constexpr int kRowsOf = kOnAmx<F> ? 2 * kAmxRows : kRows;
+// A product of very few rows waits for memory alone, and reads kStreams strips at once: what did best on a Xeon with
+// AMX, on Zen 5 and on Zen 3.
+constexpr int kFewRows = 2, kStreams = kLanes == 16 && !kHasAmx ? 2 : 4;
+
 template <class F>
 class Weight {
  public:
+  using Format = F;
   using Stored = typename F::Stored;
 
   Weight(const Tensor& tensor, int64_t columns, int64_t depth)
@@ -38,12 +48,15 @@ class Weight {
     return other;
   }
 
-  bool packed() const { return packed_; }
+  bool is_quantized() const { return codes_; }
   int64_t depth() const { return depth_; }
   int64_t strips() const { return ceil_div(columns_, kLanes); }
   int64_t steps() const { return round_up(depth_, kDepthMultiple) / F::kPair; }
   int64_t words() const { return steps() * F::kWordsPerStep; }
   int64_t strip_size() const { return steps() * kLanes * F::kPair; }
+  int64_t tile_rows() const { return kRowsOf<F>; }
+  // What a thread needs for making a panel's strips.
+  int64_t spare_bytes() const { return packed_ ? 0 : std::max(kStrips, kStreams) * strip_size() * sizeof(Stored); }
 
   // Where a strip begins, or the rows that it is made from.
   const void* address(int64_t strip) const {
@@ -51,9 +64,10 @@ class Weight {
     return data_ + first_ + strip * (packed_ ? strip_size() : kLanes * depth_);
   }
 
-  // A strip in packed order: in place, or written to `spare` if the weight was left unpacked.
-  const Stored* strip(int64_t index, Stored* spare) const {
-    if (codes_) return widen(static_cast<const uint8_t*>(address(index)), spare);
+  // A strip in packed order: in place, or written to `spare` if the weight was left unpacked. Widening one
+  // fetches the strip at `next`.
+  const Stored* strip(int64_t index, Stored* spare, const void* next = nullptr) const {
+    if (codes_) return widen(static_cast<const uint8_t*>(address(index)), static_cast<const uint8_t*>(next), spare);
     const Stored* rows = static_cast<const Stored*>(address(index));
     if (packed_) return rows;
     const int64_t lanes = std::min<int64_t>(kLanes, columns_ - index * kLanes), whole = depth_ / F::kPair;
@@ -75,17 +89,15 @@ class Weight {
   }
 
  private:
-  const Stored* widen(const uint8_t* strip, Stored* spare) const {
+  const Stored* widen(const uint8_t* strip, const uint8_t* next, Stored* spare) const {
     std::fill(spare + depth_ / F::kPair * F::kPair * kLanes, spare + strip_size(), Stored(0.f));
     if constexpr (std::is_same_v<F, Float32>) {
-      codes_->each_pair(strip, [=](int64_t k, Vec first, Vec second, bool has_second) {
+      codes_->each_pair(strip, next, [=](int64_t k, Vec first, Vec second, bool has_second) {
         store(spare + k * kLanes, first);
         if (has_second) store(spare + (k + 1) * kLanes, second);
       });
     } else if constexpr (F::kValuesPerWord == 2) {
-      codes_->each_pair(strip, [=](int64_t k, Vec first, Vec second, bool) {
-        store(spare + k * kLanes, ((Bits)first + 0x8000) >> 16 | (((Bits)second + 0x8000) & 0xffff0000));
-      });
+      codes_->each_pair(strip, next, [=](int64_t k, Vec a, Vec b, bool) { store(spare + k * kLanes, as_pairs(a, b)); });
     }
     return spare;
   }

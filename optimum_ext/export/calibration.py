@@ -1,0 +1,159 @@
+"""Quantizing with `calibration_file`: the text goes through the unquantized model a block at a time, and each 4-bit
+matrix is quantized for the inputs that it got. Only one block's weights are in memory.
+"""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map
+
+from .. import ops
+from .._progress import track_long_job
+from ..artifact.learned import is_learned
+from ..errors import InputError, StepError
+from ..modeling.decoder import AnyModule, Module
+from ..modeling.layers.block import Block
+from ..modeling.layers.step import StepInputs
+from ..modeling.weights import Weight
+from ..ops.graph import Weights
+from ..ops.library import substituting
+from ..plan.facts import read_decoder
+from ..plan.plan import Plan
+from ..plan.tensors import CheckedTensors
+from ..quantization.gptq import quantize_for_inputs
+from ..quantization.matrix import Quantized
+from ..runner.assets import ModelAssets
+from .calibration_text import read_pieces
+
+_PIECE_TOKENS = 512
+_FEW_TOKENS = 2048
+
+
+def learn_quantization(plan: Plan, assets: ModelAssets) -> None:
+    """Fill `plan.source.learned`, if the plan has a calibration file and that hasn't been done."""
+    if (learned := plan.source.learned) is None or learned.tokens:
+        return
+    floats = replace(plan, decoder=read_decoder(plan.source))
+    pieces, tensors = _read_text(plan, assets), CheckedTensors(floats)
+    with torch.inference_mode(), torch.device("cpu"):
+        embedding, weights = floats.decoder.embedding.layer, _read_weights(floats.decoder.embedding, tensors)
+        states = [embedding(weights, StepInputs(_ints(*piece), _ints(*range(len(piece))))) for piece in pieces]
+        blocks = zip(floats.decoder.blocks, plan.decoder.blocks, strict=True)
+        for module, quantized in track_long_job(blocks, len(plan.decoder.blocks), "Calibrating"):
+            weights = _read_weights(module, tensors)
+            targets = {weight.parts[0].name: weight for weight in quantized.declared if is_learned(weight.scheme)}
+            pairs = zip(module.declared, tree_leaves(weights), strict=True)
+            observer = _Observer({id(matrix): targets.get(weight.parts[0].name) for weight, matrix in pairs})
+            for index, hidden in enumerate(states):
+                states[index] = substituting(observer.bodies, module.layer, weights, _step(module, hidden))
+                if not states[index].isfinite().all():
+                    raise StepError(f"{module.name} gives values that aren't finite on the calibration text.")
+            for name, matrix in observer.quantize():
+                learned.write(name, matrix)
+    learned.tokens = sum(map(len, pieces))
+
+
+def _read_text(plan: Plan, assets: ModelAssets) -> list[list[int]]:
+    if assets.tokenizer is None:
+        raise InputError(f"calibration_file needs a tokenizer, and {plan.source.label} has none. Give tokenizer.")
+    path, longest = Path(plan.source.options.calibration_file or "").expanduser(), plan.decoder.longest_sequence
+    pieces = read_pieces(path, assets.tokenizer, min(_PIECE_TOKENS, longest, plan.decoder.long_beyond or longest))
+    if (largest := max(map(max, pieces))) >= plan.vocabulary:
+        raise InputError(f"The calibration text has the token {largest}, but the model has only {plan.vocabulary}.")
+    if (count := sum(map(len, pieces))) < _FEW_TOKENS:
+        warnings.warn(
+            f"The calibration file {path} has only {count:,} tokens, so the weights may suit other text less well "
+            f"than with none. Use {_FEW_TOKENS:,} or more.",
+            stacklevel=2,
+        )
+    return pieces
+
+
+def _read_weights(module: AnyModule, tensors: CheckedTensors) -> Weights:
+    def read(weight: Weight) -> Tensor:
+        parts: list[Any] = [tensors.read(part) for part in weight.parts]
+        return torch.stack(parts) if weight.stacked else torch.cat(parts) if len(parts) > 1 else parts[0].detach()
+
+    return tree_map(read, module.weights)
+
+
+def _ints(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def _step(module: Module[Block], hidden: Tensor) -> StepInputs:
+    """The inputs for one whole sequence, whose cache is a single page."""
+    count, block = len(hidden), module.layer
+    every, cache = _ints(*range(count)), block.cache(torch.float32).tensors
+    return StepInputs(
+        hidden=hidden,
+        position_table=block.positions.table(every, torch.zeros_like(every)),
+        keep=every,
+        offset=_ints(0),
+        length=_ints(count),
+        start=_ints(0),
+        cache={name: torch.zeros(each.sized({"pages": 1, "page_slots": count}).sizes) for name, each in cache.items()},
+        slots=every,
+        page_table=_ints(0)[None],
+    )
+
+
+class _Observer:
+    """Stands in for a block's matrix products. It computes them in float32, and records what they are given."""
+
+    def __init__(self, targets: dict[int, Weight | None]) -> None:
+        """`targets` has what each of the block's tensors is to become, by the tensor's id, or None to leave it."""
+        self.bodies: dict[Any, Any] = {ops.linear: self._linear, ops.swiglu: self._swiglu}
+        self.bodies[ops.routed_experts] = self._experts
+        self._targets = targets
+        # Matrices that get the same inputs, with the sum of those inputs' outer products: one, or one for each expert.
+        self._seen: dict[int, tuple[tuple[Tensor, ...], Tensor]] = {}
+
+    def quantize(self) -> Iterator[tuple[str, Quantized[Tensor]]]:
+        """Yield the name and the quantized matrix of each stored tensor."""
+        for matrices, moments in self._seen.values():
+            parts = [part for matrix in matrices for part in (self._targets[id(matrix)] or Weight(())).parts]
+            rows = torch.cat([matrix.flatten(0, -2) for matrix in matrices])
+            each = len(parts) // len(moments)
+            for index, (some, of_inputs) in enumerate(zip(rows.chunk(len(moments)), moments, strict=True)):
+                assert parts[0].scheme is not None
+                whole, first = quantize_for_inputs(some, parts[0].scheme, of_inputs), 0
+                for part in parts[index * each : (index + 1) * each]:
+                    yield part.name, whole[first : (first := first + part.shape[0])].map(Tensor.clone)
+
+    def _see(self, x: Tensor, *matrices: Tensor, expert: int = 0, experts: int = 1) -> None:
+        if self._targets.get(key := id(matrices[0])):
+            if key not in self._seen:
+                self._seen[key] = matrices, torch.zeros(experts, x.shape[1], x.shape[1])
+            self._seen[key][1][expert].addmm_(x.T, x)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, columns: int) -> Tensor:
+        self._see(x, weight)
+        return functional.linear(x, weight.float(), None if bias is None else bias.float())
+
+    def _swiglu(self, x: Tensor, gate: Tensor, up: Tensor, columns: int) -> Tensor:
+        self._see(x, gate, up)
+        return _gated(x, gate, up)
+
+    def _experts(self, x: Tensor, gates: Tensor, gate: Tensor, up: Tensor, down: Tensor, *rest: Any) -> Tensor:
+        """An expert has few of the tokens, so its gate and up matrices are quantized for them all."""
+        _, _, scales_input, *_ = rest
+        self._see(x, gate, up)
+        result = torch.zeros_like(x)
+        for expert, column in enumerate(gates.T):
+            tokens = column.nonzero()[:, 0]
+            inside, outside = (column[tokens, None], 1) if scales_input else (1, column[tokens, None])
+            inner = _gated(x[tokens] * inside, gate[expert], up[expert]) * outside
+            self._see(inner, down, expert=expert, experts=len(down))
+            result.index_add_(0, tokens, inner @ down[expert].float().T)
+        return result
+
+
+def _gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(x @ gate.float().T) * (x @ up.float().T)
