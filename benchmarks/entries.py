@@ -13,7 +13,7 @@ from benchmarks.job import Job, Outcome, Setting, Workloads, submit
 from benchmarks.models import Model
 from benchmarks.peers import AVX2_VARIABLES, Peers
 from benchmarks.processes import ROOT
-from benchmarks.quality import Reference
+from benchmarks.quality import Quality, Reference
 
 
 def threads() -> int:
@@ -33,8 +33,8 @@ class Entry:
     sources: Path = ROOT  # the folder that holds optimum_ext
     avx2: bool = False
 
-    def visit(self, workloads: Workloads, reference: Reference | None = None) -> tuple[Outcome, float | None]:
-        """Time one round in a new process. With a reference, also measure the KL divergence from it."""
+    def visit(self, workloads: Workloads, reference: Reference | None = None) -> tuple[Outcome, Quality | None]:
+        """Time one round in a new process. With a reference, also score the logits against it."""
         with tempfile.TemporaryDirectory() as folder:
             pieces, file = reference.pieces if reference else None, Path(folder) / "logits.f32"
             tokens = self.model.ordinary_tokens
@@ -52,7 +52,7 @@ class Entry:
             )
             variables = AVX2_VARIABLES if self.avx2 else {}
             outcome = submit(job, self.python, f"benchmarks.engines.{self.module}", self.sources, variables)
-            return outcome, reference.divergence(file) if reference else None
+            return outcome, reference.score(file) if reference else None
 
 
 def prepare(engine: str, setting: Setting, model: Model, cache: Path) -> Entry:

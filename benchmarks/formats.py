@@ -8,9 +8,10 @@ from benchmarks.models import WIDE, Model
 OURS = "optimum-ext"
 LIMITS = "limits"
 
-# With a bfloat16 scale for 64 weights in int8, and for 32 in int4, which has a byte of zero point too.
+# With a bfloat16 scale for 64 weights, and in int4 a byte of zero point too. Experts in int4 have those for each 32.
 # fp8 has one scale a row, which is too little to count.
-BITS_A_WEIGHT = {None: 16, "int8": 8 + 16 / 64, "int4": 4 + 24 / 32, "fp8": 8}
+BITS_A_WEIGHT = {None: 16, "int8": 8 + 16 / 64, "int4": 4 + 24 / 64, "fp8": 8}
+BITS_IN_EXPERTS = BITS_A_WEIGHT | {"int4": 4 + 24 / 32}
 FLOAT_INSTRUCTIONS = ("fp32_fma", "avx512_bf16", "amx_bf16")
 ALL_INSTRUCTIONS = (*FLOAT_INSTRUCTIONS, "maddubs", "avx_vnni", "avx512_vnni", "amx_int8")
 
@@ -37,12 +38,12 @@ class Format:
         """The bytes of our weights that a decode step reads. Norms and routers, under 1%, count as dense layers."""
         setting = self.ours(model)
         dense = setting.get("quantization")
-        parts = (
-            (model.parameters - model.head_parameters - model.expert_parameters, dense),
-            (model.head_parameters, "int8" if dense == "int4" else dense),
-            (model.expert_parameters_read(rows), setting.get("expert_quantization", dense)),
-        )
-        return sum(parameters * BITS_A_WEIGHT[kind] for parameters, kind in parts) / 8
+        finer = model.head_parameters + model.sensitive_parameters
+        bits = (model.parameters - finer - model.expert_parameters) * BITS_A_WEIGHT[dense]
+        bits += finer * BITS_A_WEIGHT["int8" if dense == "int4" else dense]
+        return (
+            bits + model.expert_parameters_read(rows) * BITS_IN_EXPERTS[setting.get("expert_quantization", dense)]
+        ) / 8
 
 
 def peers_on(openvino: str, *ggufs: str) -> dict[str, list[Setting]]:
@@ -68,6 +69,6 @@ INT4 = Format(
     quantization_with_experts={"quantization": "int8", "expert_quantization": "int4"},
     wide_peers=peers_on("int4", "Q4_K_S", "IQ4_XS"),
 )
-FP8 = Format("fp8", FLOAT_INSTRUCTIONS, {"quantization": "fp8"}, peers={})
+FP8 = Format("fp8", ALL_INSTRUCTIONS, {"quantization": "fp8"}, peers={})
 
 FORMATS = {each.name: each for each in (BF16, INT8, INT4, FP8)}

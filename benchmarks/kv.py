@@ -36,8 +36,9 @@ def main() -> None:
     reference = Reference(SMOLLM2, cache)
 
     def line(name: str, setting: Setting, bound: float | None = MAX_KL) -> str:
-        _, kl = prepare(OURS, BF16.ours(SMOLLM2) | setting, SMOLLM2, cache).visit("none", reference)
-        assert kl is not None
+        _, quality = prepare(OURS, BF16.ours(SMOLLM2) | setting, SMOLLM2, cache).visit("none", reference)
+        assert quality is not None
+        kl = quality.kl
         progress(f"{name}: KL {kl:.5f}")
         return row(name, f"{kl:.5f}", *(("", "") if bound is None else (f"{bound}", "yes" if kl <= bound else "no")))
 

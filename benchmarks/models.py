@@ -38,6 +38,7 @@ class Model:
     kv_values_a_token: int
     peers: tuple[str, ...]
     targets: dict[str, Targets]  # by weight format
+    sensitive_parameters: int = 0  # of q, k, v and the last dense MLP, which int4 leaves in 8 bits
     expert_parameters: int = 0
     share_of_experts_a_token: float = 1.0
     random_shape: Shape | None = None
@@ -72,6 +73,7 @@ SMOLLM2 = Model(
         "int4": Targets({"prefill": 1.8, "decode": 1.6, "batch_16": 2.0}, max_share_of_limit=0.85, max_kl=0.07),
         "fp8": Targets({}),
     },
+    sensitive_parameters=32 * 1600 * 960 + 3 * 2560 * 960,
 )
 
 GRANITE_MOE = Model(
@@ -108,7 +110,23 @@ WIDE = Model(
         "int4": Targets({"prefill": 1.3, "decode": 1.5, "batch_16": 1.5}, max_share_of_limit=0.85),
         "fp8": Targets({}),
     },
+    sensitive_parameters=8 * 3072 * 2048 + 3 * 8192 * 2048,
     random_shape=Shape(8, 2048, 8192, 16, 4),
+)
+
+# For the quality of quantizing alone.
+GPT2 = Model(
+    name="gpt2",
+    id="openai-community/gpt2",
+    architecture="GPT2LMHeadModel",
+    ordinary_tokens=range(50_256),
+    parameters=124_439_808,
+    head_parameters=50_257 * 768,
+    prefill_operations=0.17e9,
+    decode_operations=0.247e9,
+    kv_values_a_token=12 * 2 * 12 * 64,
+    peers=(),
+    targets={},
 )
 
 MODELS = {model.name: model for model in (SMOLLM2, GRANITE_MOE, WIDE)}

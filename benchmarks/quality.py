@@ -3,6 +3,7 @@
 from importlib.metadata import version
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -10,6 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.method import PIECE_TOKENS, PIECES, SCORED_TOKENS, Rows
 from benchmarks.models import Model
 from benchmarks.peers import Peers, built
+
+
+class Quality(NamedTuple):
+    kl: float  # the mean, in nats a token
+    perplexity: float
 
 
 class Reference:
@@ -30,8 +36,12 @@ class Reference:
         built(file.parent, (checkpoint.name, version("transformers"), self.pieces, SCORED_TOKENS), compute)
         self.log_probs = torch.load(file)
 
-    def divergence(self, logits_file: Path) -> float:
-        """The mean KL divergence, in nats a token. The file holds raw float32, `[pieces, scored tokens, vocab]`."""
+    def score(self, logits_file: Path) -> Quality:
+        """The file holds raw float32, `[pieces, scored tokens, vocab]`."""
         logits = torch.from_file(str(logits_file), size=self.log_probs.numel(), dtype=torch.float32)
-        gaps = self.log_probs - logits.view_as(self.log_probs).log_softmax(-1)
-        return float((self.log_probs.exp() * gaps).sum(-1).mean())
+        return self.quality_of(logits.view_as(self.log_probs).log_softmax(-1))
+
+    def quality_of(self, log_probs: torch.Tensor) -> Quality:
+        kl = (self.log_probs.exp() * (self.log_probs - log_probs)).sum(-1).mean()
+        following = torch.tensor(self.pieces)[:, -SCORED_TOKENS:, None]
+        return Quality(float(kl), float(log_probs.gather(2, following).mean().neg().exp()))

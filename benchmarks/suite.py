@@ -20,7 +20,8 @@ from optimum_ext.backends.cpu.toolchain import runnable_instruction_sets
 
 
 def measure(entry: Entry, reference: Reference | None) -> tuple[Outcome, float | None]:
-    outcome, kl = entry.visit("short", reference)
+    outcome, quality = entry.visit("short", reference)
+    kl = quality.kl if quality else None
     speeds = " / ".join(f"{speed:,.1f}" for speed in best_speeds([outcome.seconds]))
     progress(f"{label(entry.engine, entry.setting)}: {speeds} tokens/s" + ("" if kl is None else f", KL {kl:.5f}"))
     return outcome, kl

@@ -88,7 +88,7 @@ def test_a_prefix_is_taken_only_by_a_model_that_computes_what_its_writer_did(tmp
 
 
 def test_an_int4_artifact_without_weights_keeps_the_quantization_that_the_release_gave_it(hub, llama, tmp_path):
-    hub.publish("ada/tiny", llama)
+    hub.put("ada/tiny", llama)
     eager("ada/tiny", quantization="int4").save_pretrained(tmp_path / "old", no_weights=True, disable_validation=True)
     edit_json(tmp_path / "old/manifest.json", written_by="0.1.0")
     (old := eager(tmp_path / "old")).save_pretrained(tmp_path / "again", no_weights=True, disable_validation=True)

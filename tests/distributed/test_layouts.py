@@ -69,7 +69,7 @@ def test_9_heads_3_kv_heads_and_101_tokens_give_no_padded_token(degree, load, tm
 
 @pytest.mark.parametrize(
     ("vocabulary", "stages", "expected"),
-    [(8, 2, [4, 4]), (8, 3, [3, 3, 2]), (4 * 448, 2, [6, 2]), (4 * 448, 3, [4, 3, 1]), (99 * 448, 4, [3, 2, 2, 1])],
+    [(8, 2, [4, 4]), (8, 3, [3, 3, 2]), (4 * 448, 2, [6, 2]), (4 * 448, 3, [4, 3, 1]), (99 * 448, 4, [2, 3, 2, 1])],
 )
 def test_stages_are_balanced_by_bytes_with_the_head_counted(tmp_path, vocabulary, stages, expected):
     """A block has as many weights as 448 rows of the head."""

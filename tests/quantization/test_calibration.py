@@ -82,7 +82,8 @@ def test_an_export_holds_what_was_learned_and_verify_stays_sharp(cli, checkpoint
         reference(UNSEEN).logits, plain(UNSEEN).logits
     )
     eager(artifact).save_pretrained(tmp_path / "again")
-    assert (model := eager(tmp_path / "again")).verify().worst_error < 2e-3
+    model = eager(tmp_path / "again")
+    assert model.verify().worst_error < 2e-3
 
     name = "model.layers.0.mlp.up_proj.weight"
     edit_tensors(checkpoint, lambda all_: all_[name][3].copy_(all_[name][4]))

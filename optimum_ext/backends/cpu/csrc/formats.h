@@ -99,7 +99,8 @@ struct WidenedBFloat16 : FloatWords {
 struct BFloat16 : WidenedBFloat16 {
   static constexpr int kValuesPerWord = 2, kWordsPerStep = 1;
   static OE_INLINE Vec operand(const Stored* step, int) { return load(step); }
-  static OE_INLINE Vec ones() { return (Vec)(Bits{} + 0x3f803f80); }
+  // Hidden from GCC 12 for Arm, which would write the constant as a float16.
+  static OE_INLINE Vec ones() { return (Vec)in_register(Ints{} + 0x3f803f80); }
 #if defined(__aarch64__)
   static OE_INLINE Vec words(const float* values, int64_t count) {
     const bfloat16x8_t low = vcvtq_low_bf16_f32((float32x4_t)load_first(values, count));

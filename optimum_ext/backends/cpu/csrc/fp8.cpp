@@ -81,13 +81,14 @@ OE_INLINE void round_as_floats(const uint8_t* from, Ints top, uint8_t* to) {
 #if defined(__AVX512BW__)
 // The same through a table of the top 8 exponents' codes, which is five times as fast. No subnormal may be among those.
 __attribute__((target("avx512vbmi"))) bool round_by_table(const uint8_t* from, Ints top, uint8_t* to) {
-  static const auto [table, by_lane] = [] {
+  static const auto tables = [] {
     Bytes table, by_lane;
     for (int i = 0; i < 64; ++i) {
       table[i] = 128 + std::lrint(std::ldexp(8 + i % 8, i / 8 - 4)), by_lane[i] = i % 4 * kLanes + i / 4;
     }
     return std::pair{table, by_lane};
   }();
+  const auto [table, by_lane] = tables;
   if (_mm512_cmplt_epi32_mask((__m512i)top, _mm512_set1_epi32(8))) return false;
   const __m512i least = (__m512i)((top - 7) * 0x08080808);
   OE_UNROLL for (int k = 0; k < kWideBlock; k += 4) {

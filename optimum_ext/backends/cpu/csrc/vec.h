@@ -73,7 +73,7 @@ OE_INLINE void prefetch_far(const void* address) {
   asm volatile("");
 }
 
-// Keeps the compiler from reordering a chain of integer sums, for which it would run out of registers.
+// Hides a value from the compiler. It would otherwise reorder a chain of integer sums, and run out of registers.
 OE_INLINE Ints in_register(Ints value) {
 #if defined(__aarch64__)
   asm("" : "+w"(value));
