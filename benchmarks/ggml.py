@@ -15,6 +15,7 @@ class GgmlEngine:
     kernel_library: str
     cmake_options: tuple[str, ...]
     patches: tuple[tuple[str, str], ...] = ()  # files to write among the sources, each with its text
+    edits: tuple[tuple[str, str, str], ...] = ()  # a file, a text in it, and what replaces that
 
     @property
     def folder_name(self) -> str:
@@ -34,6 +35,8 @@ LLAMA_CPP = GgmlEngine(
     programs=("llama-batched-bench", "llama-quantize"),
     kernel_library="ggml-cpu",
     cmake_options=("-DLLAMA_BUILD_EXAMPLES=OFF", "-DLLAMA_BUILD_APP=OFF", "-DLLAMA_OPENSSL=OFF"),
+    # GCC 12's intrinsic doesn't say that it reads the whole configuration, and AMX then crashes.
+    edits=(("ggml/src/ggml-cpu/amx/mmq.cpp", "_tile_loadconfig(&tc);", 'asm volatile("ldtilecfg %0" ::"m"(tc));'),),
 )
 
 _BUILD_INFO = """int LLAMA_BUILD_NUMBER = 0;

@@ -99,8 +99,10 @@ class Peers:
             for name, text in engine.patches:
                 (path := folder / "vendor" / engine.name / name).parent.mkdir(exist_ok=True)
                 path.write_text(text)
+            for name, old, new in engine.edits:
+                (path := folder / "vendor" / engine.name / name).write_text(path.read_text().replace(old, new))
 
-        return built(folder, engine.patches, download) / "vendor" / engine.name
+        return built(folder, (*engine.patches, *engine.edits), download) / "vendor" / engine.name
 
     def ggml_build(self, engine: GgmlEngine, avx2: bool = False) -> Path:
         """A folder of the engine's programs and libraries, or with `avx2` of its kernels' library alone."""
