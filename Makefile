@@ -114,6 +114,14 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks --format int4
 	$(BIN)/python -m benchmarks --format fp8
 	$(BIN)/python -m benchmarks --model wide --format int4 --no-kl
+	$(BIN)/python -m benchmarks --avx2
+	$(BIN)/python -m benchmarks --avx2 --format int8
+	$(BIN)/python -m benchmarks --avx2 --format int4
+	$(BIN)/python -m benchmarks --avx2 --model wide --format int4 --no-kl
+	$(BIN)/python -m benchmarks --every-build --format int4 --only optimum-ext --no-kl
+	$(BIN)/python -m benchmarks.four_bits
+	$(BIN)/python -m benchmarks.four_bits --model granite-moe
+	$(BIN)/python -m benchmarks.four_bits --model gpt2
 	$(BIN)/python -m benchmarks.long
 	$(BIN)/python -m benchmarks.long --format int8
 	$(BIN)/python -m benchmarks.kv

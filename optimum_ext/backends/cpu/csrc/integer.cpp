@@ -125,9 +125,7 @@ __attribute__((noinline)) void multiply_rows(const BlockTile& given, Vec* __rest
   std::conditional_t<Rows <= kFewRows, FetchNear<Strips>, FetchNext<Strips>> fetch(tile, tile.blocks);
   const float* left = tile.staged;
   const BlockScale* rows = tile.scales(Block / 4);
-  Vec held[Rows * Strips];
-  Vec* totals = 2 * Rows * Strips + 4 <= kRegisters ? held : results;
-  OE_UNROLL for (int i = 0; i < Rows * Strips; ++i) totals[i] = Vec{};
+  Vec totals[Rows * Strips] = {};
   for (int64_t b = 0; b < tile.blocks; ++b, left += Rows * Block / 4, rows += Rows) {
     fetch.step();
     const uint8_t* from[Strips];
