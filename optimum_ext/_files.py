@@ -1,6 +1,7 @@
 """Reading text however it was saved, and writing so that a failure loses nothing."""
 
 import errno
+import io
 import json
 import os
 import secrets
@@ -29,12 +30,33 @@ def with_line_feeds(text: str) -> str:
 
 def read_text(path: Path, what: str, strict: bool = True) -> str:
     """Read a user's text file, with every line ending as a line feed. `what` names it in errors."""
-    try:
+    with _reading_text(path, what):
         return with_line_feeds(decode(path.read_bytes(), strict))
+
+
+def read_lines(path: Path, what: str) -> Iterator[str]:
+    """As `read_text`, a line at a time, for a file that may be far larger than what is wanted of it."""
+    with (
+        _reading_text(path, what),
+        path.open("rb") as file,
+        io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as lines,
+    ):
+        yield from lines
+
+
+@contextmanager
+def _reading_text(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as cause:
         raise InputError(f"{what} {path} can't be read: {cause.strerror}.") from cause
     except UnicodeError as cause:
         raise InputError(f"{what} {path} is not text in UTF-8 or UTF-16: {cause}. Save it as UTF-8.") from cause
+
+
+def is_plain_text(text: str) -> bool:
+    """False for what decodes as text, but is a binary file or a formatted document."""
+    return "\0" not in text and not text.startswith(("%PDF-", "{\\rtf"))
 
 
 def first_bytes(path: Path) -> bytes:

@@ -13,7 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._files import read_text
+from .._files import is_plain_text, read_text
 from .._progress import logger
 from ..configs.validated import suggest
 from ..engine.sampling_params import FOREIGN_OPTIONS, SamplingParams, is_idle
@@ -112,7 +112,7 @@ def read_rows(path: Path) -> list[Row]:
     if kind := _OTHER_FORMATS.get(path.suffix.lower()):
         raise InputError(f"The input {path} is {kind} ({path.suffix}), which isn't read. {_SAVE_AS}")
     text = read_text(path, "The input", strict=False)
-    if "\0" in text or text.startswith(("%PDF-", "{\\rtf")):
+    if not is_plain_text(text):
         raise InputError(f"The input {path} is a binary file or a formatted document, not plain text. {_SAVE_AS}")
     format_name, rows = _parse(text, path)
     if not rows:

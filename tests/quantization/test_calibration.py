@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, errors
+from optimum_ext.export import calibration_text
 from optimum_ext.export.calibration_text import MOST_TOKENS, read_pieces
 from optimum_ext.quantization import gptq
 from optimum_ext.quantization.matrix import dequantize, quantize
@@ -137,6 +138,28 @@ def test_json_lines_give_each_documents_text(tmp_path, name, encoding):
     assert texts == [f"<s>{text}" for text in ("é\n1", "ab", "plain", chat)]
 
 
+@pytest.mark.parametrize("name", ["data.json", "data"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"text": "a"}, "b"]',
+        '[\n  {\n    "text": "a"\n  },\n  "b"\n]',
+        '{ "text": "a" }\n\ufeff{ "text": "b" }',
+    ],
+)
+def test_other_spellings_of_json_are_not_taken_for_text(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    tokenizer = byte_tokenizer()
+    assert tokenizer.batch_decode(read_pieces(tmp_path / name, tokenizer, 512)) == ["<s>a", "<s>b"]
+
+
+@pytest.mark.parametrize("line", ["Some words.", '{"text": "Some words."}'])
+def test_a_large_file_is_read_only_as_far_as_needed(tmp_path, line, monkeypatch):
+    monkeypatch.setattr(calibration_text, "_MOST_CHARACTERS", 2 * MOST_TOKENS)
+    (tmp_path / "data").write_bytes(f"{line}\n".encode() * MOST_TOKENS + b"\xff")
+    assert sum(len(piece) - 1 for piece in read_pieces(tmp_path / "data", byte_tokenizer(), 512)) == MOST_TOKENS
+
+
 def test_a_long_text_is_cut_into_pieces_up_to_the_limit(tmp_path):
     (tmp_path / "text").write_text(LICENSE * 3)
     pieces, tokenizer = read_pieces(tmp_path / "text", byte_tokenizer(), 100), byte_tokenizer()
@@ -150,6 +173,12 @@ def test_a_long_text_is_cut_into_pieces_up_to_the_limit(tmp_path):
         (" \n", "holds no text"),
         ('{"text": "a"}\n{"text":', "Line 2 .* not valid JSON"),
         ('{"body": "a"}', 'Line 1 .*"text"'),
+        ('["a", {"body": "a"}]', 'Item 2 .*"text"'),
+        ('{"messages": 5}', "Line 1 .* messages must be a list"),
+        ('{"prompt": "a", "completion": [{"role": "assistant"}]}', "Line 1 .* completion must be text"),
+        pytest.param('"a"\n' + "[" * 100_000, "Line 2 .* not valid JSON", id="nested"),
+        ("%PDF-1.4", "formatted document"),
+        ("version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
     ],
 )
 def test_a_bad_file_is_an_error_that_names_its_line(tmp_path, text, message):
