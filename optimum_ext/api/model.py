@@ -24,7 +24,7 @@ from ..distributed.model import ModelLoader
 from ..engine.core import EngineCore, closed
 from ..engine.engine import Engine
 from ..errors import DeviceError, InputError, UnsupportedSettingError
-from ..export.calibration import learn_quantization
+from ..export.calibration import learn_quantization, read_calibration_text
 from ..export.pipeline import Check, check_logits, check_plan, export_artifact
 from ..export.writing import Output
 from ..plan.compilation import compile_plan
@@ -79,6 +79,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         self._deferred_load = None if load_weights else partial(self._load, draft_model, checks_programs)
 
         check_plan(plan, must_run=must_run, defer_compile=defer_compile)
+        read_calibration_text(plan, self.assets)
         backend = self._load(draft_model, checks_programs) if load_weights else self._compile_only(draft_model)
         self.backend, self.device = backend.name, backend.device
 
@@ -100,7 +101,7 @@ class NeuronModelForCausalLM(TransformersModelMixin):
                 room = self._drafting.adopt(draft, length)
             tensors = CheckedTensors(loader.plan, only_this_stage=True)
             backend = compile_plan(plan, self._defer_compile)
-            learn_quantization(plan, self.assets)
+            learn_quantization(plan)
             loaded = loader.place(backend, tensors).fit_to_memory(room)
             if checks_programs:
                 check_programs(loaded)

@@ -28,7 +28,8 @@ class LearnedWeights:
                 folder = tempfile.mkdtemp(prefix="optimum-ext-")
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self.folder = folder
-        self.tokens = 0  # that they were learned from, once all are here
+        self.pieces: list[list[int]] = []  # the text's tokens, once it has been read
+        self.tokens = 0  # that the matrices were learned from, once all are here
 
     def write(self, name: str, matrix: Quantized[Tensor]) -> None:
         with writing(Path(self.folder), "set TMPDIR"):

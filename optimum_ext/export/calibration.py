@@ -35,12 +35,12 @@ _PIECE_TOKENS = 512
 _FEW_TOKENS = 2048
 
 
-def learn_quantization(plan: Plan, assets: ModelAssets) -> None:
-    """Fill `plan.source.learned`, if the plan has a calibration file and that hasn't been done."""
+def learn_quantization(plan: Plan) -> None:
+    """Fill `plan.source.learned` from the text that `read_calibration_text` has read, unless that has been done."""
     if (learned := plan.source.learned) is None or learned.tokens:
         return
     floats = replace(plan, decoder=read_decoder(plan.source))
-    pieces, tensors = _read_text(plan, assets), CheckedTensors(floats)
+    pieces, tensors = learned.pieces, CheckedTensors(floats)
     with torch.inference_mode(), torch.device("cpu"):
         embedding, weights = floats.decoder.embedding.layer, _read_weights(floats.decoder.embedding, tensors)
         states = [embedding(weights, StepInputs(_ints(*piece), _ints(*range(len(piece))))) for piece in pieces]
@@ -59,7 +59,10 @@ def learn_quantization(plan: Plan, assets: ModelAssets) -> None:
     learned.tokens = sum(map(len, pieces))
 
 
-def _read_text(plan: Plan, assets: ModelAssets) -> list[list[int]]:
+def read_calibration_text(plan: Plan, assets: ModelAssets) -> None:
+    """Read the plan's calibration file, if it has one, so that a bad file is refused before any slow work."""
+    if (learned := plan.source.learned) is None or learned.pieces:
+        return
     if assets.tokenizer is None:
         raise InputError(f"calibration_file needs a tokenizer, and {plan.source.label} has none. Give tokenizer.")
     path, longest = Path(plan.source.options.calibration_file or "").expanduser(), plan.decoder.longest_sequence
@@ -72,7 +75,7 @@ def _read_text(plan: Plan, assets: ModelAssets) -> list[list[int]]:
             f"than with none. Use {_FEW_TOKENS:,} or more.",
             stacklevel=2,
         )
-    return pieces
+    learned.pieces = pieces
 
 
 def _read_weights(module: AnyModule, tensors: CheckedTensors) -> Weights:

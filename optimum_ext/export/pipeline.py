@@ -22,7 +22,7 @@ from ..validation.comparison import Report
 from ..validation.sources import CheckpointLocation, dump_reference, find_reference
 from ..validation.transformers_model import NoReferenceError
 from ..validation.verifier import compare
-from .calibration import learn_quantization
+from .calibration import learn_quantization, read_calibration_text
 from .writing import Output, write_artifact
 
 
@@ -73,8 +73,9 @@ def export_artifact(
         else:
             assert loader is not None
             plan.source.check_json()
+            read_calibration_text(plan, assets)
             tensors, backend = CheckedTensors(plan), compile_plan(plan, defer_compile)
-            learn_quantization(plan, assets)
+            learn_quantization(plan)
             read, load = tensors.read, partial(_load_if_it_fits, loader, backend, tensors)
         graphs, compiled = bundled_graphs(plan, backend)
         if check is None:

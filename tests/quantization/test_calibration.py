@@ -104,6 +104,19 @@ def test_workers_take_what_rank_0_learned_and_the_folder_goes(llama, calibrated,
     assert not folder.exists()
 
 
+def test_the_file_is_read_before_any_weight_and_only_then(cli, checkpoint, llama, calibrated, tmp_path):
+    (checkpoint / "model.safetensors").write_bytes(b"damaged")
+    code, _, error = cli("export", "-m", checkpoint, "--quantization=int4", "--calibration_file=absent", tmp_path / "a")
+    assert (code != 0, "absent can't be read" in error) == (True, True)
+    compile_only = partial(NeuronModelForCausalLM.export, llama, load_weights=False, **eager.keywords, **calibrated)
+    model = compile_only()
+    calibrated["calibration_file"].unlink()
+    model.save_pretrained(tmp_path / "b", disable_validation=True)
+    assert json.loads((tmp_path / "b/manifest.json").read_text())["calibration_tokens"] > 2500
+    with pytest.raises(errors.InputError, match="can't be read"):
+        compile_only()
+
+
 def test_what_cant_work_with_it_is_refused_by_name(llama, calibrated, tmp_path):
     (tmp_path / "key").write_bytes(bytes(range(32)))
     for folder, changes, message in (
