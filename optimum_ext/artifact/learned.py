@@ -1,5 +1,6 @@
 """Where the matrices that were quantized with calibration text wait until they are loaded or exported."""
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -26,7 +27,7 @@ class LearnedWeights:
         if folder is None:
             with writing(Path(tempfile.gettempdir()), "set TMPDIR"):
                 folder = tempfile.mkdtemp(prefix="optimum-ext-")
-            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            weakref.finalize(self, _remove, folder, os.getpid())
         self.folder = folder
         self.pieces: list[list[int]] = []  # the text's tokens, once it has been read
         self.tokens = 0  # that the matrices were learned from, once all are here
@@ -38,3 +39,8 @@ class LearnedWeights:
     def read(self, name: str, scheme: Scheme, depth: int) -> Quantized[Tensor]:
         parts = safetensors.torch.load(Path(self.folder, name).read_bytes())
         return Quantized(scheme, depth, parts["codes"], parts["scales"], parts["zeros"])
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child, which frees its copy of the model or exits
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,7 @@
 """Quantizing with `calibration_file`."""
 
 import json
+import os
 import pathlib
 import tempfile
 from functools import partial
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, errors
+from optimum_ext.artifact.learned import LearnedWeights
 from optimum_ext.export import calibration_text
 from optimum_ext.export.calibration_text import MOST_TOKENS, read_pieces
 from optimum_ext.quantization import gptq
@@ -102,6 +104,15 @@ def test_workers_take_what_rank_0_learned_and_the_folder_goes(llama, calibrated,
         assert (folder.parent.name, folder.stat().st_mode & 0o77) == ("scratch", 0)
         model.plan.source.learned = None
     assert not folder.exists()
+
+
+def test_a_forked_child_leaves_the_folder_to_its_parent():
+    learned = LearnedWeights()
+    if not (child := os.fork()):
+        del learned
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert os.path.isdir(learned.folder)
 
 
 def test_the_file_is_read_before_any_weight_and_only_then(cli, checkpoint, llama, calibrated, tmp_path):
