@@ -51,6 +51,7 @@ def describe_contents(source: Source, public: PublicArtifact | None = None) -> d
         "has_weights": pinned is None,
         "weight_bytes": size(WEIGHTS_FOLDER),
         "quantized_tensors": dict(formats),
+        "calibration_tokens": manifest.calibration_tokens,
         "encryption": manifest.encryption and manifest.encryption.scheme,
         "graphs": {
             platform: {"bytes": size(f"{GRAPHS_FOLDER}/{platform}"), **toolchain}

@@ -33,6 +33,8 @@ def _as_text(contents: dict[str, Any], is_checked: bool) -> str:
     from ..artifact.contents import main_settings, validation_in_words
 
     formats = "".join(f", {count} tensors in {kind}" for kind, count in contents["quantized_tensors"].items())
+    if tokens := contents["calibration_tokens"]:
+        formats += f", calibrated on {tokens:,} tokens"
     encryption = f", encrypted ({contents['encryption']})" if contents["encryption"] else ""
     weights, validation = f"{contents['weight_bytes'] / 1e6:,.1f} MB{formats}{encryption}", contents["validation"]
     graphs = [

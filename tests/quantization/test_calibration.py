@@ -77,6 +77,7 @@ def test_an_export_holds_what_was_learned_and_verify_stays_sharp(cli, checkpoint
     code, output, _ = cli("export", "-m", checkpoint, *flags, artifact := tmp_path / "artifact")
     assert (code, "KL from the unquantized checkpoint" in output) == (0, True)
     assert json.loads((artifact / "manifest.json").read_text())["calibration_tokens"] > 2500
+    assert ", calibrated on 2,5" in cli("inspect", "-m", artifact)[1]
     stored, plain = (
         in_transformers(artifact),
         in_transformers(export(checkpoint, tmp_path / "plain", quantization="int4")),
