@@ -37,7 +37,7 @@ from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
 from .folder import FIRST_FILES, ModelFolder, holds_artifact
 from .learned import LearnedWeights
 from .manifest import KV_SCALES_NAME, MANIFEST_NAME, REFERENCE_NAME, CipherName, Provenance
-from .respelling import respelling, respelt_config
+from .respelling import respelling
 from .stores import Stores
 
 
@@ -80,8 +80,6 @@ class Source:
                     self.options = self.options.with_changes(weight_file=find_variant(self.location, variant))
                 self._folder.fetch(MODEL_CONFIG_NAME)
             self.saved_config = self._folder.read_saved_config() if self.manifest else export and export.config
-            if self.manifest and self.saved_config:
-                self.saved_config = respelt_config(self.saved_config, self.manifest)
             if export:  # its user may have changed the tokenizer or the generation config
                 exported = self._folder.read_small_files(named.folder)
                 self._overlay({name: data for name, data in exported.items() if name != MODEL_CONFIG_NAME})

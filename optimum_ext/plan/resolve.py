@@ -9,6 +9,7 @@ from typing import Any
 
 from ..artifact.kv_scales import BUNDLED_SCALES
 from ..artifact.learned import LearnedWeights
+from ..artifact.respelling import respelt_config
 from ..artifact.source import Source
 from ..configs.loading import split_keywords
 from ..configs.neuron_config import NEURON_ONLY, ConfigInputs, NeuronConfig, NxDNeuronConfig, Preview
@@ -16,7 +17,7 @@ from ..configs.parallel import DEGREES, ParallelSection
 from ..configs.resolved import ResolvedConfig
 from ..configs.shapes import USUAL_LENGTH
 from ..configs.target import NEURON_CHIPS
-from ..configs.validated import require
+from ..configs.validated import fold_case, require
 from ..errors import ConfigError, DeviceError, UnsupportedSettingError
 from . import facts
 from .facts import CheckpointFacts, MachineFacts
@@ -66,6 +67,10 @@ def make_plan(
     if inputs.given.get("kv_scale_dir") == BUNDLED_SCALES:
         checkpoint = replace(checkpoint, bundled_kv_scales=source.bundled_kv_scales())
     stored = read_stored_schemes(source, decoder, reads_weights)
+    quantizes_to_int4 = not stored.schemes and fold_case(inputs.given.get("quantization")) == "int4"
+    if quantizes_to_int4 and source.manifest and source.saved_config:
+        source.saved_config = respelt_config(source.saved_config, source.manifest)
+        checkpoint = replace(checkpoint, saved_config=source.saved_config)
 
     config = resolve(requested, replace(checkpoint, quantization=stored.facts), machine)
     rank = machine.torchrun.rank if machine.torchrun and config.world_size > 1 and reads_weights else 0

@@ -13,6 +13,7 @@ from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.runner import prefixes
 from tests.checkpoints import IS_TRANSFORMERS_4, TOLERANCE, build, edit_json, prompt, reference_steps
 from tests.families import FAMILIES, LONGROPE, ORIGINAL, build_family
+from tests.published import FORMATS, publish
 
 eager = partial(NeuronModelForCausalLM.from_pretrained, target="cpu", enforce_eager=True, sequence_length=64)
 pytestmark = pytest.mark.filterwarnings("ignore:config.json has")
@@ -95,3 +96,13 @@ def test_an_int4_artifact_without_weights_keeps_the_quantization_that_the_releas
     expected = eager(llama, quantization="int4", quantization_group_size=32)
     assert_same_logits(old, expected)
     assert_same_logits(eager(tmp_path / "again"), expected)
+    assert eager(tmp_path / "old", quantization="int8").neuron_config.quantization_group_size is None
+
+
+def test_such_an_artifact_of_a_published_checkpoint_keeps_that_ones_groups(hub, tmp_path):
+    build(tmp_path / "in")
+    reference = publish(tmp_path / "in", FORMATS["packed"])
+    hub.put("ada/tiny", tmp_path / "in")
+    eager("ada/tiny", quantization="int4").save_pretrained(tmp_path / "old", no_weights=True, disable_validation=True)
+    edit_json(tmp_path / "old/manifest.json", written_by="0.1.0")
+    assert_same_logits(eager(tmp_path / "old"), reference)
