@@ -49,6 +49,11 @@ def test_code_that_this_cpu_cant_run_is_never_loaded(artifact, cli, tmp_path, mo
         load(artifact, trust_remote_code=True, cpu_isa=cpu.removeprefix("cpu/"))
 
 
+def test_an_export_for_another_architecture_is_refused_before_compiling(llama, cli, tmp_path):
+    code, _, error = cli("export", "-m", llama, "--target=cpu", "--cpu_isa=avx2,neon_i8mm", tmp_path / "a")
+    assert (code != 0, "builds only" in error) == (True, True)
+
+
 @pytest.mark.full
 def test_an_export_for_other_cpus_holds_only_their_instructions(llama, reference, cli, tmp_path, monkeypatch):
     code, out, error = cli("export", "-m", llama, "--target=cpu", "--cpu_isa=generic,avx2,avx2_vnni", tmp_path / "a")

@@ -28,7 +28,7 @@ from .library import default_instruction_set, prebuilt_library
 from .packing import Packing, packed_bytes, packed_operand
 from .runner import CpuRunner
 from .steps import Subprogram
-from .toolchain import INSTRUCTION_SETS, cpu_features, find_compiler, runnable_instruction_sets
+from .toolchain import INSTRUCTION_SETS, cpu_features, find_compiler, instruction_sets_of, runnable_instruction_sets
 from .tracing import flatten
 
 
@@ -87,11 +87,17 @@ class CpuBackend(Backend):
         option = f"cpu_isa={','.join(named)}"
         require(
             not plan.config.enforce_eager and not _unsupported_platform(),
-            f"{option} asks for compiled graphs, which takes Linux or macOS, and enforce_eager=False.",
+            f"{option} asks for compiled graphs, which takes Linux or Apple silicon, and enforce_eager=False.",
         )
         require(
             not must_run or plan.config.target in cls.targets,
             f"{option} is for exporting, or for running on a CPU, but target={plan.config.target!r}.",
+        )
+        buildable = instruction_sets_of(machine := platform.machine())
+        require(
+            must_run or set(named) <= set(buildable),
+            f"{option}, but a machine that is {machine} builds only {', '.join(buildable)}. Export the others on a "
+            "machine of their kind.",
         )
         if must_run and not set(named) & set(runnable := runnable_instruction_sets()):
             raise DeviceError(f"{option}, but this CPU runs only {', '.join(runnable)}. Leave it out.")
