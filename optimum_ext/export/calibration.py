@@ -94,6 +94,7 @@ def _step(module: Module[Block], hidden: Tensor) -> StepInputs:
     """The inputs for one whole sequence, whose cache is a single page."""
     count, block = len(hidden), module.layer
     every, cache = _ints(*range(count)), block.cache(torch.float32).tensors
+    sizes = {name: each.sized({"pages": 1, "page_slots": count}).sizes for name, each in cache.items()}
     return StepInputs(
         hidden=hidden,
         position_table=block.positions.table(every, torch.zeros_like(every)),
@@ -101,7 +102,7 @@ def _step(module: Module[Block], hidden: Tensor) -> StepInputs:
         offset=_ints(0),
         length=_ints(count),
         start=_ints(0),
-        cache={name: torch.zeros(each.sized({"pages": 1, "page_slots": count}).sizes) for name, each in cache.items()},
+        cache={name: hidden.new_zeros(each) for name, each in sizes.items()},
         slots=every,
         page_table=_ints(0)[None],
     )
@@ -133,7 +134,7 @@ class _Observer:
     def _see(self, x: Tensor, *matrices: Tensor, expert: int = 0, experts: int = 1) -> None:
         if self._targets.get(key := id(matrices[0])):
             if key not in self._seen:
-                self._seen[key] = matrices, torch.zeros(experts, x.shape[1], x.shape[1])
+                self._seen[key] = matrices, x.new_zeros(experts, x.shape[1], x.shape[1])
             self._seen[key][1][expert].addmm_(x.T, x)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, columns: int) -> Tensor:

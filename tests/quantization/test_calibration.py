@@ -107,6 +107,13 @@ def test_workers_take_what_rank_0_learned_and_the_folder_goes(llama, calibrated,
     assert not folder.exists()
 
 
+def test_torchs_default_dtype_changes_nothing(llama, calibrated, request):
+    expected = eager(llama, **calibrated).loaded_model().weights.digest
+    request.addfinalizer(partial(torch.set_default_dtype, torch.get_default_dtype()))
+    torch.set_default_dtype(torch.bfloat16)
+    assert eager(llama, **calibrated).loaded_model().weights.digest == expected
+
+
 def test_a_forked_child_leaves_the_folder_to_its_parent():
     learned = LearnedWeights()
     if not (child := os.fork()):
