@@ -124,16 +124,17 @@ def fit_reference(plan: Plan, stored: Reference | None, max_length: int | None =
     """Cut a stored reference to the cases that the plan has room for, if any, and add the noise of its settings."""
     if stored is None:
         return None
-    config, dtype = plan.config, coarsest(stored.dtype, plan.config.torch_dtype)
-    dtype = torch.bfloat16 if config.kv_cache_dtype else dtype  # which adds about as much
+    config = plan.config
+    # An older export measured fp8 without the rounding to int8 that a CPU now adds in a 16-bit model.
+    rounds_fp8 = "fp8" in (config.quantization, config.expert_quantization) and config.torch_dtype != torch.float32
+    is_rounded = config.kv_cache_dtype or rounds_fp8  # which adds about as much as bfloat16
+    dtype = torch.bfloat16 if is_rounded else coarsest(stored.dtype, config.torch_dtype)
     longest = min(plan.longest_check, max_length or config.sequence_length)
     cases = [
         replace(case, steps=min(case.steps, longest - case.prompt))
         for case in stored.probe.cases
         if case.prompt <= min(config.max_context_length, longest)
     ]
-    # An older export measured fp8 without the rounding to int8 that a CPU now adds.
-    is_rounded = config.kv_cache_dtype or "fp8" in (config.quantization, config.expert_quantization)
     noise = _ASSUMED_NOISE[dtype] if dtype != stored.dtype or is_rounded else 0
     fitted = replace(stored, probe=replace(stored.probe, cases=cases), dtype=dtype)
     return fitted.logits_alone(plan.decoder, noise) if cases else None

@@ -11,6 +11,7 @@ import xxhash
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.runner import prefixes
+from optimum_ext.validation import sources
 from tests.checkpoints import IS_TRANSFORMERS_4, TOLERANCE, build, edit_json, prompt, reference_steps
 from tests.families import FAMILIES, LONGROPE, ORIGINAL, build_family
 from tests.published import FORMATS, publish
@@ -106,3 +107,12 @@ def test_such_an_artifact_of_a_published_checkpoint_keeps_that_ones_groups(hub, 
     eager("ada/tiny", quantization="int4").save_pretrained(tmp_path / "old", no_weights=True, disable_validation=True)
     edit_json(tmp_path / "old/manifest.json", written_by="0.1.0")
     assert_same_logits(eager(tmp_path / "old"), reference)
+
+
+def test_the_logits_kept_with_fp8_in_float16_allow_for_int8_products(llama, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:  # the release multiplied fp8 as floats
+        patch.setattr(sources, "activation_format", lambda *_, **__: None)
+        eager(llama, quantization="fp8", torch_dtype="float16").save_pretrained(tmp_path / "old")
+    plan = eager(tmp_path / "old").plan
+    stored = sources.load_reference(plan)
+    assert (stored.dtype, sources.fit_reference(plan, stored).dtype) == (torch.float16, torch.bfloat16)
