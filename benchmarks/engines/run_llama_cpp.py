@@ -22,7 +22,8 @@ class Record(NamedTuple):
 
 def run_program(job: Job, program: Path, *arguments: object) -> str:
     kernels = Peers(job.cache).ggml_build(GGML_ENGINES[job.engine], job.avx2)
-    return run(program, *arguments, variables={"LD_LIBRARY_PATH": str(kernels)}, with_stderr=True)
+    folder = job.logits_file.parent  # a temporary one, since ik_llama.cpp leaves a log where it runs
+    return run(program, *arguments, folder=folder, variables={"LD_LIBRARY_PATH": str(kernels)}, with_stderr=True)
 
 
 def batched_bench(job: Job, length: int, prompts: list[int], steps: list[int], batches: list[int]) -> list[Record]:

@@ -55,8 +55,8 @@ def whole_numbers(rows, depth):
     return x * 2.0 ** (-6 - (torch.arange(rows)[:, None] + torch.arange(depth) // 64) % 3)
 
 
-def assert_near(actual, expected, share):
-    torch.testing.assert_close(actual, expected, atol=share * expected.abs().max().item(), rtol=0)
+def assert_near(actual, expected, share, least=0.0):
+    torch.testing.assert_close(actual, expected, atol=max(share * expected.abs().max().item(), least), rtol=0)
 
 
 @pytest.mark.usefixtures("threads")
@@ -80,13 +80,14 @@ def test_linear_layers_follow_the_definition(kernels, kind, rows, columns, depth
     gate, up = (both.map(lambda part, at=at: part[at]) for at in range(2))
     x, own_gate, own_up = whole_numbers(rows, depth), packed(kernels, gate), packed(kernels, up)
     product, tokens = x @ gate_values.T, ints([columns - 1, 0, columns // 2])
+    last_bit = 2**-24 * (x.abs() @ gate_values.abs().T).max().item()  # of a sum whose terms may all but cancel
     for op, expected, portable, tuned in (
         (linear_codes, product, (x, gate, columns), (x, own_gate, columns)),
         (swiglu_codes, silu(product) * (x @ up_values.T), (x, gate, up, columns), (x, own_gate, own_up, columns)),
         (embed_codes, gate_values[tokens], (tokens, gate, columns, depth), (tokens, own_gate, columns, depth)),
     ):
         assert_near(op(*flatten(*portable)), expected, 2e-5)
-        assert_near(kernels.call(op, *flatten(*tuned)), expected, 2e-5)
+        assert_near(kernels.call(op, *flatten(*tuned)), expected, 2e-5, last_bit * (op is linear_codes))
     narrow = flatten(x, replace(own_gate, dtype=torch.bfloat16), columns)  # a weight may then be rounded to that
     moved = (2**-8 * gate_values.abs()).maximum(largest_of_each_64(gate_values) / 128 * (kind == "fp8"))  # or to int8
     assert (

@@ -158,9 +158,9 @@ def test_a_rank_that_fails_before_it_joins_is_not_waited_for(command, llama, tmp
 WITH_LITTLE_MEMORY = """
 import json, sys, torch
 from optimum_ext import NeuronModelForCausalLM
-from optimum_ext.export import kv_budget
+from optimum_ext.backends import backend
 
-kv_budget.host_memory = lambda: (1 << 29) + int(sys.argv[2]) * 10**6
+backend.host_memory = lambda: (1 << 29) + int(sys.argv[2]) * 10**6
 with NeuronModelForCausalLM.from_pretrained(sys.argv[1], target="cpu", enforce_eager=True, tp_degree=2) as model:
     output = model.generate(torch.tensor(json.loads(sys.argv[3])), max_new_tokens=2, eos_token_id=None)
     print(json.dumps([model.neuron_config.sequence_length, output[0, -2:].tolist()]))

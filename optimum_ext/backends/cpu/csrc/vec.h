@@ -14,6 +14,13 @@
 #include <arm_neon.h>
 #endif
 
+// clang 14 spells these without the underscore.
+#if defined(__AMXTILE__) && !defined(__AMX_TILE__)
+#define __AMX_TILE__ 1
+#define __AMX_BF16__ 1
+#define __AMX_INT8__ 1
+#endif
+
 #define OE_INLINE inline __attribute__((always_inline))
 #define OE_UNROLL _Pragma("GCC unroll 16")
 
