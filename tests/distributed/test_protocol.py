@@ -64,7 +64,7 @@ def test_results_keep_their_tensors_nan_and_errors():
 
 
 def test_a_path_that_is_not_utf_8_arrives():
-    spec = protocol.ModelSpec("caf\udce9", {"cache_dir": "\udcff", "\udcfe": 1}, {"length": 10**30}, None)
+    spec = protocol.ModelSpec("caf\udce9", {"cache_dir": "\udcff", "\udcfe": 1}, {"length": 10**30}, None, None)
     assert delivered(spec) == spec
 
 
