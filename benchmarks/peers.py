@@ -31,7 +31,12 @@ OPENVINO_OPTIONS = {"int4": ("--group-size", "64", "--ratio", "1.0")}
 # Pulled in but not needed: torchvision's wheel breaks transformers beside a CPU torch, and the other reports usage.
 UNWANTED = ("torchvision", "openvino-telemetry")
 # What holds oneDNN, which OpenVINO and torch both use, torch's own kernels and MKL to AVX2.
-AVX2_VARIABLES = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+AVX2_VARIABLES = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OV_CPU_MAX_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 # The others are made from bf16, which holds the checkpoint exactly.
 CONVERTED_GGUF = ("f16", "bf16")
 

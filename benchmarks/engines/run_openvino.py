@@ -26,6 +26,8 @@ def attention_properties(attention: str, prompt_tokens: int) -> dict[str, object
 def pipeline_seconds(job: Job) -> tuple[float, ...]:
     prompt_tokens = method.LONG_PROMPT_TOKENS if job.workloads == "long" else method.PREFILL_TOKENS
     properties = attention_properties(job.setting["attention"], prompt_tokens)
+    if job.avx2:  # it would still choose bfloat16 for this CPU, and then find no kernel
+        properties["INFERENCE_PRECISION_HINT"] = "f32"
     pipeline = openvino_genai.LLMPipeline(job.model, "CPU", **properties)
 
     def generate(prompts: method.Rows, new_tokens: int) -> Any:
@@ -46,9 +48,10 @@ def pipeline_seconds(job: Job) -> tuple[float, ...]:
     return method.time_workloads(generate, job.ordinary_tokens)
 
 
-def forced_logits(model: Path, pieces: np.ndarray) -> np.ndarray:
+def forced_logits(model: Path, pieces: np.ndarray, avx2: bool) -> np.ndarray:
     """Feeds `pieces`, `[pieces, tokens]`, a token at a time. Returns `[pieces, scored tokens, vocab]`."""
-    request = openvino.compile_model(model / "openvino_model.xml", "CPU").create_infer_request()
+    properties = {"INFERENCE_PRECISION_HINT": "f32"} if avx2 else {}
+    request = openvino.compile_model(model / "openvino_model.xml", "CPU", properties).create_infer_request()
     rows, length = pieces.shape
     steps = []
     for position in range(length - 1):
@@ -66,7 +69,7 @@ def measure(job: Job) -> Outcome:
     seconds = () if job.workloads == "none" else pipeline_seconds(job)
     # GenAI gives no logits. The plain runtime does, but it runs only the SDPA form of the model.
     if job.pieces and job.setting["attention"] == "sdpa":
-        forced_logits(Path(job.model), np.array(job.pieces, dtype=np.int64)).tofile(job.logits_file)
+        forced_logits(Path(job.model), np.array(job.pieces, dtype=np.int64), job.avx2).tofile(job.logits_file)
     return Outcome(seconds, f"GenAI {version('openvino-genai')}")
 
 
