@@ -4,7 +4,6 @@ A pipeline stage has tp_degree * ep_degree consecutive ranks. All of them split 
 Each run of tp_degree of them holds a subset of the experts, and splits their width.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -25,7 +24,7 @@ from ..modeling.layers.mlp import MLP
 from ..modeling.layers.norm import AcrossRanks, Norm
 from ..modeling.layers.ranks import Ranks
 from ..modeling.weights import Group, ShardedWeight, Slice, StoredTensor, Weight
-from ..ops.graph import Weights
+from ..ops.graph import Operand, Weights
 from ..quantization.matrix import Quantized, codes_of, from_codes
 from ..quantization.scheme import Scheme
 
@@ -75,8 +74,7 @@ class RankPlacement:
 
 def _weight_bytes(weight: Weight) -> int:
     """About the bytes of a whole matrix in a model of 16 bits. Vectors don't count."""
-    columns, depth = math.prod(weight.shape[:-1]), weight.shape[-1]
-    return weight.is_matrix * columns * (weight.scheme.row_bytes(depth) if weight.scheme else 2 * depth)
+    return Operand(weight.shape, torch.bfloat16, scheme=weight.scheme).nbytes if weight.is_matrix else 0
 
 
 @dataclass(frozen=True)
