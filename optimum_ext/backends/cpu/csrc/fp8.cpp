@@ -79,7 +79,7 @@ OE_INLINE void round_as_floats(const uint8_t* from, Ints top, uint8_t* to) {
 }
 
 #if defined(__AVX512BW__)
-// The same through a table of the top 8 exponents' codes, which is five times as fast. No subnormal may be among those.
+// The same through a table of the top 8 exponents' codes, in fewer instructions. No subnormal may be among those.
 __attribute__((target("avx512vbmi"))) bool round_by_table(const uint8_t* from, Ints top, uint8_t* to) {
   static const auto tables = [] {
     Bytes table, by_lane;
