@@ -44,13 +44,20 @@ struct Linear {
     with_strips(weight, rows, [&](auto strips) { run<strips>(); });
   }
 
-  // Threads split the rows as far as those allow, and the columns beyond that.
+  // Threads split the rows as far as those allow, and the columns beyond that. But each group of rows widens the whole
+  // of a quantized weight, which on the matrix unit costs more than staging every row twice.
+  int64_t row_groups() const {
+    if constexpr (kOnAmx<F>) {
+      if (weight.is_quantized() && columns > rows) return 1;
+    }
+    return std::clamp<int64_t>(rows / kLeastRowsToSplit, 1, thread_count());
+  }
+
   template <int Strips>
   void run() const {
     const PanelLayout<F, Strips, Gated> layout(weight, up, rows);
     const int64_t words = weight.words(), most_rows = std::max(kLeastRowsToSplit, kBlockBytes / (words * 4));
-    const int64_t groups = std::clamp<int64_t>(rows / kLeastRowsToSplit, 1, thread_count());
-    const int64_t blocks = round_up(ceil_div(rows, most_rows), groups), panels = layout.count;
+    const int64_t blocks = round_up(ceil_div(rows, most_rows), row_groups()), panels = layout.count;
     const int64_t staged_words = ceil_div(rows, blocks) * words;
     const bool is_aligned = (columns * 4 | reinterpret_cast<intptr_t>(out)) % sizeof(Vec) == 0;
     const bool streams = kHasAmx && is_aligned && rows * columns * 4 / thread_count() > kBytesToStream;
