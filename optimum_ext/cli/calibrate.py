@@ -40,6 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ..api.model import NeuronModelForCausalLM
     from ..artifact.kv_scales import dump_kv_scales, is_kv_scales_file
     from ..artifact.manifest import KV_SCALES_NAME, MANIFEST_NAME
+    from ..export.calibration_text import cut_into_pieces, prompt_opening
     from ..runner.calibration import calibrate
 
     path = arguments.output.expanduser() / KV_SCALES_NAME
@@ -59,10 +60,9 @@ def run(arguments: argparse.Namespace) -> None:
         if len(ids) < _FEW_TOKENS:
             message = f"Scales from only {len(ids)} tokens may clip other text. Use {_FEW_TOKENS} or more."
             warnings.warn(message, stacklevel=1)
-        config, bos = model.plan.config, tokenizer("").input_ids[:1]
+        config = model.plan.config
         longest = min(_MAX_CHUNK_TOKENS, config.max_context_length, max(config.sequence_length - 1, 1))
-        step = max(1, longest - len(bos))
-        chunks = [(bos + ids[first : first + step])[:longest] for first in range(0, len(ids), step)]
+        chunks = cut_into_pieces(ids, prompt_opening(tokenizer), longest)
         replace_file(path, dump_kv_scales(calibrate(model.engine.core, model.plan.decoder, chunks)))
     if arguments.json:
         print(json.dumps({"output": str(arguments.output), "tokens": len(ids)}, indent=2))

@@ -22,21 +22,31 @@ _OPENS_ONE_VALUE = re.compile(r"\s*(\[|\{ *\n)")  # an array, or a pretty-printe
 
 def read_pieces(path: Path, tokenizer: Any, longest: int) -> list[list[int]]:
     """The file's first MOST_TOKENS tokens, in pieces of up to `longest`. Each begins as a prompt would."""
-    bos = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
     pieces: list[list[int]] = []
-    room, step = MOST_TOKENS, max(1, longest - len(bos))
+    room, bos = MOST_TOKENS, prompt_opening(tokenizer)
     for place, document in _documents(path):
         try:
             tokens = _tokens_of(document, tokenizer)
         except InputError as cause:
             raise InputError(f"{place} of the calibration file {path}: {cause}") from cause
         tokens = tokens[len(bos) if tokens[:1] == bos else 0 :][:room]
-        pieces += [(bos + tokens[first : first + step])[:longest] for first in range(0, len(tokens), step)]
+        pieces += cut_into_pieces(tokens, bos, longest)
         if not (room := room - len(tokens)):
             break
     if not pieces:
         raise InputError(f"The calibration file {path} holds no text.")
     return pieces
+
+
+def prompt_opening(tokenizer: Any) -> list[int]:
+    """The BOS token, if the tokenizer puts it before a prompt."""
+    return [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
+
+
+def cut_into_pieces(tokens: list[int], opening: list[int], longest: int) -> list[list[int]]:
+    """Cut `tokens` into pieces of up to `longest`, each of which begins with `opening`."""
+    step = max(1, longest - len(opening))
+    return [(opening + tokens[first : first + step])[:longest] for first in range(0, len(tokens), step)]
 
 
 def _documents(path: Path) -> Iterator[tuple[str, Any]]:
