@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -36,15 +37,27 @@ def build(folder, model_type="llama", seed=0, tokenizer=False, save=None, **opti
     rope, original = options.get("rope_scaling") or {}, "original_max_position_embeddings"
     if IS_TRANSFORMERS_4 and rope.get("rope_type") == "longrope":  # it looks for this only at the top
         options = {original: rope[original]} | options
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type} to compare with")
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(SIZES | options))).eval()
-    generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
-        parameter.data.copy_(1 + 0.3 * noise if re.search("norm|ln_", name) else 0.2 * noise)
+    randomize(model, seed)
     model.save_pretrained(folder, **(save or {}))
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return model.requires_grad_(False)
+
+
+def randomize(model, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    learned = [(name, buffer) for name, buffer in model.named_buffers() if re.search("e_score|layer_scalar", name)]
+    for name, tensor in (*model.named_parameters(), *learned):
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("A_log"):  # from a state that lasts a token or two to one that lasts a hundred
+            tensor.data.copy_(-3 + 1.5 * noise)
+        elif name.endswith("sinks"):
+            tensor.data.copy_(3 + 2 * noise)
+        else:
+            tensor.data.copy_(1 + 0.3 * noise if re.search("norm|ln_|scale$|layer_scalar", name) else 0.2 * noise)
 
 
 def byte_tokenizer():

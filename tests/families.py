@@ -3,6 +3,7 @@
 import copy
 import json
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -19,6 +20,51 @@ _AS_PHI3_HAS_IT = {"type": "longrope"} | {name: LONGROPE[name] for name in ("sho
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 _BIASED = {"use_bias": not IS_TRANSFORMERS_4}  # it would give the routed experts biases, which we refuse
 _NO_PAD = {"pad_token_id": None}
+_YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}
+_SLIDING_THEN_FULL = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_DELTA_NET = {
+    "head_dim": 24,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+}
+_SHARED_GATE = {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 28,
+    "shared_expert_intermediate_size": 20,
+}
+_GROUPED = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+    "moe_intermediate_size": 28,
+}
+_LATENT = {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 22,
+    "qk_rope_head_dim": 6,
+    "qk_nope_head_dim": 10,
+    "v_head_dim": 14,
+}
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 9,
+    "head_dim": 20,
+    "global_head_dim": 24,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": 259,
+    "hidden_size_per_layer_input": 10,
+    "final_logit_softcapping": 5.0,
+}
 
 DENSE = {
     "llama": {},
@@ -41,6 +87,23 @@ DENSE = {
     "ernie4_5": {"head_dim": 20, "use_bias": True},
     "gpt2": {},
     "mpt": {},
+    "gemma2": {
+        "head_dim": 20,
+        "sliding_window": 9,
+        "query_pre_attn_scalar": 90,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 5.0,
+        "attn_implementation": "eager",
+    },
+    "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 300},
+    "olmo3": {**_SLIDING_THEN_FULL, "rope_scaling": _YARN, **_NO_PAD},
+    "ministral3": {
+        "head_dim": 20,
+        "rope_parameters": _YARN | {"rope_theta": 500.0, "llama_4_scaling_beta": 0.4},
+        **_NO_PAD,
+    },
+    "qwen3_5_text": _DELTA_NET,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 11, "conv_bias": True, **_NO_PAD},
 }
 MIXTURES = {
     "mixtral": {"num_local_experts": 5},
@@ -72,8 +135,69 @@ MIXTURES = {
         "rope_scaling": LONGROPE | {"short_mscale": 1.1, "long_mscale": 1.3},
         ORIGINAL: 32,
     },
+    "glm4_moe": {"head_dim": 20, "use_qk_norm": True, "attention_bias": True, **_GROUPED},
+    "minimax_m2": {"head_dim": 20, "rotary_dim": 8, "num_local_experts": 7, "num_experts_per_tok": 3},
+    "deepseek_v3": {
+        **_LATENT,
+        **_GROUPED,
+        "q_lora_rank": 26,
+        "first_k_dense_replace": 1,
+        "rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
+    },
+    "glm4_moe_lite": {**_LATENT, **_GROUPED, "q_lora_rank": None, "rope_interleave": False},
+    "gpt_oss": {
+        "head_dim": 20,
+        "sliding_window": 9,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 28,
+        "swiglu_limit": 1.5,
+    },
+    "gemma4_text": {
+        **GEMMA_4,
+        "enable_moe_block": True,
+        "num_experts": 7,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 28,
+        **_NO_PAD,
+    },
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_GATE,
+    "qwen3_next": _DELTA_NET | _SHARED_GATE | {"mlp_only_layers": [1]},
+    "granitemoehybrid": {
+        **_GRANITE,
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 6,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 10,
+        "mamba_chunk_size": 16,
+        "time_step_limit": (0.2, 1.5),
+        "num_local_experts": 7,
+        "intermediate_size": 28,
+        "shared_intermediate_size": 20,
+    },
+    "nemotron_h": {
+        **_GROUPED,
+        **_NO_PAD,
+        "hybrid_override_pattern": "ME*-",
+        "head_dim": 20,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 14,
+        "n_groups": 2,
+        "ssm_state_size": 10,
+        "chunk_size": 16,
+        "moe_shared_expert_intermediate_size": 20,
+        "moe_latent_size": 36,
+    },
 }
 FAMILIES = DENSE | MIXTURES
+# Between them, these have nearly every kind of layer.
+VARIED = ["llama", "gpt2", "llama4_text", "deepseek_v3", "gemma4_text", "gpt_oss", "nemotron_h", "qwen3_next"]
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "granitemoehybrid", "nemotron_h"]
+
+
+def every_family(*quick, among=FAMILIES):
+    """Parameters for a sweep of the families, of which `make test` runs only those that are named."""
+    return [pytest.param(name, marks=[pytest.mark.full] * (name not in quick)) for name in among]
 
 
 def build_family(folder, model_type, **changes):

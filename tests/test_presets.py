@@ -10,7 +10,7 @@ import jsonschema_rs
 import pytest
 import torch
 import yaml
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from optimum_ext import NeuronConfig
 from tests.checkpoints import SMOL
@@ -28,6 +28,8 @@ MODELS = {
     "ernie-4.5-moe-prefill": (DATA / "ernie-4.5-21b-a3b", "trn2.48xlarge", "ernie4_5_moe"),
     "qwen-shared-prefix": (DATA / "qwen2.5-7b", "trn2.3xlarge", "qwen2"),
     "replit-code": (DATA / "replit-code", "inf2.xlarge", "mpt"),
+    "qwen3.5-9b": (DATA / "qwen3.5-9b", "trn2.3xlarge", "qwen3_5_text"),
+    "gpt-oss-20b": (DATA / "gpt-oss-20b", "trn2.3xlarge", "gpt_oss"),
 }
 each_preset = pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
 
@@ -38,7 +40,7 @@ def test_a_preset_suits_its_models_published_shape(preset, cli):
     code, out, error = cli("plan", "-m", model, "--config", preset, "--json")
     report = json.loads(out)
     assert (code, report["instance"], "warning" in error) == (0, instance, False), error
-    if family != "mpt":  # transformers lacks its grouped KV heads
+    if family != "mpt" and family in CONFIG_MAPPING:  # transformers lacks its grouped KV heads
         with torch.device("meta"):
             expected = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).num_parameters()
         assert report["parameters"] == expected

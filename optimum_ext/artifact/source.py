@@ -31,7 +31,7 @@ from ..checkpoint.published import PublishedTensors, QuantizationConfig, read_qu
 from ..checkpoint.tensors import SourceTensors, TensorFiles
 from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
-from ..configs.overrides import ROPE_KEYS, TOKEN_KEYS, apply_overrides
+from ..configs.overrides import ROPE_KEYS, TOKEN_KEYS, apply_overrides, with_text_config
 from ..configs.validated import require
 from ..errors import ArtifactError, CheckpointError, IncompatibleConfigError
 from .folder import FIRST_FILES, ModelFolder, holds_artifact
@@ -192,7 +192,7 @@ class Source:
     def declaration(self) -> QuantizationConfig | None:
         """The format that the checkpoint was published quantized in, if it was."""
         check_not_mlx(self.label, self.json(MODEL_CONFIG_NAME))
-        return read_quantization_config(self.json(MODEL_CONFIG_NAME), self.label)
+        return read_quantization_config(with_text_config(self.json(MODEL_CONFIG_NAME)), self.label)
 
     def bundled_kv_scales(self) -> str:
         """The folder of the KV scales that an artifact was exported with."""

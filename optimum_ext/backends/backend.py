@@ -31,7 +31,7 @@ class AttentionShape(NamedTuple):
     heads: int
     head_size: int
     chunk: int
-    has_slopes: bool
+    extra: str | None  # what it does to its scores besides, such as "ALiBi"
 
 
 class ModelPlan(Protocol):
@@ -62,7 +62,9 @@ class ModelPlan(Protocol):
     def expert_share(self) -> Fraction | None: ...
 
     @property
-    def attention_shapes(self) -> list[AttentionShape]: ...
+    def states(self) -> int: ...
+    @property
+    def attention_shapes(self) -> dict[int, AttentionShape]: ...
 
     def graphs(self) -> list[Graph]: ...
 

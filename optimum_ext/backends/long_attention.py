@@ -12,12 +12,13 @@ KEYS_AT_ONCE = 4096
 
 def paged_attention(queries: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> Tensor:
     """`ops.paged_attention`, a block of keys at a time if the page table is wider than one block."""
-    *_, page_table, _, _, window, chunk = rest
+    *_, page_table, _, _, window, chunk, _, sinks = rest
     if window or chunk or page_table.shape[1] <= _pages_at_once(key_cache):  # the op reads only the pages within reach
         return ops.paged_attention(queries, key_cache, value_cache, *rest)
     only_rank = torch.zeros(1, dtype=torch.int32, device=queries.device)
-    result = partial_attention(queries, key_cache, value_cache, *rest, only_rank, 1)
-    return result.view(*queries.shape[:2], -1)[..., :-1].flatten(1)
+    result = partial_attention(queries, key_cache, value_cache, *rest[:-1], only_rank, 1)
+    values, log = result.view(*queries.shape[:2], -1).tensor_split([-1], dim=-1)
+    return (values if sinks is None else values * (log - sinks[:, None]).sigmoid()).flatten(1)
 
 
 def partial_attention(
@@ -31,7 +32,7 @@ def partial_attention(
     *rest: Any,
 ) -> Tensor:
     """`ops.partial_attention`, a block of keys at a time. Blocks are merged by their softmax denominators."""
-    _, _, window, chunk, _, ranks = rest
+    _, _, window, chunk, _, _, ranks = rest
     if window or chunk:  # a block can't be told where these begin
         return ops.partial_attention(queries, key_cache, value_cache, offset, length, start, page_table, *rest)
     pages, page_positions = _pages_at_once(key_cache), key_cache.shape[2] * ranks

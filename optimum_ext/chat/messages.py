@@ -106,6 +106,13 @@ class ChatTemplate:
             return _PROBE in text and not re.search(f"""{_PROBE}["']}}""", text)
         return False
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template reads only parts, and leaves out content that is a string, as many for images do."""
+        with suppress(InputError):
+            return self._reads_parts and _PROBE not in self._render([{"role": "user", "content": _PROBE}])
+        return self._reads_parts
+
     def _render(self, messages: list[Message], **options: Any) -> str:
         try:
             return self._tokenizer.apply_chat_template(messages, chat_template=self.source, tokenize=False, **options)
@@ -129,6 +136,8 @@ class ChatTemplate:
                     raise InputError(f"This model reads text only, but a message has a part of {part.get('type')!r}.")
             if not self._reads_parts:
                 message["content"] = "\n".join(part["text"] for part in content)
+        elif isinstance(content, str) and self._needs_parts:
+            message["content"] = [{"type": "text", "text": content}]
         return message
 
 

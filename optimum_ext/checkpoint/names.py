@@ -16,9 +16,11 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 ADAPTER_CONFIG_NAME, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
+# Globs for the tensors of a multimodal model's towers, and of what joins them to its language model.
+TOWERS = tuple(f"*{word}*" for word in ("vision", "visual", "audio", "projector", "connector", "image_newline"))
+TOKENIZER_CONFIG_NAME, PROCESSOR_TEMPLATE_NAME = "tokenizer_config.json", "chat_template.json"
 BARE_TOKENIZER_CONFIG = b'{"tokenizer_class": "PreTrainedTokenizerFast"}\n'  # for a lone tokenizer.json
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     TOKENIZER_CONFIG_NAME,
@@ -27,7 +29,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "tokenization_*.py",
     "chat_template.jinja",
-    "chat_template.json",
+    PROCESSOR_TEMPLATE_NAME,
     "additional_chat_templates/*.jinja",
 )
 SMALL_FILES = (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME, *TOKENIZER_FILES)  # a loaded model holds them in memory

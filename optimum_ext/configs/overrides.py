@@ -13,6 +13,8 @@ _ORIGINAL = "original_max_position_embeddings"
 TOKEN_KEYS, DTYPE_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id"), ("dtype", "torch_dtype")
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_local_base_freq", *_BESIDE_THE_SCALING)
 LISTS_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
+TEXT_CONFIG = "text_config"  # the section that holds a multimodal model's language model
+_AT_BOTH_LEVELS = (*TOKEN_KEYS, *DTYPE_KEYS, "tie_word_embeddings")
 
 
 def read_overrides(given: Any) -> Any:
@@ -37,8 +39,17 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
 
     A section is merged into the old one, but a RoPE scaling replaces the old scaling, and leaves the base.
     A smaller `num_hidden_layers` keeps the first layers, each of the kind that it was.
+    A multimodal model's overrides are its language model's, whether they are given at the top or under `text_config`.
     """
-    if overrides.keys() & set(ROPE_KEYS):
+    if isinstance(inner := values.get(TEXT_CONFIG), dict) and inner:
+        overrides = flat_overrides(overrides)
+        outer = {key: value for key, value in values.items() if key != TEXT_CONFIG}
+        outer = apply_overrides(outer, {key: overrides[key] for key in _AT_BOTH_LEVELS if key in overrides})
+        return outer | {TEXT_CONFIG: apply_overrides(inner, overrides)}
+    if _has_two_ropes(older_rope_spelling(values)):  # which no older key can express
+        if isinstance(sections := overrides.get("rope_parameters"), dict):
+            overrides = {**overrides, "rope_parameters": values["rope_parameters"] | sections}
+    elif overrides.keys() & set(ROPE_KEYS):
         values, overrides = older_rope_spelling(values), older_rope_spelling(overrides)
         overrides = _unshadowed(overrides, values)
     changed = {key: value for key, value in values.items() if not (key in DTYPE_KEYS and overrides.keys() & DTYPE_KEYS)}
@@ -48,6 +59,27 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     if type(layers := overrides.get("num_hidden_layers")) is int:
         changed |= {key: changed[key][:layers] for key in LISTS_BY_LAYER if isinstance(changed.get(key), list)}
     return changed
+
+
+def flat_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides, with those under `text_config` moved to the top."""
+    if not isinstance(inner := overrides.get(TEXT_CONFIG), dict):
+        return dict(overrides)
+    return {key: value for key, value in overrides.items() if key != TEXT_CONFIG} | inner
+
+
+def with_text_config(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of config.json, where a multimodal model's language model fills in those that the top lacks."""
+    inner = values.get(TEXT_CONFIG)
+    return (
+        {**inner, **{key: value for key, value in values.items() if value is not None}}
+        if isinstance(inner, dict)
+        else dict(values)
+    )
+
+
+def _has_two_ropes(values: Mapping[str, Any]) -> bool:
+    return isinstance(sections := values.get("rope_parameters"), dict) and "full_attention" in sections
 
 
 def _unshadowed(overrides: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,7 +101,8 @@ def older_rope_spelling(values: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if "full_attention" in section or "sliding_attention" in section:  # Gemma's two
             local = section.get("sliding_attention") or {}
-            if local.get("rope_type", "default") != "default":
+            is_partial = "partial_rotary_factor" in (section.get("full_attention") or ())
+            if is_partial or local.get("rope_type", "default") != "default":
                 return dict(values)
             older |= {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
             section = section.get("full_attention") or {}

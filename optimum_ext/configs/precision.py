@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 else:
     DType = Annotated[Literal[DTYPE_NAMES], BeforeValidator(dtype_name)]
 
-Quantization = Literal["int8", "int4", "fp8"]
+Quantization = Literal["int8", "int4", "fp8", "mxfp4"]
 
 
 class PrecisionSection(Validated):

@@ -17,18 +17,16 @@ from ..backends.cores import allowed_cpus
 from ..configs.parallel import DEGREES
 from ..engine.executor import Executor, Limits, Row, RowResult, Timeline
 from ..errors import DeviceError
-from ..modeling.weights import Slice
-from ..plan.memory import pipeline_stages
 from ..plan.plan import Plan
 from ..plan.ranks import Torchrun
-from ..plan.sharding import Heads, RankPlacement, slice_tensor
 from ..plan.tensors import CheckedTensors
-from ..runner.cache import page_of
+from ..runner.cache import SavedCache
 from ..runner.loading import LoadedModel
 from ..runner.model_runner import HiddenStateHook
 from ..runner.sampling import penalised_counts
 from ..runner.weights import StoredWeights
 from . import protocol
+from .cache_shards import CacheShards
 from .coordinator import PendingCall, WorkerPool
 from .identity import check_same, merge_digests
 from .worker import serve_under_torchrun
@@ -166,8 +164,7 @@ class DistributedExecutor:
         self, plan: Plan, handle: PoolHandle, limits: Limits, timeline: Timeline, hook: HiddenStateHook | None
     ) -> None:
         self._plan, self._handle, self._pool, self._timeline, self._hook = plan, handle, handle.pool, timeline, hook
-        self._page_size, self._kv_group, self._id = limits.page_size, plan.config.num_cores_per_group, id(self)
-        self._stages = pipeline_stages(plan)
+        self._page_size, self._shards, self._id = limits.page_size, CacheShards(plan), id(self)
         self._sampling_rank = plan.config.world_size - plan.place.width  # the first of the last stage
         settings = plan.config.model_dump(include={"on_device_sampling", "async_mode", "capacity_factor"})
         weakref.finalize(self, self._pool.notify, protocol.CloseExecutor(self._id))
@@ -186,35 +183,17 @@ class DistributedExecutor:
             self._pool.wait(call)
         return _LaunchedStep(self._pool, call, self._timeline)
 
-    def read_kv(self, pages: Sequence[Sequence[int]], length: int) -> list[Tensor]:
-        """Join the ranks' shards into the KV that a single rank would hold, so that it loads under any degrees."""
-        kv_group, blocks = self._kv_group, self._plan.decoder.blocks
-        per_rank = -(-length // kv_group)
-        layers: dict[int, Tensor] = {}
-        for rank, reply in enumerate(self._pool.call(protocol.ReadKv(self._id, pages, per_rank))):
-            for (index, heads), shard in zip(self._kv_heads_of(rank), reply.layers, strict=True):
-                if index not in layers:
-                    kv_heads = blocks[index].layer.attention.kv_heads
-                    layers[index] = shard.new_empty((2, kv_heads, per_rank * kv_group, shard.shape[3]))
-                layers[index][:, heads.start : heads.stop, rank % kv_group :: kv_group] = shard[:, : len(heads)]
-        return [layer[:, :, :length].contiguous() for layer in layers.values()]
+    def read_kv(self, pages: Sequence[Sequence[int]], length: int, state: int) -> SavedCache:
+        command = protocol.ReadKv(self._id, pages, -(-length // self._plan.config.num_cores_per_group), state)
+        return self._shards.join([reply.saved for reply in self._pool.call(command)], length)
 
-    def write_kv(self, kv: Sequence[Tensor], index: int, pages: Sequence[int]) -> None:
-        layers, kv_group = [page_of(layer, index, self._page_size) for layer in kv], self._kv_group
+    def write_kv(self, kv: SavedCache, index: int, pages: Sequence[int]) -> None:
+        shards = (self._shards.page(kv, index, self._page_size, rank) for rank in self._pool.ranks)
+        self._pool.submit([protocol.WriteKv(self._id, pages, shard) for shard in shards])
 
-        def shards(rank: int) -> list[Tensor]:
-            return [
-                slice_tensor(layers[layer][:, :, rank % kv_group :: kv_group], (Slice(0, 2, 2), heads))
-                for layer, heads in self._kv_heads_of(rank)
-            ]
-
-        self._pool.submit([protocol.WriteKv(self._id, pages, shards(rank)) for rank in self._pool.ranks])
-
-    def _kv_heads_of(self, rank: int) -> list[tuple[int, Slice]]:
-        """The index of each of a rank's layers, with the KV heads that the rank holds of it."""
-        place, blocks = RankPlacement.of(self._plan.config, rank), self._plan.decoder.blocks
-        layers = self._stages[place.stage].layers
-        return [(i, Heads.of(blocks[i].layer.attention, place.width, place.index).kv) for i in layers]
+    def write_state(self, kv: SavedCache, slot: int) -> None:
+        shards = (self._shards.state(kv, rank) for rank in self._pool.ranks)
+        self._pool.submit([protocol.WriteState(self._id, slot, shard) for shard in shards])
 
     def _run_hook(self, rows: Sequence[Row], call: protocol.HookCall) -> Tensor:
         assert self._hook is not None

@@ -299,13 +299,20 @@ class ReadKv(Command):
     executor: int
     pages: Sequence[Sequence[int]]
     length: int
+    state: int
 
 
 class KvShards(Reply):
-    layers: Sequence[HostTensor]
+    saved: dict[str, HostTensor]
 
 
 class WriteKv(Command):
     executor: int
     pages: Sequence[int]
-    layers: Sequence[HostTensor]
+    saved: dict[str, HostTensor]
+
+
+class WriteState(Command):
+    executor: int
+    slot: int
+    saved: dict[str, HostTensor]

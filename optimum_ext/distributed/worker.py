@@ -86,10 +86,12 @@ class Worker:
             case protocol.CloseExecutor(executor):
                 self._executors.pop(executor, None)
                 self._launched.pop(executor, None)
-            case protocol.ReadKv(executor, pages, length):
-                return protocol.KvShards(self._executors[executor].read_kv(pages, length))
-            case protocol.WriteKv(executor, pages, layers):
-                self._executors[executor].write_kv(layers, 0, pages)
+            case protocol.ReadKv(executor, pages, length, state):
+                return protocol.KvShards(dict(self._executors[executor].read_kv(pages, length, state)))
+            case protocol.WriteKv(executor, pages, saved):
+                self._executors[executor].write_kv(saved, 0, pages)
+            case protocol.WriteState(executor, slot, saved):
+                self._executors[executor].write_state(saved, slot)
         return None
 
     def _prepare(self, uses_stand_in: bool) -> Reply:

@@ -134,6 +134,7 @@ class EngineCore:
             request.logits, request.pause_at = None, len(request.tokens) + count
             # The next call may take those back and a page more, and a rewind goes to the start of a cached page.
             request.rewind_margin = count + 2 * self.limits.page_size
+            request.rewindable = count - 1
 
         with self.lock:
             self._mutate(self._stepper.drain)
@@ -177,12 +178,18 @@ class EngineCore:
     def read_kv(self, request: Request) -> Any:
         """A copy of the prompt's KV, from a request that `keeps_all_pages` and has computed its prompt."""
         with self.lock:
-            return self.executor.read_kv(request.pages, request.prompt_length)
+            return self.executor.read_kv(
+                request.pages, request.prompt_length, request.states.get(request.prompt_length, 0)
+            )
+
+    def pinnable(self, length: int) -> int:
+        """How much of a prefix can be pinned: its full pages, as far as a prompt could share them."""
+        return min(length, self.limits.max_context_length - 1) // self.limits.page_size * self.limits.page_size
 
     def pin(self, tokens: Sequence[int], kv: Mapping[bool, Any]) -> int:
-        """Hold a prefix's full pages for good, as far as a prompt could share them. Returns their number of tokens."""
+        """Hold a prefix's `pinnable` tokens for good, and return their number. A state in `kv` is at their end."""
         limits, pinned, threshold = self.limits, self._allocator.pinned, self.limits.reencode_beyond
-        count = min(len(tokens), limits.max_context_length - 1) // limits.page_size
+        count, states = self.pinnable(len(tokens)) // limits.page_size, self._allocator.states
         variants = [is_long for is_long in kv if not is_long or limits.sequence_length > (threshold or 0)]
         pages = [
             (key, kv[is_long], index)
@@ -194,11 +201,17 @@ class EngineCore:
             for key, source, index in pages:
                 if key not in pinned:
                     self._allocator.pin(key, partial(executor.write_kv, source, index))
+                if states and index == count - 1 and key not in states.pinned:
+                    self._allocator.pin_state(key, partial(executor.write_state, source))
 
         with self.lock:
             executor = self.executor
             self._recover()
             self._check_room_to_pin(sum(key not in pinned for key, _, _ in pages))
+            if states:
+                self._check_room_for_snapshots(
+                    sum(at == count - 1 and key not in states.pinned for key, _, at in pages)
+                )
             self._mutate(change)
         return count * limits.page_size if variants else 0
 
@@ -231,6 +244,16 @@ class EngineCore:
             raise InputError(
                 f"The prefix needs {count} pages, which requests that haven't ended need too. "
                 f"Load it before adding them, or use a pa_num_blocks above {total}."
+            )
+
+    def _check_room_for_snapshots(self, count: int) -> None:
+        """A request needs two slots, for the state that a step reads and the one that it writes."""
+        states = self._allocator.states
+        assert states is not None
+        if count and count > min(states.pool.free, self.limits.states - len(states.pinned) - 2):
+            raise InputError(
+                f"The prefix needs a slot for its recurrent state, but other prefixes and requests need all "
+                f"{self.limits.states}. Load it before adding requests, or use a larger max_batch_size."
             )
 
     def _mutate(self, change: Callable[[], None]) -> None:

@@ -24,6 +24,7 @@ class Prefix(NamedTuple):
     tokens: list[int]
     kv: Mapping[bool, Any]  # as EngineCore.compute_kv gives it
     messages: list[Any] | None  # that it was made from, if it is a chat's
+    state_at: int = 0  # the position of its recurrent state, which is also where its KV ends. 0 if it has none
 
 
 class PrefixFiles(Protocol):
@@ -136,11 +137,15 @@ class Engine:
     def compute_prefix(self, prompt: Any, add_special_tokens: bool = True) -> Prefix:
         self._check_shares_prefixes()
         tokens = tokenize_prefix(prompt, self.tokenizer, add_special_tokens)
-        return Prefix(tokens, self.core.compute_kv(tokens), list(prompt) if is_messages(prompt) else None)
+        state_at = (self.core.pinnable(len(tokens)) or len(tokens)) if self.core.limits.states else 0
+        kv = self.core.compute_kv(tokens[: state_at or None])
+        return Prefix(tokens, kv, list(prompt) if is_messages(prompt) else None, state_at)
 
     def pin_prefix(self, prefix: Prefix) -> int:
         self._check_shares_prefixes()
         check_tokens(prefix.tokens, "The prefix", self.core.limits)
+        if prefix.state_at and (length := self.core.pinnable(len(prefix.tokens))) not in (0, prefix.state_at):
+            prefix = prefix._replace(kv=self.core.compute_kv(prefix.tokens[:length]))  # it was saved for other pages
         return self.core.pin(prefix.tokens, prefix.kv)
 
     def _check_shares_prefixes(self) -> None:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 
 from .sampling_params import SamplingParams
 
+MOST_SAVES = 4  # recurrent states that a row without drafts saves: the one at its end, and snapshots
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -31,6 +33,9 @@ class Limits:
     windows: tuple[int, ...] = (0,)  # of each page group: the positions that its layers look back over, or 0 for all
     reserves_all_groups: bool = False  # a sliding group reserves as much as any other, for its prefix cache
     sliding_pages: int = sys.maxsize  # that memory has room for in a sliding group, if that is less than `pages`
+    states: int = 0  # slots for recurrent state, numbered from 1 as pages are. 0 for a model that has none
+    reserved_states: int = 0  # as reserved_pages
+    most_saves: int = MOST_SAVES  # states that a row of a fixed shape has room to save
     model_limit: int | None = None  # the positions that the model was made for
     is_bound_by_memory: bool = False  # sequence_length is less than the model's limit for lack of memory
     prefix_caching: bool = False
@@ -65,6 +70,14 @@ class Limits:
 def window_pages(window: int, chunk: int, page_size: int) -> int:
     """The most pages that a running sequence holds in a sliding layer: its window, its chunk and some slack."""
     return -(-(window + chunk) // page_size) + 2
+
+
+def reserved_states(sequences: int, in_flight: int, prefix_caching: bool) -> int:
+    """The slots for so many sequences' recurrent states, each of which has `in_flight` new ones on the way.
+
+    Two more are for pins, and a prefix cache has room for two snapshots a sequence and a long prompt's.
+    """
+    return sequences * (1 + in_flight) + 2 + prefix_caching * (2 * sequences + MOST_SAVES)
 
 
 class Want(Enum):
@@ -107,6 +120,16 @@ class Row(NamedTuple):
     sampling: SamplingState
     drafts: int = 0  # so many of its last tokens are draft tokens, and `want` applies after each of them too
     follows: int | None = None  # its one token stands for what this row of the previous step sampled
+    state: int = 0  # the slot of its recurrent state at `start`, or 0 for none
+    saves: Sequence[tuple[int, int]] = ()  # positions up to `end` in order, each with the slot for its state there
+
+    def piece(self, first: int, count: int) -> "Row":
+        """Some of its tokens as a row, to be run after those before. Pieces hand the state on in the last slot."""
+        piece = self._replace(tokens=self.tokens[first : first + count], start=self.start + first)
+        if not self.saves:
+            return piece
+        last, inside = self.saves[-1][1], [save for save in self.saves[:-1] if piece.start < save[0] <= piece.end]
+        return piece._replace(state=last if first else self.state, saves=[*inside, (piece.end, last)])
 
     @property
     def is_prompt(self) -> bool:
@@ -145,11 +168,14 @@ class Executor(Protocol):
     def launch(self, rows: Sequence[Row], after: Any) -> Launched:
         """Start writing the rows' KV. `after` is the step that they follow. Running rows again does no harm."""
 
-    def read_kv(self, pages: Sequence[Sequence[int]], length: int) -> Any:
-        """A copy of a sequence's first tokens' KV, in a form that doesn't depend on the page size."""
+    def read_kv(self, pages: Sequence[Sequence[int]], length: int, state: int) -> Any:
+        """A copy of a sequence's first tokens' KV, and of the state in this slot, whatever the page size."""
 
     def write_kv(self, kv: Any, index: int, pages: Sequence[int]) -> None:
         """Copy page `index` of a sequence's KV into one page of each group. A group whose page is 0 is skipped."""
+
+    def write_state(self, kv: Any, slot: int) -> None:
+        """Copy the recurrent state in what `read_kv` gave into a slot."""
 
 
 _UNTIMED = nullcontext()

@@ -78,6 +78,10 @@ class Request:
     pages: list[list[int]] = field(default_factory=list)  # a table for each group; a new list after a preemption
     capacity: int = 0  # the position up to which every table reaches
     rewind_margin: int = 0  # tokens before its window whose pages it keeps, if there is room
+    states: dict[int, int] = field(default_factory=dict)  # the slots of its recurrent states, by position
+    rewindable: int = 0  # tokens that it may be asked to take back, and so keeps the states before
+    branch: int = 0  # where it leaves the cached pages of another prompt, if no state was kept for there
+    snapshot: Key | None = None  # the latest that it has cached of what it generated
     computed: int = 0  # leading tokens whose KV is in the pages
     launched: int = 0  # or will be, once the steps in flight have run
     unread: int = 0  # its tokens or logits that those steps will give
@@ -127,7 +131,7 @@ class Request:
 
     def forget_pages(self) -> None:
         """Go back to having no KV. The pools aren't told: see Allocator.release."""
-        self.pages, self.drafts = [], []
+        self.pages, self.drafts, self.states = [], [], {}
         self.computed = self.launched = self.capacity = self.published = 0
 
     def sampling_state(self) -> SamplingState:

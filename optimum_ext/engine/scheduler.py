@@ -89,7 +89,11 @@ class Scheduler:
         tokens = [0] if request.unread else request.tokens[start:end] + request.drafts
         want = request.want if end == request.length or request.want is Want.ALL_LOGITS else Want.NOTHING
         total, follows = max(request.length, request.least_total), follows if request.unread else None
-        return Row(tokens, start, total, request.pages, want, request.sampling_state(), len(request.drafts), follows)
+        row = Row(tokens, start, total, request.pages, want, request.sampling_state(), len(request.drafts), follows)
+        if not request.states:
+            return row
+        saves = sorted(save for save in request.states.items() if start < save[0] <= row.end)
+        return row._replace(state=request.states[start] if start else 0, saves=saves)
 
     def _admit(self) -> list[Request]:
         """Admit queued requests while there is room. Returns the admitted ones that aren't paused."""

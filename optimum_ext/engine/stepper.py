@@ -84,7 +84,7 @@ class Stepper:
             request.unread, request.keys = 0, []
             if request.sampler:
                 request.logits = None
-        for pool in self.allocator.pools:
+        for pool in self.allocator.all_pools:
             pool.reset()
         for request in requests:
             if request.finish_reason:
@@ -144,6 +144,8 @@ class Stepper:
         self._in_flight.clear()
         for request in self.scheduler.requests:
             request.launched, request.unread = request.computed, 0
+            if request.logits is None:  # or its caller has yet to accept them
+                request.drafts = []
         has_culprit = False
         for request in requests:
             if request in self.scheduler and request.pages and request.can_run and self.allocator.allocate(request):
@@ -166,6 +168,8 @@ class Stepper:
                     for index in range(request.published, self._limits.pages_for(request.computed)):
                         if any(pages := [table[index] for table in request.pages]):
                             self.executor.write_kv(kv, index, pages)
+                    if kv is not None and self._limits.states:
+                        self.executor.write_state(kv, request.states[request.computed])
                 except Exception as error:  # such as a pool that can't grow, which must not end the other requests
                     self.allocator.release(request)
                     warnings.warn(f"A request computes its prompt, since writing its KV failed: {error}", stacklevel=2)
@@ -186,8 +190,10 @@ class Stepper:
             for request, drafts in proposed.items():
                 # A draft model's vocabulary may have more padding.
                 request.drafts = list(takewhile(range(self._limits.vocabulary).__contains__, drafts))
-                while request.drafts and not self.allocator.grow(request, request.length + len(request.drafts)):
+                while request.drafts and not self.allocator.grow(request, request.length, len(request.drafts)):
                     request.drafts.pop()
+                if not request.drafts:  # an attempt that failed has given up the slot for its own state
+                    self.allocator.allocate(request)
 
     def _mark_launched(self, request: Request, row: Row) -> None:
         request.launched = row.end - row.drafts

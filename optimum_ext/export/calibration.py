@@ -3,7 +3,7 @@ matrix is quantized for the inputs that it got. Only one block's weights are in 
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ from .. import ops
 from .._progress import track_long_job
 from ..artifact.learned import is_learned
 from ..errors import InputError, StepError
-from ..modeling.decoder import AnyModule, Module
+from ..modeling.decoder import AnyModule
 from ..modeling.layers.block import Block
-from ..modeling.layers.step import StepInputs
+from ..modeling.layers.step import SharedCache, StepInputs
 from ..modeling.weights import Weight
+from ..ops.experts import Activation
 from ..ops.graph import Weights
 from ..ops.library import substituting
 from ..plan.facts import read_decoder
@@ -44,14 +45,21 @@ def learn_quantization(plan: Plan) -> None:
     with torch.inference_mode(), torch.device("cpu"):
         embedding, weights = floats.decoder.embedding.layer, _read_weights(floats.decoder.embedding, tensors)
         states = [embedding(weights, StepInputs(_ints(*piece), _ints(*range(len(piece))))) for piece in pieces]
-        blocks = zip(floats.decoder.blocks, plan.decoder.blocks, strict=True)
-        for module, quantized in track_long_job(blocks, len(plan.decoder.blocks), "Calibrating"):
-            weights = _read_weights(module, tensors)
+        sources = {layer.kv_source for layer in floats.decoder.attentions.values()}
+        shared: dict[tuple[int, int], Mapping[str, Tensor]] = {}  # caches that later blocks read, by block and piece
+        blocks = enumerate(zip(floats.decoder.blocks, plan.decoder.blocks, strict=True))
+        for layer, (module, quantized) in track_long_job(blocks, len(plan.decoder.blocks), "Calibrating"):
+            weights, spec = _read_weights(module, tensors), module.layer.cache(torch.float32)
             targets = {weight.parts[0].name: weight for weight in quantized.declared if is_learned(weight.scheme)}
-            pairs = zip(module.declared, tree_leaves(weights), strict=True)
-            observer = _Observer({id(matrix): targets.get(weight.parts[0].name) for weight, matrix in pairs})
+            pairs = zip((weight.parts[0].name for weight in module.declared), tree_leaves(weights), strict=True)
+            observer = _Observer({id(matrix): targets[name] for name, matrix in pairs if name in targets})
             for index, hidden in enumerate(states):
-                states[index] = substituting(observer.bodies, module.layer, weights, _step(module, hidden))
+                step = _step(module.layer, pieces[index], hidden)
+                if isinstance(spec, SharedCache):
+                    step = replace(step, cache=shared[spec.source, index])
+                elif layer in sources:
+                    shared[layer, index] = step.cache
+                states[index] = substituting(observer.bodies, module.layer, weights, step)
                 if not states[index].isfinite().all():
                     raise StepError(f"{module.name} gives values that aren't finite on the calibration text.")
             for name, matrix in observer.quantize():
@@ -90,12 +98,13 @@ def _ints(*values: int) -> Tensor:
     return torch.tensor(values, dtype=torch.int32)
 
 
-def _step(module: Module[Block], hidden: Tensor) -> StepInputs:
-    """The inputs for one whole sequence, whose cache is a single page."""
-    count, block = len(hidden), module.layer
-    every, cache = _ints(*range(count)), block.cache(torch.float32).tensors
-    sizes = {name: each.sized({"pages": 1, "page_slots": count}).sizes for name, each in cache.items()}
+def _step(block: Block, tokens: list[int], hidden: Tensor) -> StepInputs:
+    """The inputs for one whole sequence, whose cache is a single page and a single slot."""
+    count, cache = len(tokens), block.cache(torch.float32).operands
+    every = _ints(*range(count))
+    sizes = {name: each.sized({"pages": 1, "page_slots": count, "states": 1}).sizes for name, each in cache.items()}
     return StepInputs(
+        tokens=_ints(*tokens),
         hidden=hidden,
         position_table=block.positions.table(every, torch.zeros_like(every)),
         keep=every,
@@ -105,14 +114,17 @@ def _step(module: Module[Block], hidden: Tensor) -> StepInputs:
         cache={name: hidden.new_zeros(each) for name, each in sizes.items()},
         slots=every,
         page_table=_ints(0)[None],
+        source=_ints(0),
+        save_after=_ints(count)[None],
+        save_to=_ints(0)[None],
     )
 
 
 class _Observer:
     """Stands in for a block's matrix products. It computes them in float32, and records what they are given."""
 
-    def __init__(self, targets: dict[int, Weight | None]) -> None:
-        """`targets` has what each of the block's tensors is to become, by the tensor's id, or None to leave it."""
+    def __init__(self, targets: dict[int, Weight]) -> None:
+        """`targets` has the weight that each matrix to be quantized is to become, by its tensor's id."""
         self.bodies: dict[Any, Any] = {ops.linear: self._linear, ops.swiglu: self._swiglu}
         self.bodies[ops.routed_experts] = self._experts
         self._targets = targets
@@ -122,7 +134,7 @@ class _Observer:
     def quantize(self) -> Iterator[tuple[str, Quantized[Tensor]]]:
         """Yield the name and the quantized matrix of each stored tensor."""
         for matrices, moments in self._seen.values():
-            parts = [part for matrix in matrices for part in (self._targets[id(matrix)] or Weight(())).parts]
+            parts = [part for matrix in matrices for part in self._targets[id(matrix)].parts]
             rows = torch.cat([matrix.flatten(0, -2) for matrix in matrices])
             each = len(parts) // len(moments)
             for index, (some, of_inputs) in enumerate(zip(rows.chunk(len(moments)), moments, strict=True)):
@@ -132,7 +144,7 @@ class _Observer:
                     yield part.name, whole[first : (first := first + part.shape[0])].map(Tensor.clone)
 
     def _see(self, x: Tensor, *matrices: Tensor, expert: int = 0, experts: int = 1) -> None:
-        if self._targets.get(key := id(matrices[0])):
+        if (key := id(matrices[0])) in self._targets:
             if key not in self._seen:
                 self._seen[key] = matrices, x.new_zeros(experts, x.shape[1], x.shape[1])
             self._seen[key][1][expert].addmm_(x.T, x)
@@ -143,21 +155,19 @@ class _Observer:
 
     def _swiglu(self, x: Tensor, gate: Tensor, up: Tensor, columns: int) -> Tensor:
         self._see(x, gate, up)
-        return _gated(x, gate, up)
+        return functional.silu(x @ gate.float().T) * (x @ up.float().T)
 
-    def _experts(self, x: Tensor, gates: Tensor, gate: Tensor, up: Tensor, down: Tensor, *rest: Any) -> Tensor:
+    def _experts(self, x: Tensor, gates: Tensor, gate: Tensor, up: Tensor | None, down: Tensor, *rest: Any) -> Tensor:
         """An expert has few of the tokens, so its gate and up matrices are quantized for them all."""
-        _, _, scales_input, *_ = rest
-        self._see(x, gate, up)
+        scales_input, activation = rest[2], Activation(*rest[-5:])
+        self._see(x, *(stack for stack in (gate, up) if stack is not None))
         result = torch.zeros_like(x)
         for expert, column in enumerate(gates.T):
             tokens = column.nonzero()[:, 0]
             inside, outside = (column[tokens, None], 1) if scales_input else (1, column[tokens, None])
-            inner = _gated(x[tokens] * inside, gate[expert], up[expert]) * outside
+            rows = x[tokens] * inside
+            ups = None if up is None else rows @ up[expert].float().T
+            inner = activation(rows @ gate[expert].float().T, ups, expert) * outside
             self._see(inner, down, expert=expert, experts=len(down))
             result.index_add_(0, tokens, inner @ down[expert].float().T)
         return result
-
-
-def _gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    return functional.silu(x @ gate.float().T) * (x @ up.float().T)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ..errors import UnsupportedArchitectureError
 from ..ops.graph import Weights
 from .hyperparameters import Hyperparameters
+from .layers.attention import Attention
 from .layers.block import Block
 from .layers.ends import Embedding, Head
 from .layers.experts import Mixture, Router
@@ -90,6 +91,18 @@ class Decoder:
         return list(dict.fromkeys(module.layer.positions for module in self.blocks))
 
     @property
+    def attentions(self) -> dict[int, Attention]:
+        """Each attention layer, by the index of its block."""
+        mixers = enumerate(module.layer.mixer for module in self.blocks)
+        return {index: mixer for index, mixer in mixers if isinstance(mixer, Attention)}
+
+    @property
+    def last_cut(self) -> int:
+        """The last block that a pipeline stage may begin with: layers that share KV must be in one stage."""
+        sources = (layer.kv_source for layer in self.attentions.values() if layer.kv_source is not None)
+        return min(sources, default=len(self.blocks) - 1)
+
+    @property
     def routers(self) -> dict[int, Router]:
         """Each mixture of experts' router, by the index of its block."""
         mlps = enumerate(module.layer.mlp for module in self.blocks)
@@ -129,7 +142,7 @@ class Decoder:
     def calibrated(self) -> list[StoredTensor]:
         """The tensors of the static KV scales, if the model has any."""
         weights = (weight for module in self.blocks for weight in module.declared)
-        return [part for weight in weights for part in weight.parts if part.is_calibrated]
+        return list(dict.fromkeys(part for weight in weights for part in weight.parts if part.is_calibrated))
 
 
 def stack(

@@ -1,6 +1,7 @@
 """Typed reading of a checkpoint's config.json. A bad value is an error that names its key."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
@@ -32,6 +33,16 @@ class Hyperparameters:
         inner = Hyperparameters(self.section(key))
         inner._asked, inner._prefix = self._asked, f"{self._prefix}{key}."
         return inner
+
+    def replaced_by(self, values: Mapping[str, Any]) -> "Hyperparameters":
+        """Other values altogether, whose keys count among those that this config has read."""
+        other = Hyperparameters(values)
+        other._asked = self._asked
+        return other
+
+    def as_dict(self) -> dict[str, Any]:
+        """All the values, none of which counts as read."""
+        return dict(self._values)
 
     def with_aliases(self, **spellings: str) -> "Hyperparameters":
         """A copy that reads the usual keys under a family's names, as in `hidden_size="n_embd"`."""
@@ -81,6 +92,14 @@ class Hyperparameters:
         if not isinstance(values, list) or len(values) != count or not all(_is_number(v) and v > 0 for v in values):
             self.reject(key, f"a list of {count} positive numbers")
         return values
+
+    def bounds(self, key: str) -> tuple[float, float | None]:
+        """A least and a most, by default 0 and None. transformers 5 writes infinity as {"__float__": "Infinity"}."""
+        values, infinite = self.get(key, [0, math.inf]), (math.inf, {"__float__": "Infinity"})
+        is_pair = isinstance(values, list) and len(values) == 2 and _is_number(values[0])
+        if not (is_pair and (values[1] in infinite or (_is_number(values[1]) and values[0] <= values[1]))):
+            self.reject(key, "two numbers, the least and the most")
+        return float(values[0]), None if values[1] in infinite else float(values[1])
 
     def switch(self, key: str, default: bool = False) -> bool:
         value = self._need(key, default)

@@ -3,19 +3,24 @@
 import importlib
 import importlib.metadata
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
+from ..checkpoint.names import TOWERS
 from ..errors import UnsupportedArchitectureError
 from . import architectures
 from .decoder import Decoder
 from .hyperparameters import Hyperparameters
+from .missing import missing_family
+from .multimodal import language_config
 
 ENTRY_POINT_GROUP = "optimum_ext.architectures"
 
 Build = Callable[[Hyperparameters], Decoder]
 SomeBuild = TypeVar("SomeBuild", bound=Build)
 
+_SAME_AS = {"kimi_k2": "deepseek_v3", "qwen2_5_vl_text": "qwen2_vl_text"}
 _REGISTERED: dict[str, Build] = {}
 
 
@@ -37,30 +42,31 @@ def registered_in(model_type: str) -> str | None:
 
 
 def build_decoder(config: Hyperparameters) -> Decoder:
-    build = _find(config)
+    built_in = [module.name for module in pkgutil.iter_modules(architectures.__path__)]
+    offered = {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    families = sorted({*built_in, *_SAME_AS, *offered, *_REGISTERED})
+    whole, config = config, language_config(config, families)
+    if "model_type" in config and config.get("model_type") not in families:
+        raise missing_family(config, families)
+    model_type = config.choice("model_type", families)
+    build = _find(model_type, offered)
     config.only(is_causal=True)
-    if config.get("per_layer_config"):
-        config.only(per_layer_config=None)
     decoder = build(config)
     if not isinstance(decoder, Decoder):
         raise UnsupportedArchitectureError(
-            f"The architecture {config.get('model_type')!r} gave a {type(decoder).__name__}, not the result of `stack`."
+            f"The architecture {model_type!r} gave a {type(decoder).__name__}, not the result of `stack`."
         )
-    return decoder
+    if "per_layer_config" not in config.keys_read and config.get("per_layer_config"):
+        config.only(per_layer_config=None)
+    return decoder if config is whole else replace(decoder, unused=(*decoder.unused, *TOWERS))
 
 
-def _find(config: Hyperparameters) -> Build:
-    """Find the config's `build`. An entry point is named for its model_type, so only the needed package is imported."""
-    built_in = [module.name for module in pkgutil.iter_modules(architectures.__path__)]
-    offered = {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
-    try:
-        model_type = config.choice("model_type", sorted({*built_in, *offered, *_REGISTERED}))
-    except UnsupportedArchitectureError as cause:
-        raise UnsupportedArchitectureError(f"{cause} If another package adds it, install that here.") from None
+def _find(model_type: str, offered: Mapping[str, importlib.metadata.EntryPoint]) -> Build:
+    """Find a family's `build`. An entry point is named for its model_type, so only the needed package is imported."""
     if model_type in _REGISTERED:
         return _REGISTERED[model_type]
     if model_type not in offered:
-        return importlib.import_module(f"{architectures.__name__}.{model_type}").build
+        return importlib.import_module(f"{architectures.__name__}.{_SAME_AS.get(model_type, model_type)}").build
     subject = f"The entry point {offered[model_type].value!r} for {model_type!r}"
     try:
         loaded = offered[model_type].load()

@@ -21,6 +21,7 @@ _KNOWN = {
     *(*_AT_TOP_LEVEL, ORIGINAL, "max_position_embeddings", "rope_type", "type", "factor", "attention_factor"),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "short_mscale", "long_mscale"),
     *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("llama_4_scaling_beta", "mrope_section", "mrope_interleaved"),
     "finetuned",  # a note in early YaRN checkpoints
 }
 
@@ -40,6 +41,29 @@ def rope_section(config: Hyperparameters) -> dict[str, Any]:
 
 def with_rope_section(config: Hyperparameters, section: dict[str, Any]) -> Hyperparameters:
     return config.with_values(rope_scaling=section, rope_parameters=None)
+
+
+def rope_by_layer_type(config: Hyperparameters) -> dict[str, Hyperparameters]:
+    """The configs of the full and the sliding layers, each with its RoPE options as transformers reads them.
+
+    Families with a RoPE for each merge `rope_scaling` into the full layers' section, take the original length from a
+    section alone, and take YaRN's `truncate` from beside the sections.
+    """
+    ropes = Hyperparameters(config.section("rope_parameters"))
+    ropes.only(factor=None)  # a scaling here wouldn't say which layers it is for
+
+    def options(kind: str, scaling: dict[str, Any]) -> Hyperparameters:
+        section = ropes.section(kind) or {"rope_type": "default"}
+        section |= scaling | {"truncate": ropes.get("truncate", True)}
+        return with_rope_section(config, section).with_values(**{ORIGINAL: None})
+
+    local = options("sliding_attention", {}).with_values(rope_theta=config.number("rope_local_base_freq", 1e4))
+    return {"full_attention": options("full_attention", config.section("rope_scaling")), "sliding_attention": local}
+
+
+def with_default_rope(config: Hyperparameters, section: dict[str, Any]) -> Hyperparameters:
+    """The config with a family's RoPE options, if it has none of its own."""
+    return config if rope_section(config) else with_rope_section(config, section)
 
 
 def rope_type(section: dict[str, Any]) -> Any:
@@ -157,6 +181,7 @@ def _dynamic(frequencies: Tensor, options: Hyperparameters) -> Rope:
 
 _SCALINGS: dict[str, Callable[[Tensor, Hyperparameters], Rope]] = {
     "default": lambda frequencies, _: _rope(frequencies[None]),
+    "mrope": lambda frequencies, _: _rope(frequencies[None]),  # in text, its three axes all count the tokens
     "linear": lambda frequencies, options: _rope(frequencies[None] / options.number("factor")),
     "proportional": lambda frequencies, options: _rope(frequencies[None] / options.number("factor", 1)),
     "dynamic": _dynamic,

@@ -4,15 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from ..ops.experts import Activation
 from .hyperparameters import Hyperparameters
 from .layers.attention import Attention
 from .layers.block import Block
-from .layers.experts import Mixture, Router
+from .layers.experts import EXPERT_ACTIVATIONS, GroupedRouter, Mixture, Router
 from .layers.mlp import ACTIVATIONS, GatedMLP
-from .layers.norm import RMSNorm
+from .layers.norm import PlainRMSNorm, RMSNorm
+from .layers.recurrent import Mamba2
 from .rope_scaling import read_rope
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 # transformers' defaults for the sizes that a config.json leaves out. Most families change only some of them.
 LLAMA_SIZES = {
@@ -63,25 +65,65 @@ def read_routing(config: Hyperparameters) -> tuple[int, int]:
     return experts, top_k
 
 
+def read_grouped_router(config: Hyperparameters) -> GroupedRouter:
+    """Read DeepSeek's router, under the keys that the families which share it use."""
+    config.only(scoring_func="sigmoid", topk_method="noaux_tc")
+    experts, top_k = read_routing(config.with_fallbacks(num_local_experts="n_routed_experts"))
+    groups, top_groups = config.integer("n_group", 1), config.integer("topk_group", 1)
+    if groups > 1 and (experts % groups or experts < 2 * groups):
+        config.reject("n_group", f"a divisor of the {experts} experts that leaves two or more in a group")
+    if not top_k * groups <= top_groups * experts <= groups * experts:
+        config.reject("topk_group", f"at most n_group, and enough groups to hold {top_k} experts")
+    least_total = 1e-20 if config.switch("norm_topk_prob") else None
+    return GroupedRouter(experts, top_k, least_total, groups, top_groups, config.number("routed_scaling_factor", 1))
+
+
+def read_mamba2(config: Hyperparameters, heads: int, head_size: int, **fields: Any) -> Mamba2:
+    """Read a Mamba-2 layer, under Granite's keys."""
+    if heads % (groups := config.integer("mamba_n_groups")):
+        config.reject("mamba_n_groups", f"a divisor of the {heads} heads")
+    least, most = config.bounds("time_step_limit")
+    return Mamba2(
+        *(config.integer("hidden_size"), heads, groups, head_size),
+        taps=config.integer("mamba_d_conv", 4, least=2),
+        convolution_bias=config.switch("mamba_conv_bias", True),
+        key_size=config.integer("mamba_d_state"),
+        norm=PlainRMSNorm(heads // groups * head_size, read_norm(config).epsilon),
+        least_step=least,
+        most_step=most,
+        **fields,
+    )
+
+
 def read_mixture(config: Hyperparameters, router: Router, width: int | None = None, **fields: Any) -> Mixture:
-    config.choice("hidden_act", ("silu", "swish"), "silu")
+    kind = EXPERT_ACTIVATIONS[config.choice("hidden_act", EXPERT_ACTIVATIONS, "silu")]
+    fields.setdefault("activation", Activation(kind))
     return Mixture(config.integer("hidden_size"), width or config.integer("intermediate_size"), router, **fields)
 
 
 def read_blocks(config: Hyperparameters, attention: Any = None, mlp: Any = None, **fields: Any) -> list[Block]:
-    """Read the blocks. `attention` and `mlp` are each a layer, a list with one a block, or None for Llama's."""
+    """Read the blocks. `attention`, which may be any mixer, and `mlp` are each a layer, a list with one a block, or
+    None for Llama's.
+    """
     layers, norm = read_layers(config), fields.pop("norm", None) or read_norm(config)
     attention, mlp = attention or read_attention(config), mlp or read_mlp(config)
     attentions, mlps = (each if isinstance(each, list) else [each] * len(layers) for each in (attention, mlp))
     return [Block(norm, attentions[layer], mlps[layer], **fields) for layer in layers]
 
 
-def by_layer_type(config: Hyperparameters, options: Mapping[str, Value], default: Sequence[str]) -> list[Value]:
-    """For each layer, the option that `layer_types` names."""
-    kinds = config.get("layer_types", list(default))
+def by_layer_type(
+    config: Hyperparameters, options: Mapping[str, Value], default: Sequence[str], key: str = "layer_types"
+) -> list[Value]:
+    """For each layer, the option that the list under `key` names."""
+    kinds = config.get(key, list(default))
     if not isinstance(kinds, list) or len(kinds) != len(default) or any(kind not in list(options) for kind in kinds):
-        config.reject("layer_types", f"a list of {len(default)} from {', '.join(options)}, given its other options")
+        config.reject(key, f"a list of {len(default)} from {', '.join(options)}, given its other options")
     return [options[kind] for kind in kinds]
+
+
+def with_older_layer_types(options: Mapping[str, Value]) -> dict[str, Value]:
+    """Add the names that hybrids' first config files gave their layers."""
+    return {**options, "mamba": options[LINEAR], "attention": options[FULL]}
 
 
 def read_window(config: Hyperparameters) -> int:

@@ -19,6 +19,7 @@ class StoredTensor:
     optional: bool = False  # zeros where a checkpoint lacks it
     scheme: Scheme | None = None  # if it is quantized
     is_calibrated: bool = False  # it comes from a folder of KV scales, and not with the model
+    stays_float: bool = False  # a matrix that is never quantized
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,12 @@ class Weight:
     @property
     def is_matrix(self) -> bool:
         """Whether only the linear ops read it, so that a back end may pack it."""
-        return len(self.parts[0].axes) == 2 and "hidden" in self.parts[0].axes
+        return len(axes := self.parts[0].axes) == 2 and not {"groups", "taps"}.intersection(axes)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it has a row for each token of the vocabulary. A block only looks rows up in such a weight."""
+        return "vocab" in self.parts[0].axes
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,10 @@ def declare(
 ) -> Weight:
     """One stored tensor, as in `declare("norm.weight", hidden=576)`."""
     return Weight((StoredTensor(name, tuple(axes.values()), tuple(axes), tied_name, float32, optional),))
+
+
+def as_floats(weight: Weight) -> Weight:
+    return replace(weight, parts=tuple(replace(part, stays_float=True) for part in weight.parts))
 
 
 def join(*weights: Weight) -> Weight:

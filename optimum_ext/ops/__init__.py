@@ -7,15 +7,19 @@ what executes. In a trace the op stays one node, which a back end may bind to a 
 from .attention import paged_attention, partial_attention, write_kv, write_scaled_kv
 from .collectives import all_gather, all_reduce, reduce_scatter
 from .experts import admit, routed_experts
-from .matmul import embed, linear, swiglu
+from .matmul import embed, linear, linear_by_head, swiglu
+from .recurrent import causal_convolution, linear_attention
 from .sampling import sample_tokens
 
 __all__ = [
     "admit",
     "all_gather",
     "all_reduce",
+    "causal_convolution",
     "embed",
     "linear",
+    "linear_attention",
+    "linear_by_head",
     "paged_attention",
     "partial_attention",
     "reduce_scatter",

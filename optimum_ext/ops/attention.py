@@ -70,6 +70,8 @@ def paged_attention(
     scale: float,
     window: int,
     chunk: int,
+    softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Causal attention. Padding gives zeros.
 
@@ -77,10 +79,13 @@ def paged_attention(
 
     A token sees the last `window` positions, within its own `chunk` of them; 0 is no limit. Pages before that are not
     read. With `slopes`, [heads], a score falls by its head's slope for each position that the key lies behind.
+    A `softcap` other than 0 squeezes the scores to within it, by a tanh. `sinks`, [heads], are one more score for each
+    head, which joins the softmax and has no value. The two caches may be one tensor.
 
     This portable form needs the rows at a fixed stride; a tuned one also takes them packed.
     """
-    return _attend(queries, key_cache, value_cache, length, start, page_table, slopes, scale, window, chunk)
+    scoring = slopes, scale, window, chunk, softcap, sinks
+    return _attend(queries, key_cache, value_cache, length, start, page_table, *scoring)
 
 
 @op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * (queries.shape[2] + 1))))
@@ -96,6 +101,7 @@ def partial_attention(
     scale: float,
     window: int,
     chunk: int,
+    softcap: float,
     group: Tensor,
     ranks: int,
 ) -> Tensor:
@@ -104,15 +110,16 @@ def partial_attention(
     queries[tokens, heads, head size] -> [tokens, heads * (head size + 1)]
 
     After a head's values comes the log of its softmax's denominator, by which the ranks' results are weighed. It is
-    very low where a token sees none of this rank's positions. Padding gives zeros.
+    very low where a token sees none of this rank's positions. Padding gives zeros. Whoever weighs them adds any sinks.
     """
-    shard = group[:1], ranks
-    return _attend(queries, key_cache, value_cache, length, start, page_table, slopes, scale, window, chunk, shard)
+    scoring = slopes, scale, window, chunk, softcap, None
+    return _attend(queries, key_cache, value_cache, length, start, page_table, *scoring, (group[:1], ranks))
 
 
 def _attend(
     queries: Tensor, key_cache: Tensor, value_cache: Tensor, length: Tensor, start: Tensor, page_table: Tensor,
-    slopes: Tensor | None, scale: float, window: int, chunk: int, shard: tuple[Tensor, int] | None = None,
+    slopes: Tensor | None, scale: float, window: int, chunk: int, softcap: float, sinks: Tensor | None,
+    shard: tuple[Tensor, int] | None = None,
 ) -> Tensor:  # fmt: skip
     """The body of `paged_attention`, or with `shard`, a rank and the number of ranks, of `partial_attention`."""
     rows, kv_heads, size = length.shape[0], key_cache.shape[1], queries.shape[2]
@@ -135,6 +142,8 @@ def _attend(
         behind = (positions[:, part, None] - key_position[:, None])[:, None, None]
         visible = (behind >= 0) & (key_position[:, None] >= earliest[:, part, None])[:, None, None]
         scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
+        if softcap:
+            scores = (scores / softcap).tanh() * softcap
         if slopes is not None:
             scores = scores - slopes.view(kv_heads, -1, 1, 1) * behind
         scores = torch.where(visible, scores, _MASKED)
@@ -145,9 +154,17 @@ def _attend(
             result = (weights.flatten(2, 3) @ values).view(piece.shape) / total
             pieces.append(torch.cat((result, peak + total.log()), -1))
         else:
-            pieces.append((scores.softmax(-1).flatten(2, 3) @ values).view(piece.shape))
+            pieces.append((_softmax(scores, sinks).flatten(2, 3) @ values).view(piece.shape))
     attended = torch.cat(pieces, dim=3).permute(0, 3, 1, 2, 4).flatten(2)
     return torch.where((index < length[:, None])[:, :, None], attended, 0.0).flatten(0, 1)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """scores[rows, KV heads, group, queries, keys], sinks[heads] -> each key's weight"""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.view(scores.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat((scores, column), -1).softmax(-1)[..., :-1]
 
 
 def _visible_range(index: Tensor, length: Tensor, start: Tensor, window: int, chunk: int) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,35 @@ from torch.nn import functional
 from .library import op
 
 _COUNTED_AT_ONCE = 256  # bounds the triangle, which would otherwise grow with the square of the prompt
+
+SILU, GELU_TANH, SQUARED_RELU, CLIPPED_SWIGLU = range(4)  # as in experts.cpp
+
+
+class Activation(NamedTuple):
+    """What an expert does between its products: f(gate) * up, or f(gate) alone if it has no up matrix.
+
+    CLIPPED_SWIGLU is gpt-oss's: gate * sigmoid(slope * gate) * (up + 1), where both are clipped to `limit`.
+    """
+
+    kind: int = SILU
+    slope: float = 1.0
+    limit: float = 0.0
+    gate_bias: Tensor | None = None  # [experts, width]
+    up_bias: Tensor | None = None
+
+    def __call__(self, gate: Tensor, up: Tensor | None, expert: int | Tensor) -> Tensor:
+        if self.gate_bias is not None:
+            gate = gate + pick(self.gate_bias, expert)
+        if up is not None and self.up_bias is not None:
+            up = up + pick(self.up_bias, expert)
+        if self.kind == CLIPPED_SWIGLU:
+            gate, up = gate.clamp(max=self.limit), None if up is None else up.clamp(-self.limit, self.limit) + 1
+            inner = gate * (self.slope * gate).sigmoid()
+        elif self.kind == SQUARED_RELU:
+            inner = gate.relu().square()
+        else:
+            inner = functional.silu(gate) if self.kind == SILU else functional.gelu(gate, approximate="tanh")
+        return inner if up is None else inner * up
 
 
 @op(lambda chosen, *_: torch.empty_like(chosen), mutates=("dropped",))
@@ -33,27 +63,34 @@ def routed_experts(
     x: Tensor,
     gates: Tensor,
     gate: Tensor,
-    up: Tensor,
+    up: Tensor | None,
     down: Tensor,
     width: int,
     top_k: int,
     scales_input: int,
     capacity: Tensor | None,
     share: float,
+    kind: int,
+    slope: float,
+    limit: float,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
 ) -> Tensor:
-    """Each token's sum over its experts' SwiGLU MLPs. A gate scales the expert's output, or else its input.
+    """Each token's sum over its experts' MLPs. A gate scales the expert's output, or else its input.
 
-    x[tokens, hidden], gates[tokens, experts] >= 0, gate and up [experts, width, hidden], down[experts, hidden, width]
+    x[tokens, hidden], gates[tokens, experts], gate and up [experts, width, hidden], down[experts, hidden, width]
     -> [tokens, hidden]
 
-    The last arguments only size this portable form's buffers. A token has at most `top_k` experts. With `capacity`,
-    [rows], the gates have been through `admit`, and an expert has at most `share` of a row, rounded up.
+    The last five arguments are an `Activation`. Three others only size this portable form's buffers: a token has at
+    most `top_k` experts, and with `capacity`, [rows], the gates have been through `admit`, and an expert has at most
+    `share` of a row, rounded up.
     """
 
     def matrices_of(expert: int | Tensor) -> list[Tensor]:
-        return [pick(stack, expert) for stack in (gate, up, down)]
+        return [pick(stack, expert) for stack in (gate, up, down) if stack is not None]
 
-    return run_experts(x, gates, matrices_of, top_k, scales_input, capacity, share)
+    activation = Activation(kind, slope, limit, gate_bias, up_bias)
+    return run_experts(x, gates, matrices_of, top_k, scales_input, capacity, share, activation)
 
 
 def pick(stack: Tensor, expert: int | Tensor) -> Tensor:
@@ -69,20 +106,23 @@ def run_experts(
     scales_input: int,
     capacity: Tensor | None,
     share: float,
+    activation: Activation,
 ) -> Tensor:
-    """The body of `routed_experts`, where `matrices_of` gives an expert's gate, up and down matrices."""
+    """The body of `routed_experts`. `matrices_of` gives an expert's gate matrix, any up matrix, and its down matrix."""
     tokens, experts = gates.shape
 
     def run(rows: Tensor, weights: Tensor, expert: int | Tensor) -> Tensor:
         """rows[n, hidden], weights[n, 1] -> [n, hidden]"""
-        gate, up, down = matrices_of(expert)
+        gate, *up, down = matrices_of(expert)
         narrow = (rows * weights if scales_input else rows).to(gate.dtype)
-        inner = functional.silu(functional.linear(narrow, gate).float()) * functional.linear(narrow, up)
+        ups = functional.linear(narrow, up[0]).float() if up else None
+        inner = activation(functional.linear(narrow, gate).float(), ups, expert)
         result = functional.linear(inner.to(down.dtype), down).float()
         return torch.where(weights != 0, result if scales_input else result * weights, 0.0)
 
     if tokens * top_k < experts:  # few assignments: fetch the weights of each
-        best, which = gates.topk(top_k)
+        which = gates.abs().topk(top_k).indices
+        best = gates.gather(1, which)
         results = []
         for token in range(tokens):
             each = (run(x[token, None], best[token, k, None, None], which[token, k, None]) for k in range(top_k))

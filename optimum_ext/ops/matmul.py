@@ -32,3 +32,10 @@ def swiglu(x: Tensor, gate: Tensor, up: Tensor, columns: int) -> Tensor:
     """x[n, depth], gate[columns, depth], up[columns, depth] -> silu(x gate) * (x up), [n, columns]"""
     x = x.to(gate.dtype)
     return functional.silu(functional.linear(x, gate).float()) * functional.linear(x, up)
+
+
+@op(rows_of)
+def linear_by_head(x: Tensor, weight: Tensor, heads: int, columns: int) -> Tensor:
+    """Each head's part of x times that head's rows: x[n, heads * depth], weight[columns, depth] -> [n, columns]"""
+    by_head = x.to(weight.dtype).unflatten(1, (heads, -1)).transpose(0, 1)
+    return (by_head @ weight.unflatten(0, (heads, -1)).mT).transpose(0, 1).reshape(-1, columns).float()

@@ -14,7 +14,7 @@ from torch.nn import functional
 from ..configs.precision import Quantization
 from ..quantization.matrix import Quantized, dequantize
 from ..quantization.scheme import Scheme
-from .experts import pick, run_experts
+from .experts import Activation, pick, run_experts
 from .library import op
 from .matmul import rows_of
 
@@ -81,17 +81,18 @@ def swiglu_codes(
 def routed_codes(
     x: Tensor, gates: Tensor,
     gate: Tensor, gate_scales: Tensor | None, gate_zeros: Tensor | None, gate_form: int,
-    up: Tensor, up_scales: Tensor | None, up_zeros: Tensor | None, up_form: int,
+    up: Tensor | None, up_scales: Tensor | None, up_zeros: Tensor | None, up_form: int,
     down: Tensor, down_scales: Tensor | None, down_zeros: Tensor | None, down_form: int,
     width: int, top_k: int, scales_input: int, capacity: Tensor | None, share: float,
+    kind: int, slope: float, limit: float, gate_bias: Tensor | None, up_bias: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    stacks = (
-        unflatten(gate, gate_scales, gate_zeros, gate_form, x.shape[1]),
-        unflatten(up, up_scales, up_zeros, up_form, x.shape[1]),
-        unflatten(down, down_scales, down_zeros, down_form, width),
-    )
+    stacks = [unflatten(gate, gate_scales, gate_zeros, gate_form, x.shape[1])]
+    if up is not None:
+        stacks.append(unflatten(up, up_scales, up_zeros, up_form, x.shape[1]))
+    stacks.append(unflatten(down, down_scales, down_zeros, down_form, width))
 
     def matrices_of(expert: int | Tensor) -> list[Tensor]:
         return [_dequantize(stack, partial(pick, expert=expert)) for stack in stacks]
 
-    return run_experts(x, gates, matrices_of, top_k, scales_input, capacity, share)
+    activation = Activation(kind, slope, limit, gate_bias, up_bias)
+    return run_experts(x, gates, matrices_of, top_k, scales_input, capacity, share, activation)

@@ -11,7 +11,7 @@ from ..backends.backend import Backend
 from ..backends.registry import BACKENDS, backend_for, unusable_device, usable_targets
 from ..checkpoint.names import GENERATION_CONFIG_NAME, MODEL_CONFIG_NAME
 from ..configs.neuron_config import NeuronConfig
-from ..configs.overrides import DTYPE_KEYS, TOKEN_KEYS
+from ..configs.overrides import DTYPE_KEYS, TEXT_CONFIG, TOKEN_KEYS, flat_overrides, with_text_config
 from ..configs.precision import DTYPE_NAMES, dtype_name
 from ..configs.validated import suggest
 from ..errors import CheckpointError, ConfigError
@@ -38,7 +38,9 @@ class CheckpointFacts:
     model_type: str
     dtype: str | None
     longest_sequence: int  # that the model was made for
-    kv_heads: tuple[int, ...]  # of each layer
+    most_stages: int  # that a pipeline can cut it into
+    kv_heads: tuple[int, ...]  # of each attention layer
+    shares_kv: bool = False  # between layers
     learned_positions: int = 0  # the rows of its table of positions, if it has one
     dynamic_rope_limit: int | None = None
     has_experts: bool = False
@@ -85,7 +87,8 @@ def read_machine(must_run: bool, may_fall_back: bool) -> MachineFacts:
 
 def read_checkpoint(source: Source, decoder: Decoder) -> CheckpointFacts:
     """The facts that take no download: all but `quantization`, `bundled_kv_scales` and a dtype that isn't declared."""
-    values, blocks = source.json(MODEL_CONFIG_NAME), [module.layer for module in decoder.blocks]
+    values, attentions = with_text_config(source.json(MODEL_CONFIG_NAME)), decoder.attentions.values()
+    mlps = [module.layer.mlp for module in decoder.blocks if module.layer.mlp]
     dtype = dtype_name(values.get("dtype") or values.get("torch_dtype"))
     toolchains = source.stores.toolchains if source.manifest else ()
     return CheckpointFacts(
@@ -93,12 +96,14 @@ def read_checkpoint(source: Source, decoder: Decoder) -> CheckpointFacts:
         model_type=values["model_type"],
         dtype=dtype if dtype in DTYPE_NAMES else None,
         longest_sequence=decoder.longest_sequence,
-        kv_heads=tuple(block.attention.kv_heads for block in blocks),
+        most_stages=decoder.last_cut + 1,
+        kv_heads=tuple(attention.kv_heads for attention in attentions),
+        shares_kv=any(attention.kv_source is not None for attention in attentions),
         learned_positions=decoder.embedding.layer.learned_positions,
         dynamic_rope_limit=min((scheme.limit for scheme in decoder.position_encodings if scheme.limit), default=None),
         has_experts=bool(decoder.routers),
-        glu_mlp=all(isinstance(block.mlp, GatedMLP | Mixture) for block in blocks),
-        qk_layernorm=any(isinstance(block.attention.key_norm, PlainRMSNorm | LayerNorm) for block in blocks),
+        glu_mlp=all(mlp.is_gated if isinstance(mlp, Mixture) else isinstance(mlp, GatedMLP) for mlp in mlps),
+        qk_layernorm=any(isinstance(attention.key_norm, PlainRMSNorm | LayerNorm) for attention in attentions),
         is_tied=not set(decoder.embedding.declared).isdisjoint(decoder.head.declared),
         checkpoint_id=None if source.manifest else source.location.id,
         commit=None if source.manifest else source.location.commit,
@@ -118,7 +123,7 @@ def read_stored_dtype(source: Source) -> str:
 def read_decoder(source: Source) -> Decoder:
     hyperparameters, overrides = Hyperparameters(source.json(MODEL_CONFIG_NAME)), source.options.config_overrides
     try:
-        check_rope_overrides(overrides or {})
+        check_rope_overrides(flat_overrides(overrides or {}))
         decoder = build_decoder(hyperparameters)
     except CheckpointError as cause:
         if not overrides:
@@ -132,6 +137,7 @@ def _check_overrides_are_read(source: Source, config: Hyperparameters) -> None:
     """An override that nothing reads would be ignored in silence."""
     known = {*config.keys_read, *TOKEN_KEYS, *DTYPE_KEYS}
     overrides = source.options.config_overrides or {}
+    overrides = flat_overrides(overrides) if TEXT_CONFIG in known else overrides
     sections = {key.partition(".")[0] for key in known if "." in key}
     inner = [f"{name}.{key}" for name in sections & overrides.keys() for key in overrides[name] or ()]
     for key in (*overrides, *inner):
@@ -153,7 +159,9 @@ def check_tokenizer(source: Source, decoder: Decoder) -> None:
             f"tokenizer={name!r} has {size:,} tokens, but the model has {vocabulary:,}. It may be another model's.",
             stacklevel=2,
         )
-    configs = [source.json(file) for file in (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME) if file in files]
+    configs = [
+        with_text_config(source.json(file)) for file in (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME) if file in files
+    ]
     if all(config.get("eos_token_id") is None for config in configs):
         warnings.warn(
             f"{source.label} names no EOS token, so only a length will end an answer. "

@@ -18,7 +18,7 @@ from ..backends.stage import GraphCall, StageGraphs, group_name
 from ..modeling.decoder import AnyModule, Module
 from ..modeling.layers.block import GatherTokens, ScatterTokens
 from ..modeling.layers.ends import SamplingHead
-from ..modeling.layers.step import StepInputs
+from ..modeling.layers.step import SharedCache, StepInputs
 from ..modeling.weights import Group, Weight
 from ..ops.graph import Graph, Weights
 
@@ -61,13 +61,13 @@ class StageBuilder:
             (split, capped): layers(split and splits, capped and plan.expert_share is not None)
             for split, capped in itertools.product((False, True), repeat=2)
         }
-        used = {self._decoder.blocks[index].layer.positions for index in plan.layers}
+        used = {layer.positions for index, layer in self._decoder.attentions.items() if index in plan.layers}
         return StageGraphs(
             weights=tuple(map(plan.operand, self._weight_indices)),
             cache={
                 cache_name(place, name): tensor
                 for place, spec in enumerate(plan.caches)
-                for name, tensor in spec.tensors.items()
+                for name, tensor in spec.operands.items()
             },
             layers=variants,
             head=head_call,
@@ -103,10 +103,13 @@ class StageBuilder:
         else:
             keep, kept = ("local_tokens", "local") if sequence_parallel else ("every_token", "tokens")
         spec = plan.caches[place]
-        group = plan.windows.index(spec.window)
+        if isinstance(spec, SharedCache):
+            place, spec = plan.layers.index(spec.source), spec.spec
         names = {"keep": keep, "position_table": self._table_name(block.positions)}
-        names |= {"slots": f"slots.{group}", "page_table": f"page_table.{group}"}
-        names |= {f"cache.{name}": cache_name(place, name) for name in spec.tensors}
+        names |= {f"cache.{name}": cache_name(place, name) for name in spec.operands}
+        if spec.tensors:
+            group = plan.windows.index(spec.window)
+            names |= {"slots": f"slots.{group}", "page_table": f"page_table.{group}"}
         call = self._call(f"layer {index}", replace(module, layer=block))
         inputs = {names.get(name, name): operand for name, operand in call.inputs.items()}
         return replace(call, inputs=inputs | {keep: replace(inputs[keep], shape=(kept,))})

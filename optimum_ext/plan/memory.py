@@ -19,6 +19,7 @@ _LENGTH_STEP = 512  # a shortened length is a multiple of this, so that a few me
 
 _SHARE_OF_HOST = 0.75  # of what the weights leave. The rest is for the system, the tokenizer and the requests
 _SHARE_OF_GPU = 0.85  # of what the weights leave. The rest is for CUDA graphs, workspaces and the pool of a check
+_SHARE_FOR_STATES = 0.15  # of the room for KV: what more recurrent states may take, from the rest
 _BYTES_PER_PROCESS = 1 << 29  # Python, torch and transformers
 _BYTES_PER_ACTIVATION = 16  # a few tensors as wide as a block's widest are alive at once
 
@@ -136,16 +137,31 @@ def pool_bytes(plan: Plan, sequences: int) -> Callable[..., int]:
 
     Each page group has its pages and a scratch page. A sliding layer frees those that leave its window, so its group
     needs only a window for each sequence, unless it reserves them all, or a prefill node hands off every token's KV.
-    The function's second argument gives a sliding group more pages than that.
+    The function's second argument gives a sliding group more pages than that. Recurrent state counts too.
     """
     config, groups = plan.config, []
     frees_pages = not plan.reserves_all_groups and config.role != "prefill"
     in_flight = config.chunk_size * config.pp_degree  # a sequence may have a chunk in each pipeline stage
     for window in plan.windows:
-        page_bytes = sum(cache.saved(plan.page_slots).nbytes for cache in plan.caches if cache.window == window)
+        page_bytes = sum(cache.page_bytes(plan.page_slots) for cache in plan.caches if cache.window == window)
         in_windows = sequences * window_pages(window, in_flight, config.pa_block_size)
         groups.append((in_windows if window and frees_pages else _MOST_PAGES, page_bytes))
-    return lambda pages, sliding=0: sum((min(pages, max(most, sliding)) + 1) * size for most, size in groups)
+    states = (plan.states + 1) * state_bytes(plan)
+    return lambda pages, sliding=0: states + sum((min(pages, max(most, sliding)) + 1) * size for most, size in groups)
+
+
+def state_bytes(plan: Plan) -> int:
+    """This rank's bytes of one sequence's recurrent state."""
+    return sum(cache.state_bytes for cache in plan.caches)
+
+
+def states_with_room(plan: Plan) -> int:
+    """The slots for recurrent state that the cache may grow to, as when many paused requests each hold one."""
+    if not plan.states:
+        return 0
+    free = plan.backend_class.free_memory(plan)
+    room = _bytes_on_host([plan]) if free is None else _bytes_on_device(plan, free)
+    return plan.states + int(max(room, 0) * _SHARE_FOR_STATES // max(map(state_bytes, pipeline_stages(plan))))
 
 
 def _pages_in(room: float, plans: Sequence[Plan]) -> int:
@@ -168,7 +184,7 @@ def _bytes_needed(plans: Sequence[Plan]) -> Callable[..., int]:
 
 
 def _activation_bytes_per_token(plan: Plan) -> int:
-    widest = max(max(weight.shape) for block in plan.shard.blocks for weight in block.declared)
+    widest = max(max(weight.shape) for block in plan.shard.blocks for weight in block.declared if not weight.is_table)
     return plan.config.ctx_batch_size * widest * _BYTES_PER_ACTIVATION
 
 

@@ -14,7 +14,9 @@ from ..backends.registry import backend_for
 from ..backends.stage import StageGraphs
 from ..configs.resolved import ResolvedConfig
 from ..configs.validated import require, suggest
+from ..engine.executor import reserved_states
 from ..modeling.decoder import AnyModule, Decoder
+from ..modeling.layers.attention import Attention
 from ..modeling.layers.positions import Alibi
 from ..modeling.layers.step import CacheSpec
 from ..modeling.layout import Layout
@@ -64,7 +66,17 @@ class Plan:
     @cached_property
     def windows(self) -> tuple[int, ...]:
         """The window of each page group, with 0 for full attention. All ranks number the groups alike."""
-        return tuple(sorted({block.layer.cache(self.config.torch_dtype).window for block in self.decoder.blocks}))
+        specs = (attention.cache(self.config.torch_dtype) for attention in self.decoder.attentions.values())
+        return tuple(sorted({spec.window for spec in specs} or {0}))
+
+    @cached_property
+    def states(self) -> int:
+        """The slots for recurrent state that the cache starts with. 0 for a model that has none."""
+        config = self.config
+        if not any(block.layer.cache(config.torch_dtype).states for block in self.decoder.blocks):
+            return 0
+        in_flight = config.pp_degree + config.async_mode + config.speculation_length
+        return reserved_states(config.max_batch_size, in_flight, config.is_prefix_caching)
 
     @property
     def reserves_all_groups(self) -> bool:
@@ -170,11 +182,13 @@ class Plan:
         return sum(self.operand(weight).nbytes for weight in self.weights)
 
     @property
-    def attention_shapes(self) -> list[AttentionShape]:
-        return [
-            AttentionShape(layer.heads, layer.head_size, layer.chunk, isinstance(layer.positions, Alibi))
-            for layer in (block.layer.attention for block in self.shard.blocks)
-        ]
+    def attention_shapes(self) -> dict[int, AttentionShape]:
+        def extra(layer: Attention) -> str | None:
+            extras = {"ALiBi": isinstance(layer.positions, Alibi), "sinks": layer.has_sinks, "soft cap": layer.softcap}
+            return next(filter(extras.get, extras), None)
+
+        layers = self.shard.attentions.items()
+        return {at: AttentionShape(layer.heads, layer.head_size, layer.chunk, extra(layer)) for at, layer in layers}
 
     @cached_property
     def caches(self) -> list[CacheSpec]:

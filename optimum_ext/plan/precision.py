@@ -17,6 +17,7 @@ from ..configs.resolved import ResolvedConfig
 from ..configs.validated import require
 from ..errors import IncompatibleConfigError
 from ..modeling.decoder import AnyModule, Decoder, Module
+from ..modeling.layers.attention import Attention
 from ..modeling.layers.block import Block
 from ..modeling.layout import best_layout
 from ..modeling.weights import StoredTensor, Weight
@@ -66,13 +67,13 @@ def _quantizable(decoder: Decoder) -> dict[StoredTensor, str]:
         for module in decoder.modules
         for weight in module.declared
         for part in weight.parts
-        if weight.is_matrix and not part.float32 and "positions" not in part.axes
+        if weight.is_matrix and not (part.float32 or part.stays_float) and "positions" not in part.axes
     }
 
 
 def _sensitive(decoder: Decoder) -> set[StoredTensor]:
     """The matrices in which an error costs most for its bytes: each layer's q, k and v, and the last dense MLP."""
-    projections = (module.weights["attention"]["layer"]["qkv"]["weight"] for module in decoder.blocks)
+    projections = (decoder.blocks[index].weights["mixer"]["layer"]["qkv"]["weight"] for index in decoder.attentions)
     last_mlp = (weight for weight in decoder.blocks[-1].declared if "mlp" in weight.parts[0].axes)
     return {part for weight in (*projections, *last_mlp) if not weight.stacked for part in weight.parts}
 
@@ -82,7 +83,7 @@ def _requested_schemes(decoder: Decoder, config: ResolvedConfig) -> Schemes:
     schemes, sensitive = {}, set() if config.quantization_group_size else _sensitive(decoder)
     for part, setting in _quantizable(decoder).items():
         kind, group = getattr(config, setting), config.quantization_group_size
-        if kind == "int4" and ("vocab" in part.axes or part in sensitive):
+        if kind in ("int4", "mxfp4") and ("vocab" in part.axes or part in sensitive):
             kind, group = "int8", None
         elif kind == "int4" and setting == "expert_quantization":
             group = group or _EXPERTS_GROUP
@@ -129,7 +130,7 @@ def _published_schemes(
     if (declaration := source.declaration()) is None:
         return {}, {}
     files = source.open_tensors() if reads_weights else None
-    origins = best_layout(decoder.layouts, decoder.stored(), files.headers if files else ())
+    origins = best_layout(decoder.layouts, decoder.stored(), files.headers if files else {})
     schemes, dequantized = {}, {}
     for part in _quantizable(decoder):
         name, scheme = origins[part].names[0], None
@@ -137,6 +138,8 @@ def _published_schemes(
             scheme = files.schemes.get(name)
             if name in files.dequantized:
                 dequantized[part] = files.dequantized[name]
+            elif scheme and origins[part].by_columns:
+                dequantized[part], scheme = "scales that several layers' tables share", None
         elif source.provenance.base_model is None:  # only an adapter's tensors tell which matrices it leaves alone
             scheme = declaration.expected_scheme(name, part.shape[-1])
         if scheme:
@@ -155,9 +158,9 @@ def _mismatched(decoder: Decoder, schemes: Schemes) -> list[StoredTensor]:
 
     def mismatched_weights(module: AnyModule) -> Iterator[Weight]:
         yield from (weight for weight in module.declared if len(formats(weight)) > 1)
-        if experts := [weight for weight in module.declared if weight.stacked]:
-            gate, up, down = experts
-            if len(formats(gate, up)) > 1 or len(formats(down)) > 1 or None in formats(*experts):
+        if experts := [weight for weight in module.declared if weight.stacked and weight.is_matrix]:
+            *first, down = experts
+            if len(formats(*first)) > 1 or len(formats(down)) > 1 or None in formats(*experts):
                 yield from experts
 
     return [part for module in decoder.modules for weight in mismatched_weights(module) for part in weight.parts]
@@ -227,8 +230,10 @@ def _with_schemes(decoder: Decoder, schemes: Schemes) -> Decoder:
 
 
 def _with_int8_kv(module: Module[Block], index: int, is_static: bool) -> Module[Block]:
-    attention, weights = replace(module.layer.attention, kv_dtype=torch.int8), module.weights
+    if not isinstance(module.layer.mixer, Attention):  # a recurrent state stays float32
+        return module
+    attention, weights = replace(module.layer.mixer, kv_dtype=torch.int8), module.weights
     if is_static:
-        layer = weights["attention"]["layer"] | {"kv_scales": attention.declare_kv_scales(index)}
-        weights = weights | {"attention": weights["attention"] | {"layer": layer}}
-    return Module(module.name, replace(module.layer, attention=attention), weights)
+        layer = weights["mixer"]["layer"] | {"kv_scales": attention.declare_kv_scales(index)}
+        weights = weights | {"mixer": weights["mixer"] | {"layer": layer}}
+    return Module(module.name, replace(module.layer, mixer=attention), weights)

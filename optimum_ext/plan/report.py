@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ..backends.registry import choose_backend
 from ..configs.neuron_config import COMPILER_SETTINGS
 from ..configs.resolved import ResolvedConfig
@@ -17,6 +15,7 @@ from ..configs.target import CHIPS, GIB, INSTANCES, Instance
 from ..configs.validated import require
 from ..modeling.layers.block import Block
 from ..modeling.layers.experts import Mixture
+from ..modeling.layers.step import SharedCache
 from .compilation import check_settings
 from .memory import (
     Footprint,
@@ -190,24 +189,23 @@ def _pass_seconds(plan: Plan, rows: float, tokens: int, earlier: int) -> float:
 
 
 def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple[float, float]]:
-    """The FLOPs and the bytes read for each weight and each layer's attention on a rank, in all pipeline stages."""
+    """The FLOPs and the bytes read for each weight and each layer's mixer on a rank, in all pipeline stages."""
     decoder, last = plan.shard, plan.shard.blocks[-1]
     for module in decoder.modules[1:]:
         layer = module.layer
         # Only the last tokens reach the head, or the last block's MLP.
         late = module.declared if module is decoder.head else []
         if module is last:
-            late = replace(last, weights=last.weights["mlp"]).declared
+            late = replace(last, weights=last.weights.get("mlp", {})).declared
         for weight in module.declared:
+            if weight.is_table and isinstance(layer, Block):
+                continue
             used = float(math.prod(weight.shape))
             if weight.stacked and isinstance(layer, Block) and isinstance(layer.mlp, Mixture):
                 used *= layer.mlp.router.top_k / layer.mlp.router.experts  # at best, all tokens choose alike
             count = rows * (1 if weight in late else tokens) * weight.is_matrix
             yield 2 * used * count, used / math.prod(weight.shape) * plan.operand(weight).nbytes
-        if isinstance(layer, Block):
-            attention, ends = layer.attention, torch.arange(earlier + 1, earlier + tokens + 1, device="cpu")
-            seen = (ends - 1) % attention.chunk + 1 if attention.chunk else ends
-            seen = seen.clamp(max=attention.window) if attention.window else seen
-            width = attention.heads * attention.head_size
-            page = layer.cache(plan.config.torch_dtype).saved(plan.page_slots)
-            yield 4 * rows * int(seen.sum()) * width, rows * int(seen[-1]) * page.nbytes / plan.config.pa_block_size
+        if isinstance(layer, Block) and layer.mixer:
+            (flops, positions), cache = layer.mixer.operations(tokens, earlier), layer.cache(plan.config.torch_dtype)
+            page = (cache.spec if isinstance(cache, SharedCache) else cache).page_bytes(plan.page_slots)
+            yield rows * flops, rows * (positions * page / plan.config.pa_block_size + 2 * cache.state_bytes)

@@ -252,7 +252,7 @@ def _rank_settings(config: NeuronConfig, checkpoint: CheckpointFacts, torchrun: 
 def _kv_group_size(config: NeuronConfig, kv_heads: tuple[int, ...]) -> int:
     """How many ranks share a KV head under flash decoding."""
     width, page = config.tp_degree * config.ep_degree, config.pa_block_size
-    size, *others = {max(1, width // heads) for heads in kv_heads}
+    size, *others = {max(1, width // heads) for heads in kv_heads} or {1}
     require(not others, "flash_decoding_enabled=True needs the same KV heads in every layer. Leave it out.")
     require(
         width % size == 0,
@@ -309,17 +309,20 @@ def _check_against_model(config: ResolvedConfig, checkpoint: CheckpointFacts) ->
         require_value("ep_degree", 1, "has no experts")
         require_value("capacity_factor", None, "has no experts")
         require_value("expert_quantization", config.quantization, "has no experts")
-    length, layers = config.sequence_length, len(checkpoint.kv_heads)
+    if not checkpoint.kv_heads:
+        require_value("kv_cache_dtype", None, "has no attention layers")
+    length, stages = config.sequence_length, checkpoint.most_stages
     if positions := checkpoint.learned_positions:
         require(
             length <= positions,
             f"sequence_length={length} is beyond the {positions} positions that this {checkpoint.model_type} model "
             f"has learned. Use sequence_length={positions} or less.",
         )
+    together = ", counting as one those that share KV and so must be in one stage" if checkpoint.shares_kv else ""
     require(
-        config.pp_degree <= layers,
-        f"pp_degree={config.pp_degree} needs a layer for each stage, but the model has {layers}. "
-        f"Use pp_degree={layers} or less.",
+        config.pp_degree <= stages,
+        f"pp_degree={config.pp_degree} needs a layer for each stage, but the model has {stages}{together}. "
+        f"Use pp_degree={stages} or less.",
     )
     if limit := checkpoint.dynamic_rope_limit:
         require(

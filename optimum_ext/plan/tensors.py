@@ -53,7 +53,7 @@ class CheckedTensors:
         if not (names := self._present(origin)):
             return torch.zeros(part.shape, dtype=self._plan.dtype_of(part), device="cpu")
         if part.scheme and files.schemes.get(names[0]) == part.scheme:
-            return files.read_quantized(names[0])[origin.index]
+            return files.read_quantized(names[0]).map(origin.take_rows)
         if part.scheme and (learned := self._plan.source.learned) and is_learned(part.scheme):
             return learned.read(part.name, part.scheme, part.shape[-1])
         floats = self._read_floats(origin, names[0], self._plan.dtype_of(part))

@@ -93,11 +93,13 @@ def dequantize(matrix: Quantized[Tensor]) -> Tensor:
     """Dequantize to float32 with float arithmetic alone, so that it runs on devices that lack 4- and 8-bit types."""
     scheme, depth, values = matrix.scheme, matrix.depth, matrix.codes.float()
     assert matrix.scales is not None
-    if scheme.kind == "int4":
+    if scheme.bits == 4:
         high = (values * (1 / 16)).floor()
         values = torch.stack((values - 16 * high, high), -1).flatten(-2)[..., :depth]
-    elif scheme.kind == "fp8":
+    if scheme.kind == "fp8":
         values = _decode_e4m3(values)
+    elif scheme.kind == "mxfp4":
+        values = decode_mxfp4(values)
     if depth % scheme.group:
         values = functional.pad(values, (0, -depth % scheme.group))
     zeros = scheme.middle if matrix.zeros is None else matrix.zeros.float()[..., None]
@@ -110,6 +112,14 @@ def _decode_e4m3(codes: Tensor) -> Tensor:
     size = torch.where(is_negative, codes - 128, codes)
     exponent = ((size * (1 / 8)).floor() - 1).clamp(min=0)  # the two lowest exponents have the same step
     size = (size - 8 * exponent) * torch.exp2(exponent).round() * 2.0**-9
+    return torch.where(is_negative, -size, size)
+
+
+def decode_mxfp4(codes: Tensor) -> Tensor:
+    """From codes, as floats, to their values: 0, 1, 2, 3, 4, 6, 8, 12, and then the negatives of those."""
+    is_negative = codes >= 8
+    size = torch.where(is_negative, codes - 8, codes)
+    size = size + (size - 4).relu() + 2 * (size - 6).relu()
     return torch.where(is_negative, -size, size)
 
 
@@ -135,6 +145,11 @@ def _quantize(rows: Tensor, scheme: Scheme) -> Quantized[Tensor]:
     elif scheme.kind == "fp8":
         scales = round_scales_up(high.maximum(-low) / torch.finfo(torch.float8_e4m3fn).max)
         codes = (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8)
+    elif scheme.kind == "mxfp4":
+        levels = decode_mxfp4(torch.arange(8.0, device=rows.device))
+        scales = round_scales_up(high.maximum(-low) / levels[-1])
+        sizes = torch.bucketize((groups / scales).abs_(), (levels[1:] + levels[:-1]) / 2)
+        codes = (sizes + 8 * (groups < 0)).to(torch.uint8)
     else:
         scales = round_scales_up(high.maximum(-low) / (scheme.middle - 1))
         codes = (groups / scales).round_().add_(scheme.middle).to(torch.uint8)

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from ..configs.precision import Quantization
 
 # The integer kernels are fastest on multiples of 64, and larger groups miss the bounds on KL. 0 is a whole row.
-_DEFAULT_GROUPS = {"int8": 64, "int4": 64, "fp8": 0}
+_DEFAULT_GROUPS = {"int8": 64, "int4": 64, "fp8": 0, "mxfp4": 32}
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """A weight is (code - zero) * scale, or for fp8 its e4m3 code's value * scale."""
+    """A weight is (code - zero) * scale. For fp8 and mxfp4 it is its code's value * scale.
+
+    An fp8 code is an e4m3. An mxfp4 code is an e2m1 whose value is doubled, which makes it a whole number.
+    """
 
     kind: Quantization
     group: int  # consecutive weights of a row that share a scale and a zero. The last group may be shorter
@@ -31,11 +34,11 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.kind == "int4" else 8
+        return 4 if self.kind in ("int4", "mxfp4") else 8
 
     @property
     def middle(self) -> int:
-        return 0 if self.kind == "fp8" else 1 << (self.bits - 1)
+        return 0 if self.kind in ("fp8", "mxfp4") else 1 << (self.bits - 1)
 
     def groups(self, depth: int) -> int:
         return -(-depth // self.group)

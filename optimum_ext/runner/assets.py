@@ -16,10 +16,11 @@ from ..checkpoint.names import (
     BARE_TOKENIZER_CONFIG,
     GENERATION_CONFIG_NAME,
     MODEL_CONFIG_NAME,
+    PROCESSOR_TEMPLATE_NAME,
     TOKENIZER_CONFIG_NAME,
     VOCABULARY_FILES,
 )
-from ..configs.overrides import TOKEN_KEYS
+from ..configs.overrides import TOKEN_KEYS, with_text_config
 from ..configs.precision import dtype_name
 from ..errors import OptimumExtError
 
@@ -79,7 +80,10 @@ class ModelAssets:
                 if source.small_files.get(TOKENIZER_CONFIG_NAME) == BARE_TOKENIZER_CONFIG:
                     return PreTrainedTokenizerFast.from_pretrained(folder)  # not the class of the model's family
                 config, trust = self._config_for_tokenizer(), source.options.trust_remote_code
-                return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust)
+                tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust)
+                if tokenizer.chat_template is None and PROCESSOR_TEMPLATE_NAME in source.small_files:
+                    tokenizer.chat_template = source.json(PROCESSOR_TEMPLATE_NAME).get("chat_template")
+                return tokenizer
             except Exception as cause:  # the tokenizers library raises the base class
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
@@ -114,7 +118,7 @@ class ModelAssets:
 
     def _read_generation_config(self) -> GenerationConfig:
         source, config = self._source, GenerationConfig()
-        model = source.json(MODEL_CONFIG_NAME)
+        model = with_text_config(source.json(MODEL_CONFIG_NAME))
         if GENERATION_CONFIG_NAME in source.small_files:
             ids = {name: model.get(name) for name in TOKEN_KEYS}
             values = ids | {name: v for name, v in source.json(GENERATION_CONFIG_NAME).items() if v is not None}

@@ -60,7 +60,21 @@ def lay_out_rows(rows: Sequence[Row], shape: Shape | None, limits: Limits) -> Ro
             table += [*pages, *[0] * (width - len(pages))]
         arrays[f"slots.{group}"], arrays[f"page_table.{group}"] = padded(slots, count), padded(table, row_count * width)
     sizes = {"tokens": count, "rows": row_count, "table_width": width, "wanted": len(arrays["logit_index"])}
+    if limits.states:
+        sizes["saves"] = max(min(stride, limits.most_saves), *(len(row.saves) for row in rows))
+        arrays |= _state_arrays(rows, row_count, sizes["saves"])
     return RowLayout(arrays, sizes, token_ranges, logit_ranges)
+
+
+def _state_arrays(rows: Sequence[Row], row_count: int, saves: int) -> dict[str, "array[Any]"]:
+    """A row with fewer saves than there is room for repeats its last, into the scratch slot."""
+    after, to = list[int](), list[int]()
+    for row in rows:
+        for position, slot in (*row.saves, *[(row.end, 0)] * (saves - len(row.saves))):
+            after.append(position - row.start)
+            to.append(slot)
+    source = padded([row.state for row in rows], row_count)
+    return {"source": source, "save_after": padded(after, row_count * saves), "save_to": padded(to, row_count * saves)}
 
 
 def padded(values: list[int], size: int) -> "array[int]":

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .._progress import logger
 from ..backends.runner import GraphRunner
@@ -16,10 +17,12 @@ from ..engine.executor import Limits, Row
 from ..errors import DeviceError
 from ..ops.graph import Operand
 from ..plan.graphs import cache_name
-from ..plan.memory import pages_on_device, pages_on_host, pool_pages, sliding_pages_with_room
+from ..plan.memory import pages_on_device, pages_on_host, pool_pages, sliding_pages_with_room, states_with_room
 from ..plan.plan import Plan
 
 _ROOM_FOR_PREFIXES = 4  # on a GPU, times what is reserved for the sequences in flight
+
+SavedCache = Mapping[str, Tensor]  # one sequence's, on the host, under the names of `CacheSpec.saved`
 
 
 def pages_with_room(plan: Plan, coming: Plan | None = None) -> int | None:
@@ -44,6 +47,8 @@ def pages_beside_draft(target: Plan, draft: Plan) -> int | None:
 def fit_pool(plan: Plan, limits: Limits, room: int | None) -> Limits:
     """Size the pool: as many pages as are of use and have room, unless the user has named a number."""
     config = plan.config
+    if room is not None:
+        limits = replace(limits, states=states_with_room(plan))
     if room is None or config.pa_num_blocks:
         return limits
     if room < config.pages_per_sequence:
@@ -75,14 +80,15 @@ def _report_no_room(plan: Plan, tokens: int) -> None:
 
 
 class Cache:
-    """The tensors that the layers' CacheSpecs declare. The engine hands out their pages."""
+    """The tensors that the layers' CacheSpecs declare. The engine hands out their pages and slots."""
 
     def __init__(self, plan: Plan, limits: Limits, runner: GraphRunner) -> None:
         self._plan, self._limits, self._runner = plan, limits, runner
         self._page_slots = limits.page_size // plan.config.num_cores_per_group
-        self._groups = [plan.windows.index(spec.window) for spec in plan.caches]  # of each layer
+        self._groups = {at: plan.windows.index(spec.window) for at, spec in enumerate(plan.caches) if spec.tensors}
+        self.states = limits.reserved_states  # beside the scratch slot
         self.pages = [limits.reserved_in(window) for window in plan.windows]  # in each group, beside the scratch page
-        tensors: dict[str, Operand] = {}
+        tensors = self._state_operands(self.states)
         for group, pages in enumerate(self.pages):
             tensors |= self._operands(group, pages)
         try:
@@ -98,30 +104,48 @@ class Cache:
         for group, pages in enumerate(self.pages):
             if pages < self._limits.pages:
                 self._grow_to(group, max(max(row.pages[group]) for row in rows))
+        if self.states < self._limits.states:
+            self._grow_states_to(max(slot for row in rows for _, slot in row.saves))
 
-    def read(self, pages: Sequence[Sequence[int]], length: int) -> list[Tensor]:
-        """Copy a sequence's first tokens to the host: for each layer, a tensor in the form of `CacheSpec.saved`."""
-        layers = []
-        for layer, (spec, group) in enumerate(zip(self._plan.caches, self._groups, strict=True)):
-            by_page = [self._runner.read_pages(cache_name(layer, name), pages[group]) for name in spec.tensors]
-            layers.append(torch.stack(by_page).transpose(1, 2).flatten(2, 3)[:, :, :length].contiguous())
-        return layers
+    def read(self, pages: Sequence[Sequence[int]], length: int, state: int) -> SavedCache:
+        """Copy a sequence's first tokens, and the state in this slot, to the host."""
+        saved, read = {}, self._runner.read_pages
+        for place, (layer, spec) in enumerate(zip(self._plan.layers, self._plan.caches, strict=True)):
+            if spec.tensors:
+                by_page = [read(cache_name(place, name), pages[self._groups[place]]) for name in spec.tensors]
+                saved[str(layer)] = torch.stack(by_page).transpose(1, 2).flatten(2, 3)[:, :, :length].contiguous()
+            saved |= {f"{layer}.{name}": read(cache_name(place, name), [state])[0] for name in spec.states}
+        return saved
 
-    def write(self, layers: Sequence[Tensor], index: int, pages: Sequence[int]) -> None:
+    def write(self, saved: SavedCache, index: int, pages: Sequence[int]) -> None:
         """Copy page `index` of what `read` gave into one page of each group. A group whose page is 0 is skipped."""
         for group, page in enumerate(pages):
             self._grow_to(group, page)
-        for layer, (spec, group, saved) in enumerate(zip(self._plan.caches, self._groups, layers, strict=True)):
+        for place, group in self._groups.items():
             if pages[group]:
-                for name, values in zip(spec.tensors, page_of(saved, index, self._page_slots), strict=True):
-                    self._runner.write_page(cache_name(layer, name), pages[group], values)
+                page_values = page_of(saved[str(self._plan.layers[place])], index, self._page_slots)
+                for name, values in zip(self._plan.caches[place].tensors, page_values, strict=True):
+                    self._runner.write_page(cache_name(place, name), pages[group], values)
+
+    def write_state(self, saved: SavedCache, slot: int) -> None:
+        self._grow_states_to(slot)
+        for place, (layer, spec) in enumerate(zip(self._plan.layers, self._plan.caches, strict=True)):
+            for name in spec.states:
+                self._runner.write_page(cache_name(place, name), slot, saved[f"{layer}.{name}"])
+
+    def _state_operands(self, states: int) -> dict[str, Operand]:
+        return {
+            cache_name(layer, name): state.operand.sized({"states": states + 1})
+            for layer, spec in enumerate(self._plan.caches)
+            for name, state in spec.states.items()
+        }
 
     def _operands(self, group: int, pages: int) -> dict[str, Operand]:
         sizes = {"pages": pages + 1, "page_slots": self._page_slots}
         return {
             cache_name(layer, name): operand.sized(sizes)
             for layer, spec in enumerate(self._plan.caches)
-            if self._groups[layer] == group
+            if self._groups.get(layer) == group
             for name, operand in spec.tensors.items()
         }
 
@@ -131,8 +155,17 @@ class Cache:
             return
         most = self._limits.most_in(self._plan.windows[group])  # only a pin or a prefix that is to be saved needs more
         pages = min(max(page, 2 * held), most if page <= most else self._limits.pages)
-        larger = self._operands(group, pages)
-        added = _size_of(larger) - _size_of(self._operands(group, held))
+        self._enlarge(self._operands(group, held), self._operands(group, pages))
+        self.pages[group] = pages
+
+    def _grow_states_to(self, slot: int) -> None:
+        if slot > self.states:
+            states = min(max(slot, 2 * self.states), self._limits.states)
+            self._enlarge(self._state_operands(self.states), self._state_operands(states))
+            self.states = states
+
+    def _enlarge(self, smaller: Mapping[str, Operand], larger: Mapping[str, Operand]) -> None:
+        added = _size_of(larger) - _size_of(smaller)
         no_memory = DeviceError(
             f"The KV pool needs {added / 1e9:,.1f} GB more for the requests in flight, which the "
             f"{self._runner.device.type} no longer has. Free some memory, or set pa_num_blocks, whose pages are "
@@ -145,7 +178,6 @@ class Cache:
             self._runner.resize_cache(larger)
         except (OSError, torch.OutOfMemoryError) as cause:
             raise no_memory from cause
-        self.pages[group] = pages
 
 
 def _size_of(tensors: Mapping[str, Operand]) -> int:
@@ -156,5 +188,6 @@ def page_of(sequence: Tensor, index: int, page_size: int) -> Tensor:
     return sequence[:, :, index * page_size : (index + 1) * page_size]
 
 
-def in_whole_pages(sequence: Tensor, page_size: int) -> Tensor:
-    return torch.nn.functional.pad(sequence, (0, 0, 0, -sequence.shape[2] % page_size))
+def in_whole_pages(saved: SavedCache, page_size: int) -> SavedCache:
+    paged = {name: tensor for name, tensor in saved.items() if name.isdigit()}
+    return {**saved, **{name: functional.pad(kv, (0, 0, 0, -kv.shape[2] % page_size)) for name, kv in paged.items()}}

@@ -18,16 +18,13 @@ _LEAST_SHARE = 2.0**-10  # of its head's largest scale, for a channel that the t
 
 def calibrate(core: EngineCore, decoder: Decoder, pieces: Sequence[Sequence[int]]) -> dict[str, Tensor]:
     """Compute the scales from these prompts, under the names that `Attention.declare_kv_scales` gives them."""
-    attentions = [module.layer.attention for module in decoder.blocks]
-    peaks = [torch.zeros(2, attention.kv_heads, attention.head_size, device="cpu") for attention in attentions]
+    attentions = {index: layer for index, layer in decoder.attentions.items() if layer.kv_source is None}
+    peaks = dict.fromkeys(attentions, torch.zeros((), device="cpu"))
     for piece in track(pieces, "Calibrating"):
-        for layers in core.compute_kv(piece).values():
-            peaks = [
-                peak.maximum(_channel_peaks(attention, kv))
-                for peak, attention, kv in zip(peaks, attentions, layers, strict=True)
-            ]
+        for saved in core.compute_kv(piece).values():
+            peaks = {at: peak.maximum(_channel_peaks(attentions[at], saved[str(at)])) for at, peak in peaks.items()}
     scales: dict[str, Tensor] = {}
-    for index, (attention, peak) in enumerate(zip(attentions, peaks, strict=True)):
+    for (index, attention), peak in zip(attentions.items(), peaks.values(), strict=True):
         if not peak.isfinite().all():
             raise StepError(f"Layer {index} has keys or values that aren't finite on this text. Run verify.")
         steps = peak.maximum(peak.amax(2, keepdim=True) * _LEAST_SHARE).clamp(min=1e-12) * (_HEADROOM / 127)
@@ -37,7 +34,7 @@ def calibrate(core: EngineCore, decoder: Decoder, pieces: Sequence[Sequence[int]
 
 
 def _channel_peaks(attention: Attention, kv: Tensor) -> Tensor:
-    """[2, KV heads, tokens, head size] -> [2, KV heads, head size]
+    """[tensors, KV heads, tokens, head size] -> [tensors, KV heads, head size]
 
     At some later position, RoPE turns the whole length of a key's pair of channels into either.
     """

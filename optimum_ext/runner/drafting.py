@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..configs.neuron_config import NEURON_ONLY
 from ..configs.validated import require
 from ..engine.drafters import DraftModel, PromptLookup
+from ..engine.executor import reserved_states
 from ..engine.request import Drafter
 from ..errors import InputError
 from ..plan.plan import Plan
@@ -93,8 +94,13 @@ class Drafting:
         pages, reserved = target.pages, target.reserved_pages
         if (room := pages_with_room(loaded.plan, coming)) is not None:
             pages, reserved = min(pages, max(room, target.pages_for(target.sequence_length))), min(reserved, room)
+        states = loaded.plan.states  # a hybrid keeps one for each token that it may have to take back
+        if states and not loaded.backend.fixed_shapes:
+            states = reserved_states(target.max_batch_size, length, target.prefix_caching)
         limits = replace(
             limits_of(loaded.plan),
+            states=states,
+            reserved_states=states,
             batch_size=target.batch_size,
             max_batch_size=target.max_batch_size,
             continuous_batching=True,
@@ -146,6 +152,12 @@ def plan_draft(name: Any, target: Plan) -> Plan:
     if not backend.uses_host_memory and (config.world_size > 1 or options.device_ids):
         keywords["device_ids"] = [target.device_id]
     plan = make_plan(name, keywords)
+    if backend.fixed_shapes and plan.states:  # the slots are compiled in, and a hybrid needs one for each draft token
+        needed = reserved_states(config.max_batch_size, config.speculation_length, config.is_prefix_caching)
+        keywords["max_batch_size"] = config.max_batch_size * -(
+            -needed // reserved_states(config.max_batch_size, 2, False)
+        )
+        plan = make_plan(name, keywords)
     wanted, length = min(config.sequence_length, plan.decoder.longest_sequence), plan.config.sequence_length
     if length == wanted or (length > wanted and not backend.fixed_shapes):
         return plan

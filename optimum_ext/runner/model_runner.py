@@ -12,11 +12,11 @@ from ..backends.memory import to_device
 from ..backends.runner import SAMPLING_INPUTS, Batch, Microbatch, Results, RunnerSetup
 from ..backends.stage import PassKind, group_name
 from ..configs.shapes import USUAL_LENGTH
-from ..engine.executor import Limits, Row, Timeline, Want
+from ..engine.executor import MOST_SAVES, Limits, Row, Timeline, Want
 from ..plan.memory import is_shortened
 from ..plan.plan import Plan
 from .batches import RowLayout, lay_out_rows, padded
-from .cache import Cache
+from .cache import Cache, SavedCache
 from .results import LaunchedStep
 from .sampling import penalised_counts, sampling_arrays
 from .weights import PlacedWeights
@@ -43,6 +43,9 @@ def limits_of(plan: Plan) -> Limits:
         vocabulary=plan.vocabulary,
         windows=plan.windows,
         reserves_all_groups=plan.reserves_all_groups,
+        states=plan.states,
+        reserved_states=plan.states,
+        most_saves=max(MOST_SAVES, 1 + config.speculation_length),
         model_limit=plan.decoder.longest_sequence,
         is_bound_by_memory=is_shortened(plan),
         prefix_caching=config.is_prefix_caching,
@@ -121,11 +124,14 @@ class ModelRunner:
             step.add(microbatch, layout.logit_ranges, results, self._gives_results)
         return step
 
-    def read_kv(self, pages: Sequence[Sequence[int]], length: int) -> list[Tensor]:
-        return self.cache.read(pages, length)
+    def read_kv(self, pages: Sequence[Sequence[int]], length: int, state: int) -> SavedCache:
+        return self.cache.read(pages, length, state)
 
-    def write_kv(self, kv: Sequence[Tensor], index: int, pages: Sequence[int]) -> None:
+    def write_kv(self, kv: SavedCache, index: int, pages: Sequence[int]) -> None:
         self.cache.write(kv, index, pages)
+
+    def write_state(self, kv: SavedCache, slot: int) -> None:
+        self.cache.write_state(kv, slot)
 
     def _kind(self, microbatch: Microbatch) -> PassKind:
         rows, wants = microbatch.rows, {row.want for row in microbatch.rows} - {Want.NOTHING}

@@ -1,5 +1,6 @@
 """Saved prefixes: a prompt's KV in a safetensors file, with a record of the model that made it."""
 
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -70,8 +71,8 @@ class PrefixFiles:
 
     def encode(self, prefix: Prefix, others: Mapping[str, Tensor]) -> bytes:
         tensors = {"tokens": torch.tensor(prefix.tokens, dtype=torch.int32, device="cpu"), **others}
-        for is_long, layers in prefix.kv.items():
-            tensors |= {f"kv.{_REGIMES[is_long]}.{index}": layer for index, layer in enumerate(layers)}
+        for is_long, saved in prefix.kv.items():
+            tensors |= {f"kv.{_REGIMES[is_long]}.{name}": tensor for name, tensor in saved.items()}
         metadata = {
             "format": FORMAT_NAME,
             "format_version": str(FORMAT_VERSION),
@@ -81,6 +82,8 @@ class PrefixFiles:
             "config": json.dumps(self._plan.source.json(MODEL_CONFIG_NAME)),
             "messages": json.dumps(prefix.messages, default=str),
         }
+        if prefix.state_at:
+            metadata["state_at"] = str(prefix.state_at)
         if self._capacity:
             metadata["capacity"] = self._capacity
         return safetensors.torch.save(tensors, metadata | {"xxh3_128": _digest(tensors, metadata)})
@@ -89,13 +92,12 @@ class PrefixFiles:
         """Read a prefix that this model could have made. Also returns all the tensors in it."""
         metadata, tensors = _intact(data, label)
         self._check_model(label, metadata)
-        layers = range(len(self._plan.decoder.blocks))
-        kv = {
-            is_long: [tensors[f"kv.{name}.{index}"] for index in layers]
-            for is_long, name in _REGIMES.items()
-            if f"kv.{name}.0" in tensors
-        }
-        return Prefix(tensors["tokens"].tolist(), kv, json.loads(metadata["messages"])), tensors
+        kv: dict[bool, dict[str, Tensor]] = {}
+        for (is_long, regime), (name, tensor) in itertools.product(_REGIMES.items(), tensors.items()):
+            if name.startswith(start := f"kv.{regime}."):
+                kv.setdefault(is_long, {})[name.removeprefix(start)] = tensor
+        messages, state_at = json.loads(metadata["messages"]), int(metadata.get("state_at", 0))
+        return Prefix(tensors["tokens"].tolist(), kv, messages, state_at), tensors
 
     def _cipher(self) -> Cipher | None:
         return sealing_cipher(self._plan.source.options, self._plan.source.encryption)

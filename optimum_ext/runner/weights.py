@@ -132,4 +132,6 @@ def _pieces(weight: Weight, read: Callable[[StoredTensor], Matrix]) -> Iterator[
     pieces: Iterator[Matrix] = map(read, weight.parts)
     if isinstance(weight, ShardedWeight):
         pieces = map(take, pieces, weight.slices)
+    if weight.stacked and not weight.is_matrix:  # such as experts' biases, which a back end takes as one tensor
+        return iter([torch.stack(list(pieces))])  # type: ignore[arg-type]
     return pieces if weight.stacked or len(weight.parts) == 1 else iter([join_rows(list(pieces))])

@@ -19,7 +19,7 @@ from ..engine.engine import Prefix
 from ..engine.request import Request
 from ..errors import ConfigError, InputError
 from ..ops.graph import Operand
-from ..runner.cache import in_whole_pages
+from ..runner.cache import SavedCache, in_whole_pages
 from .protocol import Job
 
 PREFILL_ROUTE = "/prefill"
@@ -34,7 +34,7 @@ _STATUS_HINTS = {
 
 
 class Handoff(NamedTuple):
-    kv: dict[bool, list[Tensor]]  # as Request.received
+    kv: dict[bool, SavedCache]  # as Request.received
     logits: Tensor  # [1, vocabulary]
 
 
@@ -49,19 +49,20 @@ def take_over(model: NeuronModelForCausalLM, tokens: list[int], data: bytes) -> 
     """Read what `hand_off` wrote. Raises unless it is complete, for these tokens, and from the same model."""
     prefix, tensors = model.prefix_files.decode(data, "Its answer")
     limits, logits = model.engine.core.limits, tensors.get("logits")
-    wanted = [(layer.sizes, layer.dtype) for layer in _layers(model, len(tokens))]
-    is_right = [[(layer.shape, layer.dtype) for layer in layers] for layers in prefix.kv.values()] == [wanted]
+    given = [{name: Operand(tuple(kv.shape), kv.dtype) for name, kv in saved.items()} for saved in prefix.kv.values()]
+    is_right = given == [_saved_cache(model, len(tokens))]
     if prefix.tokens != tokens or not is_right or logits is None or logits.shape != (limits.vocabulary,):
         raise InputError("Its answer doesn't hold this prompt's KV and logits.")
     if logits.isnan().any():
         raise InputError("Its logits are NaN.")
-    ((is_long, layers),) = prefix.kv.items()
-    return Handoff({is_long: [in_whole_pages(layer, limits.page_size) for layer in layers]}, logits.float()[None])
+    ((is_long, saved),) = prefix.kv.items()
+    return Handoff({is_long: in_whole_pages(saved, limits.page_size)}, logits.float()[None])
 
 
-def _layers(model: NeuronModelForCausalLM, length: int) -> list[Operand]:
-    """The shape and dtype of each layer's KV, for `length` tokens."""
-    return [module.layer.cache(model.dtype).saved(length) for module in model.plan.decoder.blocks]
+def _saved_cache(model: NeuronModelForCausalLM, length: int) -> dict[str, Operand]:
+    """The shape and dtype of each tensor of a sequence's cache, for `length` tokens."""
+    specs = enumerate(module.layer.cache(model.dtype) for module in model.plan.decoder.blocks)
+    return {name: operand for layer, spec in specs for name, operand in spec.saved(layer, length).items()}
 
 
 class PrefillNode:
@@ -82,7 +83,7 @@ class PrefillNode:
         if time.monotonic() < self._retry_at:
             return None
         length, url = len(job.tokens), self._url.geturl()
-        kv_bytes = sum(layer.nbytes for layer in _layers(model, length))
+        kv_bytes = sum(operand.nbytes for operand in _saved_cache(model, length).values())
         try:
             data = self._post(job, kv_bytes + 4 * (length + model.engine.core.limits.vocabulary) + _MAX_HEADER_BYTES)
             if data is None:

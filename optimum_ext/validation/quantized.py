@@ -56,7 +56,8 @@ class AsQuantized:
         whole = self._files.read(name).to(torch.float32, copy=True)
         for part, origin in self._inside[name]:
             matrix: Any = self._quantized.read(part)
-            for index, rows in enumerate(origin.extract(whole).split(_ROWS_AT_ONCE)):
+            declared = origin.extract(whole)  # a copy, if its rows alternate with another tensor's
+            for index, rows in enumerate(declared.split(_ROWS_AT_ONCE)):
                 codes = matrix[index * _ROWS_AT_ONCE : (index + 1) * _ROWS_AT_ONCE]
                 errors, bounds = ((values := dequantize(codes)) - rows).abs_(), _most_error(codes, rows)
                 if self._is_calibrated and is_learned(part.scheme):  # each weight makes up for others of its row
@@ -67,6 +68,8 @@ class AsQuantized:
                         f"{matrix.scheme} explains."
                     )
                 rows.copy_(values)
+            if declared.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr():
+                origin.insert(whole, declared)
         return whole
 
 
@@ -74,7 +77,7 @@ def _most_error(matrix: Quantized[Tensor], exact: Tensor) -> Tensor:
     """The most that quantizing may change each value: half a step, and the error of having been bfloat16 before."""
     assert matrix.scales is not None
     steps = matrix.scales.float().abs().repeat_interleave(matrix.scheme.group, 1)[:, : matrix.depth]
-    share, of_a_scale = (0.07, 2**-9) if matrix.scheme.kind == "fp8" else (2**-7, 0.51)
+    share, of_a_scale = {"fp8": (0.07, 2**-9), "mxfp4": (0.21, 0.51)}.get(matrix.scheme.kind, (2**-7, 0.51))
     return steps.mul_(of_a_scale).add_(exact.abs(), alpha=share).add_(2**-24)
 
 
@@ -90,25 +93,28 @@ def quantize_input(kind: str, module: nn.Module, inputs: tuple[Any, ...]) -> tup
     return _to_int8(blocks).flatten(-2)[..., : x.shape[-1]].contiguous(), *others
 
 
-def quantizing_cache(plan: Plan, with_static_scales: bool = True) -> Any:
-    """With int8 KV, a cache for transformers that stores nothing, and returns keys and values as the pool would."""
+def quantizing_cache(plan: Plan, config: Any, with_static_scales: bool = True) -> Any:
+    """With int8 KV, a cache for a transformers model of this config, which returns KV as the pool would."""
     if plan.config.kv_cache_dtype is None:
         return None
-    parts = plan.decoder.calibrated if with_static_scales else ()
-    static: list[Any] = list(map(CheckedTensors(plan).read, parts)) if parts else []
+    tensors = CheckedTensors(plan) if with_static_scales and plan.decoder.calibrated else None
 
     class QuantizingCache(DynamicCache):
         def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-            if not static:
-                return _to_int8(keys), _to_int8(values)
-            of_keys, of_values = (scales.view(-1, 1, keys.shape[-1]) for scales in static[2 * layer : 2 * layer + 2])
-            rope = plan.decoder.blocks[layer].layer.attention.positions
-            if isinstance(rope, Rope) and rope.interleaved:  # our pool has the pairs as halves
-                paired = torch.stack(of_keys[..., : rope.size].chunk(2, -1), -1).flatten(-2)
-                of_keys = torch.cat((paired, of_keys[..., rope.size :]), -1)
-            return _to_int8(keys, of_keys), _to_int8(values, of_values)
+            attention = plan.decoder.attentions[layer]
+            is_latent = keys.shape[-1] + values.shape[-1] == attention.head_size  # the latent, and the rotated key
+            cached = [torch.cat((values, keys), -1)] if is_latent else [keys, values]
+            scales: list[Any] = [None] * len(cached)
+            if tensors:
+                parts = attention.declare_kv_scales(layer).parts
+                scales = [tensors.read(part).view(-1, 1, attention.head_size) for part in parts]  # type: ignore[union-attr]
+                if isinstance(rope := attention.positions, Rope) and rope.interleaved and not is_latent:
+                    paired = torch.stack(scales[0][..., : rope.size].chunk(2, -1), -1).flatten(-2)  # we have halves
+                    scales[0] = torch.cat((paired, scales[0][..., rope.size :]), -1)
+            rounded = list(map(_to_int8, cached, scales))
+            return rounded[0].split([values.shape[-1], keys.shape[-1]], -1)[::-1] if is_latent else tuple(rounded)
 
-    return QuantizingCache()
+    return QuantizingCache(config=config) if plan.states else QuantizingCache()
 
 
 def check_static_scales(plan: Plan, noise: Tensor, noise_without: Tensor) -> None:

@@ -104,13 +104,15 @@ def _record(
     for key, track in tracks.items():
         if dtype != torch.float32:
             track.hidden_noise = []
-            track.noisy_logits = _run(model, *inputs[key], partial(_add_hidden_noise, track), quantizing_cache(plan))
+            track.noisy_logits = _run(
+                model, *inputs[key], partial(_add_hidden_noise, track), quantizing_cache(plan, model.config)
+            )
             track.noise = logit_errors(track.noisy_logits, track.logits)
         for index, logits in exact_routed[key].items():
             noisy = logits if dtype == torch.float32 else routed[index]
             track.ties[index] = routing_ties(decoder.routers[index], router_weights[index], logits, noisy)
     if plan.decoder.calibrated:
-        cache = partial(quantizing_cache, plan, with_static_scales=False)
+        cache = partial(quantizing_cache, plan, model.config, with_static_scales=False)
         without = [logit_errors(model.logits(*inputs[key], cache()), track.logits) for key, track in tracks.items()]
         check_static_scales(plan, torch.cat([track.noise for track in tracks.values()]), torch.cat(without))
     return tracks
@@ -184,7 +186,7 @@ def _check_rotation(model: TransformersModel, decoder: Decoder) -> None:
     """
     theirs = [buffer for name, buffer in model.model.named_buffers() if name.endswith("inv_freq")]
     turned = [2 * len(frequencies) for frequencies in theirs]
-    for attention in (module.layer.attention for module in decoder.blocks):
+    for attention in decoder.attentions.values():
         if not isinstance(rope := attention.positions, Rope):
             continue
         if rope.size < attention.head_size and attention.head_size in turned:

@@ -60,8 +60,8 @@ def make_probe(plan: Plan, tokenizer: Any, max_length: int | None) -> Probe:
         first = min(*edges, _SHORT_EDGE)
         prompts = {first - 3, first}
     else:
-        for attention in (module.layer.attention for module in decoder.blocks):
-            edges |= {attention.window, attention.chunk, decoder.long_beyond or 0, config.chunk_size}
+        edges |= {decoder.long_beyond or 0, config.chunk_size}
+        edges |= {reach for attention in decoder.attentions.values() for reach in (attention.window, attention.chunk)}
         prompts = {1} | {edge + step for edge in edges for step in (-3, 0, 1)}
     cases = [Case(0, prompt, min(_STEPS, longest - prompt)) for prompt in sorted(prompts) if 0 < prompt <= longest]
     # Other tokens than its neighbours in the batch have, or it could read their KV unnoticed.

@@ -4,6 +4,7 @@ transformers is given the checkpoint's tensors under the checkpoint's names, so 
 """
 
 import copy
+import json
 import math
 import re
 import warnings
@@ -54,8 +55,8 @@ class TransformersModel:
             values = {key: value for key, value in values.items() if key not in _NOT_OF_FLOAT32}
             if IS_TRANSFORMERS_4 and values.get("rope_parameters"):  # which it would pass over
                 values = older_rope_spelling(values)
-            self._config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
-            self.model = self._load(self._config, set(self._names) if self.is_whole else {None})
+            self.config = transformers.AutoConfig.for_model(**json.loads(json.dumps(values), object_hook=_decode_float))
+            self.model = self._load(self.config, set(self._names) if self.is_whole else {None})
             self.blocks = self._find_blocks(self.model)
         for index, block in enumerate(() if self.is_whole else self.blocks):
             block.forward = partial(self._run_block, index)
@@ -93,8 +94,11 @@ class TransformersModel:
         return outside + sum(sizes.values()) < free and len(headers) < _MOST_MAPPINGS
 
     def _run_block(self, index: int, *arguments: Any, **options: Any) -> Any:
-        config = copy.deepcopy(self._config)
-        config.vocab_size, config.pad_token_id = 1, None  # the embedding and the head that come with it are unused
+        config = copy.deepcopy(self.config)
+        text = config.get_text_config()
+        text.vocab_size, text.pad_token_id = 1, None  # the embedding and the head that come with it are unused
+        if hasattr(text, "vocab_size_per_layer_input"):
+            text.vocab_size_per_layer_input = 1
         block = self._find_blocks(self._load(config, {index}))[index]
         for change in self._preparations:
             for module in block.modules():
@@ -103,12 +107,14 @@ class TransformersModel:
 
     def _load(self, config: Any, parts: set[int | None]) -> Any:
         """Load a model with the weights of only these blocks, where None stands for all that is outside the blocks."""
-        whole: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        whole: Any = _model_class(config)
         find_blocks = self._find_blocks
         set_aside: dict[int, nn.Module] = {}
 
         def initialise(model: nn.Module, *arguments: Any, **options: Any) -> None:
             whole.__init__(model, *arguments, **options)
+            if config.get_text_config() is not config:
+                _drop_towers(model)
             blocks = find_blocks(model)
             for index in set(range(len(blocks))) - parts:
                 set_aside[index], blocks[index] = blocks[index], nn.Identity()
@@ -131,6 +137,35 @@ class TransformersModel:
     def _find_blocks(self, model: nn.Module) -> nn.ModuleList:
         count = len(self._decoder.blocks)
         return next(module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == count)
+
+
+def _decode_float(values: dict[str, Any]) -> Any:
+    """transformers 5 writes infinity as {"__float__": "Infinity"}, and reads that back only from a file."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
+
+
+def _model_class(config: Any) -> Any:
+    """A multimodal checkpoint runs in its own wrapper, which shows if that changes what its language model does."""
+    names = ["MODEL_FOR_CAUSAL_LM_MAPPING", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"]
+    if config.get_text_config() is not config:
+        names.insert(0, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING")
+    for mapping in (getattr(transformers, name) for name in names):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise NoReferenceError(f"transformers has no model that generates text for a {type(config).__name__}")
+
+
+def _drop_towers(model: Any) -> None:
+    """Take out every module that holds weights, apart from the language model and its head."""
+    table = model.get_input_embeddings()
+    language = [module for module in model.modules() if table in module.children()][-1]
+    kept = {language, model.get_output_embeddings()}
+    for parent in [module for module in model.modules() if module is not language and language in module.modules()]:
+        for name, child in parent.named_children():
+            if kept.isdisjoint(child.modules()):
+                setattr(parent, name, nn.Identity())
+        for name, _ in list(parent.named_parameters(recurse=False)):
+            setattr(parent, name, None)
 
 
 @contextmanager

@@ -3,16 +3,18 @@
 from contextlib import nullcontext
 
 import torch
-from torch.nn.functional import silu
+from transformers.activations import ACT2FN
 
 from optimum_ext.backends.cpu.steps import StepCompiler
 from optimum_ext.backends.cpu.toolchain import runnable_instruction_sets
+from optimum_ext.ops.experts import CLIPPED_SWIGLU, GELU_TANH, SILU, SQUARED_RELU, Activation
 
 _AVX512 = ("AVX2", "AVX512F", "AVX512BF16", "AVX512VNNI")
 # The builds that run on a stand-in for their instructions, each with the features that it claims.
 EMULATED = {"emulated_avx512_bf16": _AVX512, "emulated_amx": (*_AVX512, "AMX_TILE", "AMX_BF16", "AMX_INT8")}
 NATIVE = runnable_instruction_sets()
 ALL_BUILDS = [*NATIVE, *EMULATED]
+SWIGLU = Activation()
 
 
 def random(*shape, dtype=torch.float32):
@@ -28,16 +30,19 @@ def first_seen(position, window, chunk):
     return max(0, position + 1 - window if window else 0, position // chunk * chunk if chunk else 0)
 
 
-def attention_by_definition(queries, keys, values, slopes, window, chunk):
+def attention_by_definition(queries, keys, values, slopes, window, chunk, softcap=0, sinks=None):
     """The last len(queries) tokens of a sequence."""
     group, results = queries.shape[1] // keys.shape[1], []
     for position, query in enumerate(queries.double(), len(keys) - len(queries)):
         seen = torch.arange(first_seen(position, window, chunk), position + 1)
         k, v = (half[seen].double().repeat_interleave(group, 1) for half in (keys, values))
         scores = torch.einsum("hd,khd->kh", query, k) * 0.3
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
         if slopes is not None:
             scores -= (position - seen)[:, None] * slopes
-        results.append(torch.einsum("kh,khd->hd", scores.softmax(0), v).flatten())
+        weights = scores.softmax(0) if sinks is None else scores.exp() / (scores.exp().sum(0) + sinks.exp())
+        results.append(torch.einsum("kh,khd->hd", weights, v).flatten())
     return torch.stack(results).float()
 
 
@@ -46,11 +51,22 @@ def write_both(write, caches, keys, values, slots):
         write(cache, vectors.contiguous(), slots)
 
 
-def experts_by_definition(x, gates, gate, up, down, scales_input):
+def activate(gate, up, expert, activation):
+    kind, slope, limit, gate_bias, up_bias = activation
+    if gate_bias is not None:
+        gate, up = gate + gate_bias[expert], up + up_bias[expert]
+    if kind == CLIPPED_SWIGLU:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return gate / (1 + torch.exp(-slope * gate)) * (up + 1)
+    return ACT2FN[{SILU: "silu", GELU_TANH: "gelu_pytorch_tanh", SQUARED_RELU: "relu2"}[kind]](gate) * up
+
+
+def experts_by_definition(x, gates, gate, up, down, scales_input, activation=SWIGLU):
     result = torch.zeros_like(x)
     for token, expert in gates.nonzero().tolist():
         inside, outside = (gates[token, expert], 1) if scales_input else (1, gates[token, expert])
-        inner = silu(gate[expert] @ x[token] * inside) * (up[expert] @ x[token] * inside)
+        ups = 1 if up is None else up[expert] @ x[token] * inside
+        inner = activate(gate[expert] @ x[token] * inside, ups, expert, activation)
         result[token] += outside * down[expert] @ inner
     return result
 

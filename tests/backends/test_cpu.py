@@ -104,7 +104,7 @@ def test_named_weights_stay_unpacked(llama, reference, tmp_path):
     model = load(tmp_path / "saved")
     block = placed(model, model.plan.decoder.blocks[0])
     assert torch.equal(block["mlp"]["layer"]["up"]["weight"], reference.model.layers[0].mlp.up_proj.weight)
-    assert block["attention"]["layer"]["qkv"]["weight"].shape == (120, 72)
+    assert block["mixer"]["layer"]["qkv"]["weight"].shape == (120, 72)
     assert block["mlp"]["layer"]["gate"]["weight"].dim() == 4
     assert_each_row_as_if_alone(model, reference, [prompt(20)])
 

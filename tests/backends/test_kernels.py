@@ -4,16 +4,25 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from optimum_ext import errors, ops
 from optimum_ext.backends.cpu.collectives import kernel_group
 from optimum_ext.backends.cpu.packing import packed_operand
+from optimum_ext.ops.experts import CLIPPED_SWIGLU, GELU_TANH, SQUARED_RELU, Activation
 from optimum_ext.ops.graph import Operand
 from optimum_ext.ops.sampling import noise_width
-from tests.backends.kernels import attention_by_definition, experts_by_definition, first_seen, ints, random, write_both
+from tests.backends.kernels import (
+    SWIGLU,
+    attention_by_definition,
+    experts_by_definition,
+    first_seen,
+    ints,
+    random,
+    write_both,
+)
 from tests.threads import on_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -80,9 +89,23 @@ def test_every_float16_value_widens_exactly(kernels):
     window=st.sampled_from([0, 0, 1, 9, 70]),
     chunk=st.sampled_from([0, 0, 11, 64]),
     alibi=st.booleans(),
+    softcap=st.sampled_from([0.0, 0.0, 1.5]),
+    has_sinks=st.booleans(),
+)
+@example(
+    rows=[(1100, 1)],
+    kv_heads=1,
+    group=2,
+    size=12,
+    page_size=32,
+    window=0,
+    chunk=0,
+    alibi=False,
+    softcap=0.0,
+    has_sinks=True,
 )
 def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of_reach(
-    kernels, dtype, rows, kv_heads, group, size, page_size, window, chunk, alibi
+    kernels, dtype, rows, kv_heads, group, size, page_size, window, chunk, alibi, softcap, has_sinks
 ):
     stride, width = max(length for _, length in rows), max(-(-sum(row) // page_size) for row in rows)
     order = torch.randperm(len(rows) * width, generator=torch.Generator().manual_seed(0))
@@ -90,6 +113,7 @@ def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of
     tuned, portable = torch.full((2, 2, table.numel() + 1, kv_heads, page_size, size), torch.nan, dtype=dtype)
     queries = random(len(rows) * stride, kv_heads * group, size)
     slopes = 0.5 ** torch.arange(1.0, kv_heads * group + 1) if alibi else None
+    scoring = window, chunk, softcap, 4 + 3 * random(kv_heads * group) if has_sinks else None
     expected = torch.zeros(len(queries), kv_heads * group * size)
     for row, (start, length) in enumerate(rows):
         keys, values = random(2, start + length, kv_heads, size)
@@ -98,12 +122,12 @@ def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of
         write_both(partial(kernels.call, ops.write_kv), tuned, keys, values, slots)
         write_both(ops.write_kv, portable, keys, values, slots)
         own = slice(row * stride, row * stride + length)
-        expected[own] = attention_by_definition(queries[own], keys.to(dtype), values.to(dtype), slopes, window, chunk)
+        expected[own] = attention_by_definition(queries[own], keys.to(dtype), values.to(dtype), slopes, *scoring)
         table[row, : first_seen(start, window, chunk) // page_size] = 2**30  # reading one of these is an error
     torch.testing.assert_close(tuned, portable, atol=0, rtol=0, equal_nan=True)
 
     starts, lengths = zip(*rows, strict=True)
-    layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, slopes, 0.3, window, chunk)
+    layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, slopes, 0.3, *scoring)
     torch.testing.assert_close(ops.paged_attention(queries, *portable, *layout), expected, atol=2e-5, rtol=0)
     rounding = 2**-8 * 4 if dtype == torch.bfloat16 else 2e-5  # of a softmax weight, times the largest value
     torch.testing.assert_close(
@@ -118,7 +142,7 @@ def assert_experts_follow_their_definition(kernels, dtype, gates, hidden, width,
     expected = experts_by_definition(x, gates, gate, up, down, scales_input)
     for weight in (gate, up, down):
         weight[gates.sum(0) == 0] = torch.nan  # an expert that nobody chose is not read, or not used
-    rest = (width, top_k, scales_input, None, 1.0)
+    rest = (width, top_k, scales_input, None, 1.0, *SWIGLU)
     largest = expected.abs().max().item()
     portable = ops.routed_experts(x, gates, gate, up, down, *rest)
     torch.testing.assert_close(portable, expected, atol=1e-5 * largest, rtol=0)
@@ -143,6 +167,34 @@ def assert_experts_follow_their_definition(kernels, dtype, gates, hidden, width,
 def test_experts_follow_their_definition(kernels, dtype, tokens, count, hidden, width, pack, scales_input):
     gates = (random(tokens, count) - 0.2).clamp(min=0)
     assert_experts_follow_their_definition(kernels, dtype, gates, hidden, width, pack, scales_input)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("kind", [GELU_TANH, SQUARED_RELU, CLIPPED_SWIGLU])
+@pytest.mark.parametrize("tokens", [1, 2, 40])
+def test_experts_take_other_activations_biases_no_up_matrix_and_negative_gates(kernels, kind, tokens):
+    x, gates, (gate, up), down = random(tokens, 50), random(tokens, 7), random(2, 7, 77, 50) / 4, random(7, 50, 77) / 8
+    gates, up = gates * (gates.abs() >= gates.abs().topk(2).values[:, 1:]), None if kind == SQUARED_RELU else up
+    activation = Activation(kind, 1.7, 1.5, *(random(2, 7, 77) if kind == CLIPPED_SWIGLU else ()))
+    expected = experts_by_definition(x, gates, gate, up, down, 0, activation)
+    for op in (ops.routed_experts, partial(kernels.call, ops.routed_experts)):
+        actual = op(x, gates, gate, up, down, 77, int((gates != 0).sum(1).max()), 0, None, 1.0, *activation)
+        torch.testing.assert_close(actual, expected, atol=1e-4 * expected.abs().max().item(), rtol=0)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=20)
+@given(
+    rows=st.sampled_from([1, 2, 13, 300]), heads=st.integers(1, 5), width=st.integers(1, 70), depth=st.integers(1, 70)
+)
+def test_each_head_is_multiplied_by_its_own_rows(kernels, dtype, rows, heads, width, depth):
+    x, weight = random(rows, heads * depth), random(heads * width, depth)
+    expected = x @ torch.block_diag(*weight.split(width)).T
+    torch.testing.assert_close(ops.linear_by_head(x, weight, heads, heads * width), expected, atol=2e-4, rtol=0)
+    for own in (weight.to(dtype), packed(kernels, weight.to(dtype))):
+        actual = kernels.call(ops.linear_by_head, x, own, heads, heads * width)
+        torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.usefixtures("threads")
@@ -171,14 +223,14 @@ def test_an_expert_admits_each_rows_first_tokens(kernels, rows):
 def experts(**changes):
     arguments = {"x": random(2, 4), "gates": torch.ones(2, 3), "gate": random(3, 5, 4), "up": random(3, 5, 4)}
     arguments |= {"down": random(3, 4, 5), "width": 5, "top_k": 3, "scales_input": 0, "capacity": None, "share": 1.0}
-    return ops.routed_experts, *(arguments | changes).values()
+    return ops.routed_experts, *(arguments | SWIGLU._asdict() | changes).values()
 
 
 def attention(**changes):
     arguments = {"queries": random(2, 2, 8), "key_cache": random(3, 1, 4, 8), "value_cache": random(3, 1, 4, 8)}
     arguments |= {"offset": ints([0]), "length": ints([2])}
     arguments |= {"start": ints([3]), "page_table": ints([[1, 2]]), "slopes": None}
-    arguments |= {"scale": 1.0, "window": 0, "chunk": 0}
+    arguments |= {"scale": 1.0, "window": 0, "chunk": 0, "softcap": 0.0, "sinks": None}
     return ops.paged_attention, *(arguments | changes).values()
 
 
@@ -264,9 +316,10 @@ def test_drawing_tokens_equals_its_portable_form(kernels, rows, vocabulary, most
     window=st.sampled_from([0, 0, 1, 9]),
     chunk=st.sampled_from([0, 0, 11]),
     alibi=st.booleans(),
+    softcap=st.sampled_from([0.0, 1.5]),
 )
 def test_the_ranks_partial_attentions_weighed_by_their_logs_are_attention(
-    kernels, dtype, rows, ranks, group, size, slots, window, chunk, alibi
+    kernels, dtype, rows, ranks, group, size, slots, window, chunk, alibi, softcap
 ):
     stride, width = max(length for _, length in rows), max(-(-sum(row) // (slots * ranks)) for row in rows)
     table = torch.arange(len(rows) * width, 0, -1).view(len(rows), width).int()
@@ -278,9 +331,19 @@ def test_the_ranks_partial_attentions_weighed_by_their_logs_are_attention(
         for position in range(start + length):
             page, slot = divmod(position // ranks, slots)
             pools[position % ranks, :, table[row, page], :, slot] = both[:, position]
-        expected[own] = attention_by_definition(queries[own], *both, slopes, window, chunk)
+        expected[own] = attention_by_definition(queries[own], *both, slopes, window, chunk, softcap)
     starts, lengths = zip(*rows, strict=True)
-    layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, slopes, 0.3, window, chunk)
+    layout = (
+        ints(range(0, len(queries), stride)),
+        ints(lengths),
+        ints(starts),
+        table,
+        slopes,
+        0.3,
+        window,
+        chunk,
+        softcap,
+    )
     for op in (ops.partial_attention, partial(kernels.call, ops.partial_attention)):
         each = torch.stack([op(queries, *pool, *layout, ints([rank] * 8), ranks) for rank, pool in enumerate(pools)])
         values, logs = each.unflatten(2, (group, -1)).split([size, 1], dim=3)

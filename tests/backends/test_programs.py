@@ -20,14 +20,14 @@ from optimum_ext.backends.cpu.program_file import check_program, parse_program, 
 from optimum_ext.backends.cpu.tracing import flatten, trace_graph
 from optimum_ext.plan.resolve import make_plan
 from tests.checkpoints import prompt, reference_steps
-from tests.families import FAMILIES, MIXTURES, build_family
+from tests.families import MIXTURES, VARIED, build_family, every_family
 
 load = NeuronModelForCausalLM.from_pretrained
 
 SPLIT = {"tp_degree": 4, "vocab_parallel": True, "sequence_parallel_enabled": True}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", every_family(*VARIED))
 def test_a_built_in_family_leaves_no_op_to_torch_and_its_programs_pass_as_files(family, tmp_path):
     build_family(tmp_path, family)
     experts = {"capacity_factor": 1.5} if family in MIXTURES else {}

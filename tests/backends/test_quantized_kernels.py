@@ -14,9 +14,10 @@ from optimum_ext.modeling.layers.linear import routed_experts
 from optimum_ext.ops.quantized import embed_codes, flatten, linear_codes, routed_codes, swiglu_codes
 from optimum_ext.quantization.matrix import Quantized, from_codes
 from optimum_ext.quantization.scheme import Scheme
-from tests.backends.kernels import experts_by_definition, ints, random
+from tests.backends.kernels import SWIGLU, experts_by_definition, ints, random
 
-KINDS = ["int8", "int4", "fp8"]
+KINDS = ["int8", "int4", "fp8", "mxfp4"]
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 GROUPS = st.sampled_from([32, 32, 64, 128, 96, 1000, 1, 7, 16, 50])
 
 
@@ -33,6 +34,8 @@ def any_codes(scheme, *shape):
     if scheme.kind == "fp8":
         codes[codes % 128 == 127] = 0  # NaN
         values = codes.view(torch.float8_e4m3fn).float()
+    elif scheme.kind == "mxfp4":
+        values = 2 * torch.tensor([sign * size for sign in (1, -1) for size in E2M1])[codes.long()]
     else:
         values = codes.float() - (2**scheme.bits / 2 if zeros is None else zeros[..., own].float())
     return from_codes(scheme, codes, scales, zeros), values * scales[..., own].float()
@@ -75,7 +78,7 @@ def assert_near(actual, expected, share, least=0.0):
 @example(rows=400, columns=20, depth=1500, group=64, has_zeros=False, wide=False)
 def test_linear_layers_follow_the_definition(kernels, kind, rows, columns, depth, group, has_zeros, wide):
     both, (gate_values, up_values) = any_codes(
-        Scheme(kind, group, has_zeros and kind != "fp8", wide), 2, columns, depth
+        Scheme(kind, group, has_zeros and "fp" not in kind, wide), 2, columns, depth
     )
     gate, up = (both.map(lambda part, at=at: part[at]) for at in range(2))
     x, own_gate, own_up = whole_numbers(rows, depth), packed(kernels, gate), packed(kernels, up)
@@ -162,7 +165,7 @@ def test_experts_follow_their_definition(kernels, kind, tokens, count, hidden, w
     )
     stacks = [both.map(lambda part: part[0]), both.map(lambda part: part[1]), down]
     x, gates = whole_numbers(tokens, hidden), (random(tokens, count) + 0.2).clamp(min=0)
-    rest = (width, max(1, int((gates != 0).sum(1).max())), scales_input, None, 1.0)
+    rest = (width, max(1, int((gates != 0).sum(1).max())), scales_input, None, 1.0, *SWIGLU)
     expected = experts_by_definition(x, gates, *values, down_values, scales_input)
     assert_near(routed_experts(x, gates, *stacks, *rest), expected, 2e-5)
     tuned = kernels.call(routed_codes, *flatten(x, gates, *(packed(kernels, stack) for stack in stacks), *rest))

@@ -86,7 +86,7 @@ def test_a_scaled_write_rounds_and_clamps_under_a_scale_of_one(kernels):
 def test_an_int8_pool_without_its_scales_is_an_error(kernels, width, message):
     pool, layout = torch.zeros(2, 1, 1, 4, width, dtype=torch.int8), (ints([0]), ints([1]), ints([0]), ints([[0]]))
     with pytest.raises(errors.StepError, match=message):
-        kernels.call(ops.paged_attention, random(1, 1, 8), *pool, *layout, None, 1.0, 0, 0)
+        kernels.call(ops.paged_attention, random(1, 1, 8), *pool, *layout, None, 1.0, 0, 0, 0.0, None)
 
 
 def assert_attention_follows_its_definition(kernels, dtype, rows, heads, group, size, page_size, window, chunk, alibi):
@@ -106,7 +106,18 @@ def assert_attention_follows_its_definition(kernels, dtype, rows, heads, group, 
         table[row, : first_seen(start, window, chunk) // page_size] = 2**30  # reading one of these is an error
     torch.testing.assert_close(tuned, portable, atol=0, rtol=0, equal_nan=True)
     starts, lengths = zip(*rows, strict=True)
-    layout = (ints(range(0, len(queries), stride)), ints(lengths), ints(starts), table, slopes, 0.3, window, chunk)
+    layout = (
+        ints(range(0, len(queries), stride)),
+        ints(lengths),
+        ints(starts),
+        table,
+        slopes,
+        0.3,
+        window,
+        chunk,
+        0.0,
+        None,
+    )
     torch.testing.assert_close(ops.paged_attention(queries, *portable, *layout), expected, atol=2e-5, rtol=0)
     atol = ROUNDING if stride > 1 and dtype in (torch.int8, torch.bfloat16) else 2e-5
     torch.testing.assert_close(kernels.call(ops.paged_attention, queries, *tuned, *layout), expected, atol=atol, rtol=0)
@@ -159,7 +170,7 @@ def test_a_long_sequences_result_is_the_same_on_any_threads_and_beside_other_row
     def attend(rows, threads):
         torch.set_num_threads(threads)
         layout = ints(range(rows)), ints([1] * rows), ints([1900, 700][:rows]), ints([range(60)] * rows)
-        return kernels.call(ops.paged_attention, queries[:rows], *pool, *layout, None, 0.3, 0, 0)[0]
+        return kernels.call(ops.paged_attention, queries[:rows], *pool, *layout, None, 0.3, 0, 0, 0.0, None)[0]
 
     try:
         assert all(torch.equal(attend(rows, threads), attend(1, 1)) for rows in (1, 2) for threads in (2, 5))
@@ -175,7 +186,7 @@ def test_a_key_or_value_that_is_not_finite_makes_its_heads_results_nan(kernels, 
     both, pool = random(2, start + length, 2, size), stale_pool(1, 2, start + length, size)
     both[half, 4, 1, 3] = bad
     write_both(write, pool, *both, ints(range(start + length)))
-    layout = ints([0]), ints([length]), ints([start]), ints([[0]]), None, 0.3, 0, 0
+    layout = ints([0]), ints([length]), ints([start]), ints([[0]]), None, 0.3, 0, 0, 0.0, None
     for attend in both_forms(kernels, ops.paged_attention):
         sound, spoiled = attend(random(length, 4, size), *pool, *layout).chunk(2, dim=1)
         assert sound.isfinite().all()
@@ -192,7 +203,7 @@ def test_the_ranks_partial_attentions_over_int8_pools_weigh_up_to_attention(kern
         write_both(ops.write_kv, pool, *both[:, rank::ranks], slots)
         stored[:, rank::ranks] = held(pool, slots)
     expected = attention_by_definition(queries, *stored, slopes, window, 0)
-    layout = ints([0]), ints([length]), ints([start]), ints([[0]]), slopes, 0.3, window, 0
+    layout = ints([0]), ints([length]), ints([start]), ints([[0]]), slopes, 0.3, window, 0, 0.0
     for op in both_forms(kernels, ops.partial_attention):
         each = torch.stack([op(queries, *pool, *layout, ints([rank] * 8), ranks) for rank, pool in enumerate(pools)])
         values, logs = each.unflatten(2, (group, -1)).split([size, 1], dim=3)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import shutil
 
 import peft
@@ -22,7 +23,8 @@ from tests.checkpoints import (
     edit_tensors,
     prompt,
 )
-from tests.families import FAMILIES, MIXTURES
+from tests.families import FAMILIES, MIXTURES, every_family
+from tests.multimodal import build_wrapper
 from tests.published import DEQUANTIZED, FORMATS, publish
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -99,6 +101,35 @@ def test_a_merged_adapter_computes_what_peft_does(model_type, base, options, tmp
     assert model.verify().passed
 
 
+def linear_layers(model):
+    """Those that PEFT takes: transformers reads the weight of a Mamba layer's `out_proj` without calling it."""
+    names = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    return [name for name in names if not re.search("lm_head|embed_out|router|(mixer|mamba).out_proj", name)]
+
+
+@pytest.mark.parametrize(
+    "family", every_family("gpt_neox", "nemotron_h", "qwen3_next", among=sorted(FAMILIES.keys() - {"gpt2"}))
+)
+def test_every_linear_layer_and_both_ends_may_be_adapted(family, tmp_path):
+    model = build_mixture(tmp_path / "base", family)
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    saved = [name for name, module in model.named_modules() if module in ends]
+    tuned = adapt(tmp_path, model, target_modules=linear_layers(model), modules_to_save=saved)
+    assert_same_logits(eager(tmp_path / "adapter"), tuned)
+
+
+@pytest.mark.parametrize("saved", [None, ["lm_head"]], ids=str)
+@pytest.mark.parametrize(
+    "model_type", every_family("gemma3", among=["gemma3", "llava", "idefics3", "qwen3_5", "llama4"])
+)
+def test_an_adapter_on_a_multimodal_model_changes_its_language_model(model_type, saved, tmp_path):
+    model = build_wrapper(tmp_path / "base", model_type)
+    config = peft.LoraConfig(r=4, target_modules=linear_layers(model), modules_to_save=saved)
+    tuned = adapt(tmp_path, model, config=config)
+    assert_same_logits(merged := eager(tmp_path / "adapter"), tuned)
+    assert merged.verify().passed
+
+
 def test_tokens_that_an_adapter_added_are_kept(tmp_path):
     model = build(tmp_path / "base")
     model.resize_token_embeddings(VOCABULARY + 3, mean_resizing=False)
@@ -132,12 +163,12 @@ def test_a_replicated_layer_keeps_its_kind(tmp_path):
 
 
 @pytest.mark.parametrize("is_stacked", [False, pytest.param(True, marks=stacks_experts)])
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", every_family("granitemoe", "llama4_text", "gpt_oss", "nemotron_h", among=MIXTURES))
 def test_an_adapter_on_the_router_and_the_experts_computes_what_peft_does(family, is_stacked, tmp_path):
     model = build_mixture(tmp_path / "base", family, save={"save_original_format": False} if is_stacked else None)
     names = [name for name, _ in model.named_parameters()]
-    routers = [name for name in names if name.endswith((".gate.weight", ".router.weight", ".router.layer.weight"))]
-    experts = [name for name in names if ".experts." in name or "put_linear" in name]
+    routers = [name for name in names if re.search(r"\.(gate|router(\.layer|\.proj)?)\.weight$", name)]
+    experts = [name for name in names if (".experts." in name or "put_linear" in name) and "bias" not in name]
     assert routers
     assert experts
     tuned = adapt(tmp_path, model, target_modules=["q_proj"], target_parameters=routers + experts)
@@ -150,6 +181,7 @@ def test_an_adapter_on_the_router_and_the_experts_computes_what_peft_does(family
         ("mixtral", {"target_modules": ["gate"]}),
         ("mixtral", {"target_modules": ["w1", "w2", "w3"], "use_rslora": True}),
         ("qwen3_moe", {"target_modules": "all-linear"}),
+        pytest.param("gpt_oss", {"target_parameters": STACKS[1:], "target_modules": []}, marks=stacks_experts),
         ("ernie4_5_moe", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
         pytest.param("mixtral", {"target_parameters": STACKS[:1]}, marks=stacks_experts),
         pytest.param("mixtral", {"target_parameters": STACKS[1:]}, marks=stacks_experts),
@@ -159,7 +191,8 @@ def test_an_adapter_on_the_router_and_the_experts_computes_what_peft_does(family
     ids=str,
 )
 def test_a_mixture_may_be_adapted_in_part_and_by_any_name(family, options, tmp_path):
-    model = build_mixture(tmp_path / "base", family, intermediate_size=36)  # so that gate_up_proj is square
+    width = 72 if family == "gpt_oss" else 36  # so that the stack that is changed is square
+    model = build_mixture(tmp_path / "base", family, intermediate_size=width)
     tuned = adapt(tmp_path, model, **options)
     assert_same_logits(eager(tmp_path / "adapter"), tuned)
 

@@ -230,7 +230,7 @@ def test_a_config_without_quantization_declares_none():
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        *[({"quant_method": name}, f'quant_method="{name}"') for name in ("mxfp4", "hqq", "modelopt")],
+        *[({"quant_method": name}, f'quant_method="{name}"') for name in ("quark", "hqq", "modelopt")],
         ({"bits": 4, "group_size": 64}, "quant_method=null"),
         (GPTQ | {"bits": 5}, "bits=5"),
         (GPTQ | {"dynamic": {"+:.*": {"bits": 6}}}, "bits=6"),

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from optimum_ext import NeuronModelForCausalLM
 from optimum_ext.errors import CheckpointError, UnsupportedArchitectureError
 from tests.checkpoints import TOLERANCE, edit_json, edit_tensors, prompt
-from tests.families import build_family
+from tests.families import FAMILIES, build_family, every_family
 from tests.published import DEQUANTIZED, FORMATS, PROJECTIONS, compressed, publish
 
 SIZES = {"intermediate_size": 104}  # GPTQ and AWQ pack eight to a word
@@ -47,6 +47,15 @@ def test_llama_runs_in_each_format(tmp_path, name):
 @pytest.mark.parametrize("family", ["phi3", "mixtral"])
 def test_fused_matrices_and_experts_run(tmp_path, family, name):
     assert_runs_and_reloads(*published(tmp_path, FORMATS[name], family))
+
+
+@pytest.mark.parametrize(
+    "family",
+    every_family("deepseek_v3", "qwen3_next", among=[name for name in FAMILIES if name not in ("gpt2", "mpt")]),
+)
+def test_every_family_runs_from_blocks_of_fp8(tmp_path, family):
+    modules = rf"(?!.*\.experts\.\w+$)({PROJECTIONS}|.*(_proj_with_mqa|in_proj_\w+|query_key_value|\.dense\w*)$)"
+    assert_runs_and_reloads(*published(tmp_path, FORMATS["fp8-blocks"], family, modules))
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])

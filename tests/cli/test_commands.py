@@ -127,7 +127,7 @@ def test_benchmark_reports_and_plots_each_batch(cli, llama, tmp_path, monkeypatc
         (["export", "out"], lambda folder: (folder / "tokenizer.json").write_text("{"), 3, "tokenizer.json"),
         (["export", "out"], lambda folder: (folder / "config.json").unlink(), 3, "no config.json"),
         (["export", "out"], lambda folder: edit_tensors(folder, lambda all_: all_.pop("lm_head.weight")), 3, "lm_head"),
-        (["export", "out"], lambda folder: edit_json(folder / "config.json", model_type="t5"), 3, "qwen2, qwen3"),
+        (["export", "out"], lambda folder: edit_json(folder / "config.json", model_type="t5"), 3, "qwen3, qwen3_5"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -8,7 +8,7 @@ import torch
 from optimum_ext import ops
 from optimum_ext.ops import quantized
 from optimum_ext.quantization.scheme import Scheme
-from tests.backends.kernels import ints, random, write_both
+from tests.backends.kernels import SWIGLU, ints, random, write_both
 from tests.backends.test_quantized_kernels import any_codes
 from tests.backends.test_quantized_kv import stale_pool
 
@@ -16,13 +16,27 @@ SCHEMES = {
     "int8": Scheme("int8", 64),
     "int4": Scheme("int4", 32, has_zeros=True),
     "fp8": Scheme("fp8", 10**6),
+    "mxfp4": Scheme("mxfp4", 32),
     "odd groups": Scheme("int4", 7, wide_scales=True),
     "int8 with zeros": Scheme("int8", 48, has_zeros=True, wide_scales=True),
     "fp8 in blocks": Scheme("fp8", 128, wide_scales=True),
 }
 
 
-def attention(rows, dtype, pool=None, heads=(6, 2), size=12, page=6, window=0, chunk=0, alibi=False, stride=0):
+def attention(
+    rows,
+    dtype,
+    pool=None,
+    heads=(6, 2),
+    size=12,
+    page=6,
+    window=0,
+    chunk=0,
+    alibi=False,
+    stride=0,
+    softcap=0.0,
+    sinks=False,
+):
     """`rows` are each a start and a length. They are packed, unless `stride` pads them. What isn't theirs is NaN."""
     counts = [-(-(start + length) // page) for start, length in rows]
     order = (torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)) + 1).split(counts)
@@ -35,7 +49,20 @@ def attention(rows, dtype, pool=None, heads=(6, 2), size=12, page=6, window=0, c
     starts, lengths = map(ints, zip(*rows, strict=True))
     slopes = 0.5 ** torch.arange(2, 2.0 + heads[0]) if alibi else None
     queries = random(tokens, heads[0], size, dtype=dtype)
-    return queries, *kv, ints(offsets), lengths, starts, table, slopes, size**-0.5, window, chunk
+    return (
+        queries,
+        *kv,
+        ints(offsets),
+        lengths,
+        starts,
+        table,
+        slopes,
+        size**-0.5,
+        window,
+        chunk,
+        softcap,
+        4 + random(heads[0]) if sinks else None,
+    )
 
 
 def matrices(scheme, dtype, count, *shape):
@@ -60,7 +87,7 @@ def experts(scheme, dtype, tokens, count, top_k, hidden, width, scales_input=0):
     gates = torch.where(scores >= scores.topk(top_k).values[:, -1:], scores, 0.0)
     gates[1::3, ::2] = 0
     stacks = *matrices(scheme, dtype, 2, count, width, hidden), *matrices(scheme, dtype, 1, count, hidden, width)
-    arguments = random(tokens, hidden, dtype=dtype), gates, *stacks, width, top_k, scales_input, None, 1.0
+    arguments = random(tokens, hidden, dtype=dtype), gates, *stacks, width, top_k, scales_input, None, 1.0, *SWIGLU
     return quantized.routed_codes if scheme else ops.routed_experts, quantized.flatten(*arguments)
 
 

@@ -28,7 +28,7 @@ POINTERS = {
 def calls(is_thorough):
     """At the sizes of real models, in each choice of tiles."""
     half, schemes = torch.bfloat16, cases.SCHEMES
-    prompt = cases.attention([(0, 200)], half, heads=(4, 1), size=128, page=32, window=150)
+    prompt = cases.attention([(0, 200)], half, heads=(4, 1), size=128, page=32, window=150, softcap=30.0, sinks=True)
     decode = cases.attention([(600, 1)], half, torch.int8, (4, 1), 128, 32, alibi=True)
     yield from ((ops.paged_attention, prompt), (ops.paged_attention, decode))
     keys = torch.zeros(1, 1, 128)
@@ -41,7 +41,7 @@ def calls(is_thorough):
     if not is_thorough:
         return
     yield ops.write_scaled_kv, (decode[1], keys, ints([0]))
-    yield ops.partial_attention, (decode[0].float(), *decode[1:], ints([0] * 8), 2)
+    yield ops.partial_attention, (decode[0].float(), *decode[1:-1], ints([0] * 8), 2)
     for dtype in (torch.float32, torch.float16):
         for size in (64, 256):
             yield ops.paged_attention, cases.attention([(0, 200)], dtype, heads=(4, 1), size=size, page=32, chunk=64)

@@ -43,6 +43,8 @@ class TapeRunner(CudaRunner):
         forms = {
             ops.admit: fallback.admit_packed,
             ops.paged_attention: partial(fallback.row_by_row, ops.paged_attention),
+            ops.causal_convolution: partial(fallback.recurrent_by_row, ops.causal_convolution, 1),
+            ops.linear_attention: partial(fallback.recurrent_by_row, ops.linear_attention, 5),
         }
         recorder = self._recorder
         return lambda *inputs: substituting({} if recorder.is_recording else forms, graph.function, weights, *inputs)

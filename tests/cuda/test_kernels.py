@@ -41,7 +41,7 @@ def assert_as_portable(device, op, arguments, tiles=None, share=None):
     "options",
     [
         {},
-        {"window": 9, "alibi": True, "heads": (3, 3), "page": 1},
+        {"window": 9, "alibi": True, "heads": (3, 3), "page": 1, "softcap": 1.5, "sinks": True},
         {"chunk": 16, "heads": (5, 1), "size": 80, "page": 32},
         {"pool": torch.int8, "window": 70, "size": 64, "page": 16},
     ],
@@ -56,7 +56,7 @@ def test_attention(device, dtype, options, rows, stride):
     assert_as_portable(device, ops.paged_attention, cases.attention(rows, dtype, stride=stride, **options))
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 520, "alibi": True}, {"pool": torch.int8}], ids=str)
+@pytest.mark.parametrize("options", [{"sinks": True}, {"window": 520, "alibi": True}, {"pool": torch.int8}], ids=str)
 def test_a_long_decode_is_split_over_positions(device, dtype, options):
     arguments = cases.attention([(1100, 1), (5, 1), (0, 0)], dtype, stride=1, heads=(4, 1), page=32, **options)
     assert assert_as_portable(device, ops.paged_attention, arguments).splits > 1
@@ -72,7 +72,7 @@ def test_attention_over_one_ranks_positions(device, rank, splits):
     queries, kv, offset, length, start, *rest = cases.attention(
         [(0, 2), (60, 4), (0, 0)], torch.float32, stride=4, window=50, alibi=True
     )
-    arguments = queries, kv, offset, length, start * 3, *rest, ints([rank] * 8), 3
+    arguments = queries, kv, offset, length, start * 3, *rest[:-1], ints([rank] * 8), 3
     assert_as_portable(device, ops.partial_attention, arguments, Tiles(16, 16, splits, 4))
 
 

@@ -15,7 +15,7 @@ from optimum_ext.modeling import registry
 from optimum_ext.plan.memory import pipeline_stages
 from optimum_ext.plan.resolve import make_plan
 from tests.checkpoints import SMOL, TOLERANCE, assert_each_row_as_if_alone, build, edit_tensors, prompt
-from tests.families import FAMILIES, build_family
+from tests.families import build_family, every_family
 from tests.modeling.test_capacity import capped_mixtral
 
 PROMPTS = [prompt(3), prompt(41), prompt(1)]
@@ -27,9 +27,7 @@ def names(value):
     return value if isinstance(value, str) else "+".join(f"{key}={own}" for key, own in value.items())
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[FULL_IF_EAGER] * (name not in ("llama", "mixtral"))) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", every_family("llama", "mixtral"))
 def test_every_family_matches_transformers_at_tp_2(family, load, tmp_path):
     reference = build_family(tmp_path, family)
     assert_each_row_as_if_alone(load(tmp_path, tp_degree=2), reference, PROMPTS, count=3)
@@ -47,6 +45,15 @@ def test_every_family_matches_transformers_at_tp_2(family, load, tmp_path):
         pytest.param("gpt2", {"tp_degree": 4, **EVERY_SPLIT}, marks=FULL),  # one rank has no head
         pytest.param("mixtral", {"ep_degree": 4}, marks=FULL),  # and here no expert
         pytest.param("mpt", {"tp_degree": 5}, marks=FULL),
+        *(
+            pytest.param(
+                name,
+                {"tp_degree": 2, "ep_degree": 2, "flash_decoding_enabled": name != "gemma4_text", **EVERY_SPLIT},
+                marks=FULL,
+            )
+            for name in ("gpt_oss", "deepseek_v3", "gemma4_text", "qwen3_next", "nemotron_h", "minimax_m2")
+        ),
+        *(pytest.param(name, {"pp_degree": 2}, marks=FULL) for name in ("qwen3_5_text", "lfm2", "nemotron_h")),
     ],
     ids=names,
 )

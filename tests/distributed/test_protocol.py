@@ -30,7 +30,8 @@ def delivered(message):
 
 
 def row(params, history=3, seed=0):
-    return Row([7], history, history + 1, [[1, 2], [3]], Want.TOKEN, SamplingState(params, [7] * history, 2, seed, [2]))
+    sampling = SamplingState(params, [7] * history, 2, seed, [2])
+    return Row([7], history, history + 1, [[1, 2], [3]], Want.TOKEN, sampling, state=4, saves=[(history + 1, 5)])
 
 
 @pytest.mark.parametrize("seed", [0, 2**64 - 1, 2**64, -(10**30)])

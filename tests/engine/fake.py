@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from optimum_ext import SamplingParams
 from optimum_ext.engine.core import EngineCore
 from optimum_ext.engine.engine import Engine
-from optimum_ext.engine.executor import Limits, RowResult, Want
+from optimum_ext.engine.executor import MOST_SAVES, Limits, RowResult, Want
 
 PAGE, LENGTH, VOCABULARY = 4, 24, 9
 # No sum gives these. A prompt with the first makes its whole step raise, and one with the second fails alone.
@@ -31,7 +31,7 @@ def continuation(tokens, count, eos=None):
 class Adder:
     def __init__(self, limits, fails_late=False):
         self.limits, self.fails_late = limits, fails_late
-        self.slots, self.steps, self.log = {}, [], []
+        self.slots, self.states, self.steps, self.log = {}, {}, [], []
         self.before_launch = lambda rows: None
 
     def launch(self, rows, after):
@@ -61,6 +61,8 @@ class Adder:
             for position in range(max(row.start - window + 1, 0) if window else 0, row.end):
                 if self.slots.get(self.slot(group, table, position)) != (seen[: position + 1], is_long):
                     raise WrongKV(f"Group {group} has stale KV at position {position} of {row}.")
+        if self.limits.states:
+            self.carry_state(row, seen, is_long)
         if row.want is Want.NOTHING:
             return RowResult()
         if BREAKS_ITS_ROW in seen:
@@ -71,13 +73,32 @@ class Adder:
         drafts = [*seen[row.end - row.drafts :], None]
         return RowResult(answers[: 1 + [*map(int.__eq__, answers, drafts[:-1]), False].index(False)])
 
+    def carry_state(self, row, seen, is_long):
+        """A state is all the tokens before it."""
+        if row.start and self.states.get(row.state) != (seen[: row.start], is_long):
+            raise WrongKV(f"Slot {row.state} doesn't hold the state at the start of {row}.")
+        positions, slots = zip(*row.saves, strict=True)
+        if (
+            row.state in slots
+            or not 0 < min(slots) <= max(slots) <= self.limits.states
+            or bool(row.state) != bool(row.start)
+        ):
+            raise WrongKV(f"{row} can't be run again, or has a slot that doesn't exist.")
+        if positions[-1] != row.end or len(positions) > max(MOST_SAVES, 1 + row.drafts):
+            raise WrongKV(f"{row} doesn't fit a fixed shape.")
+        self.states |= {slot: (seen[:position], is_long) for position, slot in row.saves}
+
     def slot(self, group, table, position):
         if position // PAGE >= len(table) or not 0 < table[position // PAGE] <= self.limits.pages:
             raise WrongKV(f"Group {group} has no page for position {position} in {table}.")
         return group, table[position // PAGE], position % PAGE
 
-    def read_kv(self, pages, length):
-        return [[self.slots[self.slot(group, table, i)] for i in range(length)] for group, table in enumerate(pages)]
+    def read_kv(self, pages, length, state):
+        kv = [[self.slots[self.slot(group, table, i)] for i in range(length)] for group, table in enumerate(pages)]
+        return [*kv, self.states.get(state)]
+
+    def write_state(self, kv, slot):
+        self.states[slot] = kv[-1]
 
     def write_kv(self, kv, index, pages):
         for group, page in enumerate(pages):
@@ -90,6 +111,7 @@ class Adder:
 def start(batch_size=2, chunk=12, fails_late=False, **changes):
     usual = {"max_batch_size": batch_size, "continuous_batching": True, "budget": max(chunk, 12), "pages": 100}
     fixed = {"sequence_length": LENGTH, "max_context_length": 12, "page_size": PAGE, "vocabulary": VOCABULARY}
+    changes.setdefault("reserved_states", changes.get("states", 0))
     limits = Limits(batch_size=batch_size, chunk=chunk, **(fixed | usual | changes))
     executor = Adder(limits, fails_late)
     return EngineCore(executor, limits), executor

@@ -35,6 +35,7 @@ class Machine(RuleBasedStateMachine):
                 "prefix_caching": st.booleans(),
                 "stages": st.sampled_from([1, 1, 2, 3]),
                 "fails_late": st.booleans(),
+                "states": st.sampled_from([0, 0, 2, 3, 6, 30]),
                 "reencode_beyond": st.sampled_from([None, 10]),
             }
         ),
@@ -43,7 +44,7 @@ class Machine(RuleBasedStateMachine):
         others |= {"max_batch_size": batch_size + extra, "budget": chunk, "overlap": way == "overlap"}
         others["stages"] = 1 if way == "overlap" else others["stages"]
         self.core, self.executor = start(batch_size, chunk, **others)
-        shared = {name: others[name] for name in ("pages", "prefix_caching", "windows")}
+        shared = {name: others[name] for name in ("pages", "prefix_caching", "windows", "states")}
         self.draft_core, _ = start(batch_size, chunk, **shared)
         self.drafter = {"lookup": PromptLookup(3), "draft": DraftModel(3, self.draft_core)}.get(way)
         self.executor.before_launch, self.faults = self.check_rows, []
@@ -94,10 +95,11 @@ class Machine(RuleBasedStateMachine):
     @rule(tokens=STEMS.filter(bool))
     def pin(self, tokens):
         with suppress(errors.InputError):
-            self.core.pin(tokens, self.kv_of(tokens))
+            self.core.pin(tokens, self.kv_of(tokens[: self.core.pinnable(len(tokens))]))
 
     def kv_of(self, tokens):
-        return start(reencode_beyond=self.limits.reencode_beyond, windows=self.limits.windows)[0].compute_kv(tokens)
+        alike = {name: getattr(self.limits, name) for name in ("reencode_beyond", "windows", "states")}
+        return start(**alike)[0].compute_kv(tokens)
 
     def holders(self, group):
         return Counter(page for request in self.live if request.pages for page in request.pages[group] if page)
@@ -109,6 +111,10 @@ class Machine(RuleBasedStateMachine):
             written = {row.pages[group][position // PAGE] for row in rows for position in range(row.start, row.end)}
             if any(holders[page] != 1 or page in cached for page in written):
                 self.faults.append("a shared page is written")
+        if states := self.allocator.states:
+            written = [slot for row in rows for _, slot in row.saves]
+            if any(states.pool._holders[slot] != 1 or slot in states.pool._keys for slot in written):
+                self.faults.append("a shared state is written")
         if sum(len(row.tokens) for row in rows if row.is_prompt) > self.limits.budget:
             self.faults.append("over the budget")
         for request in self.live:
@@ -127,6 +133,9 @@ class Machine(RuleBasedStateMachine):
             known = [*holders, *pool._idle, *pool._blank]
             assert sorted(known) == list(range(1, len(known) + 1))
             assert len(known) <= self.limits.pages
+        if states := self.allocator.states:
+            held = [slot for request in self.live for slot in request.states.values()]
+            assert Counter([*held, *(states.pool._pages[key] for key in states.pinned)]) == states.pool._holders
 
     @invariant()
     def tokens_are_as_if_alone(self):
@@ -149,4 +158,4 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=400, stateful_step_count=30)
+TestMachine.settings = settings(max_examples=500, stateful_step_count=30)

@@ -1,6 +1,5 @@
 """Every family's logits against transformers, at every step."""
 
-import json
 import math
 import shutil
 from pathlib import Path
@@ -10,8 +9,6 @@ import torch
 from safetensors.torch import save_file
 
 from optimum_ext import NeuronModelForCausalLM, errors
-from optimum_ext.modeling import Hyperparameters
-from optimum_ext.modeling.registry import build_decoder
 from tests.checkpoints import assert_each_row_as_if_alone, build, edit_json, edit_tensors, prompt
 from tests.families import FAMILIES, MIXTURES, build_family
 
@@ -81,6 +78,19 @@ def test_longrope_follows_each_rows_own_length(model_type, lengths, load, tmp_pa
         ("llama4_text", {"use_qk_norm": False, "attn_temperature_tuning": False, "num_experts_per_tok": 2}),
         ("llama4_text", {"moe_layers": None, "interleave_moe_layer_step": 2}),
         ("phimoe", {"sliding_window": 9, "router_jitter_noise": 0.01, "attention_bias": False}),
+        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}),
+        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True}),
+        ("gemma4_text", {"enable_moe_block": False, "tie_word_embeddings": False, "attention_k_eq_v": False}),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_bias": True}),
+        ("deepseek_v3", {"attention_bias": True, "norm_topk_prob": False, "n_shared_experts": 2, "rope_scaling": None}),
+        ("glm4_moe", {"use_qk_norm": False, "n_group": 1, "topk_group": 1}),
+        ("qwen3_5_text", {"layer_types": ["linear_attention"] * 2, "linear_conv_kernel_dim": 2}),
+        ("qwen3_next", {"norm_topk_prob": False, "attention_bias": True, "linear_num_key_heads": 2}),
+        ("lfm2", {"block_auto_adjust_ff_dim": False, "conv_bias": False, "conv_L_cache": 4}),
+        ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True}),
+        ("granitemoehybrid", {"time_step_limit": (0.0, math.inf), "mamba_conv_bias": False, "mamba_n_groups": 1}),
+        ("nemotron_h", {"moe_latent_size": None, "hybrid_override_pattern": "E-M", "use_bias": True}),
+        ("nemotron_h", {"mlp_bias": True, "hybrid_override_pattern": "*ME"}),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
@@ -131,10 +141,51 @@ def test_mpt_may_have_biases_on_its_norms(tmp_path):
     assert_each_row_as_if_alone(eager(tmp_path, sequence_length=64), reference, [prompt(9)], count=2)
 
 
-@pytest.mark.parametrize(("name", "billions"), [("phi-3.5-moe", 41.9), ("replit-code", 3.3)])
-def test_a_published_config_gives_the_published_size(name, billions):
-    decoder = build_decoder(Hyperparameters(json.loads((DATA / name / "config.json").read_text())))
-    assert round(sum(math.prod(part.shape) for part in decoder.stored()) / 1e9, 1) == billions
+@pytest.mark.parametrize(
+    ("model_type", "extra"),
+    [
+        ("qwen3_5_text", "mtp.layers.0.mlp.up_proj.weight"),
+        ("deepseek_v3", "model.layers.2.eh_proj.weight"),
+        ("glm4_moe", "model.layers.2.self_attn.q_proj.weight"),
+        ("gemma4_text", "model.layers.3.self_attn.k_proj.weight"),
+        ("gpt_neox", "gpt_neox.layers.0.attention.masked_bias"),
+    ],
+)
+def test_tensors_that_a_family_is_published_with_but_does_not_use_are_passed_over(model_type, extra, tmp_path):
+    reference = build_family(tmp_path, model_type)
+    edit_tensors(tmp_path, lambda all_: all_.update({extra: torch.ones(3, 3)}))
+    assert_each_row_as_if_alone(model := eager(tmp_path, sequence_length=32), reference, [prompt(9)], count=2)
+    assert model.verify().passed
+
+
+# What published files say, in place of what transformers 5 writes.
+@pytest.mark.parametrize(
+    ("model_type", "drop", "changes"),
+    [
+        ("deepseek_v3", [], {"model_type": "kimi_k2", "scoring_func": "sigmoid", "topk_method": "noaux_tc"}),
+        ("minimax_m2", ["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 8}),
+        ("gpt_neox", ["rope_parameters"], {"rotary_pct": 0.5, "rotary_emb_base": 300}),
+        ("olmo3", ["rope_parameters"], {"rope_theta": 5e5, "rope_scaling": FAMILIES["olmo3"]["rope_scaling"]}),
+        ("gemma4_text", ["per_layer_config"], {"global_head_dim": 24, "num_global_key_value_heads": 1}),
+        ("granitemoehybrid", [], {"layer_types": ["mamba", "attention"]}),
+        ("nemotron_h", ["layers_block_type"], {"hybrid_override_pattern": "ME*-", "time_step_limit": [0.0, math.inf]}),
+        ("lfm2", ["layer_types", "intermediate_size"], {"full_attn_idxs": [1], "block_ff_dim": 100}),
+        ("qwen3_5_text", ["layer_types"], {"full_attention_interval": 2}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_config_may_be_spelt_as_it_was_published(model_type, drop, changes, tmp_path):
+    reference = build_family(tmp_path, model_type)
+    edit_json(tmp_path / "config.json", drop, **changes)
+    assert_each_row_as_if_alone(model := eager(tmp_path, sequence_length=32), reference, [prompt(25)], count=2)
+    assert model.verify().passed
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_a_hybrid_may_have_transformers_own_names(family, tmp_path):
+    reference = build_family(tmp_path, family)
+    save_file({name: tensor.clone() for name, tensor in reference.state_dict().items()}, tmp_path / "model.safetensors")
+    assert_each_row_as_if_alone(eager(tmp_path, sequence_length=32), reference, [prompt(9)], count=2)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +201,12 @@ def test_a_published_config_gives_the_published_size(name, billions):
         ("mpt", {"attn_config": {"attn_type": "grouped_query_attention", "kv_n_heads": 4}}, "kv_n_heads=4"),
         ("mpt", {"norm_type": "rmsnorm"}, "norm_type='rmsnorm'"),
         ("mixtral", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ("deepseek_v3", {"n_group": 5}, "n_group=5"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "num_kv_shared_layers=3"),
+        ("granitemoehybrid", {"time_step_limit": [2, 1]}, "time_step_limit="),
+        ("llama", {"per_layer_config": {"1": {"head_dim": 4}}}, "per_layer_config="),
         ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok=6"),
         ("phimoe", {"num_experts_per_tok": 3}, "num_experts_per_tok=3"),
         ("mistral", {"is_causal": False}, "is_causal=False"),

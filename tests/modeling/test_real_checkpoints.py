@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from optimum_ext import NeuronModelForCausalLM
 from tests.checkpoints import SMOL, assert_each_row_as_if_alone
@@ -11,6 +11,7 @@ pytestmark = pytest.mark.xdist_group("memory")  # one at a time
 
 GPT2 = "distilbert/distilgpt2"
 GRANITE = pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.full)
+PYTHIA, SMOL_VLM = "EleutherAI/pythia-160m", "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXTS = ["The sky is blue because", "def fibonacci(n):\n    # the n-th number of the sequence, counted from zero\n"]
 
 
@@ -30,6 +31,18 @@ def test_greedy_tokens_equal_transformers(load, smol_answers):
         assert torch.equal(model.generate(**inputs, max_new_tokens=48), expected)
         assert model.neuron_config.checkpoint_id == SMOL
         assert len(model.neuron_config.checkpoint_revision) == 40
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "auto_class"), [(PYTHIA, AutoModelForCausalLM), (SMOL_VLM, AutoModelForImageTextToText)]
+)
+def test_pythia_and_the_text_half_of_smolvlm_generate_as_transformers_does(name, auto_class, load):
+    reference = auto_class.from_pretrained(name, dtype=torch.float32)
+    with load(name, sequence_length=64, torch_dtype="float32") as model:
+        for text in TEXTS:
+            inputs = {**model.tokenizer(text, return_tensors="pt"), "max_new_tokens": 32}
+            assert torch.equal(model.generate(**inputs), reference.generate(**inputs))
 
 
 @pytest.mark.parametrize("name", [GPT2, GRANITE])

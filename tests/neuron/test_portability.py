@@ -8,13 +8,13 @@ from optimum_ext.backends.neuron.programs import aten
 from optimum_ext.backends.neuron.sdk_ops import gathered, scattered, summed
 from optimum_ext.modeling.layers.mlp import GatedMLP
 from optimum_ext.plan.resolve import make_plan
-from tests.families import FAMILIES, MIXTURES, build_family
+from tests.families import MIXTURES, build_family, every_family
 from tests.neuron.outside import SPLITS, steps_of
 
 SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 64, "prefill_chunk_size": 16, "pa_block_size": 8}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", every_family("llama", "llama4_text", "deepseek_v3", "qwen3_next"))
 def test_every_architectures_programs_keep_the_rules(tmp_path, family):
     build_family(tmp_path, family)
     # No one config has both a sampling head and speculation.
@@ -30,9 +30,7 @@ def test_every_architectures_programs_keep_the_rules(tmp_path, family):
         assert (aten.scatter_add.default in targets) == program.samples
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.full] * (name != "mixtral")) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", every_family("mixtral"))
 def test_every_architectures_programs_for_several_ranks_keep_the_rules(tmp_path, family):
     build_family(tmp_path, family)
     degrees = {"tp_degree": 2, "ep_degree": 2, "capacity_factor": 1.25} if family in MIXTURES else {"tp_degree": 4}

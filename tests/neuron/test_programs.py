@@ -68,6 +68,15 @@ def test_a_draft_model_runs_on_the_device_too(device, llama, draft, reference):
         model.generate(ids, assistant_model=model)
 
 
+@pytest.mark.full
+def test_a_hybrid_draft_model_has_the_states_for_every_draft_token(device, tmp_path):
+    reference, ids = build_family(tmp_path, "lfm2"), prompt(6)
+    model = load(tmp_path, sequence_length=32, speculation_length=7, draft_model=tmp_path)
+    (output,) = model.engine.generate([ids[0].tolist()], SamplingParams(max_tokens=17, **GREEDY))
+    assert output.token_ids == reference_steps(reference, ids, 17)[0]
+    assert model.engine.stats.accepted_tokens == 14
+
+
 def test_a_capacity_factor_drops_what_it_does_on_a_cpu_through_preemption_too(device, tmp_path):
     build_family(tmp_path, "mixtral", num_hidden_layers=1)
     settings = {"sequence_length": 32, "max_context_length": 12, "batch_size": 2, "capacity_factor": 1.0}

@@ -19,6 +19,7 @@ MODEL = CheckpointFacts(
     dtype="float16",
     longest_sequence=100_000,
     kv_heads=(2, 2, 2),
+    most_stages=3,
     checkpoint_id="ada/tiny",
     commit="abc",
 )

@@ -18,7 +18,7 @@ from optimum_ext.quantization.matrix import dequantize, quantize
 from optimum_ext.quantization.scheme import Scheme
 from tests.backends.kernels import random
 from tests.checkpoints import BOS, assert_each_row_as_if_alone, byte_tokenizer, edit_tensors
-from tests.families import FAMILIES, build_family
+from tests.families import build_family, every_family
 from tests.quantization.stored import export, in_transformers, mean_kl
 
 eager = partial(NeuronModelForCausalLM.from_pretrained, target="cpu", enforce_eager=True, sequence_length=128)
@@ -61,9 +61,7 @@ def test_an_expert_that_got_no_token_is_rounded_as_well_as_with_no_text():
     assert (dequantize(ours) - weight).norm() <= 1.01 * (dequantize(quantize(weight, scheme)) - weight).norm()
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.full] * (name not in ("gpt2", "qwen3_moe"))) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", every_family("gpt2", "qwen3_moe"))
 def test_every_family_comes_closer_to_its_checkpoint(family, calibrated, tmp_path):
     reference = build_family(tmp_path / "in", family)
     byte_tokenizer().save_pretrained(tmp_path / "in")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.cli.main import main
 from tests.checkpoints import byte_tokenizer, prompt
-from tests.families import build_family
+from tests.families import HYBRIDS, build_family, every_family
 from tests.quantization.stored import export, mean_kl
 
 EAGER = ["--target=cpu", "--enforce_eager", "--sequence_length=128"]
@@ -55,8 +55,11 @@ def test_scales_are_the_texts_largest_values_with_headroom_and_a_keys_pair_share
             torch.testing.assert_close(held[f"layers.{index}.{half}"], peaks.flatten() * 1.25 / 127, atol=0, rtol=1e-3)
 
 
-def test_static_scales_follow_keys_that_rope_reorders(tmp_path):
-    build_family(tmp_path / "in", "ernie4_5")
+@pytest.mark.parametrize(
+    "family", every_family("ernie4_5", "deepseek_v3", among=["ernie4_5", "deepseek_v3", "gemma4_text", *HYBRIDS])
+)
+def test_static_scales_follow_reordered_keys_latents_and_layers_without_kv(family, tmp_path):
+    build_family(tmp_path / "in", family)
     byte_tokenizer().save_pretrained(tmp_path / "in")
     scales = calibrate(tmp_path / "in", tmp_path / "scales")
     report = eager(tmp_path / "in", kv_cache_dtype="int8", kv_scale_dir=scales, sequence_length=64).verify()

@@ -9,7 +9,7 @@ import torch
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, errors
 from optimum_ext.ops import quantized
 from tests.checkpoints import assert_each_row_as_if_alone, build, edit_json, edit_tensors, prompt
-from tests.families import FAMILIES, MIXTURES, build_family
+from tests.families import FAMILIES, MIXTURES, VARIED, build_family, every_family
 from tests.quantization.stored import FORMATS, MIXED, export, in_transformers, mean_kl, stored_weights
 
 full = pytest.mark.full
@@ -94,7 +94,7 @@ def test_one_artifact_serves_any_degrees(tmp_path, family, settings, degrees):
         assert_computes(model, in_transformers(artifact))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", every_family(*VARIED))
 def test_every_family_passes_verify_with_quantized_weights_and_kv(tmp_path, family):
     build_family(tmp_path, family)
     settings = MIXED if family in MIXTURES else FORMATS["int4"]

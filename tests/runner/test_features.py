@@ -8,7 +8,7 @@ import torch
 
 from optimum_ext import IncompatibleConfigError, NeuronModelForCausalLM, SamplingParams, errors
 from tests.checkpoints import EOS, TOLERANCE, assert_each_row_as_if_alone, edit_tensors, pad, prompt, reference_steps
-from tests.families import build_family
+from tests.families import HYBRIDS, build_family
 
 SMALL = {"batch_size": 3, "sequence_length": 64, "max_context_length": 40, "pa_block_size": 4}
 FEATURES = {
@@ -29,6 +29,9 @@ FEATURES = {
 ON_DEVICE, SPECULATING = {"device", "logits", "async"}, {"lookup", "draft"}
 EVERYTHING = ("continuous", "chunks", "turns", "preemption", "prefixes", "pin", "buckets")
 SETS = [*itertools.combinations(FEATURES, 2), *[(*EVERYTHING, last) for last in ("async", "lookup", "draft")]]
+
+OTHER_CACHES = [*HYBRIDS, "deepseek_v3", "glm4_moe_lite", "gemma4_text", "gpt_oss", "gemma2", "olmo3", "ministral3"]
+QUICK = {("qwen3_5_text", "draft"), ("qwen3_5_text", "async"), ("nemotron_h", "lookup"), ("gemma4_text", "lookup")}
 
 STEM = prompt(13)[0].tolist()
 # Some begin alike, one comes twice, and one holds every few tokens twice, so that lookup finds something.
@@ -86,6 +89,10 @@ def test_features_together_change_no_greedy_token(names, load, llama, draft, ref
                 ["phi3", "gemma3_text", "llama4_text", "mpt", "gpt2"], ["lookup", "draft"]
             )
         ),
+        *(
+            pytest.param(name, last, marks=[pytest.mark.full] * ((name, last) not in QUICK))
+            for name, last in itertools.product(OTHER_CACHES, ["lookup", "draft", "async"])
+        ),
         ("phi3", "async"),  # it has Llama's head. Each other one would be one more graph to compile
         *(
             pytest.param(name, "async", marks=pytest.mark.full)
@@ -93,7 +100,7 @@ def test_features_together_change_no_greedy_token(names, load, llama, draft, ref
         ),
     ],
 )
-def test_they_hold_for_longrope_windows_chunks_experts_alibi_and_learned_positions(family, last, load, tmp_path):
+def test_they_hold_for_other_positions_and_other_kinds_of_cache(family, last, load, tmp_path):
     reference = build_family(tmp_path / "model", family)
     assert_greedy(loaded(load, tmp_path / "model", tmp_path / "model", (*EVERYTHING, last), tmp_path), reference)
 

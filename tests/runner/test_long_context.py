@@ -119,7 +119,7 @@ def test_a_short_request_takes_no_more_memory_than_under_a_short_limit(long_llam
     assert cost() == cost(sequence_length=4096)
 
 
-@pytest.mark.parametrize("family", ["llama", "mpt", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "mpt", "gemma3_text", "gpt_oss"])
 def test_eager_attention_in_blocks_gives_transformers_logits(family, tmp_path, monkeypatch):
     monkeypatch.setattr(long_attention, "KEYS_AT_ONCE", 8)
     reference = build_family(tmp_path, family)
@@ -135,7 +135,7 @@ def test_a_ranks_part_of_attention_is_the_same_in_blocks(rank, monkeypatch):
     generator, whole = torch.Generator().manual_seed(0), partial(torch.tensor, dtype=torch.int32)
     queries, pool = torch.randn(10, 6, 12, generator=generator), torch.randn(2, 17, 2, 2, 12, generator=generator)
     rows = whole([0, 5]), whole([5, 2]), whole([22, 3]), whole([range(1, 9), range(9, 17)])
-    arguments = queries, *pool, *rows, torch.rand(6, generator=generator), 0.3, 0, 0, whole([rank]), 2
+    arguments = queries, *pool, *rows, torch.rand(6, generator=generator), 0.3, 0, 0, 0.0, whole([rank]), 2
     torch.testing.assert_close(long_attention.partial_attention(*arguments), ops.partial_attention(*arguments))
 
 

@@ -16,7 +16,7 @@ from optimum_ext.engine.executor import Want
 from optimum_ext.server.handoff import PrefillNode, hand_off, take_over
 from optimum_ext.server.protocol import Job
 from tests.checkpoints import TOLERANCE, prompt, reference_steps
-from tests.families import build_family
+from tests.families import FAMILIES, build_family
 from tests.server.served import EAGER, ENDLESS, Served, greedy_text
 from tests.server.test_lifetime import assert_serves
 
@@ -106,6 +106,9 @@ def test_an_answer_that_isnt_this_models_own_is_never_used(fault, node, llama, d
         *(("phi3", length, {}) for length in (31, 32, 33)),  # around LongRoPE's threshold
         ("llama", 10, {"kv_cache_dtype": "int8"}),
         ("mixtral", 10, {"capacity_factor": 0.5}),
+        *((name, 10, {}) for name in ("qwen3_5_text", "nemotron_h", "deepseek_v3", "gemma4_text")),
+        *(pytest.param(name, 8, {}, marks=pytest.mark.full) for name in FAMILIES),
+        pytest.param("granitemoehybrid", 10, {"tp_degree": 4, "pp_degree": 2}, marks=pytest.mark.full),
         pytest.param("llama", 10, {"tp_degree": 2, "pp_degree": 2}, marks=pytest.mark.full),
     ],
 )

@@ -17,7 +17,7 @@ from optimum_ext.ops.sampling import sample_rows
 from optimum_ext.runner import model_runner, weights
 from optimum_ext.validation import transformers_model
 from tests.checkpoints import IS_TRANSFORMERS_4, build, edit_json, edit_tensors, prompt
-from tests.families import FAMILIES, build_family
+from tests.families import FAMILIES, VARIED, build_family, every_family
 
 BUCKETS = {"target": "cpu", "batch_size": 2, "sequence_length": 64, "context_encoding_buckets": [16, 48]}
 
@@ -74,7 +74,7 @@ FAULTS = [transposed_weight, wrong_rope_base, position_off_by_one]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", every_family(*VARIED))
 def test_every_family_passes(model_type, dtype, tmp_path):
     build_family(tmp_path, model_type)
     report = eager(tmp_path, torch_dtype=dtype).verify()
@@ -170,7 +170,7 @@ def test_a_capacity_factor_is_no_failure_and_its_drops_are_reported(load, tmp_pa
     assert f"dropped {report.dropped_share:.1%}" in str(report)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", every_family(*VARIED))
 def test_a_reference_that_does_not_fit_runs_a_layer_at_a_time(model_type, tmp_path, monkeypatch, caplog):
     build_family(tmp_path, model_type)
     model = eager(tmp_path, torch_dtype="bfloat16")

@@ -22,6 +22,8 @@ class VerifiedKernel:
         self.fault: str | None = None  # describes the first variant that failed
 
     def __call__(self, *arguments: Any) -> Any:
+        if not self.kernel.takes(*arguments):
+            return self.portable(*arguments)
         tiles = self.kernel.choose(*arguments)
         return self.kernel.run(tiles, *arguments) if self.verify(tiles, *arguments) else self.portable(*arguments)
 
@@ -83,3 +85,15 @@ def row_by_row(attend: Callable[..., Tensor], queries: Tensor, *others: Any) -> 
         for row, piece in enumerate(queries.tensor_split(by_row[0][1:].tolist()))
     ]
     return torch.cat(results)
+
+
+def recurrent_by_row(portable: Callable[..., Tensor], per_token: int, *arguments: Any) -> Tensor:
+    """As `row_by_row`, for an op of ops/recurrent.py whose first `per_token` arguments have a line for each token."""
+    tokens, others, by_row = arguments[:per_token], arguments[per_token:-5], arguments[-5:]
+    if tokens[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        return portable(*arguments)
+    cuts = by_row[0][1:].tolist()
+    if cuts == list(range(stride := len(tokens[0]) // len(by_row[0]), len(tokens[0]), stride)):
+        return portable(*arguments)
+    rows = enumerate(zip(*(tensor.tensor_split(cuts) for tensor in tokens), strict=True))
+    return torch.cat([portable(*pieces, *others, *(each[row : row + 1] for each in by_row)) for row, pieces in rows])

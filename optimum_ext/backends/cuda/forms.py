@@ -14,7 +14,7 @@ from torch import Tensor
 from ... import ops
 from ...ops import quantized
 from ...ops.library import PORTABLE, declare_variant
-from .fallback import VerifiedKernel, admit_packed, row_by_row
+from .fallback import VerifiedKernel, admit_packed, recurrent_by_row, row_by_row
 from .kernels.attention import ATTEND, ATTEND_IN_PART
 from .kernels.experts import EXPERTS
 from .kernels.kv import WRITE, WRITE_SCALED
@@ -35,7 +35,7 @@ _UNCAST: dict[Any, Any] = {
     ops.sample_tokens: SAMPLE,
 }
 # Not embed_codes: of a row whose last group is short, Inductor's code for the CPU has left values unwritten.
-_TRACED = (ops.embed, ops.linear, ops.swiglu)
+_TRACED = (ops.embed, ops.linear, ops.linear_by_head, ops.swiglu)
 
 
 def _verified(op: Any, kernel: Any) -> VerifiedKernel:
@@ -47,6 +47,10 @@ def _verified(op: Any, kernel: Any) -> VerifiedKernel:
 VERIFIED = {op: _verified(op, kernel) for op, kernel in (_CAST_TO_MODEL_DTYPE | _UNCAST).items()}
 _VARIANTS = {op: declare_variant(op, "cuda", body) for op, body in VERIFIED.items()}
 _VARIANTS[ops.admit] = declare_variant(ops.admit, "cuda", admit_packed)
+_VARIANTS |= {
+    op: declare_variant(op, "cuda", partial(recurrent_by_row, PORTABLE[op], per_token))
+    for op, per_token in ((ops.causal_convolution, 1), (ops.linear_attention, 5))
+}
 
 
 def forms(dtype: torch.dtype) -> dict[Any, Callable[..., Any]]:

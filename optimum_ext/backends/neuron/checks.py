@@ -64,13 +64,13 @@ def _kernel_limit(plan: ModelPlan) -> str | None:
         return f"takes up to {LONGEST_PROMPT:,} tokens, but a prompt's row may have {config.chunk_size:,}"
     if config.num_cores_per_group > 1:
         return "needs all of a prompt's keys on one rank, but flash_decoding_enabled=True splits them"
-    for index, layer in enumerate(plan.attention_shapes):
+    for index, layer in plan.attention_shapes.items():
         if layer.head_size > LARGEST_HEAD:
             return f"takes a head size up to {LARGEST_HEAD}, but layer {index} has {layer.head_size}"
         if (heads := layer.heads * config.ctx_batch_size) > MOST_HEADS:
             return f"takes up to {MOST_HEADS} heads on a rank, but {config.ctx_batch_size} rows have {heads}"
-        if layer.has_slopes or 0 < layer.chunk < config.chunk_size:
-            return f"has no {'chunked attention' if layer.chunk else 'ALiBi'}, but layer {index} has"
+        if layer.extra or 0 < layer.chunk < config.chunk_size:
+            return f"has no {layer.extra or 'chunked attention'}, but layer {index} has"
     return None
 
 

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from ..._progress import track
 from ...configs.resolved import ResolvedConfig
 from ...configs.shapes import DEFAULT_CHUNK
+from ...engine.executor import MOST_SAVES
 from ...errors import CompilationError
 from ...ops.collectives import GROUP_WORDS
 from ...ops.graph import Operand
@@ -107,6 +108,8 @@ class StagePrograms:
     page_slots: int  # a rank's share of a page
     biases: int  # that a row's sampling inputs have room for
     ranks: int
+    states: int  # slots for recurrent state, with the scratch one
+    most_saves: int
 
     @classmethod
     def of(cls, plan: ModelPlan, stage: int | None) -> "StagePrograms":
@@ -119,6 +122,8 @@ class StagePrograms:
             config.pa_block_size // config.num_cores_per_group,
             min(FEW_BIASES, plan.vocabulary),
             config.ranks_per_stage,
+            plan.states + 1,
+            max(MOST_SAVES, 1 + config.speculation_length),
         )
 
     @property
@@ -129,7 +134,7 @@ class StagePrograms:
     @property
     def pools(self) -> list[Operand]:
         """The cache tensors, in the order of their names in `stage.cache`."""
-        sizes = {"pages": self.pages, "page_slots": self.page_slots}
+        sizes = {"pages": self.pages, "page_slots": self.page_slots, "states": self.states}
         return [operand.sized(sizes) for operand in self.stage.cache.values()]
 
     def kind(self, program: Program) -> PassKind:
@@ -172,6 +177,8 @@ class StagePrograms:
             "biases": self.biases,
             "pages": self.pages,
             "page_slots": self.page_slots,
+            "states": self.states,
+            "saves": min(program.stride, self.most_saves),
         }
 
     def _argument_names(self, call: GraphCall) -> list[str]:
@@ -240,10 +247,11 @@ class StagePrograms:
         fixed["offset"] = every_token[:: program.stride]
         last_indices = {"page_table": self.pages - 1, "slots": self.pages * self.page_size - 1}
         last_indices |= {"logit_index": program.tokens - 1, "positions": program.positions - 1}
+        last_indices |= dict.fromkeys(("source", "save_to"), self.states - 1)
         samples = []
         for length, rank in itertools.product((0, stride, 1), sorted({0, self.ranks - 1})):
             start = program.positions - length if length and not program.kernel else 0
-            largest = last_indices | {"length": length, "start": start}
+            largest = last_indices | {"length": length, "save_after": length, "start": start}
             sample = {group_name(size): _filled(_GROUP, rank % size) for size in self.stage.group_sizes}
             for name, operand in inputs.items():
                 if (value := largest.get(name.partition(".")[0])) is not None:

@@ -32,9 +32,9 @@ def through_kernel(
     slopes: Tensor | None,
     scale: float,
     window: int,
-    chunk: int,
+    *unsupported: Any,
 ) -> Tensor:
-    """`paged_attention` for rows that start at 0, with no slopes or chunk. Padding comes last, so no token sees it."""
+    """`paged_attention` for rows that start at 0, with only a window. Padding comes last, so no token sees it."""
     rows, stride = offset.shape[0], queries.shape[0] // offset.shape[0]
     keys, values, _ = gather_pages(key_cache, value_cache, page_table, start, length, None)
     by_head = (queries * scale).unflatten(0, (rows, stride)).transpose(1, 2)

@@ -106,8 +106,7 @@ class NeuronRunner(GraphRunner):
                 others.append(index)
                 continue
             for first in range(0, len(row.tokens), stride):  # every token's logits come a piece at a time
-                piece = row._replace(tokens=row.tokens[first : first + stride], start=row.start + first)
-                yield _microbatch([index], [piece], self._scoring)
+                yield _microbatch([index], [row.piece(first, stride)], self._scoring)
         for places, _ in self.buckets.divide([rows[index] for index in others]):
             members = [others[place] for place in places]
             chosen = [rows[index] for index in members]

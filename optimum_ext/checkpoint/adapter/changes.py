@@ -21,15 +21,19 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save
 _PIECE = re.compile(
     r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta)(?:\.weight)?(\.bias)?"
 )
-STACKS = ("gate_up_proj", "down_proj")  # in the order in which transformers declares them
+STACKS = ("gate_up_proj", "up_proj", "down_proj")  # in the order in which transformers declares them
 _RENAMES = {
+    r"^(language_model\.lm_head|embed_out)\.": "lm_head.",
+    r"^(backbone|(model\.)?(language|text)_model(\.model)?)\.": "model.",
+    r"\.blocks\.": ".layers.",
+    r"\.mixer\.experts\.(\d+\.)?up_proj": r".mixer.experts.\1gate_up_proj",  # with no gate, it is the whole stack
     r"\.block_sparse_moe\.": ".mlp.",
     r"\.router(\.layer)?\.": ".gate.",
     r"\.gate\.moe_statics\.": ".moe_statics.",
-    r"\.input_linear\.weight$": ".experts.gate_up_proj",
-    r"\.output_linear\.weight$": ".experts.down_proj",
+    r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
+    r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
 }
-_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(w[123]|gate_proj|up_proj|down_proj)\.weight")
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(w[123]|(?:gate|up|gate_up|down)_proj)\.weight")
 _HALVES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1}
 
 
@@ -58,7 +62,7 @@ def canonical_ref(name: str) -> TensorRef:
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     if found := _EXPERT.fullmatch(name):
-        stack = "gate_up_proj" if found[3] in _HALVES else "down_proj"
+        stack = "down_proj" if found[3] in ("w2", "down_proj") else "gate_up_proj"
         return TensorRef(f"{found[1]}.{stack}", int(found[2]), _HALVES.get(found[3]))
     return TensorRef(name)
 

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...configs.overrides import with_text_config
 from ...errors import CheckpointError, UnsupportedArchitectureError
+from ..names import TOWERS
 from ..tensors import Header, SourceTensors, Tensors
 from .changes import Change, Options, TensorRef, canonical_ref, is_target
 from .merged import MergedTensors
@@ -32,19 +35,21 @@ class MergedLora(MergedTensors):
         self._sources = _replicate(list(base.headers), layer_sources(options, config, files.label))
         embedding = next(filter(EMBEDDING.fullmatch, base.headers), None)
         if embedding_overrides(files.headers):
-            is_tied = config.get("tie_word_embeddings", embedding is None or HEAD not in base.headers)
-            if embedding:
-                self._sources.setdefault(HEAD, embedding)
-            elif is_tied and HEAD in base.headers:
-                self._sources[_embedding_name(base.headers)] = HEAD
+            head = next((name for name in base.headers if canonical_ref(name).tensor == HEAD), None)
+            is_tied = with_text_config(config).get("tie_word_embeddings", not (embedding and head))
+            if embedding and not head:
+                self._sources[_head_name(embedding)] = embedding
+            elif is_tied and head and not embedding:
+                self._sources[_embedding_name(base.headers)] = head
             changes = _with_tied_tokens(changes) if is_tied else changes
         self.headers = {name: base.headers[source] for name, source in self._sources.items()}
         self._add_biases(bias_switches(changes, config))
         self._refs = {name: canonical_ref(name) for name in self.headers}
         self._experts = self._count_experts()
+        changes = [change for change in changes if not any(fnmatchcase(change.target, tower) for tower in TOWERS)]
         self._changes = self._assign(changes)
         self._check_complete(options, changes)
-        self._are_stacks_transposed = self._find_transposed_stacks()
+        self._are_stacks_transposed = self._find_transposed_stacks(config.get("model_type") == "gpt_oss")
         self._last_stack: dict[str, Tensor] = {}  # a stack is asked for once for each of its experts
         changed = {name: source for name, source in self._sources.items() if name in self._changes}
         unchanged = {name: self._sources[name] for name in self._sources if name not in changed}
@@ -138,10 +143,10 @@ class MergedLora(MergedTensors):
                         f"its target_modules or target_parameters name. {_ANOTHER_BASE}"
                     )
 
-    def _find_transposed_stacks(self) -> bool:
-        """Whether A spans a stacked matrix's rows and B its columns, as early versions of PEFT had them.
+    def _find_transposed_stacks(self, by_default: bool) -> bool:
+        """Whether A spans a stacked matrix's rows and B its columns, as PEFT has gpt-oss's, and once had all.
 
-        Only a matrix that isn't square can tell. If all are, they are read as today's PEFT reads them.
+        Only a matrix that isn't square can tell. If all are, they are read as today's PEFT reads them: `by_default`.
         """
         for name, assigned in self._changes.items():
             for change in assigned:
@@ -150,7 +155,7 @@ class MergedLora(MergedTensors):
                     rows = height if self._refs[name].half is None else 2 * height
                     if rows != width:
                         return self._files.headers[change.down].shape[-1] == rows
-        return False
+        return by_default
 
     def _apply(self, change: Change, tensor: Tensor, ref: TensorRef) -> Tensor:
         """Apply a change to the base's tensor that `ref` refers to. A stack is changed in place."""
@@ -221,6 +226,11 @@ def _embedding_name(names: Iterable[str]) -> str:
     for found in filter(None, map(_LAYER.match, names)):
         return f"{found[1]}{'embed_tokens' if found[2] == 'layers' else 'wte'}.weight"
     return "model.embed_tokens.weight"
+
+
+def _head_name(embedding: str) -> str:
+    """The name that the head would have beside this embedding."""
+    return f"language_model.{HEAD}" if embedding.startswith("language_model.model.") else HEAD
 
 
 def _with_tied_tokens(changes: list[Change]) -> list[Change]:

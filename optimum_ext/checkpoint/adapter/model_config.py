@@ -8,9 +8,9 @@ from typing import Any
 from ...configs.overrides import LISTS_BY_LAYER
 from ...errors import CheckpointError, UnsupportedArchitectureError
 from ..tensors import Header
-from .changes import Change, Options, plain_name
+from .changes import Change, Options, canonical_ref, plain_name
 
-EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte)\.weight")
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|(backbone|model)\.embeddings)\.weight")
 HEAD = "lm_head.weight"
 # The switches of config.json that give modules a bias, and those modules.
 BIAS_SWITCHES = {
@@ -22,13 +22,14 @@ BIAS_SWITCHES = {
 # Every key of config.json that an adapter can change.
 ADAPTED_KEYS = frozenset(("tie_word_embeddings", "vocab_size", "num_hidden_layers", *LISTS_BY_LAYER, *BIAS_SWITCHES))
 
-_EMBEDDING_OR_HEAD = re.compile(r"(^|\.)(embed_tokens|wte|lm_head)\.")
+_EMBEDDING_OR_HEAD = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|lm_head|embed_out|(?:backbone|model)\.embeddings)\.")
 
 
 def embedding_overrides(headers: Mapping[str, Header]) -> dict[str, Any]:
     """Untie the embedding and head if the adapter trains either, and follow any tokens that it has added."""
     trained = {plain_name(name): header for name, header in headers.items() if _EMBEDDING_OR_HEAD.search(name)}
-    sizes = [header.shape[0] for name, header in trained.items() if name == HEAD or EMBEDDING.fullmatch(name)]
+    whole = [name for name in trained if canonical_ref(name).tensor == HEAD or EMBEDDING.fullmatch(name)]
+    sizes = [trained[name].shape[0] for name in whole]
     if sizes:
         return {"tie_word_embeddings": False, "vocab_size": sizes[0]}
     return {"tie_word_embeddings": False} if trained else {}

@@ -15,10 +15,11 @@ from .config import QuantizationConfig, Section
 from .fp8 import Fp8
 from .gptq import Gptq
 from .module import STACK, AnyModule, FloatModule, Parts, QuantizedModule, name_of, to_floats
+from .mxfp4 import Mxfp4
 
 __all__ = ["PublishedTensors", "QuantizationConfig", "read_quantization_config"]
 
-_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "bitsandbytes")
+_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "bitsandbytes", "mxfp4")
 # Activations and the KV cache aren't quantized as the checkpoint's writer planned, so their scales have no use.
 _RUN_TIME_SCALES = re.compile(
     r"[._](input|output|activation)(_global)?_scale(_ub)?$|\.(input|output|q|k|v|kv|prob)_(scale|zero_point)$"
@@ -52,7 +53,7 @@ class PublishedTensors(SourceTensors):
         if (module := self._modules.get(name)) is None:
             return self._files.read(name)
         values = module.read() if isinstance(module, FloatModule) else to_floats(self.read_quantized(name))
-        return (values.T if module.transposed else values).contiguous()
+        return (values.mT if module.transposed else values).contiguous()
 
     def read_quantized(self, name: str) -> Quantized[Tensor]:
         """Read a matrix as [outputs, inputs], even where the float matrix has its inputs first."""
@@ -96,8 +97,10 @@ def read_quantization_config(config: Mapping[str, Any], label: str) -> Quantizat
         return BitsAndBytes(section, has_conv1d)
     if has_conv1d:  # the others would have grouped its outputs
         raise section.unsupported("quant_method", "GPT-2's Conv1D layers are read from gptq and bitsandbytes alone.")
+    if method == "mxfp4":
+        return Mxfp4()
     if method == "awq":
         return Awq(section)
     if method == "compressed-tensors":
         return CompressedTensors(section)
-    return Fp8(section, has_transposed_stacks=model_type == "llama4_text")
+    return Fp8(section, has_transposed_stacks=model_type in ("llama4", "llama4_text", "gpt_oss"))

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...errors import OptimumExtError, UnsupportedArchitectureError
-from ...quantization.matrix import Quantized, codes_of, from_codes
+from ...quantization.matrix import Quantized, codes_of, decode_mxfp4, from_codes
 from ...quantization.scheme import Scheme
 from ..tensors import Tensors
 
-STACK = re.compile(r".+\.experts\.(gate_up|down)_proj")
+STACK = re.compile(r".+\.experts\.(gate_up|up|down)_proj")
 SCALE_DTYPES = ("F32", "BF16", "F16", "F8_E8M0")
 SCALAR_SHAPES = ((1,), (), (1, 1))  # the shapes that a whole tensor's scale comes in
 USE_UNQUANTIZED = "Use the unquantized checkpoint, with quantization='int8', 'int4' or 'fp8'."
@@ -201,6 +201,8 @@ def to_floats(matrix: Quantized[Tensor]) -> Tensor:
 
 def code_values(matrix: Quantized[Tensor]) -> Tensor:
     """The number that each code stands for before its zero point and scale are applied, in float32."""
+    if matrix.scheme.kind == "mxfp4":
+        return decode_mxfp4(codes_of(matrix).float())
     return (matrix.codes.view(torch.float8_e4m3fn) if matrix.scheme.kind == "fp8" else codes_of(matrix)).float()
 
 

@@ -8,7 +8,7 @@ from ..standard import LLAMA_SIZES, read_mixture, read_routing
 from .granite import build_around
 
 _MOE = {r"\.mlp\.": ".block_sparse_moe."}
-_LAYOUTS = (
+LAYOUTS = (
     Layout(
         {
             r"experts\.\d+\.(gate|up)_proj": "input_linear",
@@ -24,4 +24,4 @@ _LAYOUTS = (
 def build(config: Hyperparameters) -> Decoder:
     config = config.with_defaults(**LLAMA_SIZES, num_local_experts=8, num_experts_per_tok=2)
     router = Router(*read_routing(config), RENORMALISED)
-    return build_around(config, read_mixture(config, router), layouts=_LAYOUTS)
+    return build_around(config, read_mixture(config, router), layouts=LAYOUTS)

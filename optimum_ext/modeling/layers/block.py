@@ -8,56 +8,75 @@ import torch
 from torch import Tensor
 
 from ...ops.graph import Operand, Weights
+from ..weights import declare
 from .attention import Attention
 from .experts import Mixture
+from .mixer import Mixer
 from .mlp import MLP
 from .norm import Norm
-from .positions import Positions
+from .per_layer import PerLayerEmbedding
+from .positions import NO_POSITIONS, Positions
 from .ranks import SINGLE_RANK, Ranks
 from .step import PER_ROW, PER_TOKEN, CacheSpec, Inputs, StepInputs
 
 
 @dataclass(frozen=True)
 class Block:
-    """A token mixer and then an MLP, each as x + residual_scale * output_norm(layer(norm(x)))."""
+    """A token mixer and then an MLP, each as x + residual_scale * output_norm(layer(norm(x))). One may be absent."""
 
     norm: Norm
-    attention: Attention
-    mlp: MLP | Mixture
+    mixer: Mixer | None
+    mlp: MLP | Mixture | None
     output_norm: Norm = Norm()  # noqa: RUF009  (frozen)
     residual_scale: float = 1.0
-    ranks: Ranks = SINGLE_RANK  # whose attentions and MLPs each give a part of a sum
+    mlp_norms: tuple[Norm, Norm] | None = None  # before and after the MLP, if those aren't the mixer's
+    is_parallel: bool = False  # the MLP takes the block's input, and not the mixer's result
+    per_layer: PerLayerEmbedding | None = None  # a third residual
+    is_scaled: bool = False  # a learned number scales the block's output
+    ranks: Ranks = SINGLE_RANK  # whose mixers and MLPs each give a part of a sum
     sequence_parallel: bool = False  # between those layers, a rank holds only its share of the tokens
     expert_share: float | None = None  # under a capacity factor, the share of a row's tokens that an expert takes
 
     @property
     def hidden(self) -> int:
-        return self.attention.hidden
+        layer = self.mixer or self.mlp
+        assert layer is not None
+        return layer.hidden
 
     @property
     def positions(self) -> Positions:
-        return self.attention.positions
+        return self.mixer.positions if isinstance(self.mixer, Attention) else NO_POSITIONS
 
     def cache(self, dtype: torch.dtype) -> CacheSpec:
-        return self.attention.cache(dtype)
+        return self.mixer.cache(dtype) if self.mixer else CacheSpec()
 
     def declare(self, name: str) -> Weights:
-        def with_norms(kind: str, layer: Attention | MLP | Mixture, norm_name: str) -> Weights:
-            return {
-                "norm": self.norm.declare(f"{name}.{norm_name}"),
-                "layer": layer.declare(f"{name}.{kind}"),
-                "output_norm": self.output_norm.declare(f"{name}.{kind}_output_norm"),
-            }
+        def with_norms(key: str, kind: str, layer: Mixer | MLP | Mixture, norm_name: str) -> Weights:
+            before, after = self._norms(key)
+            norm, inner = before.declare(f"{name}.{norm_name}"), layer.declare(f"{name}.{kind}")
+            return {key: {"norm": norm, "layer": inner, "output_norm": after.declare(f"{name}.{kind}_output_norm")}}
 
-        return {
-            "attention": with_norms("self_attn", self.attention, "input_layernorm"),
-            "mlp": with_norms("mlp", self.mlp, "post_attention_layernorm"),
-        }
+        weights: Weights = {}
+        if self.mixer:
+            weights |= with_norms("mixer", self.mixer.module_name, self.mixer, "input_layernorm")
+        if self.mlp:
+            weights |= with_norms("mlp", "mlp", self.mlp, "post_attention_layernorm")
+        if self.per_layer:
+            weights["per_layer"] = self.per_layer.declare(name)
+        if self.is_scaled:
+            weights["scale"] = declare(f"{name}.layer_scalar", float32=True, scalar=1)
+        return weights
 
     def inputs(self, dtype: torch.dtype) -> Inputs:
         hidden = Operand(("local" if self.sequence_parallel else "tokens", self.hidden), torch.float32)
-        inputs = {"hidden": hidden, "keep": Operand(("kept",), torch.int32), **self.attention.inputs(dtype)}
-        return inputs if self.expert_share is None else inputs | {"capacity": PER_ROW, "dropped": PER_ROW}
+        inputs = {"hidden": hidden, "keep": Operand(("kept",), torch.int32)}
+        if self.mixer:
+            inputs |= self.mixer.inputs(dtype)
+        if self.sequence_parallel or self.per_layer:
+            inputs["tokens"] = PER_TOKEN
+        if self.expert_share is not None:
+            inputs |= dict.fromkeys(("offset", "length", "capacity", "dropped"), PER_ROW)
+        return inputs
 
     def __call__(self, weights: Weights, step: StepInputs) -> Tensor:
         """[tokens, hidden] -> [kept, hidden]
@@ -65,24 +84,39 @@ class Block:
         Every token enters the cache, but only those in `keep` go on. In the last block they are the few whose logits
         are wanted, which spares a prompt most of that block's work.
         """
-        x = self._residual(weights["attention"], step.hidden, partial(self.attention, step=step), step)
-        if self.expert_share is None:
-            return self._residual(weights["mlp"], _select(x, step.keep), self.mlp, step)
-        assert isinstance(self.mlp, Mixture)
-        capped = partial(self.mlp, capped=(step, self.expert_share))  # every token counts against the capacity
-        return _select(self._residual(weights["mlp"], x, capped, step), step.keep)
+        x = step.hidden
+        if self.mixer:
+            x = x + self._branch("mixer", weights, x, partial(self.mixer, step=step), step)
+        mlp_input, x = step.hidden if self.is_parallel else x, _select(x, step.keep)
+        if self.expert_share is not None:  # every token counts against the capacity
+            assert isinstance(self.mlp, Mixture)
+            capped = partial(self.mlp, capped=(step, self.expert_share))
+            x = x + _select(self._branch("mlp", weights, mlp_input, capped, step), step.keep)
+        elif self.mlp:
+            x = x + self._branch(
+                "mlp", weights, _select(mlp_input, step.keep) if self.is_parallel else x, self.mlp, step
+            )
+        if self.per_layer:
+            first = self.ranks.index(weights["mlp"]) * step.keep.shape[0] if self.sequence_parallel else 0
+            x = x + self.per_layer(weights["per_layer"], x, _select(step.tokens, step.keep + first))
+        return x * weights["scale"] if self.is_scaled else x
 
-    def _residual(
-        self, weights: Weights, x: Tensor, layer: Callable[[Weights, Tensor], Tensor], step: StepInputs
+    def _norms(self, key: str) -> tuple[Norm, Norm]:
+        return (self.mlp_norms if key == "mlp" else None) or (self.norm, self.output_norm)
+
+    def _branch(
+        self, key: str, weights: Weights, x: Tensor, layer: Callable[[Weights, Tensor], Tensor], step: StepInputs
     ) -> Tensor:
-        normed, ranks = self.norm(weights["norm"], x), self.ranks
+        """What the mixer or the MLP adds to the residual stream."""
+        (before, after), weights, ranks = self._norms(key), weights[key], self.ranks
+        normed = before(weights["norm"], x)
         if self.sequence_parallel:
-            part = layer(weights["layer"], ranks.gather_rows(weights, normed, step.slots.shape[0]))
+            part = layer(weights["layer"], ranks.gather_rows(weights, normed, step.tokens.shape[0]))
             output = ranks.reduce_scatter(weights, part, x.shape[0])
         else:
             output = ranks.all_reduce(weights, layer(weights["layer"], normed))
-        output = self.output_norm(weights["output_norm"], output)
-        return x + (output if self.residual_scale == 1 else self.residual_scale * output)
+        output = after(weights["output_norm"], output)
+        return output if self.residual_scale == 1 else self.residual_scale * output
 
 
 @dataclass(frozen=True)

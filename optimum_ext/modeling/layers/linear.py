@@ -10,16 +10,21 @@ from ...ops import quantized
 from ...ops.graph import Weights
 from ...ops.quantized import flatten
 from ...quantization.matrix import Matrix, Quantized
-from ..weights import declare
+from ..weights import declare, join
 
 
-def declare_linear(name: str, bias: bool, **axes: int) -> Weights:
+def declare_linear(name: str, bias: bool, /, **axes: int) -> Weights:
     """Declare a linear layer, with the output axis first: `declare_linear("up_proj", False, mlp=1536, hidden=576)`."""
     weights = {"weight": declare(f"{name}.weight", None, False, False, **axes)}
     if bias:
         output = next(iter(axes))
         weights["bias"] = declare(f"{name}.bias", None, False, False, **{output: axes[output]})
     return weights
+
+
+def join_linear(*layers: Weights) -> Weights:
+    """Join linear layers that have the same input into one, whose result is theirs side by side."""
+    return {kind: join(*(layer[kind] for layer in layers)) for kind in layers[0]}
 
 
 def linear(weights: Weights, x: Tensor, columns: int) -> Tensor:
@@ -44,6 +49,7 @@ def embed(tokens: Tensor, table: Matrix, vocabulary: int, width: int) -> Tensor:
     return op(*flatten(tokens, table, vocabulary, width))
 
 
-def routed_experts(x: Tensor, gates: Tensor, gate: Matrix, *others: Any) -> Tensor:
-    op = quantized.routed_codes if isinstance(gate, Quantized) else ops.routed_experts
-    return op(*flatten(x, gates, gate, *others))
+def routed_experts(x: Tensor, gates: Tensor, gate: Matrix, up: Matrix | None, *others: Any) -> Tensor:
+    if not isinstance(gate, Quantized):
+        return ops.routed_experts(x, gates, gate, up, *others)  # type: ignore[arg-type]
+    return quantized.routed_codes(*flatten(x, gates, gate, *([up] if up else [None, None, None, 0]), *others))

@@ -16,7 +16,7 @@ from ..weights import Slice
 
 class Encoded(NamedTuple):
     queries: Tensor  # [tokens, heads, head size]
-    keys: Tensor
+    keys: Tensor | None  # None in a layer that reads another's
     slopes: Tensor | None = None  # [heads]
 
 
@@ -38,7 +38,7 @@ class Positions:
         """Compute the table from positions[tokens] and regimes[tokens], which are 1 past `long_beyond` tokens."""
         return positions.new_zeros(1, dtype=torch.float32)
 
-    def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
+    def __call__(self, queries: Tensor, keys: Tensor | None, table: Tensor) -> Encoded:
         return Encoded(queries, keys)
 
     def for_heads(self, heads: Slice) -> "Positions":
@@ -68,8 +68,8 @@ class Rope(Positions):
         amplitudes = self.amplitudes.to(positions.device, non_blocking=True).index_select(0, regimes)
         return torch.stack((angles.cos(), angles.sin()), dim=1) * amplitudes[:, None, None]
 
-    def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
-        return Encoded(self._rotate(queries, table), self._rotate(keys, table))
+    def __call__(self, queries: Tensor, keys: Tensor | None, table: Tensor) -> Encoded:
+        return Encoded(self._rotate(queries, table), None if keys is None else self._rotate(keys, table))
 
     def _rotate(self, x: Tensor, table: Tensor) -> Tensor:
         """Rotate x. Interleaved pairs come out as halves, which is harmless: queries and keys are reordered alike."""
@@ -102,7 +102,7 @@ class Alibi(Positions):
             ordered = ordered[shard.start : shard.stop] + [0.0] * (shard.size - len(shard))
         return torch.tensor(ordered, dtype=torch.float32, device="cpu").to(positions.device, non_blocking=True)
 
-    def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
+    def __call__(self, queries: Tensor, keys: Tensor | None, table: Tensor) -> Encoded:
         return Encoded(queries, keys, table)
 
 
@@ -121,5 +121,5 @@ class QueryGain(Positions):
     def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
         return self.gain * (1 + self.growth * ((positions + 1) // self.period).float().log1p())
 
-    def __call__(self, queries: Tensor, keys: Tensor, table: Tensor) -> Encoded:
+    def __call__(self, queries: Tensor, keys: Tensor | None, table: Tensor) -> Encoded:
         return Encoded(queries * table[:, None, None], keys)

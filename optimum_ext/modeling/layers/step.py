@@ -1,6 +1,5 @@
 """What a layer takes besides its weights: the inputs of one step, and the cache that it declares."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +38,9 @@ class StepInputs:
     cache: Mapping[str, Tensor] = field(default_factory=dict)  # the tensors of the layer's CacheSpec
     slots: Tensor = _ABSENT  # [tokens] page * page size + place in the page. Padding goes to page 0
     page_table: Tensor = _ABSENT  # [rows, pages] each sequence's pages by position, with 0 where it holds none
+    source: Tensor = _ABSENT  # [rows] the slot of the row's recurrent state, as ops/recurrent.py has it
+    save_after: Tensor = _ABSENT  # [rows, saves] counts of its tokens after which that state is saved
+    save_to: Tensor = _ABSENT  # [rows, saves] the slots for those
 
     sampling: Mapping[str, Tensor] = field(default_factory=dict)  # the fields of ops.sampling.SamplingTensors
 
@@ -51,26 +53,59 @@ class StepInputs:
         return cls(**fields)
 
 
-class CacheSpec(ABC):
-    """What one layer keeps between steps. The runner allocates it, and the engine hands out its pages."""
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one layer keeps between steps. This base class keeps nothing.
 
-    window: int = 0  # layers with the same window share a page table. With 0, a sequence keeps all its pages
+    The runner allocates it, and the engine hands out its pages or its slots.
+    """
 
     @property
-    @abstractmethod
+    def window(self) -> int:
+        """Layers with the same window share a page table. With 0, a sequence keeps all its pages."""
+        return 0
+
+    @property
     def tensors(self) -> dict[str, Operand]:
-        """The cache's tensors by name. They have one dtype and one shape, ["pages", heads, "page_slots", size]."""
+        """The paged tensors by name. They have one dtype and one shape, ["pages", heads, "page_slots", size]."""
+        return {}
+
+    @property
+    def states(self) -> dict[str, "State"]:
+        """The tensors that have a slot for each sequence, by name."""
+        return {}
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        """All that is allocated for this layer."""
+        return self.tensors | {name: state.operand for name, state in self.states.items()}
 
     @property
     def inputs(self) -> Inputs:
         """The tensors, and what tells a layer where a step's tokens lie in them."""
-        addressing = {"slots": PER_TOKEN, "page_table": Operand(("rows", "table_width"), torch.int32)}
-        return {f"cache.{name}": tensor for name, tensor in self.tensors.items()} | addressing
+        inputs = {f"cache.{name}": operand for name, operand in self.operands.items()}
+        if self.tensors:
+            inputs |= {"slots": PER_TOKEN, "page_table": Operand(("rows", "table_width"), torch.int32)}
+        if self.states:
+            saves = Operand(("rows", "saves"), torch.int32)
+            inputs |= {"source": PER_ROW, "save_after": saves, "save_to": saves}
+        return inputs
 
-    def saved(self, length: int) -> Operand:
-        """A sequence's cache as it is saved or sent: [tensors, heads, length, size], whatever the page size."""
-        first, *_ = self.tensors.values()
-        return first.sized({"pages": len(self.tensors), "page_slots": length})
+    def page_bytes(self, slots: int) -> int:
+        return sum(tensor.sized({"pages": 1, "page_slots": slots}).nbytes for tensor in self.tensors.values())
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(state.saved.nbytes for state in self.states.values())
+
+    def saved(self, layer: int, length: int) -> dict[str, Operand]:
+        """A sequence's cache as it is saved or sent, whatever the page size.
+
+        "3" names layer 3's paged tensors, [tensors, heads, length, size], and "3.tails" its state of that name.
+        """
+        sizes = {"pages": len(self.tensors), "page_slots": length}
+        paged = {str(layer): tensor.sized(sizes) for tensor in self.tensors.values()}
+        return paged | {f"{layer}.{name}": state.saved for name, state in self.states.items()}
 
 
 @dataclass(frozen=True)
@@ -91,3 +126,56 @@ class WindowedCache(PagedCache):
     """A sliding layer's keys and values. A page is freed once it lies wholly before the last `window` positions."""
 
     window: int = 0
+
+
+@dataclass(frozen=True)
+class LatentCache(PagedCache):
+    """One vector for each token, which is every head's key and its value."""
+
+    @property
+    def tensors(self) -> dict[str, Operand]:
+        return {"latents": super().tensors["keys"]}
+
+
+@dataclass(frozen=True)
+class SharedCache(CacheSpec):
+    """Nothing of its own: the layer reads the cache of an earlier one."""
+
+    source: int  # that layer's index
+    spec: CacheSpec
+
+    @property
+    def window(self) -> int:
+        return self.spec.window
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.spec.inputs
+
+
+@dataclass(frozen=True)
+class State:
+    """A float32 tensor with a slot for each sequence, [slots, lines, width]."""
+
+    lines: int
+    segments: tuple[tuple[str, int], ...]  # of the width: the axis that ranks split it along, and its size
+
+    @property
+    def saved(self) -> Operand:
+        return Operand((self.lines, sum(size for _, size in self.segments)), torch.float32)
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(("states", *self.saved.shape), torch.float32)
+
+
+@dataclass(frozen=True)
+class RecurrentCache(CacheSpec):
+    """A convolution's last inputs, and for linear attention a matrix for each head. No length makes it grow."""
+
+    tails: State
+    matrices: State | None = None
+
+    @property
+    def states(self) -> dict[str, State]:
+        return {"tails": self.tails} | ({"matrices": self.matrices} if self.matrices else {})

@@ -23,6 +23,11 @@ inline int64_t floats_to_attend_many(int64_t head_size) {
   return 2 * (kMostPanels * kQueries + kKeysPerBlock) * round_up(head_size, 2 * kLanes) + kKeysPerBlock * kQueries;
 }
 
+// On a copy of a tile, so that the tile itself can stay in registers.
+__attribute__((noinline)) inline void squeeze_all(Vec* scores, int count, float cap) {
+  for (int i = 0; i < count; ++i) scores[i] = squeeze(scores[i], cap);
+}
+
 // A block of keys and values in M, the format to multiply in, and room for one panel's scores.
 template <class M>
 struct StagedBlock {
@@ -138,6 +143,9 @@ class QueryPanel {
       positions_[q / kLanes][q % kLanes] = task_.position + token;
       seen_[q / kLanes][q % kLanes] = position(q) + 1 - task_.first_key(position(q));
       slopes_[q / kLanes][q % kLanes] = task_.slopes ? task_.slopes[head] * kLog2E / task_.scale : 0.f;
+      // A sink is a first score, of weight 1.
+      peak_[q / kLanes][q % kLanes] = task_.sinks ? task_.sinks[head] * kLog2E / task_.scale : kMasked / 2;
+      total_[q / kLanes][q % kLanes] = task_.sinks != nullptr;
       places_[q] = token * task_.token_stride + head * size_;
       for (int64_t d = 0; d < size_; d += 16) {
         prefetch(task_.queries + places_[q] + d);
@@ -156,7 +164,6 @@ class QueryPanel {
       }
     }
     std::fill_n(sums_, kQueries * width_, 0.f);
-    for (int s = 0; s < kQueryStrips; ++s) peak_[s] = splat(kMasked / 2), total_[s] = Vec{};
   }
 
   // Leaves the block's softmax weights in scores_, as words, and in fade_ what earlier blocks' sums shrink by.
@@ -177,6 +184,14 @@ class QueryPanel {
         OE_UNROLL for (int r = 0; r < kTileRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) tile[r][s] =
             Vec{};
         multiply_tile<M>(tile, [&](int r, int64_t word) { return keys + r * words + word; }, strips, 0, words);
+      }
+      if (task_.softcap) {
+        Tile capped;
+        OE_UNROLL for (int r = 0; r < kTileRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) capped[r][s] =
+            tile[r][s];
+        squeeze_all(capped[0], kTileRows * kQueryStrips, task_.softcap / scale);
+        OE_UNROLL for (int r = 0; r < kTileRows; ++r) OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) tile[r][s] =
+            capped[r][s];
       }
       OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) {
         float* to = scores(k, s);

@@ -66,7 +66,9 @@ class BlockPass {
   BlockPass(const KeyPlaces<F>& block, Ahead& ahead, float* states, int64_t width)
       : block_(block), ahead_(ahead), states_(states), width_(width) {}
 
-  void run(const float* slopes, int64_t position) { score(), weigh(slopes, position - block_.first), sum(); }
+  void run(const float* slopes, float softcap, int64_t position) {
+    score(), weigh(slopes, softcap, position - block_.first), sum();
+  }
 
  private:
   Running state(int q) const { return {states_, width_, q}; }
@@ -100,7 +102,7 @@ class BlockPass {
   }
 
   // Turns the scores into weights. `behind` is the first key's distance.
-  OE_INLINE void weigh(const float* slopes, int32_t behind) {
+  OE_INLINE void weigh(const float* slopes, float softcap, int32_t behind) {
     const int32_t count = block_.count;
     Ints lane;
     for (int i = 0; i < kLanes; ++i) lane[i] = i;
@@ -111,6 +113,7 @@ class BlockPass {
       const Vec scale = kScaled<F> ? scales(kKey, at) : splat(1.f);
       OE_UNROLL for (int q = 0; q < Count; ++q) {
         Vec score = load(scores_[q] + at) * scale;
+        if (softcap) score = squeeze(score, softcap);
         if (slopes) score -= slopes[q] * kLog2E * __builtin_convertvector(behind - at - lane, Vec);
         store(scores_[q] + at, score = lane < count - at ? score : splat(kMasked));
         peaks[q] = max(peaks[q], score);
@@ -173,7 +176,7 @@ void take_block(const KeyPlaces<F>& block, Ahead& ahead, const Queries& task, fl
   for (int64_t done = 0; done < task.group; done += kQueriesAtOnce) {
     with_constant<kQueriesAtOnce>(std::min<int64_t>(kQueriesAtOnce, task.group - done), [&](auto queries) {
       BlockPass<F, queries>(block, ahead, Running(states, width, done).query, width)
-          .run(task.slopes ? task.slopes + done : nullptr, task.position);
+          .run(task.slopes ? task.slopes + done : nullptr, task.softcap, task.position);
     });
   }
   while (!ahead.finished()) ahead.step();
@@ -189,7 +192,8 @@ void attend_one(const Attending<F>& task, const Attending<F>& next, float* scrat
       store(state.query + d, load_first(task.queries + g * size + d, size - d) * task.scale);
       store(state.sums + d, Vec{});
     }
-    store(state.peak, splat(kMasked)), store(state.totals, Vec{});
+    store(state.peak, splat(task.sinks ? task.sinks[g] * kLog2E : kMasked)), store(state.totals, Vec{});
+    state.totals[0] = task.sinks != nullptr;
   }
   KeyPlaces<F> places[2], *block = places, *after = places + 1;
   block->find(task, task.first);
@@ -205,8 +209,9 @@ void attend_one(const Attending<F>& task, const Attending<F>& next, float* scrat
     }
     // A ragged head needs padding, and a large group would widen everything many times.
     float* widened = Running(scratch, width, group).query;
-    KeyPlaces<Float32> copy{{}, block->first, block->count, kKeysPerBlock * width};
-    for (int half : {kKey, kValue}) task.widen(half, copy.first, copy.count, width, widened + half * copy.to_value);
+    KeyPlaces<Float32> copy{{}, block->first, block->count, block->to_value ? kKeysPerBlock * width : 0};
+    task.widen(kKey, copy.first, copy.count, width, widened);
+    if (copy.to_value) task.widen(kValue, copy.first, copy.count, width, widened + copy.to_value);
     for (int64_t i = 0; i < kKeysPerBlock; ++i) copy.keys[i] = widened + std::min(i, copy.count - 1) * width;
     take_block(copy, ahead, task, scratch, width);
   }

@@ -92,8 +92,9 @@ std::vector<Piece> cut_into_pieces(const Rows& rows, int64_t heads, int64_t grou
 
 template <class F>
 void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle alibi, double scale, Reach reach,
-            Handle result) {
+            double softcap, Handle sink_handle, Handle result) {
   const float* slopes = check_attention(q, pool, alibi, scale, reach);
+  const float* sinks = sink_handle ? Tensor(sink_handle, "sinks").shaped({q.size(1)}).data<float>() : nullptr;
   const int64_t tokens = q.size(0), group = q.size(1) / pool.heads, size = pool.head_size, stride = q.size(1) * size;
   rows.check(tokens, pool.pages, pool.page_size, reach);
   const float* queries = q.data<float>();
@@ -112,13 +113,15 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle alibi
     const int64_t row = piece.row, token = piece.panels ? 0 : piece.first, position = rows.start[row] + token;
     const int64_t at = (rows.offset[row] + token) * stride + piece.head * group * size;
     const int64_t first = reach.first_key(position), cut = (first / kKeysPerStretch + piece.stretch) * kKeysPerStretch;
-    return Attending<F>{{group, size, stride, position, piece.panels ? rows.length[row] : 1, reach,
-                         float(scale * kLog2E), slopes ? slopes + piece.head * group : nullptr, queries + at, out + at},
-                        pool,
-                        rows.page_table + row * rows.table_width,
-                        piece.head,
-                        std::max(first, cut),
-                        std::min(position + 1, cut + kKeysPerStretch)};
+    return Attending<F>{
+        {group, size, stride, position, piece.panels ? rows.length[row] : 1, reach, float(scale * kLog2E),
+         slopes ? slopes + piece.head * group : nullptr, queries + at, out + at, nullptr, float(softcap * kLog2E),
+         sinks && !piece.stretch ? sinks + piece.head * group : nullptr},
+        pool,
+        rows.page_table + row * rows.table_width,
+        piece.head,
+        std::max(first, cut),
+        std::min(position + 1, cut + kKeysPerStretch)};
   };
   for_each_item<int>(pieces.size(), [&](int64_t item, int64_t next, int) {
     const Piece& piece = pieces[item];
@@ -138,7 +141,7 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle alibi
 // sequence, which ends at or before it, and whose steps are `ranks` long.
 template <class F>
 void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle alibi, double scale, Reach reach,
-                 int64_t rank, int64_t ranks, Handle result) {
+                 double softcap, int64_t rank, int64_t ranks, Handle result) {
   require(rank >= 0 && rank < ranks, "the rank", "is outside its group");
   const float* slopes = check_attention(q, pool, alibi, scale, reach);
   const int64_t tokens = q.size(0), heads = q.size(1), group = heads / pool.heads, size = pool.head_size;
@@ -171,7 +174,8 @@ void attend_part(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle 
                              slopes ? &steeper[head * group] : nullptr,
                              queries + at * size,
                              values,
-                             logs},
+                             logs,
+                             float(softcap * kLog2E)},
                             pool,
                             rows.page_table + row * rows.table_width,
                             head,
@@ -218,19 +222,20 @@ void write_scaled_kv(Handle cache, Handle vectors, Handle slots) {
 }
 
 void paged_attention(Handle queries, Handle key_cache, Handle value_cache, Handle offset, Handle length, Handle start,
-                     Handle page_table, Handle slopes, double scale, int64_t window, int64_t chunk, Handle result) {
+                     Handle page_table, Handle slopes, double scale, int64_t window, int64_t chunk, double softcap,
+                     Handle sinks, Handle result) {
   const Rows rows = read_rows(offset, length, start, page_table);
   with_pool(key_cache, value_cache, [&](const auto& pool) {
-    attend({queries, "queries"}, pool, rows, slopes, scale, {window, chunk}, result);
+    attend({queries, "queries"}, pool, rows, slopes, scale, {window, chunk}, softcap, sinks, result);
   });
 }
 
 void partial_attention(Handle queries, Handle key_cache, Handle value_cache, Handle offset, Handle length, Handle start,
-                       Handle page_table, Handle slopes, double scale, int64_t window, int64_t chunk, Handle group,
-                       int64_t ranks, Handle result) {
+                       Handle page_table, Handle slopes, double scale, int64_t window, int64_t chunk, double softcap,
+                       Handle group, int64_t ranks, Handle result) {
   const Rows rows = read_rows(offset, length, start, page_table);
   with_pool(key_cache, value_cache, [&](const auto& pool) {
-    attend_part({queries, "queries"}, pool, rows, slopes, scale, {window, chunk},
+    attend_part({queries, "queries"}, pool, rows, slopes, scale, {window, chunk}, softcap,
                 *Tensor(group, "group").data<int32_t>(), ranks, result);
   });
 }

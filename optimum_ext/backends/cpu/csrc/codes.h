@@ -11,6 +11,24 @@ namespace oe {
 // An op's arguments for scales and zeros, which here lie among the codes.
 using Unused = Handle;
 
+// MXFP4's values are halves of small integers, and its scales are stored halved. This turns each byte's code into that
+// integer plus 12, which the integer kernels then take like any other code.
+OE_INLINE Bits mxfp4_levels(Bits codes) {
+  alignas(16) static constexpr uint8_t kLevels[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+#if defined(__AVX512BW__)
+  return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(kLevels)), (__m512i)codes);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(kLevels)), (__m256i)codes);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8(load<uint8x16_t>(kLevels), (uint8x16_t)codes);
+#else
+  uint8_t bytes[sizeof codes];
+  store(bytes, codes);
+  for (uint8_t& byte : bytes) byte = kLevels[byte];
+  return load<Bits>(bytes);
+#endif
+}
+
 // The form of a group's head.
 struct Head {
   OE_INLINE Vec scales(const uint8_t* head) const {
@@ -28,12 +46,15 @@ struct Head {
 
 class Codes : public Head {
  public:
-  enum Kind { kInt8, kInt4, kFp8 };
+  enum Kind { kInt8, kInt4, kFp8, kMxfp4 };
   static constexpr int kRun = 4;
 
   // `form` is as ops/quantized.py makes it. `count` is 0 for a lone matrix.
   Codes(const Tensor& tensor, int64_t form, int64_t count, int64_t columns, int64_t depth)
-      : Head{bool(form & 4), bool(form & 8), (form & 3) == kInt4 ? 8.f : 128.f},
+      : Head{bool(form & 4), bool(form & 8),
+             (form & 3) == kInt4    ? 8.f
+             : (form & 3) == kMxfp4 ? 12.f
+                                    : 128.f},
         data(tensor.data<uint8_t>()),
         kind(Kind(form & 3)),
         is_bfloat16(form & 16),
@@ -41,7 +62,7 @@ class Codes : public Head {
         group(form >> 8),
         depth(depth) {
     require(columns > 0 && depth > 0 && (columns | depth) < INT32_MAX, "the weight's size", "is out of range");
-    require(kind <= kFp8 && group > 0 && group <= depth, "the weight's form", "is not valid");
+    require(group > 0 && group <= depth, "the weight's form", "is not valid");
     const int64_t groups = ceil_div(depth, group);
     unit = groups == 1 || group % 64 == 0 ? 64 : group % 32 == 0 ? 32 : 8;
     strip_bytes = round_up(groups, kRun) * head_bytes() + (groups - 1) * code_bytes(group) +
@@ -61,13 +82,15 @@ class Codes : public Head {
         if (index++ % kRun == 0) head = at, at += kRun * codes.head_bytes();
       }
       left -= count;
-      return std::exchange(at, at + (count * kLanes >> (codes.kind == kInt4)));
+      return std::exchange(at, at + (count * kLanes >> codes.has_nibbles()));
     }
 
    private:
     int64_t at = 0, left = 0;
     unsigned index = 0;
   };
+
+  bool has_nibbles() const { return kind == kInt4 || kind == kMxfp4; }
 
   // Whether the model is in bfloat16, and no pair of weights straddles two groups.
   bool suits_bfloat16() const { return is_bfloat16 && group % 2 == 0; }
@@ -77,6 +100,7 @@ class Codes : public Head {
   template <class Visit>
   OE_INLINE void each_pair(const uint8_t* strip, const uint8_t* next, Visit visit) const {
     if (kind == kInt8) return each_pair_of<kInt8>(strip, next, visit);
+    if (kind == kMxfp4) return each_pair_of<kMxfp4>(strip, next, visit);
     kind == kInt4 ? each_pair_of<kInt4>(strip, next, visit) : each_pair_of<kFp8>(strip, next, visit);
   }
 
@@ -88,11 +112,11 @@ class Codes : public Head {
   int64_t strip_bytes, strips;
 
  private:
-  int64_t code_bytes(int64_t count) const { return round_up(count, unit) * kLanes / (kind == kInt4 ? 2 : 1); }
+  int64_t code_bytes(int64_t count) const { return round_up(count, unit) * kLanes / (has_nibbles() ? 2 : 1); }
 
   template <Kind K, class Visit>
   OE_INLINE void each_pair_of(const uint8_t* strip, const uint8_t* next, Visit visit) const {
-    constexpr int kBits = K == kInt4 ? 4 : 8, kPerWord = 32 / kBits, kMask = (1 << kBits) - 1;
+    constexpr int kPerWord = K == kInt4 || K == kMxfp4 ? 8 : 4, kMask = K == kInt4 ? 15 : 255;
     const Codes codes = *this;  // which the stores of `visit` can't change
     Cursor cursor;
     for (int64_t first = 0; first < codes.depth; first += codes.group) {
@@ -108,6 +132,15 @@ class Codes : public Head {
           return std::pair{a * scale, b * scale};
         }
         const Bits word = load<Bits>(words);
+        if constexpr (K == kMxfp4) {
+          const auto level = [&](int part) {
+            const Bits levels = mxfp4_levels(word >> 4 * part & 0x0f0f0f0f);
+            return ((Vec)(((i < 4 ? levels << (15 - 4 * i) : levels >> (4 * i - 15)) & kMask << 15) | 0x43800000) -
+                    low_zero) *
+                   scale;
+          };
+          return std::pair{level(0), level(1)};
+        }
         const auto moved = [&](int bit) { return bit < 15 ? word << (15 - bit) : word >> (bit - 15); };
         const auto low = [&](int bit) { return ((Vec)((moved(bit) & kMask << 15) | 0x43800000) - low_zero) * scale; };
         if (K == kInt8) return std::pair{low(8 * i), low(8 * i + 8)};

@@ -158,19 +158,10 @@ void map(const Operation& operation, const Argument* inputs, const Argument& res
 }
 
 OE_INLINE Vec truth(Ints mask) { return mask ? splat(1.f) : Vec{}; }
-OE_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
-OE_INLINE Vec with_sign(Vec size, Vec of) { return (Vec)((Bits)size | ((Bits)of & 0x80000000)); }
 
 // Halved and doubled again, so that it overflows where it should.
 OE_INLINE Vec exp(Vec x) { return x > 64.f ? exp2(x * kLog2E - 1.f) * 2.f : exp2(x * kLog2E); }
 OE_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp2(x * -kLog2E)); }
-
-// Near 0 by its Taylor series, since there the quotient would lose digits.
-OE_INLINE Vec tanh(Vec x) {
-  const Vec s = x * x;
-  const Vec near = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
-  return s < 0.09f ? near : with_sign(1.f - 2.f / (exp2(abs(x) * (2 * kLog2E)) + 1.f), x);
-}
 
 // Abramowitz and Stegun's 7.1.26, within 1.5e-7.
 OE_INLINE Vec erf(Vec x) {

@@ -41,12 +41,49 @@ struct Routing {
   }
 };
 
-// Each group's silu(gate) * up, already weighted. Calls keep(first, rows, row, strip, values) for each row of each
+// What an expert does between its products, as ops/experts.py defines it.
+struct Activation {
+  enum Kind { kSilu, kGeluTanh, kSquaredRelu, kClippedSwiglu };
+
+  Activation(int64_t kind, double slope, double limit, Handle gate_bias, Handle up_bias, bool is_gated, int64_t experts,
+             int64_t width)
+      : kind(Kind(kind & 3)), slope(slope), limit(limit), is_gated(is_gated), width(width) {
+    require(kind == this->kind, "the activation", "is unknown");
+    if (gate_bias) gate_biases = Tensor(gate_bias, "gate_bias").shaped({experts, width}).data<float>();
+    if (up_bias) up_biases = Tensor(up_bias, "up_bias").shaped({experts, width}).data<float>();
+  }
+
+  OE_INLINE Vec operator()(Vec gate, Vec up, int64_t expert, int64_t column) const {
+    return kind == kSilu && is_gated && !gate_biases && !up_biases ? silu(gate) * up : other(gate, up, expert, column);
+  }
+
+  __attribute__((noinline)) Vec other(Vec gate, Vec up, int64_t expert, int64_t column) const {
+    if (gate_biases) gate += load_first(gate_biases + expert * width + column, width - column);
+    if (up_biases) up += load_first(up_biases + expert * width + column, width - column);
+    if (kind == kClippedSwiglu) {
+      gate = gate > limit ? splat(limit) : gate;
+      up = (up > limit ? splat(limit) : up < -limit ? splat(-limit) : up) + 1.f;
+    }
+    const Vec inside = kind == kGeluTanh ? 1.59576912f * (gate + 0.044715f * gate * gate * gate)
+                       : kind == kSilu   ? gate
+                                         : slope * gate;
+    const Vec value = kind == kSquaredRelu ? (gate < 0.f ? Vec{} : gate * gate) : gate / (1.f + exp2(inside * -kLog2E));
+    return is_gated ? value * up : value;
+  }
+
+  Kind kind;
+  float slope, limit;
+  bool is_gated;
+  int64_t width;
+  const float *gate_biases = nullptr, *up_biases = nullptr;
+};
+
+// Each group's activations, already weighted. Calls keep(first, rows, row, strip, values) for each row of each
 // tile, where `first` is among the assignments.
 template <int Strips, class F, class Keep>
 void gate_and_up(const Routing& routing, const float* x, int64_t hidden, const Weight<F>& gate, const Weight<F>& up,
-                 bool scales_input, Keep keep) {
-  const PanelLayout<F, Strips, true> layout(gate, up, routing.largest);
+                 const Activation& activation, bool scales_input, Keep keep) {
+  const PanelLayout<F, Strips> layout(gate, up, activation.is_gated, routing.largest);
   const int64_t panels = layout.count, staged_words = routing.largest * gate.words();
   const Scratch scratch(staged_words * 4 + std::max(gate.spare_bytes(), up.spare_bytes()));
   const auto panel = [&](int64_t item) { return layout.panel(item % panels, routing.groups[item / panels].expert); };
@@ -57,12 +94,13 @@ void gate_and_up(const Routing& routing, const float* x, int64_t hidden, const W
     if (current.changes_to(item / panels))
       stage(gate, staged, [&](int64_t r) { return x + assigned[r].token * hidden; });
     const auto finish = [&](Share tile, const Vec(*sums)[Strips]) {
-      for (int o = 0; o < layout.kOutputs; ++o) {
+      for (int o = 0; o < layout.outputs; ++o) {
         const int64_t strip = layout.strip(item % panels, o);
         for (int64_t r = 0; r < tile.size && strip < gate.strips(); ++r) {
-          const float weight = assigned[tile.begin + r].gate;
-          const Vec inside = scales_input ? sums[r][2 * o] * weight : sums[r][2 * o];
-          keep(group.first + tile.begin, tile.size, r, strip, silu(inside) * sums[r][2 * o + 1] * weight);
+          const float weight = assigned[tile.begin + r].gate, inside = scales_input ? weight : 1.f;
+          const Vec* pair = sums[r] + (layout.is_gated ? 2 * o : o);
+          const Vec values = activation(pair[0] * inside, pair[layout.is_gated] * inside, group.expert, strip * kLanes);
+          keep(group.first + tile.begin, tile.size, r, strip, scales_input ? values : values * weight);
         }
       }
     };
@@ -77,7 +115,7 @@ void down_project(const Routing& routing, float* inner, const Weight<F>& down, i
                   float* out) {
   using Sums = const Vec(*)[Strips];
   constexpr int kAhead = std::max(kRows, kRowsOf<F>);
-  const PanelLayout<F, Strips, false> layout(down, down, routing.largest);
+  const PanelLayout<F, Strips> layout(down, down, false, routing.largest);
   const int64_t groups = routing.groups.size(), bands = std::min<int64_t>(layout.count, 4 * thread_count());
   const Scratch scratch(down.spare_bytes());
   const auto panel = [&](int64_t group, int64_t index) { return layout.panel(index, routing.groups[group].expert); };
@@ -131,11 +169,13 @@ Routing route(const Tensor& gates, const Weight<F>& gate) {
 }
 
 void routed_experts(Handle x_handle, Handle gates_handle, Handle gate, Handle up, Handle down, int64_t width,
-                    int64_t /* top_k */, int64_t scales_input, Handle /* capacity */, double /* share */,
-                    Handle result) {
+                    int64_t /* top_k */, int64_t scales_input, Handle /* capacity */, double /* share */, int64_t kind,
+                    double slope, double limit, Handle gate_bias, Handle up_bias, Handle result) {
   const Tensor x = Tensor(x_handle, "x").shaped({kAny, kAny});
   const Tensor gates = Tensor(gates_handle, "gates").shaped({x.size(0), kAny});
   const int64_t tokens = x.size(0), hidden = x.size(1), count = gates.size(1);
+  const Activation activation(kind, slope, limit, gate_bias, up_bias, up, count, width);
+  if (!up) up = gate;
   Tensor(gate, "gate").with_format([&](auto format) {
     using F = decltype(format);
     const Weight<F> gate_weight({gate, "gate"}, count, width, hidden), up_weight({up, "up"}, count, width, hidden);
@@ -153,7 +193,7 @@ void routed_experts(Handle x_handle, Handle gates_handle, Handle gate, Handle up
       for (int64_t at = (last + 1) * kWords; strip == last && at < words; at += kWords) F::put(place(at), Vec{});
     };
     with_strips(gate_weight, routing.largest, [&](auto strips) {
-      gate_and_up<strips>(routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
+      gate_and_up<strips>(routing, x.data<float>(), hidden, gate_weight, up_weight, activation, scales_input, keep);
       down_project<strips>(routing, inner.floats(), down_weight, tokens, hidden, result_matrix(result, tokens, hidden));
     });
   });
@@ -161,11 +201,14 @@ void routed_experts(Handle x_handle, Handle gates_handle, Handle gate, Handle up
 
 void routed_codes(Handle x_handle, Handle gates_handle, Handle gate, Unused, Unused, int64_t form, Handle up, Unused,
                   Unused, int64_t up_form, Handle down, Unused, Unused, int64_t down_form, int64_t width, int64_t top_k,
-                  int64_t scales_input, Handle /* capacity */, double /* share */, Handle result) {
+                  int64_t scales_input, Handle /* capacity */, double /* share */, int64_t kind, double slope,
+                  double limit, Handle gate_bias, Handle up_bias, Handle result) {
   const Tensor x = Tensor(x_handle, "x").shaped({kAny, kAny});
   const Tensor gates = Tensor(gates_handle, "gates").shaped({x.size(0), kAny});
   const int64_t tokens = x.size(0), hidden = x.size(1), count = gates.size(1), padded = round_up(width, kLanes);
-  require(up_form == form, "up", "has another form than gate");
+  require(!up || up_form == form, "up", "has another form than gate");
+  const Activation activation(kind, slope, limit, gate_bias, up_bias, up, count, width);
+  if (!up) up = gate;
   const Codes gate_codes({gate, "gate"}, form, count, width, hidden), up_codes({up, "up"}, form, count, width, hidden);
   const Codes down_codes({down, "down"}, down_form, count, hidden, width);
   std::optional<Routing> routing;
@@ -178,7 +221,7 @@ void routed_codes(Handle x_handle, Handle gates_handle, Handle gate, Unused, Unu
       store(data + (first + row) * padded + strip * kLanes, values);
     };
     with_strips(gate_weight, routing->largest, [&](auto strips) {
-      gate_and_up<strips>(*routing, x.data<float>(), hidden, gate_weight, up_weight, scales_input, keep);
+      gate_and_up<strips>(*routing, x.data<float>(), hidden, gate_weight, up_weight, activation, scales_input, keep);
     });
   });
   with_format(down_codes, usual_rows, [&](auto as_weight) {

@@ -45,9 +45,13 @@ void quantize_row(const float* row, int64_t depth, float* to, BlockScale* scales
 }
 
 // The even 4-bit codes of each word, or the odd ones, with a byte each.
-OE_INLINE Bits nibbles(Bits word, int part) { return word >> 4 * part & 0x0f0f0f0f; }
+template <bool IsMxfp4>
+OE_INLINE Bits nibbles(Bits word, int part) {
+  const Bits codes = word >> 4 * part & 0x0f0f0f0f;
+  return IsMxfp4 ? mxfp4_levels(codes) : codes;
+}
 
-template <int Block>
+template <int Block, bool IsMxfp4>
 void unpack(const BlockTile& given, int strips, uint8_t* to) {
   const BlockTile tile = given;
   FetchNext<kStrips> fetch(tile, strips * tile.blocks);
@@ -57,14 +61,14 @@ void unpack(const BlockTile& given, int strips, uint8_t* to) {
       fetch.step();
       OE_UNROLL for (int w = 0; w < Block / 8; ++w) {
         const Bits word = load<Bits>(from + w * sizeof(Bits));
-        for (int part : {0, 1}) store(to + (2 * w + part) * sizeof(Bits), nibbles(word, part));
+        for (int part : {0, 1}) store(to + (2 * w + part) * sizeof(Bits), nibbles<IsMxfp4>(word, part));
       }
     }
   }
 }
 
 // The sums over one block, of `Words` words a row. A tile of more than a few rows finds its codes unpacked.
-template <int CodeBits, int Words, int Rows, int Strips>
+template <int CodeBits, int Words, bool IsMxfp4 = false, int Rows, int Strips>
 OE_INLINE void multiply_block(Ints (&sums)[Rows][Strips], const float* left, const uint8_t* const (&from)[Strips]) {
   using D = Dot<CodeBits>;
   constexpr int kParts = Rows > kFewRows ? 1 : 8 / CodeBits;
@@ -99,7 +103,7 @@ OE_INLINE void multiply_block(Ints (&sums)[Rows][Strips], const float* left, con
       Bits right[Strips];
       OE_UNROLL for (int s = 0; s < Strips; ++s) {
         right[s] = load<Bits>(from[s] + word * sizeof(Bits));
-        if (kParts > 1) right[s] = nibbles(right[s], part);
+        if (kParts > 1) right[s] = nibbles<IsMxfp4>(right[s], part);
       }
       OE_UNROLL for (int r = 0; r < Rows; ++r) {
         const Bits values = Bits{} + load<uint32_t>(left + r * Words + word * kParts + part);
@@ -119,7 +123,7 @@ __attribute__((noinline)) void multiply_block_alone(Ints (&sums)[Rows][Strips], 
   OE_UNROLL for (int r = 0; r < Rows; ++r) OE_UNROLL for (int s = 0; s < Strips; ++s) sums[r][s] = held[r][s];
 }
 
-template <int CodeBits, int Block, int Rows, int Strips>
+template <int CodeBits, int Block, int Rows, int Strips, bool IsMxfp4 = false>
 __attribute__((noinline)) void multiply_rows(const BlockTile& given, Vec* __restrict results) {
   const BlockTile tile = given;
   std::conditional_t<Rows <= kFewRows, FetchNear<Strips>, FetchNext<Strips>> fetch(tile, tile.blocks);
@@ -134,7 +138,7 @@ __attribute__((noinline)) void multiply_rows(const BlockTile& given, Vec* __rest
     if constexpr (kRegisters == 16 && Rows > kFewRows) {
       multiply_block_alone<CodeBits, Block / 4>(sums, left, from);
     } else {
-      multiply_block<CodeBits, Block / 4>(sums, left, from);
+      multiply_block<CodeBits, Block / 4, IsMxfp4>(sums, left, from);
     }
     OE_UNROLL for (int s = 0; s < Strips; ++s) {
       const uint8_t* head = tile.strips[s] + tile.heads[b];
@@ -147,7 +151,7 @@ __attribute__((noinline)) void multiply_rows(const BlockTile& given, Vec* __rest
   OE_UNROLL for (int i = 0; i < Rows * Strips; ++i) results[i] = totals[i];
 }
 
-template <int CodeBits, int Block>
+template <int CodeBits, int Block, bool IsMxfp4 = false>
 struct Integers {
   static constexpr bool kUsesAmx = kHasAmx && Block == 64;
   static constexpr int kTallBits = kHasDot ? 8 : CodeBits;  // with a dot instruction, unpacked codes are like any bytes
@@ -155,8 +159,8 @@ struct Integers {
   static void multiply(const BlockTile& tile, int strips, Vec* results) {
     if (tile.rows <= kFewRows) {
       with_constant<kFewRows>(tile.rows, [&](auto rows) {
-        strips == kStrips ? multiply_rows<CodeBits, Block, rows, kStrips>(tile, results)
-                          : multiply_rows<CodeBits, Block, rows, kStreams>(tile, results);
+        strips == kStrips ? multiply_rows<CodeBits, Block, rows, kStrips, IsMxfp4>(tile, results)
+                          : multiply_rows<CodeBits, Block, rows, kStreams, IsMxfp4>(tile, results);
       });
     } else if constexpr (kUsesAmx) {
       multiply_on_amx(tile, results);
@@ -171,7 +175,7 @@ struct Integers {
                                           Block / 4,
                                           kUsesAmx ? kAmxRows : kIntegerRows,
                                           quantize_row<CodeBits, Block>,
-                                          CodeBits == 4 ? unpack<Block> : nullptr,
+                                          CodeBits == 4 ? unpack<Block, IsMxfp4> : nullptr,
                                           multiply};
 };
 
@@ -190,6 +194,7 @@ const BlockKernel* BlockKernel::of(const Codes& codes, int64_t rows) {
   if (codes.kind == Codes::kFp8 && rows <= kFewRows) return &kFp8Kernel;
   if (kHasAmx && codes.suits_bfloat16() && rows >= rows_to_widen(codes.unit)) return nullptr;
   if (codes.kind == Codes::kFp8) return codes.unit == 64 && !codes.is_float32 ? &kFp8AsInt8 : nullptr;
+  if (codes.kind == Codes::kMxfp4) return &Integers<4, 32, true>::kKernel;  // 16 bits hold no more of its products
   if (codes.unit == 64) return codes.kind == Codes::kInt4 ? &Integers<4, 64>::kKernel : &Integers<8, 64>::kKernel;
   return codes.kind == Codes::kInt4 ? &Integers<4, 32>::kKernel : &Integers<8, 32>::kKernel;
 }

@@ -55,7 +55,7 @@ struct Linear {
 
   template <int Strips>
   void run() const {
-    const PanelLayout<F, Strips, Gated> layout(weight, up, rows);
+    const PanelLayout<F, Strips> layout(weight, up, Gated, rows);
     const int64_t words = weight.words(), most_rows = std::max(kLeastRowsToSplit, kBlockBytes / (words * 4));
     const int64_t blocks = round_up(ceil_div(rows, most_rows), row_groups()), panels = layout.count;
     const int64_t staged_words = ceil_div(rows, blocks) * words;
@@ -69,7 +69,7 @@ struct Linear {
         stage(weight, staged, [&](int64_t r) { return x + (block.begin + r) * depth; });
       multiply_panel(staged, layout.panel(item % panels), layout.panel((next == kNoItem ? item : next) % panels),
                      staged.data + staged_words, [&](Share tile, const Vec(*sums)[Strips]) {
-                       for (int o = 0; o < layout.kOutputs; ++o) {
+                       for (int o = 0; o < (Gated ? Strips / 2 : Strips); ++o) {
                          finish(sums, tile.size, block.begin + tile.begin, o, layout.strip(item % panels, o) * kLanes,
                                 streams);
                        }
@@ -127,6 +127,42 @@ void swiglu(Handle x, Handle gate, Handle up, int64_t columns, Handle result) {
   multiply<true>({x, "x"}, {gate, "gate"}, {up, "up"}, nullptr, columns, result);
 }
 
+// An item is a block of rows through one head. A strip that two heads share is multiplied for each.
+void linear_by_head(Handle x_handle, Handle weight_handle, int64_t heads, int64_t columns, Handle result) {
+  const Tensor x = Tensor(x_handle, "x").shaped({kAny, kAny}), matrix(weight_handle, "weight");
+  require(heads > 0 && x.size(1) % heads == 0 && columns % heads == 0, "the heads", "must divide both widths");
+  const int64_t rows = x.size(0), depth = x.size(1) / heads, width = columns / heads, blocks = ceil_div(rows, 256);
+  const float* inputs = x.data<float>();
+  float* out = result_matrix(result, rows, columns);
+  matrix.with_format([&](auto format) {
+    using F = decltype(format);
+    const Weight<F> weight(matrix, columns, depth);
+    const int64_t staged_words = ceil_div(rows, blocks) * weight.words(), last = weight.strips() - 1;
+    const Scratch scratch(staged_words * 4 + weight.spare_bytes());
+    const auto panel = [&](int64_t strip) {
+      return WeightPanel<F, kStrips>{{&weight, &weight}, 0, {std::min(strip, last), std::min(strip + 1, last)}};
+    };
+    for_each_item<Amx>(heads * blocks, [&](int64_t item, int64_t, Amx&) {
+      const int64_t head = item / blocks, begin = head * width, end = begin + width;
+      const Share block(rows, blocks, item % blocks);
+      const Staged staged(weight, scratch.mine(), block.size);
+      stage(weight, staged, [&](int64_t r) { return inputs + ((block.begin + r) * heads + head) * depth; });
+      for (int64_t strip = begin / kLanes; strip * kLanes < end; strip += kStrips) {
+        const int64_t first = std::max(begin, strip * kLanes),
+                      count = std::min(end, (strip + kStrips) * kLanes) - first;
+        const auto finish = [&](Share tile, const Vec(*sums)[kStrips]) {
+          for (int64_t r = 0; r < tile.size; ++r) {
+            const float* values = reinterpret_cast<const float*>(sums[r]) + first - strip * kLanes;
+            std::copy_n(values, count, out + (block.begin + tile.begin + r) * columns + first);
+          }
+        };
+        multiply_panel(staged, panel(strip), panel(strip + kStrips), staged.data + staged_words, finish);
+      }
+    });
+  });
+}
+
+OE_KERNEL(linear_by_head);
 OE_KERNEL(linear_codes);
 OE_KERNEL(swiglu_codes);
 OE_KERNEL(linear);

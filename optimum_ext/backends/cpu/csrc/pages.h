@@ -10,6 +10,9 @@ constexpr int kKey = 0, kValue = 1;
 constexpr int64_t kKeysPerBlock = 64;
 constexpr float kMasked = -1e30f;
 
+// Soft-caps a score. Few models do, so this stays out of the kernels' loops.
+__attribute__((noinline)) inline Vec squeeze(Vec score, float cap) { return tanh(score / cap) * cap; }
+
 // One of a layer's two tensors.
 template <class F>
 struct Pages {
@@ -82,7 +85,9 @@ struct Queries {
   const float* slopes;  // ALiBi's, for the group's queries, or null
   const float* queries;
   float* out;
-  float* logs = nullptr;  // if given, for each query the base-2 log of its softmax's denominator
+  float* logs = nullptr;         // if given, for each query the base-2 log of its softmax's denominator
+  float softcap = 0;             // includes log2(e), as the scale does
+  const float* sinks = nullptr;  // for the group's queries
 
   int64_t first_key(int64_t at) const { return reach.first_key(at); }
 };

@@ -56,32 +56,34 @@ struct WeightPanel {
 
 // How a product's strips are grouped into panels. If it is gated, a panel has each strip of the gate and then of the
 // up.
-template <class F, int Strips, bool Gated>
+template <class F, int Strips>
 struct PanelLayout {
-  static constexpr int kOutputs = Gated ? Strips / 2 : Strips;  // strips of the result that a panel gives
-
   // Where memory is the limit, a panel's strips lie far apart, so that each runs on into that of the next panel.
-  PanelLayout(const Weight<F>& weight, const Weight<F>& up, int64_t rows)
+  PanelLayout(const Weight<F>& weight, const Weight<F>& up, bool is_gated, int64_t rows)
       : weight(weight),
         up(up),
-        count(ceil_div(weight.strips(), kOutputs)),
+        is_gated(is_gated),
+        outputs(is_gated ? Strips / 2 : Strips),
+        count(ceil_div(weight.strips(), outputs)),
         is_spread(rows <= std::max(kRows, kRowsOf<F>)) {}
 
   // The strip of one of a panel's outputs. It may lie past the end, and then the result is dropped.
   int64_t strip(int64_t index, int output) const {
-    return is_spread ? index + output * count : index * kOutputs + output;
+    return is_spread ? index + output * count : index * outputs + output;
   }
 
   WeightPanel<F, Strips> panel(int64_t index, int64_t expert = 0) const {
     WeightPanel<F, Strips> panel{{}, expert, {}};
     for (int s = 0; s < Strips; ++s) {
-      panel.weights[s] = Gated && s % 2 ? &up : &weight;
-      panel.strips[s] = std::min(strip(index, Gated ? s / 2 : s), weight.strips() - 1);
+      panel.weights[s] = is_gated && s % 2 ? &up : &weight;
+      panel.strips[s] = std::min(strip(index, is_gated ? s / 2 : s), weight.strips() - 1);
     }
     return panel;
   }
 
   const Weight<F>&weight, &up;
+  bool is_gated;
+  int outputs;  // strips of the result that a panel gives
   int64_t count;
   bool is_spread;
 };

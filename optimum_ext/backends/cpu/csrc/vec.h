@@ -212,6 +212,16 @@ OE_INLINE Vec exp2(Vec x) {
   return x < -100.f ? Vec{} : sum * power;
 }
 
+OE_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
+OE_INLINE Vec with_sign(Vec size, Vec of) { return (Vec)((Bits)size | ((Bits)of & 0x80000000)); }
+
+// Near 0 by its Taylor series, since there the quotient would lose digits.
+OE_INLINE Vec tanh(Vec x) {
+  const Vec s = x * x;
+  const Vec near = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
+  return s < 0.09f ? near : with_sign(1.f - 2.f / (exp2(abs(x) * (2 * kLog2E)) + 1.f), x);
+}
+
 OE_INLINE Vec silu(Vec x) { return x / (1.f + exp2(x * -kLog2E)); }
 
 }  // namespace oe

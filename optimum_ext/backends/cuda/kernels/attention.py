@@ -53,10 +53,10 @@ def _read(at, is_valid, dtype: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.cons
 
 @triton.jit(do_not_specialize=["tokens", "rows", "width"])
 def _attend(
-    queries, key_cache, value_cache, offset, length, start, page_table, slopes, group, out, logs,
+    queries, key_cache, value_cache, offset, length, start, page_table, slopes, sinks, group, out, logs,
     scale, tokens, rows, width,
-    WINDOW: tl.constexpr, CHUNK: tl.constexpr, RANKS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    PAGE: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr,
+    WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, RANKS: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -90,6 +90,9 @@ def _attend(
     high = tl.minimum(high, low + share)
 
     peak, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None:  # a first score, which only one split counts
+        peak = tl.where(split == 0, tl.load(sinks + head), peak)
+        total = tl.where(split == 0, total + 1.0, total)
     result = tl.zeros((QUERIES, PADDED), tl.float32)
     for first in range(low, high, KEYS):
         place = first + tl.arange(0, KEYS)
@@ -99,6 +102,8 @@ def _attend(
         keys = _read(key_cache + at, is_valid, q.dtype, SIZE, PADDED)
         values = _read(value_cache + at, is_valid, q.dtype, SIZE, PADDED)
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
+        if SOFTCAP > 0:
+            scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP
         key_position = (place * RANKS + rank)[None, :]
         if slopes is not None:
             scores -= tl.load(slopes + head)[:, None] * (position[:, None] - key_position)
@@ -145,18 +150,20 @@ def _choose(queries: Tensor, key_cache: Tensor, *others: Any) -> Tiles:
 def _run(
     tiles: Tiles, queries: Tensor, key_cache: Tensor, value_cache: Tensor,
     offset: Tensor, length: Tensor, start: Tensor, table: Tensor,
-    slopes: Tensor | None, scale: float, window: int, chunk: int, group: Tensor | None = None, ranks: int = 1,
+    slopes: Tensor | None, scale: float, window: int, chunk: int, softcap: float, *last: Any,
 ) -> Tensor:  # fmt: skip
+    """`last` is the sinks, or for partial attention the group and its size."""
+    sinks, group, ranks = (*last, None, 1) if len(last) == 1 else (None, *last)
     (tokens, heads, size), (kv_heads, page, stored), rows = queries.shape, key_cache.shape[1:], len(offset)
     out, logs = torch.empty_like(queries), queries.new_empty((tokens, heads), dtype=torch.float32)
     parts = [logs.new_empty((tiles.splits, *result.shape)) if tiles.splits > 1 else result for result in (out, logs)]
     sizes = {"SIZE": size, "PADDED": max(16, triton.next_power_of_2(size))}
     kernel.launch(
         _attend, (tokens * (heads // kv_heads) // tiles.queries + rows, kv_heads, tiles.splits),
-        queries, key_cache, value_cache, offset, length, start, table, slopes, group, *parts,
+        queries, key_cache, value_cache, offset, length, start, table, slopes, sinks, group, *parts,
         scale, tokens, rows, table.shape[1],
-        WINDOW=window, CHUNK=chunk, RANKS=ranks, KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=page, STORED=stored,
-        **sizes, QUERIES=tiles.queries, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=2,
+        WINDOW=window, CHUNK=chunk, SOFTCAP=softcap, RANKS=ranks, KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=page,
+        STORED=stored, **sizes, QUERIES=tiles.queries, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=2,
     )  # fmt: skip
     if tiles.splits > 1:
         kernel.launch(_merge, (tokens * heads,), *parts, out, logs, **sizes, SPLITS=tiles.splits, num_warps=1)

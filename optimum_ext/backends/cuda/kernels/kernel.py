@@ -25,6 +25,7 @@ class Kernel:
     run: Callable[..., Any]  # tiles, and the op's arguments. Any tiles are right for any number of tokens
     trial: Callable[..., tuple[Any, ...]]  # the op's arguments -> small ones that compile to the same code
     agrees: Callable[[Tensor, Tensor, Any], bool] = is_near  # its result, the portable form's, and the tiles
+    takes: Callable[..., bool] = lambda *_: True  # the op's arguments -> whether the kernel computes that case
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *others: Any, **constants: Any) -> None:

@@ -44,7 +44,7 @@ def _load_weights(
     DEPTH: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """Load and dequantize a tile, [N, K], which is finite past the depth. Each RUN of weights is in one group."""
-    if KIND == "int4":
+    if KIND == "int4" or KIND == "mxfp4":
         at = first // 2 + tl.arange(0, K // 2)
         pairs = tl.load(codes + lines[:, None] * ((DEPTH + 1) // 2) + at[None, :], (at < (DEPTH + 1) // 2)[None, :], 0)
         values = tl.interleave(pairs & 15, pairs >> 4)
@@ -61,6 +61,10 @@ def _load_weights(
         if KIND == "fp8":  # as the bits of a float16, which is 256 times too small
             halves = ((values & 0x7F) << 7 | (values & 0x80) << 8).to(tl.int16).to(tl.float16, bitcast=True)
             values = halves.to(tl.float32) * (256 * scale)
+        elif KIND == "mxfp4":
+            size = values & 7
+            size += tl.maximum(size - 4, 0) + 2 * tl.maximum(size - 6, 0)
+            values = tl.where(values < 8, size, -size).to(tl.float32) * scale
         else:  # as the low bits of 2^23, which is quicker than converting
             zero = 2.0**23 + (8 if KIND == "int4" else 128)
             if zeros is not None:
