@@ -63,5 +63,5 @@ def prepare(engine: str, setting: Setting, model: Model, cache: Path) -> Entry:
     if engine in GGML_ENGINES:
         return Entry(*common, "run_llama_cpp", str(peers.gguf_model(model, setting["weights"])))
     checkpoint = peers.checkpoint(model)
-    source = str(checkpoint) if model.random_shape else model.id
+    source = str(checkpoint) if model.random_config else model.id
     return Entry(*common, "run_optimum_ext" if engine == OURS else "run_transformers", source)

@@ -4,17 +4,7 @@ from argparse import ArgumentParser
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-
-
-class Shape(NamedTuple):
-    """A Llama's sizes, under the names that its config gives them."""
-
-    num_hidden_layers: int
-    hidden_size: int
-    intermediate_size: int
-    num_attention_heads: int
-    num_key_value_heads: int
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -41,7 +31,7 @@ class Model:
     sensitive_parameters: int = 0  # of q, k, v and the last dense MLP, which int4 leaves in 8 bits
     expert_parameters: int = 0
     share_of_experts_a_token: float = 1.0
-    random_shape: Shape | None = None
+    random_config: dict[str, Any] | None = None  # its config.json, if its weights are random
 
     def expert_parameters_read(self, rows: int) -> float:
         """The experts' parameters that a decode step reads on average, if rows pick evenly and independently."""
@@ -54,6 +44,13 @@ class Model:
         from optimum_ext.configs.loading import LoadOptions
 
         return Location(self.id, LoadOptions(), [*SMALL_FILES, "model.safetensors"]).folder
+
+
+def llama_config(layers: int, hidden: int, width: int, heads: int, kv_heads: int) -> dict[str, Any]:
+    """A Llama of these sizes, and otherwise like SmolLM2."""
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": width}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192}
+    return {"model_type": "llama", "vocab_size": 49_152, "tie_word_embeddings": True, **sizes}
 
 
 SMOLLM2 = Model(
@@ -111,7 +108,85 @@ WIDE = Model(
         "fp8": Targets({}),
     },
     sensitive_parameters=8 * 3072 * 2048 + 3 * 8192 * 2048,
-    random_shape=Shape(8, 2048, 8192, 16, 4),
+    random_config=llama_config(layers=8, hidden=2048, width=8192, heads=16, kv_heads=4),
+)
+
+_AHEAD_OF_LLAMA_CPP = Targets({"prefill": 1.3, "decode": 1.3})
+QWEN3_5 = Model(
+    name="qwen3.5",
+    id="The shape of Qwen3.5-0.8B with random weights",
+    architecture="Qwen3_5ForCausalLM",
+    ordinary_tokens=SMOLLM2.ordinary_tokens,
+    parameters=752_393_024,
+    head_parameters=248_320 * 1024,
+    prefill_operations=0.996e9,
+    decode_operations=1.505e9,
+    kv_values_a_token=6 * 2 * 2 * 256,
+    peers=("llama.cpp",),
+    targets={"bf16": _AHEAD_OF_LLAMA_CPP, "int4": _AHEAD_OF_LLAMA_CPP},
+    sensitive_parameters=6 * 5120 * 1024 + 3 * 3584 * 1024,
+    random_config={
+        "model_type": "qwen3_5_text",
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+)
+
+# The next two have a few layers of a published size, and SmolLM2's vocabulary, lest the head outweigh them.
+GPT_OSS = Model(
+    name="gpt-oss",
+    id="Two layers of gpt-oss-20b with random weights",
+    architecture="GptOssForCausalLM",
+    ordinary_tokens=SMOLLM2.ordinary_tokens,
+    parameters=1_929_492_672 - 49_152 * 2880,  # a step doesn't read the embedding's table
+    head_parameters=49_152 * 2880,
+    prefill_operations=0.505e9,
+    decode_operations=0.788e9,
+    kv_values_a_token=2 * 2 * 8 * 64,
+    peers=("llama.cpp",),
+    targets={"bf16": Targets({}), "int4": Targets({})},
+    expert_parameters=2 * 32 * 3 * 2880 * 2880,
+    share_of_experts_a_token=4 / 32,
+    random_config={"model_type": "gpt_oss", "num_hidden_layers": 2, "num_local_experts": 32, "vocab_size": 49_152},
+)
+DEEPSEEK = Model(
+    name="deepseek",
+    id="Three layers of DeepSeek-V3's architecture, in Moonlight-16B's sizes, with random weights",
+    architecture="DeepseekV3ForCausalLM",
+    ordinary_tokens=SMOLLM2.ordinary_tokens,
+    parameters=1_354_000_000,
+    head_parameters=49_152 * 2048,
+    prefill_operations=0.498e9,
+    decode_operations=0.7e9,
+    kv_values_a_token=3 * 576,
+    peers=("llama.cpp",),
+    targets={"bf16": Targets({}), "int4": Targets({})},
+    expert_parameters=2 * 64 * 3 * 2048 * 1408,
+    share_of_experts_a_token=6 / 64,
+    random_config={
+        "model_type": "deepseek_v3",
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "hidden_size": 2048,
+        "intermediate_size": 11264,
+        "moe_intermediate_size": 1408,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "q_lora_rank": None,
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 6,
+        "n_group": 1,
+        "topk_group": 1,
+        "vocab_size": 49_152,
+        "scoring_func": "sigmoid",
+        "num_nextn_predict_layers": 0,
+    },
 )
 
 # For the quality of quantizing alone.
@@ -129,7 +204,7 @@ GPT2 = Model(
     targets={},
 )
 
-MODELS = {model.name: model for model in (SMOLLM2, GRANITE_MOE, WIDE)}
+MODELS = {model.name: model for model in (SMOLLM2, GRANITE_MOE, WIDE, QWEN3_5, GPT_OSS, DEEPSEEK)}
 
 
 def add_model_option(parser: ArgumentParser, names: Collection[str] = MODELS) -> None:

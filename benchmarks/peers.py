@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tarfile
+import zlib
 from argparse import ArgumentParser
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from benchmarks.cpu import cpu_field
 from benchmarks.ggml import LLAMA_CPP, GgmlEngine
 from benchmarks.models import Model
 from benchmarks.processes import progress, run
-from benchmarks.random_llama import write_random_llama
+from benchmarks.random_model import write_random_model
 
 TORCH = "torch==2.13.0"
 CONVERTER_PACKAGES = ("transformers==5.5.4", "sentencepiece==0.2.3")
@@ -68,10 +69,10 @@ class Peers:
 
     def checkpoint(self, model: Model) -> Path:
         """Downloads the model, or writes it if its weights are random."""
-        if (shape := model.random_shape) is None:
+        if (config := model.random_config) is None:
             return model.checkpoint()
-        folder = self.cache / model.name / f"random-{'-'.join(map(str, shape))}"
-        return built(folder, shape, lambda: write_random_llama(shape, folder))
+        folder = self.cache / model.name / f"random-{zlib.crc32(repr(config).encode()):08x}"
+        return built(folder, config, lambda: write_random_model(config, folder))
 
     def python(self, name: str, packages: tuple[str, ...]) -> Path:
         folder = self.cache / f"{name}-venv"

@@ -16,15 +16,15 @@ from pathlib import Path
 from benchmarks.cpu import cpu_model
 from benchmarks.entries import threads
 from benchmarks.method import add_rounds_option
-from benchmarks.models import Shape
+from benchmarks.models import llama_config
 from benchmarks.processes import ROOT, progress, run
-from benchmarks.random_llama import write_random_llama
+from benchmarks.random_model import write_random_model
 from benchmarks.serving.comparisons import Line, print_lines, timed
 from benchmarks.serving.workloads import DRAFT_MODEL as MODEL
 
 WHEELS = "dist/optimum_ext-*-py3-none-manylinux*.whl"
 FLAGS = ("--prompt", "The capital of France is", "--max_new_tokens", "8", "--require_compiled")
-TINY = Shape(num_hidden_layers=2, hidden_size=256, intermediate_size=704, num_attention_heads=8, num_key_value_heads=2)
+TINY = llama_config(layers=2, hidden=256, width=704, heads=8, kv_heads=2)
 NO_COMPILER = {"CXX": "/nonexistent/c++"}
 
 COLD = "an empty cache, installed from source"
@@ -81,7 +81,7 @@ def install(package: Path, folder: Path) -> Installation:
 
 def measure(wheel: Path | None, rounds: int, folder: Path) -> Iterator[Line]:
     source, binary = install(ROOT, folder / "source"), install(wheel, folder / "wheel") if wheel else None
-    tiny = write_random_llama(TINY, folder / "tiny")
+    tiny = write_random_model(TINY, folder / "tiny")
     run(sys.executable, "-m", "optimum_ext", "generate", "-m", MODEL, *FLAGS[:-1], "--enforce_eager")  # downloads it
     imports: list[float] = []
     outcomes: dict[str, list[float | str]] = {name: [] for name in TARGETS}

@@ -70,7 +70,7 @@ def measure(model: Model, folder: Path) -> list[tuple[str, ...]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.footprint", description=__doc__)
-    add_model_option(parser, [name for name, model in MODELS.items() if not model.random_shape])
+    add_model_option(parser, [name for name, model in MODELS.items() if not model.random_config])
     model = MODELS[parser.parse_args().model]
     with tempfile.TemporaryDirectory() as folder:
         rows = measure(model, Path(folder))
