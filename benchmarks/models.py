@@ -32,6 +32,7 @@ class Model:
     expert_parameters: int = 0
     share_of_experts_a_token: float = 1.0
     random_config: dict[str, Any] | None = None  # its config.json, if its weights are random
+    gguf_options: tuple[str, ...] = ()  # for llama.cpp's converter
 
     def expert_parameters_read(self, rows: int) -> float:
         """The experts' parameters that a decode step reads on average, if rows pick evenly and independently."""
@@ -135,6 +136,7 @@ QWEN3_5 = Model(
         "linear_num_value_heads": 16,
         "tie_word_embeddings": True,
     },
+    gguf_options=("--no-mtp",),
 )
 
 # The next two have a few layers of a published size, and SmolLM2's vocabulary, lest the head outweigh them.

@@ -148,7 +148,8 @@ class Peers:
 
         def convert() -> None:
             converter = self.ggml_sources(LLAMA_CPP) / "convert_hf_to_gguf.py"
-            run(self.converter_python(), converter, checkpoint, "--outtype", weights, "--outfile", gguf)
+            options = (*model.gguf_options, "--outtype", weights, "--outfile", gguf)
+            run(self.converter_python(), converter, checkpoint, *options)
 
         def quantize() -> None:
             run(self.ggml_build(LLAMA_CPP) / "llama-quantize", self.gguf_model(model, "bf16"), gguf, weights)
