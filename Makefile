@@ -137,3 +137,5 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks --model granite-moe --no-kl
 	$(BIN)/python -m benchmarks --model granite-moe --format int4 --no-kl
 	$(BIN)/python -m benchmarks.footprint --model granite-moe
+	set -e; for model in qwen3.5 gpt-oss 'deepseek --avx2'; do for format in bf16 int4; do \
+		$(BIN)/python -m benchmarks --model $$model --format $$format --no-kl --rounds 1; done; done
