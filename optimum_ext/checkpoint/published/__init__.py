@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...configs.overrides import with_text_config
 from ...quantization.matrix import Quantized
 from ..tensors import Header, SourceTensors, Tensors
 from .awq import Awq
@@ -103,4 +104,5 @@ def read_quantization_config(config: Mapping[str, Any], label: str) -> Quantizat
         return Awq(section)
     if method == "compressed-tensors":
         return CompressedTensors(section)
-    return Fp8(section, has_transposed_stacks=model_type in ("llama4", "llama4_text", "gpt_oss"))
+    has_transposed_stacks = str(model_type).removesuffix("_text") in ("llama4", "gpt_oss", "qwen3_vl_moe")
+    return Fp8(section, with_text_config(config).get("hidden_size"), has_transposed_stacks)

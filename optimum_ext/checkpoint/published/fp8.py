@@ -14,11 +14,12 @@ class Fp8(QuantizationConfig):
 
     markers = ("weight_scale", "weight_scale_inv")
 
-    def __init__(self, section: Section, has_transposed_stacks: bool) -> None:
-        section.choice("fmt", ("e4m3",), "e4m3")
+    def __init__(self, section: Section, hidden: object, has_transposed_stacks: bool) -> None:
+        """`has_transposed_stacks` is the family's habit, which decides where a stack's shape and `hidden` can't."""
+        section.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
         section.choice("expert_dtype", ("fp8",), "fp8")
         section.refuse("weight_scale_semantics", "GPTQModel's fp8 scales divide the codes, and ours multiply them.")
-        self._has_transposed_stacks = has_transposed_stacks
+        self._hidden, self._has_transposed_stacks = hidden, has_transposed_stacks
         self._block = section.block("weight_block_size") if "weight_block_size" in section.values else None
         self._skipped = section.names("modules_to_not_convert") + section.names("ignored_layers")
         self._added = section.names("modules_to_convert")
@@ -29,7 +30,8 @@ class Fp8(QuantizationConfig):
 
     def open(self, parts: Parts) -> QuantizedModule:
         stack, columns, depth = parts.matrices("weight", "F8_E4M3")
-        if stack and self._has_transposed_stacks:
+        transposed = bool(stack) and self._has_inputs_first(parts.module, columns, depth)
+        if transposed and not self._block:
             raise parts.unsupported("weight", "is a quantized stack of experts with their inputs first")
         is_inverse = "weight_scale_inv" in parts or ("weight_scale" not in parts and self._block)
         scales = "weight_scale_inv" if is_inverse else "weight_scale"
@@ -44,13 +46,22 @@ class Fp8(QuantizationConfig):
                 height, width = 1, depth
             else:
                 parts.expect(scales, SCALE_DTYPES, blocks)
+        grid = -(-columns // height), -(-depth // width)
+        if transposed:
+            columns, depth, height, width = depth, columns, width, height
         scheme = Grid("fp8", width).scheme(depth)
 
         def read() -> Quantized[Tensor]:
-            cells = parts.read_scales(scales).reshape(*stack, -1, scheme.groups(depth))
-            return Quantized(scheme, depth, parts.read_fp8("weight"), repeat_rows(cells, height, columns))
+            codes, cells = parts.read_fp8("weight"), parts.read_scales(scales).reshape(*stack, *grid)
+            codes, cells = (codes.mT, cells.mT) if transposed else (codes, cells)
+            return Quantized(scheme, depth, codes, repeat_rows(cells, height, columns))
 
-        return QuantizedModule(scheme, columns, depth, read, stack=stack)
+        return QuantizedModule(scheme, columns, depth, read, transposed, stack)
+
+    def _has_inputs_first(self, stack: str, rows: int, columns: int) -> bool:
+        if rows == columns or self._hidden not in (rows, columns):
+            return self._has_transposed_stacks
+        return self._hidden == (columns if stack.endswith("down_proj") else rows)
 
     def _expected_grid(self, module: str) -> Grid | None:
         is_chosen = is_among(module, self._added) or (is_projection(module) and not is_among(module, self._skipped))
