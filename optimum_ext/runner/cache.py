@@ -48,7 +48,9 @@ def fit_pool(plan: Plan, limits: Limits, room: int | None) -> Limits:
     """Size the pool: as many pages as are of use and have room, unless the user has named a number."""
     config = plan.config
     if room is not None:
-        limits = replace(limits, states=states_with_room(plan))
+        states = states_with_room(plan)  # snapshots may fill them, while each has a page or two in the cache to go with
+        snapshots = config.is_prefix_caching * limits.reserved_pages // 2
+        limits = replace(limits, states=states, reserved_states=min(states, plan.states + snapshots))
     if room is None or config.pa_num_blocks:
         return limits
     if room < config.pages_per_sequence:
@@ -86,7 +88,7 @@ class Cache:
         self._plan, self._limits, self._runner = plan, limits, runner
         self._page_slots = limits.page_size // plan.config.num_cores_per_group
         self._groups = {at: plan.windows.index(spec.window) for at, spec in enumerate(plan.caches) if spec.tensors}
-        self.states = limits.reserved_states  # beside the scratch slot
+        self.states = min(limits.reserved_states, plan.states)  # beside the scratch slot
         self.pages = [limits.reserved_in(window) for window in plan.windows]  # in each group, beside the scratch page
         tensors = self._state_operands(self.states)
         for group, pages in enumerate(self.pages):

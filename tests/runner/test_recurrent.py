@@ -37,6 +37,13 @@ def answer(model, reference, ids, count=4):
     return output
 
 
+def test_many_more_chats_than_a_batch_holds_each_keep_a_snapshot(hybrid):
+    engine, params = eager(hybrid[0], is_prefix_caching=True, sequence_length=1024).engine, SamplingParams(max_tokens=1)
+    chats = [prompt(41, seed)[0].tolist() for seed in range(12)]
+    engine.generate(chats, params)
+    assert [output.cached_tokens for output in engine.generate([[*ids, 5, 6] for ids in chats], params)] == [40] * 12
+
+
 @pytest.mark.parametrize("padding", range(4))
 def test_a_chats_second_turn_reuses_the_first_though_the_template_drops_its_reasoning(hybrid, padding):
     model = eager(hybrid[0], is_prefix_caching=True)
