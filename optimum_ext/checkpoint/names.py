@@ -17,7 +17,9 @@ WEIGHT_FILES = (
 )
 ADAPTER_CONFIG_NAME, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 # Globs for the tensors of a multimodal model's towers, and of what joins them to its language model.
-TOWERS = tuple(f"*{word}*" for word in ("vision", "visual", "audio", "projector", "connector", "image_newline"))
+TOWERS = tuple(
+    f"*{word}*" for word in ("vision", "visual", "audio", "projector", "connector", "image_newline", "mlp1.")
+)
 TOKENIZER_CONFIG_NAME, PROCESSOR_TEMPLATE_NAME = "tokenizer_config.json", "chat_template.json"
 BARE_TOKENIZER_CONFIG = b'{"tokenizer_class": "PreTrainedTokenizerFast"}\n'  # for a lone tokenizer.json
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")

@@ -48,7 +48,9 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
         return outer | {TEXT_CONFIG: apply_overrides(inner, overrides)}
     if _has_two_ropes(older_rope_spelling(values)):  # which no older key can express
         if isinstance(sections := overrides.get("rope_parameters"), dict):
-            overrides = {**overrides, "rope_parameters": values["rope_parameters"] | sections}
+            old = values["rope_parameters"]
+            merged = {kind: _merged_rope(old.get(kind), section) for kind, section in sections.items()}
+            overrides = {**overrides, "rope_parameters": old | merged}
     elif overrides.keys() & set(ROPE_KEYS):
         values, overrides = older_rope_spelling(values), older_rope_spelling(overrides)
         overrides = _unshadowed(overrides, values)
@@ -76,6 +78,11 @@ def with_text_config(values: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(inner, dict)
         else dict(values)
     )
+
+
+def _merged_rope(old: Any, new: Any) -> Any:
+    """Change some of a layer type's RoPE options. A section that names its type replaces the old one."""
+    return old | new if isinstance(old, dict) and isinstance(new, dict) and "rope_type" not in new else new
 
 
 def _has_two_ropes(values: Mapping[str, Any]) -> bool:

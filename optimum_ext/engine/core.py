@@ -178,9 +178,8 @@ class EngineCore:
     def read_kv(self, request: Request) -> Any:
         """A copy of the prompt's KV, from a request that `keeps_all_pages` and has computed its prompt."""
         with self.lock:
-            return self.executor.read_kv(
-                request.pages, request.prompt_length, request.states.get(request.prompt_length, 0)
-            )
+            state = request.states[request.prompt_length] if self.limits.states else 0
+            return self.executor.read_kv(request.pages, request.prompt_length, state)
 
     def pinnable(self, length: int) -> int:
         """How much of a prefix can be pinned: its full pages, as far as a prompt could share them."""

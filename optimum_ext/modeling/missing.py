@@ -12,7 +12,7 @@ _NEW_LAYERS = {
     r"is_encoder_decoder|cross_attention_layers": "an encoder and cross-attention",
     r"index_topk|indexed_attention|sparse_attention": "sparse attention with an indexer",
     r"time_step_rank|mamba_dt_rank": "Mamba-1's selective scan",
-    r"lru_width|rwkv|wkv": "another kind of recurrence",
+    r"lru_width|rwkv|wkv|linear_attn_config": "another kind of recurrence",
     r"altup_|hc_mult": "several residual streams",
     r"type_vocab_size": "an encoder, which attends both ways",
 }
@@ -24,7 +24,8 @@ _OUR_LAYERS = {
 }
 
 
-def missing_family(config: Hyperparameters, supported: Iterable[str]) -> UnsupportedArchitectureError:
+def missing_family(config: Hyperparameters, named: object, supported: Iterable[str]) -> UnsupportedArchitectureError:
+    """`named` is the model_type at the top of config.json, which differs from `config`'s in a multimodal model."""
     values = config.as_dict()
     kinds = values.get("layer_types")
     words = [key for key, value in values.items() if value] + (list(map(str, kinds)) if isinstance(kinds, list) else [])
@@ -35,10 +36,11 @@ def missing_family(config: Hyperparameters, supported: Iterable[str]) -> Unsuppo
     if new := found(_NEW_LAYERS):
         need = f"new layers for {new}, beside a file that reads its config.json"
     else:
-        ours = found(_OUR_LAYERS) or "attention and MLPs"
-        need = f"a short file that reads its config.json and names its tensors, on our layers for {ours}"
+        ours = ", ".join(filter(None, ["attention, MLPs", found(_OUR_LAYERS)]))
+        need = f"a short file that reads its config.json and names its tensors, if our layers for {ours} match its own"
+    inner = "" if named == values["model_type"] else f"whose language model is {values['model_type']!r:.200}, "
     return UnsupportedArchitectureError(
-        f"config.json has model_type={values['model_type']!r:.200}, which isn't supported. Judging by its keys, it "
+        f"config.json has model_type={named!r:.200}, {inner}which isn't supported. Judging by its keys, it "
         f"would need {need}. {_GUIDE} shows how to add a family. If another package adds it, install that here. "
         f"Supported, also as the language model of a multimodal checkpoint: {', '.join(supported)}."
     )

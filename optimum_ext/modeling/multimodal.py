@@ -7,6 +7,7 @@ from ..configs.overrides import TEXT_CONFIG
 from ..errors import UnsupportedArchitectureError
 from .hyperparameters import Hyperparameters
 
+_SECTIONS = (TEXT_CONFIG, "llm_config")  # the second is InternVL's
 # What transformers takes where text_config names no model_type. Otherwise that is the wrapper's, with "_text".
 _TEXT_TYPES = {"kimi_k25": "deepseek_v3", "mistral3": "mistral", "lfm2_vl": "lfm2"}
 _TEXT_TYPES |= dict.fromkeys(("idefics3", "smolvlm", "llava", "llava_next"), "llama")
@@ -17,7 +18,7 @@ _NOT_CAUSAL = {"paligemma": "attends both ways within the prompt"}
 
 
 def is_multimodal(config: Hyperparameters) -> bool:
-    return bool({TEXT_CONFIG, "vision_config"} & config.as_dict().keys())
+    return bool({*_SECTIONS, "vision_config"} & config.as_dict().keys())
 
 
 def language_config(config: Hyperparameters, families: Container[str]) -> Hyperparameters:
@@ -28,8 +29,11 @@ def language_config(config: Hyperparameters, families: Container[str]) -> Hyperp
     if outer in _NOT_CAUSAL:
         raise UnsupportedArchitectureError(f"model_type={outer!r} isn't supported, since it {_NOT_CAUSAL[outer]}.")
     # Qwen2-VL was first published with its language model's options at the top.
-    inner: dict[str, Any] = values[TEXT_CONFIG] if config.section(TEXT_CONFIG) else values | {"model_type": None}
+    inner: dict[str, Any] = next(
+        (values[key] for key in _SECTIONS if config.section(key)), values | {"model_type": None}
+    )
     model_type = inner.get("model_type") or _TEXT_TYPES.get(outer, f"{outer}_text")
     # If this ties two tensors that a checkpoint has both of, and they differ, loading unties them.
-    tie = {"tie_word_embeddings": True} if config.switch("tie_word_embeddings", outer in _TIED_BY_DEFAULT) else {}
+    ties = outer in _TIED_BY_DEFAULT and inner.get("tie_word_embeddings") is not False
+    tie = {"tie_word_embeddings": True} if config.switch("tie_word_embeddings", ties) else {}
     return config.replaced_by(inner | {"model_type": model_type} | tie | _PASSED_OVER.get(outer, {}))

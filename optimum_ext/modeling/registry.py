@@ -47,7 +47,7 @@ def build_decoder(config: Hyperparameters) -> Decoder:
     families = sorted({*built_in, *_SAME_AS, *offered, *_REGISTERED})
     whole, config = config, language_config(config, families)
     if "model_type" in config and config.get("model_type") not in families:
-        raise missing_family(config, families)
+        raise missing_family(config, whole.get("model_type"), families)
     model_type = config.choice("model_type", families)
     build = _find(model_type, offered)
     config.only(is_causal=True)

@@ -146,3 +146,10 @@ def read_rope_layers(config: Hyperparameters) -> list[bool]:
     if not isinstance(flags, list) or len(flags) < len(layers) or any(flag not in (0, 1) for flag in flags):
         config.reject("no_rope_layers", f"a list of {len(layers)} zeros and ones")
     return [bool(flags[layer]) for layer in layers]
+
+
+def norms_across_heads(config: Hyperparameters, bias: bool = False, window: int = 0) -> Attention:
+    """Attention with one norm over all the queries' heads, and one over the keys'."""
+    plain = read_attention(config, bias, window=window)
+    query_norm, key_norm = (read_norm(config, heads * plain.head_size) for heads in (plain.heads, plain.kv_heads))
+    return replace(plain, query_norm=query_norm, key_norm=key_norm)

@@ -7,7 +7,8 @@ A layer's states are one float32 tensor, [slots, lines, width]. Both ops end wit
     save_after [rows, saves]   counts of its tokens, in ascending order and ending with `length`
     save_to [rows, saves]      the slot for its state after so many. Slot 0 is scratch
 
-A row's source is only read, so running the row again does no harm. Padding gives zeros, and changes no state.
+A row's source is read before any slot is written, so it may save to its source. If it doesn't, running it again does no
+harm. Padding gives zeros, and changes no state.
 These portable forms need the rows at a fixed stride; a tuned one also takes them packed.
 """
 

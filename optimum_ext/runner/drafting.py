@@ -1,5 +1,6 @@
 """Choosing and loading what proposes a model's draft tokens: prompt lookup or a draft model."""
 
+import math
 import os
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from .loading import LoadedModel
 from .model_runner import limits_of
 
 DEFAULT_DRAFTS = 4
+_STATES_FOR_A_SEQUENCE = 3  # that a draft model's plan reserves at least, with its speculation_length of 1
 
 
 class Draft(NamedTuple):
@@ -154,9 +156,7 @@ def plan_draft(name: Any, target: Plan) -> Plan:
     plan = make_plan(name, keywords)
     if backend.fixed_shapes and plan.states:  # the slots are compiled in, and a hybrid needs one for each draft token
         needed = reserved_states(config.max_batch_size, config.speculation_length, config.is_prefix_caching)
-        keywords["max_batch_size"] = config.max_batch_size * -(
-            -needed // reserved_states(config.max_batch_size, 2, False)
-        )
+        keywords["max_batch_size"] = math.ceil(needed / _STATES_FOR_A_SEQUENCE)
         plan = make_plan(name, keywords)
     wanted, length = min(config.sequence_length, plan.decoder.longest_sequence), plan.config.sequence_length
     if length == wanted or (length > wanted and not backend.fixed_shapes):

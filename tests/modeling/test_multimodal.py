@@ -7,8 +7,19 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from optimum_ext import SamplingParams, errors
-from tests.checkpoints import SIZES, assert_each_row_as_if_alone, byte_tokenizer, eager, edit_json, prompt
+from tests.checkpoints import (
+    SIZES,
+    assert_each_row_as_if_alone,
+    assert_same_logits,
+    build,
+    byte_tokenizer,
+    eager,
+    edit_json,
+    edit_tensors,
+    prompt,
+)
 from tests.multimodal import WRAPPERS, build_wrapper
+from tests.published import FORMATS, pack
 
 
 @pytest.mark.parametrize("is_original", [True, pytest.param(False, marks=pytest.mark.full)])
@@ -48,6 +59,45 @@ def test_a_processors_chat_template_is_used_though_it_reads_only_parts(tmp_path)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     (output,) = eager(tmp_path).engine.generate([[{"role": "user", "content": "Hi"}]], SamplingParams(max_tokens=1))
     assert output.prompt_token_ids == byte_tokenizer().encode("(Hi)", add_special_tokens=False)
+
+
+def test_internvls_language_model_is_found_under_its_own_key(tmp_path):
+    reference = build(tmp_path, "qwen2")
+    inner = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "internvl_chat", "llm_config": inner}))
+
+    def wrap(tensors):
+        tensors |= {f"language_model.{name}": tensors.pop(name) for name in list(tensors)} | {
+            "mlp1.0.bias": torch.ones(2)
+        }
+
+    edit_tensors(tmp_path, wrap)
+    assert_same_logits(eager(tmp_path), reference)
+
+
+def test_an_override_of_one_rope_option_keeps_a_layer_types_others(tmp_path):
+    reference = build_wrapper(tmp_path, "gemma4")
+    theta = reference.config.text_config.rope_parameters["full_attention"]["rope_theta"]
+    overrides = {"rope_parameters": {"full_attention": {"rope_theta": theta}}}
+    assert_same_logits(eager(tmp_path, config_overrides=overrides), reference)
+
+
+@pytest.mark.parametrize("is_original", [True, False])
+def test_stacks_of_experts_in_blocks_of_fp8_may_have_their_inputs_first(is_original, tmp_path):
+    reference = build_wrapper(tmp_path, "qwen3_vl_moe", save_original_format=False)
+    config = FORMATS["fp8-blocks"] | {"fmt": "float8_e4m3fn", "modules_to_not_convert": ["self_attn", "lm_head"]}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            parts, values = zip(*(pack(each.T if is_original else each, config) for each in tensors[name]), strict=True)
+            tensors[name], tensors[f"{name}_scale_inv"] = (
+                torch.stack([each[key] for each in parts]) for key in ("weight", "weight_scale_inv")
+            )
+            reference.get_parameter(name).copy_(torch.stack(values).mT if is_original else torch.stack(values))
+
+    edit_tensors(tmp_path, quantize)
+    edit_json(tmp_path / "config.json", quantization_config=config)
+    assert_same_logits(eager(tmp_path, torch_dtype="float32"), reference)
 
 
 def test_a_head_that_differs_is_used_though_the_wrapper_ties_by_default(tmp_path):

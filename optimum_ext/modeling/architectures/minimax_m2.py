@@ -5,13 +5,13 @@ from ..hyperparameters import Hyperparameters
 from ..layers.experts import RENORMALISED, GroupedRouter
 from ..layout import STACKED_EXPERTS
 from ..standard import (
+    norms_across_heads,
     read_blocks,
     read_head_size,
     read_mixture,
     read_routing,
 )
 from .mixtral import LAYOUT
-from .olmo3 import norms_across_heads
 
 _DEFAULTS = {
     "vocab_size": 200064,

@@ -1,12 +1,10 @@
 """OLMo 3: norms after each layer and over all heads of Q and K, and sliding layers that take no RoPE scaling."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ..decoder import Decoder, ReferenceAdapter, stack
 from ..hyperparameters import Hyperparameters
-from ..layers.attention import Attention
 from ..layers.norm import Norm
 from ..layout import Layout
 from ..rope_scaling import (
@@ -17,7 +15,7 @@ from ..standard import (
     LLAMA_SIZES,
     SLIDING,
     by_layer_type,
-    read_attention,
+    norms_across_heads,
     read_blocks,
     read_layers,
     read_norm,
@@ -37,13 +35,6 @@ def build(config: Hyperparameters) -> Decoder:
     blocks = read_blocks(config, attention, norm=Norm(), output_norm=norm)
     adapter = ReferenceAdapter(config=partial(_for_transformers, ropes[SLIDING].number("rope_theta")))
     return stack(config, blocks, final_norm=norm, layouts=[_LAYOUT], reference_adapter=adapter)
-
-
-def norms_across_heads(config: Hyperparameters, bias: bool = False, window: int = 0) -> Attention:
-    """Attention with one norm over all the queries' heads, and one over the keys'."""
-    plain = read_attention(config, bias, window=window)
-    query_norm, key_norm = (read_norm(config, heads * plain.head_size) for heads in (plain.heads, plain.kv_heads))
-    return replace(plain, query_norm=query_norm, key_norm=key_norm)
 
 
 def _for_transformers(local_base: float, values: dict[str, Any], length: int) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class LatentAttention(Attention):
         query_name = f"{name}.q_b_proj" if self.query_rank else f"{name}.q_proj"
         return {
             "qkv": join_linear(*down),
-            "norms": [{}, {}, {}],
+            "norms": [{}, {}, {}],  # Attention has one for the heads of each of Q, K and V, and here they are absent
             "latent_norm": RMSNorm(rank, _EPSILON).declare(f"{name}.kv_a_layernorm"),
             "query_norm": RMSNorm(self.query_rank, _EPSILON).declare(f"{name}.q_a_layernorm")
             if self.query_rank

@@ -60,7 +60,10 @@ class Recurrent(Mixer):
                 {"bias": {axis: width}} if self.convolution_bias else {}
             )
             convolutions.append(
-                {kind: declare(f"{name}.{key}_conv.{kind}", None, True, False, **axes) for kind, axes in parts.items()}
+                {
+                    kind: declare(f"{name}.{key}_conv.{kind}", float32=True, optional=False, **axes)
+                    for kind, axes in parts.items()
+                }
             )
         return {
             "input": join_linear(*inputs),

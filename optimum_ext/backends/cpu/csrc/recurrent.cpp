@@ -14,6 +14,7 @@ struct StateRows {
             int64_t tokens, int64_t slots) {
     const Tensor after_tensor = Tensor(after_handle, "save_after").shaped({kAny, kAny});
     count = after_tensor.size(0), saves = after_tensor.size(1), after = after_tensor.data<int32_t>();
+    require(saves > 0, "save_after", "must have a save for each row");
     to = Tensor(to_handle, "save_to").shaped({count, saves}).data<int32_t>();
     const auto per_row = [&](Handle handle, const char* name) {
       return Tensor(handle, name).shaped({count}).data<int32_t>();
@@ -263,7 +264,7 @@ void linear_attention(Handle query_handle, Handle key_handle, Handle value_handl
   const Tensor v = Tensor(value_handle, "values").shaped({kAny, kAny, kAny});
   const Tensor q = Tensor(query_handle, "queries").shaped({v.size(0), kAny, kAny});
   const int64_t tokens = v.size(0), heads = v.size(1), size = v.size(2), key_heads = q.size(1), depth = q.size(2);
-  require(heads % key_heads == 0, "the heads", "must be a multiple of the key heads");
+  require(key_heads > 0 && heads % key_heads == 0, "the heads", "must be a multiple of the key heads");
   const float *queries = q.data<float>(), *values = v.data<float>();
   const float* keys = Tensor(key_handle, "keys").shaped({tokens, key_heads, depth}).data<float>();
   const float* log_decays = Tensor(decay_handle, "log_decays").shaped({tokens, heads}).data<float>();
