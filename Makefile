@@ -69,7 +69,8 @@ test-newest: $(READY)
 
 .venv-clients/.ready:
 	$(PYTHON) -m venv .venv-clients
-	.venv-clients/bin/pip install --quiet torch==2.13.0 guidellm langchain-openai litellm
+	.venv-clients/bin/pip install --quiet torch==2.13.0 boto3 guidellm langchain langchain-anthropic langchain-openai \
+		litellm openai-agents 'pydantic-ai-slim[anthropic,openai]'
 	touch $@
 
 # The torch that the Neuron SDK's xla route has: another 7 GB.

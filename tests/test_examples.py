@@ -22,8 +22,8 @@ from tests.pages import PAGES, ROOT, arguments_of, examples
 from tests.published import FORMATS, publish
 
 # These are the tests and benchmarks themselves, or need a GPU or a second host. test_torchrun.py runs what plan prints.
-# test_installing.py installs the platform wheel.
-NOT_RUN = r"pip install dist/|make |\S*=\S+ \.venv/|\.venv/|torchrun |.*--target cuda"
+# test_installing.py installs the platform wheel, and test_deploy.py runs the steps of deploy/.
+NOT_RUN = r"docker |kubectl |python deploy/|pip install dist/|make |\S*=\S+ \.venv/|\.venv/|torchrun |.*--target cuda"
 DATA = ROOT / "tests/data"
 
 

@@ -165,7 +165,7 @@ def _unsupported(values: Mapping[str, Any]) -> list[str]:
 
 
 def engine_defaults(checkpoint: GenerationConfig) -> dict[str, Any]:
-    """The checkpoint's generation values. `SamplingParams` and `checkpoint_sampler` apply them in the engine.
+    """The checkpoint's generation values. `SamplingParams` and `host_sampler` apply them in the engine.
 
     A request has no way to switch off what neither applies, so that gets a warning and not a refusal.
     """

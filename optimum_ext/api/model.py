@@ -45,7 +45,7 @@ from .generation_options import engine_defaults, merge_options
 from .inputs import check_cache, heal, negative_prompts, pop_cache, read_prompts
 from .loading_keywords import plan_from_keywords, pop_generation_values
 from .model_mixin import TransformersModelMixin
-from .processors import checkpoint_sampler
+from .processors import host_sampler
 
 ModelName = str | os.PathLike[str]
 
@@ -122,7 +122,8 @@ class NeuronModelForCausalLM(TransformersModelMixin):
             new_seed,
             PrefixFiles(self.plan, loaded.weights.digest),
             self._drafting.default,
-            partial(checkpoint_sampler, core.limits, loaded.backend.host_sampler),
+            partial(host_sampler, core.limits, loaded.backend.host_sampler),
+            partial(assets.guidance, core.limits.vocabulary),
         )
         self._forward, self._loaded = Forward(core, self.plan.config.output_logits), loaded
 

@@ -9,9 +9,11 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..chat.constraints import Mask
+from ..chat.grammars import GrammarError
 from ..engine.admission import check_tokens
 from ..engine.executor import Limits, RowResult
-from ..engine.request import Request
+from ..engine.request import HostSampler, Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import OptimumExtError, UnsupportedSettingError
 from ..ops.sampling import HostKernel
@@ -118,20 +120,43 @@ class CheckpointSampler:
         return RowResult([token], [] if count is None else [logprobs_of(logits, token, count)])
 
 
-def checkpoint_sampler(
-    limits: Limits, kernel: HostKernel | None, values: Mapping[str, Any], prompt: Sequence[int], params: SamplingParams
-) -> CheckpointSampler | None:
-    """A sampler for one request, or None if the checkpoint's generation values ask for nothing beyond `params`.
+class MaskedSampler:
+    """Samples one of the engine's requests among the tokens that all of its masks allow."""
+
+    def __init__(self, masks: Sequence[Mask], inner: CheckpointSampler | None, kernel: HostKernel | None) -> None:
+        self._masks, self._inner, self._kernel = masks, inner, kernel
+
+    def __call__(self, request: Request) -> RowResult:
+        try:
+            allowed = np.logical_and.reduce([mask.allowed(request.tokens) for mask in self._masks])
+            if not allowed.any():
+                raise GrammarError("it leaves no token to go on with", self._masks[0].field)
+        except GrammarError as error:
+            return RowResult(error=error)
+        if self._inner:
+            return self._inner(request, allowed)
+        return sample(request.logits[:1].numpy(), request.sampling_state(), allowed=allowed, kernel=self._kernel)
+
+
+def host_sampler(
+    limits: Limits,
+    kernel: HostKernel | None,
+    values: Mapping[str, Any],
+    prompt: Sequence[int],
+    params: SamplingParams,
+    masks: Sequence[Mask],
+) -> HostSampler | None:
+    """A sampler for one request, or None if it has no masks and the checkpoint asks for nothing beyond `params`.
 
     `values` are what `engine_defaults` gives, and `params` have been completed from them.
     """
     given = {name: values[name] for name in ProcessorOptions.model_fields if values.get(name) is not None}
-    options, min_tokens = ProcessorOptions(**given), 0
+    options, min_tokens, sampler = ProcessorOptions(**given), 0, None
     if values.get("min_new_tokens") is None and "min_length" in values:
         min_tokens = (values["min_length"] or 0) - len(prompt)
     if options.changes_tokens(is_greedy(params)) or min_tokens > params.min_tokens:
-        return CheckpointSampler(options, min_tokens, limits, kernel)
-    return None
+        sampler = CheckpointSampler(options, min_tokens, limits, kernel)
+    return MaskedSampler(masks, sampler, kernel) if masks else sampler
 
 
 def _prompt(request: Request) -> Any:

@@ -14,7 +14,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from .replies import CALL, END_CALL, END_RESULT, RESULT
+from .forms import CALL, END_CALL, END_RESULT, RESULT
 
 _ROLE_TOKEN = re.compile(r"\W+(system|developer|user|assistant|tool)\W+")  # a template may build these from pieces
 _FIRST_WORD = re.compile(r"(\s*)(\w*[^\w\s])")

@@ -9,24 +9,32 @@ from contextlib import suppress
 from functools import cached_property
 from numbers import Number
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
 
 from ..errors import InputError
 from .control_tokens import ControlTokens
-from .replies import END_THINK, THINK, ReplyFormat
+from .declared import with_declared
+from .marks import first_atom
+from .probing import EXAMPLE_CALL, Traits, probe
+from .replies import ReplyFormat
 
 Message = dict[str, Any]
 
 _ROLES = ("system", "user", "assistant")
 _PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file)(_url)?")
 _PROBE = "A reply"
+_LONGEST_ENDING = 256  # characters of a prompt that may hold a mark
+
+_traits: WeakKeyDictionary[Any, dict[str, Traits]] = WeakKeyDictionary()  # by tokenizer and template
 
 
 class ChatPrompt(NamedTuple):
     tokens: list[int]
     reply: ReplyFormat
     may_reason: bool  # the model knows reasoning, and the prompt hasn't closed it
+    opens_content: bool  # the reply goes on from within its content
 
 
 class ChatTemplate:
@@ -38,6 +46,22 @@ class ChatTemplate:
         except ValueError as cause:
             raise InputError("This model has no chat template, so it takes a prompt as text, not messages.") from cause
         self._tokenizer, self._control_tokens = tokenizer, ControlTokens(tokenizer, self.source)
+
+    @property
+    def traits(self) -> Traits:
+        """What the template does with reasoning and tools. Finding that out takes some thirty renderings, once."""
+        known = _traits.setdefault(tokenizer := self._tokenizer, {})
+        if self.source not in known:
+            added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+            found = probe(self._render, self.source, added)
+            declared = getattr(tokenizer, "response_template", None) or tokenizer.init_kwargs.get("response_template")
+            form = with_declared(found.form, declared)
+            has_reasoning = found.has_reasoning or form.reasoning != found.form.reasoning
+            if form.calls != found.form.calls and not found.explains_calls:  # ours was only a default
+                form = form._replace(calls=form.calls[:1])
+                found = found._replace(example=form.calls[0].write([EXAMPLE_CALL]))
+            known[self.source] = found._replace(form=form, has_reasoning=has_reasoning)
+        return known[self.source]
 
     def mentions(self, word: str) -> bool:
         return word.isidentifier() and re.search(rf"\b{word}\b", self.source) is not None
@@ -73,7 +97,7 @@ class ChatTemplate:
             last = messages[-1] | {field: _with_ending(messages[-1][field], end)}
             return render([*messages[:-1], last], variables).partition(end)[0]
 
-        inputs = [self._normalize(_plain_data(message)) for message in messages], _plain_data(variables or {})
+        inputs = [self._normalize(plain_data(message)) for message in messages], plain_data(variables or {})
         text = render(*inputs, continue_final_message)
         check_unicode(text)
         if check_text:
@@ -82,13 +106,15 @@ class ChatTemplate:
             probes = [each | {"content": _PROBE} if each["role"] == role else each for each in inputs[0]]
             if not self.mentions(role) and _PROBE not in render(probes, inputs[1]):
                 raise InputError(f"The chat template leaves out the role {role!r:.40}. Use {', '.join(_ROLES)}.")
-        end = text[-64:].rstrip()
-        reply = ReplyFormat(self.end_tokens(), end.endswith(THINK), continues_text=bool(continue_final_message))
+        end, form, continues = text[-_LONGEST_ENDING:].rstrip(), self.traits.form, bool(continue_final_message)
+        reply = ReplyFormat(self.end_tokens(), end.endswith(form.reasoning[0]), continues, form)
+        may_reason = self.traits.has_reasoning and not (continues or end.endswith(first_atom(form.reasoning[1])))
+        opens_content = continues or (bool(form.content_opening) and end.endswith(form.content_opening))
         tokens = self._control_tokens.encode(text, inputs, render_marked)
-        return ChatPrompt(tokens, reply, THINK in self.source and not end.endswith(END_THINK))
+        return ChatPrompt(tokens, reply, may_reason and not opens_content, opens_content)
 
     def end_tokens(self) -> tuple[int, ...]:
-        """What ends a reply besides the checkpoint's EOS: the tokenizer's, and the token that closes a turn.
+        """What ends a reply besides the checkpoint's EOS: the tokenizer's, and the tokens that close a turn.
 
         A fine-tune often keeps its base's EOS in its configs, though it was trained to write the template's.
         """
@@ -96,7 +122,10 @@ class ChatTemplate:
         with suppress(InputError):
             text = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}])
             closing = self._control_tokens.leading(text.partition(_PROBE)[2].lstrip())
-        return tuple(token for token in dict.fromkeys((self._tokenizer.eos_token_id, closing)) if token is not None)
+        if closing == self._control_tokens.leading(self.traits.form.reasoning[1]):  # it ends a part, and not the turn
+            closing = None
+        ends = self._tokenizer.eos_token_id, closing, self._control_tokens.leading(self.traits.end_of_calls)
+        return tuple(token for token in dict.fromkeys(ends) if token is not None)
 
     @cached_property
     def _reads_parts(self) -> bool:
@@ -163,16 +192,16 @@ def _with_ending(content: Any, ending: str) -> Any:
     return [*content[:-1], content[-1] | {"text": content[-1]["text"] + ending}]
 
 
-def _plain_data(value: Any) -> Any:
+def plain_data(value: Any) -> Any:
     """A copy in dicts, lists and strings, so that all the text that a template could print can be marked."""
     if isinstance(value, BaseModel):
         value = value.model_dump(exclude_none=True)
     elif dataclasses.is_dataclass(value) and not inspect.isclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {key if _is_scalar(key) else str(key): _plain_data(item) for key, item in value.items()}
+        return {key if _is_scalar(key) else str(key): plain_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain_data(item) for item in value]
+        return [plain_data(item) for item in value]
     return value if _is_scalar(value) or inspect.isroutine(value) else str(value)  # a tool may be a function
 
 

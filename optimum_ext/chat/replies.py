@@ -1,116 +1,40 @@
 """Telling apart, in a model's text, its reasoning, its content and its tool calls."""
 
-import json
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Literal, NamedTuple
 
-_NAME_FIRST = re.compile(r'\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-_NAMED = re.compile(r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]*)("?)')
-_BARE_BEGINNINGS = ('{"name"', '{"type"', '{"parameters"', '{"arguments"')
+from pydantic_core import from_json
+
+from .arguments import read_pairs, read_value
+from .forms import CallForm, ReplyForm
+from .marks import Cursor, Found, Reading, beginnings, first_atom
+
+_MOST_HELD_SPACE = 16  # characters. A stop string must get to see a run of line breaks that never ends
+_LONGEST_HEADER = 128  # characters between a tool's name and its arguments
+_NAME = re.compile(r"\s{0,16}[\w.-]{0,128}")
+_KEY = re.compile(r'[\s,]{0,64}("\w{0,64}("\s{0,16}(:\s{0,16})?)?)?')
+_NAME_KEYS, _ARGUMENTS_KEYS = ("name",), ("arguments", "parameters")
+
+Kind = Literal["reasoning", "content", "markup"]
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str
-
-
-class ObjectScanner:
-    """Finds where a JSON object ends as its text arrives, without parsing it."""
-
-    def __init__(self) -> None:
-        self.is_whole = False
-        self._depth = 0
-        self._is_in_string = self._is_escaped = False
-
-    def scan(self, text: str) -> int:
-        """How much of the text belongs to the object. It stops short at what JSON can't hold, such as a next mark."""
-        for at, character in enumerate(text):
-            if character == ("\n" if self._is_in_string else "<"):
-                return at
-            if self._is_escaped:
-                self._is_escaped = False
-            elif character == '"':
-                self._is_in_string = not self._is_in_string
-            elif self._is_in_string:
-                self._is_escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    self.is_whole = True
-                    return at + 1
-        return len(text)
-
-
-def begins_bare_call(text: str) -> bool | None:
-    """Whether the text begins as Llama's {"name": ..., "parameters": ...} does. None while it is too short to tell."""
-    beginning = "".join(text[:64].split())
-    if beginning.startswith(_BARE_BEGINNINGS):
-        return True
-    return None if len(text) < 64 and any(each.startswith(beginning) for each in _BARE_BEGINNINGS) else False
-
-
-def could_name(source: str, tools: Collection[str]) -> bool:
-    """Whether an unfinished JSON object names one of the tools, or has begun to."""
-    named = _NAMED.match(source)
-    return named is not None and any(tool == named[1] if named[2] else tool.startswith(named[1]) for tool in tools)
-
-
-def read_bare_call(source: str) -> Call | None:
-    """The call in an object with no marks around it. One with only a name is more likely an answer than a call."""
-    found = _object_at(source, 0)
-    return read_call(source) if found and found[0].keys() & {"arguments", "parameters"} else None
-
-
-def read_call(source: str, function: str | None = None) -> Call | None:
-    """The call in a JSON object, which holds only the arguments if the function's name is known.
-
-    The arguments stay as they were written where that can be told: a float doesn't hold every number.
-    """
-    if not (found := _object_at(source, 0)):
-        return None
-    if function is not None:
-        return Call(function, source)
-    name, arguments = found[0].get("name"), found[0].get("arguments", found[0].get("parameters", {}))
-    if not isinstance(name, str) or not isinstance(arguments, dict | str):
-        return None
-    if (head := _NAME_FIRST.match(source)) and (found := _object_at(source, head.end())):
-        return Call(name, source[head.end() : found[1]])
-    return Call(name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
-
-
-def _object_at(text: str, start: int) -> tuple[dict[str, Any], int] | None:
-    try:
-        value, end = json.JSONDecoder().raw_decode(text, start)
-    except (ValueError, RecursionError):
-        return None
-    return (value, end) if isinstance(value, dict) else None
-
-
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-RESULT, END_RESULT = "<tool_response>", "</tool_response>"
-FUNCTION, END_FUNCTION = "<function=", "</function>"
-PYTHON_TAG = "<|python_tag|>"
-MARKS = (THINK, END_THINK, CALL, END_CALL, END_FUNCTION, PYTHON_TAG)
-
-_CALL_OPENINGS = {None: (CALL, FUNCTION), "marked": (CALL,), "bare": ()}
-_BETWEEN_CALLS = " \n\r\t;,"
-_MOST_HELD_SPACE = 16  # characters. A stop string must get to see a run of line breaks that never ends
-_FUNCTION_NAME = re.compile(r"([^<>{\s]{0,128})>?")
-
-Form = Literal["marked", "bare"]  # a tool call between marks, as in Hermes, or as plain JSON, as in Llama
-Kind = Literal["reasoning", "content", "markup"]
+    """A JSON object, unless the model got it wrong or a limit cut it short."""
 
 
 class ReplyFormat(NamedTuple):
     """What the parser must know of a prompt to read its reply."""
 
     end_tokens: tuple[int, ...] = ()  # tokens that end the reply, besides the checkpoint's EOS
-    opens_reasoning: bool = False  # the prompt ends with <think>
+    opens_reasoning: bool = False  # the prompt ends with the mark that does
     continues_text: bool = False  # the reply completes the prompt's last message
-    tools: tuple[str, ...] = ()  # the names that may be called
-    only_form: Form | None = None  # the one form of call that a grammar allows
+    form: ReplyForm = ReplyForm()
+    tools: dict[str, dict[str, tuple[str, ...]]] = {}  # noqa: RUF012  those that may be called, with their ArgumentTypes
     must_call: bool = False
 
 
@@ -119,221 +43,219 @@ class Segment(NamedTuple):
 
     kind: Kind
     text: str
-    call: Call | None = None
+    call: ToolCall | None = None  # with a name it begins a call, and without one it adds to the last call's arguments
 
 
 def text_of(segments: Iterable[Segment], kind: Kind) -> str:
     return "".join(segment.text for segment in segments if segment.kind == kind)
 
 
-def without_beginnings(text: str, marks: Sequence[str]) -> str:
-    """The text less its longest tail that is the beginning of a mark."""
-    end = len(text)
-    for mark in marks:
-        at = text.find(mark[0], max(0, len(text) - len(mark) + 1), end)
-        while at >= 0 and not mark.startswith(text[at:]):
-            at = text.find(mark[0], at + 1, end)
-        end = end if at < 0 else at
-    return text[:end]
+def calls_of(segments: Iterable[Segment]) -> list[ToolCall]:
+    calls: list[tuple[str, list[str]]] = []
+    for piece in filter(None, (segment.call for segment in segments)):
+        calls += [(piece.name, [])] if piece.name else []
+        calls[-1][1].append(piece.arguments)
+    return [ToolCall(name, "".join(arguments)) for name, arguments in calls]
 
 
 class ReplyParser:
-    """Cuts a growing reply into segments, which join to its text however it arrives. No text is read twice.
+    """Cuts a growing reply into segments, which join to its text however it arrives.
 
-    Each state is a method, which takes text from the buffer and returns whether another state should go on at once.
+    What looks like a call is held until it names one of the tools, and is content if it doesn't. From then on it is a
+    call, whatever follows.
     """
 
     def __init__(self, reply: ReplyFormat) -> None:
-        self._format = reply
-        self._openings = _CALL_OPENINGS[reply.only_form] if reply.tools else ()
-        self._opening = re.compile("|".join(self._openings) or "(?!)")
-        self._state: Callable[[], bool] = self._before_reasoning if reply.opens_reasoning else self._start
-        self._buffer = ""  # not yet read
+        self._format, self._cursor = reply, Cursor()
+        forms = reversed(reply.form.calls if reply.tools else ())  # so that the first with an opening gets it
+        self._openings = {mark: form for form in forms for mark in _before_call(form, form.opening)}
         self._space = ""  # read, but its kind depends on what follows
-        self._held: list[str] = []  # read, and perhaps a call
-        self._bare_calls: list[Call] = []  # among what is held
+        self._name: str | None = None  # of the call that is being read, and "" once that has been reported
+        self._arguments: list[str] = []
         self._segments: list[Segment] = []
-        self._is_final = self._is_cut = self._has_called = False
+        self._has_called = False
+        self.is_reasoning = reply.opens_reasoning
+        self._steps = self._read_reply()
 
     def feed(self, text: str, final: bool = False, is_cut: bool = False) -> list[Segment]:
         """The segments that this text settles. `is_cut` if the reply ends at a limit, and not where the model does."""
-        self._buffer, self._is_final, self._is_cut = self._buffer + text, final, is_cut
-        while self._state():
-            pass
+        cursor = self._cursor
+        cursor.text, cursor.is_final, cursor.is_cut = cursor.text + text, final, is_cut
+        next(self._steps, None)
+        self._report_call()
         segments, self._segments = self._segments, []
         return segments
 
-    def _start(self) -> bool:
-        if (reasons := self._begins_with(THINK)) is None:
+    def _read_reply(self) -> Reading[None]:
+        cursor, form = self._cursor, self._format.form
+        thinks, ends_part = form.reasoning
+        at_start = [thinks, form.content_opening, *form.asides, *self._openings]
+        in_content = [mark for mark, call in self._openings.items() if call.is_marked]
+        in_content += [ends_part] if form.content_opening else []
+        if self._format.opens_reasoning:
+            yield from self._read_reasoning()
+        is_at_start = True
+        while (yield from cursor.peek()):
+            if is_at_start:
+                yield from self._take_space("content")
+                found = yield from cursor.sees(at_start)
+            else:
+                found = yield from cursor.up_to(in_content, partial(self._emit_words, "content", bool(in_content)))
+            is_at_start = found is not None and found.mark not in self._openings
+            if found is None:
+                continue
+            cursor.take(found.end)
+            if not found.is_whole:
+                self._settle_unfinished(found)
+            elif found.mark in self._openings:
+                yield from self._read_calls(self._openings[found.mark])
+            else:
+                self._settle("markup")
+                if found.mark == thinks:
+                    yield from self._read_reasoning()
+        self._settle("markup" if self._has_called else "content")
+
+    def _read_reasoning(self) -> Reading[None]:
+        self.is_reasoning, closing = True, self._format.form.reasoning[1]
+        yield from self._take_space("markup")
+        if found := (yield from self._cursor.up_to([closing], partial(self._emit_words, "reasoning", True))):
+            is_mark = self._cursor.take(found.end).startswith(first_atom(closing))
+            self._settle("markup" if is_mark else "reasoning")
+        self._settle("markup")
+        self.is_reasoning = False
+        yield from self._take_space("markup")
+
+    def _read_calls(self, form: CallForm) -> Reading[None]:
+        is_object = form.syntax == "object"
+        betweens = _before_call(form, form.between) if form.between else []
+        closings = beginnings(form.closing)
+        if is_object:  # models put objects in a list, or leave the list out, whatever their form
+            betweens += [",{", ";{"]
+            closings += [*beginnings(f"]{form.closing}"), *beginnings(form.closing.lstrip().removeprefix("]"))]
+        is_first = True
+        while True:
+            is_sure = form.is_marked or not is_first
+            could_be_call = yield from self._read_object(form, is_sure) if is_object else self._read_named(form)
+            if self._name is None:
+                is_cut_short = self._cursor.is_cut and not self._cursor.text and (is_sure or could_be_call)
+                self._settle("markup" if is_cut_short else "content")
+                return
+            self._report_call()
+            self._name, self._has_called, is_first = None, True, False
+            if (yield from self._cursor.take_mark([*betweens, *closings])) not in betweens:
+                self._settle("markup")
+                return
+
+    def _read_named(self, form: CallForm) -> Reading[bool]:
+        """Read a tool's name and then its arguments. Returns whether that name is a tool's."""
+        cursor, emit = self._cursor, self._arguments.append
+        name = (yield from cursor.take_run(_NAME)).strip()
+        if name not in self._format.tools or (cursor.is_cut and not cursor.text):
             return False
-        self._state = self._before_reasoning if reasons else self._before_content
+        if form.syntax == "python" and not cursor.text.startswith("("):
+            return True
+        self._name = name
+        if form.syntax == "pairs":
+            yield from cursor.take_mark(beginnings(form.after_name))
+            yield from read_pairs(cursor, emit, form, self._format.tools[name])
+        elif form.syntax == "python" or (yield from self._skip_to_arguments(form)):
+            yield from read_value(cursor, emit, form.quote)
+        elif not cursor.is_cut or cursor.text:
+            emit("{}")
         return True
 
-    def _before_reasoning(self) -> bool:
-        return self._skip_space(self._reasoning)
-
-    def _reasoning(self) -> bool:
-        end = self._buffer.find(END_THINK)
-        self._emit_up_to("reasoning", end if end >= 0 else self._settled_length([END_THINK]))
-        if end >= 0 or self._is_final:
-            self._emit("markup", self._take_space() + self._take(len(END_THINK)))
-            self._state = self._after_reasoning
-            return True
+    def _skip_to_arguments(self, form: CallForm) -> Reading[bool]:
+        """Pass over an id, a channel or a code fence, in which models differ from their templates."""
+        closing = first_atom(form.closing)
+        for _ in range(_LONGEST_HEADER):
+            if (first := (yield from self._cursor.peek())) in ("{", ""):
+                return bool(first)
+            if closing not in form.after_name and (yield from self._cursor.sees([closing])):
+                break
+            self._cursor.take(1)
         return False
 
-    def _after_reasoning(self) -> bool:
-        return self._skip_space(self._before_content)
+    def _read_object(self, form: CallForm, is_sure: bool) -> Reading[bool]:
+        """Read the members of a call's object, in any order. Returns whether it names a tool, or has begun to.
 
-    def _before_content(self) -> bool:
-        if self._begins_with(PYTHON_TAG) is None:
-            return False
-        may_be_bare = self._format.tools and self._format.only_form != "marked"
-        self._state = self._before_bare_calls if may_be_bare else self._content
-        return True
+        Unless it `is_sure` to be meant as a call, an object with only a name is more likely an answer.
+        """
+        cursor, tools, name, arguments = self._cursor, self._format.tools, None, None
+        while (key := (yield from cursor.take_run(_KEY)).strip()).endswith(":"):
+            key, value = key.split('"')[1], list[str]()
+            if key in (form.keys[1], *_ARGUMENTS_KEYS) and arguments is None:
+                arguments = self._arguments
+                self._name = name if self._name is None else self._name
+                is_string = cursor.text.startswith('"')
+                yield from read_value(cursor, (value if is_string else arguments).append)
+                arguments += [_string_of(value)] if is_string else []
+            elif key in (form.keys[0], *_NAME_KEYS) and name is None:
+                yield from read_value(cursor, value.append)
+                if (name := _string_of(value)) not in tools:
+                    arguments = None
+                    self._arguments.clear()
+                    return any(tool.startswith("".join(value)[1:]) for tool in tools)
+                self._name = name if is_sure or arguments is not None else None
+            elif is_sure or key == "type" or self._name is not None:
+                yield from read_value(cursor, value.append)
+            else:
+                break
+        is_whole = yield from cursor.take_mark(["}"])
+        if self._name is None:
+            self._arguments.clear()
+        elif arguments is None and is_whole:
+            self._arguments.append("{}")
+        return name is not None and not is_whole
 
-    def _before_bare_calls(self) -> bool:
-        self._hold_space()
-        if (is_likely := begins_bare_call(self._buffer)) is None and not self._is_final:
-            return False
-        self._state = self._between_bare_calls if is_likely else self._content
-        return True
+    def _report_call(self) -> None:
+        """Emit what has been read of a call, if one has begun."""
+        if self._name is None:
+            return
+        text, piece = self._space + self._cursor.drain(), ToolCall(self._name, "".join(self._arguments))
+        self._name, self._space = "", ""
+        self._arguments.clear()
+        if text or any(piece):
+            self._segments.append(Segment("markup", text, piece if any(piece) else None))
 
-    def _between_bare_calls(self) -> bool:
-        """Llama's calls are the whole reply, with semicolons between, so they are held until it ends."""
-        self._held.append(self._take(len(self._buffer) - len(self._buffer.lstrip(_BETWEEN_CALLS))))
-        if self._buffer.startswith("{"):
-            self._scanner, self._object_begins, self._state = ObjectScanner(), len(self._held), self._bare_object
-            return True
-        if self._buffer:
-            return self._give_up_call()
-        return self._is_final and self._end_bare_calls()
+    def _settle_unfinished(self, found: Found) -> None:
+        """The reply has ended within a mark. That is content, unless a limit has cut a mark that had surely begun."""
+        text, tag = self._space + self._cursor.drain(), first_atom(found.mark)
+        is_mark = self._cursor.is_cut and tag[:1] in "<[" and len(tag) > 1 and text.lstrip().startswith(tag)
+        self._space = ""
+        self._emit("markup" if is_mark else "content", text)
 
-    def _bare_object(self) -> bool:
-        self._held.append(self._take(self._scanner.scan(self._buffer)))
-        if not (self._scanner.is_whole or self._buffer or self._is_final):
-            return False
-        source, tools = "".join(self._held[self._object_begins :]), self._format.tools
-        if (call := read_bare_call(source)) and call.name in tools:
-            self._bare_calls.append(call)
-            self._state = self._between_bare_calls
-            return True
-        is_cut_short = self._is_cut and not (self._scanner.is_whole or self._buffer)
-        if is_cut_short and (self._bare_calls or could_name(source, tools)):
-            return self._end_bare_calls()
-        return self._give_up_call(could_go_on=False)
+    def _settle(self, kind: Kind) -> None:
+        """Emit all that has been read, and not yet emitted, as this kind."""
+        text, self._space = self._space + self._cursor.drain(), ""
+        self._emit(kind, text)
 
-    def _end_bare_calls(self) -> bool:
-        self._segments += [Segment("markup", "", call) for call in self._bare_calls]
-        self._emit("markup", self._take_space() + self._take_held())
-        return False
+    def _take_space(self, kind: Kind) -> Reading[None]:
+        while (yield from self._cursor.peek()).isspace():
+            self._cursor.take(len(self._cursor.text) - len(self._cursor.text.lstrip()))
+            self._emit_words(kind, kind != "markup")
 
-    def _content(self) -> bool:
-        if not self._format.tools:
-            self._emit("content", self._take_space() + self._take(len(self._buffer)))
-            return False
-        opening = self._opening.search(self._buffer)
-        self._emit_up_to("content", opening.start() if opening else self._settled_length(self._openings))
-        if opening:
-            self._held = [self._take(len(opening[0]))]
-            self._function: str | None = None
-            self._state = self._before_object if opening[0] == CALL else self._function_name
-        elif self._is_final:
-            self._emit("markup" if self._has_called else "content", self._take_space())
-        return bool(opening)
-
-    def _function_name(self) -> bool:
-        name = _FUNCTION_NAME.match(self._buffer)
-        assert name is not None
-        if name.end(1) == len(self._buffer) and not self._is_final:
-            return False
-        self._held.append(self._take(name.end()))
-        self._function, self._state = name[1], self._before_object
-        return True
-
-    def _before_object(self) -> bool:
-        self._held.append(self._take_leading_space())
-        if not self._buffer.startswith("{"):
-            return bool(self._buffer or self._is_final) and self._give_up_call()
-        self._scanner, self._object_begins, self._state = ObjectScanner(), len(self._held), self._object
-        return True
-
-    def _object(self) -> bool:
-        self._held.append(self._take(self._scanner.scan(self._buffer)))
-        if not self._scanner.is_whole:
-            return bool(self._buffer or self._is_final) and self._give_up_call()
-        call = read_call("".join(self._held[self._object_begins :]), self._function)
-        if call is None or call.name not in self._format.tools:
-            return self._give_up_call(could_go_on=False)
-        self._call, self._state = call, self._after_object
-        return True
-
-    def _after_object(self) -> bool:
-        """Read the closing mark. A call still counts if the reply ends before that mark does."""
-        self._held.append(self._take_leading_space())
-        closing = END_CALL if self._function is None else END_FUNCTION
-        if not closing.startswith(self._buffer[: len(closing)]):
-            return self._give_up_call()
-        if len(self._buffer) < len(closing) and not self._is_final:
-            return False
-        text = self._take_space() + self._take_held() + self._take(len(closing))
-        self._segments.append(Segment("markup", text, self._call))
-        self._has_called, self._state = True, self._content
-        return True
-
-    def _give_up_call(self, could_go_on: bool = True) -> bool:
-        """What began like a call and isn't one is content, unless a limit cut it short."""
-        is_cut_short = could_go_on and self._is_cut and not self._buffer
-        self._emit("markup" if is_cut_short else "content", self._take_space() + self._take_held())
-        self._state = self._content
-        return True
-
-    def _begins_with(self, mark: str) -> bool | None:
-        """Take the mark if it comes next, after any white space. None while that can't be told."""
-        self._hold_space()
-        if self._buffer.startswith(mark):
-            self._emit("markup", self._take_space() + self._take(len(mark)))
-            return True
-        return None if mark.startswith(self._buffer) and not self._is_final else False
-
-    def _skip_space(self, then: Callable[[], bool]) -> bool:
-        self._emit("markup", self._take_leading_space())
-        if self._buffer or self._is_final:
-            self._state = then
-        return self._state == then
-
-    def _settled_length(self, marks: Sequence[str]) -> int:
-        return len(self._buffer if self._is_final else without_beginnings(self._buffer, marks))
-
-    def _emit_up_to(self, kind: Kind, end: int) -> None:
-        """Emit the buffer up to `end`, but hold trailing white space, which is markup if a mark follows."""
-        text = self._take(end)
-        if words := text.rstrip():
-            self._emit(kind, self._take_space() + words)
-        self._hold(kind, text[len(words) :])
+    def _emit_words(self, kind: Kind, holds_space: bool, _: str = "") -> None:
+        """Emit what has been read, but hold its trailing white space, which is markup if a mark follows."""
+        text = self._space + self._cursor.drain()
+        end = max(len(text.rstrip()), len(text) - _MOST_HELD_SPACE) if holds_space else len(text)
+        self._emit(kind, text[:end])
+        self._space = text[end:]
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
             self._segments.append(Segment("markup" if kind == "content" and self._format.must_call else kind, text))
 
-    def _hold(self, kind: Kind, space: str) -> None:
-        space = self._space + space
-        self._emit(kind, space[:-_MOST_HELD_SPACE])
-        self._space = space[-_MOST_HELD_SPACE:]
 
-    def _hold_space(self) -> None:
-        self._hold("content", self._take_leading_space())
+def _before_call(form: CallForm, mark: str) -> list[str]:
+    """The marks to look for before a call. An object's includes its brace, since a tag alone is only text."""
+    if form.syntax != "object":
+        return [mark.strip()]
+    bare = mark.strip().removesuffix("[").rstrip()
+    return [f"{bare}{{", f"{bare}[{{"] if mark.strip() else ["{"]
 
-    def _take_leading_space(self) -> str:
-        return self._take(len(self._buffer) - len(self._buffer.lstrip()))
 
-    def _take(self, length: int) -> str:
-        taken, self._buffer = self._buffer[:length], self._buffer[length:]
-        return taken
-
-    def _take_space(self) -> str:
-        space, self._space = self._space, ""
-        return space
-
-    def _take_held(self) -> str:
-        held, self._held = self._held, []
-        return "".join(held)
+def _string_of(pieces: Sequence[str]) -> str:
+    with suppress(ValueError):
+        if isinstance(value := from_json("".join(pieces)), str):
+            return value
+    return ""

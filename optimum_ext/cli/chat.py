@@ -11,10 +11,8 @@ from typing import TYPE_CHECKING, Any
 from .._files import decode, with_line_feeds
 from .._gc import gc_paused_for_imports
 from .._progress import logger
-from ..chat.replies import text_of
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
-from ..engine.text import tokenize
 from ..errors import InputError
 from .flags import add_model_flags, add_sampling_flags, model_keywords, sampling_params
 from .reporting import stream
@@ -116,12 +114,12 @@ class _Conversation:
         if self._echo:
             print(flush=True)
         output = request.output()
-        if not output.token_ids or request.detokenizer is None:
+        if not output.token_ids:
             return
         if output.finish_reason == "length" and len(output.token_ids) != self._params.max_tokens:
             logger.warning("warning: the answer stopped where the context ends.")
-        answer = {"role": "assistant", "content": text_of(request.detokenizer.segments, "content")}
-        if reasoning := text_of(request.detokenizer.segments, "reasoning"):
+        answer = {"role": "assistant", "content": output.content or ""}
+        if reasoning := output.reasoning:
             answer["reasoning_content"] = reasoning  # its markers would be plain text within the content
         self._history += [question, answer]
         report: dict[str, Any] = {"prompt": text, "text": output.text, "finish_reason": output.finish_reason}
@@ -133,11 +131,11 @@ class _Conversation:
         """The next turn's request, and how many of the oldest turns it leaves out to make room for the answer."""
         engine, params = self._engine, self._params
         for dropped in range(len(self._history) // 2 + 1):
-            tokens, reply_format = tokenize([*self._system, *self._history[2 * dropped :], question], engine.tokenizer)
-            length = engine.core.longest(tokens)
+            prompt = engine.encode([*self._system, *self._history[2 * dropped :], question], params)
+            length = engine.core.longest(tokens := prompt.tokens)
             reserved = max(1, min(params.max_tokens or _RESERVED_TOKENS, length // 4))
             if len(tokens) <= min(engine.core.limits.max_context_length, length - reserved):
                 break
         if len(tokens) + (params.max_tokens or 0) > length:  # the answer then ends with the context
             params = params.model_copy(update={"max_tokens": None})
-        return engine.create_request(tokens, params, reply_format), dropped
+        return engine.create_request(prompt, params), dropped

@@ -1,7 +1,7 @@
 """Flags that several commands share, most generated from the settings classes, which parse and check their text."""
 
 import argparse
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +72,10 @@ def add_common_flags(parser: argparse.ArgumentParser, default: Any = False) -> N
         _resolve_spellings(parser)
 
 
-def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, required: bool = True, aliases: Mapping[str, str] = {}) -> None:
     parser.add_argument("-m", "--model", required=required, help="A checkpoint or an artifact: a folder or a Hub id.")
     parser.add_argument("--config", type=Path, metavar="FILE", help="A preset, in YAML or JSON. Flags override it.")
-    aliases = {alias: name for alias, name in ALIASES.items() if alias != "instance_type"}
+    aliases = {alias: name for alias, name in ALIASES.items() if alias != "instance_type"} | dict(aliases)
     add_flags(parser, "settings (any flag is also spelt with - for _)", NxDNeuronConfig, aliases)
     # Not an alias of --target, so that one doesn't silently replace the other.
     parser.add_argument("--instance_type", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
@@ -85,13 +85,23 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     add_flags(parser, "loading", LoadOptions)
 
 
-def model_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+def show_first(parser: argparse.ArgumentParser, title: str, names: Sequence[str]) -> None:
+    """Move these flags to a group of their own, at the top of --help."""
+    group = parser.add_argument_group(title)
+    parser._action_groups.insert(0, parser._action_groups.pop())
+    for action in (parser._option_string_actions[f"--{name}"] for name in names):
+        next(each for each in parser._action_groups if action in each._group_actions)._group_actions.remove(action)
+        group._group_actions.append(action)
+
+
+def model_keywords(arguments: argparse.Namespace, flags_in_preset: Collection[str] = ()) -> dict[str, Any]:
     """The keywords for `from_pretrained`. A preset is not validated alone: the model and the flags may complete it."""
     preset: dict[str, Any] = {}
     if arguments.config is not None:
         if not arguments.config.expanduser().exists():
             raise ConfigError(f"The preset {arguments.config} doesn't exist.")
-        preset = read_inputs(read_config_file(arguments.config)).given
+        values = read_config_file(arguments.config)
+        preset = read_inputs({key: value for key, value in values.items() if key not in flags_in_preset}).given
         refuse_unknown(preset, KEYWORDS, arguments.config)
     flags = given(arguments, NxDNeuronConfig)
     if instance := vars(arguments).get("instance_type"):
@@ -125,10 +135,10 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--logit_bias", action="append", metavar="ID=BIAS", help="Add to a token's logit. May be repeated."
     )
+    parser.add_argument("--bad_words", action="append", metavar="WORD", help="Never write this. May be repeated.")
     add_draft_flag(parser)
-    add_flags(
-        parser, "sampling", SamplingParams, {"min_new_tokens": "min_tokens"}, ("max_tokens", "stop", "logit_bias")
-    )
+    declared = ("max_tokens", "stop", "logit_bias", "bad_words")
+    add_flags(parser, "sampling", SamplingParams, {"min_new_tokens": "min_tokens"}, declared)
 
 
 def sampling_params(arguments: argparse.Namespace, writes_json: bool) -> SamplingParams:

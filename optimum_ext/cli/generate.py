@@ -10,7 +10,6 @@ from .._files import check_distinct
 from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..engine.sampling_params import SamplingParams
-from ..engine.text import tokenize
 from ..errors import InputError
 from ..plan.ranks import Torchrun
 from .flags import add_model_flags, add_sampling_flags, model_keywords, sampling_params
@@ -81,11 +80,11 @@ def _answer_prompt(arguments: argparse.Namespace, params: SamplingParams, keywor
     model = NeuronModelForCausalLM.from_pretrained(arguments.model, draft_model=arguments.draft_model, **keywords)
     with model:
         prompt = [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt
-        tokens, reply_format = tokenize(prompt, model.tokenizer, arguments.add_special_tokens)
+        engine = model.engine
+        tokens = (encoded := engine.encode(prompt, params, arguments.add_special_tokens)).tokens
         if arguments.verbose_prompt:
             _list_tokens(tokens, model.tokenizer)
-        engine = model.engine
-        request = engine.create_request(tokens, params, reply_format)
+        request = engine.create_request(encoded, params)
         with engine.core.owning([request]), tracing(engine.core.timeline, arguments.trace):
             started = time.perf_counter()
             times = stream(engine, request, echo=not arguments.json)

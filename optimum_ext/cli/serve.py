@@ -1,4 +1,4 @@
-"""Serve a model through the OpenAI API."""
+"""Serve a model through OpenAI's and Anthropic's APIs."""
 
 import argparse
 import ipaddress
@@ -16,8 +16,9 @@ from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..configs.validated import Count, Number, Positive, Validated, require
 from ..plan.ranks import Torchrun
-from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, read_keys, reserve
-from .flags import add_draft_flag, add_flags, add_model_flags, given, model_keywords
+from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, read_keys, read_origins, reserve
+from .flag_sources import fill_in
+from .flags import add_draft_flag, add_flags, add_model_flags, given, model_keywords, show_first
 from .reporting import reporting
 from .system_prompt import SystemPrompt, add_system_prompt_flags
 
@@ -26,7 +27,17 @@ if TYPE_CHECKING:
     from ..server.handoff import PrefillNode
     from ..server.replica import Replica
 
-USAGE = "-m MODEL [flags]"
+USAGE = "MODEL [flags]"
+VARIABLE_PREFIX = "OPTIMUM_EXT_SERVE_"
+
+_COMMON_FLAGS = "model host port api_key served_model_name sequence_length batch_size quantization tp_degree config"
+_VLLMS_NAMES = {
+    "max_model_len": "sequence_length",
+    "max_num_seqs": "batch_size",
+    "pipeline_parallel_size": "pp_degree",
+    "enable_prefix_caching": "is_prefix_caching",
+    "enable_chunked_prefill": "is_chunked_prefill",
+}
 
 
 class ServerOptions(Validated):
@@ -35,7 +46,7 @@ class ServerOptions(Validated):
     port: Annotated[Count, Field(le=65535)] = 8080
     """By default 8080. 0 takes a free one."""
     served_model_name: Annotated[str, Field(min_length=1)] | None = None
-    """The model's name in the API. By default what -m says."""
+    """The model's name in the API. By default MODEL."""
     max_queue_size: Count = 1024
     """Sequences that may wait for a place in a batch. A request beyond that gets 429. By default 1024."""
     data_parallel_size: Positive = 1
@@ -44,15 +55,20 @@ class ServerOptions(Validated):
     """A server with --role prefill, which encodes this one's prompts."""
     prefill_timeout: Annotated[Number, Field(gt=0, le=1e6)] = 60.0
     """Seconds to wait for that server before encoding a prompt here. By default 60."""
+    access_log: bool = False
+    """Write a line of JSON for each request to stderr, with no text of its prompt or its reply."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(parser=parser)
+    parser.epilog = f"Any flag can also come from a variable, as in {VARIABLE_PREFIX}PORT=9000, or from --config."
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help=argparse.SUPPRESS)
     parser.add_argument(
         "--api_key",
         action="append",
         metavar="KEY",
-        help="Guards every route but /health. May be repeated, and each key has its own prefix cache. By default "
-        f"${KEY_VARIABLE}, and those in ${KEYS_VARIABLE}, with commas between.",
+        help="Guards every route but /health and /ping. May be repeated, and each key has its own prefix cache. "
+        f"By default ${KEY_VARIABLE}, and those in ${KEYS_VARIABLE}, with commas between.",
     )
     parser.add_argument("--no_api_key", action="store_true", help="Listen beyond loopback without a key.")
     parser.add_argument(
@@ -62,6 +78,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Host names, besides loopback's, that a server without a key answers to. With commas between.",
     )
     parser.add_argument(
+        "--allowed_origins",
+        action="append",
+        metavar="ORIGINS",
+        help="Origins whose web pages may call the server, with commas between, or *. By default none.",
+    )
+    # vLLM needs these three for what the chat template decides here.
+    parser.add_argument("--enable_auto_tool_choice", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--tool_call_parser", help=argparse.SUPPRESS)
+    parser.add_argument("--reasoning_parser", help=argparse.SUPPRESS)
+    parser.add_argument(
         "--allow_non_cached_model",
         action="store_true",
         help="optimum-neuron's permission to compile what isn't cached, which is always given here.",
@@ -69,12 +95,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_draft_flag(parser)
     add_system_prompt_flags(parser)
     add_flags(parser, "server", ServerOptions)
-    add_model_flags(parser)
+    add_model_flags(parser, required=False, aliases=_VLLMS_NAMES)
+    show_first(parser, "common flags", _COMMON_FLAGS.split())
 
 
 def run(arguments: argparse.Namespace) -> None:
+    require(not (arguments.model and arguments.positional_model), "The model is given twice. Leave out -m.")
+    arguments.model = arguments.model or arguments.positional_model
+    flags_in_preset = fill_in(arguments.parser, arguments, VARIABLE_PREFIX)
+    require(bool(arguments.model), f"serve needs a model: a folder or a Hub id, or ${VARIABLE_PREFIX}MODEL.")
     options, keys = ServerOptions(**given(arguments, ServerOptions)), read_keys(arguments.api_key)
-    keywords, system, torchrun = model_keywords(arguments), SystemPrompt(arguments), Torchrun.find()
+    keywords, system, torchrun = model_keywords(arguments, flags_in_preset), SystemPrompt(arguments), Torchrun.find()
     url, count, draft = options.prefill_url, options.data_parallel_size, arguments.draft_model
     require(url is not None or "prefill_timeout" not in arguments, "--prefill_timeout needs --prefill_url.")
     require(count == 1 or not torchrun, "--data_parallel_size starts its own processes. Run it without torchrun.")
@@ -86,6 +117,11 @@ def run(arguments: argparse.Namespace) -> None:
             listener = stack.enter_context(reserve(options.host, options.port))
             is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
             access = Access(keys, arguments.no_api_key, arguments.allowed_hosts or (), options.host, is_loopback)
+            from ..server.gateway import Gateway
+            from ..server.listening import HttpServer
+
+            server = HttpServer(Gateway(access, read_origins(arguments.allowed_origins or ()), options.access_log))
+            stack.enter_context(server.listening(listener))
 
         with gc_paused_for_imports(freeze=True):
             from ..distributed.launch import reporting_to_rank_0
@@ -116,7 +152,7 @@ def run(arguments: argparse.Namespace) -> None:
             replicas = stack.enter_context(start_replicas(loads))
         name = options.served_model_name or arguments.model
         announce = partial(_announce, name, listener, plan, arguments.json)
-        serve(listener, name, replicas, vocabulary, access, options.max_queue_size, announce)
+        serve(server, name, replicas, vocabulary, options.max_queue_size, announce)
 
 
 def _replica_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:

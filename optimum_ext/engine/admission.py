@@ -60,6 +60,14 @@ def check_params(params: SamplingParams, limits: Limits) -> SamplingParams:
     return params if (params.top_k or 0) > 0 else params.model_copy(update={"top_k": most})
 
 
+def under_grammar(params: SamplingParams, field: str) -> SamplingParams:
+    """Returns `params` for a reply whose end a grammar decides, which `field` has asked for."""
+    for name in ("min_tokens", "ignore_eos"):
+        if getattr(params, name):
+            raise InputError(f"{name} must be left out, since {field} decides where the reply ends.")
+    return params.model_copy(update={"min_tokens": 0})  # in place of the checkpoint's
+
+
 def check_first_token_only(params: SamplingParams) -> SamplingParams:
     if (params.max_tokens or 1) > 1:
         raise InputError(

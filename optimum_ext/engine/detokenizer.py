@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..chat.replies import MARKS, ReplyFormat, ReplyParser, Segment, without_beginnings
+from ..chat.marks import first_atom, without_beginnings
+from ..chat.replies import ReplyFormat, ReplyParser, Segment
 from .sampling_params import SamplingParams
 
 _CONTEXT = 4  # tokens decoded before the new ones, since a token's text depends on what precedes it
@@ -90,10 +91,16 @@ class Detokenizer:
     ) -> None:
         self._tokenizer, self._prompt, self._params, self._reply = tokenizer, prompt, params, reply
         self._content_stops: Sequence[str] = ()
+        self._marks = "\n".join(reply.form.marks) if reply else ""
         if reply and params.stop:
-            marks = [*MARKS, *(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)]
+            marks = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+            marks += [tag for tag in map(first_atom, reply.form.marks) if tag[:1] in "<[" and len(tag) > 2]
             self._content_stops = [stop for stop in params.stop if not any(mark in stop for mark in marks)]
         self._reset()
+
+    @property
+    def is_chat(self) -> bool:
+        return self._reply is not None
 
     def _reset(self) -> None:
         params, reply = self._params, self._reply
@@ -109,11 +116,17 @@ class Detokenizer:
         self._has_ended = False
         self.text = ""
         self.segments: list[Segment] = []
+        self.reasoning_tokens = 0
         self._is_interrupted = False
 
     @property
+    def stop_string(self) -> str | None:
+        """The stop string that has ended the text."""
+        return self._stop_anywhere.found or self._stop_in_content.found
+
+    @property
     def stopped(self) -> bool:
-        return bool(self._stop_anywhere.found or self._stop_in_content.found)
+        return self.stop_string is not None
 
     def read(self, tokens: Sequence[int], finish_reason: str | None = None, ends_with_stop_token: bool = False) -> None:
         """Decode the new ones among `tokens`, which begin with the prompt. After Ctrl-C in here, it starts over."""
@@ -122,6 +135,7 @@ class Detokenizer:
         self._is_interrupted = True
         while self._read < len(tokens) and not self._has_ended:
             self._read += 1
+            self.reasoning_tokens += self._parser is not None and self._parser.is_reasoning
             is_stop_token = ends_with_stop_token and self._read == len(tokens)
             self._pass_on(self._decode(tokens[self._read - 1], is_stop_token))
         if finish_reason and not self._has_ended:
@@ -135,7 +149,7 @@ class Detokenizer:
             text = ""
         else:
             text = self._decoder.add(token)
-        if not (any(hidden in stop for stop in self._params.stop) or (self._parser and hidden in MARKS)):
+        if not (any(hidden in stop for stop in self._params.stop) or hidden in self._marks):
             hidden = ""
         start = self._decoded + len(text)
         self._decoded = start + len(hidden)

@@ -3,11 +3,12 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..chat.replies import ReplyFormat
+from ..chat.conversation import ChatOptions, Encoded
+from ..chat.grammars import read_answer
 from ..errors import IncompatibleConfigError, InputError
-from .admission import check_tokens
+from .admission import check_tokens, under_grammar
 from .core import EngineCore, Stats
 from .detokenizer import Detokenizer
 from .executor import Want
@@ -15,7 +16,13 @@ from .request import Drafter, HostSampler, Request, RequestOutput
 from .sampling_params import SamplingParams
 from .text import Prompt, is_messages, is_one_prompt, token_list, tokenize, tokenize_prefix
 
+if TYPE_CHECKING:
+    from ..chat.constraints import Guidance, Mask
+
 FileName = str | os.PathLike[str]
+Json = Mapping[str, Any]
+
+_HOST_ONLY = {"response_format": None, "structured_outputs": None, "bad_words": ()}  # which no step need carry
 
 
 class Prefix(NamedTuple):
@@ -47,10 +54,12 @@ class Engine:
         new_seed: Callable[[], int],
         prefix_files: PrefixFiles,
         drafter: Drafter | None,
-        host_sampler: Callable[[Mapping[str, Any], Sequence[int], SamplingParams], HostSampler | None],
+        host_sampler: Callable[[Json, Sequence[int], SamplingParams, Sequence["Mask"]], HostSampler | None],
+        guidance: Callable[[], "Guidance"],
     ) -> None:
         self.core, self._tokenizer, self._defaults, self._new_seed = core, tokenizer, generation_defaults, new_seed
         self.prefix_files, self._drafter, self._host_sampler = prefix_files, drafter, host_sampler
+        self._guidance = guidance
         self._added: dict[int, Request] = {}  # until `step` has reported their end
         self._updated: dict[int, Request] = {}
 
@@ -69,8 +78,13 @@ class Engine:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         add_special_tokens: bool = True,
+        tools: Sequence[Json] | None = None,
+        tool_choice: str | Json = "auto",
+        chat_template_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
         """Run the prompts to their ends. Each is text, chat messages or token ids; `params` is one, or one each.
+
+        The last three options are for chats, and are as in OpenAI's and vLLM's APIs.
 
         A prompt that could never run is an error before any has started. One that fails later ends with the
         finish_reason "error", and a warning.
@@ -79,7 +93,8 @@ class Engine:
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise InputError(f"There are {len(batch)} prompts and {len(each)} SamplingParams. Give one, or one each.")
-        requests = [self._create(*pair, add_special_tokens) for pair in zip(batch, each, strict=True)]
+        options = ChatOptions(tools or (), tool_choice, variables=chat_template_kwargs or {})
+        requests = [self._create(*pair, add_special_tokens, options) for pair in zip(batch, each, strict=True)]
         with self.core.owning(requests):
             self.core.run(requests, raises=False)
         for index, request in enumerate(requests):
@@ -88,10 +103,20 @@ class Engine:
         return [request.output() for request in requests]
 
     def add_request(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, add_special_tokens: bool = True
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        add_special_tokens: bool = True,
+        tools: Sequence[Json] | None = None,
+        tool_choice: str | Json = "auto",
+        chat_template_kwargs: Json | None = None,
+        priority: int = 0,
     ) -> int:
-        """Queue a request for `step`, and return its id."""
-        request = self._create(prompt, params, add_special_tokens)
+        """Queue a request for `step`, and return its id. Of those that wait, the lowest `priority` goes first."""
+        options = ChatOptions(tools or (), tool_choice, variables=chat_template_kwargs or {})
+        request = self._create(prompt, params, add_special_tokens, options)
+        request.priority = int(priority)
         request.on_change = self._mark_updated
         with self.core.lock:
             try:
@@ -158,25 +183,43 @@ class Engine:
     def _mark_updated(self, request: Request) -> None:
         self._updated[request.id] = request
 
-    def _create(self, prompt: Any, given: SamplingParams | None, add_special_tokens: bool) -> Request:
+    def _create(
+        self, prompt: Any, given: SamplingParams | None, add_special_tokens: bool, options: ChatOptions
+    ) -> Request:
         if not isinstance(given, SamplingParams | None):
             raise InputError(f"params must be SamplingParams, not a {type(given).__name__}.")
-        tokens, reply = tokenize(prompt, self.tokenizer, add_special_tokens)
-        return self.create_request(tokens, given or SamplingParams(), reply)
+        given = given or SamplingParams()
+        return self.create_request(self.encode(prompt, given, add_special_tokens, options), given)
 
-    def create_request(self, tokens: list[int], given: SamplingParams, reply: ReplyFormat | None) -> Request:
-        """Make a request with its EOS, seed and detokenizer. `reply` is None unless the prompt is a chat."""
-        defaults, tokenizer, limits = self._defaults(), self.tokenizer, self.core.limits
-        params = given.with_defaults(defaults, limits.max_topk)
-        if tokenizer is None and params.stop:
-            raise InputError("This model has no tokenizer, so it takes no stop strings.")
+    def encode(
+        self, prompt: Any, params: SamplingParams, add_special_tokens: bool = True, options: ChatOptions | None = None
+    ) -> Encoded:
+        answer = read_answer(params.response_format, params.structured_outputs)
+        options = (options or ChatOptions())._replace(answer=answer)
+        return tokenize(prompt, self.tokenizer, add_special_tokens, options, lambda: self._guidance().special)
+
+    def create_request(self, prompt: Encoded, given: SamplingParams) -> Request:
+        """Make a request with its EOS, seed, constraints and detokenizer."""
+        (tokens, reply, grammar), defaults = prompt, self._defaults()
+        tokenizer, limits = self.tokenizer, self.core.limits
+        params = (under_grammar(given, grammar.field) if grammar else given).with_defaults(defaults, limits.max_topk)
+        if tokenizer is None and (params.stop or params.bad_words or grammar):
+            raise InputError("This model has no tokenizer, so it takes no stop strings, bad words or formats.")
         eos = [] if params.ignore_eos else token_list(defaults.get("eos_token_id"))
         if reply and not params.ignore_eos:
             eos += [token for token in reply.end_tokens if token < limits.vocabulary]
-        eos = list(dict.fromkeys([*eos, *params.stop_token_ids]))
+        eos = list(dict.fromkeys([*(self._guidance().eos if grammar else eos), *params.stop_token_ids]))
         seed = params.seed if params.seed is not None else self._new_seed() if params.temperature else 0
-        request = self.core.create(tokens, params, eos=eos, seed=seed, drafter=self._drafter)
-        if sampler := self._host_sampler(defaults, tokens, request.params):
+        request = self.core.create(
+            tokens, params.model_copy(update=_HOST_ONLY), eos=eos, seed=seed, drafter=self._drafter
+        )
+        masks: list[Mask] = (
+            [self._guidance().bad_words(params.bad_words, tokenizer, len(tokens))] if params.bad_words else []
+        )
+        if grammar:
+            masks.append(constraint := self._guidance().constraint(grammar, len(tokens), params.cache_salt))
+            request.stops_at = constraint.is_complete
+        if sampler := self._host_sampler(defaults, tokens, request.params, masks):
             request.sampler, request.want = sampler, Want.LAST_LOGITS
         request.detokenizer = Detokenizer(tokenizer, tokens, params, reply) if tokenizer is not None else None
         return request

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal, Protocol
 
+from ..chat.replies import Segment, ToolCall, calls_of, text_of
 from .detokenizer import Detokenizer
 from .executor import Limits, RowResult, SamplingState, Want
 from .sampling_params import SamplingParams
@@ -28,6 +30,22 @@ class RequestOutput:
     """Prompt tokens that a cached prefix spared."""
     error: Exception | None = None
     """What ended the request, if `finish_reason` is "error"."""
+    _segments: tuple[Sequence[Segment], int] | None = field(default=None, repr=False, compare=False)  # and how many
+
+    @property
+    def reasoning(self) -> str | None:
+        """The reasoning within a chat's `text`. This and the next two are None for a prompt that isn't a chat."""
+        return self._segments and text_of(islice(*self._segments), "reasoning")
+
+    @property
+    def content(self) -> str | None:
+        """The answer within a chat's `text`, without its reasoning, its tool calls and their marks."""
+        return self._segments and text_of(islice(*self._segments), "content")
+
+    @property
+    def tool_calls(self) -> list[ToolCall] | None:
+        """The calls of `tools` within a chat's `text`, each with its `name`, and its `arguments` as JSON text."""
+        return self._segments and calls_of(islice(*self._segments))
 
 
 class Drafter(Protocol):
@@ -42,10 +60,10 @@ class Drafter(Protocol):
 
 
 class HostSampler(Protocol):
-    """Samples on the host what SamplingParams can't express, such as a checkpoint's `bad_words_ids`."""
+    """Samples on the host what the sampler's inputs can't express, such as a grammar or `bad_words_ids`."""
 
-    def __call__(self, request: "Request", allowed: Any = None) -> RowResult:
-        """The token that follows `request.logits[0]`. `allowed` is a mask over the vocabulary."""
+    def __call__(self, request: "Request") -> RowResult:
+        """The token that follows `request.logits[0]`."""
 
 
 @dataclass(eq=False)
@@ -63,6 +81,7 @@ class Request:
     eos: Sequence[int] = ()
     ends_at_eos: bool = True
     seed: int = 0
+    priority: int = 0  # the lowest is admitted first
     want: Want = Want.TOKEN
     pause_at: float = math.inf
     least_total: int = 0  # it is encoded as the beginning of a sequence at least this long
@@ -75,6 +94,7 @@ class Request:
     received: Mapping[bool, Any] | None = None  # its prompt's KV from elsewhere, in whole pages, by `is_long`
 
     prompt_length: int = field(init=False)
+    turn: int = 0  # its place in the order of admission
     pages: list[list[int]] = field(default_factory=list)  # a table for each group; a new list after a preemption
     capacity: int = 0  # the position up to which every table reaches
     rewind_margin: int = 0  # tokens before its window whose pages it keeps, if there is room
@@ -161,14 +181,15 @@ class Request:
         self.finish_reason = reason
 
     def output(self) -> RequestOutput:
-        new_tokens = self.new_tokens
+        new_tokens, reader = self.new_tokens, self.detokenizer
         return RequestOutput(
             self.id,
             self.tokens[: self.prompt_length],
             new_tokens,
-            self.detokenizer.text if self.detokenizer else None,
+            reader.text if reader else None,
             self.finish_reason,
             None if self.params.logprobs is None else self.logprobs[: len(new_tokens)],
             self.cached_tokens or 0,
             self.error,
+            (reader.segments, len(reader.segments)) if reader and reader.is_chat else None,
         )

@@ -1,11 +1,13 @@
 """How one request's tokens are sampled, and when it stops."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
+from ..chat.grammars import read_answer
 from ..configs.validated import Count, Integer, Number, Positive, Validated, require
 from .text import token_list
 
@@ -17,6 +19,16 @@ StopStrings = Annotated[
 TokenIds = Annotated[
     tuple[Count, ...], BeforeValidator(lambda ids: ids.split(",") if isinstance(ids, str) else token_list(ids))
 ]
+
+
+def _read_format(value: Any) -> Any:
+    """A flag gives JSON text, and a program may give a pydantic model's class."""
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return {"type": "json_schema", "json_schema": {"name": value.__name__, "schema": value.model_json_schema()}}
+    return json.loads(value) if isinstance(value, str) else value
+
+
+Format = Annotated[dict[str, Any], BeforeValidator(_read_format)]
 
 _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -58,17 +70,24 @@ class SamplingParams(Validated):
     """Subtracted once for each time that a token is in the output."""
     logit_bias: dict[Count, Number] | None = None
     """Added to the logits of these token ids."""
+    bad_words: StopStrings = ()
+    """Words that are never generated, in the tokens that spell them with a space before and without."""
+    response_format: Format | None = None
+    """OpenAI's, as in {"type": "json_object"}, or a pydantic model's class. It is enforced, and shown in a chat."""
+    structured_outputs: Format | None = None
+    """vLLM's: an object with one of json, json_object, regex, choice and grammar."""
     logprobs: Count | None = None
     """Report each new token's log-probability, and those of this many of the best."""
     cache_salt: str | None = None
     """Share cached prefixes only with requests that have the same salt. Pinned prefixes are everyone's."""
 
     @model_validator(mode="after")
-    def _check_lengths(self) -> Self:
+    def _check(self) -> Self:
         require(
             self.max_tokens is None or self.min_tokens <= self.max_tokens,
             f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}. Use min_tokens={self.max_tokens}.",
         )
+        read_answer(self.response_format, self.structured_outputs)
         return self
 
     def with_defaults(self, checkpoint: Mapping[str, Any], max_topk: int | None) -> "SamplingParams":
@@ -94,10 +113,10 @@ FOREIGN_OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("echo", "return_full_text", "use_beam_search", "watermark", "token_healing"), False),
     **dict.fromkeys(
         """do_sample max_length max_time max_output_tokens n_predict num_predict temp top_h eos_token_id
-        forced_bos_token_id forced_eos_token_id bad_words bad_words_ids force_words_ids allowed_token_ids
+        forced_bos_token_id forced_eos_token_id bad_words_ids force_words_ids allowed_token_ids
         suppress_tokens begin_suppress_tokens sequence_bias exponential_decay_length_penalty dola_layers
         watermarking_config logits_processors prompt_logprobs prompt_embeds truncate truncate_prompt_tokens suffix
-        system system_prompt tools tool_choice functions function_call response_format structured_outputs json_schema
+        system system_prompt tools tool_choice functions function_call json_schema
         grammar guided_json guided_regex guided_choice guided_grammar structural_tag reasoning_effort enable_thinking
         chat_template chat_template_kwargs add_generation_prompt continue_final_message add_special_tokens adapter
         adapter_id lora_request sampling_params generation_config generation_kwargs generate_kwargs

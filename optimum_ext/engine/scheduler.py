@@ -1,6 +1,7 @@
 """Chooses the requests of each step, and preempts when pages run out."""
 
-from collections import OrderedDict
+import heapq
+import itertools
 
 from .allocator import Allocator
 from .executor import Limits, Row, Want
@@ -8,7 +9,7 @@ from .request import Request
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the latest request is preempted and computed again.
+    """First come, first served, by priority. When pages run out, the latest is preempted and computed again.
 
     A step holds a token for each request that generates, and then as many chunks of the others as its budget allows.
     A chunk is never cut to fill the budget, so where a prompt is cut doesn't depend on what shares its steps.
@@ -16,8 +17,12 @@ class Scheduler:
 
     def __init__(self, limits: Limits, allocator: Allocator) -> None:
         self._limits, self._allocator = limits, allocator
-        self._queued: OrderedDict[int, Request] = OrderedDict()
-        self._admitted: dict[int, Request] = {}  # in the order of their ids
+        self._queued: dict[int, Request] = {}
+        self._order: list[
+            tuple[int, int]
+        ] = []  # a heap of priorities and ids, which keeps some that have left the queue
+        self._admitted: dict[int, Request] = {}  # in the order of their turns
+        self._turns = itertools.count()
         self._steps = 0
         self.preemptions = 0
 
@@ -33,6 +38,7 @@ class Scheduler:
         return list(self._admitted.values())
 
     def add(self, request: Request) -> None:
+        heapq.heappush(self._order, (request.priority, request.id))
         self._queued[request.id] = request
 
     def remove(self, request: Request) -> None:
@@ -101,11 +107,15 @@ class Scheduler:
         active = [request for request in self._admitted.values() if not request.is_paused]
         if limits.continuous_batching or not active:
             while self._queued and len(active) < limits.max_batch_size:
-                request = next(iter(self._queued.values()))
+                while (request := self._queued.get(self._order[0][1])) is None:
+                    heapq.heappop(self._order)
                 if request.id not in self._admitted:
+                    request.turn = next(self._turns)
                     self._admitted[request.id] = request
                     active.append(request)
                 del self._queued[request.id]
+            if not self._queued:
+                self._order.clear()
         for request in active:
             is_long = threshold is not None and max(request.length, request.least_total) > threshold
             if is_long != request.is_long and self._can_run(request):
@@ -126,7 +136,7 @@ class Scheduler:
         if request.launched > request.computed:  # reading its steps in flight may free what has left its window
             return False
         holders = [other for other in reversed(self._admitted.values()) if other.pages and other is not request]
-        victims = [other for other in holders if other.id > request.id and not other.is_paused]
+        victims = [other for other in holders if other.turn > request.turn and not other.is_paused]
         if all(other.is_paused for other in holders if other not in victims):
             victims = [other for other in holders if other.is_paused] + victims
             if request.pages:  # they may be copies of pinned pages, which it shares when it starts again

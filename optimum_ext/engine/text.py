@@ -1,11 +1,11 @@
 """From a prompt, in any of its forms, to tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from ..chat.conversation import ChatOptions, Encoded, encode_chat
 from ..chat.messages import ChatTemplate, check_unicode
-from ..chat.replies import ReplyFormat
 from ..errors import InputError
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -43,21 +43,31 @@ def _to_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def tokenize(prompt: Any, tokenizer: Any, add_special_tokens: bool = True) -> tuple[list[int], ReplyFormat | None]:
-    """The prompt's tokens and, if it is a chat, how to read the reply. Control tokens in a text prompt count."""
-    if hasattr(prompt, "tolist") or (
+def tokenize(
+    prompt: Any,
+    tokenizer: Any,
+    add_special_tokens: bool = True,
+    options: ChatOptions = ChatOptions(),  # noqa: B008  (a tuple)
+    special_tokens: Callable[[], Mapping[str, int]] = dict,
+) -> Encoded:
+    """Encode a prompt in any of its forms. Control tokens in a text prompt count. See `encode_chat` for the rest."""
+    is_ids = hasattr(prompt, "tolist") or (
         isinstance(prompt, list | tuple) and all(isinstance(_to_python(item), Integral) for item in prompt)
-    ):
-        return token_list(prompt), None
-    if tokenizer is None:
+    )
+    if tokenizer is None and not is_ids:
         raise InputError("This model has no tokenizer, so it takes token ids, and no text.")
-    if is_messages(prompt):
-        chat = ChatTemplate(tokenizer).encode(prompt)
-        return chat.tokens, chat.reply
-    if not isinstance(prompt, str):
+    if not is_ids and is_messages(prompt):
+        return encode_chat(ChatTemplate(tokenizer, options.tools), prompt, options, special_tokens)
+    if options.tools or options.variables or options.tool_choice != "auto":
+        raise InputError("tools, tool_choice and chat_template_kwargs are for a chat, so give the prompt as messages.")
+    if is_ids:
+        tokens = token_list(prompt)
+    elif isinstance(prompt, str):
+        check_unicode(prompt)
+        tokens = tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else []
+    else:
         raise InputError(f"A prompt is text, a list of messages or a list of token ids, not {prompt!r:.80}.")
-    check_unicode(prompt)
-    return tokenizer.encode(prompt, add_special_tokens=add_special_tokens) if prompt else [], None
+    return Encoded(tokens, grammar=options.answer.grammar if options.answer else None)
 
 
 def tokenize_prefix(prompt: Any, tokenizer: Any, add_special_tokens: bool = True) -> list[int]:

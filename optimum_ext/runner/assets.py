@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, Pretrained
 
 from .._files import dump_json, writing
 from ..artifact.source import Source
+from ..chat.constraints import Guidance
+from ..chat.messages import ChatTemplate
 from ..checkpoint.names import (
     BARE_TOKENIZER_CONFIG,
     GENERATION_CONFIG_NAME,
@@ -22,7 +24,8 @@ from ..checkpoint.names import (
 )
 from ..configs.overrides import TOKEN_KEYS, with_text_config
 from ..configs.precision import dtype_name
-from ..errors import OptimumExtError
+from ..engine.text import token_list
+from ..errors import InputError, OptimumExtError
 
 
 def plain(value: Any) -> Any:
@@ -59,6 +62,7 @@ class ModelAssets:
 
     def __init__(self, source: Source, dtype: object) -> None:
         self._source, self._dtype = source, dtype_name(dtype)
+        self._guidance: Guidance | None = None
         self.generation_config = self._read_generation_config()
         self._generation_as_read = copy.deepcopy(non_default_values(self.generation_config))
 
@@ -87,6 +91,15 @@ class ModelAssets:
             except Exception as cause:  # the tokenizers library raises the base class
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
+
+    def guidance(self, size: int) -> Guidance:
+        """The tokenizer as grammars need it, for a model with so many logits. It takes up to a second to make."""
+        if self._guidance is None:
+            eos = [*token_list(self.generation_config.eos_token_id), *token_list(self.tokenizer.eos_token_id)]
+            with suppress(InputError):  # it has no chat template
+                eos += ChatTemplate(self.tokenizer).end_tokens()
+            self._guidance = Guidance(self.tokenizer, size, eos)
+        return self._guidance
 
     def working_tokenizer(self) -> Any:
         """The tokenizer, or None if it can't be loaded, for a caller that can do with token ids."""

@@ -50,6 +50,15 @@ class Access:
             return False
 
 
+def read_origins(listed: Sequence[str]) -> list[str]:
+    """The origins of --allowed_origins, as a browser sends them."""
+    origins = [origin.strip().rstrip("/").lower() for each in listed for origin in each.split(",")]
+    for origin in origins:
+        if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+            raise ConfigError(f"--allowed_origins takes origins such as https://app.example.com, or *, not {origin!r}.")
+    return origins
+
+
 def read_keys(flags: Sequence[str] | None) -> list[str]:
     """Read the flags' keys, or else the environment's. An empty key is refused, as it is probably a lost secret."""
     given = [("--api_key", key) for key in flags or ()]

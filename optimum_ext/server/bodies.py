@@ -3,21 +3,21 @@
 A field that no body declares is ignored, and logged once, unless it would have changed the answer.
 """
 
-import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from .._progress import logger
+from ..chat.schemas import MAX_SCHEMA_BYTES, check_size
 from ..configs.validated import suggest
 from ..engine.sampling_params import FOREIGN_OPTIONS, is_idle
 
 MAX_BODY_BYTES = 16 << 20
-MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 << 10, 2000
 MAX_CHOICES, MAX_SEQUENCES = 128, 1024
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_LOGPROBS, MAX_BIASES = 20, 1024
@@ -41,13 +41,14 @@ _SYNONYMS = {
     "tool_choice": "function_call",
     "tool_calls": "function_call",
     "messages": "system instructions input",
-    "response_format": "structured_outputs guided_json json_schema format",
+    "response_format": "json_schema format",
+    "structured_outputs": "guided_json guided_regex guided_choice guided_grammar",
     "reasoning_effort": "reasoning thinking think",
 }
 # Fields that are refused unless the body declares them, each with the value at which it does nothing.
 _UNSUPPORTED_FIELDS: dict[str, Any] = FOREIGN_OPTIONS | {
     **dict.fromkeys(("prompt", "messages", "documents", "audio", "web_search_options", "moderation")),
-    **dict.fromkeys(("regex", "ebnf", "lora")),
+    **dict.fromkeys(("regex", "ebnf", "lora", "response_format", "structured_outputs")),
     **dict.fromkeys(("tool_choice", "function_call"), "none"),
     **dict.fromkeys(("add_special_tokens", "return_token_ids", "return_tokens_as_token_ids"), False),
     "include_reasoning": True,
@@ -111,25 +112,6 @@ def _as_integer(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _check_schema_size(schema: dict[str, Any]) -> dict[str, Any]:
-    if (size := len(schema_text := json.dumps(schema))) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}")
-    references = list(_references(schema, 1))
-    if (schema_text.count('"$id"') + schema_text.count('"id": "')) <= 1:  # or one $ref could lead to several places
-        references = list(dict(sorted(references)).items())
-    if sum(depth for _, depth in references) > MAX_SCHEMA_DEPTH:
-        raise ValueError(f"its $refs could nest more than {MAX_SCHEMA_DEPTH:,} deep")
-    return schema
-
-
-def _references(value: Any, depth: int) -> Iterator[tuple[str, int]]:
-    """Yield each $ref with its depth. llguidance follows them by recursion, which could overflow the stack."""
-    if isinstance(value, dict) and isinstance(value.get("$ref"), str):
-        yield value["$ref"], depth
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _references(inner, depth + 1)
-
-
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_as_integer)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_as_integer)]
 CountOrUnlimited = Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_as_integer)]
@@ -140,7 +122,9 @@ Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Tokens = Annotated[list[int], Field(fail_fast=True, max_length=MAX_TEXT_LENGTH)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Biases = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=MAX_BIASES)]
-Schema = Annotated[dict[str, Any], AfterValidator(_check_schema_size)]
+Schema = Annotated[dict[str, Any], AfterValidator(check_size)]
+Source = Annotated[str, Field(max_length=MAX_SCHEMA_BYTES)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 _PROMPT_LIST = Field(min_length=1, max_length=MAX_SEQUENCES, fail_fast=True)
 
 
@@ -201,6 +185,9 @@ class SamplingBody(ModelBody, CacheLabels):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Biases | None = None
+    bad_words: Annotated[list[Annotated[Stop, Field(min_length=1)]], Field(max_length=MAX_BIASES)] | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_as_integer)] = 0
+    """Of the requests that wait for a place in a batch, the lowest goes first."""
 
 
 class StreamOptions(Body):
@@ -226,11 +213,25 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
+class StructuredOutputs(Body):
+    unsupported = dict.fromkeys(("structural_tag", "whitespace_pattern", "disable_additional_properties"), False)
+
+    json_: Schema | Source | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: Source | None = None
+    choice: Annotated[list[Stop], Field(min_length=1, max_length=MAX_BIASES, fail_fast=True)] | None = None
+    grammar: Source | None = None
+
+
 class GenerationBody(SamplingBody):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(_as_integer)] = 1
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    truncate_prompt_tokens: CountOrUnlimited | None = None
+    """Keep so many of the prompt's last tokens, or with -1 as many as leave room for the answer."""
+    return_token_ids: bool = False
     max_completion_tokens: Positive | None = None
     metadata: Any = None
     store: bool = False
@@ -290,7 +291,7 @@ class Message(Body):
 
 
 class Named(Body):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+    name: ToolName
 
 
 class Function(Named):
@@ -342,9 +343,18 @@ class Chat(GenerationBody, TemplateBody):
     prediction: Any = None
     """A hint for speed, which isn't used."""
 
-    @property
-    def must_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+    @classmethod
+    def translated(cls, body: Body, **fields: Any) -> "Chat":
+        """The chat with these fields that another API's request stands for, with that one's sampling fields."""
+        return cls.model_validate({name: value for name, value in body if name in SamplingBody.model_fields} | fields)
+
+
+def with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Join the instructions that a chat begins with, since many templates take a system message only as the first."""
+    leading = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    if len(leading) < 2:
+        return messages
+    return [{"role": "system", "content": "\n\n".join(each["content"] for each in leading)}, *messages[len(leading) :]]
 
 
 class Prefill(SamplingBody):

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,25 +13,25 @@ from prometheus_client.registry import Collector
 from starlette.requests import ClientDisconnect
 
 from .._progress import logger
+from .errors import ApiError
+from .gateway import METRIC_PREFIX, Usage
 from .hosting import Replicas
-from .protocol import Abort, Accepted, ApiError, Delta, Finished, Job, Report, Submit, Update
+from .protocol import Abort, Accepted, Delta, Finished, Job, Report, Submit, Update
 
-_PREFIX = "optimum_ext_"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
 
 
 class Metrics(Collector):
     """What /metrics shows. `reports` and `loads` are the dispatcher's live lists, by replica."""
 
-    def __init__(self, reports: Sequence[Report], loads: Sequence[int]) -> None:
-        self._reports, self._loads = reports, loads
-        self.registry = registry = CollectorRegistry()
+    def __init__(self, reports: Sequence[Report], loads: Sequence[int], registry: CollectorRegistry) -> None:
+        self._reports, self._loads, self.registry = reports, loads, registry
 
         def seconds(name: str, description: str) -> Histogram:
-            return Histogram(f"{_PREFIX}{name}_seconds", description, buckets=_SECONDS, registry=registry)
+            return Histogram(f"{METRIC_PREFIX}{name}_seconds", description, buckets=_SECONDS, registry=registry)
 
         def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(_PREFIX + name, description, labels, registry=registry)
+            return Counter(METRIC_PREFIX + name, description, labels, registry=registry)
 
         self.first_token = seconds("time_to_first_token", "From a request's arrival to a choice's first token.")
         self.between_tokens = seconds("time_between_tokens", "From a choice's token to its next.")
@@ -50,7 +50,7 @@ class Metrics(Collector):
         for replica, (report, load) in enumerate(zip(self._reports, self._loads, strict=True)):
             for name, description, value in _replica_metrics(report, load):
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                family = families.setdefault(name, kind(_PREFIX + name, description, labels=["replica"]))
+                family = families.setdefault(name, kind(METRIC_PREFIX + name, description, labels=["replica"]))
                 family.add_metric([str(replica)], value)
         return iter(families.values())
 
@@ -79,21 +79,11 @@ class PendingRequest:
         self.job_ids: set[int] = set()  # of those that haven't finished
         self.last_token_at: dict[tuple[int, int], float] = {}  # by prompt and choice
         self.watcher: asyncio.Task[None] | None = None  # of the connection. asyncio refers to a task only weakly
-        self._prompt_tokens, self._completion_tokens, self._cached_tokens = sum(len(job.tokens) for job in jobs), 0, 0
+        self.usage = Usage(sum(len(job.tokens) for job in jobs))  # for the updates that have been taken
         self._unaccepted = len(jobs)
         self._updates: deque[tuple[int, Update]] = deque()
         self._error: Exception | None = None
         self._changed = asyncio.Event()
-
-    @property
-    def usage(self) -> dict[str, Any]:
-        """OpenAI's `usage`, for the updates that have been taken."""
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-        }
 
     def put(self, prompt: int, update: Update) -> None:
         if isinstance(update, Accepted):
@@ -117,8 +107,9 @@ class PendingRequest:
             if self._updates:
                 prompt, update = self._updates.popleft()
                 if isinstance(update, Delta):
-                    self._completion_tokens += len(update.tokens)
-                    self._cached_tokens += update.cached_tokens
+                    self.usage.completion_tokens += len(update.tokens)
+                    self.usage.cached_tokens += update.cached_tokens
+                    self.usage.reasoning_tokens += update.reasoning_tokens
                 yield prompt, update
             else:
                 await self._wait()
@@ -139,14 +130,14 @@ class _Assignment(NamedTuple):
 class Dispatcher:
     """Hands jobs to the replicas, and their reports' updates to the requests that wait for them."""
 
-    def __init__(self, replicas: Replicas, max_queue_size: int, max_requests: int) -> None:
+    def __init__(self, replicas: Replicas, max_queue_size: int, max_requests: int, registry: CollectorRegistry) -> None:
         """`max_requests` is how many the process's limit on files has room for."""
         self._replicas, self._max_queue_size, self._max_requests = replicas, max_queue_size, max_requests
         self._assignments: dict[int, _Assignment] = {}
         self._job_ids = itertools.count()
         self.reports = [replica.ready.report for replica in replicas]
         self.loads = [0] * len(self.reports)  # in sequences
-        self.metrics = Metrics(self.reports, self.loads)
+        self.metrics = Metrics(self.reports, self.loads, registry)
 
     @property
     def death(self) -> str | None:

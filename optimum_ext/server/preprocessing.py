@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..engine.admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens
+from ..chat.grammars import Answer, Grammar, read_answer
+from ..engine.admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens, under_grammar
 from ..engine.detokenizer import decode
 from ..engine.executor import Limits
 from ..engine.sampling_params import SamplingParams
 from ..engine.text import tokenize
 from . import bodies
 from .bodies import MAX_SCORES, MAX_SEQUENCES, MAX_TEXT_LENGTH, SamplingBody
-from .grammars import chat_grammar, completion_grammar
-from .protocol import ApiError, Grammar, Job, as_api_error
+from .errors import ApiError, as_api_error
+from .protocol import Job
 from .templates import ChatRenderer
 from .vocabulary import Vocabulary
 
@@ -23,7 +24,8 @@ _TOO_LONG = "context_length_exceeded"
 
 class Preprocessor:
     def __init__(self, vocabulary: Vocabulary, limits: Limits, system: list[Any]) -> None:
-        self.vocabulary, self.limits, self._renderer = vocabulary, limits, ChatRenderer(vocabulary.tokenizer, system)
+        self.vocabulary, self.limits = vocabulary, limits
+        self._renderer = ChatRenderer(vocabulary.tokenizer, system, vocabulary.guidance.special)
 
     def completion(self, body: bodies.Completion, salt: str) -> list[Job]:
         if body.best_of not in (None, body.n):
@@ -35,32 +37,28 @@ class Preprocessor:
             max_tokens = 1 if self.limits.prefill_only else max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
         if not max_tokens and body.min_tokens:
             raise ApiError(f"min_tokens={body.min_tokens} is above max_tokens=0.", "min_tokens")
-        grammar, scores = completion_grammar(body.response_format), body.echo and body.logprobs is not None
-        params = self._params(body, max_tokens or 1, body.logprobs, grammar, salt)
-        tokenized = [self._prompt(prompt, body.add_special_tokens, max_tokens) for prompt in prompts]
+        grammar, scores = answer.grammar if (answer := _answer(body)) else None, body.echo and body.logprobs is not None
+        params, kept = self._params(body, max_tokens or 1, body.logprobs, grammar, salt), self._kept(body, max_tokens)
+        tokenized = [self._prompt(prompt, body.add_special_tokens, max_tokens, kept) for prompt in prompts]
         if scores and (count := sum(map(len, tokenized)) * body.n * (1 + (body.logprobs or 0))) > MAX_SCORES:
             raise ApiError(f"It asks for {count:,} log-probabilities, and the limit is {MAX_SCORES:,}.", "echo")
-        return [Job(tokens, params, body.n if max_tokens else 0, scores, grammar) for tokens in tokenized]
+        choices = body.n if max_tokens else 0
+        return [Job(tokens, params, choices, scores, grammar, priority=body.priority) for tokens in tokenized]
 
     def chat(self, body: bodies.Chat, salt: str) -> list[Job]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("It needs logprobs to be true.", "top_logprobs")
-        tools, shown = _callable_tools(body), [] if body.tool_choice == "none" else body.tools or []
-        prompt = self._renderer.render(body, shown, partial(self._check_text, field="messages"))
-        grammar = chat_grammar(body, tools, prompt, self.vocabulary)
+        kept = self._kept(body, max_tokens := _max_tokens(body))
+        check_text = partial(self._check_text, field="messages", is_truncated=kept is not None)
+        tokens, reply, grammar = self._renderer.render(body, _answer(body), check_text)
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        params = self._params(body, _max_tokens(body), logprobs, grammar, salt)
-        self._check_prompt(prompt.chat.tokens, "messages", params.max_tokens)
-        reply = prompt.chat.reply._replace(
-            tools=tuple(tool.name for tool in tools),
-            only_form=prompt.form if grammar else None,
-            must_call=body.must_call,
-        )
-        return [Job(prompt.chat.tokens, params, body.n, grammar=grammar, reply=reply)]
+        params, tokens = self._params(body, max_tokens, logprobs, grammar, salt), tokens[-(kept or 0) :]
+        self._check_prompt(tokens, "messages", params.max_tokens)
+        return [Job(tokens, params, body.n, grammar=grammar, reply=reply, priority=body.priority)]
 
     def prefill(self, body: bodies.Prefill, salt: str) -> list[Job]:
         tokens = self._prompt(body.prompt, body.add_special_tokens, 1)
-        return [Job(tokens, self._params(body, 1, None, None, salt), is_prefill=True)]
+        return [Job(tokens, self._params(body, 1, None, None, salt), is_prefill=True, priority=body.priority)]
 
     def tokenize(self, body: bodies.Tokenize) -> list[int]:
         if (body.prompt is None) == (body.messages is None):
@@ -71,16 +69,33 @@ class Preprocessor:
         if body.messages is None:
             _check_length(body.prompt or "", MAX_TEXT_LENGTH, "prompt")
             return self._encode(body.prompt or "", body.add_special_tokens)
-        check_text = partial(_check_length, longest=MAX_TEXT_LENGTH, field="messages")
-        return self._renderer.render(body, body.tools or [], check_text).chat.tokens
+        return self.tokenize_chat(body)
+
+    def tokenize_chat(self, body: bodies.Chat | bodies.Tokenize) -> list[int]:
+        answer = _answer(body) if isinstance(body, bodies.Chat) else None
+        return self._renderer.render(
+            body, answer, partial(_check_length, longest=MAX_TEXT_LENGTH, field="messages")
+        ).tokens
 
     def detokenize(self, body: bodies.Detokenize) -> str:
         with as_api_error("tokens"):
             check_tokens(body.tokens, "tokens", self.limits)
         return decode(self.vocabulary.tokenizer, body.tokens, skip_special_tokens=False)
 
-    def _check_text(self, text: str, field: str) -> None:
+    def _kept(self, body: bodies.GenerationBody, max_tokens: int | None) -> int | None:
+        """How many of a prompt's last tokens are kept, or None for all."""
+        if (count := body.truncate_prompt_tokens) == 0:
+            raise ApiError("It is a number of tokens above 0, or -1.", "truncate_prompt_tokens")
+        if count != -1:
+            return count
+        length = self.limits.sequence_length
+        return min(self.limits.max_context_length, length - min(1 if max_tokens is None else max_tokens, length // 2))
+
+    def _check_text(self, text: str, field: str, is_truncated: bool) -> None:
         """Refuse a text by its length or by its beginning, since megabytes of it take seconds to tokenize."""
+        if is_truncated:
+            _check_length(text, MAX_TEXT_LENGTH, field)
+            return
         room, longest_token = self.limits.max_context_length, self.vocabulary.longest_token
         _check_length(text, room * longest_token, field)
         if len(text) > 2 * (enough := room * _CHARACTERS_PER_TOKEN):
@@ -89,10 +104,13 @@ class Preprocessor:
                 message = f"{TOO_LONG}: its first {enough:,} characters have {count:,} tokens, but only {room:,} fit."
                 raise ApiError(message, field, code=_TOO_LONG)
 
-    def _prompt(self, prompt: str | list[int], add_special_tokens: bool, max_tokens: int) -> list[int]:
+    def _prompt(
+        self, prompt: str | list[int], add_special_tokens: bool, max_tokens: int, kept: int | None = None
+    ) -> list[int]:
         if isinstance(prompt, str):
-            self._check_text(prompt, "prompt")
+            self._check_text(prompt, "prompt", is_truncated=kept is not None)
             prompt = self._encode(prompt, add_special_tokens)
+        prompt = prompt[-(kept or 0) :]
         self._check_prompt(prompt, "prompt", max_tokens)
         return prompt
 
@@ -114,13 +132,9 @@ class Preprocessor:
         values["cache_salt"] = salt
         if "stop" in values:  # some clients send an empty one for none
             values["stop"] = list(filter(None, [body.stop] if isinstance(body.stop, str) else values["stop"]))
-        if grammar:
-            if body.min_tokens or body.ignore_eos:
-                name = "min_tokens" if body.min_tokens else "ignore_eos"
-                raise ApiError(f"{grammar.field} decides where the reply ends, so leave this out.", name)
-            values["min_tokens"] = 0
         with as_api_error():
             params = SamplingParams(**values, max_tokens=max_tokens, logprobs=logprobs)
+            params = under_grammar(params, grammar.field) if grammar else params
             params = check_first_token_only(params) if self.limits.prefill_only else params
             return check_params(params.with_defaults(self.vocabulary.defaults, self.limits.max_topk), self.limits)
 
@@ -129,6 +143,14 @@ def _check_length(text: str, longest: int, field: str) -> None:
     if len(text) > longest:
         message = f"{TOO_LONG}: it has {len(text):,} characters, but at most {longest:,} fit."
         raise ApiError(message, field, code=_TOO_LONG)
+
+
+def _answer(body: bodies.GenerationBody) -> Answer | None:
+    given = body.model_dump(include={"response_format", "structured_outputs"}, exclude_none=True, by_alias=True)
+    if (wanted := body.response_format) and (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        raise ApiError("It goes with the type json_schema, and only with that.", "response_format.json_schema")
+    with as_api_error():
+        return read_answer(given.get("response_format"), given.get("structured_outputs"))
 
 
 def _max_tokens(body: bodies.Completion | bodies.Chat) -> int | None:
@@ -141,17 +163,3 @@ def _max_tokens(body: bodies.Completion | bodies.Chat) -> int | None:
 def prompts_of(body: bodies.Completion) -> Sequence[str | list[int]]:
     prompt: Any = body.prompt
     return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
-
-
-def _callable_tools(body: bodies.Chat) -> list[bodies.Function]:
-    tools, choice = [tool.function for tool in body.tools or ()], body.tool_choice
-    if len({tool.name for tool in tools}) < len(tools):
-        raise ApiError("Two of them have one name.", "tools")
-    for index, tool in enumerate(tools):
-        if (tool.parameters or {}).get("type", "object") != "object":
-            raise ApiError("It must describe an object.", f"tools[{index}].function.parameters")
-    if isinstance(choice, bodies.ChosenTool):
-        tools = [tool for tool in tools if tool.name == choice.function.name]
-    if not tools and body.must_call:
-        raise ApiError("It asks for a tool that isn't among the tools.", "tool_choice")
-    return [] if choice == "none" else tools

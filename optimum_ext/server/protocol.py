@@ -1,48 +1,16 @@
-"""The messages between the front end and a replica, which may be another process, and the errors that clients get."""
+"""The messages between the front end and a replica, which may be another process."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..chat.grammars import Grammar
 from ..chat.replies import ReplyFormat, Segment
 from ..distributed.protocol import Message, portable_error
 from ..engine.core import Stats
 from ..engine.executor import Limits
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
-
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_MAX_MESSAGE_LENGTH = 2000
-
-
-class ApiError(Exception):
-    """An error response in OpenAI's form. `param` is the request's field that is at fault."""
-
-    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
-        super().__init__(message, param, status, code)
-        self.message, self.param, self.status, self.code = message, param, status, code
-
-    @property
-    def body(self) -> dict[str, Any]:
-        named = self.param is None or self.param in self.message
-        message = (self.message if named else f"{self.param}: {self.message}")[:_MAX_MESSAGE_LENGTH]
-        kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
-
-
-@contextmanager
-def as_api_error(param: str | None = None, code: str | None = None) -> Iterator[None]:
-    """Turn an InputError into an ApiError. Without `param`, it blames the setting that the message begins with."""
-    try:
-        yield
-    except InputError as error:
-        raise ApiError(str(error), param or str(error).split()[0].partition("=")[0], code=code) from error
-
-
-class Grammar(NamedTuple):
-    lark: str
-    field: str  # of the request, to blame
-    fallback: str | None = None  # a looser grammar, for schemas that aren't strict and can't be enforced
+from .errors import ApiError
 
 
 class Job(NamedTuple):
@@ -55,6 +23,7 @@ class Job(NamedTuple):
     grammar: Grammar | None = None
     reply: ReplyFormat | None = None  # if the prompt is a chat
     is_prefill: bool = False  # its result is the prompt's KV and first token, for a decode node
+    priority: int = 0
 
     @property
     def sequences(self) -> int:
@@ -87,7 +56,8 @@ class Delta(Message):
     segments: Sequence[Segment]  # of that text, in a chat
     logprobs: Sequence[dict[int, float]]
     finish_reason: str | None
-    hit_stop_string: bool
+    stop_string: str | None
+    reasoning_tokens: int  # among `tokens`
     cached_tokens: int  # of the prompt, counted once: in the last delta of its first choice
 
 
@@ -100,7 +70,9 @@ class Finished(Message):
 
     @classmethod
     def failed(cls, error: Exception) -> "Finished":
-        if not isinstance(error, ApiError):
+        if isinstance(error, InputError):
+            error = ApiError.of(error)
+        elif not isinstance(error, ApiError):
             error = ApiError(str(portable_error(error)), None, 500, "step_failed")
         return cls(error.args)
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,29 +13,30 @@ from msgspec.structs import replace
 
 from .._progress import logger
 from ..api.model import NeuronModelForCausalLM
+from ..chat.conversation import Encoded
 from ..distributed.protocol import Message, Stop, portable_error
 from ..engine.executor import Want
 from ..engine.request import HostSampler, Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError, StepError
 from ..runner.sampling import logprobs_of, sample
+from .errors import ApiError
 from .handoff import Handoff, PrefillNode, hand_off
-from .protocol import Abort, Accepted, ApiError, Delta, Finished, Prefilled, Ready, Report, Scored, Submit, Update
-from .vocabulary import Constraint, Vocabulary
+from .protocol import Abort, Accepted, Delta, Finished, Prefilled, Ready, Report, Scored, Submit, Update
+from .vocabulary import Vocabulary
 
 _IDLE_SECONDS = 0.25  # between an idle replica's checks that its ranks are alive
-_GRAMMAR_STACK_BYTES = 256 << 20  # far more than the deepest schema that is admitted takes
 _CHUNK_BYTES = 1 << 31
 
 
 @dataclass
 class _Choice:
     index: int
-    constraint: Constraint | None
     sampler: HostSampler | None
     tokens_sent: int = 0
     text_sent: int = 0
     segments_sent: int = 0
+    reasoning_sent: int = 0
 
 
 class RunningJob:
@@ -44,26 +45,22 @@ class RunningJob:
     Making one may be slow, and needs no lock. Everything else happens between steps.
     """
 
-    def __init__(self, submit: Submit, model: NeuronModelForCausalLM, vocabulary: Vocabulary) -> None:
+    def __init__(self, submit: Submit, model: NeuronModelForCausalLM) -> None:
         job = self.spec = submit.job
         self.id, self._model, self._core = submit.job_id, model, model.engine.core
         salted = SamplingParams(cache_salt=job.params.cache_salt)
         self.scoring = self._core.create(job.tokens, salted, want=Want.ALL_LOGITS) if job.scores else None
         self._scores: dict[int, dict[int, float]] = {}
         self.choices: dict[Request, _Choice] = {}  # that haven't finished
-        constraints: Sequence[Constraint | None] = [None] * job.choices
-        if job.grammar:
-            constraints = vocabulary.constraints(job.grammar, job.choices, job.params.cache_salt)
-        for index, constraint in enumerate(constraints):
+        prompt = Encoded(job.tokens, job.reply, job.grammar)
+        for index in range(job.choices):
             seed = None if job.params.seed is None else job.params.seed + index
-            request = model.engine.create_request(job.tokens, job.params.model_copy(update={"seed": seed}), job.reply)
-            request.keeps_all_pages = job.is_prefill
-            if constraint or job.is_prefill:
-                request.want = Want.LAST_LOGITS
-            if constraint:
-                request.eos, request.stops_at = [*vocabulary.eos, *job.params.stop_token_ids], constraint.is_complete
-            self.choices[request] = _Choice(index, constraint, request.sampler)
-            request.sampler = None  # the job calls it instead, since it may have a mask to add
+            request = model.engine.create_request(prompt, job.params.model_copy(update={"seed": seed}))
+            request.keeps_all_pages, request.want = job.is_prefill, Want.LAST_LOGITS if job.is_prefill else request.want
+            self.choices[request] = _Choice(index, request.sampler)
+            request.sampler = None  # the job calls it instead, since logits may also come from a prefill node
+        for request in self.requests:
+            request.priority = job.priority
 
     @property
     def requests(self) -> list[Request]:
@@ -85,19 +82,15 @@ class RunningJob:
             yield from self._delta(request)
 
     def _sample(self, request: Request) -> int:
-        constraint, sampler = self.choices[request].constraint, self.choices[request].sampler
-        allowed = constraint.allowed() if constraint else None
-        if sampler:
-            result = sampler(request, allowed)
+        if sampler := self.choices[request].sampler:
+            result = sampler(request)
         else:
             kernel = self._model.loaded_model().backend.host_sampler
-            result = sample(request.logits[:1].numpy(), request.sampling_state(), allowed=allowed, kernel=kernel)
+            result = sample(request.logits[:1].numpy(), request.sampling_state(), kernel=kernel)
         if result.error:
             self._core.fail(request, result.error)
             raise result.error
         request.logprobs += result.logprobs
-        if constraint:
-            constraint.consume(result.tokens[0])
         return result.tokens[0]
 
     def _delta(self, request: Request) -> Iterator[Update]:
@@ -115,7 +108,9 @@ class RunningJob:
         cached = (request.cached_tokens or 0) if reports_cache else 0
         if reason:
             del self.choices[request]
-        yield Delta(choice.index, tokens, text, segments, logprobs, reason, request.detokenizer.stopped, cached)
+        stop, reasoned = request.detokenizer.stop_string, request.detokenizer.reasoning_tokens - choice.reasoning_sent
+        choice.reasoning_sent += reasoned
+        yield Delta(choice.index, tokens, text, segments, logprobs, reason, stop, reasoned, cached)
 
     def _score(self, request: Request) -> Iterator[Update]:
         """Score the prompt a chunk at a time, since a long one's logits take gigabytes."""
@@ -162,10 +157,8 @@ class Replica:
         self._probe: Request | None = None  # a one-token request that tests the model after a failure
         # Jobs are prepared off the engine's thread. A grammar may take seconds, and holds up only other grammars.
         self._plain_jobs, self._grammar_jobs = SimpleQueue[Submit](), SimpleQueue[Submit]()
-        threading.Thread(target=self._prepare, args=(self._plain_jobs,), name="jobs", daemon=True).start()
-        usual = threading.stack_size(_GRAMMAR_STACK_BYTES)
-        threading.Thread(target=self._prepare, args=(self._grammar_jobs,), name="grammars", daemon=True).start()
-        threading.stack_size(usual)
+        for name, queue in ("jobs", self._plain_jobs), ("grammars", self._grammar_jobs):
+            threading.Thread(target=self._prepare, args=(queue,), name=name, daemon=True).start()
         self.ready = Ready(self._core.limits, system, self._report())
 
     def send(self, message: Message) -> None:
@@ -209,7 +202,7 @@ class Replica:
             submit = queue.get()
             try:
                 if submit.job_id in self._preparing:
-                    self._inbox.put(partial(self._accept, RunningJob(submit, self._model, self.vocabulary)))
+                    self._inbox.put(partial(self._accept, RunningJob(submit, self._model)))
             except Exception as error:
                 self._preparing.discard(submit.job_id)
                 self._inbox.put(partial(self._post, submit.job_id, Finished.failed(error)))
@@ -310,7 +303,7 @@ class Replica:
     def _finish(self, job: RunningJob, error: Exception | None = None) -> None:
         self._drop(job.id)
         self._post(job.id, Finished.failed(error) if error else Finished())
-        if error and not isinstance(error, ApiError):
+        if error and not isinstance(error, ApiError | InputError):
             logger.error("error: a request failed: %s", portable_error(error))
             if self._probe is None:  # if the simplest request fails too, the fault is the model's
                 self._probe = self._core.create([0], SamplingParams(max_tokens=1, temperature=0))

@@ -1,281 +1,318 @@
-"""Building a response from the replicas' updates: its choices and log-probabilities, whole or as a stream."""
+"""OpenAI's Responses API, as a translation to and from a chat."""
 
-import asyncio
-import codecs
 import itertools
-import json
-import secrets
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from fastapi.responses import Response, StreamingResponse
-from starlette.requests import ClientDisconnect
+from pydantic import Discriminator, Field, Tag
 
-from ..chat.replies import Call, Segment, text_of
-from ..engine.detokenizer import decode
-from .bodies import Chat, Completion, GenerationBody, StreamOptions
-from .dispatch import PendingRequest
-from .preprocessing import prompts_of
-from .protocol import ApiError, Delta, Job, Scored, Update
+from . import bodies
+from .bodies import Body
+from .errors import ApiError
+from .gateway import Usage
+from .logprobs import chat_logprobs
+from .protocol import Delta, Update
+from .replying import Block, BlockWriter, Json, new_id
 from .vocabulary import Vocabulary
 
-Json = dict[str, Any]
-
-_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_encode = json.JSONEncoder(separators=(",", ":")).encode  # in ASCII, so no character can be taken for a line's end
-
-
-class TokenLogprob(NamedTuple):
-    token: int
-    ranked: dict[int, float] | None  # None for a prompt's first token
-    start: int  # in the text
-    end: int
+FIELD_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    ".function.": ".",
+}
+_LOGPROBS = "message.output_text.logprobs"
 
 
-class LogprobTracker:
-    """Places a choice's tokens in its text. Each is held until its text is sent, so none reveals a stop string."""
-
-    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
-        self._skipped = vocabulary.special if skip_special_tokens else ()
-        self._vocabulary, self._decoder = vocabulary, codecs.getincrementaldecoder("utf-8")("replace")
-        self._waiting: deque[TokenLogprob] = deque()
-        self._length = self._sent = 0
-
-    def for_prompt(self, tokens: Sequence[int], scores: Sequence[dict[int, float]], text: str) -> list[TokenLogprob]:
-        entries = [self._entry(*pair, text) for pair in zip(tokens, [None, *scores], strict=True)]
-        self._length = self._sent = len(text)
-        return entries
-
-    def for_delta(self, delta: Delta) -> list[TokenLogprob]:
-        self._waiting += (self._entry(*pair) for pair in zip(delta.tokens, delta.logprobs, strict=True))
-        if delta.text and not self._sent and not delta.text.startswith(" "):
-            self._drop_first_space()
-        self._sent += len(delta.text)
-        if delta.finish_reason:
-            return [entry for entry in self._waiting if entry.start < self._sent or not delta.hit_stop_string]
-        entries = []
-        while self._waiting and max(self._waiting[0].start + 1, self._waiting[0].end) <= self._sent:
-            entries.append(self._waiting.popleft())
-        return entries
-
-    def _drop_first_space(self) -> None:
-        """Shift the offsets, since SentencePiece decodes a text's first token without its space."""
-        first = next((entry for entry in self._waiting if entry.end), None)
-        if first and self._vocabulary.bytes_of(first.token).startswith(b" "):
-            moved = (entry._replace(start=max(0, entry.start - 1), end=entry.end - 1) for entry in self._waiting)
-            self._waiting, self._length = deque(moved), self._length - 1
-
-    def _entry(self, token: int, ranked: dict[int, float] | None, prompt: str = "") -> TokenLogprob:
-        """Place the next token. A skipped special token has no width, unless the prompt's text spells it out."""
-        start, data = self._length, self._vocabulary.bytes_of(token)
-        if token not in self._skipped or prompt.startswith(data.decode(errors="replace"), start):
-            self._length += len(self._decoder.decode(data))
-        return TokenLogprob(token, ranked, start, self._length)
+class TextContent(Body):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+    annotations: Any = None
+    logprobs: Any = None
+    parsed: Any = None
 
 
-def _completion_logprobs(entries: Sequence[TokenLogprob], vocabulary: Vocabulary) -> Json:
-    def top(ranked: dict[int, float]) -> dict[str, float]:
-        named: dict[str, float] = {}
-        for token, value in _best_first(ranked):
-            named.setdefault(vocabulary.name_of(token), value)
-        return named
-
-    return {
-        "tokens": [vocabulary.name_of(entry.token) for entry in entries],
-        "token_logprobs": [entry.ranked and max(entry.ranked[entry.token], _MIN_LOGPROB) for entry in entries],
-        "top_logprobs": [entry.ranked and top(entry.ranked) for entry in entries],
-        "text_offset": [entry.start for entry in entries],
-    }
+class RefusalContent(Body):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
 
 
-def _chat_logprobs(entries: Sequence[TokenLogprob], count: int, vocabulary: Vocabulary) -> Json:
-    def describe(token: int, value: float) -> Json:
-        name, data = vocabulary.name_of(token), vocabulary.bytes_of(token)
-        return {"token": name, "logprob": max(value, _MIN_LOGPROB), "bytes": list(data)}
+Parts = Annotated[list[Annotated[TextContent | RefusalContent, Discriminator("type")]], Field(fail_fast=True)]
 
-    content = [
-        describe(token, ranked[token]) | {"top_logprobs": [describe(*pair) for pair in _best_first(ranked)[:count]]}
-        for token, ranked, _, _ in entries
-        if ranked
+
+class Item(Body):
+    type: str = "message"
+    id: str | None = None
+    status: str | None = None
+
+
+class MessageItem(Item):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Parts
+    phase: str | None = None
+
+
+class CallItem(Item):
+    call_id: str
+    name: str
+    arguments: str
+    parsed_arguments: Any = None
+
+
+class ResultItem(Item):
+    call_id: str
+    output: str | Parts
+
+
+class ReasoningItem(Item):
+    summary: Parts = Field(default_factory=list)
+    content: Parts = Field(default_factory=list)
+    encrypted_content: str | None = None
+    """Only its maker can read it."""
+
+
+InputItem = Annotated[
+    Annotated[MessageItem, Tag("message")]
+    | Annotated[CallItem, Tag("function_call")]
+    | Annotated[ResultItem, Tag("function_call_output")]
+    | Annotated[ReasoningItem, Tag("reasoning")],
+    Discriminator(
+        lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None,
+        custom_error_type="item",
+        custom_error_message="its type should be message, function_call, function_call_output or reasoning",
+    ),
+]
+
+
+class FunctionTool(bodies.Function):
+    unsupported = bodies.Function.unsupported | {"function": None}
+
+    type: Literal["function"]
+
+
+class ChosenFunction(bodies.Named):
+    type: Literal["function"]
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ChosenFunction]
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema_: bodies.Schema | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+
+class TextOptions(Body):
+    format: TextFormat = TextFormat(type="text")
+    verbosity: str | None = None
+
+
+class ReasoningOptions(Body):
+    effort: str | None = None
+    summary: str | None = None
+    """The reasoning itself is returned, and no summary of it."""
+
+
+class ResponseRequest(bodies.SamplingBody):
+    unsupported = bodies.SamplingBody.unsupported | {"background": False}
+    unsupported |= dict.fromkeys(("previous_response_id", "conversation", "max_tokens", "max_completion_tokens"))
+
+    input: str | Annotated[list[InputItem], Field(min_length=1, max_length=bodies.MAX_MESSAGES, fail_fast=True)]
+    instructions: str | None = None
+    max_output_tokens: bodies.Positive | None = None
+    tools: Annotated[list[FunctionTool], Field(max_length=bodies.MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | ChosenFunction | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: dict[str, Any] | None = None
+    include: list[str] = Field(default_factory=list)
+    top_logprobs: bodies.Logprobs | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    stream: bool = False
+    stream_options: bodies.StreamOptions | None = None
+    metadata: dict[str, str] | None = None
+    store: bool = False
+    """Nothing is stored either way."""
+    service_tier: str | None = None
+
+    def as_chat(self) -> bodies.Chat:
+        tools, choice = self.tools, self._choice_for_a_chat()
+        if isinstance(self.tool_choice, AllowedTools):
+            tools = [tool for tool in tools if tool.name in {each.name for each in self.tool_choice.tools}]
+        functions = [tool.model_dump(exclude={"type"}) for tool in tools]
+        described = self.text.format.model_dump(exclude={"type"}, exclude_none=True, by_alias=True)
+        if (self.text.format.type == "json_schema") != ("schema" in described):
+            raise ApiError("It goes with the type json_schema, and only with that.", "text.format.schema")
+        return bodies.Chat.translated(
+            self,
+            messages=self._messages(),
+            tools=[{"function": function} for function in functions],
+            tool_choice=choice,
+            max_tokens=self.max_output_tokens,
+            response_format={
+                "type": self.text.format.type,
+                "json_schema": described if "schema" in described else None,
+            },
+            reasoning_effort=self.reasoning.effort,
+            logprobs=self.wants_logprobs,
+            truncate_prompt_tokens=-1 if self.truncation == "auto" else None,
+            **self.model_dump(include={"parallel_tool_calls", "chat_template_kwargs", "top_logprobs"}),
+        )
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return _LOGPROBS in self.include or bool(self.top_logprobs)
+
+    def _choice_for_a_chat(self) -> str | Json:
+        if isinstance(choice := self.tool_choice, ChosenFunction):
+            return {"type": "function", "function": {"name": choice.name}}
+        return choice.mode if isinstance(choice, AllowedTools) else choice
+
+    def _messages(self) -> list[Json]:
+        """The assistant's reasoning, text and calls are separate items here, and one message in a chat."""
+        items = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for is_reply, run in itertools.groupby(items, _is_assistants):
+            if is_reply:
+                messages.append(_reply(list(run)))
+                continue
+            for item in run:
+                if isinstance(item, ResultItem):
+                    messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+                elif isinstance(item, MessageItem):
+                    messages.append({"role": item.role, "content": _text(item.content)})
+        return bodies.with_one_system_message(messages)
+
+
+def _is_assistants(item: Item) -> bool:
+    return item.role == "assistant" if isinstance(item, MessageItem) else not isinstance(item, ResultItem)
+
+
+def _reply(items: list[Any]) -> Json:
+    texts = (_text(item.content) for item in items if isinstance(item, MessageItem))
+    reasoning = (_text(item.content or item.summary) for item in items if isinstance(item, ReasoningItem))
+    calls = [
+        {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
+        for item in items
+        if isinstance(item, CallItem)
     ]
-    return {"content": content, "refusal": None}
+    thought = "\n".join(filter(None, reasoning)) or None
+    return {"role": "assistant", "content": "\n".join(texts), "reasoning_content": thought, "tool_calls": calls}
 
 
-def _best_first(ranked: dict[int, float]) -> list[tuple[int, float]]:
-    return sorted(((token, max(value, _MIN_LOGPROB)) for token, value in ranked.items()), key=lambda pair: -pair[1])
+def _text(content: str | list[Any]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-@dataclass
-class _ChoiceOutput:
-    tracker: LogprobTracker | None
-    text: str = ""
-    entries: list[TokenLogprob] = field(default_factory=list)
-    finish_reason: str | None = None
-    segments: list[Segment] = field(default_factory=list)
-    calls: int = 0
-
-    def add(self, delta: Delta) -> list[TokenLogprob]:
-        entries = self.tracker.for_delta(delta) if self.tracker else []
-        self.text, self.finish_reason = self.text + delta.text, delta.finish_reason
-        self.entries += entries
-        self.segments += delta.segments
-        self.calls += sum(segment.call is not None for segment in delta.segments)
-        return entries
-
-
-def _new_outputs(count: int, body: GenerationBody, has_logprobs: bool, vocabulary: Vocabulary) -> list[_ChoiceOutput]:
-    skips = body.skip_special_tokens
-    return [_ChoiceOutput(LogprobTracker(vocabulary, skips) if has_logprobs else None) for _ in range(count)]
-
-
-class CompletionChoices:
-    """A completion's choices. `begin` and `add` yield a stream's chunks, and `finished` gives all of it at once."""
-
-    id_prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, body: Completion, jobs: Sequence[Job], vocabulary: Vocabulary) -> None:
-        self._body, self._jobs, self._vocabulary = body, jobs, vocabulary
-        self._outputs = _new_outputs(len(jobs) * body.n, body, body.logprobs is not None, vocabulary)
+class ResponseWriter(BlockWriter):
+    def __init__(self, body: ResponseRequest, model: str, usage: Usage, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self._usage, self._vocabulary, self._top = usage, vocabulary, body.top_logprobs or 0
+        self._unplaced: list[Json] = []  # log-probabilities of tokens that no block has yet
+        self._logprobs: dict[int, list[Json]] = {}  # by block
+        self._numbers, self._output = itertools.count(), list[Json]()
+        echoed = {"instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice", "reasoning"}
+        echoed |= {"parallel_tool_calls", "truncation", "top_logprobs", "user", "safety_identifier", "prompt_cache_key"}
+        self._head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
+        self._head |= body.model_dump(include=echoed) | {"metadata": body.metadata or {}, "store": False}
+        self._head |= {"text": body.text.model_dump(by_alias=True, exclude_none=True), "previous_response_id": None}
+        self._state: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None}
 
     def begin(self) -> Iterator[Json]:
-        for prompt, job in enumerate(self._jobs):
-            if not job.scores and (self._body.echo or not job.choices):
-                yield from self._echo(prompt, None)
-
-    def add(self, prompt: int, update: Update) -> Iterator[Json]:
-        if isinstance(update, Scored):
-            yield from self._echo(prompt, update)
-        elif isinstance(update, Delta):
-            entries = self._outputs[index := prompt * self._body.n + update.choice].add(update)
-            if update.text or entries or update.finish_reason:
-                yield self._choice(index, update.text, entries)
-
-    def finished(self) -> list[Json]:
-        return [self._choice(index, output.text, output.entries) for index, output in enumerate(self._outputs)]
-
-    def _echo(self, prompt: int, scored: Scored | None) -> Iterator[Json]:
-        job, text, count = self._jobs[prompt], prompts_of(self._body)[prompt] if self._body.echo else "", self._body.n
-        if not isinstance(text, str):
-            text = decode(self._vocabulary.tokenizer, text, self._body.skip_special_tokens)
-        for index in range(prompt * count, (prompt + 1) * count):
-            output = self._outputs[index]
-            output.text, output.finish_reason = text, None if job.choices else "length"
-            if output.tracker and scored:
-                output.entries = output.tracker.for_prompt(job.tokens, scored.logprobs, text)
-            yield self._choice(index, text, output.entries)
-
-    def _choice(self, index: int, text: str, entries: Sequence[TokenLogprob]) -> Json:
-        output = self._outputs[index]
-        logprobs = _completion_logprobs(entries, self._vocabulary) if output.tracker else None
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
-
-
-class ChatChoices:
-    """A chat completion's choices, with the same methods as CompletionChoices."""
-
-    id_prefix, response_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, body: Chat, vocabulary: Vocabulary) -> None:
-        self._top, self._vocabulary = body.top_logprobs or 0, vocabulary
-        self._outputs = _new_outputs(body.n, body, body.logprobs, vocabulary)
-
-    def begin(self) -> Iterator[Json]:
-        for index in range(len(self._outputs)):
-            delta = {"role": "assistant", "content": ""}
-            yield {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        for kind in ("created", "in_progress"):
+            yield self._event(kind, response=self.whole())
 
     def add(self, prompt: int, update: Update) -> Iterator[Json]:
         assert isinstance(update, Delta)
-        output, (reasoning, content, calls) = self._outputs[update.choice], _parts(update.segments)
-        numbered = [{"index": index} | _call(call) for index, call in enumerate(calls, output.calls)]
-        entries = output.add(update)
-        parts = {"reasoning_content": reasoning, "content": content, "tool_calls": numbered}
-        if (delta := {name: part for name, part in parts.items() if part}) or entries or update.finish_reason:
-            yield self._choice(update.choice, {"delta": delta}, entries)
+        self._unplaced += chat_logprobs(zip(update.tokens, update.logprobs, strict=False), self._top, self._vocabulary)
+        yield from super().add(prompt, update)
+        if update.segments:  # any that are left are of markup. Without a segment, their text is still to come
+            self._unplaced = []
 
-    def finished(self) -> list[Json]:
-        choices = []
-        for index, (reasoning, content, calls) in enumerate(_parts(output.segments) for output in self._outputs):
-            message: Json = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
-            message |= {"reasoning_content": reasoning} if reasoning else {}
-            message |= {"tool_calls": list(map(_call, calls))} if calls else {}
-            choices.append(self._choice(index, {"message": message}, self._outputs[index].entries))
-        return choices
+    def open(self, block: Block) -> Iterator[Json]:
+        item: Json = self._item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
+        yield self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            yield self._about(block, "content_part.added", part=self._part(block))
 
-    def _choice(self, index: int, message: Json, entries: Sequence[TokenLogprob]) -> Json:
-        output = self._outputs[index]
-        logprobs = _chat_logprobs(entries, self._top, self._vocabulary) if output.tracker else None
-        has_called = output.finish_reason == "stop" and output.calls
-        reason = "tool_calls" if has_called else output.finish_reason
-        return {"index": index, **message, "logprobs": logprobs, "finish_reason": reason}
+    def grow(self, block: Block, piece: str) -> Json:
+        logprobs, self._unplaced = self._unplaced, []
+        self._logprobs.setdefault(block.index, []).extend(logprobs)
+        return self._about_text(block, "delta", logprobs, delta=piece)
 
+    def close(self, block: Block) -> Iterator[Json]:
+        text = {"name": block.name, "arguments": block.text} if block.kind == "call" else {"text": block.text}
+        yield self._about_text(block, "done", self._logprobs.get(block.index, []), **text)
+        if block.kind != "call":
+            yield self._about(block, "content_part.done", part=self._part(block))
+        self._output.append(self._item(block, "incomplete" if self._is_cut else "completed"))
+        yield self._event("output_item.done", output_index=block.index, item=self._output[-1])
 
-def _parts(segments: Sequence[Segment]) -> tuple[str, str, list[Call]]:
-    """Split segments into the reasoning, the content and the tool calls."""
-    calls = [segment.call for segment in segments if segment.call]
-    return text_of(segments, "reasoning"), text_of(segments, "content"), calls
+    def end(self) -> Iterator[Json]:
+        yield from self.close_last()
+        usage, status = self._usage, "incomplete" if self._is_cut else "completed"
+        self._state |= {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
+        }
+        self._state["usage"] = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+        self._state["completed_at"] = None if self._is_cut else int(time.time())
+        yield self._event(status, response=self.whole())
 
+    def fail(self, error: ApiError) -> Iterator[Json]:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        self._state |= {"status": "failed", "error": {"code": code, "message": error.text}}
+        yield self._event("failed", response=self.whole())
 
-def _call(call: Call) -> Json:
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
+    def whole(self) -> Json:
+        return self._head | self._state | {"output": list(self._output)}
 
+    @property
+    def _is_cut(self) -> bool:
+        return self.last is not None and self.last.finish_reason == "length"
 
-Choices = CompletionChoices | ChatChoices
+    def _item(self, block: Block, status: str) -> Json:
+        head = {"id": _item_id(block), "status": status}
+        if block.kind == "call":
+            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
+            return {"type": "function_call", **head, **call}
+        if block.kind == "reasoning":
+            return {"type": "reasoning", **head, "summary": [], "content": [self._part(block)]}
+        return {"type": "message", **head, "role": "assistant", "content": [self._part(block)]}
 
+    def _part(self, block: Block) -> Json:
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": block.text}
+        logprobs = self._logprobs.get(block.index, [])
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
 
-def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_encode(value), status, headers, "application/json")
+    def _about_text(self, block: Block, stage: str, logprobs: list[Json], **fields: Any) -> Json:
+        kind = {"call": "function_call_arguments", "reasoning": "reasoning_text", "content": "output_text"}[block.kind]
+        return self._about(
+            block, f"{kind}.{stage}", **fields, **{"logprobs": logprobs} if kind == "output_text" else {}
+        )
 
+    def _about(self, block: Block, kind: str, **fields: Any) -> Json:
+        place = {"item_id": _item_id(block), "output_index": block.index}
+        return self._event(kind, **place, **{} if block.kind == "call" else {"content_index": 0}, **fields)
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body, error.status, _ERROR_HEADERS.get(error.status))
-
-
-async def respond(pending: PendingRequest, choices: Choices, body: GenerationBody, model: str) -> Response:
-    kind = choices.chunk_object if body.stream else choices.response_object
-    response_id = f"{choices.id_prefix}-{secrets.token_hex(12)}"
-    head = {"id": response_id, "object": kind, "created": int(time.time()), "model": model}
-    if body.stream:
-        await pending.accepted()
-        events = _events(pending, choices, head, body.stream_options or StreamOptions())
-        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(events, headers=unbuffered, media_type="text/event-stream")
-    updates = [pair async for pair in pending.updates()]
-
-    def build() -> Response:
-        for _ in itertools.chain(choices.begin(), *(choices.add(*pair) for pair in updates)):
-            pass  # the choices are what the chunks of a stream would add up to
-        return json_response(head | {"choices": choices.finished(), "usage": pending.usage})
-
-    return await asyncio.to_thread(build)
-
-
-async def _events(pending: PendingRequest, choices: Choices, head: Json, options: StreamOptions) -> AsyncIterator[str]:
-    """Yield a stream's server-sent events."""
-
-    def chunk(choice: Json) -> str:
-        usage = pending.usage if options.continuous_usage_stats else None
-        return _event(head | {"choices": [choice]} | ({"usage": usage} if options.include_usage else {}))
-
-    for choice in choices.begin():
-        yield chunk(choice)
-    try:
-        async for pair in pending.updates():
-            for choice in choices.add(*pair):
-                yield chunk(choice)
-    except ClientDisconnect:
-        return
-    except ApiError as error:
-        yield _event(error.body)
-    else:
-        if options.include_usage:
-            yield _event(head | {"choices": [], "usage": pending.usage})
-    yield "data: [DONE]\n\n"
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-def _event(value: Json) -> str:
-    return f"data: {_encode(value)}\n\n"
+def _item_id(block: Block) -> str:
+    return {"call": "fc_", "reasoning": "rs_", "content": "msg_"}[block.kind] + block.id

@@ -5,13 +5,14 @@ import json
 import shutil
 import sys
 
+import pydantic
 import pytest
 from transformers import AutoTokenizer
 
-from optimum_ext import NeuronModelForCausalLM, SamplingParams, pipeline
+from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors, pipeline
 from tests.chat.tokenizers import CHATML, INSTRUCT, make_tokenizer
 from tests.checkpoints import build, edit_json, edit_tensors
-from tests.server.parrot import build_parrot
+from tests.server.parrot import CITY, HERMES, SCRIPTS, build_parrot
 from tests.server.served import EAGER, Served
 
 pytestmark = pytest.mark.xdist_group("fronts")
@@ -144,3 +145,35 @@ def test_sentencepieces_first_space_stays_only_in_a_continuation(tmp_path):
     assert complete(hi)[0]["generated_text"][-1]["content"] == "Good Good"
     assert complete("Hi")[0]["generated_text"] == "Hi Good Good"
     assert complete([*hi, {"role": "assistant", "content": "A"}])[0]["generated_text"][-1]["content"] == "A Good Good"
+
+
+def test_the_engine_gives_a_chats_reasoning_content_and_calls_beside_its_whole_text(tmp_path):
+    model = NeuronModelForCausalLM.from_pretrained(build_parrot(tmp_path, SCRIPTS, set(), HERMES), enforce_eager=True)
+    engine, chat = model.engine, [{"role": "user", "content": "Hi"}]
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    (called,), (reasoned, plain) = engine.generate(chat, tools=tools), engine.generate([chat, "@stop"])
+    assert (called.content, called.tool_calls) == ("Wait.", [("weather", '{"city": "Oslo"}')])
+    assert (reasoned.reasoning, reasoned.content, reasoned.tool_calls) == ("Let me see.", "It is four.", [])
+    assert (called.text, reasoned.text) == ("".join(SCRIPTS[3][1:]), "".join(SCRIPTS[2][1:]))
+    assert (plain.reasoning, plain.content, plain.tool_calls) == (None, None, None)
+    (forced,) = engine.generate(chat, tools=tools, tool_choice="required", chat_template_kwargs={"cue": "@stop"})
+    assert forced.tool_calls[0].arguments == '{"city": "Lima"}'
+    with pytest.raises(errors.InputError, match="give the prompt as messages"):
+        engine.generate("Hi", tools=tools)
+
+
+def test_a_response_format_holds_in_the_engine_and_in_the_command(llama, cli):
+    class Verdict(pydantic.BaseModel):
+        model_config = pydantic.ConfigDict(extra="forbid")
+        is_right: bool
+
+    engine = NeuronModelForCausalLM.from_pretrained(llama, enforce_eager=True, speculation_length=3).engine
+    params = SamplingParams(response_format=Verdict, temperature=1, seed=0)
+    (chatted, continued) = engine.generate([[{"role": "user", "content": "Hi"}], "Hi"], params)
+    for text in chatted.content, continued.text:
+        Verdict.model_validate_json(text)
+    assert "is_right" in engine.tokenizer.decode(chatted.prompt_token_ids)
+    flags = "--enforce_eager", "--prompt", "Hi", "--structured_outputs", '{"choice": ["a", "b"]}', "--bad_words", "a"
+    assert cli("generate", "-m", llama, "--target=cpu", *flags)[1] == "b\n"
+    with pytest.raises(errors.ConfigError, match="response_format can't be enforced"):
+        SamplingParams(response_format={"type": "object"})

@@ -123,4 +123,4 @@ def add(core, prompt, new, **fields):
 
 
 def engine_of(core, drafter=None):
-    return Engine(core, lambda: None, dict, lambda: 0, None, drafter, lambda *_: None)
+    return Engine(core, lambda: None, dict, lambda: 0, None, drafter, lambda *_: None, None)

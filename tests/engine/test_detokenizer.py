@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from optimum_ext import SamplingParams
-from optimum_ext.chat.replies import ReplyFormat
+from optimum_ext.chat.replies import ReplyFormat, calls_of
 from optimum_ext.engine.detokenizer import Detokenizer
 from tests.chat.tokenizers import CHATML, INSTRUCT, KINDS, make_tokenizer
 from tests.checkpoints import byte_tokenizer
@@ -109,7 +109,7 @@ def test_a_chats_stop_strings_apply_to_its_content(opening, is_special):
 @pytest.mark.parametrize("beginning", ['{"name": "Ada"}', "Hi", ""])
 def test_text_that_might_have_led_to_a_call_soon_meets_its_stop_string(beginning):
     tokens = BYTES.encode(beginning + "\n" * 18, add_special_tokens=False)
-    detokenizer = Detokenizer(BYTES, [], SamplingParams(stop="\n"), ReplyFormat(tools=("f",)))
+    detokenizer = Detokenizer(BYTES, [], SamplingParams(stop="\n"), ReplyFormat(tools={"f": {}}))
     detokenizer.read(tokens)
     assert (detokenizer.stopped, detokenizer.text) == (True, beginning)
 
@@ -130,8 +130,8 @@ def test_a_raw_prompts_stop_strings_apply_to_all_of_its_text():
 @pytest.mark.parametrize(("stop", "calls"), [("\n", 2), ("</tool_call>", 1)])
 def test_only_a_stop_string_that_names_a_mark_applies_to_calls(stop, calls):
     call = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>\n'
-    segments = read(BYTES, "x", call * 2, ReplyFormat(tools=("f",)), stop=stop).segments
-    assert [segment.call for segment in segments if segment.call] == [("f", "{}")] * calls
+    segments = read(BYTES, "x", call * 2, ReplyFormat(tools={"f": {}}), stop=stop).segments
+    assert calls_of(segments) == [("f", "{}")] * calls
     assert {segment.kind for segment in segments} == {"markup"}
 
 

@@ -26,6 +26,18 @@ def test_without_it_a_batch_ends_before_the_next_begins():
     assert executor.steps == [[(0, 3), (0, 4)], [(4, 1)], [(5, 1)], [(0, 5)]]
 
 
+def test_the_lowest_priority_is_admitted_first_and_equals_in_their_order():
+    core, executor = start(batch_size=1)
+    requests = [
+        core.create([1] * length, SamplingParams(max_tokens=1), priority=priority)
+        for length, priority in enumerate([1, 0, -5, 0, -9], 1)
+    ]
+    core.add(requests)
+    core.remove(requests.pop())
+    core.run(requests)
+    assert executor.steps == [[(0, 3)], [(0, 2)], [(0, 4)], [(0, 1)]]
+
+
 def test_chunks_go_in_order_under_the_budget_while_others_generate():
     core, executor = start(batch_size=3, chunk=5, budget=5)
     run(core, [(2, 4), (11, 1), (3, 1)])

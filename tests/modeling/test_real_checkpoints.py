@@ -1,10 +1,12 @@
 """Published checkpoints, which are downloaded."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from optimum_ext import NeuronModelForCausalLM
+from optimum_ext import NeuronModelForCausalLM, SamplingParams
 from tests.checkpoints import SMOL, assert_each_row_as_if_alone
 
 pytestmark = pytest.mark.xdist_group("memory")  # one at a time
@@ -61,3 +63,20 @@ def test_bfloat16_passes_a_sharp_verify(name):
     assert (report.passed, report.longest) == (True, 256)
     assert report.tolerance < 0.15
     assert report.mean_kl < 0.002
+
+
+@pytest.mark.full
+def test_granite_calls_a_tool_in_its_own_form_and_uses_the_result():
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": parameters}
+    tools, params = [{"type": "function", "function": function}], SamplingParams(max_tokens=48, temperature=0)
+    chat = [{"role": "user", "content": "What is the weather in Boston?"}]
+    with NeuronModelForCausalLM.from_pretrained(GRANITE.values[0], target="cpu", sequence_length=1024) as model:
+        (output,) = model.engine.generate(chat, params, tools=tools)
+        expected = model.tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, return_dict=True)
+        assert output.prompt_token_ids == expected["input_ids"]
+        ((name, arguments),) = output.tool_calls
+        assert (name, json.loads(arguments), output.content) == ("get_weather", {"city": "Boston"}, "")
+        chat.append({"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": arguments}}]})
+        (output,) = model.engine.generate([*chat, {"role": "tool", "content": "17 degrees"}], params, tools=tools)
+        assert "17" in output.content

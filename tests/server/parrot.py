@@ -6,16 +6,36 @@ import torch
 from tokenizers import AddedToken
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.chat.templates import TEMPLATES
 from tests.checkpoints import EOS, SIZES, byte_tokenizer
 
-TURNS = (
-    "{% for m in messages %}[{{ m.role }}] {{ m.content }}"
-    "{% for call in m.tool_calls %} calls {{ call.function.name }} for {{ call.function.arguments.city }}{% endfor %}|"
-    "{% endfor %}{% if tools %}Tools: {{ tools | map(attribute='function.name') | join }}. {% endif %}"
+# The cue is the prompt's last token, and so picks the script. Without one, a chat with tools gets a call and an answer.
+_CUE = (
+    "{{ '<think>' if cue == '@open' else cue or '@' ~ ('call' if tools and messages[-1].role == 'user' else 'think') }}"
 )
-# The cue is the prompt's last token, and so picks the script.
-HERMES = "{# <tool_call> #}" + TURNS + "{{ '<think>' if cue == '@open' else cue }}"
-LLAMA = "{# ipython #}" + TURNS + "{{ cue }}"
+HERMES = TEMPLATES["hermes"].replace("{{ cue }}", _CUE)
+LLAMA = TEMPLATES["llama"].replace("<|eom|>", "<|end|>").replace("think>", "unused>").replace("reasoning_content", "x")
+SCRIPTS = [
+    ["@wide", ("🙂",), " and ", ("你",), "!!"],
+    ["@stop", "one ", "two EN", "D OF", " IT three"],
+    ["@think", "<think>", "\nLet me", " see.\n", "</think>", "\n\nIt is", " four."],
+    [
+        "@call",
+        "Wait.\n",
+        "<tool_call>",
+        '\n{"name": "weather", "argu',
+        'ments": {"ci',
+        'ty": "Oslo"}}\n',
+        "</tool_call>",
+    ],
+    ["@bare", "<|python_tag|>", '{"name": "weather", "para', 'meters": {"city": "Oslo"}}'],
+]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Lima"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
 
 
 def build_parrot(folder, scripts, special, template):
@@ -29,7 +49,8 @@ def build_parrot(folder, scripts, special, template):
     tokenizer.add_tokens([AddedToken(word, special=word in special, normalized=False) for word in words])
     tokenizer.chat_template = template
     size = len(tokenizer)
-    config = AutoConfig.for_model("llama", **SIZES | {"vocab_size": size, "hidden_size": 384, "num_hidden_layers": 1})
+    sizes = {"vocab_size": size, "hidden_size": 384, "num_hidden_layers": 1, "max_position_embeddings": 2048}
+    config = AutoConfig.for_model("llama", **SIZES | sizes)
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.fill_("norm" in name)

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import anthropic
 import openai
 import requests
 import torch
@@ -30,7 +31,7 @@ def levered(self, rows, after):
     while (folder / "hold").exists():
         time.sleep(0.01)
     time.sleep(0.05 * (folder / "crawl").exists())
-    if (folder / "break").exists() or any(list(row.tokens) == [7, 7, 7] for row in rows):
+    if (folder / "break").exists() or any(", 7, 7, 7," in str([0, *row.tokens, 0]) for row in rows):
         raise RuntimeError("the step broke")
     return launch(self, rows, after)
 ModelRunner.launch = levered
@@ -44,7 +45,7 @@ class Served:
         folder.mkdir(exist_ok=True)
         if levers:
             (folder / "sitecustomize.py").write_text(LEVERS)
-            environment["PYTHONPATH"] = str(folder)
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
         serve = ["-m", "optimum_ext", "serve", "-m", model, "--served_model_name", "tiny", "--port", 0, "--json"]
         with (folder / "log").open("w") as log:
             command = [sys.executable, *map(str, (*launcher, *serve, *flags))]
@@ -56,6 +57,7 @@ class Served:
         self.settings = json.loads(line)
         self.url = self.settings["url"]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0, timeout=120)
         return self
 
     def __exit__(self, *_):
@@ -119,3 +121,11 @@ def greedy_text(reference, ids, count):
 
 def joined(stream):
     return "".join(choice.text for chunk in stream for choice in chunk.choices)
+
+
+def events_of(server, route, body):
+    """A stream's events, each of which must be named for its type."""
+    frames = [frame.split("\n") for frame in server.send(route, body | {"stream": True}).text.split("\n\n")[:-1]]
+    events = [json.loads(data.removeprefix("data: ")) for _, data in frames]
+    assert [name for name, _ in frames] == [f"event: {event['type']}" for event in events]
+    return events

@@ -1,4 +1,5 @@
 import json
+import re
 
 import openai
 import pydantic
@@ -6,33 +7,12 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.checkpoints import byte_tokenizer
-from tests.server.parrot import HERMES, LLAMA, build_parrot
-from tests.server.served import EAGER, Served
+from tests.server.parrot import CITY
 
 pytestmark = pytest.mark.xdist_group("chat")
 
-SCRIPTS = [
-    ["@wide", ("🙂",), " and ", ("你",), "!!"],
-    ["@stop", "one ", "two EN", "D OF", " IT three"],
-    ["@think", "<think>", "\nLet me", " see.\n", "</think>", "\n\nIt is", " four."],
-    ["@call", "Wait.\n", "<tool_call>", '\n{"name": "weather", "argu', 'ments": {"city": "Oslo"}}\n', "</tool_call>"],
-    ["@bare", "<|python_tag|>", '{"name": "weather", "para', 'meters": {"city": "Oslo"}}'],
-]
-CITY = {"type": "object", "properties": {"city": {"enum": ["Lima"]}}, "required": ["city"]}
-CITY["additionalProperties"] = False
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
 STRICT = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
-
-
-@pytest.fixture(scope="module")
-def parrots(tmp_path_factory):
-    folder, special = tmp_path_factory.mktemp("parrots"), {"<think>", "</think>", "<|python_tag|>"}
-    starting = [
-        Served(folder / name, build_parrot(folder / f"{name}-model", SCRIPTS, special, template), *EAGER)
-        for name, template in (("hermes", HERMES), ("llama", LLAMA))
-    ]
-    with starting[0] as hermes, starting[1] as llama:
-        yield {"hermes": hermes, "llama": llama}
 
 
 @pytest.fixture
@@ -92,10 +72,12 @@ def test_a_tool_is_called_in_the_models_own_form(form, cue, said, say):
 
 @pytest.mark.parametrize(("form", "cue"), [("hermes", "@call"), ("llama", "@bare")])
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_a_call_that_max_tokens_cuts_leaves_no_markup(form, cue, choice, say):
-    said, most = "Wait." if (form, choice) == ("hermes", "auto") else None, 3 if form == "hermes" else 2
-    most += 10 * (choice == "required")  # past its reasoning, and into the call
-    assert say(cue, form, tools=[WEATHER], tool_choice=choice, max_tokens=most)[1:] == (said, [], "length")
+def test_a_call_that_max_tokens_cuts_leaves_no_markup(form, cue, choice, parrots):
+    said, options = "Wait." * ((form, choice) == ("hermes", "auto")), {"tools": [WEATHER], "tool_choice": choice}
+    for most in range(1, 3 if choice == "auto" else 12):
+        body = {"chat_template_kwargs": {"cue": cue}}
+        (cut,) = parrots[form].chat("Hi", max_tokens=most, extra_body=body, **options).choices
+        assert ((cut.message.content or "").strip(), cut.finish_reason) == (said, "length")
 
 
 @pytest.mark.parametrize(
@@ -109,6 +91,63 @@ def test_a_tool_that_isnt_strict_is_called_with_as_much_of_its_schema_as_can_be_
     assert reply == (None, None, [("weather", arguments)], "tool_calls")
     with pytest.raises(openai.BadRequestError, match="can't be enforced"):
         say("@bare", "llama", tools=[{"type": "function", "function": function | {"strict": True}}], **forced)
+
+
+def test_a_calls_arguments_stream_once_its_name_is_known_and_a_limit_leaves_it_a_call(parrots):
+    chunks = parrots["hermes"].chat("Hi", tools=[WEATHER], stream=True)
+    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert [(call.index, bool(call.id), call.function.name, call.function.arguments) for call in calls] == [
+        (0, True, "weather", ""),
+        (0, False, None, '{"ci'),
+        (0, False, None, 'ty": "Oslo"}'),
+    ]
+    (cut,) = parrots["hermes"].chat("Hi", tools=[WEATHER], max_tokens=4).choices
+    assert (cut.message.tool_calls[0].function.arguments, cut.finish_reason) == ('{"ci', "length")
+
+
+@pytest.mark.parametrize(
+    ("outputs", "expected"),
+    [
+        ({"choice": ["a/b.", "a/b.\\"]}, r"a/b\.\\?"),
+        ({"regex": r"x/\d{3}"}, r"x/\d{3}"),
+        ({"json": json.dumps(CITY)}, '{"city": "Lima"}'),
+        ({"grammar": 'root ::= "go " ("up" | "down")'}, "go (up|down)"),
+        ({"grammar": 'start: "go " WAY\nWAY: "up"'}, "go up"),
+    ],
+    ids=["choice", "regex", "json", "gbnf", "lark"],
+)
+def test_structured_outputs_hold_a_chats_content_and_a_completion(outputs, expected, parrots):
+    server, body = parrots["hermes"], {"structured_outputs": outputs}
+    message = server.chat("Hi", extra_body=body).choices[0].message
+    assert (message.reasoning_content, bool(re.fullmatch(expected, message.content))) == ("Let me see.", True)
+    assert re.fullmatch(expected, server.complete("@stop", max_tokens=50, extra_body=body).choices[0].text)
+
+
+def test_a_bad_word_is_never_completed(parrots):
+    def text(*words):
+        return parrots["hermes"].complete("@stop", extra_body={"bad_words": words}).choices[0].text
+
+    assert (text("D OF"), text("one two EN"), text("twoD OF")) == ("one two EN", "one ", "one two END OF IT three")
+
+
+def test_prompts_are_truncated_from_the_left_and_token_ids_returned_on_request(parrots):
+    server, fields = parrots["hermes"], {"truncate_prompt_tokens": 3, "return_token_ids": True}
+    prompt, answer = (
+        server.send("/tokenize", {"prompt": text, "add_special_tokens": False}).json()["tokens"]
+        for text in ("nt@think", "<think>\nLet me")
+    )
+    long = [{"role": "user", "content": "x" * 5000}]
+    whole = server.chat(long, max_tokens=2, extra_body=fields)
+    chunks = list(server.chat(long, max_tokens=2, stream=True, extra_body=fields))
+    streamed = [token for chunk in chunks[1:] for token in chunk.choices[0].token_ids]
+    assert (
+        (whole.prompt_token_ids, whole.choices[0].token_ids)
+        == (chunks[0].prompt_token_ids, streamed)
+        == (prompt, answer)
+    )
+    (choice,) = server.complete("an ant@think", max_tokens=2, extra_body=fields).choices
+    assert (choice.prompt_token_ids, choice.token_ids) == (prompt, answer)
+    assert server.chat(long, max_tokens=8, extra_body={"truncate_prompt_tokens": -1}).usage.prompt_tokens == 2040
 
 
 def test_stop_strings_spare_the_reasoning_but_a_special_token_stops_anywhere(say):
@@ -137,7 +176,8 @@ def test_a_call_and_its_result_go_back_as_the_client_gave_them(parrots):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Rain"}
     tokens = server.send("/tokenize", {"messages": [message.model_dump(), result], "tools": [WEATHER]}).json()["tokens"]
     text = server.send("/detokenize", {"tokens": tokens}).json()["prompt"]
-    assert text == "[assistant] Wait. calls weather for Oslo|[tool] Rain|Tools: weather. "
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    assert f"assistantWait.{call}<|end|><|start|>tool: {result['tool_call_id']}Rain<|end|>" in text
 
 
 def test_the_client_parses_a_reply_into_its_own_class(parrots):

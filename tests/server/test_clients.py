@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import SMOL
+from tests.server import agents
 from tests.server.served import KEY, Served
 
 pytestmark = pytest.mark.xdist_group("server")
@@ -87,6 +88,19 @@ def test_litellm_and_langchain_raise_their_overflow_classes(server):
     command = [TOOLS / "python", "-c", OVERFLOWS, f"{server.url}/v1", KEY]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert (done.returncode, done.stdout.split().count("overflow")) == (0, 2), done.stderr
+
+
+@pytest.mark.full
+@pytest.mark.xdist_group("chat")
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("client", agents.CLIENTS)
+def test_an_agent_finishes_a_tool_loop_on_its_defaults(client, is_streamed, parrots):
+    url = parrots["hermes"].url
+    environment = os.environ | agents.WITHOUT_TELEMETRY | {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
+    environment |= {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY}
+    command = [TOOLS / "python", "-I", agents.__file__, client, *["stream"] * is_streamed]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    assert done.stdout.splitlines()[-2:] == ["weather of Oslo", "It is four."], done.stderr
 
 
 @pytest.mark.full

@@ -56,8 +56,8 @@ def test_a_full_queue_gets_429_and_sigterm_finishes_what_was_taken(llama, refere
 
 IMPATIENT = """
 import runpy, sys
-from optimum_ext.server import running
-running._LINGER_SECONDS = float(sys.argv[1])
+from optimum_ext.server import listening
+listening._LINGER_SECONDS = float(sys.argv[1])
 del sys.argv[1:4]
 runpy.run_module("optimum_ext", run_name="__main__")
 """

@@ -1,6 +1,8 @@
 import json
+import re
 import socket
 
+import anthropic
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
@@ -42,6 +44,15 @@ EITHER = [
     ({"suppress_tokens": [5]}, "suppress_tokens"),
     ({"response_format": {"type": "json_object", "schema": {"type": "array"}}}, "response_format.schema"),
     ({"guided_choice": ["a"]}, "guided_choice"),
+    ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
+    ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
+    ({"structured_outputs": {"json": "{"}}, "structured_outputs"),
+    ({"structured_outputs": {"grammar": "::"}}, "structured_outputs"),
+    ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+    ({"structured_outputs": {"choice": ["a"]}, "bad_words": ["a"]}, "bad_words"),
+    ({"bad_words": [""]}, "bad_words[0]"),
+    ({"priority": 0.5}, "priority"),
+    ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
     ({"stream": True, "stream_options": {"include_usge": True}}, "stream_options.include_usge"),
     ({"stop_token_ids": [259]}, "stop_token_ids"),
     ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
@@ -86,7 +97,48 @@ CHATS = [
     ({"chat_template_kwargs": {"assistent": 1}}, "chat_template_kwargs"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
 ]
-SOUND = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "n": 2, "max_tokens": 4}
+RESPONSES = [
+    ({"input": None}, "input"),
+    ({"input": "x" * 600}, "input"),
+    ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
+    ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+    ({"input": [{"type": "function_call", "name": "f", "arguments": "{}"}]}, "input[0].call_id"),
+    ({"previous_response_id": "resp_1"}, "previous_response_id"),
+    ({"background": True}, "background"),
+    ({"max_tokens": 1}, "max_tokens"),
+    ({"max_output_tokens": 0}, "max_output_tokens"),
+    ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    ({"tools": [{"type": "function", "name": "f", "parameters": {"type": "array"}}]}, "tools[0].parameters"),
+    ({"tool_choice": {"type": "function", "name": "f"}}, "tool_choice"),
+    ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    ({"text": {"format": {"type": "json_schema", "schema": {"type": "nonsense"}}}}, "text.format"),
+    ({"response_format": {"type": "json_object"}}, "response_format"),
+]
+MESSAGES = [
+    ({"max_tokens": None}, "max_tokens"),
+    ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
+    ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].type"),
+    (
+        {"messages": [{"role": "assistant", "content": [{"type": "tool_result", "tool_use_id": "a"}]}]},
+        "messages[0].content",
+    ),
+    ({"messages": [{"role": "user", "content": "x" * 600}], "stream": True}, "prompt is too long"),
+    ({"system": [{"type": "text"}]}, "system[0].text"),
+    ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
+    ({"tools": [{"name": "f", "input_schema": {"type": "array"}}]}, "tools[0].input_schema"),
+    ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
+    ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "output_config.format"),
+    ({"mcp_servers": [{}]}, "mcp_servers"),
+    ({"model": "other"}, "model"),
+]
+SOUND = {
+    "input": "a",
+    "max_output_tokens": 4,
+    "prompt": "a",
+    "messages": [{"role": "user", "content": "a"}],
+    "n": 2,
+    "max_tokens": 4,
+}
 SOUND |= dict.fromkeys(("model", "best_of", "stream_options", "logit_bias", "min_tokens", "chat_template_kwargs"))
 CASES = [
     *(("/v1/completions", {"prompt": SECRET} | body, field) for body, field in EITHER + COMPLETIONS),
@@ -94,6 +146,9 @@ CASES = [
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": SECRET}]} | body, field)
         for body, field in EITHER + CHATS
     ),
+    *(("/v1/responses", {"input": SECRET} | body, field) for body, field in RESPONSES),
+    ("/invocations", {"inputs": SECRET}, "messages"),
+    ("/invocations", {"prompt": SECRET, "top_p": 2}, "top_p"),
     ("/tokenize", {}, "prompt"),
     ("/tokenize", {"prompt": "a", "tools": [TOOL]}, "tools"),
     ("/detokenize", {"tokens": [259]}, "tokens"),
@@ -106,6 +161,15 @@ def test_a_bad_request_names_its_field_and_isnt_logged(route, body, field, serve
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (404 if field == "model" else 400, field)
     assert (error["type"], field in error["message"], SECRET in server.log) == ("invalid_request_error", True, False)
+
+
+@pytest.mark.parametrize(("body", "field"), MESSAGES, ids=[field for _, field in MESSAGES])
+def test_a_bad_message_gets_anthropics_error_with_its_field(body, field, server):
+    response = server.send("/v1/messages", {"messages": [{"role": "user", "content": SECRET}], "max_tokens": 1} | body)
+    refusal = anthropic.types.ErrorResponse.model_validate(response.json())
+    expected = (404, "not_found_error") if field == "model" else (400, "invalid_request_error")
+    assert (response.status_code, refusal.error.type) == expected
+    assert (field in refusal.error.message, refusal.request_id) == (True, response.headers["request-id"]), refusal
 
 
 @pytest.mark.parametrize(
@@ -156,7 +220,8 @@ def test_other_routes_methods_and_types_are_refused_in_the_same_form(server):
 def test_the_key_guards_all_but_health(key, server):
     routes = [*server.send("/openapi.json").json()["paths"], "/openapi.json", "/nowhere"]
     statuses = {route: server.send(route, key=key).status_code for route in routes}
-    assert (statuses.pop("/health"), set(statuses.values()), "/metrics" in statuses) == (200, {401}, True)
+    assert (statuses.pop("/health"), statuses.pop("/ping")) == (200, 200)
+    assert (set(statuses.values()), "/metrics" in statuses) == ({401}, True)
 
 
 @pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.full)])
@@ -174,7 +239,7 @@ def test_schemathesis_finds_no_server_error(examples, server):
             response = case.call(headers=headers, timeout=300)
             statuses.add((case.path, response.status_code))
             assert response.status_code < 500, response.text
-            assert "server_error" not in response.text
+            assert not re.search("server_error|api_error", response.text)
 
         call()
     assert {

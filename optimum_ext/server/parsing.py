@@ -1,6 +1,5 @@
-"""What every request passes before its route: the host, the key, the body's size, and the body's shape."""
+"""Reading a request's body, and explaining what is wrong with its size or its shape."""
 
-import hashlib
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
@@ -9,72 +8,42 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .._files import decode
 from .._progress import logger
-from . import bodies
-from .access import Access
+from . import bodies, messages, responses
 from .bodies import MAX_BODY_BYTES, MAX_NAME_LENGTH, logging_ignored_fields, suggestion
-from .protocol import ApiError
-from .responses import error_response
+from .errors import ApiError
+from .gateway import CLIENT_CLOSED, HEALTH_ROUTES, Exchange
 
-_CLIENT_CLOSED = 499  # nobody reads it
-KEY_DIGEST = "api_key_digest"  # in a request's scope, if the server has keys
 _FIELDS = {
     name
-    for body in vars(bodies).values()
+    for module in (bodies, messages, responses)
+    for body in vars(module).values()
     if isinstance(body, type) and issubclass(body, bodies.Body)
     for name in body.names()
 }
 
 
-class AccessMiddleware:
-    """Middleware that checks the Host header, and asks for a key everywhere but at /health."""
-
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
-        self._digests = {hashlib.sha256(key.encode()).hexdigest() for key in access.keys}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._check(scope)
-        await (error_response(error) if error else self._app)(scope, receive, send)
-
-    def _check(self, scope: Scope) -> ApiError | None:
-        headers = Headers(scope=scope)
-        if not self._access.answers_to(host := headers.get("host", "localhost")):
-            message = f"This server doesn't answer to the Host {host!r:.200}. Start it with --allowed_hosts, or a key."
-            return ApiError(message, None, 403, "host_not_allowed")
-        if not self._digests or scope["path"] == "/health":
-            return None
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            digest = hashlib.sha256(key.strip().encode()).hexdigest()
-            if digest in self._digests:  # the time to compare digests says nothing of a key
-                scope[KEY_DIGEST] = digest
-                return None
-        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-        return ApiError(message, None, 401, "invalid_api_key")
-
-
 class ApiRoute(APIRoute):
-    """A route that checks a request's body, and answers any error in OpenAI's form."""
+    """A route that checks a request's body, and answers any error in its API's form."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def handler(request: Request) -> Response:
+            error_response = Exchange.of(request.scope).error_response
+            has_body = request.method == "POST" and self.path not in HEALTH_ROUTES
             try:
                 with logging_ignored_fields():
-                    return await handle(await _ParsedRequest.of(request) if request.method == "POST" else request)
+                    return await handle(await _ParsedRequest.of(request) if has_body else request)
             except ApiError as error:
                 return error_response(error)
             except RequestValidationError as error:
                 return error_response(_explain(error.errors(), error.body))
             except ClientDisconnect:
-                return Response(status_code=_CLIENT_CLOSED)
+                return Response(status_code=CLIENT_CLOSED)
             except Exception as error:  # without its message, which may quote a prompt
                 frames = "".join(traceback.format_tb(error.__traceback__))
                 logger.error("error: %s in\n%s", type(error).__name__, frames)
@@ -123,16 +92,24 @@ def _check_size(size: int) -> None:
 def _explain(problems: Sequence[Any], body: Any) -> ApiError:
     """Describe the first invalid field. For a union, take the problem of the alternative that fitted best."""
     of_field = [problem for problem in problems[:64] if problem["loc"][:2] == problems[0]["loc"][:2]]
-    problem = max(of_field, key=lambda each: (_path(each, body).count("."), not each["type"].endswith("_type")))
+    problem = max(of_field, key=lambda each: _fit(each, body))
     param, name = _path(problem, body), str(problem["loc"][-1])[:MAX_NAME_LENGTH]
     if problem["type"] == "extra_forbidden":
         advice = "" if name in _FIELDS else suggestion(name, _FIELDS)
         return ApiError(f"This server doesn't support {param}.{advice}", param, code="unsupported_parameter")
     if problem["type"] == "missing":
         return ApiError(f"{param} is required.", param, code="missing_required_parameter")
+    if problem["type"] in ("union_tag_invalid", "union_tag_not_found"):
+        expected = problem["ctx"].get("expected_tags", "given")
+        return ApiError(f"{param}.type is not valid: it should be {expected}.", f"{param}.type", code="invalid_value")
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     message = f"{param or 'The body'} is not valid: {reason.replace(' after validation', '')}."
     return ApiError(message, param or None, code="invalid_value")
+
+
+def _fit(problem: Any, body: Any) -> tuple[int, bool, bool]:
+    path = _path(problem, body)
+    return path.count(".") + path.count("["), not problem["type"].endswith("_type"), problem["type"] == "literal_error"
 
 
 def _path(problem: Any, value: Any) -> str:
