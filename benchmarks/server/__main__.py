@@ -1,10 +1,10 @@
-"""Measures the OpenAI server against its own engine, and prints a table."""
+"""Measures the server against its own engine, and prints a table."""
 
 import argparse
 
 from benchmarks.cpu import cpu_model
 
-PARTS = ("throughput", "stall", "crowd")
+PARTS = ("throughput", "stall", "parsing", "crowd")
 
 
 def main() -> None:

@@ -5,16 +5,22 @@ import itertools
 import random
 import time
 from collections.abc import Iterator
+from functools import partial
 from statistics import mean, median
 from typing import Any
+
+from transformers import AutoTokenizer
 
 from benchmarks.method import BATCH_SIZE
 from benchmarks.models import SMOLLM2
 from benchmarks.processes import progress
-from benchmarks.server.client import Server, Streamed, serving
+from benchmarks.server.client import CHAT_APIS, Server, Streamed, serving
 from benchmarks.serving.comparisons import Line, greedy, timed
 from benchmarks.serving.workloads import DRAFT_MODEL
-from optimum_ext import NeuronModelForCausalLM
+from optimum_ext import NeuronModelForCausalLM, SamplingParams
+from optimum_ext.chat.forms import COMMON_CALLS, HERMES, CallForm, Pairs, ReplyForm
+from optimum_ext.chat.replies import ReplyFormat
+from optimum_ext.engine.detokenizer import Detokenizer
 
 SETTINGS: dict[str, Any] = {"target": "cpu", "require_compiled": True, "batch_size": BATCH_SIZE}
 SETTINGS |= {"is_prefix_caching": True, "is_chunked_prefill": True}
@@ -22,6 +28,8 @@ ROUNDS = 7
 PROMPT, NEW, LEAST_SHARE = 16, 128, 0.9
 LONG_PROMPT, MOST_WAIT = 2048, 1.25
 REQUESTS, CLIENTS, HANGING_UP, MOST_GROWTH = 2000, 200, 0.2, 0.02
+WORDS = "why how sky sea blue rain code sort list bread salt train city moon song count seven cold old write".split()  # noqa: SIM905
+EARLY, LATE, MOST_SLOWING = 500, 5000, 1.2
 
 
 def _prompts(count: int, length: int = PROMPT) -> list[list[int]]:
@@ -93,24 +101,53 @@ def stall() -> Iterator[Line]:
     )
 
 
+def parsing() -> Iterator[Line]:
+    """The time to detokenize and parse a token, late in a reply and early in it."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2.id)
+    pairs = Pairs("\n<parameter=", ">\n", ">\n", "\n</parameter>")
+    xml = CallForm("<tool_call>\n<function=", "", "\n</function>\n</tool_call>", "pairs", after_name=">", pairs=pairs)
+    reply = ReplyFormat(form=ReplyForm(calls=(xml, *COMMON_CALLS)), tools={"write": {"text": ("string",)}})
+    long, short = ([{"name": "write", "arguments": {"text": "if a < b: f({c})\n" * lines}}] for lines in (LATE // 4, 1))
+    texts = {
+        "reasoning": f"<think>{long[0]['arguments']}",
+        "one long call in JSON": HERMES.write(long),
+        "one long call in XML": xml.write(long),
+        "many calls": HERMES.write(short * (LATE // 10)),
+    }
+    for name, text in texts.items():
+        ids, rounds = tokenizer.encode(text), []
+        for _ in range(ROUNDS):
+            reader, tokens, times = Detokenizer(tokenizer, [], SamplingParams(), reply), [], []
+            for token in ids[: LATE + EARLY // 2]:
+                tokens.append(token)
+                times.append(timed(partial(reader.read, tokens)))
+            rounds.append([mean(times[at - EARLY // 2 : at + EARLY // 2]) for at in (EARLY, LATE)])
+        early, late = (1e6 * median(column) for column in zip(*rounds, strict=True))
+        ratios, target = [b / a for a, b in rounds], f"at most {MOST_SLOWING}"
+        title, measured = f"parsing token {LATE:,} of {name}, over token {EARLY}", f"{late:.0f} and {early:.0f} µs"
+        yield Line(title, measured, _median_and_range(ratios), target, median(ratios) <= MOST_SLOWING)
+
+
 def crowd() -> Iterator[Line]:
     """Compare many clients' replies with the engine's. In float32 a reply doesn't depend on the rest of its batch."""
     settings: dict[str, Any] = SETTINGS | {"torch_dtype": "float32", "sequence_length": 128}
     rng = random.Random(0)
-    prompts = [rng.choices(SMOLLM2.ordinary_tokens, k=rng.randint(4, 40)) for _ in range(REQUESTS)]
+    prompts = [" ".join(rng.choices(WORDS, k=rng.randint(2, 12))) for _ in range(REQUESTS)]
     counts = [rng.randint(8, 16) for _ in prompts]
     patience = [rng.randrange(4) if index % round(1 / HANGING_UP) == 0 else None for index in range(REQUESTS)]
     streams, memory = [Streamed() for _ in prompts], dict[int, float]()
     progress("The engine's own replies")
     with NeuronModelForCausalLM.from_pretrained(DRAFT_MODEL, **settings) as model:
-        expected = [output.text or "" for output in model.engine.generate(prompts, list(map(greedy, counts)))]
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        expected = [output.content or "" for output in model.engine.generate(chats, list(map(greedy, counts)))]
 
     async def run(server: Server) -> None:
         waiting, ended = iter(range(REQUESTS)), itertools.count(1)
 
         async def client() -> None:
             for index in waiting:
-                await server.stream(prompts[index], counts[index], streams[index], patience[index])
+                api = CHAT_APIS[index % len(CHAT_APIS)]
+                await server.chat(api, prompts[index], counts[index], streams[index], patience[index])
                 memory[next(ended)] = server.megabytes()
 
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
@@ -126,7 +163,7 @@ def crowd() -> Iterator[Line]:
         stream.text != (text if stream.tokens else text[: len(stream.text)])
         for stream, text in zip(streams, expected, strict=True)
     )
-    name = f"{REQUESTS:,} requests from {CLIENTS} clients, {HANGING_UP:.0%} hanging up"
+    name = f"{REQUESTS:,} requests from {CLIENTS} clients of the three chat APIs, {HANGING_UP:.0%} hanging up"
     faults = f"{lost} lost, {wrong} not the engine's own reply, {held:.0f} pages still held"
     yield Line(name, faults, f"{lost + wrong + held:.0f}", "0", not (lost or wrong or held))
     sizes = [memory[REQUESTS * quarter // 4] for quarter in range(1, 5)]
