@@ -151,7 +151,7 @@ MIXTURES = {
         "num_local_experts": 7,
         "num_experts_per_tok": 3,
         "intermediate_size": 28,
-        "swiglu_limit": 1.5,
+        "swiglu_limit": 7.0 if IS_TRANSFORMERS_4 else 1.5,  # which it never reads
     },
     "gemma4_text": {
         **GEMMA_4,
