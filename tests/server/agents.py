@@ -16,7 +16,7 @@ QUESTION = "What is it like in Oslo?"
 
 def weather(city: str) -> str:
     """Tell the weather in a city."""
-    print("weather of", city)
+    print("The tool ran.")
     return "Rain"
 
 

@@ -56,6 +56,7 @@ def build_parrot(folder, scripts, special, template):
         parameter.fill_("norm" in name)
     model.model.embed_tokens.weight.copy_(torch.eye(size, 384))
     model.lm_head.weight[EOS] = 0.1  # so a grammar that forces it off its script lets it end when it may
+    model.lm_head.weight[tokenizer.convert_tokens_to_ids('"')] = 0.05  # and close a string
     for script in scripts:
         each = ([tokenizer.convert_tokens_to_ids(word)] if word in words else spelt[word] for word in script)
         for token, successor in itertools.pairwise([*itertools.chain(*each), EOS]):

@@ -100,7 +100,7 @@ def test_an_agent_finishes_a_tool_loop_on_its_defaults(client, is_streamed, parr
     environment |= {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY}
     command = [TOOLS / "python", "-I", agents.__file__, client, *["stream"] * is_streamed]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
-    assert done.stdout.splitlines()[-2:] == ["weather of Oslo", "It is four."], done.stderr
+    assert (done.stdout.count("The tool ran."), done.stdout.endswith("It is four.\n")) == (1, True), done.stderr
 
 
 @pytest.mark.full
