@@ -68,9 +68,11 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         checks_programs: bool = True,
         load_weights: bool = True,
         atol: float | None = None,
+        is_serving: bool = False,
     ) -> None:
         self.plan, self.assets = plan, ModelAssets(plan.source, plan.config.torch_dtype)
         self._defer_compile, self._atol = defer_compile, atol
+        self._must_run, self._is_serving = must_run, is_serving
         self._drafting = Drafting(plan, self.assets)
         self._loaded: LoadedModel | None = None
         self._engine: Engine | None = None  # it outlives `close`, and then refuses to run
@@ -114,6 +116,8 @@ class NeuronModelForCausalLM(TransformersModelMixin):
         core, assets = loaded.new_core(), self.assets  # the engine's callbacks must not keep the model alive
         if not loaded.backend.can_run:
             core.close(partial(_only_for_saving, str(self.plan.config.target)))
+        elif self._must_run:
+            loaded.backend.warm_up(core.executor, loaded.plan.config, core.limits, self._is_serving)
         guard_against_forks(core, loaded)
         self._engine = Engine(
             core,

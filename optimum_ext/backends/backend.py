@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..artifact.source import Source
 from ..artifact.stores import Stores
 from ..configs.resolved import ResolvedConfig
+from ..engine.executor import Executor, Limits
 from ..errors import CompilationError, DeviceError
 from ..ops.collectives import Collectives, group_tensor
 from ..ops.graph import Graph, Operand
@@ -288,6 +289,9 @@ class Backend:
     def make_runner(self, setup: RunnerSetup) -> GraphRunner:
         """Make the runner for one engine. A model may have several at once, as during a check."""
         return GraphRunner(self.device, setup)
+
+    def warm_up(self, executor: Executor, config: ResolvedConfig, limits: Limits, is_serving: bool) -> None:
+        """Do on rank 0, at load, what would delay a new engine's first requests. A server may take longer."""
 
     def borrow_cache(self, weights: Any) -> AbstractContextManager[None]:
         """With `fixed_shapes`, lend the model's one cache to a check, and restore it afterwards."""

@@ -173,7 +173,7 @@ def _load(plan: "Plan", draft: str | None, system: SystemPrompt, node: "PrefillN
     from ..api.model import NeuronModelForCausalLM
     from ..server.replica import Replica
 
-    with NeuronModelForCausalLM(plan, draft) as model:
+    with NeuronModelForCausalLM(plan, draft, is_serving=True) as model:
         system.pin(model)
         yield Replica(model, system.messages, node)
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -16,11 +18,16 @@ def dtype(request):
     return getattr(torch, request.param)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The interpreter has no arithmetic in bfloat16."""
+    """The interpreter has no arithmetic in bfloat16. What is `full` here is slow only under the interpreter."""
+    for item in items:
+        if item.path.parent == Path(__file__).parent and item.get_closest_marker("cuda"):
+            item.own_markers[:] = [mark for mark in item.own_markers if mark.name != "full"]
 
     def can_run(item):
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        return (chosen.get("device"), chosen.get("dtype")) != ("cpu", "bfloat16")
+        is_bfloat16 = chosen.get("dtype") == "bfloat16" or chosen.get("pool") is torch.bfloat16
+        return not (is_bfloat16 and chosen.get("device") == "cpu")
 
     items[:] = filter(can_run, items)

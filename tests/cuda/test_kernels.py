@@ -10,6 +10,7 @@ from optimum_ext import SamplingParams, ops
 from optimum_ext.backends.cuda import fallback
 from optimum_ext.backends.cuda.fallback import VerifiedKernel
 from optimum_ext.backends.cuda.forms import VERIFIED
+from optimum_ext.backends.cuda.kernels import linear
 from optimum_ext.backends.cuda.kernels.attention import Tiles
 from optimum_ext.backends.cuda.kernels.sampling import sample as sample_on_gpu
 from optimum_ext.engine.executor import SamplingState
@@ -82,10 +83,11 @@ def test_attention_over_one_ranks_positions(device, rank, splits):
     [
         (ops.write_kv, torch.float32),
         (ops.write_kv, torch.float16),
+        (ops.write_kv, torch.bfloat16),
         (ops.write_kv, torch.int8),
         (ops.write_scaled_kv, torch.int8),
     ],
-    ids=["float32", "float16", "int8", "static scales"],
+    ids=["float32", "float16", "bfloat16", "int8", "static scales"],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
 def test_writing_kv_gives_the_same_bytes(device, op, pool, size):
@@ -114,6 +116,24 @@ def test_many_rows_are_multiplied_in_fp8_where_the_gpu_has_it(is_gated):
     op, arguments = cases.linear(Scheme("fp8", 256), torch.bfloat16, 100, 96, 256, is_gated)
     tiles = assert_as_portable("cuda", op, arguments, share=0.08)
     assert isinstance(tiles, str) == (torch.cuda.get_device_capability() >= (8, 9))
+
+
+def test_a_failed_fp8_product_is_named_and_gives_way_to_the_triton_kernel(device, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+
+    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    op, arguments = cases.linear(Scheme("fp8", 32), torch.float32, 70, 16, 32, False)
+    portable_rows, kernel = [], replace(linear.LINEAR, choose=lambda *_: "torch's fp8 product")
+
+    def portable(x, *others):
+        portable_rows.append(len(x))
+        return VERIFIED[op].portable(x, *others)
+
+    with pytest.warns(UserWarning, match=r"NOT_SUPPORTED\) in float32, through torch's fp8 product. The Triton kernel"):
+        actual = VerifiedKernel("linear_codes", kernel, portable)(*cases.on(device, arguments))
+    torch.testing.assert_close(actual.cpu(), op(*arguments), atol=1e-4, rtol=0)
+    assert 70 not in portable_rows
 
 
 @pytest.mark.parametrize("scheme", ["plain", "int4", "fp8 in blocks"])
@@ -176,6 +196,15 @@ def test_the_device_draws_the_hosts_tokens_with_any_settings(device, vocabulary)
         )
         for actual, expected in zip(ours.logprobs, theirs.logprobs, strict=True):
             assert actual == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_failure_in_a_second_dtype_is_reported_too(device):
+    sound = VERIFIED[quantized.linear_codes]
+    spoiled = VerifiedKernel(sound.name, broken(sound.kernel), sound.portable)
+    for name in ("float32", "float16"):
+        _, arguments = cases.linear(cases.SCHEMES["int4"], getattr(torch, name), 3, 20, 40, False)
+        with pytest.warns(UserWarning, match=f"in {name}. Its portable form.*require_compiled"):
+            spoiled(*cases.on(device, arguments))
 
 
 def wrong(kernel):

@@ -1,13 +1,17 @@
 """Fixed buffers, buckets and replay, with a stand-in for CUDA graphs."""
 
+import gc
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors
 from optimum_ext.backends.backend import EagerBackend
+from optimum_ext.backends.cuda import warm_up
+from optimum_ext.backends.cuda.backend import CudaBackend
 from optimum_ext.backends.cuda.runner import InputBuffers
 from optimum_ext.plan.resolve import make_plan
 from optimum_ext.runner import cache as kv
@@ -15,7 +19,7 @@ from optimum_ext.runner.loading import LoadedModel
 from optimum_ext.runner.model_runner import limits_of
 from tests.checkpoints import assert_each_row_as_if_alone, edit_json, prompt, reference_steps
 from tests.cuda.stand_in import TapeRecorder, TapeRunner
-from tests.families import build_family
+from tests.families import build_family, every_family
 
 SHAPES = {"batch_size": 3, "sequence_length": 64, "token_generation_buckets": [16, 64], "pa_block_size": 4}
 greedy = partial(SamplingParams, temperature=0, ignore_eos=True)
@@ -26,6 +30,14 @@ def backend(monkeypatch):
     recorder = TapeRecorder()
     monkeypatch.setattr(EagerBackend, "make_runner", lambda _, setup: TapeRunner(setup, recorder))
     return recorder
+
+
+@pytest.fixture
+def warming(backend, monkeypatch):
+    """As `backend`, with the cuda back end's warm-up, on a clock that stands still."""
+    monkeypatch.setattr(EagerBackend, "warm_up", CudaBackend.warm_up)
+    monkeypatch.setattr(warm_up, "monotonic", lambda: 0)
+    return backend
 
 
 def load(folder, **settings):
@@ -101,6 +113,106 @@ def test_a_step_that_cannot_be_recorded_still_runs(backend, llama, reference, mo
     with pytest.warns(UserWarning, match="can't be recorded as a CUDA graph.*is capturing$") as caught:
         assert_each_row_as_if_alone(load(llama), reference, [prompt(3), prompt(13)])
     assert len(caught) == 1
+
+
+def test_a_failed_capture_is_tried_again_and_stops_no_other_shape(backend, llama, reference, monkeypatch):
+    record, tries = backend.record, count()
+
+    def fail_once(function):
+        if next(tries) == 0:
+            raise RuntimeError("operation failed due to a previous error during capture")
+        return record(function)
+
+    monkeypatch.setattr(backend, "record", fail_once)
+    engine, ids = load(llama).engine, prompt(3)
+    with pytest.warns(UserWarning, match="until a later try works: operation failed"):
+        (output,) = engine.generate([ids[0].tolist()], greedy(max_tokens=20))
+    assert output.token_ids == reference_steps(reference, ids, 20)[0]
+    assert backend.recorded == 2  # the buckets of 16 and of 64
+
+
+def test_captures_that_always_fail_are_tried_rarely_but_never_given_up(warming, llama, monkeypatch):
+    tries = []
+
+    def refuse(function):
+        tries.append(function)
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(warming, "record", refuse)
+    with pytest.warns(UserWarning, match="can't be recorded"):
+        engine = load(llama).engine
+    assert len(tries) == 3
+    for _ in range(2):
+        engine.generate([prompt(17)[0].tolist()], greedy(max_tokens=40))
+    assert len(tries) == 4
+
+
+@pytest.mark.parametrize(("was_enabled", "fails"), [(True, False), (True, True), (False, False)])
+@pytest.mark.filterwarnings("ignore:A step can't be recorded")
+def test_garbage_is_not_collected_during_a_capture(backend, llama, monkeypatch, was_enabled, fails):
+    record, seen = backend.record, []
+
+    def watched(function):
+        seen.append(gc.isenabled())
+        if fails:
+            raise RuntimeError("out of memory")
+        return record(function)
+
+    monkeypatch.setattr(backend, "record", watched)
+    engine = load(llama).engine
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        engine.generate([[5, 6]], greedy(max_tokens=2))
+        assert (seen, gc.isenabled()) == ([False], was_enabled)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"speculation_length": 2}, {"async_mode": True, "max_topk": 256, "is_prefix_caching": True}],
+    ids=str,
+)
+def test_after_the_warm_up_no_request_waits_for_a_recording(warming, llama, reference, settings):
+    engine, prompts, counts = (
+        load(llama, **settings).engine,
+        [prompt(3), prompt(4).repeat(1, 2), prompt(6)],
+        [22, 12, 4],
+    )
+    recorded, rows = warming.recorded, [ids[0].tolist() for ids in prompts]
+    assert engine.core.stats.free_pages == engine.core.stats.total_pages
+    outputs = engine.generate(rows, [greedy(max_tokens=n) for n in counts])
+    expected = [reference_steps(reference, *each)[0] for each in zip(prompts, counts, strict=True)]
+    assert [output.token_ids for output in outputs] == expected
+    engine.generate(rows, SamplingParams(max_tokens=14, temperature=0.8, top_p=0.9, presence_penalty=0.5, seed=0))
+    assert warming.recorded == recorded
+    assert warming.replayed
+
+
+@pytest.mark.parametrize("family", every_family("lfm2", among=["lfm2", "qwen3_next", "gemma3_text", "phi3", "gpt2"]))
+def test_the_warm_up_leaves_nothing_in_states_or_windows(warming, tmp_path, family):
+    reference = build_family(tmp_path, family)
+    model = load(tmp_path, batch_size=2)
+    recorded = warming.recorded
+    assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(13)], count=6)
+    assert warming.recorded == recorded > 0
+
+
+def test_only_a_server_warms_up_beyond_the_usual_length(warming, llama, monkeypatch):
+    monkeypatch.setattr(warm_up, "USUAL_LENGTH", 16)
+    plan = load(llama, batch_size=1).plan
+    assert warming.recorded == 3  # one bucket: plain, with penalties, and with logits for the host
+    NeuronModelForCausalLM(plan, is_serving=True)
+    assert warming.recorded == 3 + 2 * 3
+
+
+def test_the_warm_up_stops_when_its_time_is_up(warming, llama, reference, monkeypatch, caplog):
+    monkeypatch.setattr(warm_up, "monotonic", partial(next, count(step=12)))
+    with caplog.at_level("INFO", "optimum_ext"):
+        model = load(llama)
+    assert "The warm-up stopped at 30 seconds, after 2 of" in caplog.text
+    assert warming.recorded == 0
+    assert_each_row_as_if_alone(model, reference, [prompt(3)], count=3)
 
 
 def test_a_draft_leaves_room_for_the_weights_and_pages_of_its_target(llama, monkeypatch):

@@ -11,10 +11,12 @@ import torch
 from ..._progress import announce
 from ...artifact.stores import Stores
 from ...configs.resolved import ResolvedConfig
+from ...engine.executor import Executor, Limits
 from ...errors import CompilationError, DeviceError
 from ..backend import Backend, BackendUnavailableError, Diagnosis, ModelPlan, weights_too_large
 from ..runner import GraphRunner, RunnerSetup
 from .runner import CudaRunner
+from .warm_up import run_warm_up
 
 _LEAST_CAPABILITY = (8, 0)
 _COMPILED: dict[tuple[str, torch.dtype, torch.device], Callable[..., Any]] = {}  # they hold no weights
@@ -145,3 +147,6 @@ class CudaBackend(EagerCudaBackend):
 
     def make_runner(self, setup: RunnerSetup) -> GraphRunner:
         return CudaRunner(self.device, setup, self._compiled, self._is_strict)
+
+    def warm_up(self, executor: Executor, config: ResolvedConfig, limits: Limits, is_serving: bool) -> None:
+        run_warm_up(executor, config, limits, is_serving)

@@ -19,13 +19,18 @@ class VerifiedKernel:
     def __init__(self, name: str, kernel: Kernel, portable: Callable[..., Any]) -> None:
         self.name, self.kernel, self._portable = name, kernel, portable
         self._verdicts: dict[Hashable, bool] = {}
+        self._reported: set[str] = set()
         self.fault: str | None = None  # describes the first variant that failed
 
     def __call__(self, *arguments: Any) -> Any:
         if not self.kernel.takes(*arguments):
             return self.portable(*arguments)
         tiles = self.kernel.choose(*arguments)
-        return self.kernel.run(tiles, *arguments) if self.verify(tiles, *arguments) else self.portable(*arguments)
+        if not self.verify(tiles, *arguments):
+            tiles = self.kernel.second_choice(tiles, *arguments)
+            if tiles is None or not self.verify(tiles, *arguments):
+                return self.portable(*arguments)
+        return self.kernel.run(tiles, *arguments)
 
     def portable(self, first: Tensor, *others: Any) -> Any:
         """Call the portable form with the kernel's dtypes. A cache tensor, which is written to, isn't cast."""
@@ -33,15 +38,26 @@ class VerifiedKernel:
         return None if result is None else result.to(first.dtype)
 
     def verify(self, tiles: Hashable, first: Tensor, *others: Any) -> bool:
-        """Whether the variant for these arguments matches the portable form. The first failure warns."""
+        """Whether the variant for these arguments matches the portable form. Each new kind of failure warns."""
         key = first.device, first.dtype, first.shape[1:], tiles, *map(_compiled_in, others)
         if key not in self._verdicts:
             problem = self._problem(tiles, (first, *others))
-            if problem and all(self._verdicts.values()):
-                self.fault = f"The CUDA kernel for {self.name} {problem}."
-                warnings.warn(f"{self.fault} Its portable form, which is slower, runs instead.", stacklevel=2)
+            if problem:
+                self._report(problem, tiles, first, *others)
             self._verdicts[key] = problem is None
         return self._verdicts[key]
+
+    def _report(self, problem: str, tiles: Hashable, first: Tensor, *others: Any) -> None:
+        variant = str(first.dtype).removeprefix("torch.") + (f", through {tiles}" if isinstance(tiles, str) else "")
+        fault = f"The CUDA kernel for {self.name} {problem} in {variant}."
+        self.fault = self.fault or fault
+        if fault not in self._reported:
+            has_second = self.kernel.second_choice(tiles, first, *others) is not None
+            instead = (
+                "The Triton kernel, which is slower," if has_second else "Its portable form, which is much slower,"
+            )
+            warnings.warn(f"{fault} {instead} runs instead. require_compiled=True makes this an error.", stacklevel=3)
+            self._reported.add(fault)
 
     def _problem(self, tiles: Hashable, arguments: tuple[Any, ...]) -> str | None:
         first, *others = self.kernel.trial(*arguments)

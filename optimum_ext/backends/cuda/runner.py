@@ -4,6 +4,8 @@ All of a pass's inputs travel in one copy. A pass that only generates is padded 
 buffers. Its first run is recorded as a CUDA graph, and every later one is a replay.
 """
 
+import gc
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -27,6 +29,11 @@ from ..runner import Batch, GraphRunner, Microbatch, Results, RunnerSetup, Sampl
 from ..stage import PassKind
 
 _ALIGNMENT = 4  # in words. A compiled graph copies an input that isn't aligned to 16 bytes
+_RETRY_FACTOR = 8  # a shape whose capture failed is tried again when it has run this many times as often
+# torch may never free a failed capture's memory. So after this many failures in a row, only busy shapes are tried.
+_MOST_FAILURES, _BUSY_RUNS = 3, 64
+_CAPTURE_LOCK = threading.Lock()  # the collector's switch is the whole process's
+_ABANDONED: list[torch.cuda.CUDAGraph] = []  # whose captures didn't end, so torch's allocators may still refer to them
 
 Pass = Callable[[], dict[str, Tensor]]
 
@@ -57,6 +64,8 @@ class _Bucket:
     buffers: InputBuffers
     hidden: Tensor | None = None  # the fixed buffer for the previous pipeline stage's output
     replay: Pass | None = None
+    runs: int = 0  # without a recording
+    record_at: int = 1  # the number of runs at which to try recording
 
 
 class CudaRunner(GraphRunner):
@@ -68,6 +77,8 @@ class CudaRunner(GraphRunner):
         self._compiled, self._is_strict = compiled, is_strict
         self._replayed: dict[Hashable, _Bucket] = {}
         self._record = self.make_recorder() if setup.stays_on_device and not setup.on_layer else None
+        self._failures = 0  # captures that have failed since one last worked
+        self._reported: set[str] = set()  # the reasons that the user has been given for them
 
     def make_recorder(self) -> Callable[[Pass], Pass]:
         """A function that records a pass which has run before, doing none of its work, and returns its replay."""
@@ -96,10 +107,11 @@ class CudaRunner(GraphRunner):
 
         def call(*inputs: Tensor) -> Any:
             if max(len(tensor) for tensor in inputs if tensor.dim() <= 3) >= most_tokens:  # all but the cache
-                return uncompiled(weights, *inputs)
-            results = compiled(*leaves, *inputs)
+                results = uncompiled(weights, *inputs)
+            else:
+                results = compiled(*leaves, *inputs)
             if is_strict and (fault := next(filter(None, (kernel.fault for kernel in VERIFIED.values())), None)):
-                raise CompilationError(f"{fault} Without require_compiled its portable form would run.")
+                raise CompilationError(f"{fault} Without require_compiled a slower form would run.")
             return results
 
         return call
@@ -133,19 +145,46 @@ class CudaRunner(GraphRunner):
                 return {name: result.clone() for name, result in bucket.replay().items()}
             results = self.forward(kind, inputs)  # this also compiles and checks the kernels, as recording can't
             if is_replayed:
-                bucket.replay = self._try_to_record(partial(self.forward, kind, inputs))
+                self._record_if_due(bucket, partial(self.forward, kind, inputs))
             return dict(results)
 
-    def _try_to_record(self, forward: Pass) -> Pass | None:
+    def _record_if_due(self, bucket: _Bucket, forward: Pass) -> None:
+        """Record a pass that has just run. A failure leaves other shapes alone, and this one is tried again later."""
+        bucket.runs += 1
+        due = max(bucket.record_at, _BUSY_RUNS if self._failures >= _MOST_FAILURES else 1)
+        if self._record is None or bucket.runs < due:
+            return
         try:
-            return self._record and self._record(forward)
+            with _collector_paused():
+                bucket.replay = self._record(forward)
         except RuntimeError as error:
+            self._record = self.make_recorder()  # the old one's pool may be unusable
+            self._failures, bucket.record_at = self._failures + 1, bucket.runs * _RETRY_FACTOR
             reason = str(error).strip().partition("\n")[0]
             if self._is_strict:
                 raise CompilationError(f"A step can't be recorded as a CUDA graph: {reason}") from error
-            warnings.warn(f"A step can't be recorded as a CUDA graph, so generating is slower: {reason}", stacklevel=2)
-            self._record = None
-            return None
+            if reason not in self._reported:
+                self._reported.add(reason)
+                warnings.warn(
+                    f"A step can't be recorded as a CUDA graph, so steps of its shape are slower until a later try "
+                    f"works: {reason}",
+                    stacklevel=2,
+                )
+        else:
+            self._failures = 0
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Pause garbage collection, which would break a capture by freeing an old CUDA graph in the middle of it."""
+    with _CAPTURE_LOCK:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 @contextmanager
@@ -173,9 +212,9 @@ class CudaRecorder:
                 results = function()
             except BaseException:
                 with suppress(RuntimeError):
-                    graph.capture_end()
+                    self._end_capture(graph)
                 raise
-            graph.capture_end()
+            self._end_capture(graph)
 
         def replay() -> dict[str, Tensor]:
             with torch.cuda.device(device):
@@ -183,3 +222,12 @@ class CudaRecorder:
             return results
 
         return replay
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            _ABANDONED.append(graph)
+            with suppress(RuntimeError):  # a newer torch has done this itself, and then raises
+                torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)  # noqa: SLF001
+            raise

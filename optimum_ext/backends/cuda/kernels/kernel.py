@@ -26,6 +26,7 @@ class Kernel:
     trial: Callable[..., tuple[Any, ...]]  # the op's arguments -> small ones that compile to the same code
     agrees: Callable[[Tensor, Tensor, Any], bool] = is_near  # its result, the portable form's, and the tiles
     takes: Callable[..., bool] = lambda *_: True  # the op's arguments -> whether the kernel computes that case
+    second_choice: Callable[..., Hashable] = lambda *_: None  # tiles that failed, and the arguments -> others, or None
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *others: Any, **constants: Any) -> None:

@@ -59,4 +59,8 @@ def _agrees(actual: Tensor, expected: Tensor, tiles: Tiles | str) -> bool:
     return is_near(actual, expected, share=0.15 if tiles == _THROUGH_TORCH else None)
 
 
-LINEAR = Kernel(_choose, _run, _trial, _agrees)
+def _second_choice(tiles: Tiles | str, x: Tensor, *_: Any) -> Tiles | None:
+    return tiles_for(len(x), x.dtype) if tiles == _THROUGH_TORCH else None
+
+
+LINEAR = Kernel(_choose, _run, _trial, _agrees, second_choice=_second_choice)
