@@ -87,13 +87,19 @@ test-neuron:
 	$(PYTHON) -m pip install --quiet hypothesis pytest
 	$(PYTHON) -m pytest -m neuron -rsx tests/neuron
 
-# These two run in an environment that holds torch's CUDA build, and this package.
+# These two run offline, in an environment that holds torch's CUDA build and this package's dependencies.
+# The tests also need pytest and hypothesis, and pytest-xdist to be quick. A fallback to a slower form fails a test.
 test-cuda:
-	$(PYTHON) -m pip install --quiet hypothesis peft pytest pytest-xdist
-	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -m cuda --numprocesses logical --maxprocesses 12 -rsx
+	@$(PYTHON) -c 'import sys, torch, triton; torch.cuda.is_available() or sys.exit("test-cuda needs a GPU, and torch finds none.")'
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m 'cuda and not full' -rfEsx --durations 10 \
+		-W 'error:The CUDA kernel' -W "error:A step can't be recorded" -W 'error:The warm-up' \
+		$$($(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses logical --maxprocesses 14 --dist worksteal) \
+		tests/cuda tests/api/test_forward.py tests/distributed/test_nccl.py tests/quantization/test_kv.py \
+		tests/runner/test_batching.py tests/runner/test_features.py tests/runner/test_speculation.py \
+		tests/distributed/test_engine.py
 
 benchmark-cuda:
-	$(PYTHON) -m benchmarks.cuda
+	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.cuda
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .

@@ -1,17 +1,21 @@
 """Whole models on the cuda back end. Without a GPU its kernels are interpreted, and nothing is recorded."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
-from optimum_ext import NeuronModelForCausalLM, SamplingParams
+from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors, ops
 from optimum_ext.backends import registry
 from optimum_ext.backends.backend import Backend
 from optimum_ext.backends.cuda import inductor
-from optimum_ext.backends.cuda.runner import CudaRunner
+from optimum_ext.backends.cuda.forms import VERIFIED
+from optimum_ext.backends.cuda.kernels import kernel
+from optimum_ext.backends.cuda.runner import CudaRecorder, CudaRunner
+from optimum_ext.backends.cuda.warm_up import run_warm_up
 from tests.checkpoints import assert_each_row_as_if_alone, build, prompt
-from tests.families import build_family
+from tests.families import VARIED, build_family
 from tests.quantization.stored import MIXED, export, in_transformers
 
 pytestmark = pytest.mark.filterwarnings("error:The CUDA kernel", "error:A step can't be recorded")
@@ -45,6 +49,23 @@ def load(device, monkeypatch, folder, is_compiled=False, **settings):
     return NeuronModelForCausalLM.from_pretrained(folder, target=device, batch_size=2, sequence_length=64, **settings)
 
 
+def on_gpu(folder, **settings):
+    return NeuronModelForCausalLM.from_pretrained(folder, target="cuda", require_compiled=True, **settings)
+
+
+@pytest.mark.full
+def test_the_warm_up_checks_every_kernel_that_requests_need(device, monkeypatch, llama):
+    model = load(device, monkeypatch, llama, quantization="int8")
+    for verified in VERIFIED.values():
+        monkeypatch.setattr(verified, "_verdicts", {})
+    core = model.engine.core
+    run_warm_up(core.executor, model.plan.config, core.limits, is_serving=True)
+    for verified in VERIFIED.values():
+        monkeypatch.setattr(verified, "_problem", mock.Mock(side_effect=AssertionError(f"{verified.name} was missed")))
+    outputs = model.engine.generate([[5] * 3, [6] * 41], SamplingParams(max_tokens=2, ignore_eos=True))
+    assert [len(output.token_ids) for output in outputs] == [2, 2]
+
+
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_dense_model_matches_transformers(device, monkeypatch, llama, reference, is_compiled):
     model = load(device, monkeypatch, llama, is_compiled)
@@ -63,7 +84,7 @@ def test_a_quantized_mixture_matches_transformers(device, monkeypatch, tmp_path,
 
 @pytest.mark.cuda
 def test_generating_replays_and_copies_no_pool(llama):
-    model = NeuronModelForCausalLM.from_pretrained(llama, target="cuda", batch_size=2, pa_num_blocks=50_000)
+    model = on_gpu(llama, batch_size=2, pa_num_blocks=50_000)
     run = lambda: model.engine.generate([[5, 6, 7]], SamplingParams(max_tokens=9, ignore_eos=True))  # noqa: E731
     run()
     torch.cuda.reset_peak_memory_stats()
@@ -90,5 +111,70 @@ def test_generating_replays_and_copies_no_pool(llama):
 )
 def test_a_model_in_16_bits_passes_verify(tmp_path, settings):
     build(tmp_path, hidden_size=128, intermediate_size=256, num_attention_heads=4, initializer_range=0.02)
-    model = NeuronModelForCausalLM.from_pretrained(tmp_path, target="cuda", batch_size=2, **settings)
-    assert model.verify().passed
+    assert on_gpu(tmp_path, batch_size=2, **settings).verify().passed
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", [*VARIED, "mpt", "qwen3_moe"])
+def test_a_family_matches_transformers(tmp_path, family):
+    reference = build_family(tmp_path, family)
+    model = on_gpu(tmp_path, batch_size=2, sequence_length=64)
+    assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(20)], count=6)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("family", "quantization", "kernels"),
+    [
+        ("llama", None, set()),
+        ("llama", "int8", {"_multiply"}),
+        ("llama", "int4", {"_multiply"}),
+        ("llama", "fp8", {"_multiply"}),
+        ("qwen3_moe", None, {"_multiply", "_sort"}),
+    ],
+    ids=["plain", "int8", "int4", "fp8", "experts"],
+)
+def test_a_model_in_bfloat16_runs_its_kernels_and_no_portable_form(
+    tmp_path, monkeypatch, family, quantization, kernels
+):
+    build_family(tmp_path, family, hidden_size=128, intermediate_size=256, num_attention_heads=4)
+    settings = {"torch_dtype": "bfloat16", "quantization": quantization, "batch_size": 2, "sequence_length": 256}
+    model = on_gpu(tmp_path, **settings)
+    monkeypatch.setattr(kernel, "launch", launch := mock.Mock(wraps=kernel.launch))
+    monkeypatch.setattr(torch, "_scaled_mm", fp8_product := mock.Mock(wraps=torch._scaled_mm))
+    monkeypatch.setattr(CudaRecorder, "__call__", mock.Mock(side_effect=AssertionError("The warm-up missed a shape")))
+    for verified in VERIFIED.values():  # a kernel's check calls it too, so the warm-up must have done them all
+        monkeypatch.setattr(verified, "portable", mock.Mock(side_effect=AssertionError(f"Portable {verified.name}")))
+    for length in (100, 5):
+        model.engine.generate([prompt(length)[0].tolist()], SamplingParams(max_tokens=4, ignore_eos=True))
+    in_bfloat16 = {call.args[0].__name__ for call in launch.call_args_list if call.args[2].dtype == torch.bfloat16}
+    assert in_bfloat16 >= {"_write", "_attend"} | (kernels - {"_sort"})
+    assert {call.args[0].__name__ for call in launch.call_args_list} >= {"_sample", *kernels}
+    assert fp8_product.called == (quantization == "fp8" and torch.cuda.get_device_capability() >= (8, 9))
+
+
+@pytest.mark.cuda
+def test_a_kernel_that_fails_stops_a_load_under_require_compiled(llama, monkeypatch):
+    attention = VERIFIED[ops.paged_attention]
+    for name, value in (("_verdicts", {}), ("_reported", set()), ("fault", None), ("_problem", lambda *_: "failed")):
+        monkeypatch.setattr(attention, name, value)
+    with pytest.raises(errors.CompilationError, match="paged_attention failed"), pytest.warns(match="CUDA kernel"):
+        on_gpu(llama)
+
+
+@pytest.mark.cuda
+def test_a_capture_works_after_one_that_the_driver_refused(python):
+    script = """
+import pytest, torch
+from optimum_ext.backends.cuda.runner import CudaRecorder
+x = torch.ones(4, device="cuda")
+(x * 2).sum().item()
+with pytest.raises(RuntimeError):
+    CudaRecorder(x.device)(lambda: {"y": x.sum().item()})
+replay = CudaRecorder(x.device)(lambda: {"y": x * 2})
+x.fill_(3)
+torch.cuda.empty_cache()
+assert replay()["y"].tolist() == [6] * 4
+"""
+    done = python("-c", script)
+    assert done.returncode == 0, done.stderr[-3000:]
