@@ -1,1 +1,1 @@
-"""The cuda back end beside transformers, on models with random weights."""
+"""The cuda back end beside its peers, on models with random weights."""

@@ -1,62 +1,35 @@
-"""Measures the cuda back end beside transformers' generate, and against the GPU's bandwidth, and prints tables."""
+"""Measures the cuda back end against the GPU's bandwidth, beside the peers that are installed, and prints tables."""
 
 import argparse
-import gc
+import json
+import os
+import signal
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.cuda.engines import DECODE, PEERS, SETTINGS, WORKLOADS, installed_peers
 from benchmarks.cuda.shapes import SHAPES, build, bytes_read, save
-from benchmarks.engines.generate_api import greedy
-from benchmarks.method import (
-    DECODE_STEPS,
-    NEW_TOKENS,
-    PREFILL_TOKENS,
-    PROMPT_TOKENS,
-    add_rounds_option,
-    check_new_tokens,
-)
+from benchmarks.method import add_rounds_option
 from benchmarks.processes import progress
 from benchmarks.report import row
-from optimum_ext import NeuronModelForCausalLM
 
-BATCH_SIZE = 32
-LEAST_RATIO, LEAST_SHARE = 3, 0.7
-SETTINGS: dict[str, dict[str, Any]] = {
-    "bf16": {},
-    "async": {"async_mode": True},
-    "int8": {"quantization": "int8"},
-    "int4": {"quantization": "int4"},
-    "fp8": {"quantization": "fp8"},
-}
-# Rows, a prompt's tokens and new tokens: prefill, and then each decode to its first token and to its last.
-RUNS = [(1, PREFILL_TOKENS, 1), *((rows, PROMPT_TOKENS, new) for rows in (1, BATCH_SIZE) for new in (1, NEW_TOKENS))]
+LEAST_SHARE = 0.85
+OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
 
 
-def seconds(model: Any, rows: int, prompt_tokens: int, new_tokens: int) -> float:
-    prompts = torch.randint(100, 40_000, (rows, prompt_tokens), device=model.device)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    output = greedy(model, prompts, max_new_tokens=new_tokens, min_new_tokens=new_tokens, pad_token_id=0).cpu()
-    check_new_tokens([output.shape[1] - prompt_tokens], new_tokens)
-    return time.perf_counter() - start
-
-
-def speeds(model: Any, rounds: int) -> tuple[float, float, float]:
-    """Tokens a second in prefill, decode and batched decode. One more round warms up."""
-    times = [[seconds(model, *run) for run in RUNS] for _ in range(1 + rounds)]
-    prefill, first, last, batch_first, batch_last = map(min, zip(*times[1:], strict=True))
-    return (
-        PREFILL_TOKENS / prefill,
-        DECODE_STEPS / (last - first),
-        BATCH_SIZE * DECODE_STEPS / (batch_last - batch_first),
-    )
+class Result(NamedTuple):
+    speeds: dict[str, float]  # tokens a second, for the workloads that it finished
+    problem: str | None  # why it didn't finish the others
 
 
 def bandwidth() -> float:
@@ -75,51 +48,78 @@ def bandwidth() -> float:
     return max(rate(*run) for run in runs * 20)
 
 
-def measure(shape: str, names: Sequence[str], rounds: int, limit: float) -> Iterator[str]:
+def run_engine(name: str, folder: Path, rounds: int, seconds: float, device: str = "cuda") -> Result:
+    """Time an engine in a new process. That and any that it has started are stopped after `seconds`."""
+    results, problem = folder / f"{name}.jsonl", None
+    results.write_text("")
+    command = [sys.executable, "-m", "benchmarks.cuda.engines", name, str(folder), device, str(rounds), str(results)]
+    with subprocess.Popen(command, stdout=sys.stderr, env=os.environ | OFFLINE, start_new_session=True) as process:
+        try:
+            if status := process.wait(seconds):
+                problem = f"failed with status {status}"
+        except subprocess.TimeoutExpired:
+            problem = f"was stopped after {seconds:.0f} seconds"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return Result(dict(map(json.loads, results.read_text().splitlines())), problem)
+
+
+def measure(shape: str, names: Sequence[str], rounds: int, deadline: float) -> tuple[dict[str, Result], int]:
+    """Each engine's result, and the bytes of weights that a decode step reads."""
     with tempfile.TemporaryDirectory() as folder:
-        progress(f"{shape}: transformers")
-        save(peer := build(shape), Path(folder))
-        theirs, size = speeds(peer, rounds), bytes_read(peer)
-        del peer
-        yield from (row(f"{shape}, tokens/s", "prefill", "decode", f"batch {BATCH_SIZE}"), "|---|--:|--:|--:|")
-        yield row("transformers", *(f"{speed:,.0f}" for speed in theirs))
-        for name in names:
+        progress(f"{shape}: writing random weights")
+        save(model := build(shape), Path(folder))
+        size, results = bytes_read(model), {}
+        del model
+        torch.cuda.empty_cache()
+        for done, name in enumerate(names):
             progress(f"{shape}: {name}")
-            gc.collect()
-            shapes: dict[str, Any] = {"batch_size": BATCH_SIZE, "sequence_length": 2048, "torch_dtype": "bfloat16"}
-            with NeuronModelForCausalLM.from_pretrained(
-                folder, target="cuda", require_compiled=True, **shapes, **SETTINGS[name]
-            ) as model:
-                ours = speeds(model, rounds)
-            ratios = [speed / other for speed, other in zip(ours, theirs, strict=True)]
-            cells = (f"{speed:,.0f} ({ratio:.1f}x)" for speed, ratio in zip(ours, ratios, strict=True))
-            yield row(f"optimum-ext, {name}", *cells)
-            if name == "bf16":
-                verdicts = ("yes" if ratio >= LEAST_RATIO else "no" for ratio in ratios[1:])
-                yield row(f"target met: {LEAST_RATIO}x", "", *verdicts)
-            if "quantization" not in SETTINGS[name] and shape == "llama-8b":
-                share = ours[1] * size / limit
-                verdict = "yes" if share >= LEAST_SHARE else "no"
-                yield row(f"of the bandwidth; target met: {LEAST_SHARE:.0%}", "", f"{share:.0%}; {verdict}", "")
+            # Nearly twice an equal share of what is left, since most engines need less and pass the rest on.
+            seconds = 2 * max(0, deadline - time.monotonic()) / (len(names) - done + 1)
+            results[name] = run_engine(name, Path(folder), rounds, seconds)
+    return results, size
+
+
+def table(shape: str, results: Mapping[str, Result], size: int, limit: float) -> Iterator[str]:
+    """`size` is the bytes that a decode step reads in bfloat16, and `limit` the bandwidth."""
+    peers = [result.speeds for name, result in results.items() if name in PEERS]
+    fastest = {workload: max((speeds.get(workload, 0) for speeds in peers), default=0) for workload in WORKLOADS}
+    yield row(f"{shape}, tokens/s (times the fastest peer)", *WORKLOADS, "decode's share of the bandwidth")
+    yield "|---|--:|--:|--:|--:|"
+    for name, (speeds, _) in results.items():
+        cells = dict.fromkeys(WORKLOADS, "not measured")
+        for workload, speed in speeds.items():
+            is_compared = name in SETTINGS and fastest[workload]
+            cells[workload] = f"{speed:,.0f}" + (f" ({speed / fastest[workload]:.2f}x)" if is_compared else "")
+        has_share = DECODE in speeds and "quantization" not in SETTINGS.get(name, {})
+        share = f"{speeds[DECODE] * size / limit:.0%}" if has_share else ""
+        yield row(name if name in PEERS else f"optimum-ext, {name}", *cells.values(), share)
     yield ""
+    yield f"- A step reads {size / 1e9:.2f} GB of weights. The target for an 8B shape is {LEAST_SHARE:.0%}."
+    yield from (f"- {name} {result.problem}." for name, result in results.items() if result.problem)
 
 
 def main() -> None:
+    start = time.monotonic()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cuda", description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument(
-        "--settings", nargs="+", choices=SETTINGS, default=["bf16", "async"], help="(default: %(default)s)"
-    )
+    default = "(default: %(default)s)"
+    parser.add_argument("--shape", choices=SHAPES, default="llama-8b", help=default)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=["bf16", "async"], help=default)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=installed_peers(), help=default)
+    parser.add_argument("--minutes", type=float, default=9, help=f"that the engines share {default}")
     add_rounds_option(parser)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error(f"It needs a GPU, and torch {torch.__version__} finds none.")
-    limit = bandwidth()
-    for shape in arguments.shapes:
-        for line in measure(shape, arguments.settings, arguments.rounds, limit):
-            print(line, flush=True)
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
+    limit, names = bandwidth(), [*arguments.settings, *arguments.peers]
+    results, size = measure(arguments.shape, names, arguments.rounds, start + 60 * arguments.minutes)
+    print(*table(arguments.shape, results, size, limit), sep="\n")
+    packages = ["torch", "triton", "transformers", *{"vllm"}.intersection(installed_peers())]
+    versions = ", ".join(f"{name} {version(name)}" for name in packages)
     print(f"- {torch.cuda.get_device_name()}, whose memory moves {limit / 1e9:,.0f} GB/s. {versions}.")
+    if any(results[name].problem for name in arguments.settings):
+        sys.exit(1)
 
 
 if __name__ == "__main__":
