@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from optimum_ext import NeuronModelForCausalLM, SamplingParams
-from optimum_ext.api.processors import checkpoint_sampler
+from optimum_ext.api.processors import host_sampler
 from optimum_ext.engine.executor import Want
 from tests.checkpoints import EOS, TOLERANCE, VOCABULARY, pad, prompt
 
@@ -163,7 +163,7 @@ def run_with_checkpoint_sampler(model, values, ids, params, allowed=None):
     """Drive one request as the engine's callers do."""
     core, tokens = model.engine.core, ids[0].tolist()
     params = params.with_defaults(values, None)
-    sampler, outcomes = checkpoint_sampler(core.limits, None, values, tokens, params), []
+    sampler, outcomes = host_sampler(core.limits, None, values, tokens, params, []), []
     request = core.create(tokens, params, want=Want.LAST_LOGITS, eos=values.get("eos_token_id", [EOS]))
     with core.owning([request]):
         while not request.finish_reason:
@@ -201,5 +201,5 @@ def test_a_checkpoints_processors_give_way_only_where_they_rule_out_every_allowe
 def test_a_checkpoint_whose_options_change_no_token_needs_no_sampler(model):
     values = {"typical_p": 0.5, "renormalize_logits": True, "no_repeat_ngram_size": 0, "bad_words_ids": [], "top_k": 5}
     limits = model.engine.core.limits
-    assert checkpoint_sampler(limits, None, values | {"min_length": 1}, [5], SamplingParams(temperature=0)) is None
-    assert checkpoint_sampler(limits, None, values, [5], SamplingParams(temperature=1)) is not None
+    assert host_sampler(limits, None, values | {"min_length": 1}, [5], SamplingParams(temperature=0), []) is None
+    assert host_sampler(limits, None, values, [5], SamplingParams(temperature=1), []) is not None
