@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses
 # Only the modules that are imported get compiled, which saves a minute of installing. So Python must keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo wheel test pytest test-full test-oldest test-newest test-xla test-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
+.PHONY: setup demo wheel test pytest test-full test-oldest test-newest test-xla test-neuron compile-neuron test-cuda lint format docs notebooks benchmark benchmark-cuda
 
 setup: $(READY)
 
@@ -82,10 +82,18 @@ $(XLA_VENV)/.ready: pyproject.toml
 test-xla: $(XLA_VENV)/.ready
 	PJRT_DEVICE=CPU $(XLA_VENV)/bin/pytest -m torch_xla tests/neuron
 
-# On an instance, in the environment that holds the SDK.
+# On an instance, in the environment that holds the SDK. The timing runs even if a test fails.
 test-neuron:
 	$(PYTHON) -m pip install --quiet hypothesis pytest
-	$(PYTHON) -m pytest -m neuron -rsx tests/neuron
+	{ echo '```'; $(PYTHON) -m pytest -m neuron -rfEsx --tb=short tests/neuron 2>&1; echo "status $$?"; echo '```'; } \
+		| tee neuron-report.md
+	$(PYTHON) -m benchmarks.neuron $(TIMING)
+	@grep -qx 'status 0' neuron-report.md
+
+# On any x86 machine, in the environment that holds the SDK.
+compile-neuron:
+	$(PYTHON) -m pip install --quiet hypothesis pytest
+	$(PYTHON) -m pytest -m neuron_compiler -rfEs --tb=short --durations 0 tests/neuron/test_compiler.py
 
 # These two run offline, in an environment that holds torch's CUDA build and this package's dependencies.
 # The tests also need pytest and hypothesis, and pytest-xdist to be quick. A fallback to a slower form fails a test.

@@ -14,7 +14,7 @@ from ..artifact.source import Source
 from ..artifact.stores import Stores
 from ..configs.resolved import ResolvedConfig
 from ..engine.executor import Executor, Limits
-from ..errors import CompilationError, DeviceError
+from ..errors import CompilationError, DeviceError, UnsupportedSettingError
 from ..ops.collectives import Collectives, group_tensor
 from ..ops.graph import Graph, Operand
 from ..ops.sampling import HostKernel
@@ -24,15 +24,6 @@ from .cores import allowed_cpus
 from .memory import host_memory
 from .runner import GraphRunner, RunnerSetup
 from .stage import StageGraphs
-
-
-class AttentionShape(NamedTuple):
-    """What a kernel's limits depend on, for one attention layer on one rank."""
-
-    heads: int
-    head_size: int
-    chunk: int
-    extra: str | None  # what it does to its scores besides, such as "ALiBi"
 
 
 class ModelPlan(Protocol):
@@ -64,8 +55,6 @@ class ModelPlan(Protocol):
 
     @property
     def states(self) -> int: ...
-    @property
-    def attention_shapes(self) -> dict[int, AttentionShape]: ...
 
     def graphs(self) -> list[Graph]: ...
 
@@ -142,6 +131,7 @@ class Backend:
     is_eager: ClassVar[bool] = False  # it compiles nothing, so enforce_eager chooses it
     uses_host_memory: ClassVar[bool] = True  # a host's ranks share its memory, and have no device ids
     fixed_shapes: ClassVar[bool] = False  # the lengths, the batch, the draft length and the one cache are compiled in
+    memory_headroom: ClassVar[float] = 0.0  # with `fixed_shapes`, what else needs memory, as a share of the footprint
     serving_batch_size: ClassVar[int] = 4  # beyond this many rows a step only gets longer
 
     builds: Builds | None = None  # the compiled files that an artifact can bundle
@@ -224,6 +214,14 @@ class Backend:
     def describe_graphs(cls, plan: ModelPlan) -> list[dict[str, Any]]:
         """What would be compiled, for `plan`'s report."""
         return [] if cls.is_eager else [{"name": graph.name} for graph in plan.graphs()]
+
+    @classmethod
+    def trace_graphs(cls, plan: ModelPlan) -> list[dict[str, Any]]:
+        """The counted work of each of `describe_graphs`, with the "seconds" that the device needs for it at least."""
+        raise UnsupportedSettingError(
+            f"trace_programs counts the work of Neuron's programs, but the target is {plan.config.target}. "
+            "Use a Neuron target, such as trn2."
+        )
 
     @classmethod
     def cache_entries(cls, plan: ModelPlan) -> list[tuple[Builds, str, bool]]:

@@ -5,10 +5,10 @@ import gc
 import math
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -79,10 +79,16 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
+class Pending(NamedTuple):
+    """A result that a device is still working on, and that torch can't wait for by itself."""
+
+    read: Callable[[], Tensor]
+
+
 class HostCopy:
     """A result on its way to the host. Reading it doesn't wait for whatever was launched later."""
 
-    def __init__(self, result: Tensor | NDArray[Any]) -> None:
+    def __init__(self, result: Tensor | NDArray[Any] | Pending) -> None:
         self._result, self._done = result, None
         if isinstance(result, Tensor) and result.is_cuda:
             self._result = result.to("cpu", non_blocking=result.nbytes <= _MOST_PINNED_BYTES)
@@ -91,6 +97,8 @@ class HostCopy:
     def read(self) -> NDArray[Any]:
         if self._done is not None:
             self._done.synchronize()
+        if isinstance(self._result, Pending):
+            self._result = self._result.read()
         return self._result.numpy() if isinstance(self._result, Tensor) else self._result
 
 

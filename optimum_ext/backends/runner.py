@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -24,7 +23,9 @@ from .stage import TOKEN_INPUTS, GraphCall, PassKind, StageGraphs
 SAMPLING_INPUTS = tuple(f"sampling.{name}" for name in SamplingTensors._fields)
 _MOST_LOGPROBS = 32  # that a back end's sampling kernel gives. A row that wants more is sampled on the host
 
-Results = dict[str, Tensor | NDArray[Any]]  # of "hidden", "logits", "sampled" and "dropped", those that a pass gives
+# Of "hidden", "logits", "sampled" and "dropped", those that a pass gives: tensors or arrays. Under `keeps_tokens`,
+# "sampled" may be Pending.
+Results = dict[str, Any]
 Sampler = Callable[..., Tensor]  # `ops.sample_tokens` with any top_k, and without its last argument
 
 
@@ -63,6 +64,9 @@ class RunnerSetup:
 
 class GraphRunner:
     """Runs each graph's function as it is, on padded static shapes. A back end overrides what it does better."""
+
+    keeps_tokens = False  # it gives a row that `follows` its token by itself
+    passes_hidden = False  # it passes hidden states between pipeline stages by itself
 
     def __init__(self, device: torch.device, setup: RunnerSetup) -> None:
         self.device, self.setup, self.stage = device, setup, setup.stage

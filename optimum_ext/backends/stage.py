@@ -43,6 +43,7 @@ class StageGraphs:
     layers: dict[tuple[bool, bool], tuple[GraphCall, ...]]  # by PassKind's first two fields
     head: GraphCall | None
     sampling_head: GraphCall | None  # with on_device_sampling, it runs in place of the head in a pass that samples
+    greedy_head: GraphCall | None  # may run in place of that if `needs_only_the_largest`
     group_sizes: tuple[int, ...]
     # Each table of positions, as a function of the batch's positions and regimes.
     position_tables: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = field(repr=False)
@@ -70,7 +71,7 @@ class StageGraphs:
         return inputs
 
     def without_head(self) -> "StageGraphs":
-        return replace(self, head=None, sampling_head=None)
+        return replace(self, head=None, sampling_head=None, greedy_head=None)
 
 
 def group_name(size: int) -> str:

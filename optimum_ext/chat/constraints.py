@@ -4,13 +4,15 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from .grammars import Grammar, GrammarError
+
+if TYPE_CHECKING:  # it is imported when a request first has a grammar, since most commands have none
+    from llguidance import LLMatcher, LLTokenizer
 
 Allowed = NDArray[np.bool_]  # [vocabulary]
 
@@ -51,7 +53,7 @@ class Guidance:
     def bad_words(self, words: Sequence[str], tokenizer: Any, prompt_length: int) -> "BadWords":
         return BadWords(words, tokenizer, self._size, prompt_length)
 
-    def _compile_on_a_deep_stack(self, grammar: Grammar, salt: str | None) -> LLMatcher:
+    def _compile_on_a_deep_stack(self, grammar: Grammar, salt: str | None) -> "LLMatcher":
         with ThreadPoolExecutor(1) as executor:
             with _stack_size_lock:
                 usual = threading.stack_size(_STACK_BYTES)
@@ -61,7 +63,9 @@ class Guidance:
                     threading.stack_size(usual)
             return compiled.result()
 
-    def _matcher(self, grammar: Grammar) -> LLMatcher:
+    def _matcher(self, grammar: Grammar) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
         if self.tokenizer is None:
             raise GrammarError(f"llguidance can't read this model's tokenizer ({self._problem})", grammar.field)
         matcher = LLMatcher(self.tokenizer, grammar.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -77,7 +81,7 @@ class Guidance:
 class Constraint:
     """One sequence's position in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, field: str, size: int, prompt_length: int) -> None:
+    def __init__(self, matcher: "LLMatcher", field: str, size: int, prompt_length: int) -> None:
         self._matcher, self.field, self._size, self._read = matcher, field, size, prompt_length
 
     def allowed(self, tokens: Sequence[int]) -> Allowed:

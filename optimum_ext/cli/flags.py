@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from ..configs.files import read_config_file, refuse_unknown
 from ..configs.loading import ALIASES, KEYWORDS, LoadOptions
@@ -31,11 +32,15 @@ def add_flags(
         if name in skip:
             continue
         options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
-        options |= {"action": argparse.BooleanOptionalAction} if field.annotation is bool else {"metavar": "VALUE"}
+        options |= {"action": argparse.BooleanOptionalAction} if is_switch(field) else {"metavar": "VALUE"}
         text = (field.description or "") + (" With commas between." if name.endswith("_buckets") else "")
         group.add_argument(f"--{name}", help=text, **options)
         if hidden := [f"--{alias}" for alias, meaning in aliases.items() if meaning == name]:
             group.add_argument(*hidden, help=argparse.SUPPRESS, **options)
+
+
+def is_switch(field: FieldInfo) -> bool:
+    return field.annotation in (bool, bool | None)
 
 
 def given(arguments: argparse.Namespace, cls: type[BaseModel]) -> dict[str, Any]:

@@ -13,9 +13,11 @@ from ..configs.neuron_config import NxDNeuronConfig
 from ..configs.target import CHIPS, INSTANCES, Instance
 from ..configs.validated import Positive, Validated, fold_case, suggest
 from ..errors import ConfigError
-from .flags import add_flags, add_model_flags, given, model_keywords
+from .flags import add_flags, add_model_flags, given, is_switch, model_keywords
 
 USAGE = "-m MODEL [flags]"
+
+_HEADROOM = "That leaves a quarter more for programs and scratch."
 
 
 class Estimate(Validated):
@@ -23,6 +25,8 @@ class Estimate(Validated):
     """The prompt's length in the bound on speed. By default 1024, if the settings admit that."""
     nnodes: Positive | None = None
     """Share the ranks out among so many hosts, and print each host's command."""
+    trace_programs: bool = False
+    """Trace each Neuron program, count its nodes, arithmetic and bytes, and bound the speed by those too."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ..plan.resolve import make_plan
 
     plan = make_plan(arguments.model, keywords, reads_weights=False)
-    report = plan_report(on_hosts(plan, hosts or 1), instance, estimate.prompt_tokens)
+    report = plan_report(on_hosts(plan, hosts or 1), instance, estimate.prompt_tokens, estimate.trace_programs)
     report["commands"] = hosts and _torchrun_commands(arguments.model, keywords, hosts, plan.config.world_size)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report, instance is None)))
 
@@ -49,7 +53,7 @@ def _torchrun_commands(model: str, keywords: dict[str, Any], hosts: int, ranks: 
     words = ["-m", "optimum_ext", "generate", f"--model={model}"]
     fields = NxDNeuronConfig.model_fields | LoadOptions.model_fields
     for name, value in keywords.items():
-        if name in fields and fields[name].annotation is bool:  # a preset gives it as text
+        if name in fields and is_switch(fields[name]):  # a preset gives it as text
             if value is not None:
                 words.append(f"--{name}" if TypeAdapter(bool).validate_python(value) else f"--no-{name}")
         elif name not in ("token", "start_rank_id", "local_ranks_size"):
@@ -91,26 +95,37 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     if report["fits"]:
         where = target if target in CHIPS else "this machine"
         rows.append(("fits", f"Yes: on {where} a rank has {_size(report['memory_bytes_per_rank'])}."))
-        rows.append(("", "Activations and compiled programs need room too, and aren't counted."))
+        rows.append(("", _HEADROOM if target in CHIPS else "Activations need room too, and aren't counted."))
     else:
         rows.append(("fits", f"No. {report['problem']}"))
     if bound := report["bound"]:
         rows += [
             ("instance", report["instance"] + (", the smallest that holds it" if is_chosen else "")),
             ("bound", f"A roofline for {report['instance']} from AWS's figures, not a measurement. A run is slower."),
-            ("", f"first token, {bound['prompt_tokens']:,} in: {bound['first_token_seconds'] * 1e3:,.1f} ms"),
-            ("", f"between tokens, alone: {bound['seconds_between_tokens'] * 1e3:,.3f} ms"),
-            ("", f"at batch_size {settings['batch_size']}: {bound['tokens_per_second']:,.0f} tokens/s"),
+            *_bound_rows(bound, settings),
         ]
     elif advice := report["suggestion"]:
         flags = " ".join(f"--{name} {value}" for name, value in advice.items() if name != "instance")
         rows.append(("try", f"{flags} --instance_type {advice['instance']}"))
     else:
         rows.append(("try", "No degrees fit it on one instance. Use a smaller batch_size or sequence_length."))
+    if traced := report["traced_bound"]:
+        rows += [
+            ("traced", "The same bound, by the programs' own arithmetic and bytes."),
+            *_bound_rows(traced, settings),
+        ]
     rows += [(f"host {host}", command) for host, command in enumerate(report["commands"] or ())]
     if report["commands"]:
         rows.append(("", "HOST_0 is host 0's address. Another command can stand in place of generate and its prompt."))
     return [f"{label:<10}{text}" for label, text in rows]
+
+
+def _bound_rows(bound: dict[str, Any], settings: dict[str, Any]) -> list[tuple[str, str]]:
+    lines = [f"first token, {bound['prompt_tokens']:,} in: {bound['first_token_seconds'] * 1e3:,.1f} ms"]
+    if bound["seconds_between_tokens"]:
+        lines.append(f"between tokens, alone: {bound['seconds_between_tokens'] * 1e3:,.3f} ms")
+        lines.append(f"at batch_size {settings['batch_size']}: {bound['tokens_per_second']:,.0f} tokens/s")
+    return [("", line) for line in lines]
 
 
 def _graph_rows(graphs: list[dict[str, Any]]) -> list[tuple[str, str]]:
@@ -118,9 +133,16 @@ def _graph_rows(graphs: list[dict[str, Any]]) -> list[tuple[str, str]]:
         return [("graphs", f"{len(graphs)}: {', '.join(graph['name'] for graph in graphs) or 'it runs eagerly'}")]
     rows = [("graphs", f"{len(graphs)}, as rows x tokens a row / positions attended")]
     for name, group in itertools.groupby(graphs, key=lambda graph: graph["name"]):
-        shapes = ", ".join(f"{graph['rows']}x{graph['tokens']}/{graph['positions']}" for graph in group)
-        rows.append(("", f"{name.replace('_', ' ')}: {shapes}"))
+        separator = f"\n{'':<12}" if "nodes" in graphs[0] else " "
+        rows.append(("", f"{name.replace('_', ' ')}:{separator}{f',{separator}'.join(map(_describe, group))}"))
     return rows
+
+
+def _describe(graph: dict[str, Any]) -> str:
+    shape = f"{graph['rows']}x{graph['tokens']}/{graph['positions']}"
+    if "nodes" not in graph:
+        return shape
+    return f"{shape}: {graph['nodes']:,} nodes, {graph['flops'] / 1e9:,.1f} GFLOP, {_size(graph['bytes'])}"
 
 
 def _size(count: int) -> str:

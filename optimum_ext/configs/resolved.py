@@ -11,7 +11,7 @@ from .target import CompilerSection, Target
 
 
 class ResolvedConfig(CompilerSection, Sections):
-    """Every setting of NxDNeuronConfig at its final value, and the sizes that follow. None always means "off"."""
+    """Every setting of NxDNeuronConfig at its final value, and the sizes that follow. None means "off" or "any"."""
 
     target: Target
     weights_to_skip_layout_optimization: tuple[str, ...] = Field(exclude=True)

@@ -13,7 +13,7 @@ InstructionSet = Literal[
     "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "neon_i8mm", "neon_dotprod", "generic"
 ]
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,17 @@ class Chip:
     memory: int  # bytes
     bandwidth: float  # bytes a second
     flops: float  # dense, in 16 bits
+    core_memory: int  # bytes of a physical core's own, its SBUF
     tp_degrees: tuple[int, ...]  # that AWS's model code runs at
 
 
 _POWERS_OF_TWO = tuple(2**power for power in range(8))
 
 CHIPS = {
-    "inf2": Chip(2, 32 * GIB, 820 * GIB, 190e12, (1, 2, 4, 8, 24)),
-    "trn1": Chip(2, 32 * GIB, 820 * GIB, 190e12, (1, 2, 8, 16, 32)),
-    "trn2": Chip(8, 96 * GIB, 2.9e12, 667e12, _POWERS_OF_TWO),
-    "trn3": Chip(8, 144 * GIB, 4.9e12, 671e12, _POWERS_OF_TWO),
+    "inf2": Chip(2, 32 * GIB, 820 * GIB, 190e12, 24 * MIB, (1, 2, 4, 8, 12, 24)),
+    "trn1": Chip(2, 32 * GIB, 820 * GIB, 190e12, 24 * MIB, (1, 2, 8, 16, 32)),
+    "trn2": Chip(8, 96 * GIB, 2.9e12, 667e12, 28 * MIB, _POWERS_OF_TWO),
+    "trn3": Chip(8, 144 * GIB, 4.9e12, 671e12, 32 * MIB, _POWERS_OF_TWO),
 }
 FIRST_NEURON_CHIPS, LATER_NEURON_CHIPS = ("inf2", "trn1"), ("trn2", "trn3")
 NEURON_CHIPS = tuple(CHIPS)
@@ -57,9 +58,8 @@ INSTANCES = {
         Instance("trn1n.32xlarge", "trn1", 16),
         Instance("trn2.3xlarge", "trn2", 1),
         Instance("trn2.48xlarge", "trn2", 16),
-        # AWS's documents give Trainium3's servers no instance names.
-        Instance("trn3.4-chip", "trn3", 4),
-        Instance("trn3.16-chip", "trn3", 16),
+        Instance("trn3.3xlarge", "trn3", 1),
+        Instance("trn3.48xlarge", "trn3", 16),
     )
 }
 
@@ -103,14 +103,14 @@ class TargetSection(Validated):
 
 
 class CompilerSection(TargetSection):
-    attn_kernel_enabled: bool = False
-    """Use the Neuron SDK's attention kernel. Other targets always use the kernels of their back end."""
-    qkv_kernel_enabled: bool = False
-    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and on other targets it has no effect."""
-    mlp_kernel_enabled: bool = False
-    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and on other targets it has no effect."""
-    mlp_kernel_fuse_residual_add: bool = False
-    """Accepted for optimum-neuron's sake. Export for Neuron refuses it, and on other targets it has no effect."""
+    attn_kernel_enabled: bool | None = None
+    """Use the Neuron SDK's attention kernels. By default, if they pass a trial. Other targets use their own."""
+    qkv_kernel_enabled: bool | None = None
+    """Use the Neuron SDK's kernel for the QKV projection. By default, if it passes a trial."""
+    mlp_kernel_enabled: bool | None = None
+    """Use the Neuron SDK's kernels for MLPs and experts. By default, if they pass a trial."""
+    mlp_kernel_fuse_residual_add: bool | None = None
+    """Have the MLP kernel do the residual add and the norm before it. By default, if that passes a trial."""
     logical_nc_config: Annotated[Integer, Field(ge=1, le=2)] = Field(
         default_factory=lambda given: 2 if given["target"] in LATER_NEURON_CHIPS else 1
     )
@@ -130,7 +130,7 @@ class CompilerSection(TargetSection):
                 ("logical_nc_config", 1),
             ):
                 require(
-                    getattr(self, name) == works,
+                    getattr(self, name) in (works, None),
                     f"{name}={getattr(self, name)} needs trn2 or trn3, but target={self.target!r}. Use {name}={works}.",
                 )
         return self

@@ -1,5 +1,6 @@
 """What the engine asks of a model, in plain data."""
 
+import math
 import os
 import sys
 import threading
@@ -40,6 +41,7 @@ class Limits:
     is_bound_by_memory: bool = False  # sequence_length is less than the model's limit for lack of memory
     prefix_caching: bool = False
     max_topk: int | None = None  # if tokens are sampled on the device
+    most_biases: float = math.inf  # a row with more is sampled on the host, so its next step must wait for that
     overlap: bool = False  # a step is launched before the one before it is read
     stages: int = 1  # of a pipeline: so many steps are in flight, none of which follows a token that is unread
     reencode_beyond: int | None = None  # LongRoPE's threshold: a sequence that grows past it computes its KV again
@@ -103,6 +105,11 @@ class SamplingState(NamedTuple):
     @property
     def generated(self) -> int:
         return len(self.tokens) + self.unread - self.prompt_length
+
+    @property
+    def bias_count(self) -> int:
+        """The most tokens that it biases or bans, in any step."""
+        return len(self.params.logit_bias or ()) + (len(self.eos) if self.params.min_tokens else 0)
 
     @property
     def banned(self) -> Sequence[int]:

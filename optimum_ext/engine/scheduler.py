@@ -124,7 +124,10 @@ class Scheduler:
         return active
 
     def _can_run(self, request: Request) -> bool:
-        return request.can_run and (self._limits.overlap or not request.unread)
+        limits = self._limits
+        if request.unread and (not limits.overlap or request.sampling_state().bias_count > limits.most_biases):
+            return False
+        return request.can_run
 
     def _reserve(self, request: Request, chosen: list[Request]) -> bool:
         """Allocate a request's next step, preempting later requests if need be.

@@ -11,10 +11,10 @@ from ..errors import StepError
 from .library import op, quotient
 
 SCALE_BYTES = 2  # that follow each key and value of an int8 cache
+MASKED = -1e30  # the score of a key that isn't seen
 
 _LARGEST_BYTE, _LEAST_EXPONENT = 127, -64
 _QUERIES_AT_ONCE = 256  # bounds the scores, which would otherwise grow with the square of the prompt
-_MASKED = -1e30
 
 
 @op(lambda *_: None, mutates=("cache",))
@@ -130,7 +130,7 @@ def _attend(
     if shard:
         rank, ranks = shard
         low, high = (quotient(position + ranks - 1 - rank, ranks) for position in (earliest[:, 0], end))
-        keys, values, place = gather_pages(key_cache, value_cache, page_table, low, high, None)
+        keys, values, place = _gather_pages(key_cache, value_cache, page_table, low, high, None)
         key_position = place * ranks + rank
     pieces = []
     for first in range(0, stride, _QUERIES_AT_ONCE):
@@ -138,7 +138,9 @@ def _attend(
         piece = grouped[:, :, :, part]
         if not shard and (reach or not first):
             span = reach + piece.shape[3] - 1 if reach else None
-            keys, values, key_position = gather_pages(key_cache, value_cache, page_table, earliest[:, first], end, span)
+            keys, values, key_position = _gather_pages(
+                key_cache, value_cache, page_table, earliest[:, first], end, span
+            )
         behind = (positions[:, part, None] - key_position[:, None])[:, None, None]
         visible = (behind >= 0) & (key_position[:, None] >= earliest[:, part, None])[:, None, None]
         scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
@@ -146,7 +148,7 @@ def _attend(
             scores = (scores / softcap).tanh() * softcap
         if slopes is not None:
             scores = scores - slopes.view(kv_heads, -1, 1, 1) * behind
-        scores = torch.where(visible, scores, _MASKED)
+        scores = torch.where(visible, scores, MASKED)
         if shard:
             peak = scores.amax(-1, keepdim=True)
             weights = torch.where(visible, (scores - peak).exp(), 0.0)
@@ -154,17 +156,17 @@ def _attend(
             result = (weights.flatten(2, 3) @ values).view(piece.shape) / total
             pieces.append(torch.cat((result, peak + total.log()), -1))
         else:
-            pieces.append((_softmax(scores, sinks).flatten(2, 3) @ values).view(piece.shape))
+            weights = softmax_with_sinks(scores, None if sinks is None else sinks.view(kv_heads, -1, 1, 1))
+            pieces.append((weights.flatten(2, 3) @ values).view(piece.shape))
     attended = torch.cat(pieces, dim=3).permute(0, 3, 1, 2, 4).flatten(2)
     return torch.where((index < length[:, None])[:, :, None], attended, 0.0).flatten(0, 1)
 
 
-def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """scores[rows, KV heads, group, queries, keys], sinks[heads] -> each key's weight"""
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Each key's weight, from scores[..., keys] and sinks that broadcast to [..., 1]."""
     if sinks is None:
         return scores.softmax(-1)
-    column = sinks.view(scores.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)
-    return torch.cat((scores, column), -1).softmax(-1)[..., :-1]
+    return torch.cat((scores, sinks.expand(*scores.shape[:-1], 1)), -1).softmax(-1)[..., :-1]
 
 
 def _visible_range(index: Tensor, length: Tensor, start: Tensor, window: int, chunk: int) -> tuple[Tensor, Tensor]:
@@ -175,7 +177,7 @@ def _visible_range(index: Tensor, length: Tensor, start: Tensor, window: int, ch
     return positions, earliest.maximum(positions - positions % chunk) if chunk else earliest
 
 
-def gather_pages(
+def _gather_pages(
     key_cache: Tensor, value_cache: Tensor, page_table: Tensor, first: Tensor, end: Tensor, span: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Read the pages that hold `span` positions from each row's `first`, or with no span all of them.

@@ -3,7 +3,7 @@
 The portable forms dequantize a matrix for each product. A kernel may quantize the activations instead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, get_args
 
@@ -40,6 +40,12 @@ def _form(matrix: Quantized[Tensor]) -> int:
 def unflatten(codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, depth: int) -> Quantized[Tensor]:
     scheme = Scheme(_KINDS[form & 3], form >> 8, bool(form & 4), bool(form & 8))
     return Quantized(scheme, depth, codes, scales, zeros, dtype=_DTYPES[form >> 4 & 3])
+
+
+def unflatten_experts(parts: Sequence[Any], hidden: int, width: int) -> list[Quantized[Tensor]]:
+    """The gate stack, any up stack and the down stack, from four parts each."""
+    stacks: Any = (*parts[:4], hidden), (*parts[4:8], hidden), (*parts[8:], width)
+    return [unflatten(*stack) for stack in stacks if stack[0] is not None]
 
 
 def _dequantize(matrix: Quantized[Tensor], select: Callable[[Tensor], Tensor] = lambda part: part) -> Tensor:
@@ -86,10 +92,8 @@ def routed_codes(
     width: int, top_k: int, scales_input: int, capacity: Tensor | None, share: float,
     kind: int, slope: float, limit: float, gate_bias: Tensor | None, up_bias: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    stacks = [unflatten(gate, gate_scales, gate_zeros, gate_form, x.shape[1])]
-    if up is not None:
-        stacks.append(unflatten(up, up_scales, up_zeros, up_form, x.shape[1]))
-    stacks.append(unflatten(down, down_scales, down_zeros, down_form, width))
+    parts = gate, gate_scales, gate_zeros, gate_form, up, up_scales, up_zeros, up_form
+    stacks = unflatten_experts((*parts, down, down_scales, down_zeros, down_form), x.shape[1], width)
 
     def matrices_of(expert: int | Tensor) -> list[Tensor]:
         return [_dequantize(stack, partial(pick, expert=expert)) for stack in stacks]

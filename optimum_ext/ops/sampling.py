@@ -87,7 +87,7 @@ def sample_tokens(
     inputs = SamplingTensors(settings, counts, history, biased, biases, noise)
     best, ids = penalised(logits, inputs).topk(most)
     token, logprobs = _pick(Candidates(best, ids.int()), inputs, logits.shape[1]), logits.log_softmax(1)
-    return _report(token, best[:, :1], logprobs.gather(1, token.long()), *logprobs.topk(most), inputs)
+    return _report(token, best[:, :1], logprobs.gather(1, token), *logprobs.topk(most), inputs)
 
 
 def sample_from_shards(
@@ -100,7 +100,7 @@ def sample_from_shards(
     count, peak = min(most, logits.shape[1]), logits.amax(1, keepdim=True)
     (scores, scored), (values, valued) = penalised(logits, inputs, first).topk(count), logits.topk(count)
     ids = [(local.int() + first).float() for local in (scored, valued)]
-    offered = (scores, values, *ids, logits.gather(1, scored), peak, (logits - peak).exp().sum(1, keepdim=True))
+    offered = (scores, values, *ids, logits.gather(1, scored.int()), peak, (logits - peak).exp().sum(1, keepdim=True))
     joined = join(torch.cat(offered, dim=1)).unflatten(1, (-1, 5 * count + 2))
     scores, values, scored, valued, unpenalised, peak, total = (
         field.flatten(1) for field in joined.split([count] * 5 + [1, 1], 2)
@@ -108,9 +108,27 @@ def sample_from_shards(
     top = peak.amax(1, keepdim=True)
     normaliser = top + (total * (peak - top).exp()).sum(1, keepdim=True).log()
     (best, at), (values, ranked) = scores.topk(most), values.topk(most)
-    token = _pick(Candidates(best, scored.gather(1, at).int().clamp(max=vocabulary - 1)), inputs, vocabulary)
+    token = _pick(Candidates(best, scored.gather(1, at.int()).int().clamp(max=vocabulary - 1)), inputs, vocabulary)
     logit = torch.where(scored.int() == token, unpenalised, 0.0).sum(1, keepdim=True)
-    return _report(token, best[:, :1], logit - normaliser, values - normaliser, valued.gather(1, ranked), inputs)
+    return _report(token, best[:, :1], logit - normaliser, values - normaliser, valued.gather(1, ranked.int()), inputs)
+
+
+def pick_largest(logits: Tensor, first: Tensor | int, vocabulary: int, join: Callable[[Tensor], Tensor]) -> Tensor:
+    """`sample_from_shards` for rows that are greedy and have no penalty, bias or log-probability -> [rows, 3]"""
+
+    def best(scores: Tensor, ids: Tensor) -> Tensor:
+        top = scores.amax(1, keepdim=True)
+        return torch.cat((torch.where(scores == top, ids, vocabulary - 1).amin(1, keepdim=True), top), dim=1)
+
+    ids = (torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) + first).float()
+    offered = join(best(logits, ids)).unflatten(1, (-1, 2))
+    return pad(best(offered[:, :, BEST_SCORE], offered[:, :, TOKEN]), (0, 1))
+
+
+def needs_only_the_largest(inputs: SamplingTensors) -> bool:
+    """Whether `pick_largest` gives what these rows ask for."""
+    asked = inputs.settings[:, 0] > 0, inputs.counts[:, :2], inputs.counts[:, 2] >= 0, inputs.biases
+    return not any(field.any() for field in asked)
 
 
 # The stages.
@@ -125,7 +143,7 @@ def penalised(logits: Tensor, inputs: SamplingTensors, first: Tensor | int | Non
         if first is not None:
             local = (ids - first).clamp(0, logits.shape[1] - 1)
             ids, values = local, torch.where(local == ids - first, values.float(), 0.0)
-        return torch.zeros_like(logits).scatter_add(1, ids.long(), values.float())
+        return torch.zeros_like(logits).scatter_add(1, ids, values.float())
 
     seen, times = (by_token(inputs.history, back < inputs.counts[:, column, None]) for column in (0, 1))
     scores = torch.where(seen > 0, torch.where(logits < 0, logits * repetition, logits / repetition), logits)
@@ -161,8 +179,8 @@ def _pick(candidates: Candidates, inputs: SamplingTensors, vocabulary: int) -> T
     weights = _weigh(scores, top, inputs)
     weights = torch.where(_filter(candidates, weights, inputs), weights, 0.0)
     lanes, places = ids % LANES, quotient(ids, LANES)
-    lane = _winning_lane(torch.zeros_like(inputs.noise[:, :LANES]).scatter_add(1, lanes.long(), weights), inputs)
-    noisy = torch.where(lanes == lane, weights * inputs.noise.gather(1, (LANES + places).long()), -1.0)
+    lane = _winning_lane(torch.zeros_like(inputs.noise[:, :LANES]).scatter_add(1, lanes, weights), inputs)
+    noisy = torch.where(lanes == lane, weights * inputs.noise.gather(1, LANES + places), -1.0)
     is_random = (inputs.settings[:, :1] > 0) & (top - top == 0)  # not greedy, infinite or NaN
     values = torch.where(is_random, noisy, scores)
     return torch.where(values == values.amax(1, keepdim=True), ids, vocabulary - 1).amin(1, keepdim=True)

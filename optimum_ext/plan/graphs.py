@@ -17,7 +17,7 @@ from ..artifact.manifest import digest
 from ..backends.stage import GraphCall, StageGraphs, group_name
 from ..modeling.decoder import AnyModule, Module
 from ..modeling.layers.block import GatherTokens, ScatterTokens
-from ..modeling.layers.ends import SamplingHead
+from ..modeling.layers.ends import GreedyHead, SamplingHead
 from ..modeling.layers.step import SharedCache, StepInputs
 from ..modeling.weights import Group, Weight
 from ..ops.graph import Graph, Weights
@@ -47,13 +47,15 @@ class StageBuilder:
 
     def build(self, with_logits: bool, is_watched: bool) -> StageGraphs:
         plan, config, head = self._plan, self._config, self._decoder.head
-        head_call = sampling_call = None
+        head_call = sampling_call = greedy_call = None
         if plan.place.is_last:
             head_call = self._call("the head", head, outputs=("logits",))
             if config.on_device_sampling:
                 layer = SamplingHead(head.layer, min(config.max_topk, plan.vocabulary), with_logits)
                 outputs = ("sampled", "logits") if with_logits else ("sampled",)
                 sampling_call = self._call("the sampling head", Module(head.name, layer, head.weights), outputs=outputs)
+                greedy = Module(head.name, GreedyHead(head.layer), head.weights)
+                greedy_call = self._call("the greedy head", greedy, outputs=("sampled", "logits"))
 
         splits = config.sequence_parallel_enabled and config.ranks_per_stage > 1
         layers = cache(lambda split, capped: tuple(self._layers(split, capped, is_watched)))
@@ -72,6 +74,7 @@ class StageBuilder:
             layers=variants,
             head=head_call,
             sampling_head=sampling_call,
+            greedy_head=greedy_call,
             group_sizes=tuple(sorted({config.ranks_per_stage, config.num_cores_per_group} - {1})),
             position_tables={self._table_name(each): each.table for each in self._encodings if each in used},
         )

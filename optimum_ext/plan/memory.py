@@ -1,5 +1,6 @@
 """The memory that a plan needs on a rank, the KV pages that there is room for, and the sequence_length that follows."""
 
+import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -226,4 +227,11 @@ def check_fixed_shapes_fit(plan: Plan) -> None:
             f"The weights take {needs.weights / 1e9:,.1f} GB and the KV pool {needs.kv / 1e9:,.1f} GB, but a rank on "
             f"{plan.config.target} has {memory / 1e9:,.1f} GB. Use a smaller model, batch_size or sequence_length; "
             "`plan` shows what fits."
+        )
+    if needs.total * (1 + (headroom := plan.backend_class.memory_headroom)) > memory:
+        warnings.warn(
+            f"The weights and the KV pool take {needs.total / 1e9:,.1f} GB of a rank's {memory / 1e9:,.1f} GB. "
+            f"Programs and scratch can add {headroom:.0%}, so the model may compile and then fail to load; `plan` "
+            "shows what fits.",
+            stacklevel=2,
         )

@@ -9,15 +9,13 @@ from functools import cached_property
 import torch
 
 from ..artifact.source import Source
-from ..backends.backend import AttentionShape, Backend
+from ..backends.backend import Backend
 from ..backends.registry import backend_for
 from ..backends.stage import StageGraphs
 from ..configs.resolved import ResolvedConfig
 from ..configs.validated import require, suggest
 from ..engine.executor import reserved_states
 from ..modeling.decoder import AnyModule, Decoder
-from ..modeling.layers.attention import Attention
-from ..modeling.layers.positions import Alibi
 from ..modeling.layers.step import CacheSpec
 from ..modeling.layout import Layout
 from ..modeling.weights import Group, StoredTensor, Weight
@@ -180,15 +178,6 @@ class Plan:
     def shard_bytes(self) -> int:
         """The size of this rank's weights, before a back end packs them."""
         return sum(self.operand(weight).nbytes for weight in self.weights)
-
-    @property
-    def attention_shapes(self) -> dict[int, AttentionShape]:
-        def extra(layer: Attention) -> str | None:
-            extras = {"ALiBi": isinstance(layer.positions, Alibi), "sinks": layer.has_sinks, "soft cap": layer.softcap}
-            return next(filter(extras.get, extras), None)
-
-        layers = self.shard.attentions.items()
-        return {at: AttentionShape(layer.heads, layer.head_size, layer.chunk, extra(layer)) for at, layer in layers}
 
     @cached_property
     def caches(self) -> list[CacheSpec]:

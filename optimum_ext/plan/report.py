@@ -34,10 +34,9 @@ _TYPICAL_PROMPT = 1024
 _HOST_OVERHEAD = 2 * GIB  # an allowance for the system, torch and the SDK
 
 
-def plan_report(plan: Plan, named: Instance | None, prompt_tokens: int | None) -> dict[str, Any]:
+def plan_report(plan: Plan, named: Instance | None, prompt_tokens: int | None, traces: bool = False) -> dict[str, Any]:
     """If the target is no Neuron chip, `fits` is about this machine, and the instance may have any chip."""
     check_settings(plan)
-    _warn_of_untried_degree(plan.config)
     room, unfitted = expected_pages(plan), plan
     plan = fit_length(plan, room)
     config, is_chip = plan.config, plan.config.target in CHIPS
@@ -59,18 +58,22 @@ def plan_report(plan: Plan, named: Instance | None, prompt_tokens: int | None) -
     if not problem and is_shortened(plan):
         warnings.warn(explain_shortening(plan), stacklevel=2)
     backend, _ = choose_backend(config.target, config.enforce_eager, plan.source.stores)
+    graphs = backend.describe_graphs(plan)
+    if traces:
+        graphs = [graph | counts for graph, counts in zip(graphs, backend.trace_graphs(plan), strict=True)]
     return {
         "model": plan.source.label,
         "parameters": plan.parameters,
         "target": config.target,
         "world_size": config.world_size,
-        "graphs": backend.describe_graphs(plan),
+        "graphs": graphs,
         "weight_bytes_per_rank": needs.weights,
         "kv_bytes_per_rank": needs.kv,
         "memory_bytes_per_rank": memory_per_rank(plan) or None,
         "fits": problem is None,
         "instance": instance and instance.name,
         "bound": instance and _roofline(on_chips[instance.target], tokens),
+        "traced_bound": _traced_bound(config, graphs, tokens) if traces else None,
         "problem": problem,
         "suggestion": None if instance else _suggestion(on_chips, candidates) or _suggestion(on_chips, every),
         "neuron_config": config.neuron_config.model_dump(mode="json"),
@@ -86,15 +89,6 @@ def on_hosts(plan: Plan, hosts: int) -> Plan:
         f"{next(count for count in range(min(hosts, world), 0, -1) if world % count == 0)}, or other degrees.",
     )
     return replace(plan, config=plan.config.with_changes(start_rank_id=0, local_ranks_size=world // hosts))
-
-
-def _warn_of_untried_degree(config: ResolvedConfig) -> None:
-    if config.target in CHIPS and config.tp_degree not in (known := CHIPS[config.target].tp_degrees):
-        warnings.warn(
-            f"tp_degree={config.tp_degree} is not among those that AWS runs on {config.target}: "
-            f"{', '.join(map(str, known))}.",
-            stacklevel=2,
-        )
 
 
 def _on_chip(plan: Plan, chip: str, prompt_tokens: int) -> Plan:
@@ -121,8 +115,8 @@ def _fits(plan: Plan, instance: Instance) -> bool:
 def _memory_shortage(plan: Plan, needs: Footprint) -> str | None:
     if not (memory := memory_per_rank(plan)):
         return f"This machine has no {plan.backend_class.device_noun}."
-    if needs.total > memory:
-        return f"A rank needs {needs.total / 1e9:,.2f} GB, but on {plan.config.target} it has {memory / 1e9:,.2f} GB."
+    if (total := needs.total * (1 + plan.backend_class.memory_headroom)) > memory:
+        return f"A rank needs {total / 1e9:,.2f} GB, but on {plan.config.target} it has {memory / 1e9:,.2f} GB."
     return None
 
 
@@ -178,6 +172,30 @@ def _roofline(plan: Plan, prompt_tokens: int) -> dict[str, float]:
         "first_token_seconds": first,
         "seconds_between_tokens": alone,  # of one sequence alone
         "tokens_per_second": rows / min(together, overlapped),  # with batch_size sequences
+    }
+
+
+def _traced_bound(config: ResolvedConfig, graphs: list[dict[str, Any]], prompt_tokens: int) -> dict[str, Any]:
+    """`_roofline` by the programs' own arithmetic and bytes. Each call takes the quickest program that has room."""
+
+    def seconds(names: str, rows: int, tokens: int, end: int) -> float | None:
+        needs = {"rows": rows, "tokens": tokens, "positions": end}
+        fitting = (graph for graph in graphs if all(graph[size] >= least for size, least in needs.items()))
+        return min((graph["seconds"] for graph in fitting if graph["name"] in names.split()), default=None)
+
+    starts, chunk, stages = range(0, prompt_tokens, config.chunk_size), config.chunk_size, config.pp_degree
+    first = sum(
+        seconds("chunk" if start else "context_encoding chunk", 1, min(chunk, left), start + min(chunk, left)) or 0
+        for start in starts
+        if (left := prompt_tokens - start)
+    )
+    part = -(-config.batch_size // stages)
+    alone, together = (seconds("token_generation", rows, 1, prompt_tokens + 1) for rows in (1, part))
+    return {
+        "prompt_tokens": prompt_tokens,
+        "first_token_seconds": first / min(len(starts), stages),
+        "seconds_between_tokens": alone,  # None for a prefill node
+        "tokens_per_second": together and config.batch_size / together,
     }
 
 

@@ -90,9 +90,17 @@ def join_rows(pieces: Sequence[Any]) -> Any:
 
 
 def dequantize(matrix: Quantized[Tensor]) -> Tensor:
-    """Dequantize to float32 with float arithmetic alone, so that it runs on devices that lack 4- and 8-bit types."""
-    scheme, depth, values = matrix.scheme, matrix.depth, matrix.codes.float()
+    """Dequantize to float32."""
     assert matrix.scales is not None
+    return (levels(matrix, torch.float32) * matrix.scales.float()[..., None]).flatten(-2)[..., : matrix.depth]
+
+
+def levels(matrix: Quantized[Tensor], dtype: torch.dtype) -> Tensor:
+    """The weights before their scales, [..., columns, groups, group], which bfloat16 holds exactly.
+
+    It takes float arithmetic alone, so that it runs on devices that lack 4- and 8-bit types.
+    """
+    scheme, depth, values = matrix.scheme, matrix.depth, matrix.codes.to(dtype)
     if scheme.bits == 4:
         high = (values * (1 / 16)).floor()
         values = torch.stack((values - 16 * high, high), -1).flatten(-2)[..., :depth]
@@ -102,9 +110,8 @@ def dequantize(matrix: Quantized[Tensor]) -> Tensor:
         values = decode_mxfp4(values)
     if depth % scheme.group:
         values = functional.pad(values, (0, -depth % scheme.group))
-    zeros = scheme.middle if matrix.zeros is None else matrix.zeros.float()[..., None]
-    groups = (values.unflatten(-1, (-1, scheme.group)) - zeros) * matrix.scales.float()[..., None]
-    return groups.flatten(-2)[..., :depth]
+    zeros = scheme.middle if matrix.zeros is None else matrix.zeros.to(dtype)[..., None]
+    return values.unflatten(-1, (-1, scheme.group)) - zeros
 
 
 def _decode_e4m3(codes: Tensor) -> Tensor:
@@ -146,9 +153,9 @@ def _quantize(rows: Tensor, scheme: Scheme) -> Quantized[Tensor]:
         scales = round_scales_up(high.maximum(-low) / torch.finfo(torch.float8_e4m3fn).max)
         codes = (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8)
     elif scheme.kind == "mxfp4":
-        levels = decode_mxfp4(torch.arange(8.0, device=rows.device))
-        scales = round_scales_up(high.maximum(-low) / levels[-1])
-        sizes = torch.bucketize((groups / scales).abs_(), (levels[1:] + levels[:-1]) / 2)
+        values = decode_mxfp4(torch.arange(8.0, device=rows.device))
+        scales = round_scales_up(high.maximum(-low) / values[-1])
+        sizes = torch.bucketize((groups / scales).abs_(), (values[1:] + values[:-1]) / 2)
         codes = (sizes + 8 * (groups < 0)).to(torch.uint8)
     else:
         scales = round_scales_up(high.maximum(-low) / (scheme.middle - 1))

@@ -1,5 +1,6 @@
 """`ModelRunner`: the engine's executor for the whole model, or for one rank's part of it, in this process."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from ..backends.runner import SAMPLING_INPUTS, Batch, Microbatch, Results, Runne
 from ..backends.stage import PassKind, group_name
 from ..configs.shapes import USUAL_LENGTH
 from ..engine.executor import MOST_SAVES, Limits, Row, Timeline, Want
+from ..ops.sampling import FEW_BIASES
 from ..plan.memory import is_shortened
 from ..plan.plan import Plan
 from .batches import RowLayout, lay_out_rows, padded
@@ -50,6 +52,7 @@ def limits_of(plan: Plan) -> Limits:
         is_bound_by_memory=is_shortened(plan),
         prefix_caching=config.is_prefix_caching,
         max_topk=config.max_topk if config.on_device_sampling else None,
+        most_biases=FEW_BIASES if plan.backend_class.fixed_shapes else math.inf,
         overlap=config.async_mode and config.pp_degree == 1,
         stages=config.pp_degree,
         reencode_beyond=plan.decoder.long_beyond,
@@ -86,7 +89,6 @@ class ModelRunner:
         self._relays_drops = bool(factor) and not has_experts  # the other pipeline stages expect a count from this one
         self._assignments_per_token = plan.decoder.assignments_per_token
         self._splits_prompts = plan.config.sequence_parallel_enabled and plan.place.width > 1
-        self._receives = not plan.place.is_first or plan.embeds_on_host
         self._gives_results = plan.place.is_last and plan.place.index == 0
         self._watcher = hook and _LayerWatcher(hook, len(plan.decoder.blocks))
 
@@ -102,6 +104,7 @@ class ModelRunner:
             stage, plan.config, limits, weights.loaded, groups, stays_on_device, on_progress, self._watcher
         )
         self.graph_runner = backend.make_runner(setup)
+        self._receives = plan.embeds_on_host or not (plan.place.is_first or self.graph_runner.passes_hidden)
         self.cache = Cache(plan, limits, self.graph_runner)
 
     def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
@@ -161,7 +164,7 @@ class ModelRunner:
             sizes |= sampling.sizes
         if self._watcher:
             self._watcher.watch(rows, layout)
-        follows = after is not None and any(row.follows is not None for row in rows)
+        follows = not self.graph_runner.keeps_tokens and any(row.follows is not None for row in rows)
         if not (follows or self._receives):
             return Batch(arrays, sizes)
         return Batch(arrays, sizes, partial(self._complete, rows, layout, after if follows else None))

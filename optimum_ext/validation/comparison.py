@@ -48,9 +48,10 @@ class Tolerance(NamedTuple):
         typical = max(noise.median().item(), all_noise.median().item())
         return cls(floor + _TYPICAL_FACTOR * typical, floor + _WORST_FACTOR * all_noise.max().item())
 
-    def with_tipped_ties(self, all_through: bool) -> "Tolerance":
+    def with_tipped_ties(self, all_through: bool, tokens: int) -> "Tolerance":
         """Widen this for routing that can't be followed: one token may be far off, and all after it somewhat."""
-        typical = max(self.typical, _AFTER_A_TIPPED_TIE) if all_through else self.typical
+        after = _AFTER_A_TIPPED_TIE if tokens > 1 else _TIPPED_TIE  # a lone token may be the one
+        typical = max(self.typical, after) if all_through else self.typical
         return Tolerance(typical, max(self.worst, _TIPPED_TIE))
 
     def is_exceeded_by(self, errors: Tensor) -> bool:
@@ -185,7 +186,9 @@ class Comparison:
 
         if self._has_loose_ties:  # a tipped tie moves the rest of its sequence, so one of them has to be close
             best = min({case.sequence: case for case in sorted(actual, key=excess)}.values(), key=excess).sequence
-            allowed = {case: allowed[case].with_tipped_ties(case.sequence != best) for case in allowed}
+            allowed = {
+                case: allowed[case].with_tipped_ties(case.sequence != best, len(errors[case])) for case in allowed
+            }
         failed = [case for case in actual if allowed[case].is_exceeded_by(errors[case])]
         nearest = max(failed or actual, key=excess)
         module, failure = self._explain(failed, errors[failed[0]], allowed[failed[0]]) if failed else self._strays()

@@ -135,7 +135,7 @@ def test_its_bytes_and_graphs_are_what_the_neuron_sdk_is_given(plan, machine, tm
     held = [sum(own.nbytes for own in group[0].values()) for group in (on_device.weights, on_device.states)]
     assert [report["weight_bytes_per_rank"], report["kv_bytes_per_rank"]] == held
     assert ["{name}_{rows}x{tokens}_over_{positions}".format(**own) for own in report["graphs"]] == [
-        own["tag"] for own in machine.take("compile")
+        own["tag"] for own in machine.take("compile") if "tag" in own
     ]
 
 
@@ -153,7 +153,8 @@ def test_it_reads_no_weights_even_to_learn_a_dtype(cli, tmp_path):
         (("--instance_type", "trn2.3xlarge", "--target", "inf2"), 2, "disagree"),
         (("--tp_degree", 4, "--nnodes", 3), 2, "nnodes=3 doesn't divide the 4 ranks"),
         (("--target", "trn2", "--prompt_tokens", 5000), 2, "beyond the 4095"),
-        (("--target", "trn1", "--tp_degree", 4), 0, "not among those that AWS runs on trn1"),
+        (("--target", "trn1", "--tp_degree", 4), 2, "trn1 can connect only 1, 2, 8, 16, 32 cores"),
+        (("--target", "inf2", "--tp_degree", 6), 0, "not among those that AWS runs on inf2"),
     ],
 )
 def test_what_it_cant_plan_is_named(cli, flags, code, message):

@@ -26,7 +26,8 @@ _VARIABLES = (
 _MODULES = (
     "torch_neuronx",
     "neuronx_distributed",
-    "nkilib",
+    "nki",
+    "optimum_ext.backends.neuron.decode_kernel",
     "optimum_ext.backends.neuron.xla",
     "optimum_ext.backends.neuron.native",
 )
@@ -62,11 +63,17 @@ class Machine:
         importlib.invalidate_caches()
         return self
 
-    def plug_in(self, family, count=1):
+    def with_kernels(self):
+        self._patch.syspath_prepend(STAND_IN / "kernels")
+        return self
+
+    def plug_in(self, family, count=1, has_efa=False):
         """As the driver shows them."""
         root = self._folder / "root"
         shutil.rmtree(root, ignore_errors=True)
         (root / "dev").mkdir(parents=True)
+        if has_efa:
+            (root / "sys/bus/pci/drivers/efa/0000:00:1b.0").mkdir(parents=True)
         for index in range(count):
             (root / f"dev/neuron{index}").touch()
             (info := root / f"sys/devices/virtual/neuron_device/neuron{index}/info/architecture").mkdir(parents=True)
@@ -82,11 +89,11 @@ class Machine:
         self._patch.setenv("OPTIMUM_EXT_CACHE", str(self._folder / f"cache{self._caches}"))
         self._patch.setenv("TORCH_NEURONX_NEFF_CACHE_DIR", str(self._folder / f"neffs{self._caches}"))
 
-    def take(self, event):
-        """What the SDK has recorded of this kind since anything was last taken."""
+    def take(self, *kinds):
+        """What the SDK has recorded of these kinds since they were last taken."""
         events = [json.loads(line) for line in self._record.read_text().splitlines()]
-        self._record.write_text("".join(json.dumps(own) + "\n" for own in events if own["event"] != event))
-        return [own for own in events if own["event"] == event]
+        self._record.write_text("".join(json.dumps(own) + "\n" for own in events if own["event"] not in kinds))
+        return [own for own in events if own["event"] in kinds]
 
     def close(self):
         getattr(sys.modules.get("stand_in_runtime"), "stop", lambda: None)()

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 from optimum_ext import SamplingParams
 from optimum_ext.backends.neuron.backend import NeuronBackend
-from optimum_ext.backends.neuron.programs import StagePrograms
+from optimum_ext.backends.neuron.steps import StagePrograms
 from optimum_ext.engine.executor import Want
 from optimum_ext.plan.resolve import make_plan
 from optimum_ext.plan.tensors import CheckedTensors
@@ -13,6 +13,7 @@ from optimum_ext.runner.loading import LoadedModel
 from tests.checkpoints import TOLERANCE, prompt, reference_steps
 
 SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 48, "prefill_chunk_size": 16, "pa_block_size": 8}
+BLOCKWISE = {"sequence_length": 1024, "prefill_chunk_size": 1024, "enable_bucketing": False}  # for experts
 SPLITS = dict.fromkeys(("vocab_parallel", "sequence_parallel_enabled", "flash_decoding_enabled"), True)
 
 
@@ -28,7 +29,7 @@ def load_with(new_session, folder, **settings):
         can_run = True
 
         def load(self, plan, weights, links):
-            return new_session(self.steps, tree_leaves(weights))
+            return new_session(self.steps, self.steps.arranged(tree_leaves(weights)))
 
     backend = Outside(plan)
     backend.compile(plan, defer_compile=True)

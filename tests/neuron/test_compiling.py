@@ -1,5 +1,6 @@
 """Export and first load: with and without the SDK or a device, and what reaches the compiler."""
 
+import importlib
 import json
 import logging
 
@@ -11,7 +12,7 @@ from tests.checkpoints import assert_each_row_as_if_alone, edit_tensors, prompt
 from tests.families import build_family
 
 load, export = NeuronModelForCausalLM.from_pretrained, NeuronModelForCausalLM.export
-SMALL = ("--sequence_length", 16)  # three programs
+SMALL = ("--sequence_length", 16)  # four programs
 TILING = "--cc-pipeline-tiling-factor"
 
 
@@ -23,10 +24,11 @@ def deferred(llama, tmp_path_factory):
     return folder
 
 
-def test_without_the_sdk_export_exits_5_and_says_how_to_go_on(machine, cli, llama, tmp_path):
-    code, _, error = cli("export", "-m", llama, "--instance_type", "inf2.xlarge", tmp_path / "out")
+@pytest.mark.parametrize(("instance", "extra"), [("inf2.xlarge", "[neuron]"), ("trn3.48xlarge", "[neuron-native]")])
+def test_without_the_sdk_export_exits_5_and_says_how_to_go_on(machine, cli, llama, tmp_path, instance, extra):
+    code, _, error = cli("export", "-m", llama, "--instance_type", instance, tmp_path / "out")
     assert (code, (tmp_path / "out").exists()) == (5, False)
-    assert all(words in error for words in ("optimum-ext[neuron]", "pip.repos.neuron.amazonaws.com", "--defer_compile"))
+    assert all(words in error for words in (extra, "pip.repos.neuron.amazonaws.com", "--defer_compile"))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,16 @@ def test_what_no_device_could_hold_is_refused_before_it_is_compiled(cli, llama, 
     flags = ("--target", "inf2", "--defer_compile", "--pa_num_blocks", 1_500_000)
     code, _, error = cli("export", "-m", llama, *flags, tmp_path / "out")
     assert (code, "the KV pool 18.4 GB, but a rank on inf2 has 17.2 GB" in error) == (5, True), error
+
+
+def test_a_pool_that_leaves_no_room_for_programs_is_warned_of(cli, llama):
+    from optimum_ext.plan.memory import check_fixed_shapes_fit
+    from optimum_ext.plan.resolve import make_plan
+
+    with pytest.warns(UserWarning, match="14.7 GB of a rank's 17.2 GB. Programs and scratch can add 25%"):
+        check_fixed_shapes_fit(make_plan(llama, {"target": "inf2", "pa_num_blocks": 1_200_000}))
+    _, output, _ = cli("plan", "-m", llama, "--target", "inf2", "--pa_num_blocks", 1_200_000)
+    assert "No. A rank needs 18.43 GB" in output
 
 
 def test_a_named_target_that_is_absent_is_never_replaced(machine, llama):
@@ -115,6 +127,7 @@ def test_programs_compiled_with_no_device_travel_in_the_artifact(machine, cli, l
     assert transformer["target"] == "trn1"
     assert {own["tag"]: (own["optlevel"], own["tensorizer_options"][1]) for own in programs} == {
         "context_encoding_1x16_over_16": (1, f"{TILING}=2"),
+        "chunk_1x16_over_16": (1, f"{TILING}=2"),
         "token_generation_1x1_over_16": (2, f"{TILING}=1"),
         "scoring_1x16_over_16": (1, f"{TILING}=2"),
     }
@@ -146,8 +159,7 @@ def test_programs_compiled_with_no_device_travel_in_the_artifact(machine, cli, l
 @pytest.mark.parametrize("route", ["xla", pytest.param("native", marks=pytest.mark.full)])
 def test_settings_and_the_users_own_flags_reach_the_compiler(machine, cli, tmp_path, monkeypatch, route):
     reference = build_family(tmp_path / "mistral", "mistral")
-    machine.install(route)
-    monkeypatch.setenv("NEURON_RT_FAKE_INSTANCE_TYPE", "trn3.server")
+    machine.install(route).with_kernels()
     monkeypatch.setenv("NEURON_CC_FLAGS", "--enable-saturate-infinity --tensorizer-options='--own=1' --cache_dir /x")
     flags = ("--target", "trn3", "-O3", "--cc_pipeline_tiling_factor", 4, "--attn_kernel_enabled", *SMALL)
     assert (
@@ -155,15 +167,18 @@ def test_settings_and_the_users_own_flags_reach_the_compiler(machine, cli, tmp_p
         == 0
     )
     compiled = machine.take("compile")
+    if route == "xla":
+        assert compiled.pop(0)["lnc"] == 2  # what rearranges the weights
     assert {(own["target"], own["lnc"], own["optlevel"], own["enable_saturate_infinity"]) for own in compiled} == {
         ("trn3", 2, 3, True)
     }
     assert sorted(own["tensorizer_options"][1] for own in compiled) == [f"{TILING}={n}" for n in (1, 4, 4, 4)]
     assert all("--own=1" in own["tensorizer_options"] for own in compiled)
-    assert len(list((tmp_path / "a b").rglob("log-neuron-cc.txt"))) == 4
-    assert [own["grid"] for own in machine.take("kernel")] == [2 if route == "xla" else [2]]
+    assert len(list((tmp_path / "a b").rglob("log-neuron-cc.txt"))) == 4 + (route == "xla")
+    assert {own["grid"] for own in machine.take("kernel")} == {2}
     if route == "native":
-        assert {own["aliased"] for own in compiled} == {2}  # each layer's pool is written in place
+        assert {own["aliased"] for own in compiled} == {4}  # each layer's pools are written in place
+        assert sorted(own["static"] for own in compiled) == [0, 0, 0, 12]  # token generation's matrices are laid out
 
     machine.plug_in("trn3").empty_caches()
     model = load(tmp_path / "o", trust_remote_code=True)
@@ -181,8 +196,6 @@ def test_the_compilers_own_complaint_is_passed_on(machine, cli, llama, tmp_path,
 
 def test_the_native_route_says_why_it_cant_compile(machine, llama, monkeypatch):
     machine.install("native")
-    with pytest.raises(errors.DeviceError, match="Set NEURON_RT_FAKE_INSTANCE_TYPE"):
-        export(llama, target="trn3", sequence_length=2)
     monkeypatch.setenv("STAND_IN_CANT_LOWER", "1")
     with pytest.raises(errors.CompilationError, match=r"failed: no lowering for aten\.tril\. compiler_workdir"):
         export(llama, target="trn2", sequence_length=2)
@@ -199,7 +212,7 @@ def test_native_programs_that_the_sdk_wont_use_are_compiled_again_and_not_in_sil
     assert "built with neuronx-cc '2.28.1.0', and this is '2.29.0.0'" in caplog.text
     monkeypatch.setenv("STAND_IN_COMPILES", "1")
     monkeypatch.setenv("NEURON_PLATFORM_TARGET_OVERRIDE", "trn3")  # part of the SDK's key, and not of ours
-    with pytest.warns(UserWarning, match="gained 3 programs"):
+    with pytest.warns(UserWarning, match="gained 4 programs"):
         load(tmp_path / "out")
 
 
@@ -232,24 +245,10 @@ def test_a_variable_may_not_contradict_a_setting(machine, llama, monkeypatch, va
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"qkv_kernel_enabled": True}, "qkv_kernel_enabled=True isn't supported on Neuron"),
-        ({"mlp_kernel_enabled": True}, "mlp_kernel_enabled=True isn't"),
-        ({"mlp_kernel_fuse_residual_add": True}, "mlp_kernel_fuse_residual_add=True isn't"),
-        ({"async_mode": True}, "async_mode=True isn't"),
         ({"enforce_eager": True}, "enforce_eager=True uses no compiler"),
         ({"compiler_workdir": "logs"}, "defer_compile doesn't run it"),
-        ({"attn_kernel_enabled": True, "target": "inf2"}, "needs trn2 or trn3"),
-        ({"attn_kernel_enabled": True, "batch_size": 86, "continuous_batching": False}, "512 heads.*86 rows have 516"),
-        (
-            {"attn_kernel_enabled": True, "batch_size": 171, "continuous_batching": False, "tp_degree": 2},
-            "512 heads on a rank, but 171 rows have 513",
-        ),
-        (
-            {"attn_kernel_enabled": True, "tp_degree": 4, "flash_decoding_enabled": True},
-            "flash_decoding_enabled=True splits",
-        ),
+        ({"target": "trn1", "tp_degree": 3}, "tp_degree=3, but trn1 can connect only 1, 2, 8, 16, 32 cores"),
         ({"tp_degree": 2, "draft_model": "any", "speculation_length": 2}, "draft_model names a model for Neuron"),
-        ({"attn_kernel_enabled": True, "config_overrides": {"head_dim": 130}}, "up to 128, but layer 0 has 130"),
         ({"on_device_sampling": True, "max_topk": 1025, "config_overrides": {"vocab_size": 2000}}, "max_topk=1024"),
         ({"target": "cpu"}, "defer_compile=True is for the Neuron compiler"),
         ({"target": "cpu", "optlevel": 1}, "optlevel=1 is for the Neuron compiler"),
@@ -260,11 +259,36 @@ def test_what_neuron_cant_honour_is_refused_by_name(llama, settings, message):
         export(llama, defer_compile=True, **{"target": "trn2"} | settings)
 
 
-@pytest.mark.parametrize(("family", "lacks"), [("mpt", "ALiBi"), ("llama4_text", "chunked attention")])
-def test_the_attention_kernel_is_refused_for_attention_that_it_lacks(tmp_path, family, lacks):
-    build_family(tmp_path, family)
-    with pytest.raises(errors.UnsupportedSettingError, match=f"has no {lacks}, but layer 0 has"):
-        export(tmp_path, target="trn2", attn_kernel_enabled=True, defer_compile=True)
+@pytest.mark.parametrize("route", ["xla", pytest.param("native", marks=pytest.mark.full)])
+def test_a_long_context_gets_aws_flags_and_a_longer_timeout(machine, llama, route):
+    machine.install(route).plug_in("trn2")
+    sizes = {"sequence_length": 32768, "prefill_chunk_size": 4, "enable_bucketing": False}
+    load(llama, **sizes, config_overrides={"max_position_embeddings": 32768})
+    variables, page = machine.take("start")[0]["variables"], 1024 if route == "xla" else None
+    assert {each["hbm_scratchpad_page_size"] for each in machine.take("compile") if "skipped" not in each} == {page}
+    assert (variables["NEURON_RT_EXEC_TIMEOUT"], variables.get("NEURON_SCRATCHPAD_PAGE_SIZE")) == (
+        "600",
+        page and "1024",
+    )
+
+
+def test_the_compilers_that_run_at_once_fit_the_hosts_memory(machine, llama, monkeypatch):
+    machine.install("xla").plug_in("inf2")
+    route = importlib.import_module("optimum_ext.backends.neuron.xla")
+    monkeypatch.setattr(route, "host_memory", lambda: 100 << 30)
+    monkeypatch.setattr(route, "allowed_cpus", lambda: range(16))
+    load(llama, sequence_length=1)
+    assert machine.take("build")[0]["max_workers"] == 8
+
+
+@pytest.mark.full
+def test_the_value_that_importing_torch_gives_the_runtimes_variable_is_not_the_users(machine, llama, monkeypatch):
+    machine.install("native").plug_in("trn2")
+    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "2")
+    load(llama, sequence_length=2, logical_nc_config=1)
+    assert machine.take("start")[0]["variables"]["NEURON_LOGICAL_NC_CONFIG"] == "1"
+    with pytest.raises(errors.DeviceError, match="logical_nc_config=2, but this process has"):
+        load(llama, sequence_length=2)
 
 
 def test_export_runs_the_portability_check_with_no_sdk(cli, llama, tmp_path, monkeypatch):

@@ -69,11 +69,20 @@ def generate_on_two_ranks(chip, llama):
         assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(17)])
 
 
+def generate_asynchronously(chip, llama):
+    from transformers import AutoModelForCausalLM
+
+    reference = AutoModelForCausalLM.from_pretrained(llama).requires_grad_(False)
+    with NeuronModelForCausalLM.export(llama, target=chip, async_mode=True, **SHAPES) as model:
+        assert_each_row_as_if_alone(model, reference, [prompt(3), prompt(17)])
+
+
 @pytest.mark.full
-def test_two_ranks_generate_what_transformers_does(chip, llama):
+@pytest.mark.parametrize("generate", [generate_on_two_ranks, generate_asynchronously])
+def test_two_ranks_and_async_mode_generate_what_transformers_does(chip, llama, generate):
     """First, and in a process of its own, since this one keeps the cores once it has loaded a model."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(generate_on_two_ranks, chip, llama).result()
+        process.submit(generate, chip, llama).result()
 
 
 def test_an_export_holds_its_programs_and_loads_on_the_device(chip, exported, loaded):

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from optimum_ext import errors, ops
-from optimum_ext.backends.neuron.programs import aten
-from optimum_ext.backends.neuron.sdk_ops import gathered, scattered, summed
+from optimum_ext.backends.neuron.attention import Attention
+from optimum_ext.backends.neuron.collectives import gathered, scattered, summed
+from optimum_ext.backends.neuron.joining import Joiner, aten
 from optimum_ext.modeling.layers.mlp import GatedMLP
+from optimum_ext.ops.graph import Operand
 from optimum_ext.plan.resolve import make_plan
 from tests.families import MIXTURES, build_family, every_family
 from tests.neuron.outside import SPLITS, steps_of
@@ -22,12 +24,20 @@ def test_every_architectures_programs_keep_the_rules(tmp_path, family):
     steps = steps_of(make_plan(tmp_path, SHAPES | sampling | {"torch_dtype": "bfloat16"}))
     drafting = steps_of(make_plan(tmp_path, SHAPES | {"speculation_length": 3}))
     drafting = replace(drafting, programs=tuple(own for own in drafting.programs if own.kind == "speculation"))
+    steps.check()
+    drafting.check()
     graphs = steps.graphs() | drafting.graphs()
     assert {own.kind for own in graphs} >= {"context_encoding", "chunk", "token_generation", "speculation", "scoring"}
     for program, graph in graphs.items():
         targets = {node.target for node in graph.graph.nodes if node.op == "call_function"}
         assert {target.namespace for target in targets if hasattr(target, "namespace")} == {"aten"}
-        assert (aten.scatter_add.default in targets) == program.samples
+        assert (aten.scatter_add.default in targets) == (program.samples and not program.is_greedy)
+        assert aten.split_with_sizes.default not in targets
+        for node in graph.graph.nodes:
+            if getattr(node.meta.get("val"), "dtype", None) == torch.int64:  # only topk gives those
+                assert {user.meta["val"].dtype for user in node.users} == {torch.int32}, node.format_node()
+            if node.target is aten.index_put_.default:  # nothing is read after the first write
+                assert node.next.target in (aten.index_put_.default, "output")
 
 
 @pytest.mark.parametrize("family", every_family("mixtral"))
@@ -40,6 +50,7 @@ def test_every_architectures_programs_for_several_ranks_keep_the_rules(tmp_path,
     assert [repr(steps_of(replace(plan, rank=rank))) for rank in range(8)] == [repr(first)] * 4 + [repr(last)] * 4
     drafting = steps_of(replace(make_plan(tmp_path, settings | {"speculation_length": 3}), rank=4))
     replace(drafting, programs=tuple(own for own in drafting.programs if own.kind == "speculation")).check()
+    first.check()
     last.check()
     for program, graph in first.graphs().items():
         targets = {node.target for node in graph.graph.nodes if getattr(node.target, "namespace", "aten") != "aten"}
@@ -83,8 +94,8 @@ def grouped(x):
         (lambda x: x.masked_select(x > 0), "masked_select.*shape that depends on data"),
         (grouped, "grouped_mm"),
         (lambda x: x.double(), "_to_copy.*float64"),
-        (lambda x: x.repeat(1, 228).sort().values, "sort.*16,416 elements"),
-        (lambda x: x.repeat(1, 228).argsort(dim=1, stable=True), "sort.*16,416 elements"),
+        (lambda x: x.sort().values, "sort.*Use topk"),
+        (lambda x: x.argsort(dim=1, stable=True), "sort.*Use topk"),
         (lambda x: x.int().topk(2).values, "topk.*floats only"),
         (lambda x: x.repeat(1, 100).topk(5000).values, "topk.*k=5,000"),
         (lambda x: x.cumsum(1), "cumsum.*triangular"),
@@ -128,12 +139,22 @@ def test_a_violation_is_traced_to_its_line(llama):
 def test_what_lies_just_within_the_rules_passes(llama):
     def allowed(x):
         masked = torch.where(columns(x) > 70, x, -1e30).softmax(-1)
-        return masked + x.sort().values + x[:, (columns(x) + 1).clamp(max=71)] + x * torch.tensor([2.0])
+        return masked + x.topk(72).values + x[:, (columns(x) + 1).clamp(max=71)] + x * torch.tensor([2.0])
 
     steps = steps_of(plant(llama, allowed))
     graph = replace(steps, programs=steps.programs[:1]).graphs()[steps.programs[0]]
-    assert {aten.sort.default, aten._softmax.default} <= {node.target for node in graph.graph.nodes}
+    assert {aten.topk.default, aten._softmax.default} <= {node.target for node in graph.graph.nodes}
     assert [buffer.tolist() for buffer in graph.buffers()] == [[2.0]]
+
+
+def test_a_layer_that_changes_its_own_tensors_in_place_is_joined_as_it_was_traced():
+    def function(x):
+        first, second = torch.zeros_like(x), torch.zeros_like(x)
+        return [first.add_(x) + 2 * second]
+
+    joiner = Joiner()
+    graph = joiner.finish(joiner.apply(function, joiner.input("x", Operand((2,), torch.float32))))
+    assert graph(torch.tensor([1.0, 2.0]))[0].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("role", ["input", "output"])
@@ -159,15 +180,13 @@ def test_an_index_that_is_out_of_range_only_on_the_last_rank_is_found(llama, mon
 
 def test_an_index_that_only_padding_puts_out_of_range_is_found(llama, monkeypatch):
     """A row of one token at the last position, whose padding runs past its page table."""
-    from optimum_ext.ops.library import PORTABLE
+    portable = Attention.paged
 
-    portable = PORTABLE[ops.paged_attention]
-
-    def careless(queries, keys, values, offset, length, start, page_table, *others):
+    def careless(self, queries, keys, values, offset, length, start, page_table, *others):
         pages = (start[:, None] + torch.arange(len(queries) // len(start))) // keys.shape[2]
-        attended = portable(queries, keys, values, offset, length, start, page_table, *others)
+        attended = portable(self, queries, keys, values, offset, length, start, page_table, *others)
         return attended + 0 * page_table.gather(1, pages).sum()
 
-    monkeypatch.setitem(PORTABLE, ops.paged_attention, careless)
-    with pytest.raises(errors.CompilationError, match=r"layer 0.*gather.default reaches index 2 of 2"):
+    monkeypatch.setattr(Attention, "paged", careless)
+    with pytest.raises(errors.CompilationError, match=r"layer 0.*gather.default reaches index 8 of 8"):
         steps_of(make_plan(llama, SHAPES)).check()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from optimum_ext import NeuronConfig, NeuronModelForCausalLM, NxDNeuronConfig, SamplingParams, errors
 from optimum_ext.backends.neuron.programs import programs_of
 from optimum_ext.configs.resolved import ResolvedConfig
-from tests.checkpoints import TOLERANCE, VOCABULARY, assert_each_row_as_if_alone, prompt, reference_steps
+from tests.checkpoints import TOLERANCE, VOCABULARY, assert_each_row_as_if_alone, edit_tensors, prompt, reference_steps
 from tests.families import build_family
 
 load = NeuronModelForCausalLM.from_pretrained
@@ -46,6 +46,60 @@ def test_on_device_sampling_draws_as_the_host_does_and_leaves_the_logits_there(d
     drawn, expected = (own.engine.generate(prompts, params) for own in (model, on_host))
     assert [own.token_ids for own in drawn] == [own.token_ids for own in expected]
     assert VOCABULARY not in {own["shape"][1] for own in device.take("download")}
+
+
+def test_a_step_pays_only_for_its_rows_and_for_the_sampler_only_if_a_row_needs_it(device, llama, reference):
+    model, ids = load(llama, sequence_length=16, batch_size=2, on_device_sampling=True), prompt(4)
+    params = [SamplingParams(max_tokens=4, **GREEDY), SamplingParams(max_tokens=2, logprobs=1, **GREEDY)]
+    outputs = model.engine.generate([ids[0].tolist()] * 2, params)
+    assert outputs[0].token_ids == reference_steps(reference, ids, 4)[0]
+    assert [tag for tag in tags(device) if "generation" in tag] == [
+        "token_generation_2x1_over_16",
+        *["greedy_token_generation_1x1_over_16"] * 2,
+    ]
+
+
+def test_in_async_mode_a_step_starts_before_the_last_is_read_and_takes_its_tokens_on_the_device(device, tmp_path):
+    build_family(tmp_path, "llama", vocab_size=700)
+    settings = {"sequence_length": 24, "batch_size": 2, "max_batch_size": 3, "prefill_chunk_size": 8}
+    model, on_host = load(tmp_path, async_mode=True, **settings), load(tmp_path, target="cpu", enforce_eager=True)
+    prompts = [prompt(length)[0].tolist() for length in (3, 12, 6, 2, 5)]
+    many = dict.fromkeys(range(600), -100.0)  # these are sampled on the host
+    options = [{}, {"repetition_penalty": 5.0}, {"logit_bias": many}, {"frequency_penalty": -2.0}, {"temperature": 1}]
+    params = [SamplingParams(max_tokens=9 - at, seed=1, top_k=9, **GREEDY | each) for at, each in enumerate(options)]
+    found, expected = (each.engine.generate(prompts, params) for each in (model, on_host))
+    assert [each.token_ids for each in found] == [each.token_ids for each in expected]
+    model.loaded_model().weights.loaded.read_pool(0)  # which waits for every step
+    device.take("run", "download")
+    model.engine.generate(prompts[:1], SamplingParams(max_tokens=2, **GREEDY))
+    assert [each.get("mode", "read") for each in device.take("run", "download")] == ["async", "async", "read", "read"]
+
+
+def test_a_runtime_that_fails_a_step_for_nan_is_explained(device, checkpoint, monkeypatch):
+    edit_tensors(checkpoint, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
+    model = load(checkpoint, sequence_length=4)
+    assert device.take("start")[0]["variables"]["NEURON_RT_NUMERICAL_ERRORS_VERBOSITY"] == "none"
+    monkeypatch.setenv("NEURON_FAIL_ON_NAN", "1")
+    with pytest.raises(errors.StepError, match=r"stopped a step that gave NaN.*NEURON_FAIL_ON_NAN"):
+        model.generate(prompt(2), max_new_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", {"quantization": "int4", "kv_cache_dtype": "int8"}),
+        pytest.param("gpt_oss", {"quantization": "fp8"}, marks=pytest.mark.full),
+    ],
+)
+def test_a_quantized_model_gives_the_logits_of_the_portable_ops(device, tmp_path, family, settings):
+    build_family(tmp_path, family)
+    settings |= {"sequence_length": 48, "prefill_chunk_size": 40, "torch_dtype": "float32"}
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    found, expected = (
+        torch.stack(load(tmp_path, **settings, **where).generate(prompt(43), **options).logits)
+        for where in ({}, {"target": "cpu", "enforce_eager": True})
+    )
+    torch.testing.assert_close(found, expected, atol=TOLERANCE, rtol=0)
 
 
 def test_more_biases_than_a_program_has_room_for_are_drawn_on_the_host(device, tmp_path):
@@ -112,18 +166,20 @@ def test_some_program_has_room_for_any_row(data):
         prefill_chunk_size=data.draw(st.just(0) | within),
         context_encoding_buckets=data.draw(buckets),
         token_generation_buckets=data.draw(buckets),
-        attn_kernel_enabled=data.draw(st.booleans()),
     )
     longest = min(config.max_context_length, config.prefill_chunk_size or length)
     programs = programs_of(ResolvedConfig.of(config), None)[:-1]
-    assert any(own.stride >= longest and own.positions == length and not own.kernel for own in programs)
+    assert any(own.stride >= longest and own.positions == length and not own.is_fresh for own in programs)
     assert len({own.name for own in programs}) == len(programs)
 
 
-def test_the_default_config_has_one_shape_a_phase():
-    assert [own.name for own in programs_of(ResolvedConfig.of(NeuronConfig(target="trn2", batch_size=4)), None)] == [
-        "context_encoding_4x128_over_128",
+def test_the_default_config_has_one_length_and_buckets_over_the_batch():
+    assert [own.name for own in programs_of(ResolvedConfig.of(NeuronConfig(target="trn2", batch_size=20)), None)] == [
+        "context_encoding_20x128_over_128",
+        "chunk_20x128_over_128",
+        "token_generation_1x1_over_128",
         "token_generation_4x1_over_128",
+        "token_generation_20x1_over_128",
         "scoring_1x128_over_128",
     ]
 

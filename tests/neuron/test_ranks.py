@@ -55,7 +55,7 @@ def test_two_ranks_exported_with_no_device_load_without_compiling(machine, llama
             model.engine.generate(prompts, params)[0].token_ids == on_host.engine.generate(prompts, params)[0].token_ids
         )
         assert -(-VOCABULARY // 2) not in {own["shape"][1] for own in machine.take("download")}
-    with pytest.raises(errors.DeviceError, match=r"tp_degree or ep_degree above 1 must start.*in a new process"):
+    with pytest.raises(errors.DeviceError, match=r"ranks that work together must start.*in a new process"):
         load(tmp_path / "out")
 
 
@@ -109,8 +109,17 @@ def test_a_stage_with_no_experts_passes_on_the_count_of_dropped_assignments(mach
 
 
 @full
-@pytest.mark.parametrize("route", ["xla", "native"])
-def test_each_stage_of_a_pipeline_is_a_world_of_its_own(machine, tmp_path, route):
+@pytest.mark.parametrize("degree", [1, 2])
+def test_native_stages_pass_hidden_states_on_the_device_if_the_host_has_efa(machine, llama, reference, degree):
+    machine.install("native").plug_in("trn2", has_efa=True)
+    with load(llama, pp_degree=2, tp_degree=degree, **SHAPES) as model:
+        assert_scores_and_generates(model, reference)
+        assert {own["to"] for own in machine.take("send")} == set(range(degree, 2 * degree))
+
+
+@full
+@pytest.mark.parametrize(("route", "worlds"), [("xla", 2), ("native", 1)])
+def test_a_pipelines_stages_are_worlds_of_their_own_or_groups_of_one(machine, tmp_path, route, worlds):
     reference = build_family(tmp_path / "in", "mixtral", num_hidden_layers=3)
     machine.install(route)
     settings = {"pp_degree": 2, "ep_degree": 2, "sequence_parallel_enabled": True, "vocab_parallel": True}
@@ -119,8 +128,10 @@ def test_each_stage_of_a_pipeline_is_a_world_of_its_own(machine, tmp_path, route
     machine.take("compile")
     with load(tmp_path / "out", trust_remote_code=True) as model:
         joined = machine.take("join")
-        assert sorted((own["rank"], own["size"]) for own in joined) == [(0, 2), (0, 2), (1, 2), (1, 2)]
-        assert (len({own["port"] for own in joined}), machine.take("compile")) == (2, [])
+        assert sorted((own["rank"], own["size"]) for own in joined) == sorted(
+            [(rank, 4 // worlds) for rank in range(4 // worlds)] * worlds
+        )
+        assert (len({own["port"] for own in joined}), machine.take("compile")) == (worlds, [])
         assert_scores_and_generates(model, reference)
         assert model.verify().passed
 
@@ -145,13 +156,13 @@ def test_flash_decoding_has_teams_within_the_world_and_its_prefixes_load_on_a_cp
 
 @full
 def test_a_ranks_own_heads_go_through_the_attention_kernel_and_its_drafts_are_checked(machine, llama, reference):
-    machine.install("xla").plug_in("trn2")
+    machine.install("xla").with_kernels().plug_in("trn2")
     settings = {"attn_kernel_enabled": True, "speculation_length": 2, "vocab_parallel": True, "sequence_length": 32}
     with load(llama, tp_degree=2, sequence_parallel_enabled=True, **settings) as model:
         ids = prompt(4).repeat(1, 3)
         (output,) = model.engine.generate([ids[0].tolist()], SamplingParams(max_tokens=16, **GREEDY))
         assert output.token_ids == reference_steps(reference, ids, 16)[0]
-        assert (len(machine.take("kernel")), model.engine.stats.draft_tokens > 0) == (1, True)
+        assert (len(machine.take("kernel")), model.engine.stats.draft_tokens > 0) == (3, True)
 
 
 @full

@@ -9,16 +9,16 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from optimum_ext.backends.neuron.programs import pack
-from optimum_ext.backends.neuron.sdk_ops import gathered, replica_groups, scattered, summed
+from optimum_ext.backends.neuron.collectives import gathered, replica_groups, scattered, summed
 from optimum_ext.backends.neuron.session import Session
+from optimum_ext.backends.neuron.steps import pack
 from optimum_ext.backends.neuron.tracing import substitute
 from optimum_ext.backends.stage import group_name
 from optimum_ext.modeling.layers.positions import Alibi
 from optimum_ext.plan.tensors import CheckedTensors
 from optimum_ext.runner.weights import PlacedWeights
 from tests.families import FAMILIES, MIXTURES, build_family
-from tests.neuron.outside import SPLITS, assert_generates_as_transformers, load_with
+from tests.neuron.outside import BLOCKWISE, SPLITS, assert_generates_as_transformers, load_with
 
 
 def needed(module):
@@ -85,6 +85,8 @@ class ThroughText(Session):
     ("family", "settings"),
     [
         ("llama", {"on_device_sampling": True, "output_logits": True}),
+        pytest.param("llama", {"async_mode": True}, marks=pytest.mark.full),
+        pytest.param("qwen3_moe", BLOCKWISE, marks=pytest.mark.full),
         *(pytest.param(name, {}, marks=pytest.mark.full) for name in FAMILIES),
     ],
 )
@@ -93,7 +95,9 @@ def test_a_whole_generation_through_stablehlo_matches_transformers(tmp_path, fam
     loaded = load_with(ThroughText, tmp_path, **settings)
     assert_generates_as_transformers(loaded, reference)
     texts = loaded.weights.loaded.texts
-    assert {program.kind for program in texts} == {"context_encoding", "chunk", "token_generation"}
+    assert {program.kind for program in texts} == {"context_encoding", "chunk", "token_generation"} - (
+        {"chunk"} if settings is BLOCKWISE else set()
+    )
     for text in texts.values():
         signature = re.search(r"func\.func @main.*", text)[0]
         assert set(re.findall(r"[if]\d\d(?=>)", signature)) == {"f32", "i32"}

@@ -11,7 +11,7 @@ import torch
 from optimum_ext.backends.neuron.session import Session
 from optimum_ext.plan.resolve import make_plan
 from tests.families import FAMILIES, build_family
-from tests.neuron.outside import SHAPES, SPLITS, assert_generates_as_transformers, load_with, steps_of
+from tests.neuron.outside import BLOCKWISE, SHAPES, SPLITS, assert_generates_as_transformers, load_with, steps_of
 
 pytestmark = pytest.mark.torch_xla
 
@@ -52,6 +52,8 @@ class OnXla(Session):
     [
         *((family, {}) for family in FAMILIES),
         ("llama", {"on_device_sampling": True, "output_logits": True}),
+        ("llama", {"async_mode": True}),
+        ("qwen3_moe", BLOCKWISE),
         ("mixtral", {"capacity_factor": 2.4}),  # too large to drop anything here, but its buffers are used
     ],
 )
@@ -65,7 +67,7 @@ def test_torch_xla_traces_each_step_whole_and_its_generation_matches_transformer
     assert_generates_as_transformers(loaded, reference)
     assert metrics.executed_fallback_ops() == []
     compiles = metrics.metric_data("CompileTime") or [0]  # none if an earlier family had the same graphs
-    assert compiles[0] <= len(loaded.weights.loaded.texts) == 3
+    assert compiles[0] <= len(loaded.weights.loaded.texts) <= 4
     pool = math.prod(loaded.backend.steps.pools[0].sizes)
     for text in loaded.weights.loaded.texts.values():
         assert not re.findall(r"(?:f64|s64)\[\d[^\]]*\]\S* parameter", text)

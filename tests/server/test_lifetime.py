@@ -17,7 +17,7 @@ from tests.distributed.test_torchrun import free_port
 from tests.server.served import EAGER, ENDLESS, Served, eventually, greedy_text, joined
 
 IDS = prompt(5)[0].tolist()
-SMALL = *EAGER, "--sequence_length", 128
+SMALL = *EAGER, "--sequence_length", 256
 VERDICT = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": {"enum": [[1, 2], {"a": None}]}}}
 
 

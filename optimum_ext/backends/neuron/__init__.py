@@ -1,1 +1,1 @@
-"""Inferentia and Trainium. Only xla.py and native.py call the Neuron SDK."""
+"""Inferentia and Trainium. Only xla.py, native.py and the two files of kernels call the Neuron SDK."""

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..._files import is_disk_full, write_synced, writing
+from ..._progress import track
 from ...artifact.cache import cache_folder
 from ...artifact.stores import Stores
 from ...configs.resolved import ResolvedConfig
@@ -28,11 +29,15 @@ from ..backend import Backend, Diagnosis, ModelPlan, RankLinks
 from ..builds import Builds, short_digest, traced_digest
 from ..runner import GraphRunner, RunnerSetup
 from .checks import check_neuron_host, check_neuron_settings, core_of, missing_device
-from .cores import CORES_VARIABLE, CoreAssignment, core_variables_preserved, join_world
+from .cores import CoreAssignment, core_variables_preserved, join_world, world_size
+from .costs import Costs, costs_of
 from .flags import CompilerFlags
-from .host import PACKAGES, Sdk, environment, find_devices, usable_chip
-from .programs import StagePrograms, programs_of
-from .session import NeuronRunner, Session
+from .host import HEADROOM, PACKAGES, Sdk, environment, find_devices, rank_memory, usable_chip
+from .kernel_choice import asked_kernels, passing_kernels, possible_kernels, used_kernels
+from .programs import programs_of
+from .runner import NeuronRunner
+from .session import Session
+from .steps import StagePrograms
 
 _SDK_VARIABLES = ("NEURON_", "TORCH_NEURONX_")
 _ANOTHER_WORKDIR = "choose another compiler_workdir"
@@ -45,6 +50,7 @@ class NeuronBackend(Backend):
     device_noun = "Neuron core"
     uses_host_memory = False
     fixed_shapes = True
+    memory_headroom = HEADROOM
     serving_batch_size = 8
     fork_obstacle = "its Neuron device belongs to the parent"
 
@@ -52,10 +58,13 @@ class NeuronBackend(Backend):
         super().__init__(plan)
         self._stage = plan.rank // plan.config.ranks_per_stage
         stages = [self._stage] if plan.rank else range(plan.config.pp_degree)  # rank 0 saves every stage's programs
-        self._stages = {stage: StagePrograms.of(plan, stage) for stage in stages}
-        self.steps = self._stages[self._stage]
-        self._flags, self._has_device = CompilerFlags.of(plan.config), self.has_device(plan)
-        self._compiled: tuple[str, dict[int, Path]] | None = None  # by which route, and each stage's file
+        self._stages = {stage: StagePrograms.of(plan, stage, asked_kernels(plan.config)) for stage in stages}
+        self._has_device = self.has_device(plan)
+        self._compiled: tuple[CompilerFlags, dict[int, Path]] | None = None  # how, and each stage's file
+
+    @property
+    def steps(self) -> StagePrograms:
+        return self._stages[self._stage]
 
     @classmethod
     def present_target(cls) -> str | None:
@@ -72,8 +81,7 @@ class NeuronBackend(Backend):
 
     @classmethod
     def total_memory(cls, config: ResolvedConfig) -> int:
-        chip = CHIPS[config.target]
-        return chip.memory // (chip.cores // config.logical_nc_config)
+        return rank_memory(config)
 
     @classmethod
     def availability(cls, stores: Stores) -> tuple[bool, str]:
@@ -119,15 +127,33 @@ class NeuronBackend(Backend):
     @classmethod
     def describe_graphs(cls, plan: ModelPlan) -> list[dict[str, Any]]:
         return [
-            {"name": program.kind, "rows": program.rows, "tokens": program.stride, "positions": program.positions}
+            {"name": program.label, "rows": program.rows, "tokens": program.stride, "positions": program.positions}
             for program in programs_of(plan.config, plan.expert_share)
         ]
+
+    @classmethod
+    def trace_graphs(cls, plan: ModelPlan) -> list[dict[str, Any]]:
+        config, counted = plan.config, []
+        chip, cores = CHIPS[config.target], config.logical_nc_config
+        stages = [StagePrograms.of(plan, stage, asked_kernels(config)) for stage in range(config.pp_degree)]
+        for program in track(stages[-1].programs, "Tracing"):
+            each = [
+                costs_of(
+                    steps.graph(steps.like(program)), len(steps.weights) + len(steps.pools), chip.core_memory * cores
+                )
+                for steps in stages
+            ]
+            seconds = [costs.seconds(chip, cores) for costs in each]
+            counted.append(Costs(*map(max, zip(*each, strict=True)))._asdict() | {"seconds": sum(seconds)})
+        return counted
 
     @classmethod
     def cache_entries(cls, plan: ModelPlan) -> list[tuple[Builds, str, bool]]:
         if plan.config.target not in cls.targets:
             return []
-        builds, keys = cls(plan).keys(_route(plan.config), plan.source.stores)
+        backend = cls(plan)
+        backend._use_kernels(possible_kernels(plan.config))
+        builds, keys = backend.keys(_flags(plan.config), plan.source.stores)
         return [(builds, key, False) for key in keys.values()]
 
     def compile(self, plan: ModelPlan, defer_compile: bool = False) -> None:
@@ -137,7 +163,17 @@ class NeuronBackend(Backend):
             return
         named = plan.source.options.compiler_workdir
         workdir = Path(named).expanduser().absolute() if named else None
-        self._compile_programs(_route(plan.config), plan.source.stores, workdir)
+        flags, asked = _flags(plan.config), asked_kernels(plan.config)
+        self._choose_kernels(plan, flags)
+        try:
+            self._compile_programs(flags, plan.source.stores, workdir)
+        except (CompilationError, DeviceError) as error:
+            if set(self.steps.options.kernels) <= set(asked):
+                raise
+            if isinstance(error, CompilationError):  # otherwise there is no compiler, and stored programs may have none
+                warnings.warn(f"{error} It is tried again without the SDK's kernels.", stacklevel=2)
+            self._use_kernels(asked)
+            self._compile_programs(flags, plan.source.stores, workdir)
         if workdir and not self.built and not plan.rank:
             warnings.warn(f"Nothing had to be compiled, so compiler_workdir, {workdir}, gets no files.", stacklevel=2)
 
@@ -149,36 +185,50 @@ class NeuronBackend(Backend):
     def description(self) -> str:
         return super().description if self.can_run else "cpu, standing in for the device"
 
-    def keys(self, route: str, stores: Stores) -> tuple[Builds, dict[int, str]]:
+    def keys(self, flags: CompilerFlags, stores: Stores) -> tuple[Builds, dict[int, str]]:
         """The route's builds, and the cache key of each pipeline stage's programs."""
-        versions = dict(Sdk.find().versions)
+        versions, route = dict(Sdk.find().versions), flags.route
         compiler = versions.get("neuronx-cc")
         if route == "xla":  # the native route finds its programs by the compiler's version, so there it is in the key
             versions.pop("neuronx-cc", None)
-        toolchain = {"target": self._flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
+        toolchain = {"target": flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
         toolchain["optimum-ext source"] = traced_digest(self.name)
-        keys = {at: f"{route}-{short_digest(toolchain, self._flags, steps)}" for at, steps in self._stages.items()}
-        return Builds(f"{self.name}/{self._flags.target}", toolchain, compiler, stores), keys
+        keys = {at: f"{route}-{short_digest(toolchain, flags, steps)}" for at, steps in self._stages.items()}
+        return Builds(f"{self.name}/{flags.target}", toolchain, compiler, stores), keys
 
-    def _compile_programs(self, route: str, stores: Stores, workdir: Path | None) -> None:
-        (builds, keys), paths = self.keys(route, stores), {}
+    def _use_kernels(self, kernels: Sequence[str]) -> None:
+        """Let each stage use those of these kernels that have a place in it."""
+        stages = {stage: steps.with_kernels(kernels) for stage, steps in self._stages.items()}
+        self._stages = {stage: steps.with_kernels(used_kernels([steps])) for stage, steps in stages.items()}
+
+    def _choose_kernels(self, plan: ModelPlan, flags: CompilerFlags) -> None:
+        """With no compiler there can be no trial, and stored programs are checked as a whole by their first load."""
+        self._use_kernels(possible_kernels(plan.config))
+        if "neuronx-cc" in (versions := Sdk.find().versions):
+            assignment = CoreAssignment(core_of(plan)) if self._has_device else None
+            toolchain, stages = (versions, traced_digest(self.name)), list(self._stages.values())
+            self._use_kernels(passing_kernels(plan.config, stages, toolchain, flags, assignment))
+
+    def _compile_programs(self, flags: CompilerFlags, stores: Stores, workdir: Path | None) -> None:
+        (builds, keys), paths = self.keys(flags, stores), {}
         for stage, steps in self._stages.items():
-            key, what, log_root = keys[stage], f"{len(steps.programs)} programs for {self._flags.target}", workdir
+            key, what, log_root = keys[stage], f"{len(steps.programs)} programs for {flags.target}", workdir
             if len(self._stages) > 1 or stage:
                 what, log_root = f"pipeline stage {stage}'s {what}", workdir and workdir / f"stage{stage}"
-            if (path := builds.obtain(key, what, partial(self._build, route, steps, what, log_root))) is None:
+            if (path := builds.obtain(key, what, partial(_build, flags, steps, what, log_root))) is None:
                 why = f" They can't be had otherwise: {reason}." if (reason := builds.why_not_found(key)) else ""
                 raise DeviceError(f"Compiling {what} needs the Neuron compiler. {Sdk.find().advice()}{why}")
             paths[stage] = path
         self.builds, self.built = builds, builds.built
-        self._compiled = route, paths
+        self._compiled = flags, paths
 
     def load(self, plan: ModelPlan, weights: list[Matrix], links: RankLinks | None) -> Any:
         if not self.can_run:
             return weights
-        world = join_world(plan, links) if links and plan.config.ranks_per_stage > 1 else None
+        size = world_size(plan.config, _flags(plan.config).route)
+        world = join_world(plan, links, size) if links and size > 1 else None
         with links.without_timeout() if links else nullcontext():
-            return self._start(tree_leaves(weights), CoreAssignment(core_of(plan), world))
+            return self._start(self.steps.arranged(tree_leaves(weights)), CoreAssignment(core_of(plan), world))
 
     def make_runner(self, setup: RunnerSetup) -> GraphRunner:
         return NeuronRunner(setup) if self.can_run else super().make_runner(setup)
@@ -188,13 +238,12 @@ class NeuronBackend(Backend):
 
     def _start(self, weights: Sequence[Tensor], assignment: CoreAssignment) -> Session:
         assert self._compiled is not None
-        route, paths = self._compiled
-        os.environ.setdefault(CORES_VARIABLE, str(self._flags.cores))  # the runtime reads it when it starts
-        module, files = self._import(route), list(dict.fromkeys((paths[self._stage], *paths.values())))
+        flags, paths = self._compiled
+        module, files = _import(flags), list(dict.fromkeys((paths[self._stage], *paths.values())))
         opening, advice = "The Neuron runtime couldn't load the model", "`neuron-ls` shows who holds the cores"
         # Pools that were made in inference mode could be written only in that mode.
-        with _explained(DeviceError, opening, advice), torch.inference_mode(False), assignment.taken():
-            return module.DeviceSession(self.steps, self._flags, files, weights, assignment.world)
+        with _explained(DeviceError, opening, advice), torch.inference_mode(False), assignment.taken(flags):
+            return module.DeviceSession(self.steps, flags, files, weights, assignment.world)
 
     def has_passed(self, weights_digest: str) -> bool:
         return not self.can_run or self._record(weights_digest).exists()
@@ -209,33 +258,35 @@ class NeuronBackend(Backend):
         assert self.builds is not None
         return cache_folder() / self.name / "passed" / short_digest(sorted(self.builds.files), weights_digest)
 
-    def _import(self, route: str) -> ModuleType:
-        """Import a route's module. With no device, neuronx-distributed must be told the platform first."""
-        opening = f"The Neuron SDK's {route} route can't be imported"
-        advice = "`doctor` shows what is installed"
-        with _explained(DeviceError, opening, advice), environment(self._flags.platform), core_variables_preserved():
-            return importlib.import_module(f"{__package__}.{route}")
 
-    def _build(self, route: str, steps: StagePrograms, what: str, log_root: Path | None, folder: Path) -> Path:
-        module, graphs = self._import(route), steps.graphs()
-        logs = log_root and _new_log_folder(log_root)
-        advice = f"The compiler's logs are in {logs}" if logs else "compiler_workdir keeps the compiler's logs"
-        # The SDK may record where it worked in what it compiles, so it is never told a folder of the user's.
-        with tempfile.TemporaryDirectory(prefix="optimum-ext-") as scratch:
-            (workdir := Path(scratch, "work")).mkdir()
-            try:
-                with _explained(CompilationError, f"Compiling {what} failed", advice), core_variables_preserved():
-                    built = module.build(steps, graphs, self._flags, workdir, Path(scratch))
-                return Path(shutil.move(built, folder))
-            finally:
-                if logs:
-                    with writing(logs, _ANOTHER_WORKDIR):
-                        for path in workdir.iterdir():
-                            shutil.move(path, logs)
+def _flags(config: ResolvedConfig) -> CompilerFlags:
+    return CompilerFlags.of(config, Sdk.find().route_for(config.target, config.neuron_route))
 
 
-def _route(config: ResolvedConfig) -> str:
-    return Sdk.find().route_for(config.target, config.neuron_route)
+def _import(flags: CompilerFlags) -> ModuleType:
+    """Import a route's module. With no device, neuronx-distributed must be told the platform first."""
+    opening, advice = f"The Neuron SDK's {flags.route} route can't be imported", "`doctor` shows what is installed"
+    with _explained(DeviceError, opening, advice), environment(flags.platform), core_variables_preserved():
+        return importlib.import_module(f"{__package__}.{flags.route}")
+
+
+def _build(flags: CompilerFlags, steps: StagePrograms, what: str, log_root: Path | None, folder: Path) -> Path:
+    module = _import(flags)
+    steps.check()
+    graphs, logs = steps.graphs(), log_root and _new_log_folder(log_root)
+    advice = f"The compiler's logs are in {logs}" if logs else "compiler_workdir keeps the compiler's logs"
+    # The SDK may record where it worked in what it compiles, so it is never told a folder of the user's.
+    with tempfile.TemporaryDirectory(prefix="optimum-ext-") as scratch:
+        (workdir := Path(scratch, "work")).mkdir()
+        try:
+            with _explained(CompilationError, f"Compiling {what} failed", advice), core_variables_preserved():
+                built = module.build(steps, graphs, flags, workdir, Path(scratch))
+            return Path(shutil.move(built, folder))
+        finally:
+            if logs:
+                with writing(logs, _ANOTHER_WORKDIR):
+                    for path in workdir.iterdir():
+                        shutil.move(path, logs)
 
 
 def _new_log_folder(workdir: Path) -> Path:

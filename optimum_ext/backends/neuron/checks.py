@@ -1,21 +1,22 @@
 """What a plan for a Neuron target must agree with: the compiler, the SDK and this host's devices."""
 
 import os
+import warnings
 
 import torch
 
 from ...configs.neuron_config import NEURON_ONLY, NxDNeuronConfig
-from ...configs.target import LATER_NEURON_CHIPS, NEURON_CHIPS
+from ...configs.resolved import ResolvedConfig
+from ...configs.target import CHIPS, NEURON_CHIPS
 from ...configs.validated import require
 from ...errors import DeviceError, UnsupportedSettingError
 from ..backend import ModelPlan
-from .cores import ROOT_VARIABLE, VISIBLE_VARIABLE, check_cores, check_free, visible_cores
+from .cores import ROOT_VARIABLE, VISIBLE_VARIABLE, check_cores, check_free, visible_cores, world_size
 from .flags import CompilerFlags
 from .host import Sdk, find_devices
+from .kernel_choice import asked_kernels, check_kernels
 from .portability import LARGEST_TOP_K
-from .sdk_ops import LARGEST_HEAD, LONGEST_PROMPT, MOST_HEADS
-
-_NOT_ON_NEURON = ("qkv_kernel_enabled", "mlp_kernel_enabled", "mlp_kernel_fuse_residual_add", "async_mode")
+from .steps import StagePrograms
 
 
 def check_neuron_settings(plan: ModelPlan, defer_compile: bool) -> None:
@@ -32,9 +33,6 @@ def check_neuron_settings(plan: ModelPlan, defer_compile: bool) -> None:
                     f"Leave it out, or use a target among {', '.join(NEURON_CHIPS)}."
                 )
         return
-    for name in _NOT_ON_NEURON:
-        if values[name]:
-            raise UnsupportedSettingError(f"{name}=True isn't supported on Neuron. Use {name}=False.")
     require(
         not config.enforce_eager,
         f"enforce_eager=True uses no compiler, but target={config.target!r} runs only compiled programs. Use "
@@ -48,30 +46,20 @@ def check_neuron_settings(plan: ModelPlan, defer_compile: bool) -> None:
         not config.on_device_sampling or min(config.max_topk, plan.vocabulary) <= LARGEST_TOP_K,
         f"max_topk={config.max_topk} is above the {LARGEST_TOP_K} of a Neuron graph. Use max_topk={LARGEST_TOP_K}.",
     )
-    if values["attn_kernel_enabled"] and (limit := _kernel_limit(plan)):
-        raise UnsupportedSettingError(
-            f"attn_kernel_enabled=True asks for the SDK's attention kernel, which {limit}. "
-            "Use attn_kernel_enabled=False."
-        )
+    _check_degree(config)
+    if kernels := asked_kernels(config):
+        check_kernels(config, [StagePrograms.of(plan, stage, kernels) for stage in range(config.pp_degree)])
 
 
-def _kernel_limit(plan: ModelPlan) -> str | None:
-    """The limit of the SDK's attention kernel that the plan exceeds, if any."""
-    config = plan.config
-    if config.target not in LATER_NEURON_CHIPS:
-        return f"needs {' or '.join(LATER_NEURON_CHIPS)}, but target={config.target!r}"
-    if config.chunk_size > LONGEST_PROMPT:
-        return f"takes up to {LONGEST_PROMPT:,} tokens, but a prompt's row may have {config.chunk_size:,}"
-    if config.num_cores_per_group > 1:
-        return "needs all of a prompt's keys on one rank, but flash_decoding_enabled=True splits them"
-    for index, layer in plan.attention_shapes.items():
-        if layer.head_size > LARGEST_HEAD:
-            return f"takes a head size up to {LARGEST_HEAD}, but layer {index} has {layer.head_size}"
-        if (heads := layer.heads * config.ctx_batch_size) > MOST_HEADS:
-            return f"takes up to {MOST_HEADS} heads on a rank, but {config.ctx_batch_size} rows have {heads}"
-        if layer.extra or 0 < layer.chunk < config.chunk_size:
-            return f"has no {layer.extra or 'chunked attention'}, but layer {index} has"
-    return None
+def _check_degree(config: ResolvedConfig) -> None:
+    """The chips' links connect only some numbers of cores, and the runtime says so only once all is compiled."""
+    ranks, known = config.ranks_per_stage, CHIPS[config.target].tp_degrees
+    if ranks in known or (config.target == "trn1" and ranks % known[-1] == 0):
+        return
+    asked = f"tp_degree={ranks}" if config.ep_degree == 1 else f"tp_degree * ep_degree = {ranks}"
+    listed = ", ".join(map(str, known))
+    require(config.target != "trn1", f"{asked}, but trn1 can connect only {listed} cores. Use one of those.")
+    warnings.warn(f"{asked} is not among those that AWS runs on {config.target}: {listed}.", stacklevel=2)
 
 
 def missing_device(plan: ModelPlan) -> str | None:
@@ -110,7 +98,7 @@ def check_neuron_host(plan: ModelPlan, must_run: bool) -> None:
     if must_run and missing:
         raise DeviceError(missing)
     try:
-        Sdk.find().route_for(config.target, config.neuron_route)
+        route = Sdk.find().route_for(config.target, config.neuron_route)
     except DeviceError as error:
         if must_run:
             raise
@@ -118,23 +106,23 @@ def check_neuron_host(plan: ModelPlan, must_run: bool) -> None:
             f"{error} Or export with --defer_compile (in Python, defer_compile=True): that artifact runs here on the "
             "CPU, and compiles when the instance first loads it."
         ) from None
-    flags = CompilerFlags.of(config)
+    flags, size = CompilerFlags.of(config, route), world_size(config, route)
     if not missing:
-        check_cores(flags.cores)
+        check_cores(flags.cores, route)
     if must_run:
-        check_free(core_of(plan), plan.config.ranks_per_stage > 1)
-    if plan.config.ranks_per_stage > 1:
-        _check_peers(plan)
+        check_free(core_of(plan), size > 1)
+    if size > 1:
+        _check_peers(config, size)
 
 
-def _check_peers(plan: ModelPlan) -> None:
+def _check_peers(config: ResolvedConfig, size: int) -> None:
     require(
-        plan.config.pp_degree == 1 or not os.environ.get(ROOT_VARIABLE),
-        f"{ROOT_VARIABLE} gives one address, but each of pp_degree={plan.config.pp_degree} stages needs its own. "
+        size == config.world_size or not os.environ.get(ROOT_VARIABLE),
+        f"{ROOT_VARIABLE} gives one address, but each of pp_degree={config.pp_degree} stages needs its own. "
         "Unset it, and they are chosen.",
     )
     if torch.distributed.is_initialized():
         raise DeviceError(
-            "With tp_degree or ep_degree above 1 the Neuron SDK makes torch.distributed's default group, but this "
+            "For ranks that work together the Neuron SDK makes torch.distributed's default group, but this "
             "process already has one. Use a new process, and don't call init_process_group in it."
         )

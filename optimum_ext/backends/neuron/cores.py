@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import distributed
 
+from ...configs.resolved import ResolvedConfig
 from ...configs.target import CHIPS
 from ...errors import ConfigError, DeviceError
 from ..backend import ModelPlan, RankLinks
-from .host import Devices, environment
+from .flags import CompilerFlags
+from .host import Devices, environment, has_efa
 
 VISIBLE_VARIABLE, ROOT_VARIABLE = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_ROOT_COMM_ID"
 
@@ -24,7 +26,7 @@ _held: list[int | None] = []  # the core that this process's runtime was started
 
 @dataclass(frozen=True)
 class World:
-    """A pipeline stage's ranks, as one of them sees them. Neuron's collectives stay within a stage."""
+    """The ranks that one Neuron runtime joins, as one of them sees them."""
 
     index: int
     size: int
@@ -41,10 +43,12 @@ class CoreAssignment:
     world: World | None = None
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def taken(self, flags: CompilerFlags) -> Iterator[None]:
         """Set the runtime's variables while it starts. They are then restored, since a later model reads them."""
         check_free(self.core, self.world is not None)
-        variables = {} if self.core is None else {VISIBLE_VARIABLE: str(self.core)}
+        os.environ[CORES_VARIABLE] = str(flags.cores)  # the native route reads it at every compilation too
+        variables = {name: value for name, value in flags.runtime.items() if name not in os.environ}
+        variables |= {} if self.core is None else {VISIBLE_VARIABLE: str(self.core)}
         if world := self.world:
             local = {"LOCAL_RANK": str(world.local.index(world.index)), "LOCAL_WORLD_SIZE": str(len(world.local))}
             variables |= local | {ROOT_VARIABLE: os.environ.get(ROOT_VARIABLE) or world.root}
@@ -61,8 +65,14 @@ def core_variables_preserved() -> Iterator[None]:
         yield
 
 
-def check_cores(cores: int) -> None:
-    if (given := os.environ.get(CORES_VARIABLE, str(cores))) != str(cores):
+def runtime_is_started() -> bool:
+    return bool(_held)
+
+
+def check_cores(cores: int, route: str) -> None:
+    # On the native route, importing torch sets the variable to 2 if it is unset, so that value may not be the user's.
+    harmless = {str(cores), *(["2"] if route == "native" and not _held else ())}
+    if (given := os.environ.get(CORES_VARIABLE, str(cores))) not in harmless:
         raise DeviceError(
             f"logical_nc_config={cores}, but this process has {CORES_VARIABLE}={given}, which the Neuron runtime "
             f"follows. Start it with {CORES_VARIABLE}={cores}, or change the setting."
@@ -72,7 +82,7 @@ def check_cores(cores: int) -> None:
 def check_free(core: int | None, has_peers: bool) -> None:
     """Check that this process's runtime can still be given this core, and peers."""
     if _held and (has_peers or core not in (None, _held[0])):
-        asked = "tp_degree or ep_degree above 1" if has_peers else f"core {core}, for pp_degree or device_ids,"
+        asked = "ranks that work together" if has_peers else f"core {core}, for pp_degree or device_ids,"
         raise DeviceError(
             f"A model with {asked} must start the Neuron runtime itself, but an earlier model has started this "
             "process's, and closing that doesn't stop it. Load this one in a new process."
@@ -90,16 +100,29 @@ def visible_cores(devices: Devices, physical: int) -> list[int]:
     return list(dict.fromkeys(core for span in spans for core in every[span[0] : span[-1] + 1]))
 
 
-def join_world(plan: ModelPlan, links: RankLinks) -> World:
-    """Meet the pipeline stage's other ranks. Its first rank chooses where its runtime will listen."""
-    size = plan.config.ranks_per_stage
-    stage, index = divmod(plan.rank, size)
-    store = distributed.PrefixStore(f"neuron {stage}", links.store)  # type: ignore[attr-defined]
-    first = stage * size
+def world_size(config: ResolvedConfig, route: str) -> int:
+    """The ranks that one runtime joins. The native route finds a peer only among those of one process group."""
+    if route == "native" and (config.ranks_per_stage > 1 or has_efa()):
+        return config.world_size
+    return config.ranks_per_stage
+
+
+def join_world(plan: ModelPlan, links: RankLinks, size: int) -> World:
+    """Meet the others of a run of `size` ranks. The first chooses where its runtime will listen."""
+    number, index = divmod(plan.rank, size)
+    store = distributed.PrefixStore(f"neuron {number}", links.store)  # type: ignore[attr-defined]
+    first = number * size
     local = range(max(links.local_ranks.start - first, 0), min(links.local_ranks.stop - first, size))
     if index == 0:
         store.set("root", _free_address("127.0.0.1" if len(local) == size else links.address))
-    links.stage.sum(torch.zeros(1, 1, device="cpu"))  # unlike a wait for the store, this ends if a rank dies
+    # Each waits for the first through its links. Unlike a wait for the store, that ends if a rank dies.
+    signal, spans_stages = torch.zeros(1, 1, device="cpu"), size > plan.config.ranks_per_stage
+    if spans_stages and links.before:
+        links.before.receive(signal)
+    if plan.config.ranks_per_stage > 1:
+        links.stage.sum(signal)
+    if spans_stages and links.after:
+        links.after.send(signal)
     return World(index, size, local, store.get("root").decode(), store)
 
 

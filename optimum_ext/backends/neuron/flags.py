@@ -13,6 +13,15 @@ from .programs import Program
 
 _TILING = "--cc-pipeline-tiling-factor"
 
+# What NxD Inference does for long contexts.
+_LONG_CONTEXT, _TOO_LONG_TO_VECTORIZE = 32 * 1024, 128 * 1024
+_LONG_XLA_FLAGS = (
+    "--internal-disable-fma-on-ios",
+    "--disable-mixed-precision-accumulation",
+    "--hbm-scratchpad-page-size=1024",
+)
+_LONG_XLA_VARIABLES = {"NEURON_RT_DBG_SCRATCHPAD_ON_SINGLE_CORE": "1", "NEURON_SCRATCHPAD_PAGE_SIZE": "1024"}
+
 
 @dataclass(frozen=True)
 class CompilerFlags:
@@ -22,9 +31,11 @@ class CompilerFlags:
     tiling: int
     tensorizer: tuple[str, ...]  # the user's --tensorizer-options
     others: tuple[str, ...]
+    is_long: bool  # the context is, which takes more flags
+    route: str
 
     @classmethod
-    def of(cls, config: ResolvedConfig) -> "CompilerFlags":
+    def of(cls, config: ResolvedConfig, route: str) -> "CompilerFlags":
         """Merge the config with the user's flags, which overrule our defaults but may not contradict a setting."""
         settings: dict[str, Any] = dict(config)
         given, others = _read_environment()
@@ -42,8 +53,17 @@ class CompilerFlags:
                 f"NEURON_CC_FLAGS or NEURON_COMPILER_OPT_LEVEL asks for a {name} of {value}, but "
                 f"{name}={settings[name]!r}. Take it out of the variable, or use {name}={value!r}.",
             )
-        numbers = settings["logical_nc_config"], settings["optlevel"] or given.optlevel
-        return cls(config.target, *numbers, settings["cc_pipeline_tiling_factor"], (*tensorizer,), (*others,))
+        tuning = settings["cc_pipeline_tiling_factor"], tuple(tensorizer), tuple(others)
+        is_long = config.sequence_length >= _LONG_CONTEXT
+        return cls(config.target, config.logical_nc_config, config.optlevel or given.optlevel, *tuning, is_long, route)
+
+    @property
+    def runtime(self) -> dict[str, str]:
+        """Defaults for the runtime's variables. Without its check for NaN, only the request that gave one fails."""
+        variables = {"NEURON_RT_NUMERICAL_ERRORS_VERBOSITY": "none"}
+        if self.is_long:
+            variables |= {"NEURON_RT_EXEC_TIMEOUT": "600"} | (_LONG_XLA_VARIABLES if self.route == "xla" else {})
+        return variables
 
     @property
     def platform(self) -> dict[str, str]:
@@ -58,12 +78,16 @@ class CompilerFlags:
         """The flags that neither route adds by itself."""
         tiling = 1 if program.generates else self.tiling
         defaults = ["--enable-ccop-compute-overlap", f"{_TILING}={tiling}", "--vectorize-strided-dma"]
+        if self.cores == 2 and not program.generates and program.positions >= _TOO_LONG_TO_VECTORIZE:
+            defaults.pop()
         options = {option.partition("=")[0]: option for option in (*defaults, *self.tensorizer)}
         return " ".join(map(_quoted, (f"--tensorizer-options={' '.join(options.values())}", *self.others)))
 
     def command_line(self, program: Program) -> str:
+        """All of a program's flags on the xla route."""
+        defaults = "--auto-cast=none", "--model-type=transformer", *(_LONG_XLA_FLAGS if self.is_long else ())
         named = {flag.partition("=")[0] for flag in self.others}
-        plain = [flag for flag in ("--auto-cast=none", "--model-type=transformer") if flag.split("=")[0] not in named]
+        plain = [flag for flag in defaults if flag.split("=")[0] not in named]
         return " ".join(
             (*plain, f"--target {self.target} --lnc={self.cores}", self.level(program), self.tuning(program))
         )

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from ...configs.resolved import ResolvedConfig
 from ...configs.target import CHIPS, LATER_NEURON_CHIPS
 from ...errors import DeviceError
 
 ROOT = Path("/")
 PACKAGES = ("torch-neuronx", "neuronx-distributed", "neuronx-cc")
+HEADROOM = 0.25  # of the weights and the cache: what programs, scratch and the allocator's rounding may add
 _INDEX = "https://pip.repos.neuron.amazonaws.com"
 _EXTRAS = {"xla": "neuron", "native": "neuron-native"}
 
@@ -33,6 +35,16 @@ def find_devices() -> Devices | None:
         path = ROOT / "sys/devices/virtual/neuron_device" / names[0] / "info/architecture/instance_type"
         family = path.read_text().strip().lower()
     return Devices(next((target for target in CHIPS if family.startswith(target)), family), len(names))
+
+
+def has_efa() -> bool:
+    """Whether this host has AWS's network adapter, through which the native route sends tensors between cores."""
+    return any((ROOT / "sys/bus/pci/drivers/efa").glob("*:*"))
+
+
+def rank_memory(config: ResolvedConfig) -> int:
+    chip = CHIPS[config.target]
+    return chip.memory // (chip.cores // config.logical_nc_config)
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,8 @@ class Sdk:
 
     def advice(self, route: str | None = None) -> str:
         """What is here, and what to install if that isn't enough to compile."""
-        install = f"`{install_command(route or self.route)}`"
+        devices = find_devices()
+        install = f"`{install_command(route or self.route or default_route(devices.family if devices else None))}`"
         if self.placeholders:
             found = ", ".join(f"{name} {self.versions[name]}" for name in self.placeholders)
             return (
@@ -81,13 +94,13 @@ class Sdk:
     def route_for(self, target: str, asked: str | None) -> str:
         """The route that compiles for a target. If it isn't installed, the error says what to install."""
         if self.route is None:
-            raise DeviceError(f"target={target!r} needs the Neuron SDK. {self.advice(asked)}")
+            raise DeviceError(f"target={target!r} needs the Neuron SDK. {self.advice(asked or default_route(target))}")
         if self.route == "native" and target not in LATER_NEURON_CHIPS:
             raise DeviceError(
                 f"target={target!r} needs the SDK's xla route, but the native one is installed. In another "
                 f"environment, run `{install_command('xla')}`."
             )
-        if asked not in (None, self.route):
+        if asked and asked != self.route:
             raise DeviceError(
                 f"neuron_route={asked!r} isn't installed, but {self.route!r} is. Use neuron_route={self.route!r}, or "
                 f"in another environment run `{install_command(asked)}`."
@@ -95,8 +108,13 @@ class Sdk:
         return self.route
 
 
-def install_command(route: str | None) -> str:
-    return f"pip install 'optimum-ext[{_EXTRAS[route or 'xla']}]' --extra-index-url {_INDEX}"
+def default_route(target: str | None) -> str:
+    """The route that AWS supports on a chip."""
+    return "native" if target in LATER_NEURON_CHIPS else "xla"
+
+
+def install_command(route: str) -> str:
+    return f"pip install 'optimum-ext[{_EXTRAS[route]}]' --extra-index-url {_INDEX}"
 
 
 def usable_chip() -> tuple[str | None, str]:

@@ -14,11 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...ops import library
-from .sdk_ops import COLLECTIVES
 
 aten = torch.ops.aten
 
-LONGEST_SORT = 16_384
 LARGEST_TOP_K = 1024
 _MOST_FOLDED = 1 << 24  # elements of a value that is worked out for `check_values`
 _MASKING = -1e4  # a score this low has been masked
@@ -30,6 +28,7 @@ _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot")
 _SOFTMAXES = ("softmax", "log_softmax", "safe_softmax")
 _KEEPS_A_MASK = ("where", "masked_fill", "add", "sub", "mul", "div", "to_copy", "clone")
 _INSTEAD = {
+    "sort": "Use topk",
     "cumsum": "Use a product with a triangular matrix",
     "argmax": "Use topk, or compare with amax",
     "argmin": "Use topk, or compare with amin",
@@ -46,13 +45,15 @@ class UnportableError(Exception):
 class OpRules(TorchDispatchMode):
     """Checks each op before it runs, so that one whose result depends on data is named rather than failing."""
 
-    def __init__(self, opaque: Iterable[Any]) -> None:
-        """`opaque` are the ops from outside torch that a route has a kernel or a collective for."""
+    def __init__(self, opaque: Iterable[Any], markers: Iterable[Any]) -> None:
+        """`opaque` are the ops that a route has a kernel or a collective for. `markers` never reach a program."""
         super().__init__()
-        self._opaque = set(opaque)
+        self._opaque, self._markers = set(opaque), set(markers)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op in self._markers:
+            return op(*args, **kwargs)
         if problem := _opaque_problem(args) if op in self._opaque else _problem(op, args, kwargs):
             raise UnportableError(f"{op}{_origin()} {problem}")
         result = op(*args, **kwargs)
@@ -81,8 +82,6 @@ def _problem(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None
         return "draws random numbers. Take the noise as an input"
     if advice := _INSTEAD.get(name) or _INSTEAD.get(op.__name__):
         return f"is not for Neuron. {advice}"
-    if name == "sort" and (size := args[0].shape[kwargs.get("dim", args[1] if args[1:] else -1)]) > LONGEST_SORT:
-        return f"sorts {size:,} elements, but Neuron sorts at most {LONGEST_SORT:,}. Use topk"
     if name == "topk" and args[1] > LARGEST_TOP_K:
         return f"has k={args[1]:,}, but on Neuron k is at most {LARGEST_TOP_K:,}"
     sums = name in _SUMMING_SCATTERS or "reduce" in kwargs or (name == "index_put" and any(args[3:]))
@@ -135,8 +134,8 @@ def check_values(module: fx.GraphModule, inputs: Sequence[Tensor | None]) -> Non
             if _name(node.target) in _SOFTMAXES:
                 _check_mask(node, known)
             size = sum(result.numel() for result in tree_leaves(node.meta.get("val")) if isinstance(result, Tensor))
-            is_known = node.target not in COLLECTIVES and all(source in known for source in node.all_input_nodes)
-            if size <= _MOST_FOLDED and is_known:
+            is_known = all(source in known for source in node.all_input_nodes)
+            if size <= _MOST_FOLDED and is_known and getattr(node.target, "namespace", None) != "optimum_ext":
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
                 known[node] = value = node.target(*args, **kwargs)
                 if isinstance(value, Tensor) and value.is_floating_point() and not value.isfinite().all():

@@ -1,24 +1,24 @@
-"""A model on a Neuron device: its programs, its weights and its one cache, and running passes on them."""
+"""A model on a Neuron device: its programs, its weights and its one cache."""
 
+import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
-from ...engine.executor import Row, Want
-from ...ops.graph import Operand
-from ...ops.sampling import FEW_BIASES
-from ..buckets import Buckets, Shape
-from ..runner import Batch, GraphRunner, Microbatch, Results, RunnerSetup
-from ..stage import PassKind
-from .programs import Program, StagePrograms, pack
+from ...errors import StepError
+from .programs import Program
+from .steps import StagePrograms, pack
+
+_NUMERICAL_ERROR = re.compile("numerical error", re.IGNORECASE)
 
 
 class Session(ABC):
     """The loaded programs. Each route of the SDK implements the three methods that touch the device."""
+
+    passes_hidden = False  # `_run` receives hidden states from the pipeline stage before, and sends them to the next
 
     def __init__(self, steps: StagePrograms) -> None:
         self.steps = steps
@@ -29,7 +29,8 @@ class Session(ABC):
         self._holds_kv = False
 
     @abstractmethod
-    def _run(self, program: Program, integers: Tensor, floats: Tensor) -> Sequence[Tensor]: ...
+    def _run(self, program: Program, *inputs: Tensor) -> Sequence[Tensor]:
+        """Start a program on what `pack` gives. It need not wait for it, if `_read_pool` and `_write_pool` do."""
 
     @abstractmethod
     def _read_pool(self, index: int) -> Tensor:
@@ -39,8 +40,8 @@ class Session(ABC):
     def _write_pool(self, index: int, pool: Tensor) -> None: ...
 
     def run(self, program: Program, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Run a program. Its results stay on the device until their `.cpu()`."""
-        with self._lock:
+        """Start a program. Its results stay on the device until their `download`."""
+        with self._lock, _numerical_errors():
             self._write_pages()
             self._holds_kv = True
             results = self._run(program, *pack(self._inputs[program], tensors))
@@ -51,10 +52,10 @@ class Session(ABC):
             self._write_pages()
             return self._read_pool(index)
 
-    def write_page(self, index: int, page: int, values: Tensor) -> None:
+    def write_pages(self, index: int, pages: Iterable[int], values: Iterable[Tensor]) -> None:
         """The SDK copies only whole pools, so pages wait until something needs them, and then go together."""
         with self._lock:
-            self._unwritten.setdefault(index, {})[page] = values
+            self._unwritten.setdefault(index, {}).update(zip(pages, values, strict=True))
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -79,68 +80,21 @@ class Session(ABC):
         self._unwritten = {}
 
 
-class NeuronRunner(GraphRunner):
-    """Runs each pass as the smallest compiled program that can take it, and waits for its results."""
-
-    def __init__(self, setup: RunnerSetup) -> None:
-        super().__init__(torch.device("cpu"), setup)
-        self._session: Session = setup.weights
-        self.buckets = Buckets.exact(setup.config)
-        *programs, self._scoring = self._session.steps.programs
-        self._programs = sorted(programs, key=lambda program: (program.tokens, program.positions, not program.kernel))
-        self._pools = {name: index for index, name in enumerate(self.stage.cache)}
-
-    def resize_cache(self, operands: Mapping[str, Operand]) -> None:
-        """The cache's size is compiled in."""
-
-    def read_pages(self, name: str, pages: Sequence[int]) -> Tensor:
-        return self._session.read_pool(self._pools[name])[list(pages)]
-
-    def write_page(self, name: str, page: int, values: Tensor) -> None:
-        self._session.write_page(self._pools[name], page, values)
-
-    def divide(self, rows: Sequence[Row]) -> Iterator[Microbatch]:
-        others, stride = [], self._scoring.stride
-        for index, row in enumerate(rows):
-            if row.want is not Want.ALL_LOGITS:
-                others.append(index)
-                continue
-            for first in range(0, len(row.tokens), stride):  # every token's logits come a piece at a time
-                yield _microbatch([index], [row.piece(first, stride)], self._scoring)
-        for places, _ in self.buckets.divide([rows[index] for index in others]):
-            members = [others[place] for place in places]
-            chosen = [rows[index] for index in members]
-            yield _microbatch(members, chosen, next(each for each in self._programs if self._takes(each, chosen)))
-
-    def run(self, microbatch: Microbatch, kind: PassKind, batch: Batch, timer: AbstractContextManager[None]) -> Results:
-        program = microbatch.variant
-        assert isinstance(program, Program)
-        inputs = self.host_tensors(kind, batch) | dict(self.setup.groups)
-        inputs.setdefault("capacity", inputs["length"])  # a capped program then drops nothing
-        if batch.complete:
-            batch.complete(inputs)
-        with timer:
-            results = inputs | self._session.run(program, inputs)
-            if self.setup.on_progress:
-                self.setup.on_progress()
-            return {name: results[name].cpu() for name in self.result_names(kind)}
-
-    def _takes(self, program: Program, rows: Sequence[Row]) -> bool:
-        is_capped = self.setup.config.capacity_factor is not None and any(row.is_prompt for row in rows)
-        if is_capped and program.share is None:
-            return False
-        return len(rows) <= program.rows and all(
-            len(row.tokens) <= (program.stride if is_capped else program.undropped)
-            and row.end <= program.positions
-            and (program.all_logits or not row.drafts)
-            and not (program.kernel and row.start)
-            for row in rows
-        )
+def download(result: Tensor) -> Tensor:
+    """Wait for a program's result, and copy it to the host."""
+    with _numerical_errors():
+        return result.cpu()
 
 
-def _microbatch(members: list[int], rows: list[Row], program: Program) -> Microbatch:
-    """Make a pass for a program. If a row has more biases than the program has room for, the host samples."""
-    states = (row.sampling for row in rows if row.want is not Want.NOTHING)
-    fits = all(len(state.params.logit_bias or ()) + len(state.banned) <= FEW_BIASES for state in states)
-    shape = Shape(program.rows, program.stride, program.positions)
-    return Microbatch(members, rows, shape, program.samples and fits, program)
+@contextmanager
+def _numerical_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not _NUMERICAL_ERROR.search(str(error)):
+            raise
+        raise StepError(
+            "The Neuron runtime stopped a step that gave NaN, from bad weights or an overflow in float16. It may fail "
+            "every later step of this process too. Without NEURON_RT_NUMERICAL_ERRORS_VERBOSITY and "
+            "NEURON_FAIL_ON_NAN, only the request that gave NaN fails."
+        ) from error

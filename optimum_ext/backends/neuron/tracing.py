@@ -5,31 +5,53 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
 
 from ... import ops
 from ...ops.graph import Graph, Operand
 from ...ops.library import PORTABLE, substituting
+from . import collectives, experts, kernels, products
+from .attention import Attention, newest
+from .kernel_forms import KernelForms, Use
 from .portability import OpRules, check_boundary
-from .sdk_ops import BODIES, COLLECTIVES, causal_attention, through_kernel
+from .programs import Program
 
-aten = torch.ops.aten
+COUNTING = ("every_token", "local_tokens")  # the inputs that hold 0, 1, 2, ...
 
 
-def trace(graph: Graph, inputs: Sequence[Operand], with_kernel: bool) -> fx.GraphModule:
-    """Trace a graph into a module of (*the weights' leaves, *inputs). Weights take no memory while it is traced."""
-    operands, function = replace(graph, inputs=tuple(inputs)).flatten()
-    bodies = PORTABLE | BODIES | ({ops.paged_attention: through_kernel} if with_kernel else {})
+class TraceOptions(NamedTuple):
+    dtype: torch.dtype  # the model's
+    cores: int  # physical ones in a logical one
+    kernels: tuple[str, ...]  # those of the SDK's that may be used
+
+
+class Traced(NamedTuple):
+    module: fx.GraphModule  # of (*the weights' leaves, *inputs)
+    uses: list[Use]
+    declined: dict[str, str]  # why each kernel that could have been used wasn't
+
+
+def trace(graph: Graph, inputs: Sequence[tuple[str, Operand]], program: Program, options: TraceOptions) -> Traced:
+    """Trace a graph on these named inputs. Weights take no memory while it is traced."""
+    operands, function = replace(graph, inputs=tuple(operand for _, operand in inputs)).flatten()
+    paths = tree_flatten_with_path(tree_map(lambda weight: tree_leaves(weight.portable), graph.weights))[0]
+    names = [".".join(str(getattr(key, "key", "")) for key in path[:-1]) for path, _ in paths]
+    names += [name for name, _ in inputs]
+    attention = Attention(options.dtype, program.is_fresh)
+    bodies = PORTABLE | collectives.FORMS | products.FORMS | experts.FORMS
+    bodies |= {ops.paged_attention: attention.paged, ops.partial_attention: attention.partial}
+    forms = KernelForms(options.kernels, options.cores, program, attention, bodies)
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        with OpRules([causal_attention, *COLLECTIVES]):
-            results = substituting(bodies, function, *tensors)
+        forms.names |= zip(map(id, tensors), names, strict=True)
+        with OpRules([*kernels.OPS, *collectives.COLLECTIVES], [newest, kernels.laid_out]):
+            results = substituting(bodies | forms.bodies | _keeping_all(forms.names), function, *tensors)
         check_boundary("output", results)
         return tree_leaves(results)
 
@@ -37,25 +59,25 @@ def trace(graph: Graph, inputs: Sequence[Operand], with_kernel: bool) -> fx.Grap
         with FakeTensorMode(allow_non_fake_inputs=True):
             examples = [torch.empty(operand.sizes, dtype=operand.dtype, device="cpu") for operand in operands]
         check_boundary("input", examples[len(operands) - len(inputs) :])
-        return make_fx(run, tracing_mode="fake")(*examples)
+        module = make_fx(run, tracing_mode="fake")(*examples)
+        forms.fuse_residuals(module.graph)
+    return Traced(module, forms.uses, forms.declined)
 
 
-def inline(
-    graph: fx.Graph, constants: torch.nn.Module, stage: fx.GraphModule, arguments: list[fx.Node], device: fx.Node
-) -> Any:
-    """Append a module that was traced on the CPU, making its tensors on `device` instead, and return its results."""
-    copies = dict(zip(stage.graph.find_nodes(op="placeholder"), arguments, strict=True))
-    for node in stage.graph.nodes:
-        if node.op == "get_attr":
-            setattr(constants, name := f"constant{len(graph.nodes)}", getattr(stage, node.target))
-            copies[node] = graph.call_method("to", (graph.get_attr(name), device))
-        elif node.op == "call_function":
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-            target = aten.clone.default if node.target is aten.lift_fresh_copy.default else node.target
-            if "device" in kwargs:
-                kwargs = {**kwargs, "device": device}
-            copies[node] = graph.call_function(target, args, kwargs)
-    return fx.node.map_arg(stage.graph.output_node().args[0], copies.__getitem__)
+def _keeping_all(names: Mapping[int, str]) -> dict[Any, Any]:
+    """Bodies that see when a block selects all of its tokens in order, as all but the last do, and skip that gather."""
+
+    def counts_to(index: Tensor, length: Any) -> bool:
+        return names.get(id(index)) in COUNTING and len(index) == length
+
+    def clamp(x: Tensor, *bounds: Any, **named: Any) -> Tensor:
+        is_idle = [type(bound) for bound in bounds] == [int, int] and bounds[0] == 0 and counts_to(x, bounds[1] + 1)
+        return x if is_idle else x.clamp(*bounds, **named)
+
+    def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+        return x if counts_to(index, x.shape[dim]) else x.index_select(dim, index)
+
+    return {Tensor.clamp: clamp, Tensor.index_select: index_select}
 
 
 def substitute(module: fx.GraphModule, functions: Mapping[Any, Any]) -> fx.GraphModule:

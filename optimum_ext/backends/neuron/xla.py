@@ -1,25 +1,36 @@
 """The xla route: neuronx-distributed's ModelBuilder traces every program of one module, and saves them as one file."""
 
+from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from neuronx_distributed import ModelBuilder, NxDModel, NxDParallelState
 from neuronx_distributed.parallel_layers import comm
+from neuronx_distributed.trace import model_builder_v2
 from neuronx_distributed.trace.model_builder_utils import ModelBuilderConstants
 from torch import Tensor, fx
 from torch_neuronx.xla_impl.ops import TopK
 
 from ..._progress import track
+from ..cores import allowed_cpus
+from ..memory import host_memory
+from .collectives import gathered, replica_groups, scattered, summed
 from .cores import World
 from .flags import CompilerFlags
 from .host import environment
-from .programs import Program, StagePrograms, aten
-from .sdk_ops import calling, causal_attention, gathered, replica_groups, scattered, summed
-from .session import Session
+from .kernels import KernelCalls
+from .programs import Program
+from .session import Session, download
+from .steps import StagePrograms
 from .tracing import strip_source_locations, substitute
 
+aten = torch.ops.aten
+
+_COMPILER_BYTES = 12 << 30  # of host memory, allowed for each run of the compiler
 _RANK = 0  # among a process's, of which there is one
 
 
@@ -37,13 +48,23 @@ class Module(torch.nn.Module):
         self._counts = len(steps.weights), len(steps.pools)
 
     def forward(self, integers: Tensor, floats: Tensor) -> Any:
+        return self._step(integers, floats)
+
+    def _step(self, *inputs: Tensor) -> Any:
         """Run the step. A buffer becomes state only by being reassigned, so each is cloned, which is free in XLA."""
         weights = [getattr(self, f"weight{index}") for index in range(self._counts[0])]
         pools = [getattr(self, f"kv{index}").clone() for index in range(self._counts[1])]
-        results = self.step(*weights, *pools, integers, floats)
+        results = self.step(*weights, *pools, *inputs)
         for index, pool in enumerate(pools):
             setattr(self, f"kv{index}", pool)
         return results
+
+
+class ModuleTakingHidden(Module):
+    """For programs that take hidden states. ModelBuilder needs each argument named."""
+
+    def forward(self, integers: Tensor, floats: Tensor, hidden: Tensor) -> Any:  # type: ignore[override]
+        return self._step(integers, floats, hidden)
 
 
 def _top_k(scores: Tensor, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
@@ -77,10 +98,7 @@ def for_torch_xla(graph: fx.GraphModule, cores: int, ranks: int) -> Any:
     functions: dict[Any, Any] = {aten.topk.default: _top_k} | _collectives(ranks)
     for op in (aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne):
         functions[op.Scalar] = lambda x, number, op=op.Tensor: _compare(op, x, number)
-    if graph.graph.find_nodes(op="call_function", target=causal_attention):
-        from nkilib.core.attention.attention_cte import attention_cte
-
-        functions[causal_attention] = calling(attention_cte[cores])
+    functions |= KernelCalls(cores, lambda kernel: kernel[cores]).of(graph)
     return substitute(graph, functions).forward
 
 
@@ -99,11 +117,11 @@ def build(
     steps: StagePrograms, graphs: dict[Program, fx.GraphModule], flags: CompilerFlags, workdir: Path, folder: Path
 ) -> Path:
     """Compile a stage's programs, which needs no device, and return the file that holds them."""
-    path, module = folder / "programs.pt", Module(steps)
+    path = folder / "programs.pt"
+    module = (ModuleTakingHidden if "hidden" in steps.inputs(steps.programs[0]) else Module)(steps)
     plain = {f"weight{index}" for index, operand in enumerate(steps.weights) if not operand.packed}
-    # Weights are laid out to suit token generation. But the builder compiles the program that rearranges them for one
-    # physical core whatever the others take, so with two they stay as they are.
-    priority = next((program.name for program in steps.programs if program.generates and flags.cores == 1), None)
+    priority = next((program.name for program in steps.programs if program.generates), None)  # weights suit this one
+    workers = max(1, min(len(allowed_cpus()), host_memory() // _COMPILER_BYTES))
     state = {"world_size": steps.ranks, "tensor_model_parallel_size": steps.ranks, "lnc_size": flags.cores}
     with environment(flags.platform), NxDParallelState(**state):
         builder = (_Builder if steps.ranks > 1 else ModelBuilder)(module, weights_to_skip_layout_optimization=plain)
@@ -111,7 +129,12 @@ def build(
             module.step = for_torch_xla(graphs[program], flags.cores, steps.ranks)
             builder.trace(args=steps.idle_inputs(program), tag=program.name)
         arguments = {program.name: flags.command_line(program) for program in steps.programs}
-        builder.compile(priority_model_key=priority, compiler_workdir=workdir, compiler_args=arguments).save(str(path))
+        # The builder would compile the program that rearranges the weights for one physical core, whatever they take.
+        layout = partial(model_builder_v2.compile_layout_transformer, logical_nc_config=flags.cores)
+        with mock.patch.object(model_builder_v2, "compile_layout_transformer", layout):
+            builder.compile(priority, compiler_workdir=workdir, compiler_args=arguments, max_workers=workers).save(
+                str(path)
+            )
     strip_source_locations(path)
     return path
 
@@ -127,6 +150,7 @@ class DeviceSession(Session):
     ) -> None:
         """Load this stage's programs, which are in the first of `files`."""
         super().__init__(steps)
+        self._in_flight: deque[tuple[Sequence[Tensor], Tensor]] = deque()  # each step's inputs, and its last result
         self._model = NxDModel.load(str(files[0]), start_rank=world.index if world else 0, local_ranks_size=1)
         if not isinstance(self._model, NxDModel):  # it warns, and gives a module that is called another way
             raise RuntimeError(f"neuronx-distributed couldn't rebuild its model from {files[0]}")
@@ -135,13 +159,25 @@ class DeviceSession(Session):
         if world:  # so that the ranks have met while the runtime can still read where
             self._run(steps.programs[0], *steps.idle_inputs(steps.programs[0]))
 
-    def _run(self, program: Program, integers: Tensor, floats: Tensor) -> Sequence[Tensor]:
-        """Run in "ranked" mode, since the default would copy the logits to the host when only a token is wanted."""
-        results = self._model([integers], [floats], model_name=program.name, forward_mode="ranked")
-        return [by_rank[_RANK] for by_rank in results]
+    def _run(self, program: Program, *inputs: Tensor) -> Sequence[Tensor]:
+        """The default mode would copy the logits to the host when only a token is wanted."""
+        overlaps = self.steps.kept_tokens and program.samples
+        self._wait(1 if overlaps else 0)  # the runtime takes two executions at a time
+        mode = "async" if overlaps else "ranked"
+        by_rank = self._model(*([tensor] for tensor in inputs), model_name=program.name, forward_mode=mode)
+        results = [each[_RANK] for each in by_rank]
+        if overlaps:
+            self._in_flight.append((inputs, results[-1]))
+        return results
+
+    def _wait(self, left: int = 0) -> None:
+        while len(self._in_flight) > left:
+            download(self._in_flight.popleft()[1])
 
     def _read_pool(self, index: int) -> Tensor:
+        self._wait()
         return self._model.read_from_neuron_buffer(f"kv{index}", _RANK)
 
     def _write_pool(self, index: int, pool: Tensor) -> None:
+        self._wait()
         self._model.write_to_neuron_buffer(pool, f"kv{index}", _RANK)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...ops.graph import Operand, Weights
-from ...ops.sampling import RULED_OUT, SamplingTensors, sample_from_shards, sampling_operands
+from ...ops.sampling import RULED_OUT, SamplingTensors, pick_largest, sample_from_shards, sampling_operands
 from ..weights import declare
 from .linear import declare_linear, embed, linear
 from .norm import Norm
@@ -108,3 +108,20 @@ class SamplingHead:
             first, gather = ranks.index(weights) * logits.shape[1], partial(ranks.gather_columns, weights)
             sampled = sample_from_shards(logits, sampling, self.max_topk, first, self.head.vocabulary, gather)
         return (sampled, logits) if self.with_logits else sampled
+
+
+@dataclass(frozen=True)
+class GreedyHead:
+    """A sampling head for steps in which every row wants only its largest logit. It also returns its shard of those."""
+
+    head: Head
+
+    def inputs(self, dtype: torch.dtype) -> Inputs:
+        return self.head.inputs(dtype)
+
+    def __call__(self, weights: Weights, step: StepInputs) -> tuple[Tensor, Tensor]:
+        logits, ranks, vocabulary = self.head.shard_logits(weights, step.hidden), self.head.ranks, self.head.vocabulary
+        if ranks.count == 1:
+            return pick_largest(logits, 0, vocabulary, lambda best: best), logits
+        first = ranks.index(weights) * logits.shape[1]
+        return pick_largest(logits, first, vocabulary, partial(ranks.gather_columns, weights)), logits

@@ -26,6 +26,9 @@ def compile_with(command_line, workdir, **details):
     parser.add_argument("--auto-cast", choices=["none", "matmult", "all"])
     parser.add_argument("--tensorizer-options", type=str.split)
     parser.add_argument("--enable-saturate-infinity", action="store_true")
+    parser.add_argument("--internal-disable-fma-on-ios", action="store_true")
+    parser.add_argument("--disable-mixed-precision-accumulation", action="store_true")
+    parser.add_argument("--hbm-scratchpad-page-size", type=int)
     options, unknown = parser.parse_known_args(shlex.split(command_line))
     os.makedirs(workdir, exist_ok=True)
     with open(os.path.join(workdir, "log-neuron-cc.txt"), "a") as log:

@@ -32,7 +32,7 @@ def start():
             claim.close()
             raise RuntimeError(f"Logical Neuron Core(s) not available: {cores or 'any'}") from None
         _state["claim"] = claim
-        record(event="start", cores=cores)
+        record(event="start", cores=cores, variables={k: v for k, v in os.environ.items() if k.startswith("NEURON_")})
 
 
 def join(rank, size):

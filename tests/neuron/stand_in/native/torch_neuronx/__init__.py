@@ -10,6 +10,7 @@ import hashlib
 import os
 import re
 import types
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from stand_in_compiler import compile_with, device, record
 from torch import distributed
 from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 
 _COMPILE_ONLY = os.environ.get("TORCH_NEURONX_COMPILE_ONLY") == "1"
 _errors, _fallbacks, _subgroups = [], [], []
@@ -41,6 +43,11 @@ def _new_group(ranks):
     return _real_new_group(ranks)
 
 
+def _send(tensor, dst):
+    record(event="send", to=dst)
+    _real_send(tensor, dst)
+
+
 def _replica_groups(node):
     """They take the place of the group's name in the program, and so in its key."""
     own = distributed.get_process_group_ranks(distributed.distributed_c10d._resolve_process_group(node.args[-1]))
@@ -49,7 +56,7 @@ def _replica_groups(node):
     return groups
 
 
-def _lower(graph, example_inputs):
+def _lower(lays_out, graph, example_inputs):
     described = [(list(own.shape), own.dtype) for own in example_inputs]
     assert all(isinstance(size, int) for shape, _ in described for size in shape), "dynamic shapes"
     ops = [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
@@ -65,7 +72,9 @@ def _lower(graph, example_inputs):
         + os.environ.get("NEURON_CC_FLAGS", "")
     )
     locations, version = [node.meta.get("stack_trace") for node in graph.graph.nodes], metadata.version("neuronx-cc")
-    key = hashlib.sha256(repr((ops, groups, locations, described, command, version)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((ops, groups, locations, described, command, version, lays_out)).encode()).hexdigest()[
+        :32
+    ]
     path = Path(os.environ["TORCH_NEURONX_NEFF_CACHE_DIR"], key[:2], key[2:4], f"{key}.neff")
     if "STAND_IN_CANT_LOWER" in os.environ:
         raise NotImplementedError("no lowering for aten.tril")
@@ -77,12 +86,15 @@ def _lower(graph, example_inputs):
                 command,
                 Path(os.environ.get("TORCH_NEURONX_DEBUG_DIR", path.parent), "neuronx-cc", key),
                 aliased=aliased,
+                static=len(TracingContext.get().fw_metadata.static_input_indices) if lays_out else 0,
             )
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(command)
+            if lays_out:
+                path.with_suffix(".wrapped_neff_hlo").write_text("layouts")
         except RuntimeError as error:
             _errors.append(error)
-    elif not device() or not path.exists():
+    elif not device() or not path.with_suffix(".wrapped_neff_hlo" if lays_out else ".neff").exists():
         raise RuntimeError(f"This graph wasn't compiled with {command}")
     _fallbacks.extend(os.environ.get("STAND_IN_FALLS_BACK", "").split())
 
@@ -97,7 +109,8 @@ def _lower(graph, example_inputs):
 
 
 def neuron_backend(gm, example_inputs, *, options=None, mode="default"):
-    return aot_autograd(fw_compiler=_lower, keep_inference_input_mutations=True)(gm, example_inputs)
+    lower = partial(_lower, (options or {}).get("weight_layout_optimization", False))
+    return aot_autograd(fw_compiler=lower, keep_inference_input_mutations=True)(gm, example_inputs)
 
 
 def synchronize(device=None):
@@ -118,15 +131,20 @@ class _Wrapped:
         self._kernel = kernel
 
     def __getitem__(self, grid):
-        record(event="kernel", grid=grid)
-        return self._kernel.function
+        (cores,) = grid
+        return self._kernel[cores]
 
 
 def wrap_nki(nki_kernel, has_side_effect=False, alias_outputs_in_place=False, **kwargs):
     return _Wrapped(nki_kernel)
 
 
-_real_to, _real_empty, _real_new_group = torch.Tensor.to, torch.empty, distributed.new_group
+_real_to, _real_empty, _real_new_group, _real_send = (
+    torch.Tensor.to,
+    torch.empty,
+    distributed.new_group,
+    distributed.send,
+)
 
 
 def _to(self, *args, **kwargs):
@@ -143,12 +161,12 @@ def _empty(*args, **kwargs):
 
 def uninstall():
     del torch.Tensor.to, torch.neuron, registry._COMPILER_FNS["neuron"], registry._BACKENDS["neuron"]
-    torch.empty, distributed.new_group = _real_empty, _real_new_group
+    torch.empty, distributed.new_group, distributed.send = _real_empty, _real_new_group, _real_send
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
 
 torch.Tensor.to, torch.empty, torch.neuron = _to, _empty, types.SimpleNamespace(synchronize=synchronize)
 registry._BACKENDS["neuron"], registry._COMPILER_FNS["neuron"] = None, neuron_backend
-distributed.new_group = _new_group
+distributed.new_group, distributed.send = _new_group, _send
 distributed.Backend.register_backend("neuron", _create_group, devices=["cpu"])

@@ -14,6 +14,8 @@ import torch._higher_order_ops.triton_kernel_wrap  # unpickling a graph needs it
 from stand_in_compiler import compile_with, device, record
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from .trace import model_builder_v2
+
 _parallel_states = []
 
 
@@ -100,12 +102,13 @@ class ModelBuilder:
         if priority_model_key and priority_model_key not in self.trace_artifacts_collection:
             raise ValueError(f"Invalid priority_model_key: {priority_model_key}")
         results = {}
+        record(event="build", max_workers=max_workers)
         try:
             if not self._skipped <= dict(self._model.named_parameters()).keys():
                 raise ValueError("Invalid weights in skip set")
-            if priority_model_key:  # the layout transformer is compiled with no --target, and with --lnc=1
-                flags = f"--target {_platform()} --lnc=1"
-                results["layout_transformer"] = compile_with(flags, compiler_workdir, skipped=len(self._skipped))
+            if priority_model_key:
+                layout = model_builder_v2.compile_layout_transformer(self._skipped, compiler_workdir)
+                results["layout_transformer"] = layout
             for tag in self.trace_artifacts_collection:
                 results[tag] = compile_with(compiler_args[tag], os.path.join(compiler_workdir, tag), tag=tag)
                 results[tag].is_laid_out = bool(priority_model_key)
@@ -142,6 +145,7 @@ class NxDModel(torch.nn.Module):
     def add(self, key, trace_artifacts, compilation_artifacts):
         """Each program keeps the local_ranks_size of this moment, whatever `load` is told."""
         assert compilation_artifacts.is_laid_out == (self.layout_transformer is not None)
+        assert not self.layout_transformer or self.layout_transformer.lnc == compilation_artifacts.lnc
         self._traces[key] = trace_artifacts[:2]
         self._saved = self._traces, *trace_artifacts[2:], compilation_artifacts, self.local_ranks_size
         return self
@@ -191,13 +195,16 @@ class NxDModel(torch.nn.Module):
     def forward(self, *args, model_name=None, forward_mode="default", **kwargs):
         if not self.loaded_on_neuron:
             raise RuntimeError("Model not initialized. Call set_weights() followed by to_neuron()")
-        assert forward_mode == "ranked", "only this mode is stood in for"
+        assert forward_mode in ("ranked", "async"), "only these modes are stood in for"
         inputs, (graph, traced) = [by_rank[0] for by_rank in args], self._saved[0][model_name]
         if _describe(dict(enumerate(inputs))) != traced:
             raise KeyError(f"No route for {[list(own.shape) for own in inputs]}")
-        record(event="run", tag=model_name)
+        record(event="run", tag=model_name, mode=forward_mode)
         states = self.states[0]
         results = graph(*self.weights[0].values(), *states.values(), *inputs)
-        for state, result in zip(states.values(), results[-len(states) :], strict=True):
+        count = len(results) - len(states)
+        for state, result in zip(states.values(), results[count:], strict=True):
             state.data.copy_(result)
-        return [[_OnDevice(result)] for result in results[: -len(states)]]
+        if os.environ.get("NEURON_FAIL_ON_NAN") and results[0].isnan().any():
+            raise RuntimeError("Failed to execute the model status=1003 message=Numerical Error")
+        return [[_OnDevice(result)] for result in results[:count]]

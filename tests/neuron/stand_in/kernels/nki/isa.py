@@ -1,0 +1,2 @@
+def dma_copy(dst, src):
+    dst.copy_(src)

@@ -1,0 +1,3 @@
+class Logger:
+    def __init__(self, name):
+        self.name = name
