@@ -1,17 +1,18 @@
 """The grammar of tool calls in a model's form, with each tool's arguments held to its schema."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .forms import ARGUMENTS, NAME, CallForm
 from .lark import TEXT, Lark, json_rule, regex
-from .schemas import Schema, json_type, resolve, types_of
+from .schemas import Schema, alternatives_of, json_type, types_of
 
 _NO_ARGUMENTS = {"additionalProperties": False}
-_ANY: Schema = {}
 _OF_EACH_TYPE = [{"type": kind} for kind in ("string", "number", "boolean", "null", "array", "object")]
 _KEY = r"/[\w.-]{1,64}/"
+_PATTERN_ATOM = re.compile(r"\\.|\[(?:\\.|[^\\\[\]])*\]|.", re.S)
 # Keywords that llguidance can't hold for us in a value that isn't written as JSON.
 _UNENFORCED = {"allOf", "not", "if", "contains", "prefixItems", "uniqueItems", "patternProperties", "propertyNames"}
 _UNENFORCED |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas"}
@@ -29,6 +30,8 @@ _FORMATS = {
     "uri": r"[a-z][a-z0-9+.-]*:[!#-;=?-Z_a-z~]+",
     "uuid": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
 }
+
+_Member = Callable[[str, str | None, Any], str]  # from what precedes a member, its key or None for any, and its schema
 
 
 class Tool(NamedTuple):
@@ -48,7 +51,7 @@ class _ToolGrammar:
     def __init__(self, lark: Lark, form: CallForm, tool: Tool) -> None:
         self._lark, self._form, self._tool = lark, form, tool
         self._root = {"type": "object", **(tool.parameters or _NO_ARGUMENTS)}
-        self._raw_rules: dict[int, str] = {}  # by the identity of a schema, which a $ref may lead back to
+        self._raw_rules: dict[str, str] = {}  # by the text of a schema, which a $ref may lead back to
 
     def call(self) -> str:
         lark, form, name = self._lark, self._form, self._tool.name
@@ -71,9 +74,13 @@ class _ToolGrammar:
             schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         return self._lark.rule(json_rule(schema if isinstance(schema, dict) else {}, not self._tool.is_strict))
 
-    def _members(self, schema: Schema, separator: str, member: Callable[[str, str | None, Any], str]) -> str:
-        """An object's members in order. `member` takes what precedes one, its key or None for any, and its schema."""
-        schema, lark = self._alternatives(schema)[0], self._lark
+    def _members(self, schema: Schema, separator: str, member: _Member) -> str:
+        """The rule for an object's members, in order."""
+        objects = (each for each in self._alternatives(schema) if each.get("type", "object") == "object")
+        return self._lark.rule(" | ".join(self._members_of_one(each, separator, member) for each in objects))
+
+    def _members_of_one(self, schema: Schema, separator: str, member: _Member) -> str:
+        lark = self._lark
         required = [key for key in schema.get("required", ()) if isinstance(key, str)]
         properties = {**schema.get("properties", {})}
         properties |= {key: {} for key in required if key not in properties}
@@ -107,11 +114,10 @@ class _ToolGrammar:
 
     def _raw(self, schema: Any) -> str:
         """The rule for a value in JSON with bare keys, and with the form's quote around its strings."""
-        schema = self._resolved(schema)
-        if id(schema) not in self._raw_rules:
-            name = self._raw_rules[id(schema)] = self._lark.name()
+        if (key := json.dumps(schema)) not in self._raw_rules:
+            name = self._raw_rules[key] = self._lark.name()
             self._lark.rule(" | ".join(map(self._raw_of_one_type, self._alternatives(schema))), name)
-        return self._raw_rules[id(schema)]
+        return self._raw_rules[key]
 
     def _raw_of_one_type(self, schema: Schema) -> str:
         kind, quote = schema.get("type"), self._form.quote
@@ -138,31 +144,19 @@ class _ToolGrammar:
             most = int(schema["maxLength"]) if "maxLength" in schema else ""
             limits.append(regex(f"(?s:.{{{int(schema.get('minLength', 0))},{most}}})"))
         if pattern := schema.get("pattern"):
-            inner = pattern.removeprefix("^").removesuffix("$")
-            start, stop = ("" if is_anchored else "(?s:.*)" for is_anchored in (pattern[0] == "^", pattern[-1] == "$"))
-            limits.append(regex(f"{start}(?:{inner}){stop}"))
+            limits.append(regex(_searching(pattern)))
         if schema.get("format") in _FORMATS:
             limits.append(regex(_FORMATS[schema["format"]].replace(r"\d", "[0-9]")))
         else:
             self._check_enforced(schema, "format")
         return lark.until(end, " & ".join(limits))
 
-    def _resolved(self, schema: Any) -> Schema:
-        if isinstance(schema, dict) and "$ref" in schema:
-            if (target := resolve(schema["$ref"], self._root)) is None:
-                raise ValueError(f"its $ref {schema['$ref']!r:.80} leads nowhere")
-            return self._resolved(target)
-        return schema if isinstance(schema, dict) else _ANY
-
     def _alternatives(self, schema: Any) -> list[Schema]:
         """Split a schema into ones that each have one type, or none for any value."""
-        schema = self._resolved(schema)
-        if (
-            listed := schema.get("anyOf")
-            or schema.get("oneOf")
-            or (len(schema.get("allOf", ())) == 1 and schema["allOf"])
-        ):
-            return [each for branch in listed for each in self._alternatives(branch)]
+        branches = alternatives_of(schema, self._root, self._tool.is_strict)
+        return [each for branch in branches for each in self._by_type(branch)]
+
+    def _by_type(self, schema: Schema) -> list[Schema]:
         self._check_enforced(schema)
         if "const" in schema or "enum" in schema:
             values = [schema["const"]] if "const" in schema else schema["enum"]
@@ -174,3 +168,18 @@ class _ToolGrammar:
         is_json = self._form.syntax == "pairs" and schema.get("type") == "array"
         if self._tool.is_strict and not is_json and (keywords := schema.keys() & {*_UNENFORCED, *others}):
             raise ValueError(f"{min(keywords)} can't be held in this model's form of a call")
+
+
+def _searching(pattern: str) -> str:
+    """A pattern for the whole of any text in which this one is found. Each alternative has its own anchors."""
+    alternatives, depth = [list[str]()], 0
+    for atom in _PATTERN_ATOM.findall(pattern):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(atom)
+    for atoms in alternatives:
+        atoms[:] = atoms[1:] if atoms[:1] == ["^"] else ["(?s:.*)", *atoms]
+        atoms[:] = atoms[:-1] if atoms[-1:] == ["$"] else [*atoms, "(?s:.*)"]
+    return f"(?:{'|'.join(map(''.join, alternatives))})"

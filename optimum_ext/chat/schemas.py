@@ -11,6 +11,8 @@ MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 256 << 10, 2000
 Schema = Mapping[str, Any]
 
 _MOST_BRANCHES = 64  # of one value's schema that are followed to learn its types
+_MOST_ALTERNATIVES = 1024  # and to build its grammar
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$defs", "definitions"}
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
@@ -67,8 +69,52 @@ def types_of(schema: Any, root: Schema) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, types)))
 
 
+def alternatives_of(schema: Any, root: Schema, is_strict: bool) -> Iterator[Schema]:
+    """Split a schema at each anyOf, and follow its $refs. Each branch also gets the keywords that stand beside it.
+
+    Raises a ValueError if there are too many branches, or if a strict schema can't be split without changing it.
+    """
+    branches = [schema if isinstance(schema, dict) else {}]
+    for each in branches:
+        keyword = next((key for key in ("$ref", "anyOf", "oneOf", "allOf") if each.get(key)), None)
+        if keyword is None or (keyword == "allOf" and len(each[keyword]) > 1):
+            yield each
+            continue
+        listed = [resolve(each[keyword], root)] if keyword == "$ref" else each[keyword]
+        if None in listed:
+            raise ValueError(f"its {keyword} {each[keyword]!r:.80} leads nowhere")
+        if len(branches) + len(listed) > _MOST_ALTERNATIVES:
+            raise ValueError(f"one of its values has more than {_MOST_ALTERNATIVES:,} alternatives")
+        if is_strict and keyword == "oneOf" and not all({"type", "const", "enum", "$ref"} & set(b) for b in listed):
+            raise ValueError("oneOf can't be held where a value could fit several of its branches")
+        siblings = {key: value for key, value in each.items() if key != keyword and key not in _ANNOTATIONS}
+        branches += [_both(siblings, branch, is_strict) for branch in listed]
+
+
+def _both(outer: Any, inner: Any, is_strict: bool) -> dict[str, Any]:
+    """One schema with the keywords of two. Where they disagree, a schema that isn't strict takes the inner one's."""
+    outer, inner = (schema if isinstance(schema, dict) else {} for schema in (outer, inner))
+    both = outer | inner
+    for key in sorted(outer.keys() & inner.keys() - _ANNOTATIONS):
+        first, second = outer[key], inner[key]
+        if key == "required":
+            both[key] = list(dict.fromkeys([*first, *second]))
+        elif key == "properties":
+            shared = {name: _both(first[name], second[name], is_strict) for name in first.keys() & second.keys()}
+            both[key] = first | second | shared
+        elif key == "type" and isinstance(first, list) and second in first:
+            continue
+        elif is_strict and first != second:
+            raise ValueError(f"{key} has one value in a branch and another beside it")
+    return both
+
+
 def properties_of(parameters: Schema) -> Mapping[str, Any]:
-    """The schemas of a tool's arguments, by key."""
-    inner = resolve(parameters["$ref"], parameters) if "$ref" in parameters else parameters
-    properties = inner.get("properties") if isinstance(inner, dict) else None
-    return properties if isinstance(properties, dict) else {}
+    """The schemas of a tool's arguments, by key. Those that only a branch of its anyOf declares are among them."""
+    branches = parameters.get("anyOf") or parameters.get("oneOf")
+    found: dict[str, Any] = {}
+    for each in [*(branches[:_MOST_BRANCHES] if isinstance(branches, list) else ()), parameters]:
+        inner = resolve(each["$ref"], parameters) if isinstance(each, Mapping) and "$ref" in each else each
+        if isinstance(inner, Mapping) and isinstance(properties := inner.get("properties"), dict):
+            found |= properties
+    return found
