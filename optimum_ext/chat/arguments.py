@@ -61,9 +61,15 @@ def read_value(cursor: Cursor, emit: Emit, raw_quote: str = "") -> Reading[None]
             return
 
 
-def read_pairs(cursor: Cursor, emit: Emit, form: CallForm, types: ArgumentTypes) -> Reading[None]:
-    """Read marked keys and values. An object that a limit cuts short stays open, so that no client runs half a call."""
+def read_pairs(cursor: Cursor, emit: Emit, form: CallForm, types: ArgumentTypes, is_lenient: bool) -> Reading[None]:
+    """Read marked keys and values. An object that a limit cuts short stays open, so that no client runs half a call.
+
+    If it `is_lenient`, a value whose own end is missing ends at the tag of the next key, or at the end of the call.
+    """
     pairs, separator = form.pairs, ""
+    space = pairs.after_value.removesuffix(pairs.after_value.lstrip())
+    tags = (mark.strip() for mark in (pairs.before_key, form.between, form.closing))
+    followers = [space + tag for tag in tags if is_lenient and tag.startswith("<")]
     emit("{")
     while (yield from _take_start_of_pair(cursor, form)):
         key: list[str] = []
@@ -74,7 +80,7 @@ def read_pairs(cursor: Cursor, emit: Emit, form: CallForm, types: ArgumentTypes)
         emit(f"{separator}{_quoted(name)}: ")
         is_marked_as_string = mark == pairs.before_string != pairs.before_other
         kinds = types.get(name) or (["string"] if is_marked_as_string else [])
-        if not (yield from _read_typed(cursor, emit, pairs.after_value, kinds)):
+        if not (yield from _read_typed(cursor, emit, pairs.after_value, followers, kinds)):
             return
         separator = ", "
     if cursor.text or not cursor.is_cut:
@@ -90,20 +96,29 @@ def _take_start_of_pair(cursor: Cursor, form: CallForm) -> Reading[bool]:
     return not is_over and bool((yield from cursor.peek()))
 
 
-def _read_typed(cursor: Cursor, emit: Emit, end: str, kinds: Sequence[str]) -> Reading[bool]:
-    """Read a bare value as one of these types, up to the mark `end`. Returns whether that mark came."""
+def _read_typed(cursor: Cursor, emit: Emit, end: str, followers: Sequence[str], kinds: Sequence[str]) -> Reading[bool]:
+    """Read a bare value as one of these types, up to the mark `end` or a follower. Returns whether one came."""
     ends = (end, end.lstrip())
     if set(kinds) - {"null"} == {"string"}:
         if "null" not in kinds or not (yield from cursor.sees([f"null{end}", f"None{end}"])):
-            return (yield from _read_bare_string(cursor, emit, ends))
+            return (yield from _read_bare_string(cursor, emit, ends, followers))
     elif kinds and "string" not in kinds and (yield from cursor.peek()) in ("[", "{"):
         yield from read_value(cursor, emit)
-        return (yield from cursor.past(ends, len)) is not None
+        return (yield from _read_to_end(cursor, len, ends, followers))
     pieces: list[str] = []
-    if (yield from cursor.past(ends, pieces.append)) is None:
+    if not (yield from _read_to_end(cursor, pieces.append, ends, followers)):
         return False
     emit(_as_json("".join(pieces), kinds))
     return True
+
+
+def _read_to_end(cursor: Cursor, emit: Emit, ends: Sequence[str], followers: Sequence[str]) -> Reading[bool]:
+    """Read past one of a value's ends, or up to a mark that follows a value. Returns whether either came."""
+    if not (found := (yield from cursor.up_to([*ends, *followers], emit))):
+        return False
+    if found.mark in ends or not found.is_whole:
+        cursor.take(found.end)
+    return found.is_whole
 
 
 def _as_json(text: str, kinds: Sequence[str]) -> str:
@@ -117,9 +132,9 @@ def _as_json(text: str, kinds: Sequence[str]) -> str:
     return _quoted(text)
 
 
-def _read_bare_string(cursor: Cursor, emit: Emit, ends: Sequence[str]) -> Reading[bool]:
+def _read_bare_string(cursor: Cursor, emit: Emit, ends: Sequence[str], followers: Sequence[str] = ()) -> Reading[bool]:
     emit('"')
-    if is_whole := (yield from cursor.past(ends, lambda text: emit(_quoted(text)[1:-1]))) is not None:
+    if is_whole := (yield from _read_to_end(cursor, lambda text: emit(_quoted(text)[1:-1]), ends, followers)):
         emit('"')
     return is_whole
 

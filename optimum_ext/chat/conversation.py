@@ -13,12 +13,13 @@ from pydantic_core import from_json
 from ..errors import InputError
 from .arguments import arguments_object
 from .call_grammar import Tool
-from .forms import COMMON_CALLS, END_RESULT, RESULT
+from .forms import END_RESULT, RESULT
 from .grammars import Answer, Grammar, Toolset, chat_grammar, needs_grammar
-from .messages import ChatTemplate, Message, plain_data
+from .messages import ChatTemplate, plain_data
 from .probing import Traits
 from .replies import ReplyFormat
 from .schemas import properties_of, types_of
+from .turns import SYSTEM_ROLES, Message, joined
 
 _TOOL_LIST = "These functions are at your disposal:\n{}\n\n"
 _HOW_TO_CALL = "To use a function, answer in this form:\n{}"
@@ -62,7 +63,7 @@ def encode_chat(
     turns = _in_templates_style(plain_data(messages), traits)
     if options.answer and options.answer.instruction and not toolset.must_call:
         _show_format(turns, options.answer.instruction)
-    shown = [_without_strict(tool) for tool in options.tools] if options.tool_choice != "none" else []
+    shown = [_as_shown(tool, traits) for tool in options.tools] if options.tool_choice != "none" else []
     prompt = template.encode(
         turns,
         add_generation_prompt=options.add_generation_prompt,
@@ -75,7 +76,7 @@ def encode_chat(
     reply = prompt.reply._replace(tools=tools, must_call=toolset.must_call)
     if needs_grammar(options.answer, toolset):
         return Encoded(prompt.tokens, reply, chat_grammar(prompt, options.answer, toolset, special_tokens()))
-    return Encoded(prompt.tokens, reply._replace(form=reply.form._replace(calls=(*reply.form.calls, *COMMON_CALLS))))
+    return Encoded(prompt.tokens, reply._replace(form=reply.form.with_fallbacks(), is_lenient=True))
 
 
 def _read_toolset(options: ChatOptions) -> Toolset:
@@ -101,8 +102,11 @@ def _read_toolset(options: ChatOptions) -> Toolset:
     return Toolset([] if choice == "none" else tools, must_call, options.parallel_tool_calls and not is_named)
 
 
-def _without_strict(tool: Mapping[str, Any]) -> dict[str, Any]:
-    return {**tool, "function": {key: value for key, value in tool["function"].items() if key != "strict"}}
+def _as_shown(tool: Mapping[str, Any], traits: Traits) -> dict[str, Any]:
+    function = {key: value for key, value in tool["function"].items() if key != "strict"}
+    if traits.needs_description and function.get("description") is None:
+        function["description"] = ""
+    return {**tool, "function": function}
 
 
 def _argument_types(parameters: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
@@ -111,15 +115,9 @@ def _argument_types(parameters: Mapping[str, Any]) -> dict[str, tuple[str, ...]]
 
 def _show_format(messages: list[Message], instruction: str) -> None:
     """Add to the system message, or else to the last question: a new system message would displace the template's."""
-    hosts = [each for each in messages[:1] if each.get("role") in ("system", "developer")]
+    hosts = [each for each in messages[:1] if each.get("role") in SYSTEM_ROLES]
     if host := next(iter(hosts or [each for each in reversed(messages) if each.get("role") == "user"]), None):
-        host["content"] = _joined(host.get("content"), instruction, "\n\n")
-
-
-def _joined(content: Any, text: str, gap: str = "\n") -> Any:
-    if isinstance(content, list):
-        return [*content, {"type": "text", "text": text}]
-    return gap.join(str(part) for part in (content, text) if part)
+        host["content"] = joined(host.get("content"), instruction, gap="\n\n")
 
 
 def _in_templates_style(messages: list[Message], traits: Traits) -> list[Message]:
@@ -129,7 +127,7 @@ def _in_templates_style(messages: list[Message], traits: Traits) -> list[Message
         calls = _calls_of(message)
         if reasoning := message.get("reasoning_content"):
             if calls and not traits.takes_both:
-                reasoning, message["content"] = _joined(reasoning, message.get("content") or ""), ""
+                reasoning, message["content"] = joined(reasoning, message.get("content") or ""), ""
             message[traits.reasoning_key] = reasoning
         for call in calls:
             function, old_id = call["function"], str(call.get("id"))
@@ -199,15 +197,15 @@ def _with_what_the_template_lacks(
     for before, turn in zip([{}, *messages], map(dict, messages), strict=False):
         if traits.call_style is None and (calls := turn.pop("tool_calls", None)):
             written = traits.form.calls[-1].write([call["function"] for call in calls])
-            turn["content"] = _joined(turn.get("content"), written)
+            turn["content"] = joined(turn.get("content"), written)
         if turn["role"] == "tool" and not traits.writes_results:
             earlier = turns.pop()["content"] if before.get("role") == "tool" else ""
-            turn = {"role": "user", "content": _joined(earlier, f"{RESULT}\n{turn.get('content')}\n{END_RESULT}")}
+            turn = {"role": "user", "content": joined(earlier, f"{RESULT}\n{turn.get('content')}\n{END_RESULT}")}
         turns.append(turn)
     if (tools := variables.get("tools")) and not (traits.lists_tools and traits.explains_calls):
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         instructions = _TOOL_LIST.format(listed) * (not traits.lists_tools) + _HOW_TO_CALL.format(traits.example)
-        if traits.takes_system and turns[0]["role"] not in ("system", "developer"):
+        if traits.takes_system and turns[0]["role"] not in SYSTEM_ROLES:
             turns.insert(0, {"role": "system", "content": ""})
-        turns[0]["content"] = _joined(turns[0]["content"], instructions, "\n\n")
+        turns[0]["content"] = joined(turns[0]["content"], instructions, gap="\n\n")
     return turns, variables

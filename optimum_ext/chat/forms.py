@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from .marks import first_atom
+
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 RESULT, END_RESULT = "<tool_response>", "</tool_response>"
@@ -94,3 +96,12 @@ class ReplyForm(NamedTuple):
     def marks(self) -> list[str]:
         of_calls = ((*call[:3], call.after_name, call.quote, *call.pairs) for call in self.calls)
         return [*self.reasoning, self.content_opening, *self.asides, *(mark for each in of_calls for mark in each)]
+
+    def with_fallbacks(self) -> "ReplyForm":
+        """Add the forms that a model falls into without a grammar: pairs with no outer tag, and the common ones."""
+        inner = (
+            call._replace(opening=call.opening.lstrip().removeprefix(first_atom(call.opening)))
+            for call in self.calls
+            if call.syntax == "pairs"
+        )
+        return self._replace(calls=(*self.calls, *(call for call in inner if call.is_marked), *COMMON_CALLS))

@@ -19,8 +19,7 @@ from .declared import with_declared
 from .marks import first_atom
 from .probing import EXAMPLE_CALL, Traits, probe
 from .replies import ReplyFormat
-
-Message = dict[str, Any]
+from .turns import Message, fit_turns
 
 _ROLES = ("system", "user", "assistant")
 _PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file)(_url)?")
@@ -49,7 +48,7 @@ class ChatTemplate:
 
     @property
     def traits(self) -> Traits:
-        """What the template does with reasoning and tools. Finding that out takes some thirty renderings, once."""
+        """What the template does with reasoning and tools. Finding that out takes some forty renderings, once."""
         known = _traits.setdefault(tokenizer := self._tokenizer, {})
         if self.source not in known:
             added = {token.content for token in tokenizer.added_tokens_decoder.values()}
@@ -86,7 +85,7 @@ class ChatTemplate:
             if rewrite:
                 messages, variables = rewrite(messages, variables)
             ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continues}
-            return self._render(messages, **variables, **ending)
+            return self._render(fit_turns(messages, self.traits.turn_limits), **variables, **ending)
 
         def render_marked(inputs: tuple[list[Message], dict[str, Any]]) -> str:
             """Render marked inputs. transformers can't continue them: a template may cut markers from the message."""

@@ -13,8 +13,7 @@ from .arguments import arguments_object
 from .forms import ARGUMENTS, END_THINK, HERMES, NAME, PYTHON_TAG, THINK, CallForm, Pairs, ReplyForm
 from .marks import ID, atoms, first_atom
 from .replies import ReplyFormat, ReplyParser, calls_of
-
-Message = dict[str, Any]
+from .turns import SYSTEM_ROLES, Message, TurnLimits
 
 REASONING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's, and Granite's and DeepSeek's
 EXAMPLE_CALL: dict[str, Any] = {"name": "its_name", "arguments": {"an_argument": "its value"}}
@@ -59,6 +58,8 @@ class Traits(NamedTuple):
     reasoning_key: str  # under which a message holds its reasoning
     takes_both: bool  # content and reasoning, in a message that calls
     takes_system: bool
+    turn_limits: TurnLimits
+    needs_description: bool  # of each tool
     lists_tools: bool
     explains_calls: bool  # it writes calls, or its prompt says how to
     writes_results: bool
@@ -94,18 +95,38 @@ class _Prober:
         result = {"role": "tool", "content": _RESULT, "name": _NAMES[0], "tool_call_id": calling["tool_calls"][0]["id"]}
         knows_tools = bool(rendered) or _NAMES[1] in prompt
         answering = {"role": "assistant", "content": _ANSWER}
+        tool_turns = [_USER, calling if rendered else answering, result]
+        writes_results = knows_tools and _RESULT in self._render(tool_turns)
+        undescribed = [{"type": "function", "function": {"name": _NAMES[0], "parameters": _PARAMETERS}}]
         return Traits(
             form,
             has_reasoning=key is not None or self._reasoning[0] in self._source,
             reasoning_key=key or _REASONING_KEYS[0],
             takes_both=not rendered or bool(self._turn(calling | {"content": _ANSWER, key or "": _REASONING})),
             takes_system=_ANSWER in self._render([{"role": "system", "content": _ANSWER}, _USER]),
+            turn_limits=self._turn_limits(tool_turns if writes_results else []),
+            needs_description=_NAMES[1] in prompt and not self._render([_USER], tools=undescribed),
             lists_tools=_NAMES[1] in prompt,
             explains_calls=bool(rendered or named),
-            writes_results=knows_tools and _RESULT in self._render([_USER, calling if rendered else answering, result]),
+            writes_results=writes_results,
             call_style=self._style if rendered else None,
             example=self._example(**EXAMPLE_CALL) if rendered else form.calls[0].write([EXAMPLE_CALL]),
             end_of_calls=self._end_of_calls if rendered else "",
+        )
+
+    def _turn_limits(self, tool_turns: list[Message]) -> TurnLimits:
+        """`tool_turns` end with a tool's result, and are empty if the template writes none."""
+
+        def loses(before: list[Message], role: str, *after: Message) -> bool:
+            return _ANSWER not in self._render([*before, {"role": role, "content": _ANSWER}, *after])
+
+        if loses([], "user"):  # it reads no plain text, so these probes show nothing
+            return TurnLimits()
+        starts = [_USER, {"role": "assistant", "content": _RESULT}], [{"role": "system", "content": _RESULT}]
+        return TurnLimits(
+            no_system=loses([], "system", _USER),
+            only_first=tuple(role for role in SYSTEM_ROLES if any(loses(start, role, _USER) for start in starts)),
+            no_user_after=tuple(turns[-1]["role"] for turns in ([_USER], tool_turns) if turns and loses(turns, "user")),
         )
 
     def _render(self, messages: list[Message], **variables: Any) -> str:

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from .arguments import read_pairs, read_value
 from .forms import CallForm, ReplyForm
-from .marks import Cursor, Found, Reading, beginnings, first_atom
+from .marks import Cursor, Found, Reading, atoms, beginnings, first_atom
 
 _MOST_HELD_SPACE = 16  # characters. A stop string must get to see a run of line breaks that never ends
 _LONGEST_HEADER = 128  # characters between a tool's name and its arguments
@@ -36,6 +36,7 @@ class ReplyFormat(NamedTuple):
     form: ReplyForm = ReplyForm()
     tools: dict[str, dict[str, tuple[str, ...]]] = {}  # noqa: RUF012  those that may be called, with their ArgumentTypes
     must_call: bool = False
+    is_lenient: bool = False  # no grammar holds the reply, so the model may leave a closing mark out
 
 
 class Segment(NamedTuple):
@@ -116,16 +117,28 @@ class ReplyParser:
         self._settle("markup" if self._has_called else "content")
 
     def _read_reasoning(self) -> Reading[None]:
-        self.is_reasoning, closing = True, self._format.form.reasoning[1]
+        """Read up to the closing mark, or else through a call in the model's own form that comes without that mark."""
+        cursor, form = self._cursor, self._format.form
+        self.is_reasoning, closing = True, form.reasoning[1]
+        openings = [
+            mark
+            for mark, call in self._openings.items()
+            if self._format.is_lenient and call == form.calls[0] and call.is_marked
+        ]
         yield from self._take_space("markup")
-        if found := (yield from self._cursor.up_to([closing], partial(self._emit_words, "reasoning", True))):
-            is_mark = self._cursor.take(found.end).startswith(first_atom(closing))
-            self._settle("markup" if is_mark else "reasoning")
+        while found := (yield from cursor.up_to([closing, *openings], partial(self._emit_words, "reasoning", True))):
+            taken = cursor.take(found.end)
+            if found.mark == closing or not found.is_whole:
+                self._settle("markup" if taken.startswith(first_atom(closing)) else "reasoning")
+                break
+            if (yield from self._read_calls(form.calls[0], "reasoning")):
+                break
         self._settle("markup")
         self.is_reasoning = False
         yield from self._take_space("markup")
 
-    def _read_calls(self, form: CallForm) -> Reading[None]:
+    def _read_calls(self, form: CallForm, otherwise: Kind = "content") -> Reading[bool]:
+        """Read what follows an opening, and return whether it has a call. If not, its kind is `otherwise`."""
         is_object = form.syntax == "object"
         betweens = _before_call(form, form.between) if form.between else []
         closings = beginnings(form.closing)
@@ -138,13 +151,13 @@ class ReplyParser:
             could_be_call = yield from self._read_object(form, is_sure) if is_object else self._read_named(form)
             if self._name is None:
                 is_cut_short = self._cursor.is_cut and not self._cursor.text and (is_sure or could_be_call)
-                self._settle("markup" if is_cut_short else "content")
-                return
+                self._settle("markup" if is_cut_short else otherwise if is_first else "content")
+                return not is_first
             self._report_call()
             self._name, self._has_called, is_first = None, True, False
             if (yield from self._cursor.take_mark([*betweens, *closings])) not in betweens:
                 self._settle("markup")
-                return
+                return True
 
     def _read_named(self, form: CallForm) -> Reading[bool]:
         """Read a tool's name and then its arguments. Returns whether that name is a tool's."""
@@ -157,23 +170,29 @@ class ReplyParser:
         self._name = name
         if form.syntax == "pairs":
             yield from cursor.take_mark(beginnings(form.after_name))
-            yield from read_pairs(cursor, emit, form, self._format.tools[name])
-        elif form.syntax == "python" or (yield from self._skip_to_arguments(form)):
+            found = yield from cursor.sees(["{"])  # JSON comes after the same opening in one of Llama's forms
+        if form.syntax == "pairs" and not (found and found.is_whole):
+            yield from read_pairs(cursor, emit, form, self._format.tools[name], self._format.is_lenient)
+        elif form.syntax == "python" or (header := (yield from self._skip_to_arguments(form))) is None:
             yield from read_value(cursor, emit, form.quote)
         elif not cursor.is_cut or cursor.text:
-            emit("{}")
+            has_no_arguments = set(atoms("".join(header.split()))) <= set(atoms(form.after_name))
+            emit("{}" if has_no_arguments else header.removeprefix(form.after_name))
         return True
 
-    def _skip_to_arguments(self, form: CallForm) -> Reading[bool]:
-        """Pass over an id, a channel or a code fence, in which models differ from their templates."""
-        closing = first_atom(form.closing)
-        for _ in range(_LONGEST_HEADER):
-            if (first := (yield from self._cursor.peek())) in ("{", ""):
-                return bool(first)
+    def _skip_to_arguments(self, form: CallForm) -> Reading[str | None]:
+        """Pass over an id, a channel or a code fence, in which models differ from their templates.
+
+        Returns None if an object comes next, and otherwise the text that stands in its place.
+        """
+        closing, skipped = first_atom(form.closing), ""
+        while len(skipped) < _LONGEST_HEADER and (first := (yield from self._cursor.peek())):
+            if first == "{":
+                return None
             if closing not in form.after_name and (yield from self._cursor.sees([closing])):
                 break
-            self._cursor.take(1)
-        return False
+            skipped += self._cursor.take(1)
+        return skipped
 
     def _read_object(self, form: CallForm, is_sure: bool) -> Reading[bool]:
         """Read the members of a call's object, in any order. Returns whether it names a tool, or has begun to.
@@ -186,9 +205,11 @@ class ReplyParser:
             if key in (form.keys[1], *_ARGUMENTS_KEYS) and arguments is None:
                 arguments = self._arguments
                 self._name = name if self._name is None else self._name
-                is_string = cursor.text.startswith('"')
-                yield from read_value(cursor, (value if is_string else arguments).append)
-                arguments += [_string_of(value)] if is_string else []
+                if cursor.text.startswith(('"', "n", "N")):  # a string that holds the object, or null
+                    yield from read_value(cursor, value.append)
+                    arguments.append("{}" if "".join(value) in ('""', "null") else _string_of(value))
+                else:
+                    yield from read_value(cursor, arguments.append)
             elif key in (form.keys[0], *_NAME_KEYS) and name is None:
                 yield from read_value(cursor, value.append)
                 if (name := _string_of(value)) not in tools:
@@ -212,7 +233,7 @@ class ReplyParser:
         if self._name is None:
             return
         text, piece = self._space + self._cursor.drain(), ToolCall(self._name, "".join(self._arguments))
-        self._name, self._space = "", ""
+        self._name, self._space, self.is_reasoning = "", "", False
         self._arguments.clear()
         if text or any(piece):
             self._segments.append(Segment("markup", text, piece if any(piece) else None))

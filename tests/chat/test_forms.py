@@ -251,3 +251,76 @@ def test_what_a_bare_value_cannot_be_held_to_is_refused_only_for_a_strict_tool(w
     assert accepts(tokenizer, text, tools=tools(False, parameters), tool_choice="required")
     with pytest.raises(GrammarError, match="tools can't be enforced"):
         accepts(tokenizer, text, tools=tools(True, parameters), tool_choice="required")
+
+
+def strictly(name, parameters, arguments):
+    text = written(name, "", "Hm.", [("get-weather", arguments)])
+    return accepts(tokenizer_for(TEMPLATES[name]), text, tools=tools(True, parameters), tool_choice="required")
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"type": "integer", "anyOf": [{"minimum": 5}, {"maximum": 0}]}, [5, -1, 3, "banana"]),
+        ({"maxLength": 2, "anyOf": [{"type": "string"}, {"type": "integer"}]}, ["ab", "abc"]),
+        ({"$ref": "#/$defs/text", "maxLength": 2}, ["ab", "abc"]),
+        ({"type": "string", "pattern": "^a|b$"}, ["ax", "xb", "xa", "bx"]),
+        ({"type": "string", "pattern": r"^(a|[|])\$"}, ["a$x", "|$", "xa$", "a"]),
+    ],
+    ids=["type", "length", "$ref", "anchors", "escapes"],
+)
+def test_a_strict_value_is_accepted_just_where_a_validator_accepts_it(name, schema, values):
+    parameters = {"properties": {"x": schema}, "$defs": {"text": {"type": "string"}}}
+    for value in values:
+        assert strictly(name, parameters, {"x": value}) == jsonschema_rs.is_valid(parameters, {"x": value}), value
+
+
+def test_a_strict_tool_may_require_either_of_two_arguments():
+    parameters = {"properties": {key: {"type": "integer"} for key in "ab"}}
+    parameters["anyOf"] = [{"required": [key]} for key in "ab"]
+    tried = [{"a": 1}, {"b": 1}, {"a": 1, "b": 1}, {}, {"b": "x"}]
+    assert [strictly("qwen3.5", parameters, each) for each in tried] == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        ({"$ref": "#/$defs/0"}, "1,024 alternatives"),
+        ({"maxLength": 2, "anyOf": [{"maxLength": 3}]}, "maxLength"),
+        ({"type": "integer", "oneOf": [{"minimum": 1}, {"maximum": 5}]}, "oneOf"),
+    ],
+)
+def test_branches_that_cannot_be_held_are_refused(schema, reason):
+    doubling = {str(at): {"anyOf": [{"$ref": f"#/$defs/{at + 1}"}] * 2} for at in range(12)} | {"12": {}}
+    with pytest.raises(GrammarError, match=reason):
+        strictly("qwen3.5", {"properties": {"x": schema}, "$defs": doubling}, {})
+
+
+OPEN, CLOSE = "<tool_call>\n<function=get-weather>\n", "</function>\n</tool_call>"
+CITY, DAYS, END = "<parameter=city>\nOslo\n", "<parameter=days>\n3\n", "</parameter>\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"</think><function=get-weather>\n{CITY}{END}{DAYS}{END}{CLOSE}",
+        '</think><function=get-weather>{"city": "Oslo", "days": 3}</function>',
+        f"\n{OPEN}{CITY}{END}{DAYS}{END}{CLOSE}",
+        f"</think>{OPEN}{CITY}{DAYS}{CLOSE}",
+        f"</think>{OPEN}{DAYS}{CITY}{CLOSE}",
+    ],
+    ids=["no outer tag", "llama's", "no end of reasoning", "no end of a string", "no end of a number"],
+)
+def test_a_call_is_read_though_the_model_leaves_a_mark_out(text):
+    reply = encode(tokenizer_for(TEMPLATES["qwen3.5"]), tools=tools())[0].reply
+    for pieces in ["Hm." + text], list("Hm." + text):
+        reasoning, content, calls = parse(reply, pieces)
+        assert (reasoning, content, loaded(calls)) == ("Hm.", "", [("get-weather", {"city": "Oslo", "days": 3})])
+
+
+@pytest.mark.parametrize(("tool", "strict"), [("other", False), ("now", True)])
+def test_reasoning_goes_on_past_a_call_of_no_tool_or_one_that_the_grammar_didnt_hold(tool, strict):
+    reply = encode(tokenizer_for(TEMPLATES["qwen3.5"]), tools=tools(strict))[0].reply
+    reasoning = f"Try <tool_call>\n<function={tool}>\n{CLOSE}, or not."
+    assert parse(reply, list(f"{reasoning}</think>No.")) == (reasoning, "No.", [])

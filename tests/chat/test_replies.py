@@ -50,6 +50,10 @@ def parse(pieces, is_cut=False, calls=COMMON_CALLS, **reply):
         ('{"type": "function", "name": "g", "arguments": "{\\"b\\": 1}"}', "", CALLS[1:]),
         ('<tool_call>{"name": "g", "arguments": {\'b\': True, c: \'x\n\'}}', "", [("g", '{"b": true, "c": "x\\n"}')]),
         ('<tool_call>{"name": "g", "arguments": {"b": [1</tool_call>Then', "Then", [("g", '{"b": [1')]),
+        ('<tool_call>{"name": "g", "arguments": null}', "", [("g", "{}")]),
+        ('<tool_call>{"name": "g", "arguments": ""}', "", [("g", "{}")]),
+        ("<function=g>\n</function>", "", [("g", "{}")]),
+        ("<function=g>b is 1</function>", "", [("g", "b is 1")]),
         ('<tool_call>{"nam', None, []),
         ('<tool_call>{"name": "unknown"}</tool_call>', None, []),
         ('{"name": "f"}', None, []),
@@ -88,9 +92,10 @@ def test_a_forced_call_has_no_content_wherever_it_is_cut(form):
     st.lists(st.sampled_from([*FRAGMENTS, "<|python_tag|>", '"', " " * 9]), max_size=8).map("".join),
     st.booleans(),
     st.booleans(),
+    st.booleans(),
 )
-def test_a_reply_read_a_character_at_a_time_joins_to_the_whole(text, is_cut, opens_reasoning):
-    reply = {"opens_reasoning": opens_reasoning, "calls": (XML, *COMMON_CALLS)}
+def test_a_reply_read_a_character_at_a_time_joins_to_the_whole(text, is_cut, opens_reasoning, is_lenient):
+    reply = {"opens_reasoning": opens_reasoning, "is_lenient": is_lenient, "calls": (XML, *COMMON_CALLS)}
     assert parse(text, is_cut, **reply) == parse([text], is_cut, **reply)
 
 
