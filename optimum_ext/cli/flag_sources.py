@@ -42,7 +42,11 @@ def _flags_in_config(arguments: argparse.Namespace, flags: Iterable[str]) -> Map
 def _set(
     parser: argparse.ArgumentParser, arguments: argparse.Namespace, action: argparse.Action, value: Any, source: str
 ) -> None:
-    if value is None or getattr(arguments, action.dest, action.default) is not action.default:
+    if getattr(arguments, action.dest, action.default) is not action.default:
+        return
+    if (is_repeatable := isinstance(action, argparse._AppendAction)) and value in (None, []):
+        setattr(arguments, action.dest, [])  # so that the command can tell an empty list from an unset flag
+    if value is None:
         return
     if action.nargs == 0:
         try:
@@ -50,9 +54,8 @@ def _set(
         except ValueError as cause:
             raise ConfigError(f"{source} is a switch, so it should be true or false.") from cause
         return
-    is_repeatable = isinstance(action, argparse._AppendAction)
     if isinstance(value, dict) or (isinstance(value, list) and not is_repeatable):
         raise ConfigError(f"{source} should be a single value.")
     for each in value if isinstance(value, list) else [value]:
         convert: Any = action.type or str
-        action(parser, arguments, convert(str(each)))
+        action(parser, arguments, convert("" if each is None else str(each)))

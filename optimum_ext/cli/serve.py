@@ -16,7 +16,7 @@ from .._gc import gc_paused_for_imports
 from .._progress import logger
 from ..configs.validated import Count, Number, Positive, Validated, require
 from ..plan.ranks import Torchrun
-from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, read_keys, read_origins, reserve
+from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, check_keys, keys_in_environment, read_origins, reserve
 from .flag_sources import fill_in
 from .flags import add_draft_flag, add_flags, add_model_flags, given, model_keywords, show_first
 from .reporting import reporting
@@ -102,9 +102,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     require(not (arguments.model and arguments.positional_model), "The model is given twice. Leave out -m.")
     arguments.model = arguments.model or arguments.positional_model
+    arguments.api_key = arguments.api_key or keys_in_environment(f"{VARIABLE_PREFIX}API_KEY")
     flags_in_preset = fill_in(arguments.parser, arguments, VARIABLE_PREFIX)
     require(bool(arguments.model), f"serve needs a model: a folder or a Hub id, or ${VARIABLE_PREFIX}MODEL.")
-    options, keys = ServerOptions(**given(arguments, ServerOptions)), read_keys(arguments.api_key)
+    options = ServerOptions(**given(arguments, ServerOptions))
+    keys = [] if arguments.api_key is None else check_keys(arguments.api_key, "--api_key")
     keywords, system, torchrun = model_keywords(arguments, flags_in_preset), SystemPrompt(arguments), Torchrun.find()
     url, count, draft = options.prefill_url, options.data_parallel_size, arguments.draft_model
     require(url is not None or "prefill_timeout" not in arguments, "--prefill_timeout needs --prefill_url.")

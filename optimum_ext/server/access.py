@@ -59,19 +59,21 @@ def read_origins(listed: Sequence[str]) -> list[str]:
     return origins
 
 
-def read_keys(flags: Sequence[str] | None) -> list[str]:
-    """Read the flags' keys, or else the environment's. An empty key is refused, as it is probably a lost secret."""
-    given = [("--api_key", key) for key in flags or ()]
-    if not given:
-        if KEY_VARIABLE in os.environ:
-            given.append((f"${KEY_VARIABLE}", os.environ[KEY_VARIABLE]))
-        if KEYS_VARIABLE in os.environ:
-            listed = [key for key in re.split(r"[,\r\n]", os.environ[KEYS_VARIABLE]) if key.strip()]
-            given += [(f"${KEYS_VARIABLE}", key) for key in listed or [""]]
-    for source, key in given:
-        if not (key.strip() and key.isascii() and key.strip().isprintable()):
-            raise ConfigError(f"{source} is empty, or isn't printable ASCII.")
-    return [key.strip() for _, key in given]
+def keys_in_environment(flag_variable: str) -> list[str] | None:
+    """The keys in the variable that stands for --api_key, or else in the two others. None if none of them is set."""
+    given = []
+    for name in [flag_variable] if flag_variable in os.environ else [KEY_VARIABLE, KEYS_VARIABLE]:
+        if (value := os.environ.get(name)) is not None:
+            listed = [value] if name == KEY_VARIABLE else list(filter(str.strip, re.split(r"[,\r\n]", value)))
+            given += check_keys(listed, f"${name}")
+    return given or None
+
+
+def check_keys(keys: Sequence[str], source: str) -> list[str]:
+    """An empty key is refused, and so is an empty list, as it is probably a lost secret."""
+    if not keys or not all(key.strip() and key.isascii() and key.strip().isprintable() for key in keys):
+        raise ConfigError(f"{source} is empty, or isn't printable ASCII.")
+    return [key.strip() for key in keys]
 
 
 def _host_name(host: str) -> str | None:

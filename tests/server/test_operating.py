@@ -6,6 +6,7 @@ import socket
 import pytest
 import requests
 
+from optimum_ext.errors import ConfigError
 from tests.distributed.test_torchrun import free_port
 from tests.server.served import EAGER, KEY, Served, events_of, eventually
 
@@ -95,6 +96,29 @@ def test_a_bad_setting_is_named_before_anything_loads(variables, arguments, mess
         monkeypatch.setenv(f"OPTIMUM_EXT_SERVE_{name}", value)
     code, _, error = cli("serve", *arguments)
     assert (code, message in error) == (2, True), error
+
+
+@pytest.mark.parametrize(
+    ("variables", "config", "expected"),
+    [
+        ({}, "api_key: old", ["old"]),
+        ({"OPTIMUM_EXT_API_KEY": "new,one"}, "api_key: old", ["new,one"]),
+        ({"OPTIMUM_EXT_SERVE_API_KEY": "a, b"}, "api_key: old", ["a", "b"]),
+        *(({}, f"api_key: {empty}", None) for empty in ("", "[]", "[null]")),
+    ],
+)
+def test_the_environments_keys_override_the_configs_which_cant_be_empty(
+    variables, config, expected, cli, monkeypatch, tmp_path
+):
+    def refuse(keys, *_):
+        raise ConfigError(f"The keys are {keys}.")
+
+    monkeypatch.setattr("optimum_ext.cli.serve.Access", refuse)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "serve.yaml").write_text(config)
+    _, _, error = cli("serve", "model", "--port=0", "--config", tmp_path / "serve.yaml")
+    assert (f"The keys are {expected}." if expected else "api_key is empty") in error
 
 
 def test_help_begins_with_the_common_flags(cli, capsys):
