@@ -26,10 +26,12 @@ from .dispatch import Dispatcher, PendingRequest
 from .errors import ApiError
 from .gateway import Exchange, json_response
 from .handoff import PREFILL_ROUTE
+from .message_writer import MessageWriter
 from .parsing import ApiRoute
 from .preprocessing import Preprocessor
 from .protocol import Job, Prefilled
 from .replying import respond
+from .response_writer import ResponseWriter
 
 
 def build_app(model_name: str, preprocessor: Preprocessor, dispatcher: Dispatcher) -> FastAPI:
@@ -64,7 +66,8 @@ def build_app(model_name: str, preprocessor: Preprocessor, dispatcher: Dispatche
         try:
             return await asyncio.to_thread(body.as_chat)
         except ValidationError as error:  # its parts were valid, and are too many once they are joined
-            raise ApiError(f"It is not valid: {error.errors()[0]['msg']}.", "messages") from error
+            problem = error.errors()[0]
+            raise ApiError(f"It is not valid: {problem['msg']}.", str(problem["loc"][0])) from error
 
     async def abort_on_disconnect(request: Request, pending: PendingRequest) -> None:
         # ASGI also reports a disconnection once the response is complete, so no job outlives its request.
@@ -85,14 +88,14 @@ def build_app(model_name: str, preprocessor: Preprocessor, dispatcher: Dispatche
 
     @app.post("/v1/responses")
     async def create_response(body: responses.ResponseRequest, request: Request) -> Response:
-        pending = await submit(preprocessor.chat, await as_chat(body, responses.FIELD_NAMES, request), request)
-        writer = responses.ResponseWriter(body, model_name, pending.usage, vocabulary)
-        return await respond(pending, writer, body.stream, request)
+        make_jobs = preprocessor.truncated_chat if body.truncation == "auto" else preprocessor.chat
+        pending = await submit(make_jobs, await as_chat(body, responses.FIELD_NAMES, request), request)
+        return await respond(pending, ResponseWriter(body, model_name, pending, vocabulary), body.stream, request)
 
     @app.post("/v1/messages")
     async def create_message(body: messages.MessageRequest, request: Request) -> Response:
         pending = await submit(preprocessor.chat, await as_chat(body, messages.FIELD_NAMES, request), request)
-        return await respond(pending, messages.MessageWriter(body, model_name, pending.usage), body.stream, request)
+        return await respond(pending, MessageWriter(body, model_name, pending.usage), body.stream, request)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: messages.CountTokens, request: Request) -> Response:

@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
 
 from .._progress import logger
 from ..chat.schemas import MAX_SCHEMA_BYTES, check_size
@@ -22,7 +21,7 @@ MAX_CHOICES, MAX_SEQUENCES = 128, 1024
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_LOGPROBS, MAX_BIASES = 20, 1024
 MAX_SCORES = 1 << 21  # log-probabilities of the prompts that one response echoes
-MAX_MESSAGES, MAX_TOOLS = 8192, 128
+MAX_MESSAGES, MAX_TOOLS = 8192, 1024
 MAX_TEXT_LENGTH = 1 << 21  # in characters or tokens, for /tokenize and /detokenize
 MAX_NAME_LENGTH = 80
 _MAX_UNKNOWN_FIELDS, _MAX_LOGGED = 256, 1024
@@ -256,6 +255,16 @@ class TextPart(Body):
     """Prefixes are cached without being asked for."""
 
 
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+def joined_text(content: str | list[Any]) -> str:
+    """Content as one string, with a line for each of its parts."""
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
 class CalledFunction(Body):
     name: str
     arguments: str
@@ -274,13 +283,16 @@ class Message(Body):
     unsupported = dict.fromkeys(("images", "audio", "videos", "files", "prefix", "partial"), False)
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    content: (
+        str | Annotated[list[Annotated[TextPart | RefusalPart, Discriminator("type")]], Field(fail_fast=True)] | None
+    ) = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
     """As text, another name for reasoning_content."""
+    refusal: str | None = None
     error: str | None = None
-    """The content, if there is no other."""
+    """This or `refusal` is the content, if there is no other."""
     tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_SEQUENCES, fail_fast=True)] | None = None
     tool_call_id: str | None = None
     id: Any = None
@@ -314,6 +326,16 @@ class ChosenTool(Body):
     function: Named
 
 
+class ToolSubset(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[ChosenTool], Field(max_length=MAX_TOOLS)]
+
+
+class ChosenTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
@@ -335,7 +357,7 @@ class Chat(GenerationBody, TemplateBody):
     max_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Logprobs | None = None
-    tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ChosenTool | ChosenTools = "auto"
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] | None = None
     verbosity: str | None = None
@@ -347,14 +369,6 @@ class Chat(GenerationBody, TemplateBody):
     def translated(cls, body: Body, **fields: Any) -> "Chat":
         """The chat with these fields that another API's request stands for, with that one's sampling fields."""
         return cls.model_validate({name: value for name, value in body if name in SamplingBody.model_fields} | fields)
-
-
-def with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Join the instructions that a chat begins with, since many templates take a system message only as the first."""
-    leading = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-    if len(leading) < 2:
-        return messages
-    return [{"role": "system", "content": "\n\n".join(each["content"] for each in leading)}, *messages[len(leading) :]]
 
 
 class Prefill(SamplingBody):

@@ -1,20 +1,19 @@
-"""Anthropic's Messages API, as a translation to and from a chat."""
+"""The requests of Anthropic's Messages API, and their translation to a chat."""
 
 import itertools
 import json
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field
 
-from ..chat.arguments import arguments_object
 from . import bodies
-from .bodies import Body
+from .bodies import Body, joined_text
 from .errors import ApiError
-from .gateway import Usage
-from .replying import Block, BlockWriter, Json, new_id
+from .replying import Json
 
 FIELD_NAMES = {"response_format": "output_config.format", ".function.parameters": ".input_schema"}
+# Claude Code's first system block begins so. It differs in each request, so no prefix would ever be found in the cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 class Cacheable(Body):
@@ -67,10 +66,22 @@ class ToolUseBlock(Cacheable):
 Texts = Annotated[list[Annotated[TextBlock | DocumentBlock, Discriminator("type")]], Field(fail_fast=True)]
 
 
+class ToolReference(Cacheable):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is now available."
+
+
+ResultPart = Annotated[TextBlock | DocumentBlock | ToolReference, Discriminator("type")]
+
+
 class ToolResultBlock(Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Texts = ""
+    content: str | Annotated[list[ResultPart], Field(fail_fast=True)] = ""
     is_error: bool = False
 
 
@@ -88,6 +99,8 @@ class CustomTool(bodies.Named, Cacheable):
     input_schema: bodies.Schema
     input_examples: list[dict[str, Any]] = Field(default_factory=list)
     strict: bool | None = None
+    defer_loading: bool = False
+    """The model sees the tool only once a tool_reference names it."""
 
     def as_function(self) -> Json:
         examples = [f"Example: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
@@ -114,7 +127,7 @@ class OutputFormat(Body):
 
 
 class OutputConfig(Body):
-    effort: str | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = None
 
 
@@ -122,8 +135,10 @@ class Metadata(Body):
     user_id: str | None = None
 
 
-class CountTokens(bodies.ModelBody, Cacheable):
-    unsupported = dict.fromkeys(("container", "mcp_servers"))
+class CountTokens(bodies.SamplingBody, Cacheable):
+    """A request that needs no max_tokens. Clients count the same body that they go on to send."""
+
+    unsupported = bodies.SamplingBody.unsupported | dict.fromkeys(("container", "mcp_servers", "max_completion_tokens"))
 
     messages: Annotated[list[Turn], Field(min_length=1, max_length=bodies.MAX_MESSAGES, fail_fast=True)]
     system: str | Texts = ""
@@ -134,8 +149,16 @@ class CountTokens(bodies.ModelBody, Cacheable):
     output_format: OutputFormat | None = None
     """The older place of output_config.format."""
     chat_template_kwargs: dict[str, Any] | None = None
+    max_tokens: bodies.Count = 0
+    stop_sequences: Annotated[list[bodies.Stop], Field(max_length=bodies.MAX_STOPS)] | None = None
+    stream: bool = False
+    metadata: Metadata = Metadata()
+    service_tier: str | None = None
+    anthropic_version: str | None = None
+    """In the body, as Bedrock has it, this sends a request to /invocations here."""
 
-    def as_chat(self, **others: Any) -> bodies.Chat:
+    def as_chat(self) -> bodies.Chat:
+        self._check_tool_blocks()
         choice, wanted = self.tool_choice, self.output_config.format or self.output_format
         if (choice.type == "tool") != (choice.name is not None):
             raise ApiError("It goes with the type tool, and only with that.", "tool_choice.name")
@@ -147,59 +170,69 @@ class CountTokens(bodies.ModelBody, Cacheable):
             self,
             messages=messages,
             continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
-            tools=[{"function": tool.as_function()} for tool in self.tools],
+            tools=[{"function": tool.as_function()} for tool in self._loaded_tools()],
             tool_choice={"any": "required", "tool": chosen}.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             response_format=wanted and {"type": "json_schema", "json_schema": {"schema": wanted.schema_}},
             enable_thinking=thinks,
             reasoning_effort=self.output_config.effort,
             chat_template_kwargs=self.chat_template_kwargs,
-            **others,
+            max_tokens=self.max_tokens or 1,
+            stop=self.stop_sequences or self.stop,
+            user=self.metadata.user_id or self.user,
         )
+
+    def _check_tool_blocks(self) -> None:
+        called = set()
+        for index, turn in enumerate(self.messages):
+            where, misplaced = (
+                f"messages[{index}].content",
+                ToolResultBlock if turn.role == "assistant" else ToolUseBlock,
+            )
+            for at, block in enumerate(_blocks(turn)):
+                if isinstance(block, misplaced):
+                    raise ApiError(
+                        "Only the assistant has tool_use blocks, and only the user tool_result blocks.", where
+                    )
+                if isinstance(block, ToolUseBlock):
+                    called.add(block.id)
+                elif isinstance(block, ToolResultBlock) and block.tool_use_id not in called:
+                    raise ApiError("No earlier tool_use block has this id.", f"{where}[{at}].tool_use_id")
+
+    def _loaded_tools(self) -> list[CustomTool]:
+        results = (block for turn in self.messages for block in _blocks(turn) if isinstance(block, ToolResultBlock))
+        parts = (part for result in results if isinstance(result.content, list) for part in result.content)
+        named = {part.tool_name for part in parts if isinstance(part, ToolReference)} | {self.tool_choice.name}
+        return [tool for tool in self.tools if not tool.defer_loading or tool.name in named]
 
     def _messages(self) -> list[Json]:
         """Turns of one role in a row are one, and the results among a user's blocks come before the text."""
-        messages: list[Json] = [{"role": "system", "content": _text(self.system)}] if self.system else []
-        for index, turn in enumerate(self.messages):
-            misplaced = ToolResultBlock if turn.role == "assistant" else ToolUseBlock
-            if any(isinstance(block, misplaced) for block in _blocks(turn)):
-                message = "Only the assistant has tool_use blocks, and only the user tool_result blocks."
-                raise ApiError(message, f"messages[{index}].content")
+        system = self.system
+        if isinstance(system, list):
+            system = [block for block in system if not block.text.startswith(_BILLING_HEADER)]
+        messages: list[Json] = [{"role": "system", "content": joined_text(system)}] if system else []
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):
             blocks = [block for turn in turns for block in _blocks(turn)]
             results = [_result(block) for block in blocks if isinstance(block, ToolResultBlock)]
             texts = [block for block in blocks if isinstance(block, TextBlock | DocumentBlock)]
-            message_of_role: Json = {"role": role, "content": _text(texts)}
-            if thinking := "\n".join(block.thinking for block in blocks if getattr(block, "thinking", "")):
-                message_of_role["reasoning_content"] = thinking
+            message: Json = {"role": role, "content": joined_text(texts)}
+            if thinking := [block.thinking for block in blocks if isinstance(block, ThinkingBlock) and block.thinking]:
+                message["reasoning_content"] = "\n".join(thinking)
             if calls := [_call(block) for block in blocks if isinstance(block, ToolUseBlock)]:
-                message_of_role["tool_calls"] = calls
-            messages += [*results, message_of_role] if texts or not results else results
-        return bodies.with_one_system_message(messages)
+                message["tool_calls"] = calls
+            messages += results
+            if texts or not results:
+                messages.append(message)
+        return messages
 
 
-class MessageRequest(CountTokens, bodies.SamplingBody):
-    unsupported = bodies.SamplingBody.unsupported | CountTokens.unsupported | {"max_completion_tokens": None}
-
-    max_tokens: bodies.Positive
-    stop_sequences: Annotated[list[bodies.Stop], Field(max_length=bodies.MAX_STOPS)] | None = None
-    stream: bool = False
-    metadata: Metadata = Metadata()
-    service_tier: str | None = None
-    anthropic_version: str | None = None
-    """In the body, as Bedrock has it, this sends a request to /invocations here."""
-
-    def as_chat(self, **others: Any) -> bodies.Chat:
-        stop, user = self.stop_sequences or self.stop, self.metadata.user_id or self.user
-        return super().as_chat(max_tokens=self.max_tokens, stop=stop, user=user)
+class MessageRequest(CountTokens):
+    max_tokens: bodies.Count = Field()
+    """With 0, the prompt is only put in the prefix cache."""
 
 
 def _blocks(turn: Turn) -> list[Any]:
     return [TextBlock(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
-
-
-def _text(content: str | list[Any]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
 def _call(block: ToolUseBlock) -> Json:
@@ -207,86 +240,5 @@ def _call(block: ToolUseBlock) -> Json:
 
 
 def _result(block: ToolResultBlock) -> Json:
-    content = "Error: " * block.is_error + _text(block.content)
+    content = "Error: " * block.is_error + joined_text(block.content)
     return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
-
-
-class MessageWriter(BlockWriter):
-    def __init__(self, body: MessageRequest, model: str, usage: Usage) -> None:
-        super().__init__(shows_reasoning=body.thinking.type != "disabled" and body.thinking.display != "omitted")
-        self._usage, self._max_tokens = usage, body.max_tokens
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-
-    def begin(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.whole()}
-
-    def open(self, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block) | _unsigned(block)}
-
-    def grow(self, block: Block, piece: str) -> Json:
-        kind, key = {"call": ("input_json", "partial_json"), "reasoning": ("thinking",) * 2}.get(
-            block.kind, ("text",) * 2
-        )
-        return _delta(block, {"type": f"{kind}_delta", key: piece})
-
-    def close(self, block: Block) -> Iterator[Json]:
-        if block.kind == "reasoning":
-            yield _delta(block, {"type": "signature_delta", "signature": block.id})
-        yield {"type": "content_block_stop", "index": block.index}
-
-    def end(self) -> Iterator[Json]:
-        yield from self.close_last()
-        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage_so_far()}
-        yield {"type": "message_stop"}
-
-    def fail(self, error: ApiError) -> Iterator[Json]:
-        yield error.anthropic_body
-
-    def whole(self) -> Json:
-        return self._head | {
-            "content": list(map(_content, self.blocks)),
-            **self._ending(),
-            "usage": self._usage_so_far(),
-        }
-
-    def _ending(self) -> Json:
-        stop, reason = self.last and self.last.stop_string, None
-        if stop:
-            reason = "stop_sequence"
-        elif self.last and self.last.finish_reason == "length":
-            is_asked_for = self._usage.completion_tokens >= self._max_tokens
-            reason = "max_tokens" if is_asked_for else "model_context_window_exceeded"
-        elif self.last:
-            reason = "tool_use" if any(block.kind == "call" for block in self.blocks) else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": stop}
-
-    def _usage_so_far(self) -> Json:
-        usage = self._usage
-        return {
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
-            "cache_read_input_tokens": usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
-        }
-
-
-def _content(block: Block) -> Json:
-    if block.kind == "call":
-        return {
-            "type": "tool_use",
-            "id": f"toolu_{block.id}",
-            "name": block.name,
-            "input": arguments_object(block.text),
-        }
-    if block.kind == "reasoning":  # clients drop a block without a signature. Nothing checks it
-        return {"type": "thinking", "thinking": block.text, "signature": block.id}
-    return {"type": "text", "text": block.text}
-
-
-def _unsigned(block: Block) -> Json:
-    return {"signature": ""} if block.kind == "reasoning" else {}
-
-
-def _delta(block: Block, delta: Json) -> Json:
-    return {"type": "content_block_delta", "index": block.index, "delta": delta}

@@ -15,6 +15,7 @@ from .bodies import MAX_SCORES, MAX_SEQUENCES, MAX_TEXT_LENGTH, SamplingBody
 from .errors import ApiError, as_api_error
 from .protocol import Job
 from .templates import ChatRenderer
+from .truncation import newest_that_fit
 from .vocabulary import Vocabulary
 
 _DEFAULT_MAX_TOKENS = 16  # of a completion, as OpenAI's
@@ -56,6 +57,24 @@ class Preprocessor:
         self._check_prompt(tokens, "messages", params.max_tokens)
         return [Job(tokens, params, body.n, grammar=grammar, reply=reply, priority=body.priority)]
 
+    def truncated_chat(self, body: bodies.Chat, salt: str) -> list[Job]:
+        """As `chat`, without the oldest messages if they leave no room for the answer."""
+        room, answer = self._room(body.max_tokens or self.limits.sequence_length // 4), _answer(body)
+        check_text = partial(self._check_text, field="messages", is_truncated=False)
+
+        def with_only(messages: list[bodies.Message]) -> bodies.Chat:
+            return body.model_copy(update={"messages": messages})
+
+        def fits(messages: list[bodies.Message]) -> bool:
+            try:
+                return len(self._renderer.render(with_only(messages), answer, check_text).tokens) <= room
+            except ApiError as error:
+                if error.code != _TOO_LONG:
+                    raise
+                return False
+
+        return self.chat(with_only(newest_that_fit(body.messages, fits)), salt)
+
     def prefill(self, body: bodies.Prefill, salt: str) -> list[Job]:
         tokens = self._prompt(body.prompt, body.add_special_tokens, 1)
         return [Job(tokens, self._params(body, 1, None, None, salt), is_prefill=True, priority=body.priority)]
@@ -86,10 +105,12 @@ class Preprocessor:
         """How many of a prompt's last tokens are kept, or None for all."""
         if (count := body.truncate_prompt_tokens) == 0:
             raise ApiError("It is a number of tokens above 0, or -1.", "truncate_prompt_tokens")
-        if count != -1:
-            return count
+        return self._room(1 if max_tokens is None else max_tokens) if count == -1 else count
+
+    def _room(self, max_tokens: int) -> int:
+        """The longest prompt that leaves room for this answer, which gets at most half the context."""
         length = self.limits.sequence_length
-        return min(self.limits.max_context_length, length - min(1 if max_tokens is None else max_tokens, length // 2))
+        return min(self.limits.max_context_length, length - min(max_tokens, length // 2))
 
     def _check_text(self, text: str, field: str, is_truncated: bool) -> None:
         """Refuse a text by its length or by its beginning, since megabytes of it take seconds to tokenize."""

@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 
 from .dispatch import PendingRequest
 from .errors import ApiError
-from .gateway import Exchange, encode_json, json_response
+from .gateway import Exchange, Usage, encode_json, json_response
 from .protocol import Delta, Update
 
 Json = dict[str, Any]
@@ -66,14 +66,17 @@ class Block:
 class BlockWriter(Writer):
     """A writer for an API in which one reply is a list of blocks, each of which opens, grows and closes."""
 
-    def __init__(self, shows_reasoning: bool = True) -> None:
+    def __init__(self, usage: Usage, is_warming: bool, shows_reasoning: bool = True) -> None:
+        """A request that `is_warming` only fills the prefix cache. The engine makes one token, which is discarded."""
         self.blocks: list[Block] = []
         self.last: Delta | None = None
-        self._shows_reasoning = shows_reasoning
+        self._usage, self._is_warming, self._shows_reasoning = usage, is_warming, shows_reasoning
 
     def add(self, prompt: int, update: Update) -> Iterator[Json]:
         assert isinstance(update, Delta)
-        for segment_kind, text, call in update.segments:
+        if self._is_warming:
+            self._usage.completion_tokens = self._usage.reasoning_tokens = 0
+        for segment_kind, text, call in () if self._is_warming else update.segments:
             kind: Any = "call" if call else segment_kind
             if kind == "markup" or (kind == "reasoning" and not self._shows_reasoning):
                 continue
@@ -83,7 +86,7 @@ class BlockWriter(Writer):
                 yield from self.open(self.blocks[-1])
             if piece := call.arguments if call else text:
                 self.blocks[-1].pieces.append(piece)
-                yield self.grow(self.blocks[-1], piece)
+                yield from self.grow(self.blocks[-1], piece)
         self.last = update
 
     def close_last(self) -> Iterator[Json]:
@@ -93,7 +96,7 @@ class BlockWriter(Writer):
     def open(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def grow(self, block: Block, piece: str) -> Json: ...
+    def grow(self, block: Block, piece: str) -> Iterator[Json]: ...
 
     @abstractmethod
     def close(self, block: Block) -> Iterator[Json]: ...

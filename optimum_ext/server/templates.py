@@ -9,7 +9,18 @@ from ..chat.conversation import ChatOptions, Encoded, encode_chat
 from ..chat.grammars import Answer
 from ..chat.messages import ChatTemplate
 from ..chat.probing import REASONING_SWITCHES
-from .bodies import MAX_NAME_LENGTH, Chat, Message, TemplateBody, Tokenize, ignore_field, suggestion
+from ..chat.turns import SYSTEM_ROLES
+from .bodies import (
+    MAX_NAME_LENGTH,
+    Chat,
+    ChosenTools,
+    Message,
+    TemplateBody,
+    Tokenize,
+    ignore_field,
+    joined_text,
+    suggestion,
+)
 from .errors import ApiError, as_api_error
 
 # Templates that take an effort know these three, unless they name another.
@@ -26,12 +37,13 @@ class ChatRenderer:
     def render(
         self, body: Chat | Tokenize, answer: Answer | None = None, check_text: Callable[[str], None] | None = None
     ) -> Encoded:
+        body = _with_only_allowed_tools(body) if isinstance(body, Chat) else body
         tools = [tool.model_dump(exclude_none=True) for tool in body.tools or ()]
         if (template := self._templates.get(bool(tools))) is None:
             with as_api_error("messages"):
                 template = self._templates[bool(tools)] = _Template(self._tokenizer, tools)
         messages = [_plain(message, f"messages[{at}]") for at, message in enumerate(body.messages or ())]
-        if messages[0]["role"] not in ("system", "developer"):
+        if messages[0]["role"] not in SYSTEM_ROLES:
             messages = [*self._system, *messages]
         if body.continue_final_message and body.add_generation_prompt:
             raise ApiError("It can't be true along with add_generation_prompt.", "continue_final_message")
@@ -54,6 +66,17 @@ class _Template:
         self.chat = ChatTemplate(tokenizer, tools)
         self.reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
         self.words = set(re.findall(r"\w+", self.chat.source)) - self.reserved
+
+
+def _with_only_allowed_tools(body: Chat) -> Chat:
+    if not isinstance(body.tool_choice, ChosenTools):
+        return body
+    subset = body.tool_choice.allowed_tools
+    names = {tool.function.name for tool in subset.tools}
+    tools = [tool for tool in body.tools or () if tool.function.name in names]
+    if len(tools) < len(names):
+        raise ApiError("It allows a tool that isn't among the tools.", "tool_choice")
+    return body.model_copy(update={"tools": tools, "tool_choice": subset.mode})
 
 
 def _variables(template: _Template, body: TemplateBody) -> dict[str, Any]:
@@ -87,8 +110,7 @@ def _plain(message: Message, where: str) -> dict[str, Any]:
     plain = message.model_dump(include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True)
     if isinstance(message.reasoning, str):
         plain.setdefault("reasoning_content", message.reasoning)
-    content = message.content or message.error or ""
-    plain["content"] = content if isinstance(content, str) else "\n".join(part.text for part in content)
+    plain["content"] = joined_text(message.content or message.refusal or message.error or "")
     for call in message.tool_calls or ():
         function = {"name": call.function.name, "arguments": call.function.arguments}
         plain.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})

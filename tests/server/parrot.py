@@ -28,6 +28,7 @@ SCRIPTS = [
         'ty": "Oslo"}}\n',
         "</tool_call>",
     ],
+    ["@patch", '<tool_call>{"name": "files__patch", "arguments": {"input": "a', '\\n\\"b"}}</tool_call>'],
     ["@bare", "<|python_tag|>", '{"name": "weather", "para', 'meters": {"city": "Oslo"}}'],
 ]
 CITY = {

@@ -5,6 +5,7 @@ import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
+from optimum_ext.server.messages import CountTokens
 from tests.server.parrot import CITY
 from tests.server.served import events_of
 
@@ -76,6 +77,41 @@ def test_every_event_is_valid_and_in_its_place(parrots):
 
 def test_thinking_is_shown_only_on_request(create):
     assert [block.type for block in create(HI).content] == ["text"]
+
+
+def test_omitted_thinking_is_a_block_with_only_a_signature(create):
+    thinking, said = create(HI, thinking=THINKING | {"display": "omitted"}).content
+    assert (thinking.thinking, bool(thinking.signature), said.text) == ("", True, "It is four.")
+
+
+def test_a_stream_pings_while_reasoning_is_hidden(parrots):
+    events = events_of(parrots["hermes"], "/v1/messages", {"messages": [HI], "max_tokens": 100})
+    assert [event["type"] for event in events[:2]] == ["message_start", "ping"]
+
+
+def test_no_tokens_warm_the_cache_whatever_claude_codes_billing_header_says(create, request):
+    def system(nonce):
+        texts = f"x-anthropic-billing-header: cc_version=2; cch={nonce};", request.node.name
+        return [{"type": "text", "text": text} for text in texts]
+
+    warmed = create(HI, system=system(1), max_tokens=0, cue="@stop")
+    assert (warmed.content, warmed.stop_reason, warmed.usage.output_tokens) == ([], "max_tokens", 0)
+    assert create(HI, system=system(2)).usage.cache_read_input_tokens >= 64
+
+
+def test_a_deferred_tool_is_shown_once_a_result_refers_to_it():
+    tools = [{"name": f"t{at}", "input_schema": {}, "defer_loading": at > 0} for at in range(200)]
+    call = {"type": "tool_use", "id": "1", "name": "t0", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference", "tool_name": "t150"}]}
+    turns = [HI, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    chat = CountTokens(messages=turns, tools=tools).as_chat()
+    assert ([tool.function.name for tool in chat.tools], "t150" in chat.messages[-1].content) == (["t0", "t150"], True)
+
+
+def test_counting_takes_a_whole_request_without_a_warning(parrots):
+    body = {"messages": [HI], "max_tokens": 1, "stream": True}
+    assert parrots["hermes"].send("/v1/messages/count_tokens", body).status_code == 200
+    assert "'max_tokens'" not in parrots["hermes"].log
 
 
 def test_the_stop_reason_says_what_ended_the_reply(create):

@@ -6,6 +6,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from optimum_ext.server.responses import ResponseRequest
 from tests.server.parrot import CITY
 from tests.server.served import events_of
 
@@ -54,7 +55,8 @@ def test_items_make_the_prompt_that_the_same_chat_does(parrots):
         {"type": "function_call_output", "call_id": "1", "output": "Rain"},
     ]
     messages = [
-        {"role": "system", "content": "A\n\nB"},
+        {"role": "system", "content": "A"},
+        {"role": "developer", "content": "B"},
         {"role": "user", "content": "Hi"},
         {
             "role": "assistant",
@@ -116,3 +118,51 @@ def test_the_client_parses_a_reply_into_its_own_class(parrots):
 
     response = parrots["hermes"].client.responses.parse(model="tiny", input="Hi", text_format=Verdict)
     assert isinstance(response.output_parsed, Verdict)
+
+
+PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "a.*b"}}
+FILES = {"type": "namespace", "name": "files", "description": "On disk.", "tools": [PATCH]}
+
+
+def test_codexs_tools_are_taken_and_a_custom_call_has_its_text_and_its_namespace(parrots):
+    body = {"input": "Hi", "tools": [{"type": "web_search", "external_web_access": False}, FILES]}
+    body["chat_template_kwargs"] = {"cue": "@patch"}
+    events = [EVENT.validate_python(event) for event in events_of(parrots["hermes"], "/v1/responses", body)]
+    (call,) = events[-1].response.output
+    assert (call.type, call.namespace, call.name, call.input) == ("custom_tool_call", "files", "patch", 'a\n"b')
+    assert "".join(event.delta for event in events if event.type.endswith(".delta")) == 'a\n"b'
+    assert "web_search" in parrots["hermes"].log
+
+
+def test_a_custom_tool_and_its_earlier_calls_are_a_function_of_one_string():
+    call = {"type": "custom_tool_call", "call_id": "1", "namespace": "files", "name": "patch", "input": "ab"}
+    items = [call, {"type": "custom_tool_call_output", "call_id": "1", "output": "Done"}]
+    chat = ResponseRequest(input=items, tools=[FILES], tool_choice={"type": "custom", "name": "patch"}).as_chat()
+    called, offered = chat.messages[0].tool_calls[0].function, chat.tools[0].function
+    assert {called.name, offered.name, chat.tool_choice.function.name} == {"files__patch"}
+    assert (called.arguments, chat.messages[1].content) == ('{"input": "ab"}', "Done")
+    assert offered.description == "On disk.\nThe input follows this regex grammar:\na.*b"
+
+
+def test_truncation_drops_the_oldest_items_and_leaves_room_for_an_answer(create):
+    def turn(at):
+        call = {"type": "function_call", "call_id": str(at), "name": "weather", "arguments": "{}"}
+        return [call, {"type": "function_call_output", "call_id": str(at), "output": "x" * (300 + at)}]
+
+    question, turns = {"role": "user", "content": "Hi"}, [item for at in range(9) for item in turn(at)]
+    old = [{"role": "user", "content": "y" * 50_000}, {"role": "assistant", "content": "So."}]
+    cut = create([*old, question, *turns], instructions="Be brief.", truncation="auto")
+    kept = create([question, *turns[-6:]], instructions="Be brief.")  # a fourth turn passes 3/4 of the 2,048 tokens
+    assert (cut.status, cut.usage.input_tokens) == ("completed", kept.usage.input_tokens)
+
+
+def test_a_response_has_the_sampling_values_that_were_used(create):
+    response = create("Hi")  # the checkpoint doesn't sample
+    assert (response.temperature, response.top_p) == (0, 1)
+
+
+def test_prewarming_fills_the_cache_and_gives_no_output(create, request):
+    options = {"extra_body": {"prompt_cache_options": {"prewarm": True}}}
+    warmed = create(request.node.name, **options)
+    assert (warmed.status, warmed.output, warmed.usage.output_tokens) == ("completed", [], 0)
+    assert create(request.node.name).usage.input_tokens_details.cached_tokens >= 48

@@ -86,3 +86,16 @@ def test_reasoning_is_another_name_for_reasoning_content():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{{ messages[0].reasoning_content }}"
     assert prompt_text(tokenizer, Chat(messages=[{"role": "assistant", "reasoning": "Hm."}])) == "Hm."
+
+
+def test_the_model_sees_only_the_allowed_tools():
+    tools = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}}
+    body = Chat(messages=[{"role": "user", "content": "Hi"}], tools=tools, tool_choice=choice)
+    text = prompt_text(tokenizer_for(TEMPLATES["hermes"]), body)
+    assert ("first" in text, "second" in text) == (False, True)
+
+
+@pytest.mark.parametrize("fields", [{"content": [{"type": "refusal", "refusal": "No."}]}, {"refusal": "No."}])
+def test_a_refusal_is_the_assistants_content(fields):
+    assert "[assistant] No." in prompt_text(byte_tokenizer(), Chat(messages=[{"role": "assistant", **fields}]))
