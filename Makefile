@@ -92,6 +92,7 @@ test-neuron:
 
 # On any x86 machine, in the environment that holds the SDK.
 compile-neuron:
+	@command -v neuronx-cc >/dev/null || { echo "compile-neuron needs AWS's compiler: see docs/neuron.md."; exit 1; }
 	$(PYTHON) -m pip install --quiet hypothesis pytest
 	$(PYTHON) -m pytest -m neuron_compiler -rfEs --tb=short --durations 0 tests/neuron/test_compiler.py
 

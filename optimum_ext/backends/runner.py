@@ -46,6 +46,7 @@ class Batch(NamedTuple):
     sizes: dict[str, int]  # the value of each named size in the inputs' shapes
     # For inputs that only the device or another rank has. It may change the uploaded tensors, and add "hidden".
     complete: Callable[[dict[str, Tensor]], None] | None = None
+    turn: int = 0  # steps that follow each other take turns at 0 and 1
 
 
 @dataclass(frozen=True)

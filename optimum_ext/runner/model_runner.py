@@ -110,13 +110,12 @@ class ModelRunner:
     def launch(self, rows: Sequence[Row], after: LaunchedStep | None) -> LaunchedStep:
         """Start a step. `after` is the step before it, which holds any tokens that the host has yet to read."""
         self.cache.make_room(rows)
-        step = LaunchedStep(
-            len(rows), self._limits.vocabulary, self._assignments_per_token, self._backend.host_sampler, self._timeline
-        )
+        sizes, turn = (len(rows), self._limits.vocabulary, self._assignments_per_token), 1 - after.turn if after else 0
+        step = LaunchedStep(*sizes, self._backend.host_sampler, self._timeline, turn)
         for microbatch in self.graph_runner.divide(rows):
             with self._timeline.span("inputs"):
                 kind, layout = self._kind(microbatch), lay_out_rows(microbatch.rows, microbatch.shape, self._limits)
-                batch = self._batch(microbatch, kind, layout, after)
+                batch = self._batch(microbatch, kind, layout, after)._replace(turn=turn)
             timer = self._timeline.span("model", rows=len(microbatch.rows), tokens=layout.sizes["tokens"])
             results = self.graph_runner.run(microbatch, kind, batch, timer)
             if self._links:

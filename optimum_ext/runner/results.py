@@ -35,6 +35,7 @@ class LaunchedStep:
     assignments_per_token: int
     host_sampler: HostKernel | None
     timeline: Timeline
+    turn: int  # 0 or 1, and not that of the step whose tokens it may take
     _passes: list[_Pass] = field(default_factory=list)
 
     def add(self, microbatch: Microbatch, ranges: list[range], results: Results, is_read: bool) -> None:

@@ -25,7 +25,7 @@ def kernels_of(model):
 @pytest.fixture
 def in_process(monkeypatch):
     """Trials without the seconds that a new process takes."""
-    monkeypatch.setattr(trial, "call_in_child", lambda function: function())
+    monkeypatch.setattr(trial, "call_in_child", lambda function, **_: function())
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -67,11 +67,10 @@ def test_by_default_a_kernel_is_used_only_if_its_trial_passes(machine, tmp_path,
     for is_first in (True, False):
         with pytest.warns(UserWarning, match="failed its trial") as caught:
             model = load(tmp_path, **SHAPES)
-        wrong, broken = (str(each.message) for each in caught if "trial" in str(each.message))
-        assert all(
-            words in wrong for words in ("QKV kernel", "away from the portable form", "qkv_kernel_enabled=False")
-        )
-        assert "it doesn't compile: moe_tkg needs more SBUF" in broken
+        wrong, broken, *others = (str(each.message) for each in caught if "trial" in str(each.message))
+        assert others == [], (wrong, broken)
+        assert all(words in wrong for words in ("QKV kernel", "away from the portable form", "To try again, delete"))
+        assert "moe_tkg needs more SBUF" in broken
         assert (kernels_of(model), bool(machine.take("compile"))) == (set(SETTINGS) - {"QKV", "experts"}, is_first)
     assert_each_row_as_if_alone(model, reference, [prompt(21)], count=2)
 
@@ -89,7 +88,7 @@ def test_an_export_with_no_device_has_the_programs_that_the_first_load_chooses(m
         machine.plug_in("trn2").empty_caches()
         model = load(tmp_path / "o", trust_remote_code=True)
     assert (kernels_of(model), model.loaded_model().backend.built) == ({"prompt attention", "decode attention"}, [])
-    assert len(machine.take("start")) == 4  # three trials, each in a process of its own, and then the model
+    assert len(machine.take("start")) == 5  # four trials, each in a process of its own, and then the model
     assert_each_row_as_if_alone(model, reference, [prompt(9)], count=3)
 
 
@@ -104,14 +103,16 @@ def test_right_kernels_pass_their_trials_in_16_bits(machine, tmp_path, in_proces
     assert kernels_of(load(tmp_path, **SHAPES, **settings)) == set(SETTINGS) - lacking
 
 
-def test_programs_that_fail_to_compile_with_kernels_are_compiled_without(machine, llama, monkeypatch):
+def test_programs_that_fail_to_compile_with_kernels_are_compiled_without(machine, llama, monkeypatch, tmp_path):
     machine.install("xla").with_kernels()
     monkeypatch.setattr(trial.Trial, "failure", lambda *_: None)
     monkeypatch.setenv("STAND_IN_BROKEN", "attention_cte")
-    with pytest.warns(UserWarning, match="needs more SBUF.*tried again without the SDK's kernels"):
-        assert kernels_of(export(llama, target="trn2", sequence_length=4, disable_validation=True)) == set()
+    with pytest.warns(UserWarning, match="compiled without the SDK's kernels.*needs more SBUF"):
+        export(llama, target="trn2", sequence_length=4, disable_validation=True).save_pretrained(tmp_path / "out")
     with pytest.raises(errors.CompilationError, match="needs more SBUF"):
         export(llama, target="trn2", sequence_length=4, attn_kernel_enabled=True)
+    machine.install("xla", neuronx_cc=None).plug_in("trn2").empty_caches()
+    assert kernels_of(load(tmp_path / "out", trust_remote_code=True, disable_validation=True)) == set()
 
 
 @pytest.mark.parametrize(

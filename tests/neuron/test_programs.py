@@ -1,5 +1,7 @@
 """The engine's features on a fixed set of programs, through the stand-in, which refuses any other shape."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -73,6 +75,21 @@ def test_in_async_mode_a_step_starts_before_the_last_is_read_and_takes_its_token
     device.take("run", "download")
     model.engine.generate(prompts[:1], SamplingParams(max_tokens=2, **GREEDY))
     assert [each.get("mode", "read") for each in device.take("run", "download")] == ["async", "async", "read", "read"]
+
+
+def test_an_interrupted_launch_leaves_the_kept_tokens_as_they_were(device, tmp_path, monkeypatch):
+    reference, ids = build_family(tmp_path, "llama", num_hidden_layers=1), prompt(4)
+    model = load(tmp_path, sequence_length=12, async_mode=True)
+    session, engine = model.loaded_model().weights.loaded, model.engine
+    engine.add_request(ids[0].tolist(), SamplingParams(max_tokens=8, **GREEDY))
+    engine.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(session, "run", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            engine.step()
+    while engine.has_unfinished():
+        outputs = engine.step()
+    assert outputs[0].token_ids == reference_steps(reference, ids, 8)[0]
 
 
 def test_a_runtime_that_fails_a_step_for_nan_is_explained(device, checkpoint, monkeypatch):

@@ -96,7 +96,7 @@ def test_a_whole_generation_through_stablehlo_matches_transformers(tmp_path, fam
     assert_generates_as_transformers(loaded, reference)
     texts = loaded.weights.loaded.texts
     assert {program.kind for program in texts} == {"context_encoding", "chunk", "token_generation"} - (
-        {"chunk"} if settings is BLOCKWISE else set()
+        {"context_encoding"} if settings is BLOCKWISE else set()
     )
     for text in texts.values():
         signature = re.search(r"func\.func @main.*", text)[0]

@@ -73,7 +73,7 @@ def test_torch_xla_traces_each_step_whole_and_its_generation_matches_transformer
         assert not re.findall(r"(?:f64|s64)\[\d[^\]]*\]\S* parameter", text)
         assert not re.findall(r"f64\[\d.*", text)
         for sizes, order in re.findall(r"\[([\d,]+)\]\S* transpose\(.*dimensions=\{([\d,]+)\}", text):
-            assert math.prod(map(int, sizes.split(","))) != pool or order == "0,1,2,3", "the pool is copied"
+            assert math.prod(map(int, sizes.split(","))) != pool or "0,1,2,3".startswith(order), "the pool is copied"
 
 
 @pytest.mark.parametrize(

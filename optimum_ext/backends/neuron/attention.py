@@ -135,7 +135,8 @@ class Attention:
         self, queries: Tensor, at: Tensor, runs: list[Keys], context: Context, sinks: Tensor | None, is_partial: bool
     ) -> Tensor:
         """queries[rows * KV heads, n * group, head size], which are `at` positions [rows, n] -> the same shape"""
-        positions, is_held = (torch.cat([run[field] for run in runs], dim=1)[:, None] for field in (2, 3))
+        positions = torch.cat([run.positions for run in runs], dim=1)[:, None]
+        is_held = torch.cat([run.is_held for run in runs], dim=1)[:, None]
         behind = at[:, :, None] - positions
         is_visible = is_held & (behind >= 0)
         if context.reach:

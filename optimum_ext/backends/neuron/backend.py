@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -29,11 +29,18 @@ from ..backend import Backend, Diagnosis, ModelPlan, RankLinks
 from ..builds import Builds, short_digest, traced_digest
 from ..runner import GraphRunner, RunnerSetup
 from .checks import check_neuron_host, check_neuron_settings, core_of, missing_device
-from .cores import CoreAssignment, core_variables_preserved, join_world, world_size
+from .cores import CoreAssignment, World, core_variables_preserved, join_world, world_size
 from .costs import Costs, costs_of
 from .flags import CompilerFlags
 from .host import HEADROOM, PACKAGES, Sdk, environment, find_devices, rank_memory, usable_chip
-from .kernel_choice import asked_kernels, passing_kernels, possible_kernels, used_kernels
+from .kernel_choice import (
+    asked_kernels,
+    has_failed,
+    possible_kernels,
+    with_fewer_kernels,
+    with_passing_kernels,
+    with_used_kernels,
+)
 from .programs import programs_of
 from .runner import NeuronRunner
 from .session import Session
@@ -41,6 +48,8 @@ from .steps import StagePrograms
 
 _SDK_VARIABLES = ("NEURON_", "TORCH_NEURONX_")
 _ANOTHER_WORKDIR = "choose another compiler_workdir"
+
+KeyOf = Callable[[StagePrograms], str]
 
 
 class NeuronBackend(Backend):
@@ -151,10 +160,9 @@ class NeuronBackend(Backend):
     def cache_entries(cls, plan: ModelPlan) -> list[tuple[Builds, str, bool]]:
         if plan.config.target not in cls.targets:
             return []
-        backend = cls(plan)
-        backend._use_kernels(possible_kernels(plan.config))
-        builds, keys = backend.keys(_flags(plan.config), plan.source.stores)
-        return [(builds, key, False) for key in keys.values()]
+        (builds, key_of), kernels = _builds(_flags(plan.config), plan.source.stores), possible_kernels(plan.config)
+        stages = (StagePrograms.of(plan, stage) for stage in range(plan.config.pp_degree))
+        return [(builds, key_of(with_used_kernels(steps, kernels)), False) for steps in stages]
 
     def compile(self, plan: ModelPlan, defer_compile: bool = False) -> None:
         if defer_compile:
@@ -163,17 +171,10 @@ class NeuronBackend(Backend):
             return
         named = plan.source.options.compiler_workdir
         workdir = Path(named).expanduser().absolute() if named else None
-        flags, asked = _flags(plan.config), asked_kernels(plan.config)
-        self._choose_kernels(plan, flags)
-        try:
-            self._compile_programs(flags, plan.source.stores, workdir)
-        except (CompilationError, DeviceError) as error:
-            if set(self.steps.options.kernels) <= set(asked):
-                raise
-            if isinstance(error, CompilationError):  # otherwise there is no compiler, and stored programs may have none
-                warnings.warn(f"{error} It is tried again without the SDK's kernels.", stacklevel=2)
-            self._use_kernels(asked)
-            self._compile_programs(flags, plan.source.stores, workdir)
+        flags = _flags(plan.config)
+        builds, key_of = _builds(flags, plan.source.stores)
+        paths = {stage: self._compile_stage(plan, stage, builds, key_of, workdir) for stage in self._stages}
+        self.builds, self.built, self._compiled = builds, builds.built, (flags, paths)
         if workdir and not self.built and not plan.rank:
             warnings.warn(f"Nothing had to be compiled, so compiler_workdir, {workdir}, gets no files.", stacklevel=2)
 
@@ -185,50 +186,57 @@ class NeuronBackend(Backend):
     def description(self) -> str:
         return super().description if self.can_run else "cpu, standing in for the device"
 
-    def keys(self, flags: CompilerFlags, stores: Stores) -> tuple[Builds, dict[int, str]]:
-        """The route's builds, and the cache key of each pipeline stage's programs."""
-        versions, route = dict(Sdk.find().versions), flags.route
-        compiler = versions.get("neuronx-cc")
-        if route == "xla":  # the native route finds its programs by the compiler's version, so there it is in the key
-            versions.pop("neuronx-cc", None)
-        toolchain = {"target": flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
-        toolchain["optimum-ext source"] = traced_digest(self.name)
-        keys = {at: f"{route}-{short_digest(toolchain, flags, steps)}" for at, steps in self._stages.items()}
-        return Builds(f"{self.name}/{flags.target}", toolchain, compiler, stores), keys
+    def _compile_stage(self, plan: ModelPlan, stage: int, builds: Builds, key_of: KeyOf, workdir: Path | None) -> Path:
+        """Choose a pipeline stage's kernels, and find or build its programs."""
+        flags, asked = _flags(plan.config), asked_kernels(plan.config)
+        steps = with_used_kernels(self._stages[stage], possible_kernels(plan.config))
+        what = f"{len(steps.programs)} programs for {flags.target}"
+        if plan.config.pp_degree > 1:
+            what, workdir = f"pipeline stage {stage}'s {what}", workdir and workdir / f"stage{stage}"
 
-    def _use_kernels(self, kernels: Sequence[str]) -> None:
-        """Let each stage use those of these kernels that have a place in it."""
-        stages = {stage: steps.with_kernels(kernels) for stage, steps in self._stages.items()}
-        self._stages = {stage: steps.with_kernels(used_kernels([steps])) for stage, steps in stages.items()}
+        def obtain() -> Path | None:
+            return builds.obtain(key_of(steps), what, partial(_build, flags, steps, what, workdir))
 
-    def _choose_kernels(self, plan: ModelPlan, flags: CompilerFlags) -> None:
-        """With no compiler there can be no trial, and stored programs are checked as a whole by their first load."""
-        self._use_kernels(possible_kernels(plan.config))
-        if "neuronx-cc" in (versions := Sdk.find().versions):
-            assignment = CoreAssignment(core_of(plan)) if self._has_device else None
-            toolchain, stages = (versions, traced_digest(self.name)), list(self._stages.values())
-            self._use_kernels(passing_kernels(plan.config, stages, toolchain, flags, assignment))
+        def failure() -> str | None:
+            try:
+                obtain()
+            except CompilationError as error:
+                return str(error)
+            return None
 
-    def _compile_programs(self, flags: CompilerFlags, stores: Stores, workdir: Path | None) -> None:
-        (builds, keys), paths = self.keys(flags, stores), {}
-        for stage, steps in self._stages.items():
-            key, what, log_root = keys[stage], f"{len(steps.programs)} programs for {flags.target}", workdir
-            if len(self._stages) > 1 or stage:
-                what, log_root = f"pipeline stage {stage}'s {what}", workdir and workdir / f"stage{stage}"
-            if (path := builds.obtain(key, what, partial(_build, flags, steps, what, log_root))) is None:
-                why = f" They can't be had otherwise: {reason}." if (reason := builds.why_not_found(key)) else ""
-                raise DeviceError(f"Compiling {what} needs the Neuron compiler. {Sdk.find().advice()}{why}")
-            paths[stage] = path
-        self.builds, self.built = builds, builds.built
-        self._compiled = flags, paths
+        if "neuronx-cc" in Sdk.find().versions:
+            steps = with_passing_kernels(
+                steps, asked, flags, CoreAssignment(core_of(plan)) if self._has_device else None
+            )
+            outcome = "The programs are compiled without the SDK's kernels"
+            if set(steps.options.kernels) - set(asked) and has_failed(outcome, failure, key_of(steps)):
+                steps = with_used_kernels(steps, asked)
+        else:  # no trial can be compiled, so stored programs are taken as they are, and checked by their first load
+            steps = next((each for each in with_fewer_kernels(steps, asked) if builds.find(key_of(each))), steps)
+        if (path := obtain()) is None:
+            why = f" They can't be had otherwise: {reason}." if (reason := builds.why_not_found(key_of(steps))) else ""
+            raise DeviceError(f"Compiling {what} needs the Neuron compiler. {Sdk.find().advice()}{why}")
+        self._stages[stage] = steps
+        return path
 
     def load(self, plan: ModelPlan, weights: list[Matrix], links: RankLinks | None) -> Any:
         if not self.can_run:
             return weights
         size = world_size(plan.config, _flags(plan.config).route)
         world = join_world(plan, links, size) if links and size > 1 else None
+        if world:
+            self._check_same_kernels(world)
         with links.without_timeout() if links else nullcontext():
             return self._start(self.steps.arranged(tree_leaves(weights)), CoreAssignment(core_of(plan), world))
+
+    def _check_same_kernels(self, world: World) -> None:
+        """Hosts have their own trials, but a stage's ranks must run the same programs."""
+        ours = ", ".join(self.steps.options.kernels) or "none"
+        if (theirs := world.store.compare_set(f"kernels {self._stage}", "", ours).decode()) != ours:
+            raise DeviceError(
+                f"This rank's trials chose these of the SDK's kernels: {ours}. Another's chose these: {theirs}. Set "
+                "the *_kernel_* settings of those that differ to False."
+            )
 
     def make_runner(self, setup: RunnerSetup) -> GraphRunner:
         return NeuronRunner(setup) if self.can_run else super().make_runner(setup)
@@ -261,6 +269,18 @@ class NeuronBackend(Backend):
 
 def _flags(config: ResolvedConfig) -> CompilerFlags:
     return CompilerFlags.of(config, Sdk.find().route_for(config.target, config.neuron_route))
+
+
+def _builds(flags: CompilerFlags, stores: Stores) -> tuple[Builds, KeyOf]:
+    """The route's builds, and what gives the cache key of a pipeline stage's programs."""
+    versions, route = dict(Sdk.find().versions), flags.route
+    compiler = versions.get("neuronx-cc")
+    if route == "xla":  # the native route finds its programs by the compiler's version, so there it is in the key
+        versions.pop("neuronx-cc", None)
+    toolchain = {"target": flags.target, "neuron_route": route, "torch": str(torch.__version__), **versions}
+    toolchain["optimum-ext source"] = traced_digest("neuron")
+    builds = Builds(f"neuron/{flags.target}", toolchain, compiler, stores)
+    return builds, lambda steps: f"{route}-{short_digest(toolchain, flags, steps)}"
 
 
 def _import(flags: CompilerFlags) -> ModuleType:

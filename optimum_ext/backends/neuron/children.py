@@ -14,7 +14,10 @@ from ..builds import PACKAGE
 
 
 def call_in_child(
-    function: Callable[[], Any], variables: Mapping[str, str] | None = None, log: Path | None = None
+    function: Callable[[], Any],
+    variables: Mapping[str, str] | None = None,
+    log: Path | None = None,
+    seconds: float | None = None,
 ) -> Any:
     """Return the function's result, or raise RuntimeError with its error. What it prints goes to `log`."""
     search_path = os.pathsep.join([*map(os.path.abspath, filter(None, sys.path)), str(PACKAGE.parent)])
@@ -26,6 +29,7 @@ def call_in_child(
             stderr=subprocess.STDOUT,
             env={**os.environ, **(variables or {}), "PYTHONPATH": search_path},
             cwd=folder,
+            timeout=seconds,
         )
         output, outcome = done.stdout.decode(errors="replace").strip(), Path(folder, "outcome")
         if log:

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from ...configs.target import Chip
@@ -55,30 +55,30 @@ def _size(node: Any) -> int:
     return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tree_leaves(node.meta["val"]))
 
 
-def _shapes(node: fx.Node) -> list[Any]:
-    values = fx.node.map_arg(node.args, lambda source: source.meta["val"])
-    return [value.shape if isinstance(value, Tensor) else value for value in values]
+def _shapes(node: Any) -> dict[str, Any]:
+    """The shapes of a call's tensors, by the names of its op's arguments."""
+    named = zip(node.target._schema.arguments, node.args, strict=False)
+    return {argument.name: value.meta["val"].shape for argument, value in named if isinstance(value, fx.Node)}
 
 
 def _read(node: fx.Node, source: fx.Node) -> int:
     """The bytes that a node reads of a weight or a pool."""
     if node.target in _GATHERS:
         return _size(node)
-    if node.target is kernels.decode_attention:
-        return _size(source) // len(source.meta["val"]) * math.prod(_shapes(node)[5])
-    if node.target is kernels.experts:
-        return _size(source) // len(source.meta["val"]) * math.prod(_shapes(node)[4])
+    if indices := {kernels.decode_attention: "table", kernels.experts: "which"}.get(node.target):
+        return _size(source) // len(source.meta["val"]) * math.prod(_shapes(node)[indices])
     return _size(source)
 
 
-def _multiply_adds(node: fx.Node) -> int:
-    first, *others = _shapes(node)
+def _multiply_adds(node: Any) -> int:
     if node.target in _PRODUCTS:
-        return node.meta["val"].numel() * [first, *others][-2][-1]
+        return node.meta["val"].numel() * node.args[-2].meta["val"].shape[-1]
+    shapes = _shapes(node)
     if node.target is kernels.prompt_attention:  # it skips the keys after each query
-        return math.prod(first) * (first[1] + (2 * others[2][1] if others[2] else 0))
+        earlier = shapes["old_keys"][1] if "old_keys" in shapes else 0
+        return math.prod(shapes["queries"]) * (shapes["keys"][1] + 2 * earlier)
     if node.target is kernels.decode_attention:
-        return 2 * math.prod(first) * others[-1][1]
+        return 2 * math.prod(shapes["queries"]) * shapes["is_visible"][1]
     if node.target is kernels.experts:
-        return math.prod(others[3]) * sum(math.prod(stack[1:]) for stack in others[:2])
-    return first[0] * math.prod(others[0]) * (3 if node.target is kernels.mlp else 1)
+        return math.prod(shapes["which"]) * sum(math.prod(shapes[name][1:]) for name in ("gate_up", "down"))
+    return shapes["x"][0] * sum(math.prod(shapes[name]) for name in ("matrix", "gate", "up", "down") if name in shapes)

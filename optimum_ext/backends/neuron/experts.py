@@ -95,7 +95,7 @@ class Experts:
 
     def _run(self, rows: Tensor, which: Tensor | None) -> Tensor:
         """rows[blocks, n, hidden] through these experts, [blocks], or with None through each in order"""
-        chosen: Any = self.stacks, self.activation[3:]
+        chosen: Any = self.stacks, (self.activation.gate_bias, self.activation.up_bias)
         if which is not None:
             chosen = tree_map_only(Tensor, lambda stack: stack.index_select(0, which), chosen)
         (*first, down), biases = chosen
@@ -103,7 +103,8 @@ class Experts:
             product(rows, stack).float() if bias is None else product(rows, stack) + bias[:, None]
             for stack, bias in zip(first, biases, strict=False)
         )
-        return product(Activation(*self.activation[:3])(gate, up[0] if up else None, 0), down)
+        activate = self.activation._replace(gate_bias=None, up_bias=None)
+        return product(activate(gate, up[0] if up else None, 0), down)
 
     def _weighed(self, results: Tensor, weights: Tensor) -> Tensor:
         return torch.where(weights != 0, results.float() if self.scales_input else results * weights, 0.0)

@@ -13,12 +13,14 @@ from ...ops.graph import Operand
 from .attention import newest
 from .kernel_forms import CAST
 from .kernels import laid_out
+from .portability import UnportableError
 
 aten = torch.ops.aten
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)  # noqa: SLF001
 # These do nothing if their result has the shape and the dtype of their argument.
 _RESIZES = (aten.view.default, aten.expand.default, aten.slice.Tensor, aten.alias.default, aten.detach.default)
+_WRITE = aten.index_put_.default
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
@@ -60,8 +62,14 @@ class Joiner:
     def inline(self, module: fx.GraphModule, arguments: Sequence[fx.Node]) -> Any:
         """Append a module that was traced on the CPU, making its tensors on the device instead."""
         copies: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-        # Where a layer changes one of its own tensors in place, two that look alike may differ.
-        is_pure = all(node.args[0].op == "placeholder" for node in module.graph.nodes if _mutates(node.target))
+        # Where a layer changes a tensor in place, two that look alike may differ. The count of drops is only added to.
+        changes = (node for node in module.graph.nodes if _mutates(node.target))
+        is_pure = all(
+            node.args[0].op == "placeholder" and (node.target is _WRITE or not node.meta["val"].is_floating_point())
+            for node in changes
+        )
+        if not is_pure:
+            self._known.clear()
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 setattr(self._constants, name := f"constant{len(self._graph.nodes)}", getattr(module, node.target))
@@ -72,9 +80,14 @@ class Joiner:
                 copies[node] = self._copy(node, args, dict(kwargs), is_pure)
         return fx.node.map_arg(module.graph.output_node().args[0], copies.__getitem__)
 
+    def change_write(self, pool: fx.Node, change: Callable[[Tensor], Tensor]) -> None:
+        """Have the pool get a function of the values that were written to it. `newest` has given them as they were."""
+        _, indices, values = self._writes[pool]
+        self._writes[pool] = pool, indices, self.apply(lambda written: [change(written)], values)[0]
+
     def finish(self, outputs: Sequence[fx.Node]) -> fx.GraphModule:
         for arguments in self._writes.values():
-            self._graph.call_function(aten.index_put_.default, arguments).meta["val"] = arguments[0].meta["val"]
+            self._graph.call_function(_WRITE, arguments).meta["val"] = arguments[0].meta["val"]
         self._graph.output(tuple(outputs))
         self._graph.eliminate_dead_code()
         if self._device is not None and self._device.users:
@@ -88,8 +101,9 @@ class Joiner:
 
     def _copy(self, node: fx.Node, args: Any, kwargs: dict[str, Any], is_pure: bool) -> Any:
         target, value = node.target, node.meta.get("val")
-        if target is aten.index_put_.default and args[0].op == "placeholder":
-            self._writes[args[0]] = args
+        if target is _WRITE and args[0].op == "placeholder":
+            if self._writes.setdefault(args[0], args) is not args:
+                raise UnportableError("a cache tensor is written twice in one step. Write it once")
             return args[0]
         if target is newest:  # a write drops its values' leading axes of 1
             return self._call(aten.view.default, (self._writes[args[0]][2],), {}, value, is_pure)

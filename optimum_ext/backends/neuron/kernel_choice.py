@@ -1,13 +1,21 @@
 """Which of the SDK's kernels a model uses: those that a setting asks for, and by default those that pass a trial."""
 
+import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.util import find_spec
-from typing import Any
 
+from filelock import FileLock
+
+from ..._files import replace_file
+from ...artifact.cache import cache_folder
 from ...configs.resolved import ResolvedConfig
 from ...configs.target import LATER_NEURON_CHIPS
 from ...errors import UnsupportedSettingError
+from ..builds import short_digest, traced_digest
+from .cores import CoreAssignment
+from .flags import CompilerFlags
+from .host import Sdk
 from .kernels import SETTINGS
 from .steps import StagePrograms
 from .trial import trials_of
@@ -60,16 +68,45 @@ def check_kernels(config: ResolvedConfig, stages: list[StagePrograms]) -> None:
         )
 
 
-def passing_kernels(config: ResolvedConfig, stages: list[StagePrograms], toolchain: object, *machine: Any) -> list[str]:
-    """The kernels that `stages` use, without those that nobody asked for and that fail a trial on this machine."""
-    asked, failed = asked_kernels(config), set[str]()
-    for trial in (trial for steps in stages for trial in trials_of(steps, *machine)):
-        kernel = trial.use.kernel
-        if kernel not in (*asked, *failed) and (reason := trial.failure(toolchain)):
-            failed.add(kernel)
-            warnings.warn(
-                f"The SDK's {kernel} kernel failed its trial, so the portable form runs in its place: {reason}. "
-                f"{SETTINGS[kernel]}=False skips the trial.",
-                stacklevel=2,
-            )
-    return [kernel for kernel in used_kernels(stages) if kernel not in failed]
+def with_used_kernels(steps: StagePrograms, kernels: Iterable[str]) -> StagePrograms:
+    """The programs with those of these kernels that have a place in them."""
+    steps = steps.with_kernels(list(kernels))
+    return steps.with_kernels(used_kernels([steps]))
+
+
+def with_fewer_kernels(steps: StagePrograms, asked: Sequence[str]) -> Iterator[StagePrograms]:
+    """The programs with each subset of their kernels that has those that are asked for, the largest first."""
+    optional = [kernel for kernel in steps.options.kernels if kernel not in asked]
+    for count in range(len(optional) + 1):
+        for dropped in itertools.combinations(optional, count):
+            yield steps.with_kernels([kernel for kernel in steps.options.kernels if kernel not in dropped])
+
+
+def with_passing_kernels(
+    steps: StagePrograms, asked: Sequence[str], flags: CompilerFlags, assignment: CoreAssignment | None
+) -> StagePrograms:
+    """The programs without the kernels that nobody asked for and that fail a trial on this machine."""
+    failed = set[str]()
+    for trial in trials_of(steps, flags, assignment) if steps.options.kernels else ():
+        if (kernel := trial.use.kernel) not in (*asked, *failed):
+            shapes = trial.use, trial.model.programs, steps.page_size, steps.options.dtype
+            advice = f"The portable form runs in place of the SDK's {kernel} kernel, which failed its trial"
+            if has_failed(advice, trial.failure, shapes, flags, assignment is None):
+                failed.add(kernel)
+    return with_used_kernels(steps, (kernel for kernel in steps.options.kernels if kernel not in failed))
+
+
+def has_failed(outcome: str, attempt: Callable[[], str | None], *key: object) -> bool:
+    """Make an attempt once on this machine, so that all its ranks and later loads choose alike. Warn if it failed.
+
+    `attempt` returns the reason for its failure, or None.
+    """
+    path = cache_folder() / "neuron" / "kernels" / short_digest(Sdk.find().versions, traced_digest("neuron"), key)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            replace_file(path, (attempt() or "").encode())
+        reason = path.read_text()
+    if reason:
+        warnings.warn(f"{outcome}: {reason.rstrip('.')}. To try again, delete {path}.", stacklevel=2)
+    return bool(reason)

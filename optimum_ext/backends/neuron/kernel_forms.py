@@ -18,7 +18,7 @@ aten = torch.ops.aten
 CAST = aten._to_copy.default  # noqa: SLF001
 
 _MOST_HEADS, _LONGEST_PROMPT = 512, 131_072
-_FEW_TOKENS = 96  # up to which the QKV and MLP kernels take their decode forms
+FEW_TOKENS = 96  # up to which the QKV and MLP kernels take their decode forms
 _WIDEST_QKV_INPUT, _WIDEST_QKV = 24_576, 4096
 _MOST_EXPERTS_A_TOKEN = 16
 
@@ -27,6 +27,7 @@ class Use(NamedTuple):
     """A kernel, and all of a layer that a trial of it needs."""
 
     kernel: str
+    tokens: int
     sizes: tuple[Any, ...]
 
 
@@ -47,7 +48,6 @@ class KernelForms:
     @property
     def bodies(self) -> dict[Any, Callable[..., Any]]:
         return {
-            ops.write_kv: self._write_kv,
             ops.paged_attention: self._paged_attention,
             ops.partial_attention: self._partial_attention,
             ops.linear: self._linear,
@@ -55,14 +55,14 @@ class KernelForms:
             ops.routed_experts: self._routed_experts,
         }
 
-    def _takes(self, kernel: str, sizes: tuple[Any, ...], limits: Mapping[str, Any]) -> bool:
+    def _takes(self, kernel: str, tokens: int, sizes: tuple[Any, ...], limits: Mapping[str, Any]) -> bool:
         """`limits` has each limit's wording, and whether it is exceeded."""
         if kernel not in self.enabled:
             return False
         if reason := next(filter(limits.get, limits), None):
             self.declined[kernel] = reason
         else:
-            self.uses.append(Use(kernel, sizes))
+            self.uses.append(Use(kernel, tokens, sizes))
         return reason is None
 
     def _hidden_limit(self, hidden: int) -> dict[str, int]:
@@ -71,14 +71,8 @@ class KernelForms:
 
     # Attention
 
-    def _write_kv(self, cache: Tensor, vectors: Tensor, slots: Tensor) -> None:
-        # The decode kernel multiplies stale values by 0, so none may be NaN. A key that is NaN still fails its request.
-        if "decode attention" in self.enabled and self.names[id(cache)].endswith("values"):
-            vectors = torch.where(vectors.abs() <= torch.finfo(self.attention.dtype).max, vectors, 0.0)
-        self.portable[ops.write_kv](cache, vectors, slots)
-
     def _partial_attention(self, *arguments: Any) -> Tensor:
-        self._takes("prompt attention", (), {"needs all keys on one rank, but flash decoding splits them": True})
+        self._takes("prompt attention", 0, (), {"needs all keys on one rank, but flash decoding splits them": True})
         return self.portable[ops.partial_attention](*arguments)
 
     def _paged_attention(self, queries: Tensor, *arguments: Any) -> Tensor:
@@ -96,7 +90,7 @@ class KernelForms:
             limits["reads a whole bucket, but {layer} has a window"] = window
             limits["takes keys and values as floats, in two tensors"] = stored != size or context[0] is context[1]
             limits[f"takes buckets that are multiples of {step}"] = positions != PARTITIONS and positions % step
-            if self._takes("decode attention", sizes, limits):
+            if self._takes("decode attention", len(queries), sizes, limits):
                 return self._decode(queries, context, positions)
         elif not program.generates:
             count, longest = heads * program.rows, program.stride + (0 if program.is_fresh else positions)
@@ -105,7 +99,7 @@ class KernelForms:
             )
             limits[f"takes up to {_LONGEST_PROMPT:,} tokens, but a program has {longest:,}"] = longest > _LONGEST_PROMPT
             limits["takes later chunks one row at a time"] = program.rows > 1 and not program.is_fresh
-            if self._takes("prompt attention", sizes, limits):
+            if self._takes("prompt attention", len(queries), sizes, limits):
                 return self._prompt(queries, context, window)
         return self.portable[ops.paged_attention](queries, *arguments)
 
@@ -137,15 +131,15 @@ class KernelForms:
         if self.names.get(id(weight), "").endswith("qkv.weight"):
             limits = self._hidden_limit(depth)
             wording = f"takes a prompt's projection from up to {_WIDEST_QKV_INPUT:,} values to {_WIDEST_QKV:,}"
-            limits[wording] = tokens > _FEW_TOKENS and (depth > _WIDEST_QKV_INPUT or columns > _WIDEST_QKV)
-            if self._takes("QKV", (depth, columns, bias is not None), limits):
+            limits[wording] = tokens > FEW_TOKENS and (depth > _WIDEST_QKV_INPUT or columns > _WIDEST_QKV)
+            if self._takes("QKV", tokens, (depth, columns, bias is not None), limits):
                 return kernels.qkv(x.to(dtype), laid_out([weight]), bias).float()
         for inner, source, gate, up in self._swiglus:
             if inner is x and bias is None:
                 limits = self._hidden_limit(columns)
                 limits[f"takes an even width, but {{layer}} has {depth}"] = depth % 2
-                limits["takes prompts of an even length"] = tokens > _FEW_TOKENS and tokens % self.cores
-                if self._takes("MLP", (columns, depth), limits):
+                limits["takes prompts of an even length"] = tokens > FEW_TOKENS and tokens % self.cores
+                if self._takes("MLP", tokens, (columns, depth), limits):
                     matrices = (laid_out([matrix]) for matrix in (gate, up, weight))
                     return kernels.mlp(source.to(dtype), *matrices, None, None, 0.0).float()
         return self.portable[ops.linear](x, weight, bias, columns)
@@ -162,7 +156,7 @@ class KernelForms:
         limits["takes gated experts with SiLU or GELU and no bias"] = scales_input or not is_plain
         limits[f"takes up to {_MOST_EXPERTS_A_TOKEN} experts a token"] = top_k > _MOST_EXPERTS_A_TOKEN
         limits["is for steps with fewer assignments than experts"] = tokens * top_k >= count or tokens > PARTITIONS
-        if not self._takes("experts", (x.shape[1], width, count, top_k, activation.kind), limits):
+        if not self._takes("experts", tokens, (x.shape[1], width, count, top_k, activation.kind), limits):
             return self.portable[ops.routed_experts](x, gates, *arguments)
         matrices, which = (laid_out([gate, up]), laid_out([down])), gates.abs().topk(top_k).indices.int()
         return kernels.experts(x.to(gate.dtype), *matrices, gates.contiguous(), which, activation.kind).float()
@@ -172,7 +166,7 @@ class KernelForms:
         for node in graph.find_nodes(op="call_function", target=kernels.mlp):
             found, (hidden, _, width) = _normed_sum(node.args[0]), node.args[1].meta["val"].shape
             limits = {"needs an RMSNorm of a sum just before the MLP, which {layer} lacks": not found}
-            if self._takes("MLP with the residual add", (hidden, width), limits) and found:
+            if self._takes("MLP with the residual add", len(node.meta["val"]), (hidden, width), limits) and found:
                 *terms, epsilon = found
                 with graph.inserting_before(node):
                     first, second, gain = (_narrowed(graph, term, self.attention.dtype) for term in terms)

@@ -28,8 +28,6 @@ class NeuronRunner(GraphRunner):
         self._programs = sorted(programs, key=lambda program: (program.tokens, program.positions, not program.is_fresh))
         self._pools = {name: index for index, name in enumerate(self.stage.cache)}
         self.keeps_tokens, self.passes_hidden = self._session.steps.kept_tokens > 0, self._session.passes_hidden
-        # Steps take turns with the two halves of the kept tokens, which begin at these slots.
-        self._kept_now, self._kept_before = 1, 1 + self._session.steps.kept_tokens // 2
 
     def resize_cache(self, operands: Mapping[str, Operand]) -> None:
         """The cache's size is compiled in."""
@@ -41,10 +39,8 @@ class NeuronRunner(GraphRunner):
         self._session.write_pages(self._pools[name], [page], [values])
 
     def divide(self, rows: Sequence[Row]) -> Iterator[Microbatch]:
-        self._kept_now, self._kept_before = self._kept_before, self._kept_now
-        by_sampler: dict[
-            bool, list[int]
-        ] = {}  # a row with more biases than a program has room for is sampled on the host
+        # A row with more biases than a program has room for is sampled on the host.
+        by_sampler: dict[bool, list[int]] = {}
         stride = self._scoring.stride
         for index, row in enumerate(rows):
             if row.want is not Want.ALL_LOGITS:
@@ -67,7 +63,7 @@ class NeuronRunner(GraphRunner):
         inputs = self.host_tensors(kind, batch) | dict(self.setup.groups)
         inputs.setdefault("capacity", inputs["length"])  # a capped program then drops nothing
         if self.keeps_tokens:
-            inputs |= self._kept_slots(microbatch, program)
+            inputs |= self._kept_slots(microbatch, program, batch.turn)
         if batch.complete:
             batch.complete(inputs)
         greedy = replace(program, is_greedy=True)
@@ -83,14 +79,16 @@ class NeuronRunner(GraphRunner):
                 name: wait if name == "sampled" and self.keeps_tokens else wait.read() for name, wait in waits.items()
             }
 
-    def _kept_slots(self, microbatch: Microbatch, program: Program) -> dict[str, Tensor]:
+    def _kept_slots(self, microbatch: Microbatch, program: Program, turn: int) -> dict[str, Tensor]:
         """Where the step before left each row's token, and where this one leaves those that it samples."""
+        half = self._session.steps.kept_tokens // 2
+        now, before = 1 + turn * half, 1 + (1 - turn) * half
         sources, rows = [0] * program.tokens, microbatch.rows
         for place, row in enumerate(rows):
             if row.follows is not None:
-                sources[place * program.stride] = self._kept_before + row.follows
+                sources[place * program.stride] = before + row.follows
         wanting = (index for index, row in zip(microbatch.members, rows, strict=True) if row.want is not Want.NOTHING)
-        slots = {"kept_from": sources, "kept_to": [self._kept_now + index for index in wanting if microbatch.samples]}
+        slots = {"kept_from": sources, "kept_to": [now + index for index in wanting if microbatch.samples]}
         return {name: torch.tensor(values, dtype=torch.int32, device="cpu") for name, values in slots.items()}
 
     def _takes(self, program: Program, rows: Sequence[Row]) -> bool:

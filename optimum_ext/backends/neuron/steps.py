@@ -52,7 +52,7 @@ class StagePrograms:
     states: int  # slots for recurrent state, with the scratch one
     most_saves: int
     kept_tokens: int  # under async_mode, the slots of a pool that passes sampled tokens to the next step
-    spare_copies: int  # of the weights, that the device has room for
+    spare_copies: int = 0  # of the weights, that the device has room for
 
     @classmethod
     def of(cls, plan: ModelPlan, stage: int | None, kernels: Sequence[str] = ()) -> "StagePrograms":
@@ -65,16 +65,15 @@ class StagePrograms:
             tuple(programs),
             stage_graphs,
             TraceOptions(config.torch_dtype, config.logical_nc_config, tuple(kernels)),
-            config.num_pages + 1,
-            config.pa_block_size,
-            config.pa_block_size // config.num_cores_per_group,
-            min(FEW_BIASES, plan.vocabulary),
-            config.ranks_per_stage,
-            config.pp_degree,
-            plan.states + 1,
-            max(MOST_SAVES, 1 + config.speculation_length),
-            1 + 2 * config.max_batch_size if keeps_tokens else 0,  # a scratch slot, and two steps' rows
-            0,
+            pages=config.num_pages + 1,
+            page_size=config.pa_block_size,
+            page_slots=config.pa_block_size // config.num_cores_per_group,
+            biases=min(FEW_BIASES, plan.vocabulary),
+            ranks=config.ranks_per_stage,
+            stages=config.pp_degree,
+            states=plan.states + 1,
+            most_saves=max(MOST_SAVES, 1 + config.speculation_length),
+            kept_tokens=1 + 2 * config.max_batch_size if keeps_tokens else 0,  # a scratch slot, and two steps' rows
         )
         weights, pools = (sum(operand.nbytes for operand in each) for each in (stage_graphs.weights, steps.pools))
         room = rank_memory(config) / (1 + HEADROOM) - weights - pools
@@ -238,8 +237,14 @@ class StagePrograms:
             if history := nodes.get("sampling.history"):
                 nodes["sampling.history"] = joiner.apply(_renewed, history, nodes["tokens"], nodes["logit_index"])[0]
         for call, traced in self._calls(program):
-            results = joiner.inline(traced.module, [nodes[key] for key in self._argument_keys(call)])
+            try:
+                results = joiner.inline(traced.module, [nodes[key] for key in self._argument_keys(call)])
+            except UnportableError as error:
+                raise _refusal(call, program, error) from error
             nodes |= zip(call.outputs, results, strict=True)
+        if "decode attention" in self.options.kernels:
+            for name in filter(lambda name: name.endswith(".values"), self.stage.cache):
+                joiner.change_write(nodes[name], _finite)
         if self.kept_tokens and program.samples:
             joiner.apply(_keep, pools[-1], nodes["kept_to"], nodes["sampled"])
         return joiner.finish([nodes[name] for name in self.outputs(program)])
@@ -308,6 +313,15 @@ def _unpack(inputs: Mapping[str, Operand], sizes: Mapping[str, int], *flat: Tens
             tensors.append(flat[_KINDS.index(operand.dtype)][first : ends[operand.dtype]].view(operand.sizes))
     counting = (indices(sizes[name], flat[0]) for name in ("tokens", "local"))
     return [*tensors, *counting, flat[0].new_zeros(sizes["rows"])]
+
+
+def _finite(values: Tensor) -> Tensor:
+    """The decode kernel multiplies stale values by 0, so none may be NaN. The step itself has seen them, and failed."""
+    return (
+        torch.where(values.abs() <= torch.finfo(values.dtype).max, values, 0.0)
+        if values.is_floating_point()
+        else values
+    )
 
 
 def _with_kept(kept: Tensor, slots: Tensor, tokens: Tensor) -> list[Tensor]:

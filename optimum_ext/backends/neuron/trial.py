@@ -5,39 +5,36 @@ for random inputs. With no device it must compile. It runs in a child process, w
 """
 
 import importlib
-import json
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import ops
-from ..._files import replace_file
+from ..._files import is_disk_full
 from ..._progress import announce
-from ...artifact.cache import cache_folder
 from ...ops.attention import SCALE_BYTES
 from ...ops.experts import Activation
 from ...ops.graph import Graph, Operand, Weights
-from ..builds import short_digest
 from ..stage import GraphCall, StageGraphs
 from .children import call_in_child
 from .cores import CoreAssignment, runtime_is_started
 from .flags import CompilerFlags
 from .host import environment
-from .kernel_forms import Use
+from .kernel_forms import FEW_TOKENS, Use
 from .programs import Program
 from .session import download
 from .steps import StagePrograms
 
 _TOLERANCE = {torch.float32: 0.002, torch.float16: 0.01, torch.bfloat16: 0.04}  # of the result's root mean square
+_MOST_SCORES = 1 << 27  # for each head, which the host has to compute too
+_MOST_SECONDS = 1800
 
 Inputs = dict[str, Tensor]
 Case = tuple[Callable[..., Tensor], Weights, Inputs]  # a function of the weights and the inputs, and those two
@@ -50,38 +47,29 @@ class Trial:
     flags: CompilerFlags
     assignment: CoreAssignment | None  # None if there is no device
 
-    def failure(self, toolchain: object) -> str | None:
-        """Why the kernel can't be used, or None if it can. The verdict is kept for this machine's later loads."""
-        shapes = self.model.programs, self.model.page_size, self.model.options.dtype
-        key = short_digest(toolchain, self.use, shapes, self.flags, self.assignment is None)
-        path = cache_folder() / "neuron" / "kernels" / f"{key}.json"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            with suppress(OSError, ValueError):
-                return json.loads(path.read_text())
-            announce(f"Trying the SDK's {self.use.kernel} kernel")
-            try:
-                # A runtime that has started may hold every core, so that a child could get none.
-                verdict = self.run() if runtime_is_started() else call_in_child(self.run)
-            except Exception as error:  # it may be the machine's fault, as when the core is busy, so it isn't kept
-                return " ".join(str(error.__cause__ or error).split())[:300]
-            replace_file(path, json.dumps(verdict).encode())
-            return verdict
+    def failure(self) -> str | None:
+        """Why the kernel can't be used, or None if it can."""
+        announce(f"Trying the SDK's {self.use.kernel} kernel")
+        try:
+            # A runtime that has started may hold every core, so that a child could get none.
+            return self.run() if runtime_is_started() else call_in_child(self.run, seconds=_MOST_SECONDS)
+        except Exception as error:
+            if is_disk_full(error):
+                raise
+            return " ".join(str(error.__cause__ or error).split())[:300]
 
     def run(self) -> str | None:
-        """Compile the kernel and compare it. An error of the device's is raised, and any other is the verdict."""
+        """Compile the kernel, and if there is a device compare it."""
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             torch.manual_seed(0)
-            function, weights, inputs = _CASES[self.use.kernel](self.model, *self.use.sizes)
+            function, weights, inputs = _CASES[self.use.kernel](self.model, self.use.tokens, *self.use.sizes)
         steps = self._steps(function, weights, inputs)
+        assert any(self.use in traced.uses for *_, traced in steps.traces()), "the trial doesn't reach its kernel"
         with environment(self.flags.platform):
             route = importlib.import_module(f"{__package__}.{self.flags.route}")
         with tempfile.TemporaryDirectory(prefix="optimum-ext-") as scratch:
             (workdir := Path(scratch, "work")).mkdir()
-            try:
-                path = route.build(steps, steps.graphs(), self.flags, workdir, Path(scratch))
-            except Exception as error:
-                return f"it doesn't compile: {' '.join(str(error.__cause__ or error).split())[:300]}"
+            path = route.build(steps, steps.graphs(), self.flags, workdir, Path(scratch))
             if self.assignment is None:
                 return None
             with self.assignment.taken(self.flags), torch.inference_mode(False):
@@ -108,17 +96,24 @@ class Trial:
         return replace(self.model, stage=stage).with_kernels(("MLP", self.use.kernel))
 
 
-def trials_of(steps: StagePrograms, *others: Any) -> list[Trial]:
-    """A trial for each kernel, at each layer's sizes, in the smallest program of each kind that has it."""
-    smallest: dict[tuple[Use, bool, bool], Program] = {}
+def trials_of(steps: StagePrograms, flags: CompilerFlags, assignment: CoreAssignment | None) -> list[Trial]:
+    """A trial for each form of each kernel, at each layer's sizes, in the smallest program that has it.
+
+    Attention is tried in the largest too, since its kernels tile and shard by the length and the batch.
+    """
+    chosen: dict[Any, tuple[Use, Program]] = {}
     for program, _, traced in sorted(steps.traces(), key=lambda each: (each[0].tokens, each[0].positions)):
         for use in traced.uses:
-            smallest.setdefault((use, program.generates, program.is_fresh and "attention" in use.kernel), program)
+            is_attention = "attention" in use.kernel
+            form = use.kernel, use.sizes, program.is_fresh if is_attention else use.tokens > FEW_TOKENS
+            chosen.setdefault(form, (use, program))
+            if is_attention and program.tokens * program.positions <= _MOST_SCORES:
+                chosen[form, "largest"] = use, program
     alone = replace(steps, stage=None, ranks=1, stages=1, kept_tokens=0, spare_copies=0)  # type: ignore[arg-type]
     plain = {"samples": False, "share": None, "is_greedy": False}
     return [
-        Trial(use, replace(alone, programs=(replace(program, **plain),)), *others)  # type: ignore[arg-type]
-        for (use, *_), program in smallest.items()
+        Trial(use, replace(alone, programs=(replace(program, **plain),)), flags, assignment)  # type: ignore[arg-type]
+        for use, program in dict.fromkeys(chosen.values())
     ]
 
 
@@ -130,7 +125,7 @@ def _matrix(steps: StagePrograms, *shape: int) -> Tensor:
 
 
 def _attention(
-    steps: StagePrograms, heads: int, kv_heads: int, size: int, cache_dtype: torch.dtype, window: int
+    steps: StagePrograms, tokens: int, heads: int, kv_heads: int, size: int, cache_dtype: torch.dtype, window: int
 ) -> Case:
     (program,), page_size = steps.programs, steps.page_size
     rows, width = program.rows, -(-program.positions // page_size)
@@ -139,13 +134,13 @@ def _attention(
     start = (program.positions - program.stride) // torch.arange(1, rows + 1) * (not program.is_fresh)
     positions = start[:, None] + torch.arange(program.stride)
     slots = table.gather(1, positions // page_size) * page_size + positions % page_size
-    inputs = {"queries": 3 * torch.randn(program.tokens, heads, size)}  # sharp, so that a key too many or few shows
+    inputs = {"queries": 3 * torch.randn(tokens, heads, size)}  # sharp, so that a key too many or few shows
     for name in ("keys", "values"):
         stored = size + SCALE_BYTES * (cache_dtype == torch.int8)
         cache = torch.zeros(1 + rows * width, kv_heads, page_size, stored, dtype=cache_dtype)
         every_slot = torch.arange(len(cache) * page_size)
         ops.write_kv(cache, torch.randn(len(every_slot), kv_heads, size), every_slot)
-        inputs |= {name: torch.randn(program.tokens, kv_heads, size), f"cache.{name}": cache}
+        inputs |= {name: torch.randn(tokens, kv_heads, size), f"cache.{name}": cache}
     indices = {"slots": slots.flatten(), "length": torch.full((rows,), program.stride), "start": start, "table": table}
     weights = {"scale": torch.full((1,), size**-0.5)}
     return partial(_attend, window), weights, inputs | {name: index.int() for name, index in indices.items()}
@@ -159,17 +154,17 @@ def _attend(window: int, weights: Weights, *inputs: Tensor) -> Tensor:
     return ops.paged_attention(queries * weights["scale"], key_cache, value_cache, length, length, *scoring)
 
 
-def _qkv(steps: StagePrograms, depth: int, columns: int, has_bias: bool) -> Case:
+def _qkv(steps: StagePrograms, tokens: int, depth: int, columns: int, has_bias: bool) -> Case:
     bias = {"bias": torch.randn(columns).to(steps.options.dtype)} if has_bias else {}
     weights = {"qkv": {"weight": _matrix(steps, columns, depth), **bias}}
 
     def project(weights: Weights, x: Tensor) -> Tensor:
         return ops.linear(x, weights["qkv"]["weight"], weights["qkv"].get("bias"), columns)
 
-    return project, weights, {"x": torch.randn(steps.programs[0].tokens, depth)}
+    return project, weights, {"x": torch.randn(tokens, depth)}
 
 
-def _mlp(steps: StagePrograms, hidden: int, width: int) -> Case:
+def _mlp(steps: StagePrograms, tokens: int, hidden: int, width: int) -> Case:
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     weights = {name: _matrix(steps, *shape) for name, shape in shapes.items()} | {"gain": 0.5 + torch.rand(hidden)}
 
@@ -178,11 +173,11 @@ def _mlp(steps: StagePrograms, hidden: int, width: int) -> Case:
         normed = (total * (total.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weights["gain"]).flatten(1)
         return ops.linear(ops.swiglu(normed, weights["gate"], weights["up"], width), weights["down"], None, hidden)
 
-    return feed_forward, weights, {name: torch.randn(steps.programs[0].tokens, hidden) for name in ("x", "residual")}
+    return feed_forward, weights, {name: torch.randn(tokens, hidden) for name in ("x", "residual")}
 
 
-def _experts(steps: StagePrograms, hidden: int, width: int, count: int, top_k: int, kind: int) -> Case:
-    shapes, tokens = ((width, hidden), (width, hidden), (hidden, width)), steps.programs[0].tokens
+def _experts(steps: StagePrograms, tokens: int, hidden: int, width: int, count: int, top_k: int, kind: int) -> Case:
+    shapes = (width, hidden), (width, hidden), (hidden, width)
     weights = {"stacks": [_matrix(steps, count, *shape) for shape in shapes]}
     gates = torch.rand(tokens, count) * (torch.rand(tokens, count).argsort(1) < top_k)
 
