@@ -67,8 +67,7 @@ def test_by_default_a_kernel_is_used_only_if_its_trial_passes(machine, tmp_path,
     for is_first in (True, False):
         with pytest.warns(UserWarning, match="failed its trial") as caught:
             model = load(tmp_path, **SHAPES)
-        wrong, broken, *others = (str(each.message) for each in caught if "trial" in str(each.message))
-        assert others == [], (wrong, broken)
+        wrong, broken = (str(each.message) for each in caught if "trial" in str(each.message))
         assert all(words in wrong for words in ("QKV kernel", "away from the portable form", "To try again, delete"))
         assert "moe_tkg needs more SBUF" in broken
         assert (kernels_of(model), bool(machine.take("compile"))) == (set(SETTINGS) - {"QKV", "experts"}, is_first)

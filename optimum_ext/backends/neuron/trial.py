@@ -169,7 +169,7 @@ def _mlp(steps: StagePrograms, tokens: int, hidden: int, width: int) -> Case:
     weights = {name: _matrix(steps, *shape) for name, shape in shapes.items()} | {"gain": 0.5 + torch.rand(hidden)}
 
     def feed_forward(weights: Weights, x: Tensor, residual: Tensor) -> Tensor:
-        total = (x + residual).unsqueeze(1)
+        total = (x + residual).unflatten(1, (1, hidden))
         normed = (total * (total.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weights["gain"]).flatten(1)
         return ops.linear(ops.swiglu(normed, weights["gate"], weights["up"], width), weights["down"], None, hidden)
 
