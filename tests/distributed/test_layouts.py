@@ -48,7 +48,8 @@ def test_every_family_matches_transformers_at_tp_2(family, load, tmp_path):
         *(
             pytest.param(
                 name,
-                {"tp_degree": 2, "ep_degree": 2, "flash_decoding_enabled": name != "gemma4_text", **EVERY_SPLIT},
+                {"tp_degree": 2, "ep_degree": 2, "flash_decoding_enabled": name != "gemma4_text", "pa_block_size": 8}
+                | EVERY_SPLIT,
                 marks=FULL,
             )
             for name in ("gpt_oss", "deepseek_v3", "gemma4_text", "qwen3_next", "nemotron_h", "minimax_m2")

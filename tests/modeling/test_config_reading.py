@@ -57,7 +57,21 @@ ROPE_CASES = {
     "phi3": [name for name in ROPES if name.startswith("longrope")],
     "phimoe": ["yarn-original-twice", "llama3-original-twice", "longrope-original-at-top"],
 }
-OTHER_ROPE_FAMILIES = sorted(set(FAMILIES) - {*ROPE_CASES, "gpt2", "mpt"})
+OTHER_ROPE_CASES = {
+    name: list(ROPES) for name in FAMILIES if name not in (*ROPE_CASES, "gpt2", "mpt", "nemotron_h")
+} | {
+    "gemma4_text": ["absent"],  # it takes only a section for each kind of layer
+    # transformers 5 loses a rope_theta at the top for the sliding layers, where version 4 and we don't.
+    "olmo3": [name for name in ROPE_CASES["gemma3_text"] if name != "theta-twice"],
+}
+# Sizes at which a family that rotates a part of each head rotates 12 values, as LONGROPE's factors need.
+ROTATING_12 = {
+    **{name: {"qk_rope_head_dim": 12} for name in ("deepseek_v3", "glm4_moe_lite")},
+    **{name: {"head_dim": 48} for name in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")},
+    "glm4_moe": {"head_dim": 24},
+    "gpt_neox": {"hidden_size": 288},
+    "minimax_m2": {"head_dim": 12, "rotary_dim": 12},
+}
 
 
 def eager(folder, **settings):
@@ -76,7 +90,7 @@ def assert_as_transformers_loads_it(folder):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """Gives a copy of a family's checkpoint with heads of 12 and no RoPE options, with changes to its config.json."""
+    """Gives a copy of a family's checkpoint that rotates 12 values and has no RoPE options, with a changed config."""
     folders = {}
 
     def copy(model_type, destination, **changes):
@@ -85,7 +99,7 @@ def saved(tmp_path_factory):
             options = json.loads(json.dumps(FAMILIES[model_type]))
             if "head_dim" in options or model_type == "mixtral":  # transformers' Mixtral needs it for a scaling
                 options["head_dim"] = 12
-            build(folders[model_type], model_type, **options)
+            build(folders[model_type], model_type, **options | ROTATING_12.get(model_type, {}))
             edit_json(folders[model_type] / "config.json", drop=ROPE_KEYS)
         shutil.copytree(folders[model_type], destination, dirs_exist_ok=True)
         edit_json(destination / "config.json", **changes)
@@ -98,7 +112,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize(
     ("model_type", "case"),
     [(model_type, case) for model_type, cases in ROPE_CASES.items() for case in cases]
-    + [pytest.param(name, case, marks=pytest.mark.full) for name in OTHER_ROPE_FAMILIES for case in ROPES],
+    + [pytest.param(name, case, marks=pytest.mark.full) for name, cases in OTHER_ROPE_CASES.items() for case in cases],
 )
 def test_rope_options_are_read_from_where_transformers_reads_them(model_type, case, saved, tmp_path):
     options = ROPES[case]
@@ -106,6 +120,11 @@ def test_rope_options_are_read_from_where_transformers_reads_them(model_type, ca
         options = options | {"rope_scaling": options["rope_scaling"] | {ORIGINAL: 40} | AMPLITUDES}
         if "longrope" in case:
             options["rope_scaling"] = without(options["rope_scaling"], ORIGINAL)
+    if model_type == "ministral3":  # transformers needs these two in any section
+        needed = {"llama_4_scaling_beta": 0.1, ORIGINAL: 32}
+        options = {
+            key: needed | value if isinstance(value, dict) and value else value for key, value in options.items()
+        }
     assert_as_transformers_loads_it(saved(model_type, tmp_path, **options))
 
 
