@@ -19,7 +19,7 @@ from optimum_ext.backends.cpu.arguments import pack_arguments
 from optimum_ext.backends.cpu.kernels import Kernels
 from optimum_ext.backends.cpu.library import FLAGS, SOURCES, build_library, library_digest
 from optimum_ext.backends.cpu.toolchain import Compiler, instruction_flags, instruction_sets_of, lanes_of
-from tests.backends import test_kernels, test_quantized_kernels, test_quantized_kv
+from tests.backends import test_kernels, test_quantized_kernels, test_quantized_kv, test_recurrent_kernels
 from tests.backends.kernels import NATIVE
 
 pytestmark = pytest.mark.full
@@ -29,7 +29,7 @@ CPUS = {"neon_i8mm": "max", "neon_dotprod": "neoverse-n1", "generic": "cortex-a7
 CROSS_COMPILERS = {"gcc": ["aarch64-linux-gnu-g++"], "clang": ["clang++", "--target=aarch64-linux-gnu"]}
 BUILDS = [*(("gcc", name) for name in instruction_sets_of("aarch64")), ("clang", "neon_i8mm"), ("clang", NATIVE[0])]
 
-for module in (test_kernels, test_quantized_kernels, test_quantized_kv):
+for module in (test_kernels, test_quantized_kernels, test_quantized_kv, test_recurrent_kernels):
     for name, test in vars(module).items():
         # Collectives call back into this process.
         if name.startswith("test_") and "kernels" in signature(test).parameters and "collectives" not in name:

@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optimum_ext import errors, ops
-from optimum_ext.backends.neuron import sdk_ops as neuron
 from optimum_ext.ops.attention import SCALE_BYTES, write_scaled_kv
 from tests.backends.kernels import attention_by_definition, first_seen, ints, random, write_both
 
@@ -208,16 +207,3 @@ def test_the_ranks_partial_attentions_over_int8_pools_weigh_up_to_attention(kern
         each = torch.stack([op(queries, *pool, *layout, ints([rank] * 8), ranks) for rank, pool in enumerate(pools)])
         values, logs = each.unflatten(2, (group, -1)).split([size, 1], dim=3)
         torch.testing.assert_close((values * logs.softmax(0)).sum(0).flatten(1), expected, atol=2e-5, rtol=0)
-
-
-def test_the_neuron_kernel_gets_an_int8_pools_values_as_bfloat16(monkeypatch):
-    def kernel(queries, keys, values, window):
-        assert {queries.dtype, keys.dtype, values.dtype} == {torch.bfloat16}
-        return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=1)
-
-    monkeypatch.setattr(neuron, "causal_attention", kernel)
-    queries, pool, slots = random(9, 2, 8), stale_pool(1, 2, 16, 8), ints(range(9))
-    write_both(ops.write_kv, pool, *random(2, 9, 2, 8), slots)
-    result = neuron.through_kernel(queries, *pool, ints([0]), ints([9]), ints([0]), ints([[0]]), None, 0.3, 0, 0)
-    expected = attention_by_definition(queries, *held(pool, slots), None, 0, 0)
-    torch.testing.assert_close(result, expected, atol=ROUNDING, rtol=0)

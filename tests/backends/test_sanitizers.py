@@ -21,7 +21,7 @@ if sys.argv[1] == "thread":  # the sanitizer can't see how OpenMP orders torch's
     kernels.thread_count = lambda: 3
 sys.exit(pytest.main([*sys.argv[2:], "-m", "", "-q", "-x", "-s", "-p", "no:cacheprovider"]))
 """
-KERNELS = ("kernels", "quantized_kernels", "quantized_kv", "lowering")
+KERNELS = ("kernels", "quantized_kernels", "quantized_kv", "recurrent_kernels", "lowering")
 
 
 @pytest.fixture
