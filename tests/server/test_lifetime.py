@@ -140,7 +140,7 @@ def test_a_replica_that_cant_load_gives_its_error_and_exit_code(cli, llama, tmp_
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--pp_degree=2", "--prefill_chunk_size=4", "--pa_block_size=2", "--pa_num_blocks=24"],
+        ["--pp_degree=2", "--prefill_chunk_size=4", "--pa_block_size=2", "--pa_num_blocks=80"],
         ["--tp_degree=2", "--vocab_parallel"],
         ["--async_mode"],
         ["--speculation_length=3", "--no-continuous_batching"],
