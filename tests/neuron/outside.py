@@ -17,6 +17,11 @@ BLOCKWISE = {"sequence_length": 1024, "prefill_chunk_size": 1024, "enable_bucket
 SPLITS = dict.fromkeys(("vocab_parallel", "sequence_parallel_enabled", "flash_decoding_enabled"), True)
 
 
+def splits_for(family):
+    """Gemma 4's layers differ in their KV heads, so it is refused flash decoding."""
+    return SPLITS | {"flash_decoding_enabled": family != "gemma4_text"}
+
+
 def steps_of(plan):
     return StagePrograms.of(plan, None)
 

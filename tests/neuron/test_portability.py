@@ -11,7 +11,7 @@ from optimum_ext.modeling.layers.mlp import GatedMLP
 from optimum_ext.ops.graph import Operand
 from optimum_ext.plan.resolve import make_plan
 from tests.families import MIXTURES, build_family, every_family
-from tests.neuron.outside import SPLITS, steps_of
+from tests.neuron.outside import splits_for, steps_of
 
 SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 64, "prefill_chunk_size": 16, "pa_block_size": 8}
 
@@ -34,17 +34,22 @@ def test_every_architectures_programs_keep_the_rules(tmp_path, family):
         assert (aten.scatter_add.default in targets) == (program.samples and not program.is_greedy)
         assert aten.split_with_sizes.default not in targets
         for node in graph.graph.nodes:
-            if getattr(node.meta.get("val"), "dtype", None) == torch.int64:  # only topk gives those
-                assert {user.meta["val"].dtype for user in node.users} == {torch.int32}, node.format_node()
+            if getattr(node.meta.get("val"), "dtype", None) == torch.int64:  # only topk gives those, and none indexes
+                assert {user.target for user in node.users} == {aten._to_copy.default}, node.format_node()
             if node.target is aten.index_put_.default:  # nothing is read after the first write
                 assert node.next.target in (aten.index_put_.default, "output")
 
 
 @pytest.mark.parametrize("family", every_family("mixtral"))
 def test_every_architectures_programs_for_several_ranks_keep_the_rules(tmp_path, family):
-    build_family(tmp_path, family)
+    build_family(tmp_path, family, **{"num_kv_shared_layers": 0} if family == "gemma4_text" else {})  # or one stage
     degrees = {"tp_degree": 2, "ep_degree": 2, "capacity_factor": 1.25} if family in MIXTURES else {"tp_degree": 4}
-    settings = SHAPES | SPLITS | degrees | {"pp_degree": 2, "torch_dtype": "bfloat16", "rpl_reduce_dtype": "bfloat16"}
+    settings = (
+        SHAPES
+        | splits_for(family)
+        | degrees
+        | {"pp_degree": 2, "torch_dtype": "bfloat16", "rpl_reduce_dtype": "bfloat16"}
+    )
     plan = make_plan(tmp_path, settings | {"on_device_sampling": True})
     first, last = (steps_of(replace(plan, rank=rank)) for rank in (0, 4))
     assert [repr(steps_of(replace(plan, rank=rank))) for rank in range(8)] == [repr(first)] * 4 + [repr(last)] * 4

@@ -18,7 +18,7 @@ from optimum_ext.modeling.layers.positions import Alibi
 from optimum_ext.plan.tensors import CheckedTensors
 from optimum_ext.runner.weights import PlacedWeights
 from tests.families import FAMILIES, MIXTURES, build_family
-from tests.neuron.outside import BLOCKWISE, SPLITS, assert_generates_as_transformers, load_with
+from tests.neuron.outside import BLOCKWISE, assert_generates_as_transformers, load_with, splits_for
 
 
 def needed(module):
@@ -147,6 +147,8 @@ def with_collectives(text):
 class OnFourDevices:
     """A session that runs one text as four replicas, each with its rank's weights, KV and groups."""
 
+    passes_hidden = False
+
     def __init__(self, loaded):
         self.steps, self._plans = loaded.backend.steps, [replace(loaded.plan, rank=rank) for rank in range(4)]
         tensors = CheckedTensors(loaded.plan)
@@ -199,7 +201,7 @@ def test_a_generation_through_stablehlo_on_four_devices_matches_transformers(tmp
     reference = build_family(tmp_path, family)
     degrees = {"tp_degree": 2, "ep_degree": 2} if family in MIXTURES else {"tp_degree": 4}
     sampling = {"on_device_sampling": True, "output_logits": True}
-    loaded = load_with(lambda *_: None, tmp_path, **degrees, **SPLITS, **sampling)
+    loaded = load_with(lambda *_: None, tmp_path, **degrees, **splits_for(family), **sampling)
     loaded.weights.loaded = session = OnFourDevices(loaded)
     assert_generates_as_transformers(loaded, reference)
     for program, text in session.texts.items():
