@@ -166,6 +166,7 @@ def test_debug_adds_the_traceback_and_keeps_the_exit_code(cli, artifact):
 
 
 @pytest.mark.usefixtures("model")
+@pytest.mark.full
 def test_a_full_disk_exits_5_and_leaves_nothing(llama, tmp_path, python):
     limit = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))"
     done = python("-c", f"{limit}; runpy.run_module('optimum_ext')", "export", "-m", llama, tmp_path / "out")

@@ -40,7 +40,7 @@ def test_phi_doesnt_fit_at_tp_2_and_the_degrees_that_are_suggested_do(plan, wher
     report = plan(PHI, tp_degree=2, **where)
     assert (report["fits"], report["instance"], report["bound"]) == (False, None, None)
     advice = report["suggestion"]
-    assert advice["tp_degree"] * advice["pp_degree"] == (4 if "target" in where else 8)
+    assert advice["tp_degree"] * advice["pp_degree"] == 8  # on trn2, a quarter of its 84 GB would leave no headroom
     assert plan(PHI, instance_type=advice.pop("instance"), **advice)["fits"]
 
 
@@ -52,8 +52,8 @@ def test_an_instance_with_too_few_ranks_is_named(plan):
 
 
 def test_an_instance_whose_host_couldnt_hold_the_weights_is_passed_over(plan):
-    assert plan(LLAMA, target="inf2")["instance"] == "inf2.8xlarge"
-    assert "16.1 GB of weights on the host" in plan(LLAMA, instance_type="inf2.xlarge")["problem"]
+    assert plan(LLAMA, target="inf2", tp_degree=2)["instance"] == "inf2.8xlarge"
+    assert "16.1 GB of weights on the host" in plan(LLAMA, instance_type="inf2.xlarge", tp_degree=2)["problem"]
 
 
 def test_ranks_that_outnumber_an_instances_fit_on_several(plan):

@@ -88,6 +88,7 @@ def test_stages_are_balanced_by_bytes_with_the_head_counted(tmp_path, vocabulary
     assert ([len(each) for each in layers], [index for each in layers for index in each]) == (expected, [*range(8)])
 
 
+@pytest.mark.full
 def test_uneven_stages_hold_only_their_own_layers_as_plan_says(eager, cli, tmp_path):
     reference = build(tmp_path, num_hidden_layers=5)
     model = eager(tmp_path, pp_degree=3, sequence_parallel_enabled=True, tp_degree=2)
@@ -141,6 +142,7 @@ def test_the_sum_is_rounded_to_rpl_reduce_dtype(load, llama, reference, monkeypa
     assert (logits - reference(PROMPTS[1]).logits).abs().median() < (logits - plain).abs().median() / 10
 
 
+@pytest.mark.full
 def test_one_artifact_serves_any_degrees_and_a_stage_reads_only_its_files(eager, llama, reference, tmp_path):
     folder = tmp_path / "artifact"
     eager(llama, tp_degree=2, pp_degree=2, **EVERY_SPLIT).save_pretrained(folder)  # which validates on those ranks
@@ -151,6 +153,7 @@ def test_one_artifact_serves_any_degrees_and_a_stage_reads_only_its_files(eager,
         eager(folder, tp_degree=1)
 
 
+@pytest.mark.full
 def test_verify_names_a_wrong_layer_on_a_later_stage(eager, llama, checkpoint):
     edit_tensors(checkpoint, lambda all_: all_["model.layers.1.mlp.down_proj.weight"].mul_(-1))
     model = eager(checkpoint, pp_degree=2, tp_degree=2)

@@ -50,6 +50,7 @@ def test_a_hosts_ranks_follow_torchrun_and_are_worked_out_again(llama, monkeypat
         assert (other.start_rank_id, other.local_ranks_size) == (0, 4)
 
 
+@pytest.mark.full
 def test_an_artifact_for_more_ranks_than_cores_runs_with_lower_degrees(llama, reference, tmp_path, monkeypatch):
     monkeypatch.setattr("optimum_ext.backends.backend.allowed_cpus", lambda: [0, 1])
     settings = {"target": "trn2", "tp_degree": 64, "pp_degree": 2, "sequence_length": 32, "vocab_parallel": True}

@@ -84,6 +84,7 @@ def test_an_export_and_a_script_join_the_ranks_of_one_node(llama, answer, tmp_pa
     assert (code, output) == (0, f"{answer}\n"), error
 
 
+@pytest.mark.full
 def test_a_batch_job_has_its_files_on_rank_0_alone(llama, answer, tmp_path):
     (tmp_path / "0").mkdir()
     (tmp_path / "0/in.txt").write_text("Why?\nWhy?\n")
@@ -99,6 +100,7 @@ def test_a_batch_job_has_its_files_on_rank_0_alone(llama, answer, tmp_path):
     assert (json.loads(output)["rows"], (tmp_path / "1").exists()) == (2, False)
 
 
+@pytest.mark.full
 def test_ranks_with_different_settings_refuse_to_start(llama):
     for code, output, error in as_hosts(*(["-m", llama, "--tp_degree=2", "--batch_size", size] for size in (1, 2))):
         assert (code, output, "Rank 1 has another batch_size than rank 0: 2, not 1" in error) == (2, "", True), error

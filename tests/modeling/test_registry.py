@@ -48,6 +48,7 @@ def test_the_tutorial_matches_transformers(load, tmp_path):
     assert_each_row_as_if_alone(load(tmp_path, batch_size=2), reference, [prompt(3), prompt(41)])
 
 
+@pytest.mark.full
 def test_the_tutorial_once_installed_serves_the_command_line(tmp_path, python):
     build(tmp_path / "checkpoint", "olmo2")
     installed = python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "-t", tmp_path / "site", TUTORIAL)

@@ -194,6 +194,7 @@ def test_the_compilers_own_complaint_is_passed_on(machine, cli, llama, tmp_path,
     assert (code, "unrecognized arguments: --no-such-flag" in error, "compiler_workdir" in error) == (6, True, True)
 
 
+@pytest.mark.full
 def test_the_native_route_says_why_it_cant_compile(machine, llama, monkeypatch):
     machine.install("native")
     monkeypatch.setenv("STAND_IN_CANT_LOWER", "1")
@@ -259,7 +260,8 @@ def test_what_neuron_cant_honour_is_refused_by_name(llama, settings, message):
         export(llama, defer_compile=True, **{"target": "trn2"} | settings)
 
 
-@pytest.mark.parametrize("route", ["xla", pytest.param("native", marks=pytest.mark.full)])
+@pytest.mark.parametrize("route", ["xla", "native"])
+@pytest.mark.full
 def test_a_long_context_gets_aws_flags_and_a_longer_timeout(machine, llama, route):
     machine.install(route).plug_in("trn2")
     sizes = {"sequence_length": 32768, "prefill_chunk_size": 4, "enable_bucketing": False}
@@ -272,6 +274,7 @@ def test_a_long_context_gets_aws_flags_and_a_longer_timeout(machine, llama, rout
     )
 
 
+@pytest.mark.full
 def test_the_compilers_that_run_at_once_fit_the_hosts_memory(machine, llama, monkeypatch):
     machine.install("xla").plug_in("inf2")
     route = importlib.import_module("optimum_ext.backends.neuron.xla")

@@ -43,6 +43,7 @@ def test_one_rows_decode_step_moves_little_more_than_its_weights_and_its_kv(quan
     assert needed <= costs.bytes <= (1.2 if quantization is None else 2) * needed
 
 
+@pytest.mark.full
 def test_a_prompts_products_are_in_16_bits_and_skip_most_keys_after_each_query():
     costs = count("llama-3.1-8b", "context_encoding_1x1024_over_1024", tp_degree=4)
     attention_weights, mlp = 4096 * (2 * 4096 + 2 * 1024) // 4, 3 * 4096 * 14336 // 4

@@ -39,7 +39,8 @@ def test_a_model_on_all_the_kernels_generates_as_transformers_does(machine, tmp_
     assert_each_row_as_if_alone(model, reference, [prompt(5), prompt(37)], count=4)
 
 
-@pytest.mark.parametrize("family", ["mistral", pytest.param("gemma4_text", marks=pytest.mark.full)])
+@pytest.mark.parametrize("family", ["mistral", "gemma4_text"])
+@pytest.mark.full
 def test_the_prompt_kernel_takes_later_chunks_under_a_window(machine, tmp_path, family):
     reference = build_family(tmp_path, family)
     machine.install("xla").with_kernels().plug_in("trn2")
@@ -48,6 +49,7 @@ def test_the_prompt_kernel_takes_later_chunks_under_a_window(machine, tmp_path, 
     assert_each_row_as_if_alone(model, reference, [prompt(43)], count=2)
 
 
+@pytest.mark.full
 def test_a_request_that_gave_nan_leaves_nothing_for_the_decode_kernel_to_read(machine, tmp_path):
     reference, ids = build_family(tmp_path, "llama", num_hidden_layers=1), prompt(3)
     edit_tensors(tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][0].fill_(torch.nan))
@@ -102,6 +104,7 @@ def test_right_kernels_pass_their_trials_in_16_bits(machine, tmp_path, in_proces
     assert kernels_of(load(tmp_path, **SHAPES, **settings)) == set(SETTINGS) - lacking
 
 
+@pytest.mark.full
 def test_programs_that_fail_to_compile_with_kernels_are_compiled_without(machine, llama, monkeypatch, tmp_path):
     machine.install("xla").with_kernels()
     monkeypatch.setattr(trial.Trial, "failure", lambda *_: None)

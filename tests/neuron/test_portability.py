@@ -16,7 +16,7 @@ from tests.neuron.outside import splits_for, steps_of
 SHAPES = {"target": "trn2", "batch_size": 2, "sequence_length": 64, "prefill_chunk_size": 16, "pa_block_size": 8}
 
 
-@pytest.mark.parametrize("family", every_family("llama", "llama4_text", "deepseek_v3", "qwen3_next"))
+@pytest.mark.parametrize("family", every_family("llama4_text", "qwen3_next"))
 def test_every_architectures_programs_keep_the_rules(tmp_path, family):
     build_family(tmp_path, family)
     # No one config has both a sampling head and speculation.

@@ -92,6 +92,7 @@ def test_an_interrupted_launch_leaves_the_kept_tokens_as_they_were(device, tmp_p
     assert outputs[0].token_ids == reference_steps(reference, ids, 8)[0]
 
 
+@pytest.mark.full
 def test_a_runtime_that_fails_a_step_for_nan_is_explained(device, checkpoint, monkeypatch):
     edit_tensors(checkpoint, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
     model = load(checkpoint, sequence_length=4)
@@ -127,6 +128,7 @@ def test_more_biases_than_a_program_has_room_for_are_drawn_on_the_host(device, t
     assert output.token_ids == [600 + int(reference(ids).logits[0, -1, 600:].argmax())]
 
 
+@pytest.mark.full
 def test_a_draft_model_runs_on_the_device_too(device, llama, draft, reference):
     model, ids = load(llama, sequence_length=32, speculation_length=3, draft_model=draft), prompt(6)
     (output,) = model.engine.generate([ids[0].tolist()], SamplingParams(max_tokens=20, **GREEDY))
@@ -148,6 +150,7 @@ def test_a_hybrid_draft_model_has_the_states_for_every_draft_token(device, tmp_p
     assert model.engine.stats.accepted_tokens == 14
 
 
+@pytest.mark.full
 def test_a_capacity_factor_drops_what_it_does_on_a_cpu_through_preemption_too(device, tmp_path):
     build_family(tmp_path, "mixtral", num_hidden_layers=1)
     settings = {"sequence_length": 32, "max_context_length": 12, "batch_size": 2, "capacity_factor": 1.0}

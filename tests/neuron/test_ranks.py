@@ -59,6 +59,7 @@ def test_two_ranks_exported_with_no_device_load_without_compiling(machine, llama
         load(tmp_path / "out")
 
 
+@pytest.mark.full
 def test_ranks_that_each_hold_the_whole_head_generate(machine, tmp_path):
     reference = build_family(tmp_path, "llama", num_hidden_layers=1)
     machine.install("xla").plug_in("trn2")

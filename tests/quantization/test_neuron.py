@@ -34,7 +34,8 @@ def test_a_generation_through_stablehlo_matches_transformers(tmp_path, settings)
     assert_generates_as_transformers(load_with(ThroughText, tmp_path / "in", **settings), reference)
 
 
-@pytest.mark.parametrize("route", ["xla", pytest.param("native", marks=full)])
+@pytest.mark.parametrize("route", ["xla", "native"])
+@full
 def test_an_export_loads_on_the_stand_in_and_passes_its_checks(machine, llama, tmp_path, route):
     machine.install(route)
     settings = {"target": "trn2", "sequence_length": 32, "quantization": "int4", "kv_cache_dtype": "int8"}

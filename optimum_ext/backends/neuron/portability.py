@@ -45,7 +45,7 @@ class UnportableError(Exception):
 class OpRules(TorchDispatchMode):
     """Checks each op before it runs, so that one whose result depends on data is named rather than failing."""
 
-    def __init__(self, opaque: Iterable[Any], markers: Iterable[Any]) -> None:
+    def __init__(self, opaque: Iterable[Any], markers: Iterable[Any] = ()) -> None:
         """`opaque` are the ops that a route has a kernel or a collective for. `markers` never reach a program."""
         super().__init__()
         self._opaque, self._markers = set(opaque), set(markers)
