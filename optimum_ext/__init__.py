@@ -12,8 +12,18 @@ from ._gc import gc_paused_for_imports
 from ._version import __version__
 
 if TYPE_CHECKING:
+    from .api.image_model import NeuronModelForImageTextToText
     from .api.model import NeuronModelForCausalLM
     from .api.pipeline import pipeline
+    from .api.sentence_model import NeuronSentenceTransformers
+    from .api.task_models import (
+        NeuronModelForEmbedding,
+        NeuronModelForFeatureExtraction,
+        NeuronModelForMaskedLM,
+        NeuronModelForQuestionAnswering,
+        NeuronModelForSequenceClassification,
+        NeuronModelForTokenClassification,
+    )
     from .configs.neuron_config import NeuronConfig, NxDNeuronConfig, register_neuron_config
     from .engine.sampling_params import SamplingParams
     from .errors import IncompatibleConfigError
@@ -23,6 +33,14 @@ __all__ = [
     "IncompatibleConfigError",
     "NeuronConfig",
     "NeuronModelForCausalLM",
+    "NeuronModelForEmbedding",
+    "NeuronModelForFeatureExtraction",
+    "NeuronModelForImageTextToText",
+    "NeuronModelForMaskedLM",
+    "NeuronModelForQuestionAnswering",
+    "NeuronModelForSequenceClassification",
+    "NeuronModelForTokenClassification",
+    "NeuronSentenceTransformers",
     "NxDNeuronConfig",
     "SamplingParams",
     "__version__",
@@ -36,6 +54,14 @@ _HOMES = {
     "IncompatibleConfigError": ".errors",
     "NeuronConfig": ".configs.neuron_config",
     "NeuronModelForCausalLM": ".api.model",
+    "NeuronModelForEmbedding": ".api.task_models",
+    "NeuronModelForFeatureExtraction": ".api.task_models",
+    "NeuronModelForImageTextToText": ".api.image_model",
+    "NeuronModelForMaskedLM": ".api.task_models",
+    "NeuronModelForQuestionAnswering": ".api.task_models",
+    "NeuronModelForSequenceClassification": ".api.task_models",
+    "NeuronModelForTokenClassification": ".api.task_models",
+    "NeuronSentenceTransformers": ".api.sentence_model",
     "NxDNeuronConfig": ".configs.neuron_config",
     "SamplingParams": ".engine.sampling_params",
     "pipeline": ".api.pipeline",

@@ -72,13 +72,16 @@ def check_not_lfs_pointer(data: bytes, name: str, error: type[OptimumExtError]) 
         raise error(f"{name} is only a Git LFS pointer. Run `git lfs pull` there.")
 
 
-def parse_json(data: bytes, name: str, error: type[OptimumExtError]) -> dict[str, Any]:
+def read_json(data: bytes, name: str, error: type[OptimumExtError]) -> Any:
     check_not_lfs_pointer(data, name, error)
     try:
-        value = json.loads(data)
+        return json.loads(data)
     except ValueError as cause:
         raise error(f"{name} is not valid JSON: {cause}.") from cause
-    if not isinstance(value, dict):
+
+
+def parse_json(data: bytes, name: str, error: type[OptimumExtError]) -> dict[str, Any]:
+    if not isinstance(value := read_json(data, name, error), dict):
         raise error(f"{name} must hold a JSON object, not a {type(value).__name__}.")
     return value
 

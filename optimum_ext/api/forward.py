@@ -8,15 +8,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..engine.admission import check_params, check_prompt
+from ..engine.admission import check_params, check_prompt, image_fields
 from ..engine.core import EngineCore
 from ..engine.executor import Want
+from ..engine.images import ImageRun
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError, UnsupportedSettingError
 from ..runner.assets import plain
 from .generation import new_seed
-from .inputs import PaddedBatch, TokenCache, as_output_field, extended, foreign_cache, matrix, pop_cache
+from .inputs import (
+    FindImages,
+    Images,
+    PaddedBatch,
+    TokenCache,
+    as_output_field,
+    extended,
+    foreign_cache,
+    matrix,
+    pop_cache,
+)
 
 _IGNORED_LABEL = -100
 _OPTIONS = ("labels", "use_cache", "cache_position", "logits_to_keep", "return_dict", "num_items_in_batch")
@@ -32,7 +43,14 @@ class Forward:
         self._paused: list[Request] = []
 
     def __call__(
-        self, input_ids: Any, attention_mask: Any, position_ids: Any, seq_ids: Any, sampling_params: Any, others: Any
+        self,
+        input_ids: Any,
+        attention_mask: Any,
+        position_ids: Any,
+        seq_ids: Any,
+        sampling_params: Any,
+        find_images: FindImages | None,
+        others: Any,
     ) -> Any:
         others.pop("token_type_ids", None)  # some tokenizers add them, and no architecture here reads them
         cache, options = pop_cache(others), {name: others.pop(name, None) for name in _OPTIONS}
@@ -44,9 +62,9 @@ class Forward:
         if seq_ids is None:
             if sampling_params is not None:
                 raise InputError("sampling_params are for a stateful step, which needs seq_ids and position_ids too.")
-            return self._as_transformers(input_ids, attention_mask, position_ids, cache, **options)
-        if cache is not None or options["labels"] is not None or options["logits_to_keep"] is not None:
-            raise InputError("With seq_ids, forward takes no labels, logits_to_keep or past_key_values.")
+            return self._as_transformers(input_ids, attention_mask, position_ids, cache, find_images, **options)
+        if cache is not None or options["labels"] is not None or options["logits_to_keep"] is not None or find_images:
+            raise InputError("With seq_ids, forward takes no images, labels, logits_to_keep or past_key_values.")
         return self._slots.step(PaddedBatch.read(input_ids, attention_mask), position_ids, seq_ids, sampling_params)
 
     def reset(self) -> None:
@@ -60,6 +78,7 @@ class Forward:
         attention_mask: Any,
         position_ids: Any,
         cache: Any,
+        find_images: FindImages | None,
         *,
         labels: Any,
         use_cache: bool | None,
@@ -84,17 +103,24 @@ class Forward:
         wanted = _wanted_columns(logits_to_keep, len(new_columns))
         targets = None if labels is None else _targets(labels, batch.mask[:, start:], self._core.limits.vocabulary)
 
+        images: Images = cache.images if start else ()  # which the cache's tokens came with
+        if find_images and start:
+            raise InputError("forward takes images only in its first call. Give the whole sequence, with no cache.")
+        if find_images:
+            images = find_images([batch.ids[row, columns].tolist() for row, columns in sequences])
+        images = [runs or () for runs in images] if any(images) else [()] * len(sequences)
+
         is_step = cache is not None or logits_to_keep is not None
         wants_last_only = targets is None and wanted.tolist() == [len(new_columns) - 1]
         if is_step and wants_last_only and len(sequences) == len(batch.ids) and batch.mask[:, -1].all():
-            loss, logits = None, self._last_logits(batch.prompts(), continues=cache is not None)
+            loss, logits = None, self._last_logits(batch.prompts(), images, continues=cache is not None)
         else:
-            logits = _all_logits(self._core, batch, sequences)[:, start:]
+            logits = _all_logits(self._core, batch, sequences, images)[:, start:]
             loss = None if targets is None else _loss(logits, targets, num_items_in_batch)
             if len(wanted) != len(new_columns) or torch.is_tensor(logits_to_keep):
                 logits = logits[:, wanted]
 
-        cache = None if use_cache is False and cache is None else extended(cache, batch.ids, batch.mask)
+        cache = None if use_cache is False and cache is None else extended(cache, batch.ids, batch.mask, images)
         tensors: dict[str, Any] = {"loss": None if loss is None else loss.to(batch.device)}
         tensors["logits"] = logits.contiguous().to(batch.device)
         output = CausalLMOutputWithPast(**tensors, **as_output_field(CausalLMOutputWithPast, cache))
@@ -105,22 +131,23 @@ class Forward:
             while self._paused:
                 self._core.remove(self._paused.pop())
 
-    def _last_logits(self, rows: list[list[int]], continues: bool) -> Tensor:
+    def _last_logits(self, rows: list[list[int]], images: Images, continues: bool) -> Tensor:
         """Each row's last logits, [batch, 1, vocabulary]. With `continues` its request is paused for the next call."""
         core = self._core
         if not continues:
-            requests = [self._new_request(tokens) for tokens in rows]
+            requests = list(map(self._new_request, rows, images))
             with core.owning(requests):
                 core.run(requests)
                 return torch.stack([request.logits for request in requests])
         with core.lock:
             try:
-                if [request.tokens for request in self._paused] == [tokens[:-1] for tokens in rows]:
+                held = [(request.tokens, request.images) for request in self._paused]
+                if held == [(tokens[:-1], runs) for tokens, runs in zip(rows, images, strict=True)]:
                     for request, tokens in zip(self._paused, rows, strict=True):
                         core.resume(request, len(tokens) - 1, tokens[-1:], 1)
                 else:
                     self._remove_paused()
-                    self._paused = [self._new_request(tokens) for tokens in rows]
+                    self._paused = list(map(self._new_request, rows, images))
                     core.add(self._paused)
                 core.run(self._paused)
             except BaseException:
@@ -128,10 +155,18 @@ class Forward:
                 raise
             return torch.stack([request.logits for request in self._paused])
 
-    def _new_request(self, tokens: list[int]) -> Request:
+    def _new_request(self, tokens: list[int], images: Sequence[ImageRun]) -> Request:
         check_prompt(tokens, False, self._core.limits)
         params = check_params(SamplingParams(temperature=0), self._core.limits)
-        return Request(-1, tokens, params, math.inf, want=Want.LAST_LOGITS, pause_at=len(tokens) + 1)
+        return Request(
+            -1,
+            tokens,
+            params,
+            math.inf,
+            want=Want.LAST_LOGITS,
+            pause_at=len(tokens) + 1,
+            **image_fields(images, len(tokens), self._core.limits),
+        )
 
 
 def _with_past(input_ids: Any, attention_mask: Any, cache: Any) -> tuple[PaddedBatch, int]:
@@ -182,10 +217,15 @@ def _loss(logits: Tensor, targets: Tensor, num_items_in_batch: Any) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") / count
 
 
-def _all_logits(core: EngineCore, batch: PaddedBatch, sequences: Sequence[tuple[int, Tensor]]) -> Tensor:
+def _all_logits(
+    core: EngineCore, batch: PaddedBatch, sequences: Sequence[tuple[int, Tensor]], images: Images
+) -> Tensor:
     """The logits, [batch, length, vocabulary], with zeros at padding. A sequence is a row and some of its columns."""
     prompts = [batch.ids[row, columns].tolist() for row, columns in sequences]
-    requests = [core.create(prompt, SamplingParams(), want=Want.ALL_LOGITS) for prompt in prompts]
+    requests = [
+        core.create(prompt, SamplingParams(), want=Want.ALL_LOGITS, images=runs)
+        for prompt, runs in zip(prompts, images, strict=True)
+    ]
     logits = torch.zeros(*batch.ids.shape, core.limits.vocabulary, dtype=torch.float32, device="cpu")
     with core.owning(requests):
         for (row, columns), request in zip(sequences, requests, strict=True):

@@ -26,7 +26,7 @@ from ..errors import InputError
 from ..ops.sampling import HostKernel
 from ..runner.sampling import Scores, is_greedy
 from .generation_options import GenerationOptions
-from .inputs import PaddedBatch, as_output_field, extended
+from .inputs import FindImages, Images, PaddedBatch, as_output_field, extended
 from .processors import RequestSampler
 
 
@@ -70,12 +70,22 @@ class Generation:
             name: [] for name in wanted if wanted[name] and options.return_dict_in_generate
         }
 
-    def run(self, negative_prompts: list[list[int]], tokenizer: Any, drafter: Drafter | None, cache: Any) -> Any:
+    def run(
+        self,
+        negative_prompts: list[list[int]],
+        tokenizer: Any,
+        drafter: Drafter | None,
+        cache: Any,
+        find_images: FindImages | None,
+    ) -> Any:
         """Make a Request for each row, step the engine until all have ended, and return what `generate` does."""
         batch, hooks, width = self._batch, self._hooks, self._batch.ids.shape[1]
         needs_logits = bool(hooks.processors or self._outputs or negative_prompts)
         in_lockstep = needs_logits or hooks.criteria or hooks.streamer is not None
-        rows = self._new_rows(negative_prompts, needs_logits, tokenizer, drafter)
+        images: Images = getattr(cache, "images", ())  # a call that goes on from a cache needn't give those again
+        if find_images:
+            images = find_images(batch.prompts()[:: self._options.num_return_sequences])
+        rows = self._new_rows(negative_prompts, needs_logits, tokenizer, drafter, images)
         if in_lockstep:
             self._pause_after(rows, 1)
         with self._core.owning(_requests_of(rows)):
@@ -83,7 +93,9 @@ class Generation:
             ids = self._run_in_lockstep(rows) if in_lockstep else self._run_independently(rows)
         counts = torch.tensor([[len(row.request.new_tokens)] for row in rows], device="cpu")
         mask = torch.cat((batch.mask, torch.arange(ids.shape[1] - width, device="cpu") < counts), dim=1)
-        cache = extended(cache, ids[:, :-1], mask[:, :-1])  # the last token hasn't been fed to the model
+        cache = extended(
+            cache, ids[:, :-1], mask[:, :-1], [row.request.images for row in rows]
+        )  # the last token hasn't been fed to the model
         sequences: Any = ids.to(batch.device)
         if not self._options.return_dict_in_generate:
             return sequences
@@ -93,7 +105,12 @@ class Generation:
         return GenerateDecoderOnlyOutput(sequences, **outputs, **as_output_field(GenerateDecoderOnlyOutput, cache))
 
     def _new_rows(
-        self, negative_prompts: list[list[int]], needs_logits: bool, tokenizer: Any, drafter: Drafter | None
+        self,
+        negative_prompts: list[list[int]],
+        needs_logits: bool,
+        tokenizer: Any,
+        drafter: Drafter | None,
+        images: Images,
     ) -> list[_Row]:
         options, hooks = self._options, self._hooks
         params, stops_at = options.sampling_params(self._batch.ids.shape[1]), _row_criterion(options, tokenizer)
@@ -105,7 +122,8 @@ class Generation:
         seeds = random.Random(options.seed if options.seed is not None else new_seed() if options.do_sample else 0)
         rows = []
         for index, prompt in enumerate(self._batch.prompts()):
-            request = self._core.create(prompt, params, seed=seeds.getrandbits(63), **shared)
+            runs = images[index // options.num_return_sequences] if any(images) else ()
+            request = self._core.create(prompt, params, seed=seeds.getrandbits(63), images=runs, **shared)
             negative = self._negative_request(negative_prompts[index], request) if negative_prompts else None
             rows.append(_Row(index, request, negative))
         return rows

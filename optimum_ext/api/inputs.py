@@ -1,6 +1,6 @@
 """Reading the inputs of `generate` and `forward`: padded batches, position ids and `past_key_values`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from types import SimpleNamespace
@@ -11,8 +11,12 @@ import transformers
 from torch import Tensor
 from transformers import Cache
 
+from ..engine.images import ImageRun
 from ..errors import InputError, UnsupportedSettingError
 from .generation_options import GenerationOptions
+
+Images = Sequence[Sequence[ImageRun]]  # of each of a call's prompts
+FindImages = Callable[[Sequence[Sequence[int]]], Images]  # takes those prompts
 
 
 @dataclass(frozen=True)
@@ -180,6 +184,7 @@ class TokenCache:
 
     ids: Tensor  # [batch, length], on the host
     mask: Tensor  # [batch, length], False at padding
+    images: Images = ()  # of each row
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.ids.shape[1]
@@ -187,18 +192,22 @@ class TokenCache:
     def crop(self, max_length: int) -> None:
         """Keep the first `max_length` tokens. A negative number drops that many from the end."""
         self.ids, self.mask = self.ids[:, :max_length], self.mask[:, :max_length]
+        rows = list(zip(self.images, self.mask.sum(1).tolist(), strict=False))
+        if any(run.start < length < run.end for runs, length in rows for run in runs):
+            raise InputError("crop can't cut an image's tokens. Keep all of them, or none.")
+        self.images = [[run for run in runs if run.end <= length] or () for runs, length in rows]
 
     def reset(self) -> None:
         """Forget every token."""
         self.ids = torch.zeros(0, 0, dtype=torch.long, device="cpu")
-        self.mask = self.ids.bool()
+        self.mask, self.images = self.ids.bool(), ()
 
 
-def extended(cache: Any, ids: Tensor, mask: Tensor) -> TokenCache:
+def extended(cache: Any, ids: Tensor, mask: Tensor, images: Images) -> TokenCache:
     """A cache of these tokens, which is the given one if that is ours."""
     if not isinstance(cache, TokenCache):
-        return TokenCache(ids.clone(), mask.clone())
-    cache.ids, cache.mask = ids.clone(), mask.clone()
+        return TokenCache(ids.clone(), mask.clone(), images)
+    cache.ids, cache.mask, cache.images = ids.clone(), mask.clone(), images
     return cache
 
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from ..modeling.registry import build_decoder
 from ..plan.plan import Plan
 from ..plan.ranks import warn_if_alone
 from ..plan.resolve import make_plan
+from ..plan.task import choose_task
 from ..runner.assets import plain, read_model_config
 
 # These tune how transformers loads or runs a model, and change no result.
@@ -50,8 +51,8 @@ _REFUSED = {
     "device_mesh": "Use tp_degree, pp_degree or ep_degree.",
     "proxies": "Set the HTTPS_PROXY environment variable.",
     "output_loading_info": "Leave it out: a missing or misshapen weight is always an error.",
-    "output_attentions": "The compiled graphs give only logits.",
-    "output_hidden_states": "The compiled graphs give only logits.",
+    "output_attentions": "The compiled graphs give only their last outputs.",
+    "output_hidden_states": "The compiled graphs give only their last outputs.",
 }
 _AUTOMATIC_PLACEMENTS = ("auto", "balanced", "balanced_low_0", "sequential")
 _IN_SEVERAL_PLACES = (*ROPE_KEYS, *TOKEN_KEYS)  # so one that agrees with config.json may still change something
@@ -62,12 +63,13 @@ def plan_from_keywords(
     base: NeuronConfig | None,
     config: Any,
     keywords: dict[str, Any],
+    tasks: Sequence[str] = (),
     only_config: bool = False,
 ) -> Plan:
     """The plan for `from_pretrained`'s model, `neuron_config`, `config` and other keywords."""
     with reporting_to_rank_0():
-        keywords = _with_config_changes(model, base, config, _translate(keywords))
-        plan = make_plan(model, keywords, base, only_config=only_config)
+        keywords = _with_config_changes(model, base, config, _translate(keywords), tasks)
+        plan = make_plan(model, keywords, base, only_config=only_config, tasks=tasks)
         warn_if_alone(plan.config)
     return plan
 
@@ -135,7 +137,7 @@ def _placement(device_map: Any) -> dict[str, Any]:
 
 
 def _with_config_changes(
-    model: Any, base: NeuronConfig | None, config: Any, keywords: dict[str, Any]
+    model: Any, base: NeuronConfig | None, config: Any, keywords: dict[str, Any], tasks: Sequence[str]
 ) -> dict[str, Any]:
     """Turn a changed `config`, and keywords that name its attributes such as `pad_token_id`, into config_overrides."""
     unknown = keywords.keys() - {*KEYWORDS, "variant"} - getattr(type(base), "model_fields", {}).keys()
@@ -152,12 +154,15 @@ def _with_config_changes(
     changes = {name: value for name, value in given.items() if value != before.get(name)}
     _check_supported(changes)
 
-    attributes = unknown & {*vars(stored), *stored.attribute_map, *_IN_SEVERAL_PLACES}
+    attributes = unknown & {*vars(stored), *stored.attribute_map, "num_labels", *_IN_SEVERAL_PLACES}
     changes |= {stored.attribute_map.get(name, name): plain(keywords[name]) for name in attributes}
+    if changes.get("num_labels") == getattr(stored, "num_labels", None):
+        changes.pop("num_labels", None)
     changes = {
         name: value for name, value in changes.items() if value != before.get(name) or name in _IN_SEVERAL_PLACES
     }
-    overrides = _drop_unread(_drop_restated(changes, source), source) | (options.config_overrides or {})
+    task = choose_task(source, settings.get("task") or getattr(base, "task", None), tasks)
+    overrides = _drop_unread(_drop_restated(changes, source), source, task) | (options.config_overrides or {})
     remaining = {name: value for name, value in keywords.items() if name not in attributes}
 
     is_dtype_set = settings.get("torch_dtype") or "torch_dtype" in getattr(base, "model_fields_set", ())
@@ -218,9 +223,9 @@ def _drop_restated(changes: dict[str, Any], source: Source) -> dict[str, Any]:
     return {name: value for name, value in changes.items() if name not in adapted}
 
 
-def _drop_unread(changes: dict[str, Any], source: Source) -> dict[str, Any]:
+def _drop_unread(changes: dict[str, Any], source: Source, task: str) -> dict[str, Any]:
     """Drop the changes that the architecture doesn't read, such as a dropout rate."""
     changes = {name: value for name, value in changes.items() if name not in DTYPE_KEYS}
     hyperparameters = Hyperparameters(apply_overrides(source.json(MODEL_CONFIG_NAME), changes))
-    build_decoder(hyperparameters)
+    build_decoder(hyperparameters, task)
     return {name: value for name, value in changes.items() if name in {*hyperparameters.keys_read, *TOKEN_KEYS}}

@@ -19,7 +19,8 @@ from .loading_keywords import torch_device
 class TransformersModelMixin:
     """A model here is for inference only, and stays on the device and in the dtype that it was loaded with."""
 
-    input_modalities = output_modalities = ("text",)
+    input_modalities: tuple[str, ...] = ("text",)
+    output_modalities = ("text",)
     main_input_name = "input_ids"
     training = False
 
@@ -39,7 +40,7 @@ class TransformersModelMixin:
         return self.plan.config.torch_dtype
 
     def can_generate(self) -> bool:
-        return True
+        return False
 
     def compute_transition_scores(
         self,
@@ -64,10 +65,10 @@ class TransformersModelMixin:
 
     def parameters(self) -> Iterator[Tensor]:
         """A copy of each weight, made as it is asked for. Changing a copy doesn't change the model."""
-        weights = self.loaded_model().weights
+        loaded = self.loaded_model()
         for part in self.plan.decoder.stored():
             if not part.optional:
-                weight = weights.read(part)
+                weight = loaded.read(part)
                 tensor = dequantize(weight).to(self.dtype) if isinstance(weight, Quantized) else weight
                 yield tensor.to(self.device, copy=True)
 

@@ -1,169 +1,79 @@
-"""transformers' text-generation pipeline, around our model."""
+"""`pipeline`: transformers' pipeline for each task, around our model."""
 
 import copy
 import os
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-from transformers import AutoTokenizer, StoppingCriteria, TextGenerationPipeline
+import transformers
+from transformers import AutoTokenizer
 
-from ..chat.messages import ChatTemplate
-from ..chat.replies import ReplyFormat
-from ..configs.loading import KEYWORDS
-from ..engine.detokenizer import Detokenizer, TokenDecoder
-from ..engine.sampling_params import SamplingParams
-from ..engine.text import token_list
+from ..artifact.source import Source
+from ..configs.loading import KEYWORDS, LoadOptions, split_keywords
+from ..configs.tasks import (
+    FEATURE_EXTRACTION,
+    FILL_MASK,
+    GENERATING_TASKS,
+    IMAGE_TEXT_TO_TEXT,
+    QUESTION_ANSWERING,
+    TEXT_CLASSIFICATION,
+    TEXT_GENERATION,
+    TOKEN_CLASSIFICATION,
+    task_name,
+)
 from ..errors import InputError, UnsupportedSettingError
-from ..runner.assets import non_default_values
+from ..plan.task import choose_task
 from ..validation.transformers_model import IS_TRANSFORMERS_4
+from .auto import CLASS_OF_TASK
 from .loading_keywords import device_settings, torch_device
-from .model import NeuronModelForCausalLM
+from .pretrained import NeuronPreTrainedModel
+from .question_answering import QuestionAnsweringPipeline
+from .text_pipeline import TextPipeline
 
-_TASK = "text-generation"
+_CLASS_NAMES = {
+    FEATURE_EXTRACTION: "FeatureExtractionPipeline",
+    TEXT_CLASSIFICATION: "TextClassificationPipeline",
+    "zero-shot-classification": "ZeroShotClassificationPipeline",
+    TOKEN_CLASSIFICATION: "TokenClassificationPipeline",
+    FILL_MASK: "FillMaskPipeline",
+}
+# In a batch, transformers would return the padding's features too, and can't join images of different sizes.
+_ONE_AT_A_TIME = (FEATURE_EXTRACTION, IMAGE_TEXT_TO_TEXT)
 _LOADING_OPTIONS = {*KEYWORDS, "neuron_config", "export", "config", "disable_validation", "draft_model"}
 
 
-class _Pipeline(TextGenerationPipeline):
-    """Encodes chats, ends replies and decodes text as the engine does, where the base class would differ."""
-
-    def check_model_type(self, supported_models: Any) -> None:
-        """The base class logs an error for any model class from outside transformers."""
-
-    def preprocess(self, prompt_text: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
-        tokenizer = _Tokenizer(self.tokenizer)
-        inputs = TextGenerationPipeline.preprocess(self._with(tokenizer), prompt_text, *arguments, **options)
-        if tokenizer.reply:
-            prompt_text.reply = tokenizer.reply  # the base class passes its chat object on to the next two stages
-        return inputs
-
-    def _forward(self, model_inputs: Any, **options: Any) -> Any:  # type: ignore[override]
-        """A chat also ends where its template ends a turn, unless the caller names the tokens that end it."""
-        prompts = model_inputs["prompt_text"]
-        prompts = prompts if isinstance(prompts, list) else [prompts]
-        replies: list[Any] = [getattr(prompt, "reply", None) for prompt in prompts]
-        if all(replies):
-            config = options.get("generation_config") or getattr(self, "generation_config", None)
-            given = (non_default_values(config) if config else {}) | options
-            values = non_default_values(self.model.generation_config) | given
-            options.setdefault("eos_token_id", [*token_list(values.get("eos_token_id")), *replies[0].end_tokens])
-            if stop := values.get("stop_strings"):
-                criterion = _ContentStops(self.tokenizer, SamplingParams(stop=stop), replies)
-                options.update(stop_strings=None, stopping_criteria=[*values.get("stopping_criteria", ()), criterion])
-        return super()._forward(model_inputs, **options)
-
-    def postprocess(self, model_outputs: Any, **options: Any) -> Any:  # type: ignore[override]
-        options.setdefault("clean_up_tokenization_spaces", False)
-        reply, ids = getattr(model_outputs["prompt_text"], "reply", None), model_outputs["input_ids"]
-        tokenizer = _Tokenizer(self.tokenizer, [] if ids is None else ids[0].tolist(), reply)
-        return TextGenerationPipeline.postprocess(self._with(tokenizer), model_outputs, **options)
-
-    def _with(self, tokenizer: Any) -> "_Pipeline":
-        pipeline = copy.copy(self)
-        pipeline.tokenizer = tokenizer
-        return pipeline
-
-
-class _ContentStops(StoppingCriteria):
-    """Stops each row of a batch of chats at a stop string in its content. It must see every step."""
-
-    def __init__(self, tokenizer: Any, params: SamplingParams, replies: list[ReplyFormat]) -> None:
-        self._tokenizer, self._params, self._replies = tokenizer, params, replies
-        self._rows: list[tuple[Detokenizer, list[int]]] = []
-
-    def __call__(self, input_ids: Any, scores: Any, **options: Any) -> Any:
-        if not self._rows:
-            each = len(input_ids) // len(self._replies)  # num_return_sequences
-            for index, prompt in enumerate(input_ids[:, :-1].tolist()):
-                detokenizer = Detokenizer(self._tokenizer, prompt[:], self._params, self._replies[index // each])
-                self._rows.append((detokenizer, prompt))
-        for (detokenizer, tokens), token in zip(self._rows, input_ids[:, -1].tolist(), strict=True):
-            tokens.append(token)
-            detokenizer.read(tokens)
-        return torch.tensor([detokenizer.stopped for detokenizer, _ in self._rows], device=input_ids.device)
-
-
-class _Tokenizer:
-    """The tokenizer that the base class sees for one prompt. It encodes and decodes as the engine does."""
-
-    def __init__(self, tokenizer: Any, prompt: Sequence[int] = (), reply: ReplyFormat | None = None) -> None:
-        self._tokenizer, self._prompt, self.reply = tokenizer, prompt, reply
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tokenizer, name)
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._tokenizer(*arguments, **options)
-
-    def apply_chat_template(
-        self,
-        messages: Any,
-        *,
-        add_generation_prompt: bool,
-        continue_final_message: bool,
-        return_dict: bool,
-        return_tensors: str,
-        padding: bool | str = False,
-        truncation: bool | str = False,
-        max_length: int | None = None,
-        chat_template: str | None = None,
-        sanitize_control_tokens: bool = True,
-        **variables: Any,
-    ) -> Any:
-        tokenizer = self._tokenizer
-        if not sanitize_control_tokens:
-            raise UnsupportedSettingError("Messages are always text. To write control tokens, give the prompt as text.")
-        chat = ChatTemplate(tokenizer, variables.get("tools"), chat_template).encode(
-            messages,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            variables=variables,
-        )
-        self.reply = chat.reply
-        tokens, longest = chat.tokens, max_length or tokenizer.model_max_length
-        if truncation and truncation != "do_not_truncate":
-            tokens = tokens[:longest] if tokenizer.truncation_side == "right" else tokens[-longest:]
-        width = max_length if padding == "max_length" else None
-        return tokenizer.pad({"input_ids": [tokens]}, padding, width, return_tensors=return_tensors, verbose=False)
-
-    def decode(self, tokens: Any, skip_special_tokens: bool, clean_up_tokenization_spaces: bool) -> str:
-        """The new text. transformers 5 asks for the new tokens', and 4 cuts the prompt's off the whole sequence's."""
-        tokens = token_list(tokens)[len(self._prompt) if IS_TRANSFORMERS_4 else 0 :]
-        context = self._prompt if self.reply is None or self.reply.continues_text else ()
-        decoder = TokenDecoder(self._tokenizer, context, skip_special_tokens)
-        text = "".join(decoder.add(token) for token in tokens if not decoder.skipped_text(token)) + decoder.flush()
-        return self._tokenizer.clean_up_tokenization(text) if clean_up_tokenization_spaces else text
-
-
 def pipeline(
-    task: str = _TASK,
-    model: NeuronModelForCausalLM | str | os.PathLike[str] | None = None,
+    task: str | None = None,
+    model: NeuronPreTrainedModel | str | os.PathLike[str] | None = None,
     tokenizer: Any = None,
     *,
     model_kwargs: dict[str, Any] | None = None,
     **options: Any,
-) -> TextGenerationPipeline:
-    """As transformers' `pipeline`, for a loaded model, a checkpoint or an artifact.
+) -> Any:
+    """As transformers' `pipeline`, for a loaded model, a checkpoint or an artifact. By default the model has the task.
 
     With a name, the options that `from_pretrained` takes go to it, and the rest to the pipeline. `batch_size` goes to
     both, and by default the pipeline batches as many prompts as the model does.
     """
-    if task != _TASK:
-        raise UnsupportedSettingError(f"The task {task!r} isn't supported. Use {_TASK!r}.")
+    if task is not None and task_name(task) not in CLASS_OF_TASK:
+        raise UnsupportedSettingError(f"The task {task!r} isn't supported. Use one of {', '.join(CLASS_OF_TASK)}.")
     if model is None:
-        raise InputError("pipeline needs a model: a checkpoint, an artifact or a loaded NeuronModelForCausalLM.")
+        raise InputError("pipeline needs a model: a checkpoint, an artifact or one that is loaded.")
     device = options.pop("device", None) if "device" in options else options.pop("device_map", "auto")
     device = None if device in (None, "auto") else torch_device("cpu" if device == -1 else device)
     loading = {name: options.pop(name) for name in options.keys() & _LOADING_OPTIONS}
-    if isinstance(model, NeuronModelForCausalLM):
+    if isinstance(model, NeuronPreTrainedModel):
         if late := sorted((loading.keys() - {"batch_size"}) | (model_kwargs or {}).keys()):
             raise InputError(f"{late[0]} is an option of loading, but the model is already loaded.")
+        task = task or model.tasks[0]
+        if not isinstance(model, wanted := CLASS_OF_TASK[task_name(task)]):
+            raise InputError(f"The task {task!r} needs a {wanted.__name__}, not a {type(model).__name__}.")
     else:
         if device is not None:
             loading = device_settings(device) | loading
         if isinstance(tokenizer, str | os.PathLike):
             loading["tokenizer"], tokenizer = tokenizer, None
-        model = NeuronModelForCausalLM.from_pretrained(model, **(model_kwargs or {}), **loading)
+        task = task or _default_task(model, {**(model_kwargs or {}), **loading})
+        model = CLASS_OF_TASK[task_name(task)].from_pretrained(model, **(model_kwargs or {}), **loading)
     if device is not None:
         model.to(device)
     if isinstance(tokenizer, str | os.PathLike):
@@ -173,9 +83,35 @@ def pipeline(
         raise InputError("pipeline needs a tokenizer, and this model has none. Pass tokenizer=.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    options["batch_size"] = loading.get("batch_size") or (model.neuron_config.batch_size if tokenizer.pad_token else 1)
+    if not model.can_generate():
+        tokenizer.model_max_length = min(tokenizer.model_max_length, model.plan.config.max_context_length)
+    if task_name(task) == QUESTION_ANSWERING:
+        return QuestionAnsweringPipeline(model, tokenizer, options)
+    if task_name(task) == IMAGE_TEXT_TO_TEXT and not options.get("processor"):
+        options["processor"] = model.assets.processor
+    is_batched = tokenizer.pad_token and task_name(task) not in _ONE_AT_A_TIME
+    options["batch_size"] = loading.get("batch_size") or (model.neuron_config.batch_size if is_batched else 1)
     if IS_TRANSFORMERS_4:  # it would look for a torch base class to tell
         options["framework"] = "pt"
-    built = _Pipeline(model=model, tokenizer=tokenizer, task=task, device=model.device, **options)
+    built = _pipeline_class(task)(model=model, tokenizer=tokenizer, task=task, device=model.device, **options)
     tokenizer.padding_side = model.neuron_config.padding_side
     return built
+
+
+def _default_task(model: str | os.PathLike[str], keywords: dict[str, Any]) -> str:
+    """The model's own, but a language model with a tower is taken for its text."""
+    options, _ = split_keywords({name: value for name, value in keywords.items() if name in LoadOptions.model_fields})
+    task = choose_task(Source(model, options), None, ())
+    return TEXT_GENERATION if task in GENERATING_TASKS else task
+
+
+def _pipeline_class(task: str) -> Any:
+    if task_name(task) == TEXT_GENERATION:
+        return TextPipeline
+    if task_name(task) == IMAGE_TEXT_TO_TEXT:
+        from .image_pipeline import ImagePipeline
+
+        return ImagePipeline
+    base = getattr(transformers, _CLASS_NAMES.get(task) or _CLASS_NAMES[task_name(task)])
+    # The base class logs an error for any model class from outside transformers.
+    return type(base.__name__, (base,), {"check_model_type": lambda *_: None})

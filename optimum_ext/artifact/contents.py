@@ -9,6 +9,7 @@ import yaml
 
 from ..checkpoint.names import MODEL_CONFIG_NAME
 from ..configs.neuron_config import NeuronConfig
+from ..configs.tasks import CLASS_NAMES, FEATURE_EXTRACTION, GENERATING_TASKS, TEXT_GENERATION
 from ..errors import CheckpointError
 from .local_paths import PublicArtifact
 from .manifest import GRAPHS_FOLDER, WEIGHTS_FOLDER, Manifest
@@ -45,6 +46,7 @@ def describe_contents(source: Source, public: PublicArtifact | None = None) -> d
         "format_version": manifest.format_version,
         "written_by": manifest.written_by,
         "model_type": source.json(MODEL_CONFIG_NAME).get("model_type"),
+        "task": config.task or TEXT_GENERATION,
         "checkpoint_id": pinned.id if pinned else config.checkpoint_id,
         "checkpoint_revision": pinned.commit if pinned else config.checkpoint_revision,
         "provenance": manifest.provenance.model_dump(exclude_defaults=True),
@@ -77,11 +79,13 @@ def main_settings(contents: dict[str, Any]) -> dict[str, Any]:
 def validation_in_words(validation: dict[str, Any] | None) -> str:
     if validation is None:
         return "none for the model as it is now"
-    return (
+    words = (
         f"matches {'transformers' if validation['against_checkpoint'] else 'the logits kept from an earlier export'} "
-        f"over {validation['positions']:,} positions: worst logit error {validation['worst_error']:.2g}, mean KL "
-        f"{validation['mean_kl']:.2g}, top-1 agreement {validation['top1_agreement']:.1%}"
+        f"over {validation['positions']:,} positions: worst logit error {validation['worst_error']:.2g}"
     )
+    if validation["mean_kl"] is None:
+        return words
+    return f"{words}, mean KL {validation['mean_kl']:.2g}, top-1 agreement {validation['top1_agreement']:.1%}"
 
 
 def write_card(existing: str | None, contents: dict[str, Any], repo_id: str, where: dict[str, str]) -> str:
@@ -97,7 +101,7 @@ def write_card(existing: str | None, contents: dict[str, Any], repo_id: str, whe
 
 
 def _metadata(contents: dict[str, Any]) -> str:
-    metadata = {"library_name": "optimum-ext", "pipeline_tag": "text-generation", "tags": ["optimum-ext"]}
+    metadata = {"library_name": "optimum-ext", "pipeline_tag": contents["task"], "tags": ["optimum-ext"]}
     if _is_on_hub(contents):
         metadata["base_model"] = contents["checkpoint_id"]
     return yaml.safe_dump(metadata)
@@ -122,7 +126,13 @@ def _section(contents: dict[str, Any], repo_id: str, where: dict[str, str]) -> s
         + (f", run on {_code(validation['ran_on'])}" if validation else ""),
         "Written by": f"optimum-ext {_code(contents['written_by'])}, in format {contents['format_version']}",
     }
+    task, class_name = contents["task"], CLASS_NAMES[contents["task"]]
     commands = [["generate", "-m", repo_id, *flags, "--prompt", "Once upon a time"], ["serve", "-m", repo_id, *flags]]
+    call = 'model.engine.generate("Once upon a time")[0].text'
+    if task == FEATURE_EXTRACTION:
+        commands, class_name, call = commands[1:], "NeuronSentenceTransformers", 'model.encode(["Once upon a time"])'
+    elif task not in GENERATING_TASKS:
+        commands, call = [["verify", "-m", repo_id, *flags]], 'model(**model.tokenizer("Once", return_tensors="pt"))'
     return "\n\n".join(
         [
             f"# {_code(repo_id)}",
@@ -135,9 +145,9 @@ def _section(contents: dict[str, Any], repo_id: str, where: dict[str, str]) -> s
             _block(
                 "python",
                 [
-                    "from optimum_ext import NeuronModelForCausalLM\n",
-                    f"model = NeuronModelForCausalLM.from_pretrained({arguments})",
-                    'print(model.engine.generate("Once upon a time")[0].text)',
+                    f"from optimum_ext import {class_name}\n",
+                    f"model = {class_name}.from_pretrained({arguments})",
+                    f"print({call})",
                 ],
             ),
             "Its compiled files are native code. They run only with `trust_remote_code`, or else are rebuilt.",

@@ -10,9 +10,15 @@ from pathlib import Path
 import jinja2
 from torch import Tensor
 
-from .._files import check_not_lfs_pointer, decode, first_bytes, parse_json
+from .._files import check_not_lfs_pointer, decode, first_bytes, parse_json, read_json
 from ..checkpoint.location import Location
-from ..checkpoint.names import ADAPTER_CONFIG_NAME, SMALL_FILES, WEIGHT_FILES, check_folder_format
+from ..checkpoint.names import (
+    ADAPTER_CONFIG_NAME,
+    SENTENCE_MODULES_NAME,
+    SMALL_FILES,
+    WEIGHT_FILES,
+    check_folder_format,
+)
 from ..checkpoint.tensors import DTYPE_NAMES, Header, SourceTensors, TensorFiles, Tensors
 from ..configs.files import CONFIG_NAME, parse_settings
 from ..configs.loading import LoadOptions
@@ -103,7 +109,7 @@ class ModelFolder:
         except UnicodeError as cause:
             raise self.error(f"{subject} is not text: {cause}.") from cause
         if path.suffix == ".json" and path.name not in ("tokenizer.json", "vocab.json"):  # those are slow to parse
-            parse_json(data, subject, self.error)
+            (read_json if path.name == SENTENCE_MODULES_NAME else parse_json)(data, subject, self.error)
         return data
 
     def read_saved_config(self) -> NeuronConfig:
@@ -150,7 +156,7 @@ class ModelFolder:
 def _check_not_damaged(name: str, data: bytes, exported_size: int | None, label: str) -> None:
     """Tell a user's edit from a copy that was cut short."""
     if name.endswith(".json"):
-        parse_json(data, label, ArtifactError)
+        read_json(data, label, ArtifactError)
     elif not data.strip():
         raise ArtifactError(f"{label} is empty. {_COPY_AGAIN}")
     elif name.endswith((".jinja", ".py")):

@@ -92,8 +92,8 @@ class Validation(BaseModel):
     ran_on: str
     positions: int
     worst_error: float
-    mean_kl: float
-    top1_agreement: float
+    mean_kl: float | None  # these two are None unless the outputs are logits over the vocabulary
+    top1_agreement: float | None
 
 
 class Manifest(BaseModel):

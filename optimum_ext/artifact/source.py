@@ -21,6 +21,7 @@ from ..checkpoint.names import (
     ADAPTER_CONFIG_NAME,
     GENERATION_CONFIG_NAME,
     MODEL_CONFIG_NAME,
+    SENTENCE_MODULES_NAME,
     VOCABULARY_FILES,
     WEIGHT_FILES,
     check_file_format,
@@ -28,6 +29,7 @@ from ..checkpoint.names import (
     is_tokenizer_file,
 )
 from ..checkpoint.published import PublishedTensors, QuantizationConfig, read_quantization_config
+from ..checkpoint.sentence_modules import folders_with_weights
 from ..checkpoint.tensors import SourceTensors, TensorFiles
 from ..configs.files import CONFIG_NAME
 from ..configs.loading import LoadOptions
@@ -156,7 +158,7 @@ class Source:
         """Parse the tokenizer's files too, which opening leaves out for speed."""
         for name, data in self.small_files.items():
             check_not_lfs_pointer(data, f"{name} of {self.label}", self.error)
-            if name.endswith(".json"):
+            if name.endswith(".json") and name != SENTENCE_MODULES_NAME:
                 self.json(name)
 
     def may_hold(self, name: str) -> bool:
@@ -172,7 +174,7 @@ class Source:
         if self.manifest:
             return self._pinned.open_tensors()
         label = f"{self.label} with {self.options.weight_file}" if self.options.weight_file else self.label
-        files = TensorFiles(self._weight_files().fetch_all(), label, self.error)
+        files = TensorFiles(self._weight_files().fetch_all(), label, self.error, self._sentence_weights())
         if quantization := self.declaration():
             return PublishedTensors(files, quantization)
         if packed := next((name for name in files.headers if name.endswith(".qweight")), None):
@@ -236,6 +238,14 @@ class Source:
     def _weight_files(self) -> WeightFiles:
         declared = self.json(MODEL_CONFIG_NAME).get("transformers_weights")
         return find_weights(self.location, self.options.weight_file, declared)
+
+    def _sentence_weights(self) -> dict[str, Path]:
+        """The files of a sentence-transformers checkpoint's own layers, by the prefix that their tensors get."""
+        found = {
+            f"{folder}.": self.location.fetch_first([f"{folder}/{name}" for name in WEIGHT_FILES[::2]])
+            for folder in folders_with_weights(self.small_files)
+        }
+        return {prefix: path for prefix, path in found.items() if path}
 
     def _names_whole_weights(self) -> bool:
         """Whether weight_file names whole weights beside the adapter, which are then read without it.

@@ -253,6 +253,10 @@ class Backend:
         """Ranks whose UUIDs all differ use NCCL. None for a device that it doesn't serve."""
         return None
 
+    def tower_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype for a vision tower, which torch runs on `device`. Most CPUs are slow in 16 bits."""
+        return torch.float32 if self.device.type == "cpu" else dtype
+
     def activate(self) -> None:
         """Make this rank's device the calling thread's current one."""
 

@@ -8,6 +8,7 @@ from ..configs.resolved import ResolvedConfig
 from ..configs.shapes import USUAL_LENGTH, default_buckets
 from ..engine.executor import Row
 
+_BATCH_RATIO = 4  # between one batch bucket and the next. A decode step's time grows slowly with its rows
 _PACKED_TOKENS = 1024  # enough for the kernels' full speed; more would only take memory
 
 
@@ -55,6 +56,9 @@ class Buckets:
 
     def divide(self, rows: Sequence[Row]) -> Division:
         """Divide rows into context encoding passes and then generation passes, each in its smallest bucket."""
+        if not self.config.generates:
+            yield from self._divide_texts(rows)
+            return
         capped, encoding, generating = list[int](), list[int](), list[int]()
         for index, row in enumerate(rows):
             if self._generates(row):
@@ -75,12 +79,22 @@ class Buckets:
             return None
         return self._generation_shape(min(1 << (len(rows) - 1).bit_length(), batch_size), rows)
 
+    def _divide_texts(self, rows: Sequence[Row]) -> Division:
+        """For a task that generates nothing: rows that have the same bucket run together."""
+        by_bucket: dict[tuple[int, int], list[int]] = {}
+        for index, row in enumerate(rows):
+            stride = _smallest(self.context_lengths, len(row.tokens))
+            by_bucket.setdefault((stride, self._positions([row]) if row.start else stride), []).append(index)
+        for bucket, indices in by_bucket.items():
+            for members in _batched(indices, self.config.batch_size):
+                yield members, Shape(_smallest(batch_buckets(self.config.batch_size), len(members)), *bucket)
+
     def _is_capped(self, row: Row) -> bool:
         """Whether a capacity factor applies. A capped graph may drop any token, so other rows run apart."""
         return self.config.capacity_factor is not None and row.is_prompt
 
     def _generates(self, row: Row) -> bool:
-        must_encode = self.config.role == "prefill" or self._is_capped(row)
+        must_encode = self.config.role == "prefill" or self._is_capped(row) or row.images or not self.config.generates
         return len(row.tokens) == 1 + row.drafts and row.start > 0 and not must_encode
 
     def _generation_shape(self, count: int, rows: Sequence[Row]) -> Shape:
@@ -89,6 +103,12 @@ class Buckets:
 
     def _positions(self, rows: Sequence[Row]) -> int:
         return _smallest(self.generation_lengths, max(row.end for row in rows))
+
+
+def batch_buckets(batch_size: int) -> list[int]:
+    """1, 4, 16 and so on, leaving out one that lies just below `batch_size`, and then `batch_size`."""
+    powers = (_BATCH_RATIO**power for power in range(batch_size.bit_length()))
+    return [*(rows for rows in powers if 2 * rows <= batch_size), batch_size]
 
 
 def _without_wide_gaps(buckets: tuple[int, ...]) -> tuple[int, ...]:

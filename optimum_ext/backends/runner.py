@@ -75,7 +75,7 @@ class GraphRunner:
         self.most_logprobs = min(_MOST_LOGPROBS, setup.limits.vocabulary)
         self.buckets = Buckets.dense(setup.config)
         self._bound: dict[int, Callable[..., Any]] = {}  # by the id of a GraphCall
-        self._sampler = None if setup.config.on_device_sampling else self.make_sampler()
+        self._sampler = None if setup.config.on_device_sampling or not setup.config.generates else self.make_sampler()
         self._sampled_by_head: set[Want] = set()
         if setup.config.on_device_sampling:
             self._sampled_by_head = {Want.NOTHING, Want.TOKEN, Want.TOKEN_AND_LOGITS}
@@ -165,6 +165,8 @@ class GraphRunner:
         """The shapes of the arrays that a pass takes from its Batch."""
         operands = {name: Operand(("tokens",), torch.int32) for name in TOKEN_INPUTS}
         operands["logit_index"] = Operand(("wanted",), torch.int32)
+        if kind.images:
+            operands["grid"] = Operand(("tokens", 2), torch.int32)
         operands |= self.stage.inputs(kind)
         if kind.samples:
             operands |= zip(SAMPLING_INPUTS, sampling_operands("wanted", self.setup.limits.vocabulary), strict=True)
@@ -182,8 +184,8 @@ class GraphRunner:
         return self.with_position_tables(self.array_views(kind, batch))
 
     def with_position_tables(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        tables = self.stage.position_tables.items()
-        return inputs | {name: compute(inputs["positions"], inputs["regimes"]) for name, compute in tables}
+        given = [inputs[name] for name in ("positions", "regimes", "grid") if name in inputs]
+        return inputs | {name: compute(*given) for name, compute in self.stage.position_tables.items()}
 
     def result_names(self, kind: PassKind) -> list[str]:
         wanted = {"dropped": kind.capped}

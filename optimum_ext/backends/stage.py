@@ -20,6 +20,7 @@ class PassKind(NamedTuple):
     capped: bool = False  # it encodes a prompt under a capacity factor
     samples: bool = False  # the device picks the tokens
     logits: bool = False  # the host needs the logits
+    images: bool = False  # some of its tokens stand for images
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,16 @@ class StageGraphs:
 
     weights: tuple[Operand, ...]
     cache: dict[str, Operand]  # each cache tensor, by the name that the calls know it by
-    layers: dict[tuple[bool, bool], tuple[GraphCall, ...]]  # by PassKind's first two fields
+    layers: dict[tuple[bool, bool, bool], tuple[GraphCall, ...]]  # by a PassKind's sequence_parallel, capped and images
     head: GraphCall | None
     sampling_head: GraphCall | None  # with on_device_sampling, it runs in place of the head in a pass that samples
     greedy_head: GraphCall | None  # may run in place of that if `needs_only_the_largest`
     group_sizes: tuple[int, ...]
-    # Each table of positions, as a function of the batch's positions and regimes.
-    position_tables: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = field(repr=False)
+    # Each table of positions, as a function of the batch's positions and regimes, and with images its grid.
+    position_tables: Mapping[str, Callable[..., Tensor]] = field(repr=False)
 
     def calls(self, kind: PassKind) -> list[GraphCall]:
-        calls = list(self.layers[kind.sequence_parallel, kind.capped])
+        calls = list(self.layers[kind.sequence_parallel, kind.capped, kind.images])
         if kind.samples and self.sampling_head:
             calls.append(self.sampling_head)
         elif (kind.samples or kind.logits) and self.head:

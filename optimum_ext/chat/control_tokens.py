@@ -30,6 +30,13 @@ class Occurrence(NamedTuple):
     is_from_template: bool
 
 
+class Placeholders(NamedTuple):
+    """The token that a template writes for an image, and the text that takes its place each time."""
+
+    token: str
+    texts: list[str]
+
+
 class ControlTokens:
     """A tokenizer's special tokens, and the other added tokens that its chat template uses as markup."""
 
@@ -55,9 +62,13 @@ class ControlTokens:
         found = self._pattern.match(text)
         return self.ids[found[0]] if found and self._added[self.ids[found[0]]].special else None
 
-    def encode(self, text: str, inputs: Any, render: Callable[[Any], str]) -> list[int]:
+    def encode(
+        self, text: str, inputs: Any, render: Callable[[Any], str], placeholders: Placeholders | None = None
+    ) -> list[int]:
         """The ids of `text`, which is what `render` makes of `inputs`. No string in `inputs` yields a control token."""
         text, occurrences = self._attribute(text, inputs, render)
+        if placeholders:
+            text, occurrences = self._expand(text, occurrences, placeholders)
         trusted = [occurrence for occurrence in occurrences if occurrence.is_from_template]
         if len(trusted) == len(occurrences):
             ids = self._tokenizer.encode(text, add_special_tokens=False)
@@ -67,6 +78,27 @@ class ControlTokens:
         if hasattr(self._tokenizer, "backend_tokenizer"):
             return self._encode_with_aliases(text, trusted)
         return self._encode_in_pieces(text, trusted)
+
+    def _expand(
+        self, text: str, occurrences: list[Occurrence], placeholders: Placeholders
+    ) -> tuple[str, list[Occurrence]]:
+        """Put the images' texts where the template wrote their token. Their control tokens count as the template's."""
+        count = sum(each.token == placeholders.token and each.is_from_template for each in occurrences)
+        if count != len(placeholders.texts):
+            raise InputError(
+                f"The messages have {len(placeholders.texts)} images, but the chat template shows {count}. It may take "
+                "images only in a user's turn."
+            )
+        pieces, expanded, length, texts = [], [], 0, iter(placeholders.texts)
+        for (plain, token), each in zip(_split(text, occurrences), [*occurrences, None], strict=True):
+            is_trusted = each is not None and each.is_from_template
+            piece, length = next(texts) if is_trusted and token == placeholders.token else token, length + len(plain)
+            expanded += [
+                Occurrence(length + found.start(), found[0], is_trusted) for found in self._pattern.finditer(piece)
+            ]
+            pieces += [plain, piece]
+            length += len(piece)
+        return "".join(pieces), expanded
 
     def _attribute(self, text: str, inputs: Any, render: Callable[[Any], str]) -> tuple[str, list[Occurrence]]:
         """The text to encode, and who wrote each of its control tokens."""

@@ -13,8 +13,10 @@ from pydantic_core import from_json
 from ..errors import InputError
 from .arguments import arguments_object
 from .call_grammar import Tool
+from .control_tokens import Placeholders
 from .forms import END_RESULT, RESULT
 from .grammars import Answer, Grammar, Toolset, chat_grammar, needs_grammar
+from .images import ImageExpander, PromptImage, check_sizes, has_images, take_images
 from .messages import ChatTemplate, plain_data
 from .probing import Traits
 from .replies import ReplyFormat
@@ -41,6 +43,7 @@ class Encoded(NamedTuple):
     tokens: list[int]
     reply: ReplyFormat | None = None  # if the prompt is a chat
     grammar: Grammar | None = None
+    images: Sequence[PromptImage] = ()
 
 
 class ToolError(InputError):
@@ -57,8 +60,13 @@ def encode_chat(
     options: ChatOptions,
     special_tokens: Callable[[], Mapping[str, int]],
     check_text: Callable[[str], None] | None = None,
+    expander: ImageExpander | None = None,
 ) -> Encoded:
-    """`special_tokens` gives Guidance.special, and is called only if the reply needs a grammar."""
+    """`special_tokens` gives Guidance.special, and is called only if the reply needs a grammar.
+
+    `expander` is given for a model that takes images.
+    """
+    messages, placeholders, images = _with_placeholders(messages, expander)
     traits, toolset = template.traits, _read_toolset(options)
     turns = _in_templates_style(plain_data(messages), traits)
     if options.answer and options.answer.instruction and not toolset.must_call:
@@ -71,12 +79,29 @@ def encode_chat(
         variables={**options.variables, **({"tools": shown} if shown else {})},
         rewrite=partial(_with_what_the_template_lacks, traits),
         check_text=check_text,
+        placeholders=placeholders,
     )
     tools = {tool.name: _argument_types(tool.parameters or {}) for tool in toolset.tools}
     reply = prompt.reply._replace(tools=tools, must_call=toolset.must_call)
     if needs_grammar(options.answer, toolset):
-        return Encoded(prompt.tokens, reply, chat_grammar(prompt, options.answer, toolset, special_tokens()))
-    return Encoded(prompt.tokens, reply._replace(form=reply.form.with_fallbacks(), is_lenient=True))
+        return Encoded(prompt.tokens, reply, chat_grammar(prompt, options.answer, toolset, special_tokens()), images)
+    return Encoded(prompt.tokens, reply._replace(form=reply.form.with_fallbacks(), is_lenient=True), None, images)
+
+
+def _with_placeholders(
+    messages: Sequence[Any], expander: ImageExpander | None
+) -> tuple[Sequence[Any], Placeholders | None, list[PromptImage]]:
+    if not has_images(messages):
+        return messages, None, []
+    if expander is None:
+        raise InputError(
+            "This model reads text only, but a message has an image. Images need a multimodal checkpoint, loaded for "
+            "the task image-text-to-text."
+        )
+    messages, files = take_images(messages)
+    check_sizes(files)
+    texts, images = zip(*expander.expand(files), strict=True)
+    return messages, Placeholders(expander.placeholder, list(texts)), list(images)
 
 
 def _read_toolset(options: ChatOptions) -> Toolset:

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from pydantic import BaseModel
 
 from ..errors import InputError
-from .control_tokens import ControlTokens
+from .control_tokens import ControlTokens, Placeholders
 from .declared import with_declared
 from .marks import first_atom
 from .probing import EXAMPLE_CALL, Traits, probe
@@ -74,11 +74,13 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         rewrite: Callable[[list[Message], dict[str, Any]], tuple[list[Message], dict[str, Any]]] | None = None,
         check_text: Callable[[str], None] | None = None,
+        placeholders: Placeholders | None = None,
     ) -> ChatPrompt:
         """Render and tokenize a chat. Control tokens in the messages or in `variables`, such as tools, stay text.
 
         `rewrite` changes both on their way to the template, and any control token that it adds counts as the
-        template's. `check_text` may refuse the prompt before it is tokenized.
+        template's. `check_text` may refuse the prompt before it is tokenized. With `placeholders`, the messages have
+        the parts that `take_images` leaves.
         """
 
         def render(messages: list[Message], variables: dict[str, Any], continues: bool | str = False) -> str:
@@ -96,7 +98,10 @@ class ChatTemplate:
             last = messages[-1] | {field: _with_ending(messages[-1][field], end)}
             return render([*messages[:-1], last], variables).partition(end)[0]
 
-        inputs = [self._normalize(plain_data(message)) for message in messages], plain_data(variables or {})
+        inputs = (
+            [self._normalize(plain_data(message), bool(placeholders)) for message in messages],
+            plain_data(variables or {}),
+        )
         text = render(*inputs, continue_final_message)
         check_unicode(text)
         if check_text:
@@ -109,7 +114,7 @@ class ChatTemplate:
         reply = ReplyFormat(self.end_tokens(), end.endswith(form.reasoning[0]), continues, form)
         may_reason = self.traits.has_reasoning and not (continues or end.endswith(first_atom(form.reasoning[1])))
         opens_content = continues or (bool(form.content_opening) and end.endswith(form.content_opening))
-        tokens = self._control_tokens.encode(text, inputs, render_marked)
+        tokens = self._control_tokens.encode(text, inputs, render_marked, placeholders)
         return ChatPrompt(tokens, reply, may_reason and not opens_content, opens_content)
 
     def end_tokens(self) -> tuple[int, ...]:
@@ -147,7 +152,7 @@ class ChatTemplate:
         except Exception as cause:  # a template may raise anything
             raise InputError(f"The messages can't be put through the model's chat template: {cause}") from cause
 
-    def _normalize(self, message: Any) -> Message:
+    def _normalize(self, message: Any, takes_images: bool = False) -> Message:
         """Put a message of OpenAI's in the form that this template reads."""
         if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
             raise InputError("A message is an object with a role and its content.")
@@ -158,10 +163,14 @@ class ChatTemplate:
         content = message.get("content")
         if message["role"] in ("system", "user") and not isinstance(content, str | list | dict):
             raise InputError(f"A {role} message needs its content as text, not {content!r:.40}.")
-        if isinstance(content, list) and content and all(_is_part(item, role) for item in content):
+        if takes_images and isinstance(content, list) and {"type": "image"} in content:
+            if other := next((part for part in content if part != {"type": "image"} and not _is_text(part)), None):
+                raise InputError(f"Beside its images a message takes only parts of text, not {other!r:.40}.")
+            message["content"] = [part | {"type": "text"} if _is_text(part) else part for part in content]
+        elif isinstance(content, list) and content and all(_is_part(item, role) for item in content):
             for part in content:
                 if not isinstance(part.get("text"), str):
-                    raise InputError(f"This model reads text only, but a message has a part of {part.get('type')!r}.")
+                    raise InputError(f"This model can't read a message's part of the type {part.get('type')!r}.")
             if not self._reads_parts:
                 message["content"] = "\n".join(part["text"] for part in content)
         elif isinstance(content, str) and self._needs_parts:
@@ -174,6 +183,10 @@ def check_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as cause:
         raise InputError(f"The prompt is not valid Unicode at character {cause.start}. Give it as UTF-8.") from cause
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def _is_part(item: Any, role: str) -> bool:

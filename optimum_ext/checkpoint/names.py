@@ -22,7 +22,14 @@ TOWERS = tuple(
 )
 TOKENIZER_CONFIG_NAME, PROCESSOR_TEMPLATE_NAME = "tokenizer_config.json", "chat_template.json"
 BARE_TOKENIZER_CONFIG = b'{"tokenizer_class": "PreTrainedTokenizerFast"}\n'  # for a lone tokenizer.json
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "tiktoken.model",
+    "sentencepiece.bpe.model",
+)
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     TOKENIZER_CONFIG_NAME,
@@ -34,7 +41,14 @@ TOKENIZER_FILES = (
     PROCESSOR_TEMPLATE_NAME,
     "additional_chat_templates/*.jinja",
 )
-SMALL_FILES = (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME, *TOKENIZER_FILES)  # a loaded model holds them in memory
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+SENTENCE_MODULES_NAME, SENTENCE_CONFIG_NAME = "modules.json", "config_sentence_transformers.json"
+SENTENCE_TRANSFORMER_CONFIGS = "sentence_*_config.json"
+# A loaded model holds these in memory.
+SMALL_FILES = (
+    *(MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME, *TOKENIZER_FILES, *PROCESSOR_FILES, "video_preprocessor_config.json"),
+    *(SENTENCE_MODULES_NAME, SENTENCE_CONFIG_NAME, SENTENCE_TRANSFORMER_CONFIGS, "[0-9]_*/config.json"),
+)
 
 _BY_NAME = {
     "GGUF": ("*.gguf", "*.gguf.part*", "*.gguf-split-*", "*.llamafile"),
@@ -60,7 +74,7 @@ def is_small_file(name: str) -> bool:
 
 
 def is_tokenizer_file(name: str) -> bool:
-    return is_small_file(name) and name not in (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME)
+    return any(fnmatchcase(name, pattern) for pattern in TOKENIZER_FILES)
 
 
 def check_file_format(name: str) -> None:

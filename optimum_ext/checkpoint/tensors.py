@@ -80,19 +80,22 @@ class _MappedFile:
 class TensorFiles(SourceTensors):
     """The tensors in safetensors files or torch's pickles. A pickle is never allowed to run code."""
 
-    def __init__(self, paths: Sequence[Path], label: str, error: type[OptimumExtError]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], label: str, error: type[OptimumExtError], prefixed: Mapping[str, Path] = {}
+    ) -> None:
+        """`prefixed` are more files, each by what goes before its tensors' names."""
         self.label, self.error = label, error
         self.headers: dict[str, Header] = {}
-        self._paths: dict[str, Path] = {}
+        self._paths: dict[str, tuple[Path, str]] = {}  # with the name in that file
         self._unpickled: dict[Path, dict[str, Tensor]] = {}  # only the file that was read last
         self._bytes_read = 0
         self._mapping: _MappedFile | None = None
-        for path in paths:
-            for name, header in self._headers(path).items():
-                self._paths[name], self.headers[name] = path, header  # the last file wins, as in transformers
+        for prefix, path in (*(("", path) for path in paths), *prefixed.items()):
+            for name, header in self._headers(path).items():  # the last file wins, as in transformers
+                self._paths[prefix + name], self.headers[prefix + name] = (path, name), header
 
     def read(self, name: str) -> Tensor:
-        path = self._paths[name]
+        path, name = self._paths[name]
         if path.suffix not in _PICKLE_SUFFIXES:
             return self._read_safetensor(path, name)
         tensor = self._unpickle(path)[name].detach()

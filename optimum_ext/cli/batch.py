@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from .._progress import logger, track_long_job
 from ..api.model import NeuronModelForCausalLM
+from ..configs.validated import require
 from ..distributed.launch import reporting_to_rank_0
 from ..engine.request import RequestOutput
 from ..engine.sampling_params import SamplingParams
@@ -52,6 +53,7 @@ def run_batch(arguments: argparse.Namespace, rows: list[Row], params: SamplingPa
 def load_model(arguments: argparse.Namespace, keywords: dict[str, Any]) -> NeuronModelForCausalLM:
     with reporting_to_rank_0():
         plan = plan_for_serving(arguments.model, keywords)
+    require(plan.config.generates, f"generate needs a model that generates, but the task is {plan.config.task}.")
     return NeuronModelForCausalLM(plan, arguments.draft_model)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .._files import decode, with_line_feeds
 from .._gc import gc_paused_for_imports
 from .._progress import logger
+from ..configs.tasks import GENERATING_TASKS
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         from ..plan.resolve import make_plan
 
     with reporting_to_rank_0():
-        plan = make_plan(arguments.model, keywords)
+        plan = make_plan(arguments.model, keywords, tasks=GENERATING_TASKS)
     if plan.config.capacity_factor is None and "is_prefix_caching" not in plan.config.neuron_config.model_fields_set:
         plan = dataclasses.replace(plan, config=plan.config.with_changes(is_prefix_caching=True))
     with NeuronModelForCausalLM(plan, arguments.draft_model) as model:

@@ -6,19 +6,17 @@ import time
 
 from ..configs.loading import Bound
 from ..configs.validated import require
-from ..errors import DestinationError, UnsupportedSettingError
+from ..errors import DestinationError
 from .flags import add_flags, add_model_flags, model_keywords
 from .plan import precision
 from .verify import as_json
 
 USAGE = "-m MODEL [flags] OUTPUT"
-_TASKS = ("text-generation", "text-generation-with-past", "auto")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUTPUT", help="The artifact's folder.")
     parser.add_argument("--overwrite", action="store_true", help="Replace OUTPUT if it is an artifact.")
-    parser.add_argument("--task", type=str.lower, default=_TASKS[0], help="Only text-generation.")
     parser.add_argument("--disable_validation", action="store_true", help="Don't check the logits.")
     parser.add_argument(
         "--defer_compile",
@@ -35,8 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.task not in _TASKS:
-        raise UnsupportedSettingError(f"The task {arguments.task!r} isn't supported. Use --task {_TASKS[0]}.")
     started, keywords = time.perf_counter(), model_keywords(arguments)
     atol = Bound.of(vars(arguments).get("atol"), arguments.disable_validation)
     require(arguments.push_to_hub is not None or not arguments.private, "--private needs --push_to_hub.")
@@ -83,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
             print(done.report)
         print(
             f"Wrote {folder} in {seconds:.0f} s: {size / 1e6:,.0f} MB ({weight_bytes / 1e6:,.0f} of weights), "
-            f"{precision(settings)}, batch_size {settings['batch_size']}, sequence_length "
+            f"{settings['task']}, {precision(settings)}, batch_size {settings['batch_size']}, sequence_length "
             f"{settings['sequence_length']}, {backend.name} back end."
         )
         if on_host:

@@ -9,6 +9,8 @@ from typing import Any
 from .._files import check_distinct
 from .._gc import gc_paused_for_imports
 from .._progress import logger
+from ..chat.images import check_sizes, take_images
+from ..configs.tasks import IMAGE_TEXT_TO_TEXT
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
 from ..plan.ranks import Torchrun
@@ -32,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--chat", action="store_true", help="Send the prompt as a user message, in the chat template.")
     parser.add_argument(
+        "--image",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="Show an image before the prompt, as a chat. May be repeated.",
+    )
+    parser.add_argument(
         "--add_special_tokens",
         action=argparse.BooleanOptionalAction,
         default=True,
@@ -49,6 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--input_file and --output_file go together.")
     if is_batch and arguments.verbose_prompt:
         raise InputError("--verbose_prompt lists one --prompt's tokens, and not an --input_file's.")
+    if is_batch and arguments.image:
+        raise InputError("--image goes with one --prompt. In an --input_file, a row's messages can have image parts.")
     params, keywords = sampling_params(arguments, arguments.json or is_batch), model_keywords(arguments)
     check_distinct({f"--{name}": getattr(arguments, name) for name in ("input_file", "output_file", "trace")})
     if arguments.trace:
@@ -74,12 +85,18 @@ def _answer_prompt(arguments: argparse.Namespace, params: SamplingParams, keywor
     if arguments.chat and not arguments.prompt:
         raise InputError("The prompt is empty: it has 0 tokens, but needs at least 1.")
 
+    content = arguments.prompt
+    if arguments.image:
+        content = [*({"type": "image", "image": path} for path in arguments.image), {"type": "text", "text": content}]
+        check_sizes(take_images([{"content": content}])[1])  # before the model is loaded
+        keywords = {"task": IMAGE_TEXT_TO_TEXT} | keywords
+
     with gc_paused_for_imports(freeze=True):
         from ..api.model import NeuronModelForCausalLM
 
     model = NeuronModelForCausalLM.from_pretrained(arguments.model, draft_model=arguments.draft_model, **keywords)
     with model:
-        prompt = [{"role": "user", "content": arguments.prompt}] if arguments.chat else arguments.prompt
+        prompt = [{"role": "user", "content": content}] if arguments.chat or arguments.image else arguments.prompt
         engine = model.engine
         tokens = (encoded := engine.encode(prompt, params, arguments.add_special_tokens)).tokens
         if arguments.verbose_prompt:

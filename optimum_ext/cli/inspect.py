@@ -48,7 +48,7 @@ def _as_text(contents: dict[str, Any], is_checked: bool) -> str:
         files += "; the rest intact" if edited else ", all intact"
     rows = [
         ("format", f"{contents['format_version']}, written by optimum-ext {contents['written_by']}"),
-        ("model", contents["model_type"]),
+        ("model", f"{contents['model_type']}, for {contents['task']}"),
         ("source", " at ".join(filter(None, (contents["checkpoint_id"], contents["checkpoint_revision"])))),
         *contents["provenance"].items(),
         ("settings", ", ".join(f"{name}={value}" for name, value in main_settings(contents).items())),

@@ -87,7 +87,7 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     shown = ("batch_size", "sequence_length", "tp_degree", "pp_degree", "ep_degree")
     weights, kv = _size(report["weight_bytes_per_rank"]), _size(report["kv_bytes_per_rank"])
     rows = [
-        ("model", f"{report['model']}, {report['parameters']:,} parameters"),
+        ("model", f"{report['model']}, {report['parameters']:,} parameters, for {settings['task']}"),
         ("settings", ", ".join((target, precision(settings), *(f"{name} {settings[name]}" for name in shown)))),
         *_graph_rows(report["graphs"]),
         ("a rank", f"{weights} of weights and {kv} of KV"),
@@ -121,6 +121,11 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
 
 
 def _bound_rows(bound: dict[str, Any], settings: dict[str, Any]) -> list[tuple[str, str]]:
+    if "text_seconds" in bound:
+        return [
+            ("", f"a text of {bound['prompt_tokens']:,} tokens: {bound['text_seconds'] * 1e3:,.2f} ms"),
+            ("", f"at batch_size {settings['batch_size']}: {bound['tokens_per_second']:,.0f} tokens/s"),
+        ]
     lines = [f"first token, {bound['prompt_tokens']:,} in: {bound['first_token_seconds'] * 1e3:,.1f} ms"]
     if bound["seconds_between_tokens"]:
         lines.append(f"between tokens, alone: {bound['seconds_between_tokens'] * 1e3:,.3f} ms")

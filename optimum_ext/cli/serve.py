@@ -24,6 +24,7 @@ from .system_prompt import SystemPrompt, add_system_prompt_flags
 
 if TYPE_CHECKING:
     from ..plan.plan import Plan
+    from ..runner.assets import ModelAssets
     from ..server.handoff import PrefillNode
     from ..server.replica import Replica
 
@@ -131,8 +132,7 @@ def run(arguments: argparse.Namespace) -> None:
             from ..runner.assets import ModelAssets
             from ..server.handoff import PrefillNode
             from ..server.hosting import Replicas, start_replicas
-            from ..server.running import serve
-            from ..server.vocabulary import Vocabulary
+            from ..server.running import prepare_routes, serve
 
         node = None if url is None else PrefillNode(url, keys[0] if keys else None, options.prefill_timeout)
         with reporting_to_rank_0():
@@ -140,13 +140,15 @@ def run(arguments: argparse.Namespace) -> None:
         role = plan.config.role
         require(role != "decode" or bool(node), "role='decode' needs --prefill_url. Give it, or use --role both.")
         require(role == "decode" or not node, f"--prefill_url is for a decode node, but {role=}. Use --role decode.")
+        require(
+            plan.config.generates or not system.is_given,
+            f"A system prompt is for a model that generates, but the task is {plan.config.task}.",
+        )
         replicas: Replicas
+        add_routes = prepare_routes(plan, assets := ModelAssets(plan.source, plan.config.torch_dtype))
         if count == 1:
-            replica = stack.enter_context(_load(plan, draft, system, node))
-            replicas, vocabulary = [replica], replica.vocabulary
+            replicas = [stack.enter_context(_load(plan, draft, system, node, assets))]
         else:
-            assets = ModelAssets(plan.source, plan.config.torch_dtype)
-            vocabulary = Vocabulary(assets, plan.decoder.embedding.layer.vocabulary)
             loads = [
                 partial(_load_in_child, arguments.model, keywords | devices, count, draft, system, node)
                 for devices in _replica_devices(plan, count)
@@ -154,7 +156,7 @@ def run(arguments: argparse.Namespace) -> None:
             replicas = stack.enter_context(start_replicas(loads))
         name = options.served_model_name or arguments.model
         announce = partial(_announce, name, listener, plan, arguments.json)
-        serve(server, name, replicas, vocabulary, options.max_queue_size, announce)
+        serve(server, name, plan.config.task, replicas, add_routes, options.max_queue_size, announce)
 
 
 def _replica_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
@@ -171,12 +173,21 @@ def _replica_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def _load(plan: "Plan", draft: str | None, system: SystemPrompt, node: "PrefillNode | None") -> Iterator["Replica"]:
+def _load(
+    plan: "Plan",
+    draft: str | None,
+    system: SystemPrompt,
+    node: "PrefillNode | None",
+    assets: "ModelAssets | None" = None,
+) -> Iterator["Replica"]:
+    from ..api.auto import CLASS_OF_TASK
     from ..api.model import NeuronModelForCausalLM
     from ..server.replica import Replica
 
-    with NeuronModelForCausalLM(plan, draft, is_serving=True) as model:
-        system.pin(model)
+    with CLASS_OF_TASK[plan.config.task](plan, draft, is_serving=True, assets=assets) as model:
+        if isinstance(model, NeuronModelForCausalLM):
+            system.pin(model)
+            model.assets.guidance(plan.vocabulary)  # now, and not for the first request
         yield Replica(model, system.messages, node)
 
 

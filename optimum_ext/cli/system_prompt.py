@@ -39,6 +39,10 @@ class SystemPrompt:
                 raise InputError(f"The prefix {self._file} {state}. Add --system_prompt_file to make it.")
             check_writable(self._file)
 
+    @property
+    def is_given(self) -> bool:
+        return bool(self.messages or self._file)
+
     def pin(self, model: "NeuronModelForCausalLM") -> None:
         """Pin the system prompt's KV, from the prefix file if that is current, and otherwise computed and saved."""
         engine = model.engine

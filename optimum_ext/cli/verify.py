@@ -35,14 +35,16 @@ def as_json(report: Any) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     check, keywords = Check(**given(arguments, Check)), model_keywords(arguments)
 
-    from ..api.model import NeuronModelForCausalLM
+    from ..api.auto import CLASS_OF_TASK
+    from ..api.loading_keywords import plan_from_keywords
     from ..artifact.source import names_artifact
 
     options = check.model_dump(exclude_none=True)
     if names_artifact(arguments.model, split_keywords(keywords)[0]):  # then these say where its source is
         options |= {name: keywords.pop(name) for name in ("weight_file", "base_model") if name in keywords}
 
-    with NeuronModelForCausalLM.from_pretrained(arguments.model, disable_validation=True, **keywords) as model:
+    plan = plan_from_keywords(arguments.model, None, None, keywords)
+    with CLASS_OF_TASK[plan.config.task](plan, checks_programs=False) as model:
         try:
             report = model.verify(**options)
         except ValidationError as error:

@@ -1,6 +1,7 @@
 """`NeuronConfig`: every setting, and the record of which values the user gave and which are automatic."""
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -33,6 +34,7 @@ _AUTOMATIC = (
     "checkpoint_id",
     "checkpoint_revision",
     "target",
+    "task",
     "sequence_length",
     "prefill_chunk_size",
     "enable_bucketing",
@@ -230,6 +232,7 @@ class Preview(Validated):
     target: Target | None = None
     enforce_eager: bool = False
     batch_size: Positive = 1
+    max_batch_size: Positive | None = None
     sequence_length: Positive = 1
     max_context_length: Positive = 1
     n_active_tokens: Positive = 1
@@ -255,6 +258,10 @@ def _adjust_automatic(automatic: Mapping[str, Any], given: Mapping[str, Any]) ->
     if "continuous_batching" in adjusted:
         adjusted["continuous_batching"] = preview.batch_size > 1
     is_for_chip = (preview.target or adjusted.get("target")) in NEURON_CHIPS or bool(given.get("neuron_route"))
+    if "batch_size" in adjusted:  # for a task that generates nothing. On a chip each size is more programs to compile
+        adjusted["batch_size"] = (
+            1 if is_for_chip else min(adjusted["batch_size"], preview.max_batch_size or sys.maxsize)
+        )
     if "sequence_length" in adjusted:
         length = adjusted["sequence_length"]
         if is_for_chip:  # each bucket is a program to compile

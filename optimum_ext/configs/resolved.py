@@ -8,12 +8,14 @@ from pydantic import Field, InstanceOf
 
 from .neuron_config import NeuronConfig, NxDNeuronConfig, Sections
 from .target import CompilerSection, Target
+from .tasks import Task
 
 
 class ResolvedConfig(CompilerSection, Sections):
     """Every setting of NxDNeuronConfig at its final value, and the sizes that follow. None means "off" or "any"."""
 
     target: Target
+    task: Task
     weights_to_skip_layout_optimization: tuple[str, ...] = Field(exclude=True)
     neuron_config: InstanceOf[NeuronConfig] = Field(exclude=True, repr=False)
     """The same values in the user's class, with the record of what they set. It is what an artifact saves."""

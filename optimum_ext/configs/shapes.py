@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
+from .tasks import GENERATING_TASKS, OptionalTask
 from .validated import Count, Number, Positive, Validated, require
 
 # Most requests are shorter than this. It is Neuron's default length. A CPU or a GPU reserves KV for this many tokens of
@@ -42,8 +43,10 @@ Buckets = Annotated[tuple[Positive, ...], BeforeValidator(split_list), AfterVali
 
 
 class ShapesSection(Validated):
+    task: OptionalTask = None
+    """What the model is for, such as text-generation or feature-extraction. By default the checkpoint says."""
     batch_size: Positive = 1
-    """Rows of the token-generation graph."""
+    """Rows of the token-generation graph, or texts that are encoded together."""
     max_batch_size: Positive = Field(default_factory=lambda given: given["batch_size"])
     """Sequences in flight at once. By default batch_size."""
     sequence_length: Positive = 128
@@ -54,6 +57,10 @@ class ShapesSection(Validated):
     """The most tokens of one row in one call. By default sequence_length."""
     padding_side: Literal["left", "right"] = "right"
     """The side that pipeline pads on. generate takes either."""
+
+    @property
+    def generates(self) -> bool:
+        return self.task is None or self.task in GENERATING_TASKS
 
     @property
     def tkg_batch_size(self) -> int:
@@ -128,7 +135,7 @@ class BatchingSection(ShapesSection):
 
     @property
     def ctx_batch_size(self) -> int:
-        return 1 if self.continuous_batching else self.batch_size
+        return 1 if self.continuous_batching and self.generates else self.batch_size
 
     @model_validator(mode="after")
     def _check_batching(self) -> Self:

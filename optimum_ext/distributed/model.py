@@ -78,9 +78,14 @@ class ModelLoader:
 
     def place(self, backend: Backend, tensors: CheckedTensors) -> LoadedModel:
         """Load the weights on every rank. The arguments are rank 0's."""
-        if self._handle is None:
-            return LoadedModel.place(self.plan, backend, tensors)
-        pool, threads = self._handle.pool, torch.get_num_threads()
+        handle = self._handle
+        placed = (
+            self._place_on_ranks(handle, backend, tensors) if handle else LoadedModel.place(self.plan, backend, tensors)
+        )
+        return placed.with_host_modules(tensors)
+
+    def _place_on_ranks(self, handle: PoolHandle, backend: Backend, tensors: CheckedTensors) -> LoadedModel:
+        pool, threads = handle.pool, torch.get_num_threads()
         check_same([identity.facts for identity in pool.wait(pool.identities)])
         pool.prepared.append((backend, tensors))
         prepared: list[protocol.Prepared] = pool.call(protocol.Prepare(self._uses_stand_in))
@@ -98,7 +103,7 @@ class ModelLoader:
         weights = StoredWeights(self.plan, merge_digests([reply.digests for reply in loaded]))
         sizes = [reply.weight_bytes for reply in loaded]
         pages = min((reply.free_pages for reply in loaded if reply.free_pages is not None), default=None)
-        return DistributedModel(self.plan, backend, weights, handle=self._handle, bytes_by_rank=sizes, pages=pages)
+        return DistributedModel(self.plan, backend, weights, handle=handle, bytes_by_rank=sizes, pages=pages)
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Checks that refuse a request before it is queued, since it could never run."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ..errors import InputError
 from .executor import Limits
+from .images import ImageRun, grid_positions
 from .sampling_params import SamplingParams
 
 TOO_LONG = "The prompt is too long"  # LiteLLM and LangChain know an overflow by these words
@@ -32,6 +34,18 @@ def check_prompt(prompt: Sequence[int], generates: bool, limits: Limits, max_tok
             f"Shorten it, or load the model with max_context_length={length}."
         )
     check_tokens(prompt, "The prompt", limits)
+
+
+def image_fields(images: Sequence[ImageRun], length: int, limits: Limits) -> dict[str, Any]:
+    """Check the images of a prompt of this length, and return the fields of its Request that follow from them."""
+    if not images:
+        return {}
+    if limits.whole_images and (size := max(image.end - image.start for image in images)) > limits.chunk:
+        raise InputError(
+            f"An image takes {size} tokens, which see each other and so are encoded together, but a step encodes "
+            f"{limits.chunk}. Load the model with prefill_chunk_size={size} or more."
+        )
+    return {"images": images, "positions": grid_positions(images, length) if images[0].columns else ()}
 
 
 def _how_to_fit(length: int, answer: int, limits: Limits) -> str:

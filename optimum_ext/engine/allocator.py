@@ -197,5 +197,5 @@ class Allocator:
         return (len(tokens) - 1) // self._size
 
     def _keys(self, request: Request, count: int) -> list[Key]:
-        salt = request.params.cache_salt
-        return extend_keys(request.keys, request.tokens, count, self._size, request.is_long, salt, self.pinned)
+        others = request.is_long, request.params.cache_salt, self.pinned, request.images
+        return extend_keys(request.keys, request.tokens, count, self._size, *others)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import InputError
-from .admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens
+from .admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens, image_fields
 from .executor import Executor, Limits, Timeline, Want
 from .pages import extend_keys
 from .request import Request
@@ -75,8 +75,9 @@ class EngineCore:
 
     def create(self, prompt: Sequence[int], params: SamplingParams, **fields: Any) -> Request:
         """Make a checked Request with these other `fields`, for `add`. With ALL_LOGITS it generates nothing."""
-        limits, generates = self.limits, fields.get("want") is not Want.ALL_LOGITS
+        limits, generates = self.limits, self.limits.generates and fields.get("want") is not Want.ALL_LOGITS
         check_prompt(prompt, generates, limits, params.max_tokens)
+        fields |= image_fields(fields.get("images", ()), len(prompt), limits)
         if limits.prefill_only:
             params = check_first_token_only(params)
         max_length = min(limits.sequence_length, len(prompt) + (params.max_tokens or limits.sequence_length))

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..chat.conversation import ChatOptions, Encoded
 from ..chat.grammars import read_answer
+from ..chat.images import ImageExpander, PromptImage
 from ..errors import IncompatibleConfigError, InputError
 from .admission import check_tokens, under_grammar
 from .core import EngineCore, Stats
 from .detokenizer import Detokenizer
 from .executor import Want
+from .images import ImageRun
 from .request import Drafter, HostSampler, Request, RequestOutput
 from .sampling_params import SamplingParams
 from .text import Prompt, is_messages, is_one_prompt, token_list, tokenize, tokenize_prefix
@@ -40,6 +42,12 @@ class PrefixFiles(Protocol):
     def read(self, path: FileName) -> Prefix: ...
 
 
+class Images(Protocol):
+    @property
+    def processor(self) -> ImageExpander: ...
+    def of_files(self, tokens: Sequence[int], images: Sequence[PromptImage]) -> Sequence[ImageRun]: ...
+
+
 class Engine:
     """Takes prompts as text, messages or token ids, fills in the checkpoint's defaults, and runs them on its core.
 
@@ -56,10 +64,11 @@ class Engine:
         drafter: Drafter | None,
         host_sampler: Callable[[Json, Sequence[int], SamplingParams, Sequence["Mask"]], HostSampler | None],
         guidance: Callable[[], "Guidance"],
+        images: Images | None = None,
     ) -> None:
         self.core, self._tokenizer, self._defaults, self._new_seed = core, tokenizer, generation_defaults, new_seed
         self.prefix_files, self._drafter, self._host_sampler = prefix_files, drafter, host_sampler
-        self._guidance = guidance
+        self._guidance, self._images = guidance, images
         self._added: dict[int, Request] = {}  # until `step` has reported their end
         self._updated: dict[int, Request] = {}
 
@@ -196,11 +205,18 @@ class Engine:
     ) -> Encoded:
         answer = read_answer(params.response_format, params.structured_outputs)
         options = (options or ChatOptions())._replace(answer=answer)
-        return tokenize(prompt, self.tokenizer, add_special_tokens, options, lambda: self._guidance().special)
+        return tokenize(
+            prompt,
+            self.tokenizer,
+            add_special_tokens,
+            options,
+            lambda: self._guidance().special,
+            self._images.processor if self._images else None,
+        )
 
     def create_request(self, prompt: Encoded, given: SamplingParams) -> Request:
         """Make a request with its EOS, seed, constraints and detokenizer."""
-        (tokens, reply, grammar), defaults = prompt, self._defaults()
+        (tokens, reply, grammar, images), defaults = prompt, self._defaults()
         tokenizer, limits = self.tokenizer, self.core.limits
         params = (under_grammar(given, grammar.field) if grammar else given).with_defaults(defaults, limits.max_topk)
         if tokenizer is None and (params.stop or params.bad_words or grammar):
@@ -210,8 +226,9 @@ class Engine:
             eos += [token for token in reply.end_tokens if token < limits.vocabulary]
         eos = list(dict.fromkeys([*(self._guidance().eos if grammar else eos), *params.stop_token_ids]))
         seed = params.seed if params.seed is not None else self._new_seed() if params.temperature else 0
+        runs = self._images.of_files(tokens, images) if self._images and images else ()
         request = self.core.create(
-            tokens, params.model_copy(update=_HOST_ONLY), eos=eos, seed=seed, drafter=self._drafter
+            tokens, params.model_copy(update=_HOST_ONLY), eos=eos, seed=seed, drafter=self._drafter, images=runs
         )
         masks: list[Mask] = (
             [self._guidance().bad_words(params.bad_words, tokenizer, len(tokens))] if params.bad_words else []

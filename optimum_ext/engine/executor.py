@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
+from .images import ImagePiece
 from .sampling_params import SamplingParams
 
 MOST_SAVES = 4  # recurrent states that a row without drafts saves: the one at its end, and snapshots
@@ -47,6 +48,8 @@ class Limits:
     reencode_beyond: int | None = None  # LongRoPE's threshold: a sequence that grows past it computes its KV again
     prompts_apart: bool = False  # no row may hold both prompt tokens and generated ones
     prefill_only: bool = False  # a request ends with its first token
+    generates: bool = True  # or else a request ends with what the head gives for its prompt, which stands for logits
+    whole_images: bool = False  # an image's tokens see each other, so no row may end among them
 
     def pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
@@ -88,6 +91,7 @@ class Want(Enum):
     NOTHING = auto()
     TOKEN = auto()
     TOKEN_AND_LOGITS = auto()
+    FIRST_LOGITS = auto()  # of an encoder's row
     LAST_LOGITS = auto()
     ALL_LOGITS = auto()
 
@@ -129,10 +133,14 @@ class Row(NamedTuple):
     follows: int | None = None  # its one token stands for what this row of the previous step sampled
     state: int = 0  # the slot of its recurrent state at `start`, or 0 for none
     saves: Sequence[tuple[int, int]] = ()  # positions up to `end` in order, each with the slot for its state there
+    positions: Sequence[int] = ()  # what the model is told of each token's place, if not `start` and so on
+    token_types: Sequence[int] = ()  # if any isn't 0
+    images: Sequence[ImagePiece] = ()
 
     def piece(self, first: int, count: int) -> "Row":
         """Some of its tokens as a row, to be run after those before. Pieces hand the state on in the last slot."""
-        piece = self._replace(tokens=self.tokens[first : first + count], start=self.start + first)
+        part = slice(first, first + count)
+        piece = self._replace(tokens=self.tokens[part], start=self.start + first, positions=self.positions[part])
         if not self.saves:
             return piece
         last, inside = self.saves[-1][1], [save for save in self.saves[:-1] if piece.start < save[0] <= piece.end]

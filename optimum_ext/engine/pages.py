@@ -7,6 +7,7 @@ from hashlib import blake2b
 from itertools import takewhile
 
 from .executor import Limits
+from .images import ImageRun, overlapping
 from .request import Key, Request
 
 
@@ -18,6 +19,7 @@ def extend_keys(
     is_long: bool,
     salt: str | None = None,
     public: Container[Key] = (),
+    images: Sequence[ImageRun] = (),
 ) -> list[Key]:
     """Add to a sequence's page keys until it has `count`. The hash is cryptographic, so no prompt can collide.
 
@@ -25,6 +27,8 @@ def extend_keys(
     """
     for index in range(len(keys), count):
         page = array("i", tokens[index * page_size : (index + 1) * page_size]).tobytes()
+        if images:
+            page += b"".join(each.digest for each in overlapping(images, index * page_size, (index + 1) * page_size))
         key = blake2b((keys[-1] if keys else bytes([is_long])) + page, digest_size=20).digest()
         if salt is not None and key not in public:
             key = blake2b(key + salt.encode(errors="surrogatepass"), digest_size=20, person=b"salted").digest()

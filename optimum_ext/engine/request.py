@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 from ..chat.replies import Segment, ToolCall, calls_of, text_of
 from .detokenizer import Detokenizer
 from .executor import Limits, RowResult, SamplingState, Want
+from .images import ImageRun
 from .sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
@@ -92,6 +93,9 @@ class Request:
     stops_at: Callable[[list[int]], bool] | None = None  # asked after each token, with all of them
     on_change: Callable[["Request"], None] | None = None  # told before it gains a token or fails
     received: Mapping[bool, Any] | None = None  # its prompt's KV from elsewhere, in whole pages, by `is_long`
+    positions: Sequence[int] = ()  # of its first tokens, if not their indices. The later ones count on from the last
+    token_types: Sequence[int] = ()
+    images: Sequence[ImageRun] = ()
 
     prompt_length: int = field(init=False)
     turn: int = 0  # its place in the order of admission
@@ -147,7 +151,15 @@ class Request:
     def step_end(self, limits: Limits) -> int:
         """The position at which its next row ends, without drafts."""
         end = min(self.length, self.launched + limits.chunk)
+        if limits.whole_images and end < self.prompt_length:
+            end = next((image.start for image in self.images if image.start < end < image.end), end)
         return min(end, self.prompt_length) if limits.prompts_apart and self.launched < self.prompt_length else end
+
+    def positions_of(self, start: int, end: int) -> list[int]:
+        if not (given := self.positions):
+            return []
+        shift = given[-1] + 1 - len(given)
+        return [*given[start:end], *range(max(start, len(given)) + shift, end + shift)]
 
     def forget_pages(self) -> None:
         """Go back to having no KV. The pools aren't told: see Allocator.release."""

@@ -5,6 +5,7 @@ import itertools
 
 from .allocator import Allocator
 from .executor import Limits, Row, Want
+from .images import pieces_of
 from .request import Request
 
 
@@ -96,6 +97,9 @@ class Scheduler:
         want = request.want if end == request.length or request.want is Want.ALL_LOGITS else Want.NOTHING
         total, follows = max(request.length, request.least_total), follows if request.unread else None
         row = Row(tokens, start, total, request.pages, want, request.sampling_state(), len(request.drafts), follows)
+        if request.positions or request.token_types or request.images:
+            positions, images = request.positions_of(start, row.end), pieces_of(request.images, start, row.end)
+            row = row._replace(positions=positions, token_types=request.token_types[start:end], images=images)
         if not request.states:
             return row
         saves = sorted(save for save in request.states.items() if start < save[0] <= row.end)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from ..errors import OptimumExtError, StepError
 from .allocator import Allocator
 from .executor import Executor, Launched, Limits, Row, RowResult, Timeline, Want
+from .images import overlapping
 from .request import Drafter, Request
 from .scheduler import Scheduler
 
@@ -98,6 +99,7 @@ class Stepper:
         with self._timeline.span("schedule"):
             chosen = self.scheduler.schedule()
         self._write_received()
+        self._encode_images(chosen)
         chosen = [request for request in chosen if request.pages]
         self._draft(chosen)
         places = {request: place for place, request in enumerate(previous.rows)} if previous else {}
@@ -173,6 +175,17 @@ class Stepper:
                 except Exception as error:  # such as a pool that can't grow, which must not end the other requests
                     self.allocator.release(request)
                     warnings.warn(f"A request computes its prompt, since writing its KV failed: {error}", stacklevel=2)
+
+    def _encode_images(self, chosen: list[Request]) -> None:
+        """Run the tower on the images that these requests' next rows reach. So a cached prefix spares it too."""
+        for request in [request for request in chosen if request.images and request.pages]:
+            try:
+                for image in overlapping(request.images, request.launched, request.step_end(self._limits)):
+                    self._call_executor(image.features)
+            except Exception as error:
+                if request.on_change:
+                    request.on_change(request)
+                self.fail(request, error)
 
     def _draft(self, chosen: list[Request]) -> None:
         """Add draft tokens to generating requests. They never preempt, and never cross Limits.reencode_beyond."""

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from ..chat.conversation import ChatOptions, Encoded, encode_chat
+from ..chat.images import ImageExpander, has_images
 from ..chat.messages import ChatTemplate, check_unicode
 from ..errors import InputError
 
@@ -49,6 +50,7 @@ def tokenize(
     add_special_tokens: bool = True,
     options: ChatOptions = ChatOptions(),  # noqa: B008  (a tuple)
     special_tokens: Callable[[], Mapping[str, int]] = dict,
+    images: ImageExpander | None = None,
 ) -> Encoded:
     """Encode a prompt in any of its forms. Control tokens in a text prompt count. See `encode_chat` for the rest."""
     is_ids = hasattr(prompt, "tolist") or (
@@ -57,7 +59,7 @@ def tokenize(
     if tokenizer is None and not is_ids:
         raise InputError("This model has no tokenizer, so it takes token ids, and no text.")
     if not is_ids and is_messages(prompt):
-        return encode_chat(ChatTemplate(tokenizer, options.tools), prompt, options, special_tokens)
+        return encode_chat(ChatTemplate(tokenizer, options.tools), prompt, options, special_tokens, None, images)
     if options.tools or options.variables or options.tool_choice != "auto":
         raise InputError("tools, tool_choice and chat_template_kwargs are for a chat, so give the prompt as messages.")
     if is_ids:
@@ -72,6 +74,8 @@ def tokenize(
 
 def tokenize_prefix(prompt: Any, tokenizer: Any, add_special_tokens: bool = True) -> list[int]:
     """A prefix's tokens. Messages that a user's turn will follow get what the template writes before its text."""
+    if is_messages(prompt) and has_images(prompt):
+        raise InputError("A saved prefix or a system prompt can't hold an image. is_prefix_caching reuses one.")
     if not (is_messages(prompt) and prompt) or prompt[-1].get("role") == "user":
         return tokenize(prompt, tokenizer, add_special_tokens)[0]
     one, other = (tokenize([*prompt, {"role": "user", "content": text}], tokenizer)[0] for text in ("A", "0"))

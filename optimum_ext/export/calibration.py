@@ -40,11 +40,14 @@ def learn_quantization(plan: Plan) -> None:
     """Fill `plan.source.learned` from the text that `read_calibration_text` has read, unless that has been done."""
     if (learned := plan.source.learned) is None or learned.tokens:
         return
-    floats = replace(plan, decoder=read_decoder(plan.source))
+    floats = replace(plan, decoder=read_decoder(plan.source, plan.config.task))
     pieces, tensors = learned.pieces, CheckedTensors(floats)
     with torch.inference_mode(), torch.device("cpu"):
         embedding, weights = floats.decoder.embedding.layer, _read_weights(floats.decoder.embedding, tensors)
-        states = [embedding(weights, StepInputs(_ints(*piece), _ints(*range(len(piece))))) for piece in pieces]
+        steps = (
+            StepInputs(_ints(*each), _ints(*range(len(each))), token_types=_ints(*[0] * len(each))) for each in pieces
+        )
+        states = [embedding(weights, step) for step in steps]
         sources = {layer.kv_source for layer in floats.decoder.attentions.values()}
         shared: dict[tuple[int, int], Mapping[str, Tensor]] = {}  # caches that later blocks read, by block and piece
         blocks = enumerate(zip(floats.decoder.blocks, plan.decoder.blocks, strict=True))

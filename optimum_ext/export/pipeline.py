@@ -18,6 +18,7 @@ from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
 from ..runner.assets import ModelAssets
 from ..runner.loading import LoadedModel
+from ..runner.tower import check_has_tower, read_tower
 from ..validation.comparison import Report
 from ..validation.sources import CheckpointLocation, dump_reference, find_reference
 from ..validation.transformers_model import NoReferenceError
@@ -69,7 +70,7 @@ def export_artifact(
         assets = assets or ModelAssets(plan.source, plan.config.torch_dtype)
         load: Callable[[], LoadedModel | None]
         if loaded:
-            backend, read, load = loaded.backend, loaded.weights.read, lambda: loaded
+            backend, read, load = loaded.backend, loaded.read, lambda: loaded
         else:
             assert loader is not None
             plan.source.check_json()
@@ -81,7 +82,8 @@ def export_artifact(
         if check is None:
             check = check_logits(plan, assets, load, atol) if validate else Check(plan.reference_logits())
     files = assets.small_files() | ({REFERENCE_NAME: check.reference_logits} if check.reference_logits else {})
-    manifest = write_artifact(plan, output, read, files, graphs, check.record)
+    tower = loaded.tower.stored if loaded and loaded.tower else partial(read_tower, plan.source)
+    manifest = write_artifact(plan, output, read, files, graphs, check.record, tower)
     return Exported(output.folder, manifest, backend, compiled, check)
 
 
@@ -90,6 +92,8 @@ def check_plan(plan: Plan, *, must_run: bool, defer_compile: bool) -> None:
     with reporting_to_rank_0():
         check_runnable(plan, must_run=must_run, defer_compile=defer_compile)
         check_fixed_shapes_fit(plan)
+        if plan.decoder.vision:
+            check_has_tower(plan.source)
 
 
 def check_logits(plan: Plan, assets: ModelAssets, load: Callable[[], LoadedModel | None], atol: float | None) -> Check:

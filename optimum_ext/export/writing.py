@@ -22,6 +22,7 @@ from ..errors import IncompatibleConfigError
 from ..modeling.weights import StoredTensor
 from ..plan.compilation import Graphs, check_mappable
 from ..plan.plan import Plan
+from ..runner.tower import TOWER
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ def write_artifact(
     files: dict[str, bytes],
     graphs: Graphs,
     validation: Validation | None = None,
+    tower: Callable[[], dict[str, Any]] = dict,
 ) -> Manifest:
-    """Write the config, these other small `files`, the graphs, and each weight as `read` gives it."""
+    """Write the config, these other small `files`, the graphs, each weight as `read` gives it, and any tower's."""
     calibrated = plan.decoder.calibrated
     config = plan.config.neuron_config.to_dict() | ({"kv_scale_dir": BUNDLED_SCALES} if calibrated else {})
     with new_artifact(output.folder, output.overwrite, output.cipher) as artifact:
@@ -76,6 +78,8 @@ def write_artifact(
         if not output.pin:
             for module, parts in track(plan.decoder.stored_by_module().items(), "Converting weights"):
                 artifact.add_weights(module, ((part.name, read(part)) for part in parts))
+            if plan.decoder.vision:
+                artifact.add_weights(TOWER, ((name, tensor.contiguous()) for name, tensor in tower().items()))
     return manifest
 
 

@@ -1,23 +1,26 @@
 """`Decoder`: a whole model as a description of its layers and weights, and `stack`, which makes one."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..configs.tasks import TEXT_GENERATION
 from ..errors import UnsupportedArchitectureError
 from ..ops.graph import Weights
 from .hyperparameters import Hyperparameters
 from .layers.attention import Attention
+from .layers.bidirectional import BidirectionalAttention
 from .layers.block import Block
-from .layers.ends import Embedding, Head
+from .layers.ends import Embedding, Head, HiddenStates, MaskedTokenHead
 from .layers.experts import Mixture, Router
 from .layers.norm import Norm
 from .layers.positions import Positions
+from .layers.readout import Readout
 from .layout import STACKED_EXPERTS, Layout, with_other_prefixes
 from .weights import Group, StoredTensor, Weight
 
@@ -61,19 +64,61 @@ class Module(Generic[Layer]):
 AnyModule = Module[Any]
 
 
+Ending = Readout | MaskedTokenHead
+
+
+@dataclass(frozen=True)
+class Vision:
+    """How a language model takes an image: as features from a tower, in place of a run of `token`."""
+
+    token: int
+    looked_up: int  # the id that the embedding's tables are given in that token's place
+    depths: int = 1  # of features. The first replace the embeddings, and each later one is added after a block
+    looks_ahead: frozenset[int] = frozenset()  # the blocks in which an image's tokens all see each other
+    has_grid: bool = False  # an image's tokens have positions by row and column, and the text goes on from the largest
+
+
 @dataclass(frozen=True)
 class Decoder:
+    """A stack of blocks between an embedding and a head. An encoder is one too, whose attention sees both ways."""
+
     embedding: Module[Embedding]
     blocks: tuple[Module[Block], ...]
-    head: Module[Head]
+    head: Module[Head] | Module[HiddenStates]
     longest_sequence: int
     layouts: tuple[Layout, ...]  # that a checkpoint may have
     unused: tuple[str, ...]  # globs for a checkpoint's tensors that are passed over
     reference_adapter: ReferenceAdapter
+    task: str = TEXT_GENERATION
+    # How the family's other tasks end, where that differs from a language model's. `with_task` picks among them.
+    endings: Mapping[str, Callable[[], Ending]] = field(default_factory=dict)
+    readout: Module[Readout] | None = None  # the task's result, from the head's hidden states
+    pooler: Module[Readout] | None = None  # BERT's pooler_output, beside them
+    vision: Vision | None = None  # how it takes images
 
     @property
     def modules(self) -> tuple[AnyModule, ...]:
+        """The modules that are graphs."""
         return (self.embedding, *self.blocks, self.head)
+
+    @property
+    def readouts(self) -> list[Module[Readout]]:
+        return [module for module in (self.readout, self.pooler) if module]
+
+    @property
+    def has_logits(self) -> bool:
+        """Whether the head gives logits over the vocabulary, and not hidden states."""
+        return isinstance(self.head.layer, Head)
+
+    @property
+    def outputs(self) -> int:
+        """The width of what the head gives for a token."""
+        head = self.head.layer
+        return head.vocabulary if isinstance(head, Head) else head.hidden
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return any(isinstance(attention, BidirectionalAttention) for attention in self.attentions.values())
 
     @property
     def long_beyond(self) -> int | None:
@@ -125,7 +170,7 @@ class Decoder:
     def stored_by_module(self) -> dict[str, list[StoredTensor]]:
         """Each stored tensor once, under the first module that takes it."""
         owners: dict[StoredTensor, str] = {}
-        for module in self.modules:
+        for module in (*self.modules, *self.readouts):
             for weight in module.declared:
                 for part in weight.parts:
                     if not part.is_calibrated:

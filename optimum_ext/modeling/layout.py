@@ -78,7 +78,7 @@ class Layout:
     def locate(self, parts: Iterable[StoredTensor]) -> dict[StoredTensor, Origin]:
         fused: dict[str, dict[int | None, list[StoredTensor]]] = {}
         for part in parts:
-            name, expert = self._rename(part.name), _EXPERT.search(part.name)
+            name, expert = self._rename(part.name, part), _EXPERT.search(part.name)
             place = int(expert[1]) if expert and not _EXPERT.search(name) else None
             fused.setdefault(name, {}).setdefault(place, []).append(part)
         origins: dict[StoredTensor, Origin] = {}
@@ -106,7 +106,7 @@ class Layout:
             shape, axes = [shape[0], 1, shape[1]], [axes[0], _UNIT, axes[1]]
         if place is not None:
             shape, axes = [count, *shape], ["experts", *axes]
-        names = (name, self._rename(first.tied_name)) if first.tied_name else (name,)
+        names = (name, self._rename(first.tied_name, first)) if first.tied_name else (name,)
         origins, start = {}, 0
         for member, each, is_flipped in zip(members, shapes, flips, strict=True):
             span = slice(start, start := start + each[axis] // groups)
@@ -115,8 +115,8 @@ class Layout:
             )
         return origins
 
-    def _rename(self, name: str) -> str:
-        for pattern, replacement in self.renames.items():
+    def _rename(self, name: str, part: StoredTensor) -> str:
+        for pattern, replacement in () if part.keeps_name else self.renames.items():
             name = re.sub(pattern, replacement, name)
         return name
 

@@ -14,11 +14,12 @@ _NEW_LAYERS = {
     r"time_step_rank|mamba_dt_rank": "Mamba-1's selective scan",
     r"lru_width|rwkv|wkv|linear_attn_config": "another kind of recurrence",
     r"altup_|hc_mult": "several residual streams",
-    r"type_vocab_size": "an encoder, which attends both ways",
+    r"pos_att_type": "disentangled attention",
 }
 _OUR_LAYERS = {
     r"kv_lora_rank": "latent attention",
     r"^(mamba_|ssm_|linear_)|state_size": "a recurrent mixer",
+    r"type_vocab_size": "encoders",
     r"experts": "a mixture of experts",
     r"sliding_window": "sliding windows",
 }

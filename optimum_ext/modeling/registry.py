@@ -8,19 +8,27 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..checkpoint.names import TOWERS
+from ..configs.tasks import GENERATING_TASKS, IMAGE_TEXT_TO_TEXT
 from ..errors import UnsupportedArchitectureError
 from . import architectures
 from .decoder import Decoder
 from .hyperparameters import Hyperparameters
 from .missing import missing_family
 from .multimodal import language_config
+from .tasks import with_task
+from .vision import with_vision
 
 ENTRY_POINT_GROUP = "optimum_ext.architectures"
 
 Build = Callable[[Hyperparameters], Decoder]
 SomeBuild = TypeVar("SomeBuild", bound=Build)
 
-_SAME_AS = {"kimi_k2": "deepseek_v3", "qwen2_5_vl_text": "qwen2_vl_text"}
+_SAME_AS = {
+    "kimi_k2": "deepseek_v3",
+    "qwen2_5_vl_text": "qwen2_vl_text",
+    "xlm-roberta": "roberta",
+    "camembert": "roberta",
+}
 _REGISTERED: dict[str, Build] = {}
 
 
@@ -41,7 +49,8 @@ def registered_in(model_type: str) -> str | None:
     return getattr(_REGISTERED.get(model_type), "__module__", None)
 
 
-def build_decoder(config: Hyperparameters) -> Decoder:
+def build_decoder(config: Hyperparameters, task: str | None = None) -> Decoder:
+    """The model that a config.json describes, for a task or else for its family's own."""
     built_in = [module.name for module in pkgutil.iter_modules(architectures.__path__)]
     offered = {point.name: point for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
     families = sorted({*built_in, *_SAME_AS, *offered, *_REGISTERED})
@@ -58,7 +67,10 @@ def build_decoder(config: Hyperparameters) -> Decoder:
         )
     if "per_layer_config" not in config.keys_read and config.get("per_layer_config"):
         config.only(per_layer_config=None)
-    return decoder if config is whole else replace(decoder, unused=(*decoder.unused, *TOWERS))
+    decoder = decoder if config is whole else replace(decoder, unused=(*decoder.unused, *TOWERS))
+    if (task := task or decoder.task) not in GENERATING_TASKS or decoder.is_bidirectional:
+        return with_task(decoder, task, whole)
+    return with_vision(decoder, whole, config) if task == IMAGE_TEXT_TO_TEXT else decoder
 
 
 def _find(model_type: str, offered: Mapping[str, importlib.metadata.EntryPoint]) -> Build:

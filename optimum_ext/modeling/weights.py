@@ -20,6 +20,7 @@ class StoredTensor:
     scheme: Scheme | None = None  # if it is quantized
     is_calibrated: bool = False  # it comes from a folder of KV scales, and not with the model
     stays_float: bool = False  # a matrix that is never quantized
+    keeps_name: bool = False  # under any layout, as a classifier's tensors do, which lie outside the family's model
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Weight:
     @property
     def is_matrix(self) -> bool:
         """Whether only the linear ops read it, so that a back end may pack it."""
-        return len(axes := self.parts[0].axes) == 2 and not {"groups", "taps"}.intersection(axes)
+        return len(axes := self.parts[0].axes) == 2 and not {"groups", "taps", "buckets"}.intersection(axes)
 
     @property
     def is_table(self) -> bool:

@@ -4,7 +4,8 @@ Each is a `torch.library` op whose body is its portable form: plain torch on sta
 what executes. In a trace the op stays one node, which a back end may bind to a tuned kernel.
 """
 
-from .attention import paged_attention, partial_attention, write_kv, write_scaled_kv
+from .attention import lookahead_attention, paged_attention, partial_attention, write_kv, write_scaled_kv
+from .bidirectional import bidirectional_attention
 from .collectives import all_gather, all_reduce, reduce_scatter
 from .experts import admit, routed_experts
 from .matmul import embed, linear, linear_by_head, swiglu
@@ -15,11 +16,13 @@ __all__ = [
     "admit",
     "all_gather",
     "all_reduce",
+    "bidirectional_attention",
     "causal_convolution",
     "embed",
     "linear",
     "linear_attention",
     "linear_by_head",
+    "lookahead_attention",
     "paged_attention",
     "partial_attention",
     "reduce_scatter",

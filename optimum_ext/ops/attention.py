@@ -88,6 +88,18 @@ def paged_attention(
     return _attend(queries, key_cache, value_cache, length, start, page_table, *scoring)
 
 
+@op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * queries.shape[2])))
+def lookahead_attention(
+    queries: Tensor, key_cache: Tensor, value_cache: Tensor,
+    offset: Tensor, length: Tensor, start: Tensor, page_table: Tensor,
+    slopes: Tensor | None, scale: float, window: int, chunk: int, softcap: float, sinks: Tensor | None,
+    ahead: Tensor,
+) -> Tensor:  # fmt: skip
+    """`paged_attention` in which each token also sees the next ahead[tokens] of its row, as within an image."""
+    scoring = slopes, scale, window, chunk, softcap, sinks
+    return _attend(queries, key_cache, value_cache, length, start, page_table, *scoring, ahead=ahead)
+
+
 @op(lambda queries, *_: queries.new_empty((queries.shape[0], queries.shape[1] * (queries.shape[2] + 1))))
 def partial_attention(
     queries: Tensor,
@@ -119,7 +131,7 @@ def partial_attention(
 def _attend(
     queries: Tensor, key_cache: Tensor, value_cache: Tensor, length: Tensor, start: Tensor, page_table: Tensor,
     slopes: Tensor | None, scale: float, window: int, chunk: int, softcap: float, sinks: Tensor | None,
-    shard: tuple[Tensor, int] | None = None,
+    shard: tuple[Tensor, int] | None = None, ahead: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """The body of `paged_attention`, or with `shard`, a rank and the number of ranks, of `partial_attention`."""
     rows, kv_heads, size = length.shape[0], key_cache.shape[1], queries.shape[2]
@@ -137,12 +149,13 @@ def _attend(
         part = slice(first, first + _QUERIES_AT_ONCE)
         piece = grouped[:, :, :, part]
         if not shard and (reach or not first):
-            span = reach + piece.shape[3] - 1 if reach else None
+            span = reach + (piece.shape[3] if ahead is None else stride - first) - 1 if reach else None
             keys, values, key_position = _gather_pages(
                 key_cache, value_cache, page_table, earliest[:, first], end, span
             )
         behind = (positions[:, part, None] - key_position[:, None])[:, None, None]
-        visible = (behind >= 0) & (key_position[:, None] >= earliest[:, part, None])[:, None, None]
+        least = 0 if ahead is None else -ahead.view(rows, 1, 1, stride, 1)[:, :, :, part]
+        visible = (behind >= least) & (key_position[:, None] >= earliest[:, part, None])[:, None, None]
         scores = (piece.flatten(2, 3) @ keys.mT).unflatten(2, piece.shape[2:4])
         if softcap:
             scores = (scores / softcap).tanh() * softcap

@@ -10,6 +10,8 @@ Portable = TypeVar("Portable", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("optimum_ext", "DEF")
 
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # an op takes a dtype as its index here
+
 PORTABLE: dict[Any, Callable[..., Any]] = {}  # each op that models are written in, with its body
 RESULTS: dict[Any, Callable[..., Any]] = {}  # for each op, a function that gives an empty tensor like its result
 

@@ -15,11 +15,10 @@ from ..configs.precision import Quantization
 from ..quantization.matrix import Quantized, dequantize
 from ..quantization.scheme import Scheme
 from .experts import Activation, pick, run_experts
-from .library import op
+from .library import FLOAT_DTYPES, op
 from .matmul import rows_of
 
 _KINDS = get_args(Quantization)
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def flatten(*arguments: Any) -> list[Any]:
@@ -33,13 +32,13 @@ def flatten(*arguments: Any) -> list[Any]:
 def _form(matrix: Quantized[Tensor]) -> int:
     """The scheme and the dtype as one number, which the CPU's codes.h reads too."""
     scheme = matrix.scheme
-    flags = scheme.has_zeros << 2 | scheme.wide_scales << 3 | _DTYPES.index(matrix.dtype) << 4
+    flags = scheme.has_zeros << 2 | scheme.wide_scales << 3 | FLOAT_DTYPES.index(matrix.dtype) << 4
     return _KINDS.index(scheme.kind) | flags | scheme.group << 8
 
 
 def unflatten(codes: Tensor, scales: Tensor | None, zeros: Tensor | None, form: int, depth: int) -> Quantized[Tensor]:
     scheme = Scheme(_KINDS[form & 3], form >> 8, bool(form & 4), bool(form & 8))
-    return Quantized(scheme, depth, codes, scales, zeros, dtype=_DTYPES[form >> 4 & 3])
+    return Quantized(scheme, depth, codes, scales, zeros, dtype=FLOAT_DTYPES[form >> 4 & 3])
 
 
 def unflatten_experts(parts: Sequence[Any], hidden: int, width: int) -> list[Quantized[Tensor]]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -10,11 +11,13 @@ from ..artifact.source import Source
 from ..backends.backend import Backend
 from ..backends.registry import BACKENDS, backend_for, unusable_device, usable_targets
 from ..checkpoint.names import GENERATION_CONFIG_NAME, MODEL_CONFIG_NAME
+from ..checkpoint.sentence_modules import read_sentence_modules
 from ..configs.neuron_config import NeuronConfig
 from ..configs.overrides import DTYPE_KEYS, TEXT_CONFIG, TOKEN_KEYS, flat_overrides, with_text_config
 from ..configs.precision import DTYPE_NAMES, dtype_name
+from ..configs.tasks import FEATURE_EXTRACTION, GENERATING_TASKS, TEXT_GENERATION
 from ..configs.validated import suggest
-from ..errors import CheckpointError, ConfigError
+from ..errors import CheckpointError, ConfigError, UnsupportedArchitectureError
 from ..modeling.decoder import Decoder
 from ..modeling.hyperparameters import Hyperparameters
 from ..modeling.layers.experts import Mixture
@@ -23,6 +26,7 @@ from ..modeling.layers.norm import LayerNorm, PlainRMSNorm
 from ..modeling.layout import best_layout
 from ..modeling.registry import build_decoder
 from ..modeling.rope_scaling import check_rope_overrides
+from ..modeling.tasks import with_sentence_modules
 from .precision import QuantizationFacts
 from .ranks import Torchrun
 
@@ -40,6 +44,8 @@ class CheckpointFacts:
     longest_sequence: int  # that the model was made for
     most_stages: int  # that a pipeline can cut it into
     kv_heads: tuple[int, ...]  # of each attention layer
+    task: str = TEXT_GENERATION
+    is_bidirectional: bool = False
     shares_kv: bool = False  # between layers
     learned_positions: int = 0  # the rows of its table of positions, if it has one
     dynamic_rope_limit: int | None = None
@@ -98,8 +104,10 @@ def read_checkpoint(source: Source, decoder: Decoder) -> CheckpointFacts:
         longest_sequence=decoder.longest_sequence,
         most_stages=decoder.last_cut + 1,
         kv_heads=tuple(attention.kv_heads for attention in attentions),
+        task=decoder.task,
+        is_bidirectional=decoder.is_bidirectional,
         shares_kv=any(attention.kv_source is not None for attention in attentions),
-        learned_positions=decoder.embedding.layer.learned_positions,
+        learned_positions=decoder.embedding.layer.learned_positions - decoder.embedding.layer.first_position,
         dynamic_rope_limit=min((scheme.limit for scheme in decoder.position_encodings if scheme.limit), default=None),
         has_experts=bool(decoder.routers),
         glu_mlp=all(mlp.is_gated if isinstance(mlp, Mixture) else isinstance(mlp, GatedMLP) for mlp in mlps),
@@ -120,16 +128,24 @@ def read_stored_dtype(source: Source) -> str:
     return _DTYPES_IN_FILES.get(stored, "float32")
 
 
-def read_decoder(source: Source) -> Decoder:
+def read_decoder(source: Source, task: str) -> Decoder:
     hyperparameters, overrides = Hyperparameters(source.json(MODEL_CONFIG_NAME)), source.options.config_overrides
     try:
         check_rope_overrides(flat_overrides(overrides or {}))
-        decoder = build_decoder(hyperparameters)
+        decoder = build_model(source, task, hyperparameters)
     except CheckpointError as cause:
         if not overrides:
             raise
         raise type(cause)(f"After config_overrides, {cause}") from cause
     _check_overrides_are_read(source, hyperparameters)
+    return decoder
+
+
+def build_model(source: Source, task: str, config: Hyperparameters) -> Decoder:
+    decoder = build_decoder(config, task)
+    if task == FEATURE_EXTRACTION:
+        with suppress(UnsupportedArchitectureError):  # the hidden states are still right, and `encode` reports it
+            return with_sentence_modules(decoder, read_sentence_modules(source.small_files))
     return decoder
 
 
@@ -162,7 +178,7 @@ def check_tokenizer(source: Source, decoder: Decoder) -> None:
     configs = [
         with_text_config(source.json(file)) for file in (MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME) if file in files
     ]
-    if all(config.get("eos_token_id") is None for config in configs):
+    if decoder.task in GENERATING_TASKS and all(config.get("eos_token_id") is None for config in configs):
         warnings.warn(
             f"{source.label} names no EOS token, so only a length will end an answer. "
             'Give its id as in config_overrides={"eos_token_id": 1}.',
@@ -176,7 +192,12 @@ def has_distinct_head(source: Source, decoder: Decoder, fetches: bool) -> bool:
     Only if `fetches` are weights downloaded to find out. A tie that `config_overrides` asks for is never undone.
     """
     table = decoder.tied
-    if table is None or source.manifest or UNTIED.keys() & (source.options.config_overrides or {}).keys():
+    if (
+        table is None
+        or decoder.task not in GENERATING_TASKS
+        or source.manifest
+        or UNTIED.keys() & (source.options.config_overrides or {}).keys()
+    ):
         return False
     if not fetches and not source.is_local:
         return False

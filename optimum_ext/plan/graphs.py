@@ -3,11 +3,12 @@
 import dataclasses
 import inspect
 import itertools
+import operator
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -17,7 +18,9 @@ from ..artifact.manifest import digest
 from ..backends.stage import GraphCall, StageGraphs, group_name
 from ..modeling.decoder import AnyModule, Module
 from ..modeling.layers.block import GatherTokens, ScatterTokens
-from ..modeling.layers.ends import GreedyHead, SamplingHead
+from ..modeling.layers.ends import GreedyHead, Head, SamplingHead
+from ..modeling.layers.images import InsertImages
+from ..modeling.layers.positions import Positions
 from ..modeling.layers.step import SharedCache, StepInputs
 from ..modeling.weights import Group, Weight
 from ..ops.graph import Graph, Weights
@@ -50,7 +53,7 @@ class StageBuilder:
         head_call = sampling_call = greedy_call = None
         if plan.place.is_last:
             head_call = self._call("the head", head, outputs=("logits",))
-            if config.on_device_sampling:
+            if config.on_device_sampling and isinstance(head.layer, Head):
                 layer = SamplingHead(head.layer, min(config.max_topk, plan.vocabulary), with_logits)
                 outputs = ("sampled", "logits") if with_logits else ("sampled",)
                 sampling_call = self._call("the sampling head", Module(head.name, layer, head.weights), outputs=outputs)
@@ -58,10 +61,11 @@ class StageBuilder:
                 greedy_call = self._call("the greedy head", greedy, outputs=("sampled", "logits"))
 
         splits = config.sequence_parallel_enabled and config.ranks_per_stage > 1
-        layers = cache(lambda split, capped: tuple(self._layers(split, capped, is_watched)))
-        variants = {
-            (split, capped): layers(split and splits, capped and plan.expert_share is not None)
-            for split, capped in itertools.product((False, True), repeat=2)
+        layers = cache(lambda split, capped, images: tuple(self._layers(split, capped, images, is_watched)))
+        possible = splits, plan.expert_share is not None, self._decoder.vision is not None
+        variants: Any = {
+            variant: layers(*map(operator.and_, variant, possible))
+            for variant in itertools.product((False, True), repeat=3)
         }
         used = {layer.positions for index, layer in self._decoder.attentions.items() if index in plan.layers}
         return StageGraphs(
@@ -76,31 +80,44 @@ class StageBuilder:
             sampling_head=sampling_call,
             greedy_head=greedy_call,
             group_sizes=tuple(sorted({config.ranks_per_stage, config.num_cores_per_group} - {1})),
-            position_tables={self._table_name(each): each.table for each in self._encodings if each in used},
+            position_tables={
+                self._table_name(each): partial(_position_table, each) for each in self._encodings if each in used
+            },
         )
 
-    def _layers(self, sequence_parallel: bool, capped: bool, is_watched: bool) -> Iterator[GraphCall]:
+    def _layers(self, sequence_parallel: bool, capped: bool, images: bool, is_watched: bool) -> Iterator[GraphCall]:
         """The embedding and the blocks. Each pipeline stage starts and ends with every token's hidden state."""
         plan, decoder = self._plan, self._decoder
+        depths = decoder.vision.depths if images and decoder.vision else 0
         if plan.place.is_first and not plan.embeds_on_host:
-            yield self._call("the embedding", decoder.embedding, layer=0)
+            yield self._call("the embedding", decoder.embedding, layer=None if images else 0)
+        if plan.place.is_first and images:
+            yield replace(self._insert_images(0), layer=0)
         is_split = False
         for place, index in enumerate(plan.layers):
-            # The last block keeps few tokens, so it takes them all.
-            splits = sequence_parallel and index < len(decoder.blocks) - 1
+            # The last block keeps few tokens, so it takes them all. So does one after which images' features are added.
+            splits = sequence_parallel and depths - 1 <= index < len(decoder.blocks) - 1
             if splits != is_split:
                 yield self._regroup(ScatterTokens if splits else GatherTokens)
-            block, is_split = self._block(place, index, splits, capped and index in decoder.routers), splits
+            block, is_split = self._block(place, index, splits, capped and index in decoder.routers, images), splits
             if is_split and (is_watched or index == plan.layers[-1]):
                 yield block
                 block, is_split = self._regroup(GatherTokens), False
             yield replace(block, layer=index + 1)
+            if index + 1 < depths:
+                yield self._insert_images(index + 1)
 
-    def _block(self, place: int, index: int, sequence_parallel: bool, capped: bool) -> GraphCall:
+    def _insert_images(self, depth: int) -> GraphCall:
+        module = Module("images", InsertImages(self._decoder.embedding.layer.hidden, adds=depth > 0), {})
+        return _renamed(self._call("the images", module), {"image_features": f"image_features.{depth}"})
+
+    def _block(self, place: int, index: int, sequence_parallel: bool, capped: bool, images: bool) -> GraphCall:
         """Call the model's block `index`, which has this place among the rank's."""
         plan, module = self._plan, self._decoder.blocks[index]
         share = float(plan.expert_share) if capped and plan.expert_share else None
         block = replace(module.layer, sequence_parallel=sequence_parallel, expert_share=share)
+        if images and (vision := self._decoder.vision):
+            block = block.with_images(looks_ahead=index in vision.looks_ahead)
         if index == len(self._decoder.blocks) - 1:
             keep, kept = "logit_index", "wanted"
         else:
@@ -108,14 +125,17 @@ class StageBuilder:
         spec = plan.caches[place]
         if isinstance(spec, SharedCache):
             place, spec = plan.layers.index(spec.source), spec.spec
-        names = {"keep": keep, "position_table": self._table_name(block.positions)}
+        names = {
+            "keep": keep,
+            "position_table": self._table_name(block.positions),
+            "image_features": "image_features.0",
+        }
         names |= {f"cache.{name}": cache_name(place, name) for name in spec.operands}
         if spec.tensors:
             group = plan.windows.index(spec.window)
             names |= {"slots": f"slots.{group}", "page_table": f"page_table.{group}"}
-        call = self._call(f"layer {index}", replace(module, layer=block))
-        inputs = {names.get(name, name): operand for name, operand in call.inputs.items()}
-        return replace(call, inputs=inputs | {keep: replace(inputs[keep], shape=(kept,))})
+        call = _renamed(self._call(f"layer {index}", replace(module, layer=block)), names)
+        return replace(call, inputs=call.inputs | {keep: replace(call.inputs[keep], shape=(kept,))})
 
     def _regroup(self, kind: type[ScatterTokens | GatherTokens]) -> GraphCall:
         block = self._decoder.blocks[0].layer
@@ -133,6 +153,14 @@ class StageBuilder:
 
     def _table_name(self, encoding: Any) -> str:
         return f"position_table.{self._encodings.index(encoding)}"
+
+
+def _renamed(call: GraphCall, names: Mapping[str, str]) -> GraphCall:
+    return replace(call, inputs={names.get(name, name): operand for name, operand in call.inputs.items()})
+
+
+def _position_table(encoding: Positions, positions: Tensor, regimes: Tensor, grid: Tensor | None = None) -> Tensor:
+    return encoding.table(positions, regimes) if grid is None else encoding.grid_table(positions, regimes, grid)
 
 
 def cache_name(layer: int, name: str) -> str:

@@ -175,7 +175,7 @@ def _bytes_needed(plans: Sequence[Plan]) -> Callable[..., int]:
     page_size, sequences = plans[0].config.pa_block_size, max(plan.config.max_batch_size for plan in plans)
     pools = [[pool_bytes(stage, sequences) for stage in pipeline_stages(plan)] for plan in plans]
     chunk, per_token = max(plan.config.chunk_size for plan in plans), max(map(_activation_bytes_per_token, plans))
-    logits = max(plan.config.batch_size * plan.shard.head.layer.vocabulary for plan in plans) * _BYTES_PER_ACTIVATION
+    logits = max(plan.config.batch_size * plan.decoder.outputs for plan in plans) * _BYTES_PER_ACTIVATION
 
     def bytes_needed(pages: int, sliding: int = 0) -> int:
         kv = sum(max(pool(pages, sliding) for pool in stages) for stages in pools)
@@ -186,7 +186,8 @@ def _bytes_needed(plans: Sequence[Plan]) -> Callable[..., int]:
 
 def _activation_bytes_per_token(plan: Plan) -> int:
     widest = max(max(weight.shape) for block in plan.shard.blocks for weight in block.declared if not weight.is_table)
-    return plan.config.ctx_batch_size * widest * _BYTES_PER_ACTIVATION
+    rows = plan.config.ctx_batch_size if plan.config.generates else 1  # long texts get a pass each
+    return rows * widest * _BYTES_PER_ACTIVATION
 
 
 class Footprint(NamedTuple):

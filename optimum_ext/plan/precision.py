@@ -18,6 +18,7 @@ from ..configs.validated import require
 from ..errors import IncompatibleConfigError
 from ..modeling.decoder import AnyModule, Decoder, Module
 from ..modeling.layers.attention import Attention
+from ..modeling.layers.bidirectional import BidirectionalAttention
 from ..modeling.layers.block import Block
 from ..modeling.layout import best_layout
 from ..modeling.weights import StoredTensor, Weight
@@ -53,6 +54,8 @@ def apply_precision(decoder: Decoder, config: ResolvedConfig, stored: StoredSche
         decoder = _with_schemes(decoder, schemes)
     if floats := {part: reason for part, reason in stored.dequantized.items() if part.name not in schemes}:
         _warn_of_dequantizing(stored, config, floats)
+    if decoder.is_bidirectional:
+        decoder = replace(decoder, blocks=tuple(_with_products_in(config.torch_dtype, each) for each in decoder.blocks))
     if config.kv_cache_dtype:
         is_static = config.kv_scale_dir is not None
         blocks = (_with_int8_kv(module, index, is_static) for index, module in enumerate(decoder.blocks))
@@ -227,6 +230,11 @@ def _with_schemes(decoder: Decoder, schemes: Schemes) -> Decoder:
 
     blocks = tuple(map(of_module, decoder.blocks))
     return replace(decoder, embedding=of_module(decoder.embedding), blocks=blocks, head=of_module(decoder.head))
+
+
+def _with_products_in(dtype: torch.dtype, module: Module[Block]) -> Module[Block]:
+    assert isinstance(module.layer.mixer, BidirectionalAttention)
+    return replace(module, layer=replace(module.layer, mixer=replace(module.layer.mixer, dtype=dtype)))
 
 
 def _with_int8_kv(module: Module[Block], index: int, is_static: bool) -> Module[Block]:

@@ -40,7 +40,7 @@ def plan_report(plan: Plan, named: Instance | None, prompt_tokens: int | None, t
     room, unfitted = expected_pages(plan), plan
     plan = fit_length(plan, room)
     config, is_chip = plan.config, plan.config.target in CHIPS
-    longest = min(config.max_context_length, max(config.sequence_length - 1, 1))
+    longest = min(config.max_context_length, max(config.sequence_length - config.generates, 1))
     tokens = prompt_tokens or min(longest, _TYPICAL_PROMPT)
     require(tokens <= longest, f"prompt_tokens={tokens} is beyond the {longest} that these settings admit. Use fewer.")
 
@@ -158,9 +158,13 @@ def _fewest_ranks(plan: Plan, instances: list[Instance]) -> dict[str, Any] | Non
     return None
 
 
-def _roofline(plan: Plan, prompt_tokens: int) -> dict[str, float]:
+def _roofline(plan: Plan, prompt_tokens: int) -> dict[str, Any]:
     """The most speed that the chip's published figures allow. Collectives, padding and the host's time are left out."""
     config, rows = plan.config, plan.config.batch_size
+    if not config.generates:
+        return _encoding_bound(
+            config, prompt_tokens, *(_pass_seconds(plan, count, prompt_tokens, 0) for count in (1, rows))
+        )
     chunks = math.ceil(prompt_tokens / config.chunk_size)  # of which each pipeline stage can work on one
     first = _pass_seconds(plan, 1, prompt_tokens, 0) / min(chunks, config.pp_degree)
     alone, together = (_pass_seconds(plan, count, 1, prompt_tokens) for count in (1, rows))
@@ -175,6 +179,11 @@ def _roofline(plan: Plan, prompt_tokens: int) -> dict[str, float]:
     }
 
 
+def _encoding_bound(config: ResolvedConfig, tokens: int, alone: float, together: float) -> dict[str, Any]:
+    """A bound for a task that generates nothing, from the seconds of one text and of a whole batch."""
+    return {"prompt_tokens": tokens, "text_seconds": alone, "tokens_per_second": config.batch_size * tokens / together}
+
+
 def _traced_bound(config: ResolvedConfig, graphs: list[dict[str, Any]], prompt_tokens: int) -> dict[str, Any]:
     """`_roofline` by the programs' own arithmetic and bytes. Each call takes the quickest program that has room."""
 
@@ -184,6 +193,12 @@ def _traced_bound(config: ResolvedConfig, graphs: list[dict[str, Any]], prompt_t
         return min((graph["seconds"] for graph in fitting if graph["name"] in names.split()), default=None)
 
     starts, chunk, stages = range(0, prompt_tokens, config.chunk_size), config.chunk_size, config.pp_degree
+    if not config.generates:
+        pieces = [(min(chunk, prompt_tokens - start), min(start + chunk, prompt_tokens)) for start in starts]
+        totals = (
+            sum(seconds("encoding chunk", rows, *piece) or 0 for piece in pieces) for rows in (1, config.batch_size)
+        )
+        return _encoding_bound(config, prompt_tokens, *totals)
     first = sum(
         seconds("chunk" if start else "context_encoding chunk", 1, min(chunk, left), start + min(chunk, left)) or 0
         for start in starts
@@ -212,8 +227,8 @@ def _costs(plan: Plan, rows: float, tokens: int, earlier: int) -> Iterator[tuple
     for module in decoder.modules[1:]:
         layer = module.layer
         # Only the last tokens reach the head, or the last block's MLP.
-        late = module.declared if module is decoder.head else []
-        if module is last:
+        late = module.declared if module is decoder.head and plan.config.generates else []
+        if module is last and plan.config.generates:
             late = replace(last, weights=last.weights.get("mlp", {})).declared
         for weight in module.declared:
             if weight.is_table and isinstance(layer, Block):

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..configs.parallel import DEGREES, ParallelSection
 from ..configs.resolved import ResolvedConfig
 from ..configs.shapes import USUAL_LENGTH
 from ..configs.target import NEURON_CHIPS
+from ..configs.tasks import GENERATING_TASKS
 from ..configs.validated import fold_case, require
 from ..errors import ConfigError, DeviceError, UnsupportedSettingError
 from . import facts
@@ -30,9 +31,11 @@ from .precision import (
     stored_quantization_settings,
 )
 from .ranks import HOST_SETTINGS, Torchrun
+from .task import check_task_settings, choose_task
 
 LONGEST_SEQUENCE = 2**24  # float32, in which positions are encoded, can't tell later ones apart
 
+_TEXTS_AT_ONCE = 32  # for a task that generates nothing, as in sentence-transformers
 _RANK_SETTINGS = (*HOST_SETTINGS, "num_cores_per_group")  # these follow from the model and from torchrun
 _UNPACKED_KEY = "weights_to_skip_layout_optimization"
 
@@ -44,14 +47,17 @@ def make_plan(
     *,
     reads_weights: bool = True,
     only_config: bool = False,
+    tasks: Sequence[str] = (),
 ) -> Plan:
     """Open a model, and resolve its config. `keywords` mixes options of loading with settings, which override `base`.
 
     Without `reads_weights` the plan fetches none to learn their dtype, and keeps a target that isn't here.
     With `only_config`, none are fetched to learn whether a tied head differs from the embedding.
+    `tasks` are those that the caller can use, as `choose_task` takes them.
     """
     source, requested = _open_source(model, dict(keywords), base)
-    decoder = facts.read_decoder(source)
+    task = choose_task(source, requested.given.get("task"), tasks)
+    decoder = facts.read_decoder(source, task)
     facts.check_tokenizer(source, decoder)
     checkpoint = facts.read_checkpoint(source, decoder)
     machine = facts.read_machine(must_run=reads_weights, may_fall_back=not source.options.require_compiled)
@@ -61,7 +67,7 @@ def make_plan(
     inputs.build()
     if facts.has_distinct_head(source, decoder, fetches=reads_weights and not only_config):
         source.override_config(facts.UNTIED)
-        decoder, checkpoint = facts.read_decoder(source), replace(checkpoint, is_tied=False)
+        decoder, checkpoint = facts.read_decoder(source, task), replace(checkpoint, is_tied=False)
     if reads_weights and _lacks_dtype(requested, checkpoint):
         checkpoint = replace(checkpoint, dtype=facts.read_stored_dtype(source))
     if inputs.given.get("kv_scale_dir") == BUNDLED_SCALES:
@@ -73,6 +79,7 @@ def make_plan(
         checkpoint = replace(checkpoint, saved_config=source.saved_config)
 
     config = resolve(requested, replace(checkpoint, quantization=stored.facts), machine)
+    check_task_settings(config, decoder)
     rank = machine.torchrun.rank if machine.torchrun and config.world_size > 1 and reads_weights else 0
     if source.options.calibration_file is not None:
         check_calibration(source, config, stored, has_other_hosts=bool(machine.torchrun) and config.world_size > 1)
@@ -104,7 +111,8 @@ def resolved_settings(config: ResolvedConfig) -> dict[str, Any]:
 def plan_from_resolved(source: Source, settings: Mapping[str, Any], rank: int) -> Plan:
     values = dict(settings)
     unpacked = values.pop(_UNPACKED_KEY)
-    config, decoder = ResolvedConfig.of(NxDNeuronConfig(**values), unpacked), facts.read_decoder(source)
+    config = ResolvedConfig.of(NxDNeuronConfig(**values), unpacked)
+    decoder = facts.read_decoder(source, config.task)
     stored = read_stored_schemes(source, decoder, reads_weights=True)
     return Plan(source, apply_precision(decoder, config, stored), config, rank)
 
@@ -145,7 +153,7 @@ def _complete(
     """Add an artifact's saved settings and the automatic values. Also returns a sentence for each fallback."""
     saved, named = checkpoint.saved_config, requested.given
     merged = requested.over(saved)
-    given = dict(merged.given)
+    given = {name: value for name, value in merged.given.items() if name != "task"}  # `checkpoint` has it
     usable = machine.eager_targets if Preview.of(given).enforce_eager else machine.targets
     fallbacks = []
     if machine.must_run and not named.get("target"):
@@ -187,10 +195,15 @@ def _automatic_values(earlier: Mapping[str, Any], checkpoint: CheckpointFacts) -
     }
     chosen_at_each_load: dict[str, Any] = {
         "sequence_length": min(checkpoint.longest_sequence, LONGEST_SEQUENCE),
+        "task": checkpoint.task,
         "prefill_chunk_size": USUAL_LENGTH,
         "glu_mlp": checkpoint.glu_mlp,
         "qk_layernorm": checkpoint.qk_layernorm,
     }
+    if checkpoint.task not in GENERATING_TASKS:
+        chosen_at_each_load["batch_size"] = _TEXTS_AT_ONCE
+    if checkpoint.is_bidirectional:
+        del chosen_at_each_load["prefill_chunk_size"]
     if checkpoint.checkpoint_id is not None:
         chosen_at_each_load |= {"checkpoint_id": checkpoint.checkpoint_id, "checkpoint_revision": checkpoint.commit}
     return {**chosen_once, **earlier, **chosen_at_each_load}

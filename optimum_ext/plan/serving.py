@@ -16,6 +16,8 @@ _SHARE_OF_MEMORY = 0.7  # of a rank with fixed shapes. The rest is for activatio
 def plan_for_serving(model: str | os.PathLike[str], keywords: Mapping[str, Any], replicas: int = 1) -> Plan:
     """As `make_plan`, with a batch that fits, prefix caching and chunked prefill wherever the user hasn't decided."""
     plan = make_plan(model, keywords)
+    if not plan.config.generates:
+        return replace(plan, replicas=replicas)
     config, given = plan.config, plan.config.neuron_config.model_fields_set
     keeps_shapes = plan.backend_class.fixed_shapes and plan.source.manifest  # another shape is another compile
     may_cut = config.capacity_factor is None  # under one, the result depends on where a prompt is cut

@@ -19,6 +19,7 @@ from ..configs.resolved import ResolvedConfig
 from ..modeling.decoder import Decoder, Module
 from ..modeling.layers.attention import Attention
 from ..modeling.layers.block import Block
+from ..modeling.layers.ends import Head
 from ..modeling.layers.experts import Mixture
 from ..modeling.layers.mixer import Mixer
 from ..modeling.layers.mlp import MLP
@@ -121,7 +122,8 @@ def shard_decoder(decoder: Decoder, config: ResolvedConfig, index: int) -> Decod
     if not config.vocab_parallel:
         return decoder
     ranks, embedding, head = Ranks(config.ranks_per_stage), decoder.embedding, decoder.head
-    slices = _along("vocab", Slice.share(head.layer.vocabulary, ranks.count, index))
+    assert isinstance(head.layer, Head)
+    slices = _along("vocab", Slice.share(embedding.layer.vocabulary, ranks.count, index))
     group = {"group": Group(ranks.count)}
     tables, output = (sharder.shard(module.weights, slices) | group for module in (embedding, head))
     return replace(

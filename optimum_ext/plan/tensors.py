@@ -32,6 +32,7 @@ class CheckedTensors:
         by_module, modules = plan.decoder.stored_by_module(), None
         if only_this_stage and plan.source.holds_weights and plan.config.pp_degree > 1:
             weights = plan.weights + (plan.decoder.embedding.declared if plan.embeds_on_host else [])
+            weights += [weight for module in plan.decoder.readouts for weight in module.declared]
             held = {part for weight in weights for part in weight.parts}
             modules = by_module = {name: parts for name, parts in by_module.items() if held.intersection(parts)}
         self._plan, self._files = plan, plan.source.open_tensors(modules)

@@ -2,12 +2,14 @@
 
 import copy
 import tempfile
-from collections.abc import Mapping, Set, ValuesView
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Set, ValuesView
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedTokenizerFast
 
 from .._files import dump_json, writing
@@ -18,6 +20,7 @@ from ..checkpoint.names import (
     BARE_TOKENIZER_CONFIG,
     GENERATION_CONFIG_NAME,
     MODEL_CONFIG_NAME,
+    PROCESSOR_FILES,
     PROCESSOR_TEMPLATE_NAME,
     TOKENIZER_CONFIG_NAME,
     VOCABULARY_FILES,
@@ -26,6 +29,7 @@ from ..configs.overrides import TOKEN_KEYS, with_text_config
 from ..configs.precision import dtype_name
 from ..engine.text import token_list
 from ..errors import InputError, OptimumExtError
+from .quiet import quiet_transformers
 
 
 def plain(value: Any) -> Any:
@@ -76,10 +80,7 @@ class ModelAssets:
         source = self._source
         if not any(name in source.small_files for name in VOCABULARY_FILES):
             return None
-        with writing(Path(tempfile.gettempdir()), "set TMPDIR"), tempfile.TemporaryDirectory() as folder:
-            for name, data in source.small_files.items():
-                Path(folder, name).parent.mkdir(exist_ok=True)
-                Path(folder, name).write_bytes(data)
+        with self._as_folder() as folder:
             try:
                 if source.small_files.get(TOKENIZER_CONFIG_NAME) == BARE_TOKENIZER_CONFIG:
                     return PreTrainedTokenizerFast.from_pretrained(folder)  # not the class of the model's family
@@ -91,6 +92,14 @@ class ModelAssets:
             except Exception as cause:  # the tokenizers library raises the base class
                 source.check_json()
                 raise source.error(f"The tokenizer of {source.label} can't be loaded: {cause!r}") from cause
+
+    @cached_property
+    def image_processor(self) -> Any:
+        return self._load_processor("AutoImageProcessor")
+
+    @cached_property
+    def processor(self) -> Any:
+        return self._load_processor("AutoProcessor")
 
     def guidance(self, size: int) -> Guidance:
         """The tokenizer as grammars need it, for a model with so many logits. It takes up to a second to make."""
@@ -117,6 +126,30 @@ class ModelAssets:
             return dict(self._source.small_files)
         values = {name: value.to_dict() if hasattr(value, "to_dict") else value for name, value in values.items()}
         return self._source.small_files | {GENERATION_CONFIG_NAME: dump_json(values)}
+
+    @contextmanager
+    def _as_folder(self) -> Iterator[str]:
+        with writing(Path(tempfile.gettempdir()), "set TMPDIR"), tempfile.TemporaryDirectory() as folder:
+            for name, data in self._source.small_files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).write_bytes(data)
+            yield folder
+
+    def _load_processor(self, auto_class: str) -> Any:
+        source = self._source
+        if source.small_files.keys().isdisjoint(PROCESSOR_FILES):
+            raise source.error(f"{source.label} has no image processor: neither {' nor '.join(PROCESSOR_FILES)}.")
+        with self._as_folder() as folder, quiet_transformers():
+            try:
+                return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=False)
+            except Exception as cause:  # transformers reports a missing package with any kind of error
+                reason = " ".join(str(cause).split())
+                extra = "torchvision" if find_spec("PIL") else "images"
+                advice = f" Install what it needs with: pip install 'optimum-ext[{extra}]'"
+                advice *= not (find_spec("PIL") and find_spec("torchvision"))
+                raise source.error(
+                    f"The processor of {source.label} can't be loaded: {reason:.200}.{advice}"
+                ) from cause
 
     def _config_for_tokenizer(self) -> Any:
         """A generic config where that will do, since importing a family's class may take as long as importing torch.

@@ -4,8 +4,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..backends.buckets import Shape
 from ..engine.executor import Limits, Row, Want
+from ..modeling.decoder import Vision
 
 
 class RowLayout(NamedTuple):
@@ -28,12 +31,12 @@ def lay_out_rows(rows: Sequence[Row], shape: Shape | None, limits: Limits) -> Ro
         first, size = len(tokens), len(row.tokens)
         padding = [0] * (stride - size)
         tokens += [*row.tokens, *padding]
-        positions += [*range(row.start, row.start + size), *padding]
+        positions += [*(row.positions or range(row.start, row.start + size)), *padding]
         regimes += [int(long_beyond is not None and row.total > long_beyond)] * size + padding
         logits = 0 if row.want is Want.NOTHING else size if row.want is Want.ALL_LOGITS else 1 + row.drafts
         token_ranges.append(range(first, first + size))
         logit_ranges.append(range(len(wanted), len(wanted) + logits))
-        wanted += range(first + size - logits, first + size)
+        wanted += [first] if row.want is Want.FIRST_LOGITS else range(first + size - logits, first + size)
 
     count, width = row_count * stride or len(tokens), -(-reach // page_size)
     if shape is None:
@@ -51,6 +54,10 @@ def lay_out_rows(rows: Sequence[Row], shape: Shape | None, limits: Limits) -> Ro
         "length": padded([len(row.tokens) for row in rows], row_count),
         "start": padded([row.start for row in rows], row_count),
     }
+    if not limits.generates:
+        arrays["token_types"] = types = padded([], count)
+        for row, span in zip(rows, token_ranges, strict=True):
+            types[span.start : span.start + len(row.token_types)] = array("i", row.token_types)
     for group in range(len(limits.windows)):
         slots, table = list[int](), list[int]()
         for row in rows:
@@ -64,6 +71,30 @@ def lay_out_rows(rows: Sequence[Row], shape: Shape | None, limits: Limits) -> Ro
         sizes["saves"] = max(min(stride, limits.most_saves), *(len(row.saves) for row in rows))
         arrays |= _state_arrays(rows, row_count, sizes["saves"])
     return RowLayout(arrays, sizes, token_ranges, logit_ranges)
+
+
+def add_images(layout: RowLayout, rows: Sequence[Row], vision: Vision, hidden: int) -> None:
+    """Add what a pass with images reads, and put the id that the tables are to look up in the image tokens' place."""
+    count, arrays = layout.sizes["tokens"], layout.arrays
+    arrays |= {"is_image": padded([], count), "ahead": padded([], count), "grid": padded([], 2 * count)}
+    names = [f"image_features.{depth}" for depth in range(vision.depths)]
+    arrays |= {name: array("f", bytes(4 * count * hidden)) for name in names}
+    for row, span in zip(rows, layout.token_ranges, strict=True):
+        for image in row.images:
+            inside = range(max(image.start, row.start) - image.start, min(image.end, row.end) - image.start)
+            first = span.start + image.start - row.start
+            for index in inside:
+                at = first + index
+                arrays["tokens"][at], arrays["is_image"][at], arrays["ahead"][at] = (
+                    vision.looked_up,
+                    1,
+                    inside[-1] - index,
+                )
+                if image.columns:
+                    arrays["grid"][2 * at], arrays["grid"][2 * at + 1] = divmod(image.before + index, image.columns)
+            for name, features in zip(names, image.features if inside else (), strict=False):
+                every = torch.frombuffer(arrays[name], dtype=torch.float32).view(count, hidden)
+                every[first + inside.start : first + inside.stop] = features[inside.start : inside.stop]
 
 
 def _state_arrays(rows: Sequence[Row], row_count: int, saves: int) -> dict[str, "array[Any]"]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..configs.neuron_config import NEURON_ONLY
+from ..configs.tasks import TEXT_GENERATION
 from ..configs.validated import require
 from ..engine.drafters import DraftModel, PromptLookup
 from ..engine.executor import reserved_states
@@ -153,6 +154,7 @@ def plan_draft(name: Any, target: Plan) -> Plan:
         keywords["batch_size"] = 1
     if not backend.uses_host_memory and (config.world_size > 1 or options.device_ids):
         keywords["device_ids"] = [target.device_id]
+    keywords["task"] = TEXT_GENERATION
     plan = make_plan(name, keywords)
     if backend.fixed_shapes and plan.states:  # the slots are compiled in, and a hybrid needs one for each draft token
         needed = reserved_states(config.max_batch_size, config.speculation_length, config.is_prefix_caching)

@@ -10,11 +10,15 @@ from typing_extensions import Self
 from ..backends.backend import Backend, RankLinks
 from ..engine.core import EngineCore
 from ..engine.executor import Executor, Limits, Timeline
+from ..modeling.weights import StoredTensor
 from ..plan.memory import explain_shortening, fit_length, is_shortened
 from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
+from ..quantization.matrix import Matrix
 from .cache import fit_pool, pages_with_room
 from .model_runner import HiddenStateHook, ModelRunner, limits_of
+from .readouts import LoadedReadout
+from .tower import Tower
 from .weights import PlacedWeights, StoredWeights
 
 
@@ -27,6 +31,10 @@ class LoadedModel:
     weights: StoredWeights
     links: RankLinks | None = None  # if it is one rank's part
     room: int | None = field(default=None, kw_only=True)  # the KV pages that `fit_to_memory` found room for
+    # What runs on rank 0 alone, which `with_host_modules` adds.
+    readout: LoadedReadout | None = field(default=None, kw_only=True)
+    pooler: LoadedReadout | None = field(default=None, kw_only=True)
+    tower: Tower | None = field(default=None, kw_only=True)
 
     @classmethod
     def place(
@@ -35,6 +43,20 @@ class LoadedModel:
         weights = PlacedWeights(plan, backend, tensors, links)
         weights.load(tensors, links)
         return cls(plan, backend, weights, links)
+
+    def with_host_modules(self, tensors: CheckedTensors) -> Self:
+        plan, decoder = self.plan, self.plan.decoder
+        readout, pooler = (
+            LoadedReadout(each, tensors.read) if each else None for each in (decoder.readout, decoder.pooler)
+        )
+        dtype = self.backend.tower_dtype(plan.config.torch_dtype)
+        tower = Tower(plan.source, dtype, self.backend.device) if decoder.vision else None
+        return replace(self, readout=readout, pooler=pooler, tower=tower)
+
+    def read(self, part: StoredTensor) -> Matrix:
+        """One of the decoder's stored tensors."""
+        on_host = (each.tensors[part] for each in (self.readout, self.pooler) if each and part in each.tensors)
+        return tensor if (tensor := next(on_host, None)) is not None else self.weights.read(part)
 
     def borrowed(self) -> AbstractContextManager[None]:
         """Lend the cache to a check, if the device has only one."""

@@ -17,7 +17,7 @@ from ..engine.executor import MOST_SAVES, Limits, Row, Timeline, Want
 from ..ops.sampling import FEW_BIASES
 from ..plan.memory import is_shortened
 from ..plan.plan import Plan
-from .batches import RowLayout, lay_out_rows, padded
+from .batches import RowLayout, add_images, lay_out_rows, padded
 from .cache import Cache, SavedCache
 from .results import LaunchedStep
 from .sampling import penalised_counts, sampling_arrays
@@ -58,6 +58,8 @@ def limits_of(plan: Plan) -> Limits:
         reencode_beyond=plan.decoder.long_beyond,
         prompts_apart=config.capacity_factor is not None,
         prefill_only=config.role == "prefill",
+        generates=config.generates,
+        whole_images=bool(plan.decoder.vision and plan.decoder.vision.looks_ahead),
     )
 
 
@@ -142,11 +144,14 @@ class ModelRunner:
             capped=self._capacity is not None and any(row.is_prompt for row in rows),
             samples=microbatch.samples and bool(wants),
             logits=bool(wants - {Want.TOKEN} if microbatch.samples else wants),
+            images=any(row.images for row in rows),
         )
 
     def _batch(self, microbatch: Microbatch, kind: PassKind, layout: RowLayout, after: LaunchedStep | None) -> Batch:
         """Add to the rows' arrays what this kind of pass needs."""
         rows, arrays, sizes = microbatch.rows, layout.arrays, layout.sizes
+        if kind.images and (vision := self._plan.decoder.vision):
+            add_images(layout, rows, vision, self._plan.decoder.head.layer.hidden)
         if kind.sequence_parallel:
             sizes["local"] = -(-sizes["tokens"] // self._plan.place.width)
             arrays["local_tokens"] = arrays["every_token"][: sizes["local"]]
@@ -181,8 +186,8 @@ class ModelRunner:
             if "sampling.history" in inputs:  # it starts with each row's newest token
                 inputs["sampling.history"][:, 0] = tokens.index_select(0, inputs["logit_index"])
         if self._host_embedding:
-            inputs["hidden"] = self._host_embedding(tokens, inputs["positions"])
-            if self._watcher:
+            inputs["hidden"] = self._host_embedding(tokens, inputs["positions"], layout.arrays.get("token_types"))
+            if self._watcher and "is_image" not in inputs:
                 self._watcher(0, inputs["hidden"])
         elif self._links and self._links.before:
             width = self._plan.decoder.head.layer.hidden
@@ -197,7 +202,7 @@ class ModelRunner:
             for name in ("hidden", "dropped"):
                 if name in results:
                     links.after.send(torch.as_tensor(results[name]))
-        elif "logits" in results and results["logits"].shape[1] < self._limits.vocabulary:
+        elif "logits" in results and results["logits"].shape[1] < self._plan.decoder.outputs:
             shards = links.stage.gather(torch.as_tensor(results["logits"])).chunk(links.stage.size)
             results["logits"] = torch.cat(shards, dim=1)[:, : self._limits.vocabulary]
 

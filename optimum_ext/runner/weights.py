@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from .._progress import track
 from ..artifact.manifest import digest
@@ -33,8 +33,8 @@ class HostEmbedding:
     def __init__(self, plan: Plan, tensors: CheckedTensors, read: Callable[[StoredTensor], Matrix]) -> None:
         """`read` also records a tensor's digest."""
         module = plan.decoder.embedding
-        parts = {name: weight.parts[0] for name, weight in module.weights.items()}
-        self._layer, self._others = module.layer, {name: read(part) for name, part in parts.items()}
+        parts = tree_map(lambda weight: weight.parts[0], module.weights)
+        self._layer, self._others = module.layer, tree_map(read, parts)
         del self._others["table"]  # with the mapping whose every page has just been touched
         self._table, self._scheme = tensors.as_stored(parts["table"]), parts["table"].scheme
         self._dtype, leaves = plan.dtype_of(parts["table"]), tree_leaves(self._table)
@@ -46,7 +46,7 @@ class HostEmbedding:
                 stacklevel=2,
             )
 
-    def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def __call__(self, tokens: Tensor, positions: Tensor, token_types: Sequence[int] | None = None) -> Tensor:
         """tokens[tokens], positions[tokens] -> [tokens, hidden], on their device"""
         rows = self._table[tokens.cpu()]
         for mapped in self._mapped:
@@ -54,6 +54,8 @@ class HostEmbedding:
         if isinstance(rows, Tensor):
             rows = quantize(rows.to(self._dtype), self._scheme) if self._scheme else rows.to(self._dtype)
         step = StepInputs(tokens=torch.arange(len(tokens), device="cpu"), positions=positions.cpu())
+        if token_types is not None:
+            step = replace(step, token_types=torch.tensor(token_types, dtype=torch.int32, device="cpu"))
         return replace(self._layer, vocabulary=len(tokens))(self._others | {"table": rows}, step).to(tokens.device)
 
 

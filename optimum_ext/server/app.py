@@ -1,14 +1,10 @@
-"""The FastAPI application and its routes.
-
-A generating route has the Preprocessor make jobs of its body, the Dispatcher hand those to replicas, and `respond`
-turn the replicas' updates into the response. Two of the APIs are first translated to a chat completion's body.
-"""
+"""The FastAPI application, with the routes that every model has."""
 
 import asyncio
 import hashlib
 import json
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -20,102 +16,85 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from .._version import __version__
-from . import bodies, messages, responses
-from .completions import ChatWriter, CompletionWriter
+from ..configs.tasks import FEATURE_EXTRACTION, TEXT_CLASSIFICATION, TEXT_GENERATION
+from . import bodies, messages
 from .dispatch import Dispatcher, PendingRequest
 from .errors import ApiError
 from .gateway import Exchange, json_response
-from .handoff import PREFILL_ROUTE
-from .message_writer import MessageWriter
 from .parsing import ApiRoute
-from .preprocessing import Preprocessor
-from .protocol import Job, Prefilled
-from .replying import respond
-from .response_writer import ResponseWriter
+from .protocol import Job
+from .retrieval_bodies import RERANK_ROUTES
+
+Route = Callable[..., Awaitable[Response]]
+
+_TASKS_BY_ROUTE = {
+    "/v1/embeddings": FEATURE_EXTRACTION,
+    **dict.fromkeys(RERANK_ROUTES, f"{TEXT_CLASSIFICATION} or {FEATURE_EXTRACTION}"),
+    **dict.fromkeys(("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"), TEXT_GENERATION),
+}
 
 
-def build_app(model_name: str, preprocessor: Preprocessor, dispatcher: Dispatcher) -> FastAPI:
-    app = FastAPI(title="optimum-ext", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
-    app.router.route_class = ApiRoute
-    app.add_exception_handler(HTTPException, _no_route)
-    vocabulary, length = preprocessor.vocabulary, {"max_model_len": preprocessor.limits.sequence_length}
-    now = datetime.now(timezone.utc)
-    card = {"id": model_name, "object": "model", "created": int(now.timestamp()), "owned_by": "optimum-ext", **length}
-    card |= {
-        "type": "model",
-        "display_name": model_name,
-        "created_at": now.isoformat(),
-        "lifecycle": "active",
-    }  # Anthropic's
+class Api:
+    """The application, and what a task's routes need of it. Those are added to `app` and to `invocations`."""
 
-    def check_name(name: str | None) -> None:
-        if name is not None and name.rstrip("/") != model_name.rstrip("/"):
-            message = f"The model {name!r:.200} isn't here. This server has {model_name!r}."
+    def __init__(self, model_name: str, task: str, longest: int, dispatcher: Dispatcher) -> None:
+        self.model_name, self._task, self._dispatcher = model_name, task, dispatcher
+        self.invocations: dict[str, tuple[type[bodies.Body], Route]] = {}  # by the field that picks each, in order
+        self.app = FastAPI(
+            title="optimum-ext", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
+        )
+        self.app.router.route_class = ApiRoute
+        self.app.add_exception_handler(HTTPException, self._no_route)
+        _add_common_routes(self, longest, dispatcher)
+
+    def check_name(self, name: str | None) -> None:
+        if name is not None and name.rstrip("/") != self.model_name.rstrip("/"):
+            message = f"The model {name!r:.200} isn't here. This server has {self.model_name!r}."
             raise ApiError(message, "model", 404, "model_not_found")
 
-    async def submit(make_jobs: Callable[[Any, str], Sequence[Job]], body: Any, request: Request) -> PendingRequest:
-        check_name(body.model)
-        dispatcher.check_room(1)  # before the work of tokenizing
+    async def submit(
+        self, make_jobs: Callable[[Any, str], Sequence[Job]], body: Any, request: Request
+    ) -> PendingRequest:
+        self.check_name(body.model)
+        self._dispatcher.check_room(1)  # before the work of tokenizing
         arrived, exchange = time.perf_counter(), Exchange.of(request.scope)
-        pending = dispatcher.submit(await asyncio.to_thread(make_jobs, body, _salt(body, exchange)), arrived)
-        pending.watcher, exchange.usage = asyncio.create_task(abort_on_disconnect(request, pending)), pending.usage
+        pending = self._dispatcher.submit(await asyncio.to_thread(make_jobs, body, _salt(body, exchange)), arrived)
+        pending.watcher, exchange.usage = (
+            asyncio.create_task(self._abort_on_disconnect(request, pending)),
+            pending.usage,
+        )
         return pending
 
-    async def as_chat(body: Any, field_names: Mapping[str, str], request: Request) -> bodies.Chat:
-        Exchange.of(request.scope).field_names = field_names
-        try:
-            return await asyncio.to_thread(body.as_chat)
-        except ValidationError as error:  # its parts were valid, and are too many once they are joined
-            problem = error.errors()[0]
-            raise ApiError(f"It is not valid: {problem['msg']}.", str(problem["loc"][0])) from error
-
-    async def abort_on_disconnect(request: Request, pending: PendingRequest) -> None:
+    async def _abort_on_disconnect(self, request: Request, pending: PendingRequest) -> None:
         # ASGI also reports a disconnection once the response is complete, so no job outlives its request.
         while (await request.receive())["type"] != "http.disconnect":
             pass
         if pending.job_ids:
-            dispatcher.abort(pending, ClientDisconnect())
+            self._dispatcher.abort(pending, ClientDisconnect())
 
-    @app.post("/v1/completions")
-    async def completions(body: bodies.Completion, request: Request) -> Response:
-        pending = await submit(preprocessor.completion, body, request)
-        return await respond(pending, CompletionWriter(body, model_name, pending, vocabulary), body.stream, request)
+    async def _no_route(self, request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        path, advice = request.scope["path"], "/openapi.json lists the routes."
+        if error.status_code == 404 and path in _TASKS_BY_ROUTE:
+            advice = f"It needs a model for {_TASKS_BY_ROUTE[path]}, and this server's is for {self._task}."
+        refusal = ApiError(f"{request.method} {path!r:.200}: {error.detail}. {advice}", None, error.status_code)
+        return Exchange.of(request.scope).error_response(refusal, error.headers)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(body: bodies.Chat, request: Request) -> Response:
-        pending = await submit(preprocessor.chat, body, request)
-        return await respond(pending, ChatWriter(body, model_name, pending, vocabulary), body.stream, request)
 
-    @app.post("/v1/responses")
-    async def create_response(body: responses.ResponseRequest, request: Request) -> Response:
-        make_jobs = preprocessor.truncated_chat if body.truncation == "auto" else preprocessor.chat
-        pending = await submit(make_jobs, await as_chat(body, responses.FIELD_NAMES, request), request)
-        return await respond(pending, ResponseWriter(body, model_name, pending, vocabulary), body.stream, request)
-
-    @app.post("/v1/messages")
-    async def create_message(body: messages.MessageRequest, request: Request) -> Response:
-        pending = await submit(preprocessor.chat, await as_chat(body, messages.FIELD_NAMES, request), request)
-        return await respond(pending, MessageWriter(body, model_name, pending.usage), body.stream, request)
-
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(body: messages.CountTokens, request: Request) -> Response:
-        check_name(body.model)
-        chat = await as_chat(body, messages.FIELD_NAMES, request)
-        return json_response({"input_tokens": len(await asyncio.to_thread(preprocessor.tokenize_chat, chat))})
-
-    by_field: dict[str, tuple[type[bodies.Body], Callable[..., Awaitable[Response]]]] = {
-        "anthropic_version": (messages.MessageRequest, create_message),
-        "messages": (bodies.Chat, chat_completions),
-        "input": (responses.ResponseRequest, create_response),
-        "prompt": (bodies.Completion, completions),
-    }
+def _add_common_routes(api: Api, longest: int, dispatcher: Dispatcher) -> None:
+    app, name, now = api.app, api.model_name, datetime.now(timezone.utc)
+    card = {"id": name, "object": "model", "created": int(now.timestamp()), "owned_by": "optimum-ext"}
+    card |= {"max_model_len": longest}
+    card |= {"type": "model", "display_name": name, "created_at": now.isoformat(), "lifecycle": "active"}  # Anthropic's
 
     @app.post("/invocations")
     async def invocations(values: dict[str, Any], request: Request) -> Response:
-        """SageMaker's one route. The first it has of anthropic_version, messages, input and prompt picks the API."""
-        if (name := next((name for name in by_field if values.get(name) is not None), None)) is None:
-            raise ApiError("The body needs messages, input or prompt.", "messages", code="missing_required_parameter")
-        (body_class, route), exchange = by_field[name], Exchange.of(request.scope)
+        """SageMaker's one route. The body's fields pick the API."""
+        if (field := next((field for field in api.invocations if values.get(field) is not None), None)) is None:
+            *others, last = fields = [field for field in api.invocations if field != "anthropic_version"]
+            needed = " or ".join(filter(None, (", ".join(others), last)))
+            raise ApiError(f"The body needs {needed}.", fields[0], code="missing_required_parameter")
+        (body_class, route), exchange = api.invocations[field], Exchange.of(request.scope)
         exchange.is_anthropic = body_class is messages.MessageRequest
         try:
             body = body_class.model_validate(values)
@@ -124,33 +103,14 @@ def build_app(model_name: str, preprocessor: Preprocessor, dispatcher: Dispatche
             raise RequestValidationError(problems, body=values) from error
         return await route(body, request)
 
-    if preprocessor.limits.prefill_only:
-
-        @app.post(PREFILL_ROUTE)
-        async def prefill(body: bodies.Prefill, request: Request) -> Response:
-            pending = await submit(preprocessor.prefill, body, request)
-            (chunks,) = [update.chunks async for _, update in pending.updates() if isinstance(update, Prefilled)]
-            return Response(b"".join(chunks), media_type="application/octet-stream")
-
     @app.get("/v1/models")
     async def models() -> Response:
         return json_response({"object": "list", "data": [card], "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        check_name(name)
+        api.check_name(name)
         return json_response(card)
-
-    @app.post("/tokenize")
-    async def tokenize(body: bodies.Tokenize) -> Response:
-        check_name(body.model)
-        tokens = await asyncio.to_thread(preprocessor.tokenize, body)
-        return json_response({"tokens": tokens, "count": len(tokens), **length})
-
-    @app.post("/detokenize")
-    async def detokenize(body: bodies.Detokenize) -> Response:
-        check_name(body.model)
-        return json_response({"prompt": await asyncio.to_thread(preprocessor.detokenize, body)})
 
     @app.head("/health", include_in_schema=False)
     @app.post("/ping", include_in_schema=False)
@@ -166,16 +126,8 @@ def build_app(model_name: str, preprocessor: Preprocessor, dispatcher: Dispatche
     async def metrics() -> Response:
         return Response(generate_latest(dispatcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return app
-
 
 def _salt(body: bodies.CacheLabels, exchange: Exchange) -> str:
     """Derive the salt that hides a request's cached pages from other clients, who could probe them for its prompt."""
     labels = [getattr(body, name) for name in bodies.CacheLabels.model_fields]
     return hashlib.sha256(json.dumps([exchange.key_digest, *labels]).encode()).hexdigest()
-
-
-async def _no_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    message = f"{request.method} {request.scope['path']!r:.200}: {error.detail}. /openapi.json lists the routes."
-    return Exchange.of(request.scope).error_response(ApiError(message, None, error.status_code), error.headers)

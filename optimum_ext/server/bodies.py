@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
 
 from .._progress import logger
+from ..chat.images import DATA_URL
 from ..chat.schemas import MAX_SCHEMA_BYTES, check_size
 from ..configs.validated import suggest
 from ..engine.sampling_params import FOREIGN_OPTIONS, is_idle
@@ -111,10 +112,20 @@ def _as_integer(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _check_data_url(url: str) -> str:
+    if not DATA_URL.match(url):
+        raise ValueError(
+            "it should be a data URL, as in data:image/png;base64,... The server fetches and reads nothing"
+        )
+    return url
+
+
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_as_integer)]
 Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_as_integer)]
 CountOrUnlimited = Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_as_integer)]
 Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_as_integer)]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_as_integer)]
+DataUrl = Annotated[str, AfterValidator(_check_data_url)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -185,7 +196,7 @@ class SamplingBody(ModelBody, CacheLabels):
     frequency_penalty: Penalty | None = None
     logit_bias: Biases | None = None
     bad_words: Annotated[list[Annotated[Stop, Field(min_length=1)]], Field(max_length=MAX_BIASES)] | None = None
-    priority: Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_as_integer)] = 0
+    priority: Priority = 0
     """Of the requests that wait for a place in a batch, the lowest goes first."""
 
 
@@ -260,6 +271,32 @@ class RefusalPart(Body):
     text: str = Field(alias="refusal")
 
 
+class ImageUrl(Body):
+    url: DataUrl
+    detail: str | None = None
+    """A hint that isn't used: the model's processor decides an image's size."""
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl | DataUrl
+    cache_control: Any = None
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+
+def chat_content(content: str | list[Any]) -> str | list[dict[str, Any]]:
+    """Any API's content as a chat has it: one string, unless some of its parts are images, which have a `url`."""
+    if isinstance(content, str) or not any(hasattr(part, "url") for part in content):
+        return joined_text(content)
+    return [
+        {"type": "image_url", "image_url": part.url} if hasattr(part, "url") else {"type": "text", "text": part.text}
+        for part in content
+    ]
+
+
 def joined_text(content: str | list[Any]) -> str:
     """Content as one string, with a line for each of its parts."""
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
@@ -284,7 +321,9 @@ class Message(Body):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: (
-        str | Annotated[list[Annotated[TextPart | RefusalPart, Discriminator("type")]], Field(fail_fast=True)] | None
+        str
+        | Annotated[list[Annotated[TextPart | RefusalPart | ImagePart, Discriminator("type")]], Field(fail_fast=True)]
+        | None
     ) = None
     name: str | None = None
     reasoning_content: str | None = None

@@ -79,7 +79,7 @@ class PendingRequest:
         self.job_ids: set[int] = set()  # of those that haven't finished
         self.last_token_at: dict[tuple[int, int], float] = {}  # by prompt and choice
         self.watcher: asyncio.Task[None] | None = None  # of the connection. asyncio refers to a task only weakly
-        self.usage = Usage(sum(len(job.tokens) for job in jobs))  # for the updates that have been taken
+        self.usage = Usage(sum(job.prompt_tokens for job in jobs))  # for the updates that have been taken
         self._unaccepted = len(jobs)
         self._updates: deque[tuple[int, Update]] = deque()
         self._error: Exception | None = None
@@ -191,7 +191,7 @@ class Dispatcher:
         if isinstance(update, Delta):
             self._count(pending, prompt, update, now)
         elif isinstance(update, Accepted):
-            self.metrics.prompt_tokens.inc(len(pending.jobs[prompt].tokens))
+            self.metrics.prompt_tokens.inc(pending.jobs[prompt].prompt_tokens)
         elif isinstance(update, Finished):
             self._forget(job_id)
             if update.error:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..chat.grammars import GrammarError
+from ..engine.admission import TOO_LONG
 from ..errors import InputError
 
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -24,6 +25,7 @@ class ApiError(Exception):
     def of(cls, error: InputError, param: str | None = None, code: str | None = None) -> "ApiError":
         """Blame the error's own field, or else `param`, or else the setting that its message begins with."""
         param = getattr(error, "field", None) or param or str(error).split()[0].partition("=")[0]
+        code = "context_length_exceeded" if str(error).startswith(TOO_LONG) else code
         return cls(str(error), param, code="invalid_schema" if isinstance(error, GrammarError) else code)
 
     @property

@@ -47,6 +47,22 @@ class DocumentBlock(Cacheable):
         return "\n".join(filter(None, (self.title, self.context, self.source.data)))
 
 
+class ImageSource(Body):
+    type: Literal["base64", "url"]
+    media_type: Annotated[str, Field(pattern=r"^image/[\w.+-]{1,40}$")] = "image/png"
+    data: str = ""
+    url: bodies.DataUrl | None = None
+
+
+class ImageBlock(Cacheable):
+    type: Literal["image"]
+    source: ImageSource
+
+    @property
+    def url(self) -> str:
+        return self.source.url or f"data:{self.source.media_type};base64,{self.source.data}"
+
+
 class ThinkingBlock(Body):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -75,7 +91,7 @@ class ToolReference(Cacheable):
         return f"The tool {self.tool_name} is now available."
 
 
-ResultPart = Annotated[TextBlock | DocumentBlock | ToolReference, Discriminator("type")]
+ResultPart = Annotated[TextBlock | DocumentBlock | ImageBlock | ToolReference, Discriminator("type")]
 
 
 class ToolResultBlock(Cacheable):
@@ -85,7 +101,9 @@ class ToolResultBlock(Cacheable):
     is_error: bool = False
 
 
-AnyBlock = Annotated[TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Discriminator("type")]
+AnyBlock = Annotated[
+    TextBlock | DocumentBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Discriminator("type")
+]
 
 
 class Turn(Body):
@@ -214,8 +232,8 @@ class CountTokens(bodies.SamplingBody, Cacheable):
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):
             blocks = [block for turn in turns for block in _blocks(turn)]
             results = [_result(block) for block in blocks if isinstance(block, ToolResultBlock)]
-            texts = [block for block in blocks if isinstance(block, TextBlock | DocumentBlock)]
-            message: Json = {"role": role, "content": joined_text(texts)}
+            texts = [block for block in blocks if isinstance(block, TextBlock | DocumentBlock | ImageBlock)]
+            message: Json = {"role": role, "content": bodies.chat_content(texts)}
             if thinking := [block.thinking for block in blocks if isinstance(block, ThinkingBlock) and block.thinking]:
                 message["reasoning_content"] = "\n".join(thinking)
             if calls := [_call(block) for block in blocks if isinstance(block, ToolUseBlock)]:
@@ -240,5 +258,7 @@ def _call(block: ToolUseBlock) -> Json:
 
 
 def _result(block: ToolResultBlock) -> Json:
-    content = "Error: " * block.is_error + joined_text(block.content)
+    content = bodies.chat_content(block.content)
+    if block.is_error:
+        content = f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error: "}, *content]
     return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}

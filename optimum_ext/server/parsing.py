@@ -12,14 +12,14 @@ from starlette.requests import ClientDisconnect
 
 from .._files import decode
 from .._progress import logger
-from . import bodies, messages, response_tools, responses
+from . import bodies, messages, response_tools, responses, retrieval_bodies
 from .bodies import MAX_BODY_BYTES, MAX_NAME_LENGTH, logging_ignored_fields, suggestion
 from .errors import ApiError
 from .gateway import CLIENT_CLOSED, HEALTH_ROUTES, Exchange
 
 _FIELDS = {
     name
-    for module in (bodies, messages, response_tools, responses)
+    for module in (bodies, messages, response_tools, responses, retrieval_bodies)
     for body in vars(module).values()
     if isinstance(body, type) and issubclass(body, bodies.Body)
     for name in body.names()

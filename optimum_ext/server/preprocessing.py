@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..chat.grammars import Answer, Grammar, read_answer
+from ..chat.images import ImageExpander
 from ..engine.admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens, under_grammar
 from ..engine.detokenizer import decode
 from ..engine.executor import Limits
@@ -24,9 +25,11 @@ _TOO_LONG = "context_length_exceeded"
 
 
 class Preprocessor:
-    def __init__(self, vocabulary: Vocabulary, limits: Limits, system: list[Any]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, limits: Limits, system: list[Any], images: ImageExpander | None = None
+    ) -> None:
         self.vocabulary, self.limits = vocabulary, limits
-        self._renderer = ChatRenderer(vocabulary.tokenizer, system, vocabulary.guidance.special)
+        self._renderer = ChatRenderer(vocabulary.tokenizer, system, vocabulary.guidance.special, images)
 
     def completion(self, body: bodies.Completion, salt: str) -> list[Job]:
         if body.best_of not in (None, body.n):
@@ -51,11 +54,15 @@ class Preprocessor:
             raise ApiError("It needs logprobs to be true.", "top_logprobs")
         kept = self._kept(body, max_tokens := _max_tokens(body))
         check_text = partial(self._check_text, field="messages", is_truncated=kept is not None)
-        tokens, reply, grammar = self._renderer.render(body, _answer(body), check_text)
+        tokens, reply, grammar, images = self._renderer.render(body, _answer(body), check_text)
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
+        if images and kept and len(tokens) > kept:
+            raise ApiError(
+                "It would cut a prompt that has images. Leave out some messages instead.", "truncate_prompt_tokens"
+            )
         params, tokens = self._params(body, max_tokens, logprobs, grammar, salt), tokens[-(kept or 0) :]
         self._check_prompt(tokens, "messages", params.max_tokens)
-        return [Job(tokens, params, body.n, grammar=grammar, reply=reply, priority=body.priority)]
+        return [Job(tokens, params, body.n, grammar=grammar, reply=reply, priority=body.priority, images=images)]
 
     def truncated_chat(self, body: bodies.Chat, salt: str) -> list[Job]:
         """As `chat`, without the oldest messages if they leave no room for the answer."""

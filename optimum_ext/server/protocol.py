@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..chat.grammars import Grammar
+from ..chat.images import PromptImage
 from ..chat.replies import ReplyFormat, Segment
-from ..distributed.protocol import Message, portable_error
+from ..distributed.protocol import HostTensor, Message, portable_error
 from ..engine.core import Stats
 from ..engine.executor import Limits
 from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
+from ..runner.readouts import Text
 from .errors import ApiError
 
 
@@ -24,6 +26,12 @@ class Job(NamedTuple):
     reply: ReplyFormat | None = None  # if the prompt is a chat
     is_prefill: bool = False  # its result is the prompt's KV and first token, for a decode node
     priority: int = 0
+    images: Sequence[PromptImage] = ()
+    texts: Sequence[Text] = ()  # for a model that generates nothing, in place of `tokens`. Its result is `Pooled`
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.tokens) + sum(len(text.tokens) for text in self.texts)
 
     @property
     def sequences(self) -> int:
@@ -65,6 +73,10 @@ class Prefilled(Message):
     chunks: list[bytes]  # of the response, since a MessagePack value has less than 4 GiB
 
 
+class Pooled(Message):
+    results: HostTensor  # [texts, outputs]
+
+
 class Finished(Message):
     error: tuple[str, str | None, int, str | None] | None = None  # the arguments of an ApiError
 
@@ -77,7 +89,7 @@ class Finished(Message):
         return cls(error.args)
 
 
-Update = Accepted | Scored | Delta | Prefilled | Finished
+Update = Accepted | Scored | Delta | Prefilled | Pooled | Finished
 
 
 class Report(Message):

@@ -1,10 +1,8 @@
 """One copy of the model, stepping through the jobs that the front end submits."""
 
-import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -12,147 +10,34 @@ from typing import Any
 from msgspec.structs import replace
 
 from .._progress import logger
-from ..api.model import NeuronModelForCausalLM
-from ..chat.conversation import Encoded
 from ..distributed.protocol import Message, Stop, portable_error
-from ..engine.executor import Want
-from ..engine.request import HostSampler, Request
+from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
-from ..errors import InputError, StepError
-from ..runner.sampling import logprobs_of, sample
+from ..errors import InputError
 from .errors import ApiError
-from .handoff import Handoff, PrefillNode, hand_off
-from .protocol import Abort, Accepted, Delta, Finished, Prefilled, Ready, Report, Scored, Submit, Update
-from .vocabulary import Vocabulary
+from .handoff import Handoff, PrefillNode
+from .jobs import RunningJob, RunningTexts
+from .protocol import Abort, Accepted, Finished, Ready, Report, Submit, Update
 
 _IDLE_SECONDS = 0.25  # between an idle replica's checks that its ranks are alive
-_CHUNK_BYTES = 1 << 31
 
-
-@dataclass
-class _Choice:
-    index: int
-    sampler: HostSampler | None
-    tokens_sent: int = 0
-    text_sent: int = 0
-    segments_sent: int = 0
-    reasoning_sent: int = 0
-
-
-class RunningJob:
-    """A job's requests in the engine, and the updates that their tokens and logits become.
-
-    Making one may be slow, and needs no lock. Everything else happens between steps.
-    """
-
-    def __init__(self, submit: Submit, model: NeuronModelForCausalLM) -> None:
-        job = self.spec = submit.job
-        self.id, self._model, self._core = submit.job_id, model, model.engine.core
-        salted = SamplingParams(cache_salt=job.params.cache_salt)
-        self.scoring = self._core.create(job.tokens, salted, want=Want.ALL_LOGITS) if job.scores else None
-        self._scores: dict[int, dict[int, float]] = {}
-        self.choices: dict[Request, _Choice] = {}  # that haven't finished
-        prompt = Encoded(job.tokens, job.reply, job.grammar)
-        for index in range(job.choices):
-            seed = None if job.params.seed is None else job.params.seed + index
-            request = model.engine.create_request(prompt, job.params.model_copy(update={"seed": seed}))
-            request.keeps_all_pages, request.want = job.is_prefill, Want.LAST_LOGITS if job.is_prefill else request.want
-            self.choices[request] = _Choice(index, request.sampler)
-            request.sampler = None  # the job calls it instead, since logits may also come from a prefill node
-        for request in self.requests:
-            request.priority = job.priority
-
-    @property
-    def requests(self) -> list[Request]:
-        return [*filter(None, [self.scoring]), *self.choices]
-
-    def advance(self, request: Request) -> Iterator[Update]:
-        """Handle whatever the last step gave one of the requests. Raises the error that has ended it, if any."""
-        if request.error:
-            raise request.error
-        if request is self.scoring:
-            yield from self._score(request)
-        elif self.spec.is_prefill:
-            yield from self._export_prefill(request)
-        else:
-            while request.logits is not None and not request.finish_reason:
-                self._core.append(request, self._sample(request))
-            if request.error:
-                raise request.error
-            yield from self._delta(request)
-
-    def _sample(self, request: Request) -> int:
-        if sampler := self.choices[request].sampler:
-            result = sampler(request)
-        else:
-            kernel = self._model.loaded_model().backend.host_sampler
-            result = sample(request.logits[:1].numpy(), request.sampling_state(), kernel=kernel)
-        if result.error:
-            self._core.fail(request, result.error)
-            raise result.error
-        request.logprobs += result.logprobs
-        return result.tokens[0]
-
-    def _delta(self, request: Request) -> Iterator[Update]:
-        assert request.detokenizer is not None
-        choice, reason = self.choices[request], request.finish_reason
-        if not (tokens := request.tokens[request.prompt_length + choice.tokens_sent :]):
-            return
-        text = request.detokenizer.text[choice.text_sent :]
-        segments = request.detokenizer.segments[choice.segments_sent :]
-        logprobs = request.logprobs[choice.tokens_sent : choice.tokens_sent + len(tokens)]
-        choice.tokens_sent += len(tokens)
-        choice.text_sent += len(text)
-        choice.segments_sent += len(segments)
-        reports_cache = reason and choice.index == 0 and not self.spec.scores  # scoring has computed every token
-        cached = (request.cached_tokens or 0) if reports_cache else 0
-        if reason:
-            del self.choices[request]
-        stop, reasoned = request.detokenizer.stop_string, request.detokenizer.reasoning_tokens - choice.reasoning_sent
-        choice.reasoning_sent += reasoned
-        yield Delta(choice.index, tokens, text, segments, logprobs, reason, stop, reasoned, cached)
-
-    def _score(self, request: Request) -> Iterator[Update]:
-        """Score the prompt a chunk at a time, since a long one's logits take gigabytes."""
-        count = self.spec.params.logprobs or 0
-        while request.chunk_logits:
-            start, chunk = request.chunk_logits.popitem()
-            for position, logits in zip(range(start + 1, len(request.tokens)), chunk.numpy(), strict=False):
-                if not math.isfinite(logits.max()):
-                    error = StepError(f"The logits at position {position - 1} aren't finite.")
-                    self._core.fail(request, error)
-                    raise error
-                self._scores[position] = logprobs_of(logits, request.tokens[position], count)
-        if request.logits is not None:
-            self._core.remove(request)
-            self.scoring = None
-            yield Scored([self._scores[position] for position in range(1, len(request.tokens))])
-
-    def _export_prefill(self, request: Request) -> Iterator[Update]:
-        if request.logits is None:
-            return
-        if request.computed < request.prompt_length:  # it was preempted while its last step was in flight
-            request.logits = None
-            return
-        data = hand_off(self._model, request, self._sample(request))
-        self._core.remove(request)
-        del self.choices[request]
-        yield Prefilled([data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)])
+AnyJob = RunningJob | RunningTexts
 
 
 class Replica:
     """Steps the engine in `run`, which belongs on the thread that loaded the model and so has its device."""
 
-    def __init__(self, model: NeuronModelForCausalLM, system: list[Any], node: PrefillNode | None) -> None:
-        self._model, self._core, self._node = model, model.engine.core, node
-        self.vocabulary = Vocabulary(model.assets, self._core.limits.vocabulary)
+    def __init__(self, model: Any, system: list[Any], node: PrefillNode | None) -> None:
+        """`model` is a NeuronModelForCausalLM, or one of the classes that generate nothing."""
+        self._model, self._core, self._node = model, model.core, node
+        self._make_job = RunningJob if model.can_generate() else RunningTexts
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # work for the thread of `run`
         self._preparing: set[int] = set()  # jobs that have been submitted, but neither accepted nor aborted
-        self._jobs: dict[int, RunningJob] = {}
-        self._owners: dict[Request, RunningJob] = {}  # of the requests in the engine
+        self._jobs: dict[int, AnyJob] = {}
+        self._owners: dict[Request, AnyJob] = {}  # of the requests in the engine
         self._changed: dict[Request, None] = {}  # an ordered set of those that the last step changed
         self._updates: list[tuple[int, Update]] = []  # for the next report
-        self._awaiting_prefill: dict[int, RunningJob] = {}  # and not yet sent to the prefill node
+        self._awaiting_prefill: dict[int, AnyJob] = {}  # and not yet sent to the prefill node
         self._fetching, self._remote_prefills, self._fallback_prefills = 0, 0, 0
         self._probe: Request | None = None  # a one-token request that tests the model after a failure
         # Jobs are prepared off the engine's thread. A grammar may take seconds, and holds up only other grammars.
@@ -202,7 +87,7 @@ class Replica:
             submit = queue.get()
             try:
                 if submit.job_id in self._preparing:
-                    self._inbox.put(partial(self._accept, RunningJob(submit, self._model)))
+                    self._inbox.put(partial(self._accept, self._make_job(submit, self._model)))
             except Exception as error:
                 self._preparing.discard(submit.job_id)
                 self._inbox.put(partial(self._post, submit.job_id, Finished.failed(error)))
@@ -220,7 +105,7 @@ class Replica:
             return False
         return True
 
-    def _accept(self, job: RunningJob) -> None:
+    def _accept(self, job: AnyJob) -> None:
         try:
             self._preparing.remove(job.id)
         except KeyError:  # it was aborted meanwhile
@@ -234,17 +119,17 @@ class Replica:
         self._post(job.id, Accepted())
         if job.scoring:
             self._add(job, [job.scoring])
-        elif self._node and job.choices:
+        elif self._node and job.choices and not job.spec.images:  # a prefill node is sent only tokens
             self._awaiting_prefill[job.id] = job
         else:
             self._generate(job)
 
-    def _generate(self, job: RunningJob) -> None:
+    def _generate(self, job: AnyJob) -> None:
         self._add(job, list(job.choices))
         if not job.choices:
             self._finish(job)
 
-    def _add(self, job: RunningJob, requests: list[Request]) -> None:
+    def _add(self, job: AnyJob, requests: list[Request]) -> None:
         self._core.add(requests)
         for request in requests:
             request.on_change, self._owners[request] = self._changed.setdefault, job
@@ -259,10 +144,10 @@ class Replica:
                 job = self._awaiting_prefill.pop(job_id)
                 threading.Thread(target=self._fetch_prefill, args=(self._node, job), daemon=True).start()
 
-    def _fetch_prefill(self, node: PrefillNode, job: RunningJob) -> None:
+    def _fetch_prefill(self, node: PrefillNode, job: AnyJob) -> None:
         self._inbox.put(partial(self._continue_from, job, node.fetch(self._model, job.spec)))
 
-    def _continue_from(self, job: RunningJob, handoff: Handoff | None) -> None:
+    def _continue_from(self, job: AnyJob, handoff: Handoff | None) -> None:
         self._fetching -= 1
         self._remote_prefills += handoff is not None
         self._fallback_prefills += handoff is None
@@ -300,12 +185,14 @@ class Replica:
             elif not job.choices:
                 self._finish(job)
 
-    def _finish(self, job: RunningJob, error: Exception | None = None) -> None:
+    def _finish(self, job: AnyJob, error: Exception | None = None) -> None:
         self._drop(job.id)
         self._post(job.id, Finished.failed(error) if error else Finished())
         if error and not isinstance(error, ApiError | InputError):
             logger.error("error: a request failed: %s", portable_error(error))
-            if self._probe is None:  # if the simplest request fails too, the fault is the model's
+            if (
+                self._probe is None and self._core.limits.generates
+            ):  # if the simplest request fails too, the fault is the model's
                 self._probe = self._core.create([0], SamplingParams(max_tokens=1, temperature=0))
                 self._core.add([self._probe])
 

@@ -30,7 +30,19 @@ class TextContent(Body):
     parsed: Any = None
 
 
+class ImageContent(Body):
+    unsupported = dict.fromkeys(("file_id",))
+
+    type: Literal["input_image"]
+    url: bodies.DataUrl = Field(alias="image_url")
+    detail: str | None = None
+    """A hint that isn't used: the model's processor decides an image's size."""
+
+
 Parts = Annotated[list[Annotated[TextContent | RefusalPart, Discriminator("type")]], Field(fail_fast=True)]
+InputParts = Annotated[
+    list[Annotated[TextContent | RefusalPart | ImageContent, Discriminator("type")]], Field(fail_fast=True)
+]
 
 
 class Item(Body):
@@ -41,7 +53,7 @@ class Item(Body):
 
 class MessageItem(Item):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Parts
+    content: str | InputParts
     phase: str | None = None
 
 
@@ -66,7 +78,7 @@ class CustomCallItem(CallItem):
 
 class ResultItem(Item):
     call_id: str
-    output: str | Parts
+    output: str | InputParts
 
 
 class ReasoningItem(Item):
@@ -194,7 +206,7 @@ class ResponseRequest(bodies.SamplingBody):
     def _messages(self) -> list[Json]:
         """The assistant's reasoning, text and calls are separate items here, and one message in a chat."""
         items = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        _check_results(items)
+        _check_items(items)
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for is_reply, run in itertools.groupby(items, _is_assistants):
             if is_reply:
@@ -202,15 +214,23 @@ class ResponseRequest(bodies.SamplingBody):
                 continue
             for item in run:
                 if isinstance(item, ResultItem):
-                    messages.append({"role": "tool", "tool_call_id": item.call_id, "content": joined_text(item.output)})
+                    messages.append(
+                        {"role": "tool", "tool_call_id": item.call_id, "content": bodies.chat_content(item.output)}
+                    )
                 elif isinstance(item, MessageItem):
-                    messages.append({"role": item.role, "content": joined_text(item.content)})
+                    messages.append({"role": item.role, "content": bodies.chat_content(item.content)})
         return messages
 
 
-def _check_results(items: Sequence[Item]) -> None:
+def _check_items(items: Sequence[Item]) -> None:
     called = set()
     for at, item in enumerate(items):
+        if (
+            isinstance(item, MessageItem)
+            and item.role == "assistant"
+            and any(isinstance(part, ImageContent) for part in item.content)
+        ):
+            raise ApiError("The assistant's messages can't have images.", f"input[{at}].content")
         if isinstance(item, CallItem):
             called.add(item.call_id)
         elif isinstance(item, ResultItem) and item.call_id not in called:

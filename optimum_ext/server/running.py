@@ -6,19 +6,42 @@ from collections.abc import Callable
 
 from ..distributed.protocol import Stop
 from ..errors import StepError
-from .app import build_app
+from ..plan.plan import Plan
+from ..runner.assets import ModelAssets
+from ..runner.images import ImageProcessor
+from .app import Api
 from .dispatch import Dispatcher
+from .generation_routes import add_generation_routes
 from .hosting import Replicas, on_stop_signals
 from .listening import HttpServer
 from .preprocessing import Preprocessor
+from .protocol import Ready
+from .retrieval import Retrieval, add_retrieval_routes
 from .vocabulary import Vocabulary
+
+AddRoutes = Callable[[Api, Ready], None]
+
+
+def prepare_routes(plan: Plan, assets: ModelAssets) -> AddRoutes:
+    """Do what needs no weights, and refuse a model that no route suits. Returns what adds its routes later."""
+    if not plan.config.generates:
+        retrieval = Retrieval(plan, assets)
+        return lambda api, ready: add_retrieval_routes(retrieval, ready.limits, api)
+    vocabulary = Vocabulary(assets, plan.vocabulary)
+
+    def add(api: Api, ready: Ready) -> None:
+        images = ImageProcessor(assets, ready.limits.max_context_length) if plan.decoder.vision else None
+        add_generation_routes(Preprocessor(vocabulary, ready.limits, ready.system, images), api)
+
+    return add
 
 
 def serve(
     server: HttpServer,
     name: str,
+    task: str,
     replicas: Replicas,
-    vocabulary: Vocabulary,
+    add_routes: AddRoutes,
     max_queue_size: int,
     on_ready: Callable[[int], None],
 ) -> None:
@@ -28,7 +51,7 @@ def serve(
     """
     dispatcher = Dispatcher(replicas, max_queue_size, server.max_requests, server.gateway.registry)
     shortest = min((replica.ready for replica in replicas), key=lambda ready: ready.limits.sequence_length)
-    app = build_app(name, Preprocessor(vocabulary, shortest.limits, shortest.system), dispatcher)
+    add_routes(api := Api(name, task, shortest.limits.sequence_length, dispatcher), shortest)
 
     def run_replica(index: int) -> None:
         replicas[index].run(lambda report: server.loop.call_soon_threadsafe(dispatcher.receive, index, report))
@@ -40,7 +63,7 @@ def serve(
     gc.collect()
     gc.freeze()  # or a full collection would hold up every stream while it walks through torch's modules
     with on_stop_signals(server.on_signal):
-        server.gateway.app, server.is_busy = app, lambda: any(dispatcher.loads)
+        server.gateway.app, server.is_busy = api.app, lambda: any(dispatcher.loads)
         server.serving.add_done_callback(stop_replicas)
         for index in range(1, len(replicas)):
             threading.Thread(target=run_replica, args=(index,), daemon=True).start()

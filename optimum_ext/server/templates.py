@@ -7,6 +7,7 @@ from typing import Any
 
 from ..chat.conversation import ChatOptions, Encoded, encode_chat
 from ..chat.grammars import Answer
+from ..chat.images import ImageExpander
 from ..chat.messages import ChatTemplate
 from ..chat.probing import REASONING_SWITCHES
 from ..chat.turns import SYSTEM_ROLES
@@ -17,8 +18,8 @@ from .bodies import (
     Message,
     TemplateBody,
     Tokenize,
+    chat_content,
     ignore_field,
-    joined_text,
     suggestion,
 )
 from .errors import ApiError, as_api_error
@@ -30,8 +31,11 @@ _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hig
 class ChatRenderer:
     """Renders requests' chats. `system` comes first in a chat that has no system message."""
 
-    def __init__(self, tokenizer: Any, system: list[Any], special_tokens: dict[str, int]) -> None:
+    def __init__(
+        self, tokenizer: Any, system: list[Any], special_tokens: dict[str, int], images: ImageExpander | None
+    ) -> None:
         self._tokenizer, self._system, self._special_tokens = tokenizer, system, special_tokens
+        self._images = images
         self._templates: dict[bool, _Template] = {}  # a tokenizer may have another one for chats with tools
 
     def render(
@@ -56,7 +60,7 @@ class ChatRenderer:
             **body.model_dump(include={"tool_choice", "parallel_tool_calls"}),
         )
         with as_api_error("messages"):
-            return encode_chat(template.chat, messages, options, lambda: self._special_tokens, check_text)
+            return encode_chat(template.chat, messages, options, lambda: self._special_tokens, check_text, self._images)
 
 
 class _Template:
@@ -102,7 +106,7 @@ def _variables(template: _Template, body: TemplateBody) -> dict[str, Any]:
 
 
 def _plain(message: Message, where: str) -> dict[str, Any]:
-    """Convert a message for transformers' templates, with its content as one string."""
+    """Convert a message for transformers' templates, with its content as one string unless it has images."""
     if message.content is None and message.role != "assistant":
         raise ApiError(f"A {message.role} message needs content.", f"{where}.content")
     if message.tool_calls and message.role != "assistant":
@@ -110,7 +114,7 @@ def _plain(message: Message, where: str) -> dict[str, Any]:
     plain = message.model_dump(include={"role", "name", "reasoning_content", "tool_call_id"}, exclude_none=True)
     if isinstance(message.reasoning, str):
         plain.setdefault("reasoning_content", message.reasoning)
-    plain["content"] = joined_text(message.content or message.refusal or message.error or "")
+    plain["content"] = chat_content(message.content or message.refusal or message.error or "")
     for call in message.tool_calls or ():
         function = {"name": call.function.name, "arguments": call.function.arguments}
         plain.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})

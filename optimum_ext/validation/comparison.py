@@ -91,8 +91,9 @@ class Report:
     """A prompt's median error, relative to the spread of its logits, for the prompt nearest to its tolerance."""
     tolerance: float
     """The bound on `relative_error`."""
-    mean_kl: float
-    top1_agreement: float
+    mean_kl: float | None
+    """This and the next are None if the model gives hidden states, which then stand for its logits."""
+    top1_agreement: float | None
     routing_ties: int
     """Times that a token's experts were too close to call, and the reference's choice was followed."""
     dropped_share: float | None
@@ -120,10 +121,14 @@ class Report:
             notes += f" Mean KL from the unquantized checkpoint: {self.quantization_kl:.2g}."
         relative = f" where {self.tolerance:.2g} is allowed" if self.atol is None else ""
         absolute = "" if self.atol is None else f" where atol={self.atol:g}"
+        agreement = (
+            "" if self.mean_kl is None else f"mean KL {self.mean_kl:.2g}, top-1 agreement {self.top1_agreement:.1%}, "
+        )
+        match = f"The {'outputs' if self.mean_kl is None else 'logits'} match {self.reference}."
         return (
-            f"{self.failure or f'The logits match {self.reference}.'} Over {self.positions} positions of "
+            f"{self.failure or match} Over {self.positions} positions of "
             f"{self.prompts} sequences of up to {self.longest:,} tokens: worst error {self.worst_error:.2g}{absolute}, "
-            f"mean KL {self.mean_kl:.2g}, top-1 agreement {self.top1_agreement:.1%}, relative error "
+            f"{agreement}relative error "
             f"{self.relative_error:.2g}{relative}{ties}.{notes}"
         )
 
@@ -138,6 +143,7 @@ class Comparison:
 
     def __init__(self, reference: Reference, decoder: Decoder) -> None:
         self._reference, self._has_loose_ties = reference, reference.has_loose_ties(decoder)
+        self._has_logits = decoder.has_logits
         self._modules = ["embedding", *(f"layer {index}" for index in range(len(decoder.blocks)))]
         self._logits: dict[Case, list[Tensor]] = {case: [] for case in reference.probe.cases}
         # For each case, module and phase: each call's errors and noise, [2, tokens].
@@ -204,8 +210,8 @@ class Comparison:
             worst_error=(ours - theirs).abs().max().item(),
             relative_error=errors[nearest].median().item(),
             tolerance=allowed[nearest].typical,
-            mean_kl=_mean_kl(theirs, ours),
-            top1_agreement=(ours.argmax(-1) == theirs.argmax(-1)).float().mean().item(),
+            mean_kl=_mean_kl(theirs, ours) if self._has_logits else None,
+            top1_agreement=(ours.argmax(-1) == theirs.argmax(-1)).float().mean().item() if self._has_logits else None,
             routing_ties=self._ties,
             dropped_share=dropped_share,
             first_difference=module,
@@ -215,7 +221,7 @@ class Comparison:
 
     def _explain(self, failed: list[Case], errors: Tensor, allowed: Tolerance) -> tuple[str | None, str]:
         """The first module that differs in any failed case, and a sentence. The figures are the first such case's."""
-        opening = f"The logits differ from {self._reference.description}"
+        opening = f"The {'logits' if self._has_logits else 'outputs'} differ from {self._reference.description}"
         differing = [(*key, case) for case in failed for key in self._hidden[case] if self._differs(case, *key)]
         if differing:
             module, phase, case = min(differing, key=lambda found: found[:2])

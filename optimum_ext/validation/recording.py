@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from .._progress import announce
 from ..checkpoint.adapter import MergedTensors
 from ..checkpoint.names import MODEL_CONFIG_NAME
+from ..configs.tasks import FEATURE_EXTRACTION
 from ..errors import ValidationError
 from ..modeling.decoder import Decoder
 from ..modeling.layers.positions import Rope
@@ -22,7 +23,7 @@ from ..plan.tensors import CheckedTensors
 from .comparison import hidden_errors, logit_errors, routing_ties
 from .quantized import AsQuantized, check_static_scales, quantize_input, quantizing_cache
 from .reference import Probe, Reference, Track, TrackKey, track_key
-from .transformers_model import IS_TRANSFORMERS_4, NoReferenceError, TransformersModel
+from .transformers_model import IS_TRANSFORMERS_4, NoReferenceError, Pass, TransformersModel
 
 
 def record_reference(
@@ -47,24 +48,27 @@ def record_reference(
             lengths[position] = max(length, lengths.get(position, 0))
 
     is_quantized = any(part.scheme for part in plan.decoder.stored())
+    unloaded = set(checked.passed_over)
+    if decoder.task == FEATURE_EXTRACTION and decoder.readout:  # sentence-transformers' layers
+        unloaded |= {weight.parts[0].name for weight in decoder.readout.declared}
     as_quantized = AsQuantized(tensors, checked, plan)
     tracks: dict[TrackKey, Track] = {}
     unquantized: dict[TrackKey, Tensor] = {}
     for is_long in sorted({key[1] for key in wanted}):
         inputs = {
-            key: (probe.sequences[key[0]][: max(lengths.values())], sorted(lengths))
+            key: Pass(probe.sequences[key[0]][: max(lengths.values())], sorted(lengths), probe.images.get(key[0]))
             for key, lengths in wanted.items()
             if key[1] == is_long
         }
-        longest = max(len(tokens) for tokens, _ in inputs.values())
+        longest = max(len(each.tokens) for each in inputs.values())
         values = decoder.reference_adapter.config(checkpoint.source.json(MODEL_CONFIG_NAME), longest)
         states = 4 * longest * decoder.embedding.layer.hidden * len(decoder.modules)
-        if is_quantized and checkpoint.source.declaration() is None:
-            model = TransformersModel(values, tensors, decoder, states, checked.passed_over)
-            unquantized |= {key: model.logits(*inputs[key]) for key in inputs}
+        if is_quantized and decoder.has_logits and checkpoint.source.declaration() is None:
+            model = TransformersModel(values, tensors, decoder, states, unloaded)
+            unquantized |= {key: model.logits(inputs[key]) for key in inputs}
             del model
             gc.collect()
-        model = TransformersModel(values, as_quantized, decoder, states)
+        model = TransformersModel(values, as_quantized, decoder, states, unloaded)
         _check_rotation(model, decoder)
         announce(f"Running the reference on {longest:,} tokens{'' if model.is_whole else ', a layer at a time'}")
         tracks |= _record(model, decoder, plan, routers, inputs, dtype, activations)
@@ -85,7 +89,7 @@ def _record(
     decoder: Decoder,
     plan: Plan,
     router_weights: dict[int, Any],
-    inputs: dict[TrackKey, tuple[list[int], list[int]]],
+    inputs: dict[TrackKey, Pass],
     dtype: torch.dtype,
     activations: str | None,
 ) -> dict[TrackKey, Track]:
@@ -93,9 +97,10 @@ def _record(
     routed: dict[int, Tensor] = {}  # the last pass's router logits, by block
     model.prepare(partial(_watch_router, decoder, routed))
     tracks, exact_routed = {}, {}
-    for key, (tokens, positions) in inputs.items():
+    for key, given in inputs.items():
+        tokens, positions, _ = given
         hidden: list[Tensor] = []
-        logits = _run(model, tokens, positions, hidden.append)
+        logits = _run(model, given, hidden.append)
         quiet = [torch.zeros(len(tokens))] * len(hidden)
         tracks[key] = Track(positions, logits, torch.zeros(len(positions)), hidden, quiet, noisy_logits=logits)
         exact_routed[key] = dict(routed)
@@ -105,7 +110,7 @@ def _record(
         if dtype != torch.float32:
             track.hidden_noise = []
             track.noisy_logits = _run(
-                model, *inputs[key], partial(_add_hidden_noise, track), quantizing_cache(plan, model.config)
+                model, inputs[key], partial(_add_hidden_noise, track), quantizing_cache(plan, model.config)
             )
             track.noise = logit_errors(track.noisy_logits, track.logits)
         for index, logits in exact_routed[key].items():
@@ -113,18 +118,16 @@ def _record(
             track.ties[index] = routing_ties(decoder.routers[index], router_weights[index], logits, noisy)
     if plan.decoder.calibrated:
         cache = partial(quantizing_cache, plan, model.config, with_static_scales=False)
-        without = [logit_errors(model.logits(*inputs[key], cache()), track.logits) for key, track in tracks.items()]
+        without = [logit_errors(model.logits(inputs[key], cache()), track.logits) for key, track in tracks.items()]
         check_static_scales(plan, torch.cat([track.noise for track in tracks.values()]), torch.cat(without))
     return tracks
 
 
-def _run(
-    model: TransformersModel, tokens: list[int], positions: list[int], see: Callable[[Tensor], None], cache: Any = None
-) -> Tensor:
-    """The logits at `positions`. `see` is shown what goes into the first block, and what comes out of each."""
+def _run(model: TransformersModel, given: Pass, see: Callable[[Tensor], None], cache: Any = None) -> Tensor:
+    """The logits at the pass's positions. `see` is shown what goes into the first block, and what comes out of each."""
 
-    def before(block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        see((arguments[0] if arguments else options["hidden_states"])[0].clone())
+    def before(block: nn.Module, arguments: tuple[Any, ...], options: Any) -> None:
+        see((arguments[0] if arguments else options.get("hidden_states", options.get("x")))[0].clone())
 
     def after(block: nn.Module, arguments: Any, output: Any) -> None:
         see((output[0] if isinstance(output, tuple) else output)[0].clone())
@@ -133,7 +136,7 @@ def _run(
         hooks.enter_context(model.blocks[0].register_forward_pre_hook(before, with_kwargs=True))
         for block in model.blocks:
             hooks.enter_context(block.register_forward_hook(after))
-        logits = model.logits(tokens, positions, cache)
+        logits = model.logits(given, cache)
     if not logits.isfinite().all():
         raise ValidationError("The checkpoint gives logits that aren't finite in transformers too. Check its weights.")
     return logits

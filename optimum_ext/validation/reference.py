@@ -4,13 +4,14 @@ import importlib
 import random
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..modeling.decoder import Decoder
 from ..plan.plan import Plan
+from ..runner.image_formats import Tile
 
 _STEPS = 7
 _SHORT_EDGE = 128
@@ -31,15 +32,26 @@ class Case:
     # If not 0, the prompt is encoded under the capacity factor, and this many first tokens are compared: an expert
     # takes its first tokens, so those are never dropped.
     undropped: int = 0
+    # If not 0, the task generates nothing, and the outputs of at most so many tokens, evenly spread, are compared.
+    spread: int = 0
 
     @property
     def positions(self) -> range:
         """The positions whose logits are compared."""
+        if self.spread:
+            return range(0, self.prompt, -(-self.prompt // self.spread))
         return range(self.undropped) if self.undropped else range(self.prompt - 1, self.prompt + self.steps)
 
     def length_at(self, position: int) -> int:
         """The sequence's length in the step that computes this position."""
         return max(self.prompt, position + 1)
+
+
+class ProbeImage(NamedTuple):
+    span: range  # of its tokens
+    tile: Tile
+    output: Any  # of the tower, as transformers gives it
+    features: Tensor
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,12 @@ class Probe:
 
     sequences: list[list[int]]
     cases: list[Case]
+    images: dict[int, ProbeImage] = field(default_factory=dict)  # by sequence
+
+
+def token_types_of(decoder: Decoder, length: int) -> list[int]:
+    """For a model that has them, a sequence's second half is of the second type. Stored references rely on this."""
+    return [int(2 * index > length) for index in range(length)] if decoder.embedding.layer.token_types > 1 else []
 
 
 def make_probe(plan: Plan, tokenizer: Any, max_length: int | None) -> Probe:
@@ -56,6 +74,11 @@ def make_probe(plan: Plan, tokenizer: Any, max_length: int | None) -> Probe:
     longest = min(plan.longest_check, max_length or _SHORT_EDGE + _STEPS)
     context = min(config.max_context_length, longest)
     edges = {*(config.context_encoding_buckets or ()), *(config.token_generation_buckets or ()), context, longest}
+    if not config.generates:
+        lengths = (
+            {min(context, _SHORT_EDGE)} if max_length is None else {edge + step for edge in edges for step in (0, 1)}
+        )
+        return _probe_texts(decoder, tokenizer, [each for each in sorted({_BRIEF_PROMPT, *lengths}) if each <= context])
     if max_length is None:
         first = min(*edges, _SHORT_EDGE)
         prompts = {first - 3, first}
@@ -73,6 +96,15 @@ def make_probe(plan: Plan, tokenizer: Any, max_length: int | None) -> Probe:
         cases.append(Case(0, prompt, 0, min(capacity, _STEPS + 1)))
     tokens = _tokens(tokenizer, decoder.embedding.layer.vocabulary, longest + _BRIEF_PROMPT + _STEPS)
     return Probe([tokens[:longest], tokens[longest:]], cases)
+
+
+def _probe_texts(decoder: Decoder, tokenizer: Any, lengths: list[int]) -> Probe:
+    """A sequence for each case, since an encoder's outputs for a prefix aren't those of the whole."""
+    trailing = decoder.readout and decoder.readout.layer.trailing_token
+    tokens = _tokens(tokenizer, decoder.embedding.layer.vocabulary, lengths[-1] + len(lengths))
+    tokens = [int(not token) if token == trailing else token for token in tokens]
+    sequences = [[tokens[0], *tokens[1 + index : index + length]] for index, length in enumerate(lengths)]
+    return Probe(sequences, [Case(index, length, 0, spread=_STEPS + 1) for index, length in enumerate(lengths)])
 
 
 def _tokens(tokenizer: Any, vocabulary: int, count: int) -> list[int]:

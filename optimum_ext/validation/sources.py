@@ -14,9 +14,10 @@ from ..artifact.source import Source
 from ..checkpoint.names import MODEL_CONFIG_NAME
 from ..errors import ArtifactError, CheckpointError
 from ..modeling.hyperparameters import Hyperparameters
-from ..modeling.registry import build_decoder
+from ..plan.facts import build_model
 from ..plan.plan import Plan
 from .comparison import logit_errors
+from .image_case import with_image_case
 from .quantized import activation_format
 from .recording import record_reference
 from .reference import Case, Probe, Reference, Track, coarsest, make_probe
@@ -45,7 +46,9 @@ def find_reference(plan: Plan, tokenizer: Any, given: CheckpointLocation, max_le
     dtype = torch.bfloat16 if activations or plan.config.kv_cache_dtype else dtype
     try:
         checkpoint = _source_checkpoint(plan, given)
-        return record_reference(checkpoint, plan, make_probe(plan, tokenizer, max_length), dtype, activations)
+        probe = make_probe(plan, tokenizer, max_length)
+        probe = with_image_case(probe, checkpoint, plan) if plan.decoder.vision else probe
+        return record_reference(checkpoint, plan, probe, dtype, activations)
     except (CheckpointError, NoReferenceError) as cause:
         if given != CheckpointLocation():
             raise
@@ -76,7 +79,7 @@ def _source_checkpoint(plan: Plan, given: CheckpointLocation) -> Plan:
         raise CheckpointError(f"{source.label} is an artifact, not a checkpoint.")
     for overrides in provenance.config_overrides:
         source.change_config(overrides)
-    decoder = build_decoder(Hyperparameters(source.json(MODEL_CONFIG_NAME)))
+    decoder = build_model(source, config.task, Hyperparameters(source.json(MODEL_CONFIG_NAME)))
     ours, theirs = ({part.name: part.shape for part in each.stored()} for each in (plan.decoder, decoder))
     if ours != theirs:
         name = min(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
@@ -86,14 +89,20 @@ def _source_checkpoint(plan: Plan, given: CheckpointLocation) -> Plan:
 
 def dump_reference(reference: Reference) -> bytes:
     """The reference logits for an artifact to store: each position's best, and others from all over the vocabulary."""
-    logits = torch.cat([track.logits for track in reference.tracks.values()])
+    images = reference.probe.images  # their features aren't stored
+    tracks = {key: track for key, track in reference.tracks.items() if key[0] not in images}
+    logits = torch.cat([track.logits for track in tracks.values()])
     vocabulary = logits.shape[1]
     spread = torch.arange(0, vocabulary, max(1, vocabulary // _SPREAD_COLUMNS))
     columns = torch.cat((logits.topk(min(_BEST_COLUMNS, vocabulary)).indices.flatten(), spread)).unique()
-    cases = [astuple(case)[:3] for case in reference.probe.cases if not case.undropped]
+    cases = [
+        astuple(case)[: 5 if case.spread else 3]
+        for case in reference.probe.cases
+        if not (case.undropped or case.sequence in images)
+    ]
     tensors = {"columns": columns, "cases": torch.tensor(cases), "dtype": torch.zeros(1, dtype=reference.dtype)}
     tensors |= {f"tokens.{index}": torch.tensor(tokens) for index, tokens in enumerate(reference.probe.sequences)}
-    for (sequence, is_long), track in reference.tracks.items():
+    for (sequence, is_long), track in tracks.items():
         assert track.noisy_logits is not None
         parts = {"positions": torch.tensor(track.positions), "logits": track.logits[:, columns]}
         parts["noise"] = logit_errors(track.noisy_logits[:, columns], parts["logits"])

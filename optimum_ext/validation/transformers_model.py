@@ -4,37 +4,59 @@ transformers is given the checkpoint's tensors under the checkpoint's names, so 
 """
 
 import copy
+import inspect
 import json
 import math
 import re
-import warnings
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from logging import CRITICAL
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import nn
-from transformers.utils import logging
 
 from ..backends.memory import available_memory
 from ..checkpoint.tensors import Tensors
 from ..configs.overrides import older_rope_spelling
+from ..configs.tasks import FEATURE_EXTRACTION, FILL_MASK, QUESTION_ANSWERING, TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION
 from ..errors import OptimumExtError
 from ..modeling.decoder import Decoder
+from ..runner.quiet import quiet_transformers
+from .reference import ProbeImage, token_types_of
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 _BLOCK = re.compile(r"\.(\d+)\.")  # the first number in a tensor's name
 _HEADROOM = 1.5  # for the tensors that are being converted, and the activations
 _NOT_OF_FLOAT32 = ("dtype", "torch_dtype", "quantization_config", "compression_config")
+_MAPPINGS = {
+    FEATURE_EXTRACTION: "MODEL_MAPPING",
+    TEXT_CLASSIFICATION: "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    TOKEN_CLASSIFICATION: "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    QUESTION_ANSWERING: "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+    FILL_MASK: "MODEL_FOR_MASKED_LM_MAPPING",
+}
 _MOST_MAPPINGS = 4000  # each tensor that is held maps its whole file
 
 
 class NoReferenceError(Exception):
     """There is nothing to compare a model with. The message is the reason, as a clause."""
+
+
+class Pass(NamedTuple):
+    tokens: list[int]
+    positions: list[int]  # whose logits are wanted
+    image: ProbeImage | None = None
+
+
+def side_by_side(states: torch.Tensor, results: torch.Tensor, positions: Sequence[int]) -> torch.Tensor:
+    """Some positions' hidden states, each followed by its results or by the whole text's.
+
+    A few labels' logits may all be near 0, so their error alone has nothing to be relative to.
+    """
+    return torch.cat((states, results.expand(len(states), -1)), dim=1)[list(positions)]
 
 
 class TransformersModel:
@@ -72,12 +94,40 @@ class TransformersModel:
             for module in block.modules():
                 change(module, index)
 
-    def logits(self, tokens: list[int], positions: list[int], cache: Any = None) -> torch.Tensor:
-        """The logits of a sequence at some of its positions, [positions, vocabulary]."""
-        head = self.model.get_output_embeddings()
-        with _running_transformers(), head.register_forward_pre_hook(lambda _, x: x[0][:, positions]):
-            output = self.model(torch.tensor([tokens]), past_key_values=cache, use_cache=cache is not None)
-        return output.logits[0].float()
+    def logits(self, given: Pass, cache: Any = None) -> torch.Tensor:
+        """A sequence's logits at some of its positions, [positions, vocabulary].
+
+        For a head that gives hidden states, those stand for them, with any classifier's results beside them.
+        """
+        decoder, positions, states = self._decoder, given.positions, []
+        with _running_transformers(), ExitStack() as hooks:
+            if decoder.has_logits:
+                head = self.model.get_output_embeddings()
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, x: x[0][:, positions]))
+            else:
+                hooks.enter_context(
+                    self.model.base_model.register_forward_hook(lambda *seen: states.append(seen[2][0]))
+                )
+            options = {} if decoder.is_bidirectional else {"past_key_values": cache, "use_cache": cache is not None}
+            output = self.model(torch.tensor([given.tokens]), **options, **self._other_inputs(given))
+        if decoder.has_logits:
+            return output.logits[0].float()
+        if decoder.task == FEATURE_EXTRACTION:
+            return states[0][0, positions].float()
+        results = (
+            torch.stack((output.start_logits, output.end_logits), -1) if "start_logits" in output else output.logits
+        )
+        return side_by_side(states[0][0].float(), results.flatten(0, -2).float(), positions)
+
+    def _other_inputs(self, given: Pass) -> dict[str, Any]:
+        if types := token_types_of(self._decoder, len(given.tokens)):
+            return {"token_type_ids": torch.tensor([types])}
+        if (image := given.image) is None:
+            return {}
+        self.model.model.get_image_features = lambda *_, **__: copy.copy(image.output)
+        is_image = torch.tensor([[int(index in image.span) for index in range(len(given.tokens))]])
+        names = {"token_type_ids", "mm_token_type_ids"} & inspect.signature(self.model.forward).parameters.keys()
+        return image.tile.inputs | dict.fromkeys(names, is_image)
 
     def _fits_whole(self, reserved: int) -> bool:
         headers, free = self._tensors.headers, available_memory()
@@ -107,7 +157,7 @@ class TransformersModel:
 
     def _load(self, config: Any, parts: set[int | None]) -> Any:
         """Load a model with the weights of only these blocks, where None stands for all that is outside the blocks."""
-        whole: Any = _model_class(config)
+        whole: Any = _model_class(config, self._decoder.task)
         find_blocks = self._find_blocks
         set_aside: dict[int, nn.Module] = {}
 
@@ -127,6 +177,8 @@ class TransformersModel:
             None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
         )
         missing = [name for name in info["missing_keys"] if None in parts or _BLOCK.search(name)]
+        if self._decoder.task == FEATURE_EXTRACTION:  # the pooler isn't compared, and a checkpoint may lack it
+            missing = [name for name in missing if "pooler" not in name]
         for names, problem in ((missing, "needs"), (info["unexpected_keys"], "has no place for")):
             if names:
                 raise NoReferenceError(f"transformers' {whole.__name__} {problem} {min(names)}")
@@ -144,22 +196,22 @@ def _decode_float(values: dict[str, Any]) -> Any:
     return float(values["__float__"]) if values.keys() == {"__float__"} else values
 
 
-def _model_class(config: Any) -> Any:
+def _model_class(config: Any, task: str) -> Any:
     """A multimodal checkpoint runs in its own wrapper, which shows if that changes what its language model does."""
     names = ["MODEL_FOR_CAUSAL_LM_MAPPING", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"]
     if config.get_text_config() is not config:
         names.insert(0, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING")
-    for mapping in (getattr(transformers, name) for name in names):
+    for mapping in (getattr(transformers, name) for name in ([_MAPPINGS[task]] if task in _MAPPINGS else names)):
         if type(config) in mapping:
             return mapping[type(config)]
-    raise NoReferenceError(f"transformers has no model that generates text for a {type(config).__name__}")
+    raise NoReferenceError(f"transformers has no {task} model for a {type(config).__name__}")
 
 
 def _drop_towers(model: Any) -> None:
     """Take out every module that holds weights, apart from the language model and its head."""
     table = model.get_input_embeddings()
     language = [module for module in model.modules() if table in module.children()][-1]
-    kept = {language, model.get_output_embeddings()}
+    kept = {language, model.get_output_embeddings(), getattr(model, "score", None)}
     for parent in [module for module in model.modules() if module is not language and language in module.modules()]:
         for name, child in parent.named_children():
             if kept.isdisjoint(child.modules()):
@@ -170,20 +222,12 @@ def _drop_towers(model: Any) -> None:
 
 @contextmanager
 def _running_transformers() -> Iterator[None]:
-    """Silence transformers, preserve the caller's random state, and turn any failure into NoReferenceError."""
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(CRITICAL)
-    logging.disable_progress_bar()
+    """Run transformers quietly, and turn any failure into NoReferenceError."""
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=()), torch.no_grad():
-            warnings.simplefilter("ignore")
+        with quiet_transformers():
             yield
     except (NoReferenceError, OptimumExtError):
         raise
     except Exception as cause:  # it rejects a config or a tensor with any kind of error
         reason = " ".join(str(cause).split()).rstrip(".")
         raise NoReferenceError(f"transformers can't run it ({type(cause).__name__}: {reason:.300})") from cause
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()

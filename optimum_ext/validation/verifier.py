@@ -10,17 +10,20 @@ import torch
 from torch import Tensor
 
 from .._progress import logger, track
+from ..configs.tasks import FEATURE_EXTRACTION
 from ..engine.executor import Limits, Want
+from ..engine.images import ImageRun
 from ..engine.request import Request
 from ..engine.sampling_params import SamplingParams
 from ..errors import CheckpointError, InputError, ValidationError
 from ..runner.loading import LoadedModel
 from ..runner.model_runner import Spans, limits_of
+from ..runner.readouts import Text, TextRunner
 from ..runner.sampling import sample
 from .comparison import Comparison, Report
-from .reference import Case, Reference
+from .reference import Case, Reference, token_types_of
 from .sources import CheckpointLocation, find_reference, fit_reference, load_reference
-from .transformers_model import NoReferenceError
+from .transformers_model import NoReferenceError, side_by_side
 
 _WEAK_TOLERANCE = 0.5
 
@@ -70,7 +73,8 @@ def compare(loaded: LoadedModel, reference: Reference, atol: float | None, advic
     at_once = limits.pages // limits.pages_for(longest)
     with loaded.borrowed() if runs_programs else nullcontext():
         for first in track(range(0, len(cases), at_once), "Checking logits"):
-            _Run(dropless, reference, comparison).force(cases[first : first + at_once])
+            run = _Run(dropless, reference, comparison)
+            (run.force if config.generates else run.encode)(cases[first : first + at_once])
         for case in reference.probe.cases[len(cases) :]:
             dropped_share = _Run(capped, reference, comparison).encode_capped(case)
         report = comparison.report(dropped_share)
@@ -125,6 +129,7 @@ class _Run:
 
     def __init__(self, loaded: LoadedModel, reference: Reference, comparison: Comparison) -> None:
         self._sequences, self._comparison = reference.probe.sequences, comparison
+        self._loaded, self._images = loaded, reference.probe.images
         self._core = loaded.new_core(_limits_for(loaded, max(map(len, self._sequences))), self._hook)
         self._cases: dict[Request, Case] = {}
 
@@ -143,6 +148,25 @@ class _Run:
                     del self._cases[request]
         self._core.close()
 
+    def encode(self, cases: Sequence[Case]) -> None:
+        """Run the cases of a task that generates nothing."""
+        decoder, readout = self._loaded.plan.decoder, self._loaded.readout
+        runner = TextRunner(self._core, decoder)
+        texts = [Text(self._sequences[case.sequence], token_types_of(decoder, case.prompt)) for case in cases]
+        self._cases = {runner.request(text, False): case for text, case in zip(texts, cases, strict=True)}
+        self._core.add(list(self._cases))
+        for request, case in self._cases.items():
+            self._core.run([request])
+            self._core.remove(request)
+            states = torch.cat(request.logits)
+            if readout and decoder.task != FEATURE_EXTRACTION:
+                self._comparison.see_logits(
+                    case, side_by_side(states, readout(readout.layer.pool(states)), case.positions)
+                )
+            else:
+                self._comparison.see_logits(case, states[list(case.positions)])
+        self._core.close()
+
     def encode_capped(self, case: Case) -> float:
         """Encode a prompt under the capacity factor, and return the share of its assignments that were dropped."""
         request = self._add(case, Want.ALL_LOGITS)
@@ -156,7 +180,10 @@ class _Run:
         # What a prompt has no room for is added as if it had been generated, and is encoded in chunks.
         first = min(len(prompt), self._core.limits.max_context_length)
         params = SamplingParams(max_tokens=len(prompt) - first + case.steps + 1)
-        request = self._core.create(prompt[:first], params, want=want)
+        images = []
+        if image := self._images.get(case.sequence):
+            images = [ImageRun(image.span.start, image.span.stop, b"", lambda: image.features, image.tile.columns)]
+        request = self._core.create(prompt[:first], params, want=want, images=images)
         self._core.add([request])
         for token in prompt[first:]:
             self._core.append(request, token)

@@ -4,10 +4,13 @@ import json
 
 import pytest
 import torch
+import transformers
+from PIL import Image, ImageDraw
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from optimum_ext import NeuronModelForCausalLM, SamplingParams
+from optimum_ext import NeuronModelForCausalLM, NeuronModelForImageTextToText, SamplingParams
 from tests.checkpoints import SMOL, assert_each_row_as_if_alone
+from tests.vision import chat_of
 
 pytestmark = pytest.mark.xdist_group("memory")  # one at a time
 
@@ -80,3 +83,20 @@ def test_granite_calls_a_tool_in_its_own_form_and_uses_the_result():
         chat.append({"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": arguments}}]})
         (output,) = model.engine.generate([*chat, {"role": "tool", "content": "17 degrees"}], params, tools=tools)
         assert "17" in output.content
+
+
+@pytest.mark.full
+def test_smolvlm_describes_an_image_as_transformers_does(tmp_path, cli):
+    name, image = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (480, 110), "white")
+    ImageDraw.Draw(image).ellipse((190, 5, 290, 105), fill="red")
+    chat, processor = chat_of(image, "What is in this picture?"), transformers.AutoProcessor.from_pretrained(name)
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    expected = reference.generate(**inputs, max_new_tokens=12, do_sample=False)
+    assert cli("export", "-m", name, "--torch_dtype", "float32", tmp_path / "artifact")[0] == 0
+    model = NeuronModelForImageTextToText.from_pretrained(tmp_path / "artifact")
+    assert torch.equal(model.generate(**inputs, max_new_tokens=12, do_sample=False), expected)
+    (output,) = model.engine.generate(chat, SamplingParams(temperature=0, max_tokens=12))
+    assert output.prompt_token_ids + output.token_ids == expected[0].tolist()

@@ -141,6 +141,9 @@ class CpuBackend(Backend):
             operands, _ = flatten(graph, self.kernels.lanes)
             self._programs[repr(graph)] = Subprogram(graph.name, self.files.program(graph), operands)
 
+    def tower_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if dtype == torch.bfloat16 and "avx512_bf16" in cpu_features() else torch.float32
+
     def make_runner(self, setup: RunnerSetup) -> GraphRunner:
         return CpuRunner(setup, self.kernels, self._programs)
 

@@ -103,6 +103,19 @@ def row_by_row(attend: Callable[..., Tensor], queries: Tensor, *others: Any) -> 
     return torch.cat(results)
 
 
+def lookahead_by_row(attend: Callable[..., Tensor], queries: Tensor, *others: Any) -> Tensor:
+    """As `row_by_row`, for an op whose last argument has a value for each token too."""
+    aheads = iter(others[-1].tensor_split(others[2][1:].tolist()))
+    return row_by_row(lambda *arguments: attend(*arguments, next(aheads)), queries, *others[:-1])
+
+
+def bidirectional_by_row(
+    attend: Callable[..., Tensor], qkv: Tensor, offset: Tensor, length: Tensor, *options: Any
+) -> Tensor:
+    rows = zip(qkv.tensor_split(offset[1:].tolist()), length.split(1), strict=True)
+    return torch.cat([attend(piece, offset[:1], count, *options) for piece, count in rows])
+
+
 def recurrent_by_row(portable: Callable[..., Tensor], per_token: int, *arguments: Any) -> Tensor:
     """As `row_by_row`, for an op of ops/recurrent.py whose first `per_token` arguments have a line for each token."""
     tokens, others, by_row = arguments[:per_token], arguments[per_token:-5], arguments[-5:]

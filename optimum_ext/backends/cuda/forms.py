@@ -14,8 +14,8 @@ from torch import Tensor
 from ... import ops
 from ...ops import quantized
 from ...ops.library import PORTABLE, declare_variant
-from .fallback import VerifiedKernel, admit_packed, recurrent_by_row, row_by_row
-from .kernels.attention import ATTEND, ATTEND_IN_PART
+from .fallback import VerifiedKernel, admit_packed, bidirectional_by_row, lookahead_by_row, recurrent_by_row, row_by_row
+from .kernels.attention import ATTEND, ATTEND_AHEAD, ATTEND_BOTH_WAYS, ATTEND_IN_PART
 from .kernels.experts import EXPERTS
 from .kernels.kv import WRITE, WRITE_SCALED
 from .kernels.linear import LINEAR
@@ -23,6 +23,8 @@ from .kernels.sampling import SAMPLE
 
 _CAST_TO_MODEL_DTYPE: dict[Any, Any] = {
     ops.paged_attention: ATTEND,
+    ops.lookahead_attention: ATTEND_AHEAD,
+    ops.bidirectional_attention: ATTEND_BOTH_WAYS,
     ops.routed_experts: EXPERTS,
     quantized.routed_codes: EXPERTS,
     quantized.linear_codes: LINEAR,
@@ -34,14 +36,20 @@ _UNCAST: dict[Any, Any] = {
     ops.partial_attention: ATTEND_IN_PART,
     ops.sample_tokens: SAMPLE,
 }
+# The portable forms that need rows at a fixed stride, each with what runs it on packed ones.
+_BY_ROW: dict[Any, Callable[..., Tensor]] = {
+    ops.paged_attention: row_by_row,
+    ops.partial_attention: row_by_row,
+    ops.lookahead_attention: lookahead_by_row,
+    ops.bidirectional_attention: bidirectional_by_row,
+}
 # Not embed_codes: of a row whose last group is short, Inductor's code for the CPU has left values unwritten.
 _TRACED = (ops.embed, ops.linear, ops.linear_by_head, ops.swiglu)
 
 
 def _verified(op: Any, kernel: Any) -> VerifiedKernel:
-    portable = PORTABLE[op]
-    is_by_row = kernel in (ATTEND, ATTEND_IN_PART)
-    return VerifiedKernel(portable.__name__, kernel, partial(row_by_row, portable) if is_by_row else portable)
+    portable, by_row = PORTABLE[op], _BY_ROW.get(op)
+    return VerifiedKernel(portable.__name__, kernel, partial(by_row, portable) if by_row else portable)
 
 
 VERIFIED = {op: _verified(op, kernel) for op, kernel in (_CAST_TO_MODEL_DTYPE | _UNCAST).items()}

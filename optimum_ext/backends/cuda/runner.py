@@ -102,8 +102,9 @@ class CudaRunner(GraphRunner):
 
         compiled, leaves = self._compiled[repr(graph)], tree_leaves(weights)
         uncompiled, is_strict = with_kernels(graph, self.setup.config.torch_dtype), self._is_strict
-        # Inductor's kernels index in 32 bits, and no activation is wider than a weight.
-        most_tokens = 2**31 // max(max(weight.sizes) for weight in tree_leaves(graph.weights))
+        # Inductor's kernels index in 32 bits, and no activation is wider than a weight or an input.
+        operands = (*tree_leaves(graph.weights), *graph.inputs)
+        most_tokens = 2**31 // max(size for operand in operands for size in operand.shape if isinstance(size, int))
 
         def call(*inputs: Tensor) -> Any:
             if max(len(tensor) for tensor in inputs if tensor.dim() <= 3) >= most_tokens:  # all but the cache

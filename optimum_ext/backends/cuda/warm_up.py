@@ -55,8 +55,8 @@ def _steps(config: ResolvedConfig, limits: Limits, is_serving: bool) -> Iterator
     """Prompts that reach each choice of tiles, and then the decode shapes, those that most requests need first."""
     room = min(limits.sequence_length, limits.pages * limits.page_size)
     for tokens in _powers_of_two(min(limits.chunk, room, _SERVER_PROMPT_TOKENS if is_serving else _PROMPT_TOKENS)):
-        yield Step(1, tokens, tokens, is_prompt=True)
-    if limits.prefill_only:
+        yield Step(1, tokens, tokens, is_prompt=True, want=Want.TOKEN if limits.generates else Want.ALL_LOGITS)
+    if limits.prefill_only or not limits.generates:
         return
     reach, buckets = room if is_serving else min(room, USUAL_LENGTH), Buckets.dense(config).generation_lengths
     ends = [min(bucket, reach) for before, bucket in zip((0, *buckets), buckets, strict=False) if before < reach]

@@ -37,6 +37,7 @@ class Context(NamedTuple):
     window: int
     chunk: int
     softcap: float
+    ahead: Tensor | None = None  # as `lookahead_attention` takes it
 
     @property
     def reach(self) -> int:
@@ -69,6 +70,10 @@ class Attention:
     def paged(self, queries: Tensor, *arguments: Any) -> Tensor:
         """`ops.paged_attention`, but for padding, which gives any finite values."""
         return self._attend(queries, Context(*arguments[:-1]), arguments[-1], None)
+
+    def lookahead(self, queries: Tensor, *arguments: Any) -> Tensor:
+        *context, sinks, ahead = arguments
+        return self._attend(queries, Context(*context)._replace(ahead=ahead), sinks, None)
 
     def partial(self, queries: Tensor, *arguments: Any) -> Tensor:
         *context, group, ranks = arguments
@@ -117,7 +122,7 @@ class Attention:
         self, queries: Tensor, context: Context, sinks: Tensor | None, shard: tuple[Tensor, int] | None
     ) -> Tensor:
         (tokens, _, size), rows, kv_heads = queries.shape, len(context.start), context.key_cache.shape[1]
-        stride, reach = tokens // rows, context.reach
+        stride, reach, ahead = tokens // rows, context.reach, context.ahead
         scaled = (queries * context.scale).to(self.dtype).reshape(rows, stride, kv_heads, -1)
         grouped = scaled.transpose(1, 2).reshape(rows * kv_heads, -1, size)  # each token's heads are consecutive
         group, new = grouped.shape[1] // stride, self.new_keys(context, tokens, shard)
@@ -125,9 +130,10 @@ class Attention:
         pieces, block = [], min(max(-(-stride // _BLOCKS), _LEAST_BLOCK), _LARGEST_BLOCK)
         for first in range(0, stride, block):
             end, seen_from = min(first + block, stride), first - reach + 1 if reach else -1
-            runs = [*(old if seen_from < 0 else ()), new.part(max(seen_from, 0), end)]
-            piece = grouped[:, first * group : end * group]
-            pieces.append(self._block(piece, new.positions[:, first:end], runs, context, sinks, shard is not None))
+            runs = [*(old if seen_from < 0 else ()), new.part(max(seen_from, 0), end if ahead is None else stride)]
+            piece, at = grouped[:, first * group : end * group], new.positions[:, first:end]
+            in_block = context if ahead is None else context._replace(ahead=ahead.view(rows, stride, 1)[:, first:end])
+            pieces.append(self._block(piece, at, runs, in_block, sinks, shard is not None))
         attended = torch.cat(pieces, dim=1).view(rows, kv_heads, stride, -1)
         return attended.transpose(1, 2).reshape(tokens, -1).float()
 
@@ -138,7 +144,7 @@ class Attention:
         positions = torch.cat([run.positions for run in runs], dim=1)[:, None]
         is_held = torch.cat([run.is_held for run in runs], dim=1)[:, None]
         behind = at[:, :, None] - positions
-        is_visible = is_held & (behind >= 0)
+        is_visible = is_held & (behind >= (0 if context.ahead is None else -context.ahead))
         if context.reach:
             is_visible = is_visible & (positions >= context.earliest(at)[:, :, None])
         is_visible, (rows, count), kv_heads = is_visible[:, None, :, None], at.shape, context.key_cache.shape[1]

@@ -7,8 +7,8 @@ from fractions import Fraction
 
 from ...configs.resolved import ResolvedConfig
 from ...configs.shapes import DEFAULT_CHUNK
+from ..buckets import batch_buckets
 
-_BATCH_RATIO = 4  # between one batch bucket and the next. A decode step's time grows slowly with its rows
 _SCORED_AT_ONCE = 128
 
 
@@ -53,16 +53,16 @@ class Program:
         return self.stride if self.share is None else min(self.stride, math.ceil(self.stride * self.share))
 
 
-def batch_buckets(batch_size: int) -> list[int]:
-    """1, 4, 16 and so on, leaving out one that lies just below `batch_size`, and then `batch_size`."""
-    powers = (_BATCH_RATIO**power for power in range(batch_size.bit_length()))
-    return [*(rows for rows in powers if 2 * rows <= batch_size), batch_size]
-
-
 def programs_of(config: ResolvedConfig, share: Fraction | None) -> tuple[Program, ...]:
     """The programs of a config, which cover every call that the engine makes, with prefix caching or without."""
     contexts, lengths = config.context_lengths, config.generation_lengths
     rows, chunk, samples = config.ctx_batch_size, config.chunk_size, config.on_device_sampling
+    if not config.generates:
+        shapes = list(itertools.product(batch_buckets(rows), contexts))
+        programs = [Program("encoding", count, size, size, True, is_fresh=True) for count, size in shapes]
+        if chunk < config.max_context_length:
+            programs += [Program("chunk", count, chunk, lengths[-1], True) for count in batch_buckets(rows)]
+        return tuple(programs)
     programs = [Program("context_encoding", rows, size, size, False, samples, share, True) for size in contexts]
     for stride in sorted({min(chunk, DEFAULT_CHUNK), chunk}):
         programs += [Program("chunk", rows, stride, size, False, samples, share) for size in lengths if size >= stride]

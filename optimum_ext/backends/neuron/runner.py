@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...engine.executor import Row, Want
+from ...errors import UnsupportedSettingError
 from ...ops.graph import Operand
 from ...ops.sampling import SamplingTensors, needs_only_the_largest
 from ..buckets import Buckets, Shape
@@ -24,7 +25,8 @@ class NeuronRunner(GraphRunner):
         super().__init__(torch.device("cpu"), setup)
         self._session: Session = setup.weights
         self.buckets = Buckets.exact(setup.config)
-        *programs, self._scoring = (program for program in self._session.steps.programs if not program.is_greedy)
+        programs = [program for program in self._session.steps.programs if not program.is_greedy]
+        self._scoring = programs.pop() if setup.config.generates else None
         self._programs = sorted(programs, key=lambda program: (program.tokens, program.positions, not program.is_fresh))
         self._pools = {name: index for index, name in enumerate(self.stage.cache)}
         self.keeps_tokens, self.passes_hidden = self._session.steps.kept_tokens > 0, self._session.passes_hidden
@@ -41,12 +43,17 @@ class NeuronRunner(GraphRunner):
     def divide(self, rows: Sequence[Row]) -> Iterator[Microbatch]:
         # A row with more biases than a program has room for is sampled on the host.
         by_sampler: dict[bool, list[int]] = {}
-        stride = self._scoring.stride
         for index, row in enumerate(rows):
-            if row.want is not Want.ALL_LOGITS:
+            if row.want is not Want.ALL_LOGITS or self._scoring is None:
                 fits = row.want is Want.NOTHING or row.sampling.bias_count <= self.setup.limits.most_biases
                 by_sampler.setdefault(fits or not self.setup.config.on_device_sampling, []).append(index)
                 continue
+            stride = self._scoring.stride
+            if row.images and self.setup.limits.whole_images and len(row.tokens) > stride:
+                raise UnsupportedSettingError(
+                    f"On Neuron every token's logits come {stride} at a time, which may cut an image whose tokens see "
+                    "each other. Ask for the last token's alone, with logits_to_keep=1."
+                )
             for first in range(0, len(row.tokens), stride):  # every token's logits come a piece at a time
                 yield _microbatch([index], [row.piece(first, stride)], self._scoring, False)
         for fits, indices in by_sampler.items():
@@ -99,6 +106,7 @@ class NeuronRunner(GraphRunner):
             len(row.tokens) <= (program.stride if is_capped else program.undropped)
             and row.end <= program.positions
             and (program.all_logits or not row.drafts)
+            and not (program.generates and row.images)
             and not (program.is_fresh and row.start)
             for row in rows
         )

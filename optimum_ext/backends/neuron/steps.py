@@ -158,7 +158,9 @@ class StagePrograms:
 
     def _pass(self, program: Program) -> tuple[StageGraphs, PassKind]:
         stage = replace(self.stage, sampling_head=self.stage.greedy_head) if program.is_greedy else self.stage
-        return stage, PassKind(not program.generates, program.share is not None, program.samples, logits=True)
+        return stage, PassKind(
+            not program.generates, program.share is not None, program.samples, True, not program.generates
+        )
 
     def _pass_inputs(self, program: Program) -> dict[str, Operand]:
         return StageGraphs.inputs(*self._pass(program))

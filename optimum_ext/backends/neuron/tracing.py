@@ -46,6 +46,7 @@ def trace(graph: Graph, inputs: Sequence[tuple[str, Operand]], program: Program,
     attention = Attention(options.dtype, program.is_fresh)
     bodies = PORTABLE | collectives.FORMS | products.FORMS | experts.FORMS
     bodies |= {ops.paged_attention: attention.paged, ops.partial_attention: attention.partial}
+    bodies[ops.lookahead_attention] = attention.lookahead
     forms = KernelForms(options.kernels, options.cores, program, attention, bodies)
 
     def run(*tensors: Tensor) -> list[Tensor]:

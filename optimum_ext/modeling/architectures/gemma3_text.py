@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..decoder import Decoder, stack
+from ..encoder import bidirectional
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.mlp import ACTIVATIONS
@@ -37,19 +38,20 @@ _DEFAULTS = {
 def build(config: Hyperparameters) -> Decoder:
     activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
     config = config.with_defaults(**_DEFAULTS).with_values(hidden_act=activation)
-    config.only(use_bidirectional_attention=False)
     full, local = rope_by_layer_type(config).values()
     kinds = {FULL: _attention(full, 0), SLIDING: _attention(local, config.integer("sliding_window", 4096))}
     period = config.integer("sliding_window_pattern", 6)
     attention = by_layer_type(config, kinds, [SLIDING if (i + 1) % period else FULL for i in read_layers(config)])
     norm = replace(read_norm(config), offset=1.0)
-    return stack(
+    decoder = stack(
         config,
         read_blocks(config, attention, read_mlp(config), norm=norm, output_norm=norm),
         embedding_scale=norm.size**0.5,
         logit_softcap=config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None,
         layouts=[LAYOUT],
     )
+    is_encoder = config.switch("use_bidirectional_attention")  # as EmbeddingGemma is
+    return bidirectional(decoder, lambda window: window // 2 + 1) if is_encoder else decoder
 
 
 def _attention(config: Hyperparameters, window: int) -> Attention:

@@ -16,7 +16,7 @@ from .mixer import Mixer
 from .norm import Norm
 from .positions import NO_POSITIONS, Positions
 from .ranks import SINGLE_RANK, Ranks
-from .step import PER_ROW, CacheSpec, Inputs, PagedCache, SharedCache, StepInputs, WindowedCache
+from .step import PER_ROW, PER_TOKEN, CacheSpec, Inputs, PagedCache, SharedCache, StepInputs, WindowedCache
 
 
 class Projected(NamedTuple):
@@ -45,6 +45,7 @@ class Attention(Mixer):
     kv_source: int | None = None  # an earlier layer, whose keys and values this one reads in place of its own
     kv_group: Ranks = SINGLE_RANK  # under flash decoding, the ranks that share a KV head and split its positions
     kv_dtype: torch.dtype | None = None  # int8, or None for the model's
+    looks_ahead: bool = False  # an image's tokens all see each other
 
     def declare(self, name: str) -> Weights:
         parts = [
@@ -77,7 +78,8 @@ class Attention(Mixer):
     def inputs(self, dtype: torch.dtype) -> Inputs:
         table = Operand(self.positions.table_shape, torch.float32)
         rows = dict.fromkeys(("offset", "length", "start"), PER_ROW)
-        return {"position_table": table, **rows, **self.cache(dtype).inputs}
+        ahead = {"ahead": PER_TOKEN} if self.looks_ahead else {}
+        return {"position_table": table, **rows, **self.cache(dtype).inputs, **ahead}
 
     def operations(self, tokens: int, earlier: int) -> tuple[int, int]:
         ends = torch.arange(earlier + 1, earlier + tokens + 1, device="cpu")
@@ -100,7 +102,9 @@ class Attention(Mixer):
         rows = step.offset, step.length, step.start, step.page_table
         scoring = slopes, self.scale or self.head_size**-0.5, self.window, self.chunk, self.softcap
         context = caches[0], caches[-1], *rows, *scoring
-        if self.kv_group.count == 1:
+        if self.looks_ahead:
+            attended = ops.lookahead_attention(queries.contiguous(), *context, weights.get("sinks"), step.ahead)  # type: ignore[call-arg]
+        elif self.kv_group.count == 1:
             attended = ops.paged_attention(queries.contiguous(), *context, weights.get("sinks"))
         else:
             attended = self._attend_across_ranks(weights, queries, context)

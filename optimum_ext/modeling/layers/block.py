@@ -1,7 +1,7 @@
 """A decoder block: the graph that nearly all of a model's time goes to."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,6 +11,7 @@ from ...ops.graph import Operand, Weights
 from ..weights import declare
 from .attention import Attention
 from .experts import Mixture
+from .images import image_inputs
 from .mixer import Mixer
 from .mlp import MLP
 from .norm import Norm
@@ -29,6 +30,7 @@ class Block:
     mlp: MLP | Mixture | None
     output_norm: Norm = Norm()  # noqa: RUF009  (frozen)
     residual_scale: float = 1.0
+    is_post_norm: bool = False  # as in BERT, `norm` applies to each sum, and not to the layer's input
     mlp_norms: tuple[Norm, Norm] | None = None  # before and after the MLP, if those aren't the mixer's
     is_parallel: bool = False  # the MLP takes the block's input, and not the mixer's result
     per_layer: PerLayerEmbedding | None = None  # a third residual
@@ -46,6 +48,11 @@ class Block:
     @property
     def positions(self) -> Positions:
         return self.mixer.positions if isinstance(self.mixer, Attention) else NO_POSITIONS
+
+    def with_images(self, looks_ahead: bool) -> "Block":
+        """The block for a pass in which some tokens stand for images."""
+        mixer = replace(self.mixer, looks_ahead=looks_ahead) if isinstance(self.mixer, Attention) else self.mixer
+        return replace(self, mixer=mixer, per_layer=self.per_layer and replace(self.per_layer, sees_images=True))
 
     def cache(self, dtype: torch.dtype) -> CacheSpec:
         return self.mixer.cache(dtype) if self.mixer else CacheSpec()
@@ -74,6 +81,8 @@ class Block:
             inputs |= self.mixer.inputs(dtype)
         if self.sequence_parallel or self.per_layer:
             inputs["tokens"] = PER_TOKEN
+        if self.per_layer and self.per_layer.sees_images:
+            inputs |= image_inputs(self.hidden)
         if self.expert_share is not None:
             inputs |= dict.fromkeys(("offset", "length", "capacity", "dropped"), PER_ROW)
         return inputs
@@ -86,7 +95,9 @@ class Block:
         """
         x = step.hidden
         if self.mixer:
-            x = x + self._branch("mixer", weights, x, partial(self.mixer, step=step), step)
+            x = self._post_norm(
+                "mixer", weights, x + self._branch("mixer", weights, x, partial(self.mixer, step=step), step)
+            )
         mlp_input, x = step.hidden if self.is_parallel else x, _select(x, step.keep)
         if self.expert_share is not None:  # every token counts against the capacity
             assert isinstance(self.mlp, Mixture)
@@ -96,20 +107,24 @@ class Block:
             x = x + self._branch(
                 "mlp", weights, _select(mlp_input, step.keep) if self.is_parallel else x, self.mlp, step
             )
+            x = self._post_norm("mlp", weights, x)
         if self.per_layer:
             first = self.ranks.index(weights["mlp"]) * step.keep.shape[0] if self.sequence_parallel else 0
-            x = x + self.per_layer(weights["per_layer"], x, _select(step.tokens, step.keep + first))
+            x = x + self.per_layer(weights["per_layer"], x, step, partial(_select, keep=step.keep + first))
         return x * weights["scale"] if self.is_scaled else x
 
     def _norms(self, key: str) -> tuple[Norm, Norm]:
         return (self.mlp_norms if key == "mlp" else None) or (self.norm, self.output_norm)
+
+    def _post_norm(self, key: str, weights: Weights, x: Tensor) -> Tensor:
+        return self.norm(weights[key]["norm"], x) if self.is_post_norm else x
 
     def _branch(
         self, key: str, weights: Weights, x: Tensor, layer: Callable[[Weights, Tensor], Tensor], step: StepInputs
     ) -> Tensor:
         """What the mixer or the MLP adds to the residual stream."""
         (before, after), weights, ranks = self._norms(key), weights[key], self.ranks
-        normed = before(weights["norm"], x)
+        normed = x if self.is_post_norm else before(weights["norm"], x)
         if self.sequence_parallel:
             part = layer(weights["layer"], ranks.gather_rows(weights, normed, step.tokens.shape[0]))
             output = ranks.reduce_scatter(weights, part, x.shape[0])

@@ -1,7 +1,9 @@
 """Gemma 4's per-layer embeddings: a second table, a slice of which feeds each block."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ...ops.graph import Weights
@@ -10,6 +12,7 @@ from .ends import Embedding
 from .linear import declare_linear, embed, linear
 from .mlp import ACTIVATIONS
 from .norm import RMSNorm
+from .step import StepInputs
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class PerLayerEmbedding:
     width: int
     activation: str
     epsilon: float
+    sees_images: bool = False  # an image's features take the place of its tokens' embeddings
 
     def declare(self, name: str) -> Weights:
         hidden, width = self.embedding.hidden, self.width
@@ -35,10 +39,13 @@ class PerLayerEmbedding:
             "norm": RMSNorm(hidden, self.epsilon).declare(f"{name}.post_per_layer_input_norm"),
         }
 
-    def __call__(self, weights: Weights, x: Tensor, tokens: Tensor) -> Tensor:
-        """x[tokens, hidden], tokens[tokens] -> [tokens, hidden]"""
-        hidden, width = self.embedding.hidden, self.width
+    def __call__(self, weights: Weights, x: Tensor, step: StepInputs, select: Callable[[Tensor], Tensor]) -> Tensor:
+        """[kept, hidden] -> [kept, hidden]. `select` takes those tokens' part of what the step has for each."""
+        hidden, width, tokens = self.embedding.hidden, self.width, select(step.tokens)
         embedded = embed(tokens, weights["embedding"], self.embedding.vocabulary, hidden)
+        if self.sees_images:
+            features = select(step.image_features) / self.embedding.scale
+            embedded = torch.where(select(step.is_image)[:, None] > 0, features, embedded)
         context = linear(weights["context"], embedded, width) * (self.embedding.scale * hidden**-0.5)
         looked_up = embed(tokens, weights["table"], self.vocabulary, width) * width**0.5
         given = (RMSNorm(width, self.epsilon)(weights["context_norm"], context) + looked_up) * 0.5**0.5

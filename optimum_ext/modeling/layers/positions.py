@@ -38,6 +38,10 @@ class Positions:
         """Compute the table from positions[tokens] and regimes[tokens], which are 1 past `long_beyond` tokens."""
         return positions.new_zeros(1, dtype=torch.float32)
 
+    def grid_table(self, positions: Tensor, regimes: Tensor, grid: Tensor) -> Tensor:
+        """`table` for a pass with images. grid[tokens, 2] has each token's row and column in its image, or zeros."""
+        return self.table(positions, regimes)
+
     def __call__(self, queries: Tensor, keys: Tensor | None, table: Tensor) -> Encoded:
         return Encoded(queries, keys)
 
@@ -57,14 +61,25 @@ class Rope(Positions):
     frequencies: Tensor = field(repr=False)  # [regimes, size / 2]
     amplitudes: Tensor = field(repr=False)  # [regimes]
     interleaved: bool = False
+    # [2, size / 2], with 1 for each frequency that turns with an image's rows, and then with its columns.
+    grid_axes: Tensor | None = field(default=None, repr=False)
 
     @property
     def table_shape(self) -> tuple[int | str, ...]:
         return ("tokens", 2, self.size // 2)
 
     def table(self, positions: Tensor, regimes: Tensor) -> Tensor:
+        return self._table(positions[:, None], regimes)
+
+    def grid_table(self, positions: Tensor, regimes: Tensor, grid: Tensor) -> Tensor:
+        if self.grid_axes is None:
+            return self.table(positions, regimes)
+        follows = self.grid_axes.to(positions.device, non_blocking=True)
+        return self._table(positions[:, None] + grid[:, :1] * follows[0] + grid[:, 1:] * follows[1], regimes)
+
+    def _table(self, positions: Tensor, regimes: Tensor) -> Tensor:
         regimes = regimes.clamp(max=len(self.amplitudes) - 1)  # other layers' RoPE may have more regimes than this one
-        angles = positions[:, None] * self.frequencies.to(positions.device, non_blocking=True).index_select(0, regimes)
+        angles = positions * self.frequencies.to(positions.device, non_blocking=True).index_select(0, regimes)
         amplitudes = self.amplitudes.to(positions.device, non_blocking=True).index_select(0, regimes)
         return torch.stack((angles.cos(), angles.sin()), dim=1) * amplitudes[:, None, None]
 

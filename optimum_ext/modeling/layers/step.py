@@ -29,6 +29,12 @@ class StepInputs:
     keep: Tensor = _ABSENT  # [kept] the tokens whose hidden states go on to the next layer
     local_tokens: Tensor = _ABSENT  # [local] 0, 1, 2, ... for this rank's share under sequence parallelism
 
+    token_types: Tensor = _ABSENT  # [tokens] which of a pair's texts each belongs to
+
+    is_image: Tensor = _ABSENT  # [tokens] 1 for those that stand for an image
+    image_features: Tensor = _ABSENT  # [tokens, hidden] what the tower gave for those, and zeros for the others
+    ahead: Tensor = _ABSENT  # [tokens] how many later tokens belong to the same image
+
     offset: Tensor = _ABSENT  # [rows] the row's first token among the step's
     length: Tensor = _ABSENT  # [rows] its tokens in this step
     start: Tensor = _ABSENT  # [rows] the position of its first token

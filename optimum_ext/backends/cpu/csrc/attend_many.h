@@ -107,14 +107,15 @@ class QueryPanel {
   }
 
   int64_t earliest() const { return position(0); }
-  int64_t latest() const { return position(count_ - 1); }
+  int64_t last_key() const { return last_seen_by_any_; }
 
   // Takes in what it sees of the staged block.
   void take(int64_t key, int64_t count) {
-    count = std::min(count, latest() + 1 - key);
+    count = std::min(count, last_key() + 1 - key);
     if (count <= 0 || key + count <= task_.first_key(earliest())) return;
-    const bool all_seen = key + round_up(count, kTileRows) - 1 <= earliest() && key >= task_.first_key(latest());
-    score(key, count, task_.slopes || !all_seen);
+    const bool all_seen =
+        key + round_up(count, kTileRows) - 1 <= last_seen_by_all_ && key >= task_.first_key(position(count_ - 1));
+    score(key, count, task_.slopes || task_.bias || !all_seen);
     accumulate(count);
   }
 
@@ -126,7 +127,7 @@ class QueryPanel {
         OE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(sum(d + i, s)) * share;
         transpose(square);
         for (int i = 0; i < std::min<int64_t>(kLanes, count_ - s * kLanes); ++i) {
-          store_first(task_.out + places_[s * kLanes + i] + d, square[i], size_ - d);
+          store_first(out(s * kLanes + i) + d, square[i], size_ - d);
         }
       }
     }
@@ -134,6 +135,7 @@ class QueryPanel {
 
  private:
   int64_t position(int64_t q) const { return positions_[q / kLanes][q % kLanes]; }
+  float* out(int64_t q) const { return task_.out + places_[q] - (position(q) - task_.position) * task_.out_gap; }
   float* sum(int64_t d, int strip) const { return sums_ + d * kQueries + strip * kLanes; }
   float* scores(int64_t key, int strip) const { return scores_ + (strip * kKeysPerBlock + key) * kLanes; }
 
@@ -141,7 +143,9 @@ class QueryPanel {
     const int64_t words = width_ / kPer;
     for (int64_t q = 0, token = first_ / task_.group, head = first_ % task_.group; q < kQueries; ++q) {
       positions_[q / kLanes][q % kLanes] = task_.position + token;
-      seen_[q / kLanes][q % kLanes] = position(q) + 1 - task_.first_key(position(q));
+      const int64_t last = lasts_[q / kLanes][q % kLanes] = position(q) + (task_.ahead ? task_.ahead[token] : 0);
+      last_seen_by_all_ = std::min(last_seen_by_all_, last), last_seen_by_any_ = std::max(last_seen_by_any_, last);
+      seen_[q / kLanes][q % kLanes] = last + 1 - task_.first_key(position(q));
       slopes_[q / kLanes][q % kLanes] = task_.slopes ? task_.slopes[head] * kLog2E / task_.scale : 0.f;
       // A sink is a first score, of weight 1.
       peak_[q / kLanes][q % kLanes] = task_.sinks ? task_.sinks[head] * kLog2E / task_.scale : kMasked / 2;
@@ -149,7 +153,7 @@ class QueryPanel {
       places_[q] = token * task_.token_stride + head * size_;
       for (int64_t d = 0; d < size_; d += 16) {
         prefetch(task_.queries + places_[q] + d);
-        prefetch(task_.out + places_[q] + d);
+        prefetch(out(q) + d);
       }
       if (q + 1 < count_ && ++head == task_.group) ++token, head = 0;  // spare lanes repeat the last query
     }
@@ -174,7 +178,7 @@ class QueryPanel {
     OE_UNROLL for (int s = 0; s < kQueryStrips; ++s) {
       strips[s] = reinterpret_cast<const typename M::Stored*>(queries_ + s * words * kLanes), peak[s] = peak_[s];
     }
-    const float scale = task_.scale;
+    const float scale = task_.scale, *const bias = task_.bias ? task_.bias + earliest() : nullptr;
     for (int64_t k = 0; k < count; k += kTileRows) {
       Tile tile;
       const float* keys = keys_ + k * words;
@@ -198,9 +202,10 @@ class QueryPanel {
         OE_UNROLL for (int r = 0; r < kTileRows; ++r) {
           Vec value = tile[r][s];
           if (by_position) {
-            const Ints behind = positions_[s] - int32_t(key + k + r);
-            value =
-                (Bits)behind < seen_[s] ? value - slopes_[s] * __builtin_convertvector(behind, Vec) : splat(kMasked);
+            const int32_t at = key + k + r;
+            if (bias) value += load(bias + s * kLanes - at);
+            value -= slopes_[s] * __builtin_convertvector(positions_[s] - at, Vec);
+            value = (Bits)(lasts_[s] - at) < seen_[s] ? value : splat(kMasked);
           }
           store(to + r * kLanes, value);
           peak[s] = max(peak[s], value);
@@ -252,26 +257,30 @@ class QueryPanel {
   const int64_t first_, count_, size_, width_;
   float *const queries_, *const sums_, *const keys_, *const values_, *const scores_;
   int64_t places_[kQueries];  // of each query among the task's
-  Ints positions_[kQueryStrips];
-  Bits seen_[kQueryStrips];  // how many keys each query sees
+  int64_t last_seen_by_all_ = INT32_MAX, last_seen_by_any_ = 0;
+  Ints positions_[kQueryStrips], lasts_[kQueryStrips];  // of each query, and of the last key that it sees
+  Bits seen_[kQueryStrips];                             // how many keys each query sees
   Vec slopes_[kQueryStrips], peak_[kQueryStrips], total_[kQueryStrips], fade_[kQueryStrips];
 };
 
-// Up to `count` panels, from the task's query `first`.
+// The format to multiply keys and values of the format F in. A dot product for bfloat16 is precise enough for int8 too.
 template <class F>
+using ProductFormat =
+    std::conditional_t<BFloat16::kValuesPerWord == 2 && (std::is_same_v<F, BFloat16> || kScaled<F>), BFloat16, Float32>;
+
+// Up to `count` panels, from the task's query `first`.
+template <class M, class F>
 void attend_many(const Attending<F>& task, int64_t first, int64_t count, float* scratch) {
-  // Where the CPU has a dot product for bfloat16, that is precise enough for int8 too.
-  constexpr bool kPaired = BFloat16::kValuesPerWord == 2 && (std::is_same_v<F, BFloat16> || kScaled<F>);
-  using M = std::conditional_t<kPaired, BFloat16, Float32>;
   const StagedBlock<M> block(task.head_size, scratch);
   std::optional<QueryPanel<M>> panels[kMostPanels];
   count = std::min(count, ceil_div(task.tokens * task.group - first, kQueries));
+  int64_t end = 0;
   for (int64_t p = 0; p < count; ++p) {
     panels[p].emplace(task, first + p * kQueries, block,
                       block.scores + (kKeysPerBlock + 2 * p * block.width) * kQueries);
+    end = std::max(end, panels[p]->last_key() + 1);
   }
   [[maybe_unused]] const Amx unit{};
-  const int64_t end = panels[count - 1]->latest() + 1;
   for (int64_t key = task.first_key(panels[0]->earliest()); key < end; key += kKeysPerBlock) {
     const int64_t keys = std::min(kKeysPerBlock, end - key), following = std::min(kKeysPerBlock, end - key - keys);
     block.stage(task, key, keys);

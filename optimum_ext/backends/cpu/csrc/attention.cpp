@@ -11,6 +11,11 @@ namespace {
 struct Rows {
   const int32_t *offset, *length, *start, *page_table;
   int64_t count, table_width;
+  const int32_t* ahead = nullptr;  // for each token, how many later ones it sees too
+
+  int64_t last_key(int64_t row, int64_t token) const {
+    return start[row] + token + (ahead ? ahead[offset[row] + token] : 0);
+  }
 
   void check(int64_t tokens, int64_t pages, int64_t page_size, Reach reach) const {
     for (int64_t row = 0, taken = 0; row < count; ++row) {
@@ -20,6 +25,9 @@ struct Rows {
       const int64_t end = int64_t(start[row]) + length[row];
       require(start[row] >= 0 && end <= std::min<int64_t>(table_width * page_size, INT32_MAX / 2), "a row",
               "runs past its page table");
+      for (int64_t token = 0; ahead && token < length[row]; ++token) {
+        require(ahead[offset[row] + token] >= 0 && last_key(row, token) < end, "a token", "sees past its row");
+      }
       const int64_t first = reach.first_key(start[row]);
       for (int64_t index = first / page_size; index < ceil_div(end, page_size); ++index) {
         const int32_t page = page_table[row * table_width + index];
@@ -78,7 +86,8 @@ std::vector<Piece> cut_into_pieces(const Rows& rows, int64_t heads, int64_t grou
       continue;
     }
     for (int64_t token = 0, position = rows.start[row]; token < length; ++token, ++position) {
-      const int64_t stretches = position / kKeysPerStretch - reach.first_key(position) / kKeysPerStretch + 1;
+      const int64_t stretches =
+          rows.last_key(row, token) / kKeysPerStretch - reach.first_key(position) / kKeysPerStretch + 1;
       for (int64_t i = 0; i < stretches; ++i) {
         for (int64_t head = 0; head < heads; ++head) {
           pieces.push_back({row, head, token, 0, i, stretches, partials + head * stretches});
@@ -116,17 +125,18 @@ void attend(const Tensor& q, const Pool<F>& pool, const Rows& rows, Handle alibi
     return Attending<F>{
         {group, size, stride, position, piece.panels ? rows.length[row] : 1, reach, float(scale * kLog2E),
          slopes ? slopes + piece.head * group : nullptr, queries + at, out + at, nullptr, float(softcap * kLog2E),
-         sinks && !piece.stretch ? sinks + piece.head * group : nullptr},
+         sinks && !piece.stretch ? sinks + piece.head * group : nullptr,
+         rows.ahead ? rows.ahead + rows.offset[row] : nullptr},
         pool,
         rows.page_table + row * rows.table_width,
         piece.head,
         std::max(first, cut),
-        std::min(position + 1, cut + kKeysPerStretch)};
+        std::min(rows.last_key(row, token) + 1, cut + kKeysPerStretch)};
   };
   for_each_item<int>(pieces.size(), [&](int64_t item, int64_t next, int) {
     const Piece& piece = pieces[item];
     Attending<F> task = task_of(piece);
-    if (piece.panels) return attend_many(task, piece.first, piece.panels, scratch.mine());
+    if (piece.panels) return attend_many<ProductFormat<F>>(task, piece.first, piece.panels, scratch.mine());
     const Attending<F> following = next == kNoItem ? task : task_of(pieces[next]);
     if (piece.stretches == 1) return attend_one(task, following, scratch.mine());
     float* stretches = &partials[piece.place * group * (size + 1)];
@@ -230,6 +240,16 @@ void paged_attention(Handle queries, Handle key_cache, Handle value_cache, Handl
   });
 }
 
+void lookahead_attention(Handle queries, Handle key_cache, Handle value_cache, Handle offset, Handle length,
+                         Handle start, Handle page_table, Handle slopes, double scale, int64_t window, int64_t chunk,
+                         double softcap, Handle sinks, Handle ahead, Handle result) {
+  const Tensor q = Tensor(queries, "queries").shaped({kAny, kAny, kAny});
+  Rows rows = read_rows(offset, length, start, page_table);
+  rows.ahead = Tensor(ahead, "ahead").shaped({q.size(0)}).data<int32_t>();
+  with_pool(key_cache, value_cache,
+            [&](const auto& pool) { attend(q, pool, rows, slopes, scale, {window, chunk}, softcap, sinks, result); });
+}
+
 void partial_attention(Handle queries, Handle key_cache, Handle value_cache, Handle offset, Handle length, Handle start,
                        Handle page_table, Handle slopes, double scale, int64_t window, int64_t chunk, double softcap,
                        Handle group, int64_t ranks, Handle result) {
@@ -243,6 +263,7 @@ void partial_attention(Handle queries, Handle key_cache, Handle value_cache, Han
 OE_KERNEL(write_kv);
 OE_KERNEL(write_scaled_kv);
 OE_KERNEL(paged_attention);
+OE_KERNEL(lookahead_attention);
 OE_KERNEL(partial_attention);
 
 }  // namespace

@@ -26,6 +26,10 @@ struct Pages {
     require(head_size > 0, "the cache", "has no room for a head beside its scale");
   }
 
+  // One head's vectors, `pitch` apart, as a single page of any length.
+  Pages(typename F::Stored* first, int64_t pitch, int64_t head_size)
+      : data(first), pages(1), heads(1), page_size(INT32_MAX), pitch(pitch), head_size(head_size) {}
+
   int64_t offset(int64_t page, int64_t head, int64_t slot) const {
     return ((page * heads + head) * page_size + slot) * pitch;
   }
@@ -42,6 +46,8 @@ struct Pool : Pages<F> {
       : Pages<F>(key_cache),
         values(value_cache.shaped({this->pages, this->heads, this->page_size, this->pitch})
                    .template data<typename F::Stored>()) {}
+
+  Pool(const Pages<F>& keys, const typename F::Stored* values) : Pages<F>(keys), values(values) {}
 
   const typename F::Stored* at(int64_t page, int half, int64_t head, int64_t slot) const {
     return (half == kKey ? this->data : values) + this->offset(page, head, slot);
@@ -85,9 +91,12 @@ struct Queries {
   const float* slopes;  // ALiBi's, for the group's queries, or null
   const float* queries;
   float* out;
-  float* logs = nullptr;         // if given, for each query the base-2 log of its softmax's denominator
-  float softcap = 0;             // includes log2(e), as the scale does
-  const float* sinks = nullptr;  // for the group's queries
+  float* logs = nullptr;           // if given, for each query the base-2 log of its softmax's denominator
+  float softcap = 0;               // includes log2(e), as the scale does
+  const float* sinks = nullptr;    // for the group's queries
+  const int32_t* ahead = nullptr;  // for each token, how many later ones it sees too
+  const float* bias = nullptr;  // in a group of one, bias[d] is added to the unscaled score of a key that is d behind
+  int64_t out_gap = 0;          // how much less than `token_stride` apart the tokens lie in `out`
 
   int64_t first_key(int64_t at) const { return reach.first_key(at); }
 };
@@ -116,9 +125,9 @@ struct Attending : Queries {
 
   // Pages are scattered, so the hardware can't guess what is read next.
   OE_INLINE void prefetch(int half, int64_t key, int64_t count) const {
-    const int64_t pitch = pool.pitch;
+    const int64_t size = kScaled<F> ? pool.pitch : pool.head_size;
     each(half, key, count, [&](int64_t, const auto* vector) {
-      for (int64_t d = 0; d < pitch; d += 64 / sizeof *vector) oe::prefetch(vector + d);
+      for (int64_t d = 0; d < size; d += 64 / sizeof *vector) oe::prefetch(vector + d);
     });
   }
 

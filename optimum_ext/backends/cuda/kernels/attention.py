@@ -53,11 +53,11 @@ def _read(at, is_valid, dtype: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.cons
 
 @triton.jit(do_not_specialize=["tokens", "rows", "width"])
 def _attend(
-    queries, key_cache, value_cache, offset, length, start, page_table, slopes, sinks, group, out, logs,
+    queries, key_cache, value_cache, offset, length, start, page_table, slopes, sinks, group, ahead, bias, out, logs,
     scale, tokens, rows, width,
     WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr, RANKS: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, REACH: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row = _find_row(offset, rows, tile, GROUP, QUERIES)
@@ -75,7 +75,9 @@ def _attend(
         q = q.to(key_cache.dtype.element_ty)
 
     position = tl.load(start + row) + tl.minimum(index, tl.maximum(count - 1, 0))
-    earliest = tl.zeros_like(position)
+    earliest, latest = tl.zeros_like(position), position
+    if ahead is not None:
+        latest += tl.load(ahead + first_token + index, index < count, 0)
     if WINDOW > 0:
         earliest = tl.maximum(position - WINDOW + 1, 0)
     if CHUNK > 0:
@@ -84,7 +86,7 @@ def _attend(
     if RANKS > 1:
         rank = tl.load(group)
     low = (tl.min(earliest) + RANKS - 1 - rank) // RANKS
-    high = tl.where(first_query < count * GROUP, (tl.max(position) + RANKS - rank) // RANKS, low)
+    high = tl.where(first_query < count * GROUP, (tl.max(latest) + RANKS - rank) // RANKS, low)
     share = tl.cdiv(high - low, tl.num_programs(2) * KEYS) * KEYS
     low += split * share
     high = tl.minimum(high, low + share)
@@ -107,7 +109,10 @@ def _attend(
         key_position = (place * RANKS + rank)[None, :]
         if slopes is not None:
             scores -= tl.load(slopes + head)[:, None] * (position[:, None] - key_position)
-        is_seen = is_valid[None, :] & (key_position <= position[:, None]) & (key_position >= earliest[:, None])
+        if bias is not None:
+            behind = tl.minimum(tl.maximum(position[:, None] - key_position, -REACH), REACH)
+            scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + REACH + behind)
+        is_seen = is_valid[None, :] & (key_position <= latest[:, None]) & (key_position >= earliest[:, None])
         scores = tl.where(is_seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
@@ -135,11 +140,15 @@ def _merge(parts, part_logs, out, logs, SIZE: tl.constexpr, PADDED: tl.constexpr
     tl.store(logs + line, peak + tl.log(tl.sum(weights)))
 
 
+def _keys_in_tile(size: int, itemsize: int) -> int:
+    row_bytes = triton.next_power_of_2(size) * itemsize  # what shared memory limits
+    return 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+
+
 def _choose(queries: Tensor, key_cache: Tensor, *others: Any) -> Tiles:
     _, offset, _, _, table, _, _, window, chunk, *_ = others
     (tokens, heads, size), rows, kv_heads = queries.shape, len(offset), key_cache.shape[1]
-    row_bytes = triton.next_power_of_2(size) * queries.itemsize  # what shared memory limits
-    keys = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    keys = _keys_in_tile(size, queries.itemsize)
     if tokens * (heads // kv_heads) > 32 * rows:
         return Tiles(2 * keys, keys, 1, 8 if keys == 64 else 4)
     reach = min(filter(None, (table.shape[1] * key_cache.shape[2], window, chunk)))
@@ -150,24 +159,58 @@ def _choose(queries: Tensor, key_cache: Tensor, *others: Any) -> Tiles:
 def _run(
     tiles: Tiles, queries: Tensor, key_cache: Tensor, value_cache: Tensor,
     offset: Tensor, length: Tensor, start: Tensor, table: Tensor,
-    slopes: Tensor | None, scale: float, window: int, chunk: int, softcap: float, *last: Any,
+    slopes: Tensor | None, scale: float, window: int, chunk: int, softcap: float,
+    sinks: Tensor | None, ahead: Tensor | None = None,
+    bias: Tensor | None = None, group: Tensor | None = None, ranks: int = 1,
 ) -> Tensor:  # fmt: skip
-    """`last` is the sinks, or for partial attention the group and its size."""
-    sinks, group, ranks = (*last, None, 1) if len(last) == 1 else (None, *last)
     (tokens, heads, size), (kv_heads, page, stored), rows = queries.shape, key_cache.shape[1:], len(offset)
     out, logs = torch.empty_like(queries), queries.new_empty((tokens, heads), dtype=torch.float32)
     parts = [logs.new_empty((tiles.splits, *result.shape)) if tiles.splits > 1 else result for result in (out, logs)]
     sizes = {"SIZE": size, "PADDED": max(16, triton.next_power_of_2(size))}
     kernel.launch(
         _attend, (tokens * (heads // kv_heads) // tiles.queries + rows, kv_heads, tiles.splits),
-        queries, key_cache, value_cache, offset, length, start, table, slopes, sinks, group, *parts,
+        queries, key_cache, value_cache, offset, length, start, table, slopes, sinks, group, ahead, bias, *parts,
         scale, tokens, rows, table.shape[1],
         WINDOW=window, CHUNK=chunk, SOFTCAP=softcap, RANKS=ranks, KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=page,
-        STORED=stored, **sizes, QUERIES=tiles.queries, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=2,
+        STORED=stored, **sizes, QUERIES=tiles.queries, KEYS=tiles.keys, REACH=0 if bias is None else bias.shape[1] // 2,
+        num_warps=tiles.warps, num_stages=2,
     )  # fmt: skip
     if tiles.splits > 1:
         kernel.launch(_merge, (tokens * heads,), *parts, out, logs, **sizes, SPLITS=tiles.splits, num_warps=1)
     return (out if group is None else torch.cat((out, logs[:, :, None]), 2)).flatten(1)
+
+
+def _run_in_part(tiles: Tiles, *arguments: Any) -> Tensor:
+    no_sinks_ahead_or_bias = [None] * 3
+    return _run(tiles, *arguments[:-2], *no_sinks_ahead_or_bias, *arguments[-2:])
+
+
+def _as_paged(
+    qkv: Tensor, offset: Tensor, length: Tensor, bias: Tensor | None, heads: int, size: int, scale: float, window: int,
+    precision: int,
+) -> tuple[Any, ...]:  # fmt: skip
+    """Bidirectional attention as `_run` takes it: each token's key and value are a page."""
+    by_head, token = qkv.unflatten(1, (-1, size)), torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
+    keys, values = (half[:, :, None].contiguous() for half in by_head[:, heads:].chunk(2, dim=1))
+    ahead = (offset + length)[torch.searchsorted(offset, token, right=True) - 1] - 1 - token
+    rows = offset, length, torch.zeros_like(length), offset[:, None] + token
+    scoring = None, scale, window, 0, 0.0, None, ahead.clamp(max=window - 1) if window else ahead, bias
+    return by_head[:, :heads].contiguous(), keys, values, *rows, *scoring
+
+
+def _choose_bidirectional(
+    qkv: Tensor, offset: Tensor, length: Tensor, bias: Any, heads: int, size: int, *_: Any
+) -> Tiles:
+    keys = _keys_in_tile(size, qkv.itemsize)
+    return Tiles(keys if len(qkv) > 16 * len(offset) else 16, keys, 1, 4)
+
+
+def _trial_bidirectional(qkv: Tensor, _: Tensor, __: Tensor, *rest: Any) -> tuple[Any, ...]:
+    return random_tensor(qkv, 140, qkv.shape[1]) / 2, int_tensor(qkv, [0, 70]), int_tensor(qkv, [70, 3]), *rest
+
+
+def _trial_with_lookahead(*arguments: Any) -> tuple[Any, ...]:
+    return *_trial(*arguments)[:-1], int_tensor(arguments[0], [0, 2, 1, 0, 0, 1, 0, 0, 0, 0])
 
 
 def _trial(queries: Tensor, cache: Tensor, *rest: Any) -> tuple[Any, ...]:
@@ -192,4 +235,8 @@ def _agrees_in_part(actual: Tensor, expected: Tensor, _: Tiles) -> bool:
 
 
 ATTEND = Kernel(_choose, _run, _trial)
-ATTEND_IN_PART = Kernel(_choose, _run, _trial, _agrees_in_part)
+ATTEND_IN_PART = Kernel(_choose, _run_in_part, _trial, _agrees_in_part)
+ATTEND_AHEAD = Kernel(_choose, _run, _trial_with_lookahead)
+ATTEND_BOTH_WAYS = Kernel(
+    _choose_bidirectional, lambda tiles, *given: _run(tiles, *_as_paged(*given)), _trial_bidirectional
+)
