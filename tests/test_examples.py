@@ -17,9 +17,11 @@ from optimum_ext.modeling import registry
 from tests.checkpoint.test_adapters import adapt
 from tests.checkpoints import SMOL, build, prompt
 from tests.distributed.test_torchrun import free_port
+from tests.encoders import build_for, build_sentences
 from tests.families import build_family
 from tests.pages import PAGES, ROOT, arguments_of, examples
 from tests.published import FORMATS, publish
+from tests.vision import build_with_vision, picture
 
 # These are the tests and benchmarks themselves, or need a GPU or a second host. test_torchrun.py runs what plan prints.
 # test_installing.py installs the platform wheel, and test_deploy.py runs the steps of deploy/.
@@ -55,6 +57,14 @@ def lay_out(text, here, hub, llama):
         build_family(here / "replit-config", "mpt", tokenizer=True)
         for name in ("model.safetensors", "tokenizer.json"):
             (here / "replit-config" / name).rename(here / name)
+    if "MiniLM" in text:
+        hub.put("sentence-transformers/all-MiniLM-L6-v2", build_sentences(here / "sentences")[0])
+        build_for(here / "reranker", task="text-classification", num_labels=1)
+        hub.put("cross-encoder/ms-marco-MiniLM-L6-v2", here / "reranker")
+    if "photo.png" in text:
+        build_with_vision(here / "vision", "idefics3")
+        hub.put("HuggingFaceTB/SmolVLM-256M-Instruct", here / "vision")
+        picture(0).save(here / "photo.png")
     if "olmo2" in text:
         build(here / "path/to/an/olmo2/checkpoint", "olmo2")
 

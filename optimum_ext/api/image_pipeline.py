@@ -19,7 +19,7 @@ class ImagePipeline(ImageTextToTextPipeline):
     def check_model_type(self, supported_models: Any) -> None:
         """The base class logs an error for any model class from outside transformers."""
 
-    def preprocess(
+    def preprocess(  # type: ignore[override]
         self, inputs: Any = None, timeout: Any = None, continue_final_message: Any = None, **options: Any
     ) -> Any:
         if not hasattr(inputs, "messages"):

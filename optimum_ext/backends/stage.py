@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from ..ops.graph import Graph, Operand, Weights
 
 # Every batch has these, each [tokens] int32. A token's regime is 1 if its sequence is past LongRoPE's threshold.
 TOKEN_INPUTS = ("tokens", "positions", "regimes")
+VARIANTS = tuple(product((False, True), repeat=3))  # the keys of StageGraphs.layers
 
 
 class PassKind(NamedTuple):

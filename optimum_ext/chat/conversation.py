@@ -225,7 +225,7 @@ def _with_what_the_template_lacks(
             turn["content"] = joined(turn.get("content"), written)
         if turn["role"] == "tool" and not traits.writes_results:
             earlier = turns.pop()["content"] if before.get("role") == "tool" else ""
-            turn = {"role": "user", "content": joined(earlier, f"{RESULT}\n{turn.get('content')}\n{END_RESULT}")}
+            turn = {"role": "user", "content": joined(earlier, RESULT, turn.get("content"), END_RESULT)}
         turns.append(turn)
     if (tools := variables.get("tools")) and not (traits.lists_tools and traits.explains_calls):
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

@@ -89,7 +89,7 @@ def read_data_url(url: str) -> bytes:
 @contextmanager
 def _opened(data: bytes) -> Iterator[Any]:
     try:
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
     except ImportError as cause:
         raise InputError("Images need pillow. Install it with: pip install 'optimum-ext[images]'") from cause
     too_large = f"An image has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
@@ -104,7 +104,7 @@ def _opened(data: bytes) -> Iterator[Any]:
         raise
     except Image.DecompressionBombError as cause:
         raise InputError(too_large) from cause
-    except Image.UnidentifiedImageError as cause:
+    except UnidentifiedImageError as cause:
         raise InputError(f"An image is damaged, or in none of the formats {', '.join(_FORMATS)}.") from cause
     except Exception as cause:  # a decoder may raise anything
         raise InputError(f"An image is damaged: {cause}.") from cause
@@ -120,7 +120,7 @@ def _file_of(part: Mapping[str, Any]) -> bytes:
     source = source.get("url") if isinstance(source, Mapping) else source
     if isinstance(source, bytes):
         return source
-    if hasattr(source, "getexif"):
+    if source is not None and hasattr(source, "getexif"):
         shown = source if source.mode in ("RGB", "L", "I;16") else source.convert("RGBA")
         shown.save(file := BytesIO(), "PNG", compress_level=0, exif=source.getexif())
         return file.getvalue()

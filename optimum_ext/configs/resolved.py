@@ -8,7 +8,7 @@ from pydantic import Field, InstanceOf
 
 from .neuron_config import NeuronConfig, NxDNeuronConfig, Sections
 from .target import CompilerSection, Target
-from .tasks import Task
+from .tasks import TEXT_GENERATION, Task
 
 
 class ResolvedConfig(CompilerSection, Sections):
@@ -24,6 +24,7 @@ class ResolvedConfig(CompilerSection, Sections):
     def of(cls, config: NeuronConfig, unpacked: Sequence[str] | None = None) -> "ResolvedConfig":
         """From a config whose values are final. `unpacked` replaces its weights_to_skip_layout_optimization."""
         values = {name: value for name, value in config if name in NxDNeuronConfig.model_fields}
+        values["task"] = config.task or TEXT_GENERATION
         unpacked = config.weights_to_skip_layout_optimization if unpacked is None else unpacked
         return cls(**values, weights_to_skip_layout_optimization=tuple(unpacked), neuron_config=config)
 

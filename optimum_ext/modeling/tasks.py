@@ -16,7 +16,7 @@ from ..configs.tasks import (
 from ..errors import UnsupportedArchitectureError
 from .decoder import Decoder, Ending, Module
 from .hyperparameters import Hyperparameters
-from .layers.ends import HiddenStates
+from .layers.ends import Head, HiddenStates
 from .layers.norm import LayerNorm
 from .layers.readout import Dense, NamedNorm, Readout, ReadoutLayer, UnitLength
 
@@ -63,7 +63,7 @@ def with_task(decoder: Decoder, task: str, config: Hyperparameters) -> Decoder:
     weights = ending.declare()
     if decoder.tied:
         weights["output"]["weight"] = decoder.embedding.weights["table"]
-    return replace(fitted, head=Module("head", ending, weights))
+    return replace(fitted, head=Module[Head]("head", ending, weights))
 
 
 def _endings_of_decoder(decoder: Decoder, config: Hyperparameters) -> Mapping[str, Callable[[], Ending]]:

@@ -50,7 +50,7 @@ def bidirectional_attention(
             scores = scores + bias.index_select(1, (behind.clamp(-reach, reach) + reach).flatten()).view(
                 scores.shape[1:]
             )
-        is_seen = is_token[:, None, None, near]
+        is_seen = is_token[:, None, None, near] | (behind == 0)  # so that no softmax is of nothing
         if window:
             is_seen = is_seen & (behind < window) & (behind > -window)
         weights = torch.where(is_seen, scores, MASKED).softmax(-1).to(dtype).view(rows, kv_heads, -1, behind.shape[1])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import itertools
 import operator
 import secrets
 import sys
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ..artifact.manifest import digest
-from ..backends.stage import GraphCall, StageGraphs, group_name
+from ..backends.stage import VARIANTS, GraphCall, StageGraphs, group_name
 from ..modeling.decoder import AnyModule, Module
 from ..modeling.layers.block import GatherTokens, ScatterTokens
 from ..modeling.layers.ends import GreedyHead, Head, SamplingHead
@@ -63,10 +62,7 @@ class StageBuilder:
         splits = config.sequence_parallel_enabled and config.ranks_per_stage > 1
         layers = cache(lambda split, capped, images: tuple(self._layers(split, capped, images, is_watched)))
         possible = splits, plan.expert_share is not None, self._decoder.vision is not None
-        variants: Any = {
-            variant: layers(*map(operator.and_, variant, possible))
-            for variant in itertools.product((False, True), repeat=3)
-        }
+        variants: Any = {variant: layers(*map(operator.and_, variant, possible)) for variant in VARIANTS}
         used = {layer.positions for index, layer in self._decoder.attentions.items() if index in plan.layers}
         return StageGraphs(
             weights=tuple(map(plan.operand, self._weight_indices)),

@@ -32,7 +32,7 @@ class ChatRenderer:
     """Renders requests' chats. `system` comes first in a chat that has no system message."""
 
     def __init__(
-        self, tokenizer: Any, system: list[Any], special_tokens: dict[str, int], images: ImageExpander | None
+        self, tokenizer: Any, system: list[Any], special_tokens: dict[str, int], images: ImageExpander | None = None
     ) -> None:
         self._tokenizer, self._system, self._special_tokens = tokenizer, system, special_tokens
         self._images = images

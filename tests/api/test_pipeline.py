@@ -38,7 +38,9 @@ def test_it_takes_a_loaded_model_and_defaults_for_generate(model, theirs):
 
 
 def test_what_it_cannot_do_is_refused(model):
-    with pytest.raises(errors.UnsupportedSettingError, match="fill-mask"):
+    with pytest.raises(errors.UnsupportedSettingError, match="translation"):
+        pipeline("translation", model)
+    with pytest.raises(errors.InputError, match="needs a NeuronModelForMaskedLM"):
         pipeline("fill-mask", model)
     with pytest.raises(errors.UnsupportedSettingError, match="moved to cuda:0"):
         pipeline("text-generation", model, device=0)

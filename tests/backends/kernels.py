@@ -81,3 +81,15 @@ def compiled(kernels, function, *operands):
         return [torch.from_numpy(result) for result in step(sizes, [own.data_ptr() for own in tensors], nullcontext())]
 
     return run
+
+
+def both_ways_by_definition(qkv, heads, size, window, bias):
+    """One row of an encoder."""
+    queries, others = qkv.double().view(len(qkv), -1, size).split([heads, qkv.shape[1] // size - heads], 1)
+    keys, values = (half.repeat_interleave(heads // half.shape[1], 1) for half in others.chunk(2, 1))
+    behind = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
+    scores = torch.einsum("qhd,khd->hqk", queries, keys) * 0.3
+    if bias is not None:
+        scores += bias[:, (behind + bias.shape[1] // 2).clamp(0, bias.shape[1] - 1)]
+    scores[:, behind.abs() >= (window or len(qkv))] = -torch.inf
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1).float()

@@ -17,6 +17,7 @@ from optimum_ext.ops.sampling import noise_width
 from tests.backends.kernels import (
     SWIGLU,
     attention_by_definition,
+    both_ways_by_definition,
     experts_by_definition,
     first_seen,
     ints,
@@ -135,6 +136,54 @@ def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of
     )
 
 
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("precision", [0, 1])
+@settings(max_examples=25)
+@given(
+    lengths=st.lists(st.sampled_from([0, 1, 2, 7, 16, 33, 90, 210]), min_size=1, max_size=3).filter(any),
+    heads=st.sampled_from([(1, 1), (3, 3), (6, 2)]),
+    size=st.sampled_from([2, 12, 32, 72]),
+    window=st.sampled_from([0, 0, 1, 9, 70]),
+    reach=st.sampled_from([0, 3, 128]),
+)
+def test_an_encoders_attention_follows_its_definition_among_nan_padding(
+    kernels, precision, lengths, heads, size, window, reach
+):
+    (heads, kv_heads), stride = heads, max(lengths)
+    qkv = random(len(lengths), stride, (heads + 2 * kv_heads) * size)
+    bias = random(heads, 2 * reach + 1) if reach and heads == kv_heads else None
+    expected = torch.zeros(len(lengths), stride, heads * size)
+    for row, length in enumerate(lengths):
+        qkv[row, length:] = torch.nan
+        if length:
+            expected[row, :length] = both_ways_by_definition(qkv[row, :length], heads, size, window, bias)
+    qkv, expected = qkv.flatten(0, 1), expected.flatten(0, 1)
+    arguments = qkv, ints(range(0, len(qkv), stride)), ints(lengths), bias, heads, size, 0.3, window
+    torch.testing.assert_close(ops.bidirectional_attention(*arguments, 0), expected, atol=2e-5, rtol=0)
+    actual = kernels.call(ops.bidirectional_attention, *arguments, precision)
+    torch.testing.assert_close(actual, expected, atol=2**-8 * 4 if precision else 2e-5, rtol=0)
+
+
+@pytest.mark.usefixtures("threads")
+@settings(max_examples=20)
+@given(start=st.integers(0, 70), runs=st.lists(st.integers(1, 70), min_size=1, max_size=4), group=st.integers(1, 3))
+def test_an_images_tokens_see_the_rest_of_their_image(kernels, start, runs, group):
+    ahead, end = ints([left for run in runs for left in reversed(range(run))]), start + sum(runs)
+    queries, (keys, values) = random(len(ahead), group, 12), random(2, end, 1, 12)
+    pools, table = torch.full((2, end // 5 + 2, 1, 5, 12), torch.nan), ints([range(1, end // 5 + 2)])
+    write_both(ops.write_kv, pools, keys, values, ints(range(5, end + 5)))
+    seen = [start + index + 1 + later for index, later in enumerate(ahead.tolist())]
+    expected = torch.cat(
+        [
+            attention_by_definition(one[None], keys[:n], values[:n], None, 0, 0)
+            for one, n in zip(queries, seen, strict=True)
+        ]
+    )
+    arguments = queries, *pools, ints([0]), ints([len(ahead)]), ints([start]), table, None, 0.3, 0, 0, 0.0, None, ahead
+    for actual in (ops.lookahead_attention(*arguments), kernels.call(ops.lookahead_attention, *arguments)):
+        torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
+
+
 def assert_experts_follow_their_definition(kernels, dtype, gates, hidden, width, pack, scales_input):
     count, top_k = gates.shape[1], max(1, int((gates != 0).sum(1).max()))
     x, down = random(len(gates), hidden), random(count, hidden, width) / 8
@@ -234,6 +283,11 @@ def attention(**changes):
     return ops.paged_attention, *(arguments | changes).values()
 
 
+def both_ways(**changes):
+    arguments = {"qkv": random(3, 24), "offset": ints([0]), "length": ints([3]), "bias": None, "heads": 2, "size": 4}
+    return ops.bidirectional_attention, *(arguments | {"scale": 1.0, "window": 0, "precision": 0} | changes).values()
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -270,6 +324,12 @@ def attention(**changes):
         (experts(down=random(3, 5, 4)), "down has the wrong shape"),
         (experts(up=random(3, 5, 4).half()), "up has the wrong dtype"),
         ((ops.admit, torch.ones(2, 3), ints([1]), ints([2]), ints([1]), ints([0])), "lies outside the tokens"),
+        (both_ways(qkv=random(3, 20)), "qkv has the wrong shape"),
+        (both_ways(length=ints([4])), "a row runs past the last token"),
+        (both_ways(offset=ints([-1])), "rows must be in order"),
+        (both_ways(bias=random(2, 4)), "must have an odd width"),
+        ((ops.lookahead_attention, *attention()[1:], ints([0])), "ahead has the wrong shape"),
+        ((ops.lookahead_attention, *attention()[1:], ints([0, 1])), "ahead"),
         (attention(window=-1), "the window or the chunk is negative"),
     ],
     ids=lambda value: value if isinstance(value, str) else value[0].__name__,

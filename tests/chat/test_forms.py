@@ -92,7 +92,7 @@ def loaded(calls):
 
 
 def accepts(tokenizer, text, **options):
-    (_, _, grammar), guidance = encode(tokenizer, **options)
+    (_, _, grammar, _), guidance = encode(tokenizer, **options)
     constraint, tokens = guidance.constraint(grammar, 0, None), tokenizer.encode(text, add_special_tokens=False)
     return all(constraint.allowed(tokens[:at])[token] for at, token in enumerate([*tokens, guidance.eos[0]]))
 
@@ -149,7 +149,7 @@ def test_any_walk_through_a_forced_calls_grammar_gives_arguments_that_fit_the_sc
     tokenizer, schema = tokenizer_for(TEMPLATES[name]), copy.deepcopy(PARAMETERS)
     schema["properties"]["city"] |= {"format": "date"}
     choice = {"type": "function", "function": {"name": "get-weather"}}
-    (_, reply, grammar), guidance = encode(tokenizer, tools=tools(True, schema), tool_choice=choice)
+    (_, reply, grammar, _), guidance = encode(tokenizer, tools=tools(True, schema), tool_choice=choice)
     reasoning = written(name, "?", "Hm.").partition("?")[0].removesuffix("<|channel|>final<|message|>")
     for seed in range(5):
         rng, constraint = random.Random(seed), guidance.constraint(grammar, 0, None)
@@ -202,7 +202,7 @@ def test_the_token_that_ends_a_turn_with_calls_ends_a_reply(name, end):
 def test_a_template_that_only_names_its_mark_is_read_by_it_and_gets_no_prompt_of_ours():
     tokenizer, call = tokenizer_for(NAMING), '<|tool_call|>[{"name": "now", "arguments": {}}]'
     answer = {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": "{}"}}]}
-    (tokens, reply, _), _ = encode(tokenizer, [QUESTION, answer], tools=tools())
+    (tokens, reply, *_), _ = encode(tokenizer, [QUESTION, answer], tools=tools())
     shown = [
         {"type": "function", "function": {k: v for k, v in t["function"].items() if k != "strict"}} for t in tools()
     ]

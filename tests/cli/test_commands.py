@@ -115,7 +115,7 @@ def test_benchmark_reports_and_plots_each_batch(cli, llama, tmp_path, monkeypatc
     [
         (["export", "--batch_size", "many", "out"], None, 2, "batch_size='many'"),
         (["export", "--ep_degree", 2, "out"], None, 2, "ep_degree=2"),
-        (["export", "--task", "fill-mask", "out"], None, 2, "fill-mask"),
+        (["export", "--task", "translation", "out"], None, 2, "translation"),
         (["export", "--config", "absent.yaml", "out"], None, 2, "absent.yaml"),
         (["export", "--key_file", "key", "out"], None, 2, "key_file"),
         (["export", "--overwrite", "checkpoint"], None, 2, "is not an artifact"),

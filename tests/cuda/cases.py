@@ -93,3 +93,10 @@ def experts(scheme, dtype, tokens, count, top_k, hidden, width, scales_input=0):
 
 def on(device, arguments):
     return [own.to(device, copy=True) if isinstance(own, torch.Tensor) else own for own in arguments]
+
+
+def both_ways(lengths, dtype, heads=(4, 4), size=12, window=0, reach=0):
+    *offsets, tokens = accumulate(lengths, initial=0)
+    qkv = random(tokens, (heads[0] + 2 * heads[1]) * size, dtype=dtype)
+    bias = random(heads[0], 2 * reach + 1) if reach else None
+    return qkv, ints(offsets), ints(lengths), bias, heads[0], size, size**-0.5, window, 0

@@ -40,6 +40,8 @@ def calls(is_thorough):
     yield ops.sample_tokens, VERIFIED[ops.sample_tokens].kernel.trial(torch.zeros(1, 49152), 8)
     if not is_thorough:
         return
+    yield ops.lookahead_attention, (*prompt, ints([0] * 200))
+    yield ops.bidirectional_attention, cases.both_ways([200], half, size=64, window=65, reach=128)
     yield ops.write_scaled_kv, (decode[1], keys, ints([0]))
     yield ops.partial_attention, (decode[0].float(), *decode[1:-1], ints([0] * 8), 2)
     for dtype in (torch.float32, torch.float16):

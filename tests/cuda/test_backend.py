@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from optimum_ext import NeuronModelForCausalLM, SamplingParams, errors, ops
+from optimum_ext import NeuronModelForCausalLM, NeuronModelForImageTextToText, SamplingParams, errors, ops
 from optimum_ext.backends import registry
 from optimum_ext.backends.backend import Backend
 from optimum_ext.backends.cuda import inductor
@@ -15,8 +15,11 @@ from optimum_ext.backends.cuda.kernels import kernel
 from optimum_ext.backends.cuda.runner import CudaRecorder, CudaRunner
 from optimum_ext.backends.cuda.warm_up import run_warm_up
 from tests.checkpoints import assert_each_row_as_if_alone, build, prompt
+from tests.encoders import assert_same_outputs, batch, build_for, class_for
 from tests.families import VARIED, build_family
 from tests.quantization.stored import MIXED, export, in_transformers
+from tests.runner.test_images import assert_answers_as_transformers
+from tests.vision import build_with_vision, chat_of, picture
 
 pytestmark = pytest.mark.filterwarnings("error:The CUDA kernel", "error:A step can't be recorded")
 
@@ -31,7 +34,7 @@ class InterpretedRunner(CudaRunner):
         return lambda function: function
 
 
-def load(device, monkeypatch, folder, is_compiled=False, **settings):
+def load(device, monkeypatch, folder, is_compiled=False, cls=NeuronModelForCausalLM, **settings):
     class Interpreted(Backend):
         name, targets = "cuda", ("cpu",)
 
@@ -46,7 +49,7 @@ def load(device, monkeypatch, folder, is_compiled=False, **settings):
 
     if device == "cpu":
         monkeypatch.setattr(registry, "BACKENDS", [Interpreted, *registry.BACKENDS])
-    return NeuronModelForCausalLM.from_pretrained(folder, target=device, batch_size=2, sequence_length=64, **settings)
+    return cls.from_pretrained(folder, target=device, **{"batch_size": 2, "sequence_length": 64} | settings)
 
 
 def on_gpu(folder, **settings):
@@ -80,6 +83,24 @@ def test_a_quantized_mixture_matches_transformers(device, monkeypatch, tmp_path,
     artifact = export(tmp_path / "in", tmp_path / "out", **MIXED)
     model = load(device, monkeypatch, artifact, is_compiled, enforce_eager=False)
     assert_each_row_as_if_alone(model, in_transformers(artifact), [prompt(9)], count=2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("model_type", ["mpnet", "modernbert"])
+def test_an_encoder_matches_transformers(device, monkeypatch, tmp_path, model_type, is_compiled):
+    reference = build_for(tmp_path, model_type, "text-classification")
+    model = load(device, monkeypatch, tmp_path, is_compiled, class_for("text-classification"))
+    assert_same_outputs(model, reference, batch(reference, (20, 1, 9)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_an_image_is_read_as_in_transformers(device, monkeypatch, tmp_path, family, is_compiled):
+    others = build_with_vision(tmp_path, family)
+    model = load(device, monkeypatch, tmp_path, is_compiled, NeuronModelForImageTextToText)
+    assert_answers_as_transformers(model, *others, [chat_of(picture(2, 17, 17), "And?")])
 
 
 @pytest.mark.cuda

@@ -63,6 +63,18 @@ def test_a_long_decode_is_split_over_positions(device, dtype, options):
     assert assert_as_portable(device, ops.paged_attention, arguments).splits > 1
 
 
+@pytest.mark.parametrize("options", [{"reach": 5}, {"window": 9, "heads": (6, 2), "size": 32}], ids=str)
+def test_an_encoders_attention(device, dtype, options):
+    assert_as_portable(device, ops.bidirectional_attention, cases.both_ways([75, 1, 20], dtype, **options))
+
+
+@pytest.mark.parametrize("window", [0, 9])
+def test_attention_that_looks_ahead(device, dtype, window):
+    ahead = ints([0] * 5 + [*range(69, -1, -1), 0, 2, 1, 0])
+    arguments = cases.attention([(3, 75), (30, 1), (0, 3)], dtype, window=window)
+    assert_as_portable(device, ops.lookahead_attention, (*arguments, ahead))
+
+
 def test_attention_finds_each_of_many_rows(device):
     rows = [(index % 5, 1 + index % 3) for index in range(135)]
     assert_as_portable(device, ops.paged_attention, cases.attention(rows, torch.float32, heads=(2, 1)))

@@ -31,7 +31,8 @@ def delivered(message):
 
 def row(params, history=3, seed=0):
     sampling = SamplingState(params, [7] * history, 2, seed, [2])
-    return Row([7], history, history + 1, [[1, 2], [3]], Want.TOKEN, sampling, state=4, saves=[(history + 1, 5)])
+    others = {"state": 4, "saves": [(history + 1, 5)], "positions": [2], "token_types": [1], "images": []}
+    return Row([7], history, history + 1, [[1, 2], [3]], Want.TOKEN, sampling, **others)
 
 
 @pytest.mark.parametrize("seed", [0, 2**64 - 1, 2**64, -(10**30)])

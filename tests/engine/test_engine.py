@@ -96,7 +96,7 @@ def test_the_checkpoints_logits_processors_apply(settings, checkpoint, reference
         ([[7] * 200], SamplingParams(max_tokens=50), "prompt is too long.*sequence_length of 250 or more"),
         ([[7] * 200], None, "sequence_length of 512 or more, for an answer of up to 312 tokens"),
         ([[7] * 512], None, "the model was made for 512 tokens"),
-        ([[{"role": "user", "content": [{"type": "image"}]}]], None, "text only.*'image'"),
+        ([[{"role": "user", "content": [{"type": "image"}]}]], None, "text only, but a message has an image"),
         ([[{"content": "Hi"}]], None, "with a role"),
         (["fine"], [SamplingParams()] * 2, "1 prompts and 2"),
     ],

@@ -191,7 +191,7 @@ def test_a_hybrid_may_have_transformers_own_names(family, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "can't do text-generation"),
         ("gemma3_text", {"layer_types": ["linear_attention"] * 2}, "layer_types="),
         ("gpt2", {"activation_function": "prelu"}, "activation_function='prelu'"),
         ("gpt2", {"n_head": "six"}, "n_head='six'"),

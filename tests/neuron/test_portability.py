@@ -165,7 +165,7 @@ def test_a_layer_that_changes_its_own_tensors_in_place_is_joined_as_it_was_trace
 @pytest.mark.parametrize("role", ["input", "output"])
 def test_an_input_or_output_of_64_bits_is_refused(llama, role):
     steps = steps_of(make_plan(llama, SHAPES))
-    embedding, *blocks = steps.stage.layers[False, False]
+    embedding, *blocks = steps.stage.layers[False, False, False]
     graph, inputs = embedding.graph, embedding.inputs
     if role == "input":
         inputs = inputs | {"tokens": replace(inputs["tokens"], dtype=torch.int64)}

@@ -71,8 +71,8 @@ class ThroughText(Session):
             self._executables[program] = client.compile_and_load(self.texts[program], client.devices()[:1])
         arrays = self._executables[program].execute([jax.device_put(as_array(own)) for own in operands])
         results = [torch.from_numpy(np.array(array)) for array in arrays]
-        self._pools = results[-len(self._pools) :]
-        return results[: -len(self._pools)]
+        self._pools = results[(given := len(results) - len(self._pools)) :]
+        return results[:given]
 
     def _read_pool(self, layer):
         return self._pools[layer].clone()

@@ -92,7 +92,7 @@ def test_a_wrong_tensor_is_named(edit, message, checkpoint):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "model_type='bert'.*qwen2, .*qwen3"),
+        ({"model_type": "bloom"}, "model_type='bloom'.*qwen2, .*qwen3"),
         ({"hidden_act": "prelu"}, "hidden_act='prelu'"),
         ({"rope_scaling": {"rope_type": "axial", "factor": 2}}, "rope_type='axial'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 50.0}}}, "full_attention="),

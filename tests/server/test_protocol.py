@@ -11,7 +11,7 @@ def test_a_chat_with_tools_arrives_as_it_was_sent():
     params = SamplingParams(stop=["a"], stop_token_ids=[3], logit_bias={5: 1}, seed=-(2**63), cache_salt="salt")
     reply = ReplyFormat((2,), True, False, tools={"f": {"a": ("string",)}}, must_call=True)
     submit = protocol.Submit(
-        7, protocol.Job([1], params, 2, grammar=protocol.Grammar("start: x", "tools"), reply=reply)
+        7, protocol.Job([1], params, 2, grammar=protocol.Grammar("start: x", "tools"), reply=reply, images=[], texts=[])
     )
     assert decode(encode(submit)) == submit
 

@@ -81,7 +81,7 @@ CHATS = [
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "king", "content": SECRET}]}, "messages[0].role"),
     ({"messages": [{"role": "user"}]}, "messages[0].content"),
-    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
+    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].image_url.url"),
     ({"messages": [{"role": "user", "content": "x" * 600}]}, "messages"),
     ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
     ({"top_logprobs": 2}, "top_logprobs"),
@@ -101,7 +101,7 @@ RESPONSES = [
     ({"input": None}, "input"),
     ({"input": "x" * 600}, "input"),
     ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
-    ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+    ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),
     ({"input": [{"type": "function_call", "name": "f", "arguments": "{}"}]}, "input[0].call_id"),
     ({"previous_response_id": "resp_1"}, "previous_response_id"),
     ({"background": True}, "background"),
@@ -123,7 +123,7 @@ RESPONSES = [
 MESSAGES = [
     ({"max_tokens": None}, "max_tokens"),
     ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
-    ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].type"),
+    ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].source"),
     (
         {"messages": [{"role": "assistant", "content": [{"type": "tool_result", "tool_use_id": "a"}]}]},
         "messages[0].content",

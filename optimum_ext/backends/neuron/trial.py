@@ -22,7 +22,7 @@ from ..._progress import announce
 from ...ops.attention import SCALE_BYTES
 from ...ops.experts import Activation
 from ...ops.graph import Graph, Operand, Weights
-from ..stage import GraphCall, StageGraphs
+from ..stage import VARIANTS, GraphCall, StageGraphs
 from .children import call_in_child
 from .cores import CoreAssignment, runtime_is_started
 from .flags import CompilerFlags
@@ -91,7 +91,7 @@ class Trial:
         graph = Graph("trial", function, tree_map(describe, weights), tuple(operands.values()))
         call = GraphCall("a kernel's trial", graph, tree_map(lambda _: next(places), weights), operands)
         cache = {name: operand for name, operand in operands.items() if name.startswith("cache.")}
-        layers: Any = dict.fromkeys(((False, False), (True, False)), (call,))
+        layers: Any = dict.fromkeys(VARIANTS, (call,))
         stage = StageGraphs(tuple(tree_leaves(graph.weights)), cache, layers, None, None, None, (), {})
         return replace(self.model, stage=stage).with_kernels(("MLP", self.use.kernel))
 

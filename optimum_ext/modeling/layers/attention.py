@@ -103,7 +103,7 @@ class Attention(Mixer):
         scoring = slopes, self.scale or self.head_size**-0.5, self.window, self.chunk, self.softcap
         context = caches[0], caches[-1], *rows, *scoring
         if self.looks_ahead:
-            attended = ops.lookahead_attention(queries.contiguous(), *context, weights.get("sinks"), step.ahead)  # type: ignore[call-arg]
+            attended = ops.lookahead_attention(queries.contiguous(), *context, weights.get("sinks"), step.ahead)
         elif self.kv_group.count == 1:
             attended = ops.paged_attention(queries.contiguous(), *context, weights.get("sinks"))
         else:

@@ -1,0 +1,1 @@
+"""Embedding sentences of mixed lengths, beside sentence-transformers and ONNX Runtime."""
