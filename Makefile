@@ -105,7 +105,8 @@ test-cuda:
 		$$($(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses logical --maxprocesses 14 --dist worksteal) \
 		tests/cuda tests/api/test_forward.py tests/distributed/test_nccl.py tests/quantization/test_kv.py \
 		tests/runner/test_batching.py tests/runner/test_features.py tests/runner/test_speculation.py \
-		tests/distributed/test_engine.py tests/modeling/test_encoders.py tests/runner/test_images.py
+		tests/distributed/test_engine.py tests/modeling/test_encoders.py tests/runner/test_images.py \
+		tests/runner/test_adapters.py
 
 benchmark-cuda:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.cuda

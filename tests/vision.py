@@ -60,6 +60,7 @@ _OPTIONS = {
     },
     "qwen3_5": _QWEN | {"text": {"head_dim": 20, "rope_parameters": _SECTIONS | {"partial_rotary_factor": 0.5}}},
 }  # fmt: skip
+_OPTIONS |= {f"{family}_moe": _OPTIONS[family] for family in ("qwen3_vl", "qwen3_5")}
 
 
 def build_with_vision(folder, model_type):

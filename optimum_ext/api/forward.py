@@ -1,13 +1,14 @@
 """`forward`: transformers' form, with logits, a loss and a cache, and optimum-neuron's stateful step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..engine.adapters import LoadedAdapter
 from ..engine.admission import check_params, check_prompt, image_fields
 from ..engine.core import EngineCore
 from ..engine.executor import Want
@@ -29,8 +30,18 @@ from .inputs import (
     pop_cache,
 )
 
+Adapters = list[LoadedAdapter | None]  # one for each row
+
 _IGNORED_LABEL = -100
-_OPTIONS = ("labels", "use_cache", "cache_position", "logits_to_keep", "return_dict", "num_items_in_batch")
+_OPTIONS = (
+    "labels",
+    "use_cache",
+    "cache_position",
+    "logits_to_keep",
+    "return_dict",
+    "num_items_in_batch",
+    "adapter_names",
+)
 
 
 class Forward:
@@ -38,8 +49,10 @@ class Forward:
     so that a loop which feeds one token at a time computes each token once. Other requests may take their pages.
     """
 
-    def __init__(self, core: EngineCore, output_logits: bool) -> None:
-        self._core, self._slots = core, _Slots(core, output_logits)
+    def __init__(
+        self, core: EngineCore, output_logits: bool, find_adapters: Callable[[Any, int, str], Adapters]
+    ) -> None:
+        self._core, self._slots, self._find_adapters = core, _Slots(core, output_logits), find_adapters
         self._paused: list[Request] = []
 
     def __call__(
@@ -63,8 +76,11 @@ class Forward:
             if sampling_params is not None:
                 raise InputError("sampling_params are for a stateful step, which needs seq_ids and position_ids too.")
             return self._as_transformers(input_ids, attention_mask, position_ids, cache, find_images, **options)
-        if cache is not None or options["labels"] is not None or options["logits_to_keep"] is not None or find_images:
-            raise InputError("With seq_ids, forward takes no images, labels, logits_to_keep or past_key_values.")
+        refused = cache, find_images, options["labels"], options["logits_to_keep"], options["adapter_names"]
+        if any(each is not None for each in refused):
+            raise InputError(
+                "With seq_ids, forward takes no images, labels, logits_to_keep, past_key_values or adapter_names."
+            )
         return self._slots.step(PaddedBatch.read(input_ids, attention_mask), position_ids, seq_ids, sampling_params)
 
     def reset(self) -> None:
@@ -86,6 +102,7 @@ class Forward:
         logits_to_keep: Any,
         return_dict: bool | None,
         num_items_in_batch: Any,
+        adapter_names: Any,
     ) -> Any:
         from transformers.modeling_outputs import CausalLMOutputWithPast  # late, as generating doesn't need it
 
@@ -110,12 +127,14 @@ class Forward:
             images = find_images([batch.ids[row, columns].tolist() for row, columns in sequences])
         images = [runs or () for runs in images] if any(images) else [()] * len(sequences)
 
+        adapters = self._find_adapters(adapter_names, len(batch.ids), "adapter_names")
+
         is_step = cache is not None or logits_to_keep is not None
         wants_last_only = targets is None and wanted.tolist() == [len(new_columns) - 1]
         if is_step and wants_last_only and len(sequences) == len(batch.ids) and batch.mask[:, -1].all():
-            loss, logits = None, self._last_logits(batch.prompts(), images, continues=cache is not None)
+            loss, logits = None, self._last_logits(batch.prompts(), images, adapters, continues=cache is not None)
         else:
-            logits = _all_logits(self._core, batch, sequences, images)[:, start:]
+            logits = _all_logits(self._core, batch, sequences, images, adapters)[:, start:]
             loss = None if targets is None else _loss(logits, targets, num_items_in_batch)
             if len(wanted) != len(new_columns) or torch.is_tensor(logits_to_keep):
                 logits = logits[:, wanted]
@@ -131,23 +150,23 @@ class Forward:
             while self._paused:
                 self._core.remove(self._paused.pop())
 
-    def _last_logits(self, rows: list[list[int]], images: Images, continues: bool) -> Tensor:
+    def _last_logits(self, rows: list[list[int]], images: Images, adapters: Adapters, continues: bool) -> Tensor:
         """Each row's last logits, [batch, 1, vocabulary]. With `continues` its request is paused for the next call."""
         core = self._core
         if not continues:
-            requests = list(map(self._new_request, rows, images))
+            requests = list(map(self._new_request, rows, images, adapters))
             with core.owning(requests):
                 core.run(requests)
                 return torch.stack([request.logits for request in requests])
         with core.lock:
             try:
-                held = [(request.tokens, request.images) for request in self._paused]
-                if held == [(tokens[:-1], runs) for tokens, runs in zip(rows, images, strict=True)]:
+                held = [(request.tokens, request.images, request.adapter) for request in self._paused]
+                if held == [(tokens[:-1], *others) for tokens, *others in zip(rows, images, adapters, strict=True)]:
                     for request, tokens in zip(self._paused, rows, strict=True):
                         core.resume(request, len(tokens) - 1, tokens[-1:], 1)
                 else:
                     self._remove_paused()
-                    self._paused = list(map(self._new_request, rows, images))
+                    self._paused = list(map(self._new_request, rows, images, adapters))
                     core.add(self._paused)
                 core.run(self._paused)
             except BaseException:
@@ -155,7 +174,7 @@ class Forward:
                 raise
             return torch.stack([request.logits for request in self._paused])
 
-    def _new_request(self, tokens: list[int], images: Sequence[ImageRun]) -> Request:
+    def _new_request(self, tokens: list[int], images: Sequence[ImageRun], adapter: LoadedAdapter | None) -> Request:
         check_prompt(tokens, False, self._core.limits)
         params = check_params(SamplingParams(temperature=0), self._core.limits)
         return Request(
@@ -165,6 +184,7 @@ class Forward:
             math.inf,
             want=Want.LAST_LOGITS,
             pause_at=len(tokens) + 1,
+            adapter=adapter,
             **image_fields(images, len(tokens), self._core.limits),
         )
 
@@ -218,13 +238,13 @@ def _loss(logits: Tensor, targets: Tensor, num_items_in_batch: Any) -> Tensor:
 
 
 def _all_logits(
-    core: EngineCore, batch: PaddedBatch, sequences: Sequence[tuple[int, Tensor]], images: Images
+    core: EngineCore, batch: PaddedBatch, sequences: Sequence[tuple[int, Tensor]], images: Images, adapters: Adapters
 ) -> Tensor:
     """The logits, [batch, length, vocabulary], with zeros at padding. A sequence is a row and some of its columns."""
     prompts = [batch.ids[row, columns].tolist() for row, columns in sequences]
     requests = [
-        core.create(prompt, SamplingParams(), want=Want.ALL_LOGITS, images=runs)
-        for prompt, runs in zip(prompts, images, strict=True)
+        core.create(prompt, SamplingParams(), want=Want.ALL_LOGITS, images=runs, adapter=adapters[row])
+        for prompt, runs, (row, _) in zip(prompts, images, sequences, strict=True)
     ]
     logits = torch.zeros(*batch.ids.shape, core.limits.vocabulary, dtype=torch.float32, device="cpu")
     with core.owning(requests):

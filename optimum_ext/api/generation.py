@@ -18,6 +18,7 @@ from transformers import (
     StopStringCriteria,
 )
 
+from ..engine.adapters import LoadedAdapter
 from ..engine.core import EngineCore
 from ..engine.executor import Want
 from ..engine.request import Drafter, Request
@@ -77,6 +78,7 @@ class Generation:
         drafter: Drafter | None,
         cache: Any,
         find_images: FindImages | None,
+        adapters: list[LoadedAdapter | None],
     ) -> Any:
         """Make a Request for each row, step the engine until all have ended, and return what `generate` does."""
         batch, hooks, width = self._batch, self._hooks, self._batch.ids.shape[1]
@@ -86,6 +88,9 @@ class Generation:
         if find_images:
             images = find_images(batch.prompts()[:: self._options.num_return_sequences])
         rows = self._new_rows(negative_prompts, needs_logits, tokenizer, drafter, images)
+        for row in rows:
+            for request in _requests_of([row]):
+                request.adapter = adapters[row.index // self._options.num_return_sequences]
         if in_lockstep:
             self._pause_after(rows, 1)
         with self._core.owning(_requests_of(rows)):

@@ -1,7 +1,7 @@
 """`NeuronModelForCausalLM`: generating, and `forward`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, ClassVar, cast
 
@@ -9,10 +9,13 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from ..configs.tasks import GENERATING_TASKS
+from ..configs.validated import require
+from ..engine.adapters import BASE
 from ..engine.core import EngineCore
 from ..engine.engine import Engine
 from ..errors import InputError, UnsupportedSettingError
 from ..plan.tensors import CheckedTensors
+from ..runner.adapters import read_adapter
 from ..runner.drafting import Draft, Drafting, plan_draft
 from ..runner.image_formats import IMAGE_FORMATS
 from ..runner.images import ImageEncoder, ImageProcessor
@@ -22,7 +25,7 @@ from .forward import Forward
 from .generation import Generation, Hooks, new_seed
 from .generation_options import engine_defaults, merge_options
 from .inputs import FindImages, check_cache, heal, negative_prompts, pop_cache, read_prompts
-from .pretrained import NeuronPreTrainedModel
+from .pretrained import ModelName, NeuronPreTrainedModel
 from .processors import host_sampler
 
 _IMAGE_INPUTS = {name for each in IMAGE_FORMATS.values() for name in each.keys}
@@ -64,7 +67,7 @@ class NeuronModelForCausalLM(NeuronPreTrainedModel):
             partial(assets.guidance, core.limits.vocabulary),
             self._images,
         )
-        self._forward = Forward(core, self.plan.config.output_logits)
+        self._forward = Forward(core, self.plan.config.output_logits, self._engine.find_adapters)
 
     @property
     def engine(self) -> Engine:
@@ -84,6 +87,27 @@ class NeuronModelForCausalLM(NeuronPreTrainedModel):
     def generation_config(self, config: GenerationConfig) -> None:
         self.assets.generation_config = config
 
+    def load_adapter(
+        self,
+        model_id: ModelName,
+        adapter_name: str = "default",
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+    ) -> None:
+        """Load a LoRA adapter from a folder or the Hub, for the rows that name it. The model needs `max_loras`."""
+        if not isinstance(adapter_name, str) or adapter_name in ("", BASE):
+            raise InputError(f"adapter_name={adapter_name!r:.80} can't name an adapter.")
+        if adapter_name in (adapters := self.engine.adapters):
+            raise InputError(f"An adapter named {adapter_name!r:.80} is already loaded. Delete it first.")
+        adapters[adapter_name] = read_adapter(self.plan, model_id, revision, subfolder)
+
+    def delete_adapter(self, adapter_name: str) -> None:
+        """Forget an adapter. Requests that already have it run to their ends."""
+        if self.engine.find_adapter(adapter_name) is None:
+            raise InputError(f"{adapter_name!r} stands for the base, which is no adapter.")
+        del self.engine.adapters[adapter_name]
+
     def generate(
         self,
         inputs: Tensor | None = None,
@@ -101,11 +125,13 @@ class NeuronModelForCausalLM(NeuronPreTrainedModel):
         tokenizer: Any = None,
         assistant_model: "NeuronModelForCausalLM | None" = None,
         assistant_tokenizer: Any = None,
+        adapter_names: Sequence[str] | None = None,
         **options: Any,
     ) -> Any:
         """As transformers' `generate`: the input, padding and all, with the new tokens after it.
 
-        Any number of rows runs, padded on either side, each as if it were alone.
+        Any number of rows runs, padded on either side, each as if it were alone. `adapter_names` has a loaded
+        adapter's name, or "__base__", for each row.
         """
         try:
             core, cache, find_images = self._running_core(), pop_cache(options), self._pop_images(options)
@@ -120,7 +146,9 @@ class NeuronModelForCausalLM(NeuronPreTrainedModel):
                 batch.check_positions(position_ids)
             if tokenizer is None and (merged.stop_strings or merged.token_healing):
                 tokenizer = self.tokenizer
+            adapters = self.engine.find_adapters(adapter_names, len(batch.ids), "adapter_names")
             if merged.token_healing:
+                require(not any(adapters), "token_healing can't be used with adapter_names. Leave one out.")
                 batch = heal(batch, self.generate, tokenizer)
             negatives = negative_prompts(batch, merged, negative_prompt_ids, negative_prompt_attention_mask)
             processors, criteria = LogitsProcessorList(logits_processor or ()), stopping_criteria or ()
@@ -129,7 +157,7 @@ class NeuronModelForCausalLM(NeuronPreTrainedModel):
             assistant = _assistant(assistant_model, assistant_tokenizer)
             drafter = self._drafting.choose(*lookup, assistant, merged.num_assistant_tokens)
             generation = Generation(core, self.loaded_model().backend.host_sampler, batch, merged, hooks)
-            return generation.run(negatives, tokenizer, drafter, cache, find_images)
+            return generation.run(negatives, tokenizer, drafter, cache, find_images, adapters)
         finally:
             if streamer is not None:
                 streamer.end()  # also on an error, or a thread that reads the stream would wait for ever
@@ -145,7 +173,8 @@ class NeuronModelForCausalLM(NeuronPreTrainedModel):
         **others: Any,
     ) -> Any:
         """As transformers' `forward`: logits for every token, [batch, length, vocabulary] in float32, with zeros at
-        padding. It also takes `labels`, `past_key_values`, `use_cache`, `logits_to_keep` and `return_dict`.
+        padding. It also takes `labels`, `past_key_values`, `use_cache`, `logits_to_keep`, `return_dict`
+        and `adapter_names`.
 
         With `seq_ids` it is one step of the sequences in those slots, as in optimum-neuron. That gives the last logits,
         [batch, 1, vocabulary], or with on-device sampling the tokens, [batch], or with `output_logits` too the pair.

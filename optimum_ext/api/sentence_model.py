@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 from torch.nn import functional
 from transformers.utils.generic import ModelOutput
+from typing_extensions import Self
 
 from .._progress import track
 from ..checkpoint.sentence_modules import read_sentence_modules
@@ -16,8 +18,23 @@ from ..engine.core import EngineCore
 from ..errors import InputError, UnsupportedSettingError
 from ..runner.loading import LoadedModel
 from .inputs import PaddedBatch
+from .pretrained import ModelName
 from .task_models import NeuronModelForFeatureExtraction
 from .texts import TEXTS_AT_ONCE, as_list
+
+_SETTINGS = ("prompts", "default_prompt_name", "truncate_dim", "similarity_fn_name")
+
+
+def _setting(name: str) -> Any:
+    """A property for one of the checkpoint's settings, which can be changed."""
+
+    def change(model: "NeuronSentenceTransformers", value: Any) -> None:
+        try:
+            setattr(model.text_tokenizer.settings, name, value)
+        except ValidationError as cause:
+            raise InputError(f"{name}={value!r:.80} isn't valid: {cause.errors()[0]['msg']}.") from None
+
+    return property(lambda model: getattr(model.text_tokenizer.settings, name), change)
 
 
 class NeuronSentenceTransformers(NeuronModelForFeatureExtraction):
@@ -26,13 +43,20 @@ class NeuronSentenceTransformers(NeuronModelForFeatureExtraction):
     A checkpoint without those gets the mean of an encoder's tokens, or a decoder's last token.
     """
 
+    prompts, default_prompt_name, truncate_dim, similarity_fn_name = map(_setting, _SETTINGS)
+
+    @classmethod
+    def from_pretrained(cls, model_id: ModelName, **keywords: Any) -> Self:
+        """Also takes `prompts`, `default_prompt_name`, `truncate_dim` and `similarity_fn_name`."""
+        changes = {name: value for name in _SETTINGS if (value := keywords.pop(name, None)) is not None}
+        model = super().from_pretrained(model_id, **keywords)
+        for name, value in changes.items():
+            setattr(model, name, value)
+        return model
+
     def _on_loaded(self, core: EngineCore, loaded: LoadedModel) -> None:
         read_sentence_modules(self.plan.source.small_files)  # which refuses a module that we lack
         super()._on_loaded(core, loaded)
-
-    @property
-    def prompts(self) -> dict[str, str]:
-        return self.text_tokenizer.prompts
 
     @property
     def max_seq_length(self) -> int:
@@ -46,9 +70,8 @@ class NeuronSentenceTransformers(NeuronModelForFeatureExtraction):
         self.text_tokenizer.max_length = length
 
     def get_embedding_dimension(self) -> int:
-        return min(
-            self.readout.layer.outputs(self.plan.decoder.outputs), self.text_tokenizer.settings.truncate_dim or 1 << 31
-        )
+        width = self.readout.layer.outputs(self.plan.decoder.outputs)
+        return min(width, self.truncate_dim or width)
 
     get_sentence_embedding_dimension = get_embedding_dimension
 
@@ -82,9 +105,8 @@ class NeuronSentenceTransformers(NeuronModelForFeatureExtraction):
         given, tokenizer = inputs if sentences is None else sentences, self.text_tokenizer
         texts, results = [given] if isinstance(given, str) else as_list(given), list[Any]()
         prompt = tokenizer.prompt_for(prompt_name, task) if prompt is None else prompt
-        if (
-            width := tokenizer.settings.truncate_dim if truncate_dim is None else truncate_dim
-        ) is not None and width < 1:
+        width = self.truncate_dim if truncate_dim is None else truncate_dim
+        if width is not None and width < 1:
             raise InputError(f"truncate_dim={width}, but it must be 1 or more.")
         starts = range(0, len(texts), TEXTS_AT_ONCE)
         for first in track(starts, "Encoding") if show_progress_bar else starts:
@@ -108,12 +130,20 @@ class NeuronSentenceTransformers(NeuronModelForFeatureExtraction):
     def similarity(self, embeddings1: Any, embeddings2: Any) -> Tensor:
         """Each of the first against each of the second, by the checkpoint's function or else the cosine."""
         first, second = (torch.atleast_2d(_as_floats(each)) for each in (embeddings1, embeddings2))
-        match self.text_tokenizer.settings.similarity_fn_name:
+        return self._similarity(first, second)
+
+    def similarity_pairwise(self, embeddings1: Any, embeddings2: Any) -> Tensor:
+        """Each of the first against the one at its place among the second."""
+        first, second = (torch.atleast_2d(_as_floats(each))[:, None] for each in (embeddings1, embeddings2))
+        return self._similarity(first, second)[:, 0, 0]
+
+    def _similarity(self, first: Tensor, second: Tensor) -> Tensor:
+        match self.similarity_fn_name:
             case "dot":
-                return first @ second.T
+                return first @ second.mT
             case "euclidean" | "manhattan" as name:
                 return -torch.cdist(first, second, p=2 if name == "euclidean" else 1)
-        return functional.normalize(first) @ functional.normalize(second).T
+        return functional.normalize(first, dim=-1) @ functional.normalize(second, dim=-1).mT
 
     def forward(self, input_ids: Any = None, attention_mask: Any = None, token_type_ids: Any = None) -> Any:  # type: ignore[override]
         """From a tokenizer's output to `token_embeddings` and `sentence_embedding`, as in optimum-neuron."""

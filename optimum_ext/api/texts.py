@@ -47,13 +47,10 @@ class TextTokenizer:
         self.settings, self._transformer = read_sentence_config(files), read_transformer_config(files)
         self._pools_prompt = plan.config.task != FEATURE_EXTRACTION or read_sentence_modules(files).pools_prompt
         self._tokenizer, self._lock = copy.deepcopy(assets.tokenizer), threading.Lock()  # a call changes its settings
+        self._special = set(self._tokenizer.all_special_ids)
         self.most_tokens = plan.config.max_context_length
         self.least_tokens = 1 + self._tokenizer.num_special_tokens_to_add(pair=plan.config.task != FEATURE_EXTRACTION)
         self.max_length = min(self._transformer.max_seq_length or self._tokenizer.model_max_length, self.most_tokens)
-        self.prompts = {"query": "", "document": ""} | {
-            name: text or "" for name, text in (self.settings.prompts or {}).items()
-        }
-        self.default_prompt_name = self.settings.default_prompt_name
 
     @cached_property
     def activation(self) -> Callable[[Tensor], Tensor]:
@@ -68,11 +65,12 @@ class TextTokenizer:
 
     def prompt_for(self, name: str | None = None, role: str | None = None) -> str:
         """The prompt of this name, or else that of a `role`, "query" or "document", or else the default one."""
+        prompts = {"query": "", "document": ""} | self.settings.prompts
         if name is None and role:
-            name = next((each for each in _PROMPT_NAMES[role] if self.prompts.get(each)), role)
-        if (name := name or self.default_prompt_name) and name not in self.prompts:
-            raise InputError(f"This model has no prompt named {name!r:.80}. It has {', '.join(self.prompts)}.")
-        return self.prompts[name] if name else ""
+            name = next((each for each in _PROMPT_NAMES[role] if prompts.get(each)), role)
+        if (name := name or self.settings.default_prompt_name) and name not in prompts:
+            raise InputError(f"This model has no prompt named {name!r:.80}. It has {', '.join(prompts)}.")
+        return prompts[name] or "" if name else ""
 
     def limit_for(self, role: str | None) -> int:
         return min(getattr(self._transformer, f"{role}_length", None) or self.max_length, self.most_tokens)
@@ -94,19 +92,33 @@ class TextTokenizer:
             found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return text[: found["offset_mapping"][count - 1][1]] if len(found["input_ids"]) > count else text
 
-    def encode(self, texts: Sequence[str], prompt: str, limit: int | None, **options: Any) -> list[Text]:
+    def truncate(self, tokens: list[int], limit: int | None, side: str | None, prompt_tokens: int = 0) -> list[int]:
+        """Cut tokens to `limit`, keeping a prompt's and the special token at either end."""
+        if not limit or len(tokens) <= limit:
+            return tokens
+        first, last = (token in self._special for token in (tokens[0], tokens[-1]))
+        head = min(max(prompt_tokens, first) if side == "left" else limit, limit - last)
+        return tokens[:head] + tokens[len(tokens) - limit + head :]
+
+    def encode(
+        self, texts: Sequence[str], prompt: str, limit: int | None, side: str | None = None, **options: Any
+    ) -> list[Text]:
         """Tokenize texts after a prompt. With a `limit`, longer ones are truncated. `options` are the tokenizer's."""
-        encoded = self._tokenize([[prompt + _checked(text) for text in texts]], limit, **options)
-        if self._pools_prompt or not prompt:
+        keeps_prompt = bool(prompt) and side == "left"
+        column = [prompt + _checked(text) for text in texts]
+        encoded = self._tokenize([column], None if keeps_prompt else limit, side, **options)
+        if not prompt:
             return encoded
-        ((tokens, *_),) = self._tokenize([[prompt]], limit)
-        skipped = len(tokens) - (tokens[-1] in self._tokenizer.all_special_ids)
-        return [text._replace(skipped=skipped) for text in encoded]
+        ((tokens, *_),) = self._tokenize([[prompt]], limit, **options)
+        count = len(tokens) - (tokens[-1] in self._special) if tokens else 0
+        if keeps_prompt:
+            encoded = [Text(self.truncate(text.tokens, limit, side, count)) for text in encoded]
+        return encoded if self._pools_prompt else [text._replace(skipped=count) for text in encoded]
 
     def encode_pairs(self, pairs: Sequence[Sequence[str]], limit: int | None = -1, **options: Any) -> list[Text]:
         """As `encode`. The limit is by default the checkpoint's."""
-        if other := next((pair for pair in pairs if isinstance(pair, str) or len(as_list(pair)) != 2), None):
-            raise InputError(f"A pair is two texts, not {other!r:.80}.")
+        if others := [pair for pair in pairs if isinstance(pair, str) or len(as_list(pair)) != 2]:
+            raise InputError(f"A pair is two texts, not {others[0]!r:.80}.")
         prompt = self.prompt_for()
         columns = [prompt + _checked(first) for first, _ in pairs], [_checked(second) for _, second in pairs]
         return self._tokenize(columns, self.max_length if limit == -1 else limit, **options)

@@ -18,7 +18,7 @@ from ..ops.sampling import SamplingTensors, sampling_operands
 from . import long_attention
 from .buckets import Buckets, Division, Shape
 from .memory import empty_cache_tensor, to_device
-from .stage import TOKEN_INPUTS, GraphCall, PassKind, StageGraphs
+from .stage import LORA_PREFIX, TOKEN_INPUTS, GraphCall, PassKind, StageGraphs
 
 SAMPLING_INPUTS = tuple(f"sampling.{name}" for name in SamplingTensors._fields)
 _MOST_LOGPROBS = 32  # that a back end's sampling kernel gives. A row that wants more is sampled on the host
@@ -92,6 +92,8 @@ class GraphRunner:
                 new = empty_cache_tensor(operand.sizes, operand.dtype, self.device)
                 if old is not None:
                     new[: len(old)] = old
+                elif name.startswith(LORA_PREFIX) and self.device.type != "cpu":  # the host's memory comes as zeros
+                    new.zero_()
                 self.cache[name] = new
 
     def read_pages(self, name: str, pages: Sequence[int]) -> Tensor:

@@ -11,6 +11,7 @@ from ..ops.graph import Graph, Operand, Weights
 
 # Every batch has these, each [tokens] int32. A token's regime is 1 if its sequence is past LongRoPE's threshold.
 TOKEN_INPUTS = ("tokens", "positions", "regimes")
+LORA_PREFIX = "lora."  # of the cache tensors that are adapters' slots. Those must start as zeros
 VARIANTS = tuple(product((False, True), repeat=3))  # the keys of StageGraphs.layers
 
 

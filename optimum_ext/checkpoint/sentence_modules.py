@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, PositiveInt, TypeAdapter, ValidationError
 
 from ..errors import CheckpointError, UnsupportedArchitectureError
 from .names import SENTENCE_CONFIG_NAME, SENTENCE_MODULES_NAME, SENTENCE_TRANSFORMER_CONFIGS
@@ -43,8 +43,8 @@ class TransformerConfig(BaseModel, extra="allow"):
     do_lower_case: bool = False
 
 
-class SentenceConfig(BaseModel):
-    prompts: dict[str, str | None] | None = None
+class SentenceConfig(BaseModel, validate_assignment=True):
+    prompts: Annotated[dict[str, str | None], BeforeValidator(lambda given: given or {})] = {}
     default_prompt_name: str | None = None
     similarity_fn_name: Literal["cosine", "dot", "euclidean", "manhattan"] | None = None
     truncate_dim: PositiveInt | None = None

@@ -20,6 +20,7 @@ from ..errors import InputError, StepError
 from ..plan.serving import plan_for_serving
 from .batch_input import Row
 from .batch_output import Fingerprints, OutputFile, Result, open_output
+from .lora_modules import load_lora_modules, read_lora_modules
 from .reporting import tracing
 
 _MAX_BUFFERED = 1024  # results that wait for an earlier row's, and that an interruption would lose
@@ -52,7 +53,7 @@ def run_batch(arguments: argparse.Namespace, rows: list[Row], params: SamplingPa
 
 def load_model(arguments: argparse.Namespace, keywords: dict[str, Any]) -> NeuronModelForCausalLM:
     with reporting_to_rank_0():
-        plan = plan_for_serving(arguments.model, keywords)
+        plan = plan_for_serving(arguments.model, keywords, adapters=len(read_lora_modules(arguments)))
     require(plan.config.generates, f"generate needs a model that generates, but the task is {plan.config.task}.")
     return NeuronModelForCausalLM(plan, arguments.draft_model)
 
@@ -64,6 +65,7 @@ class _Job:
         self._arguments, self._model, self._rows, self._params = arguments, model, rows, params
         self._fingerprints = Fingerprints(model, arguments.add_special_tokens)
         self._weights_digest = model.loaded_model().weights.digest
+        self._refusals = load_lora_modules(model, read_lora_modules(arguments))
         self.errors: list[Exception] = []
         self.new_tokens = 0
 
@@ -73,7 +75,7 @@ class _Job:
             warnings.warn("Results from optimum-ext 0.1 are checked only for their weights and flags.", stacklevel=1)
             return None
         try:
-            return self._fingerprints.mismatch(*self._request(index), result)
+            return self._fingerprints.mismatch(*self._request(index), self._adapter(index), result)
         except InputError as error:
             return f"would now be refused ({str(error).rstrip('.')})"
 
@@ -92,7 +94,11 @@ class _Job:
                     break
                 index = waiting.popleft()
                 try:
-                    running[engine.add_request(*self._request(index), add_special_tokens=add_special_tokens)] = index
+                    options: dict[str, Any] = {
+                        "add_special_tokens": add_special_tokens,
+                        "adapter": self._adapter(index),
+                    }
+                    running[engine.add_request(*self._request(index), **options)] = index
                 except InputError as error:
                     yield index, self._failure(index, error)
             outputs = engine.step()
@@ -106,12 +112,22 @@ class _Job:
     def _request(self, index: int) -> tuple[Any, SamplingParams]:
         return self._rows[index].request(self._params, self._arguments.chat)
 
+    def _adapter(self, index: int) -> str | None:
+        """The adapter that a row's model names. Without --lora_modules, that key is only passed through."""
+        row = self._rows[index].value
+        name = row.get("adapter") or row.get("model")
+        if not self._refusals or not name or str(name).rstrip("/") == self._arguments.model.rstrip("/"):
+            return None
+        if reason := self._refusals.get(str(name)):
+            raise InputError(reason)
+        return str(name)
+
     def _answer(self, index: int, output: RequestOutput) -> Result:
         self.new_tokens += len(output.token_ids)
         result = {"text": output.text, "finish_reason": output.finish_reason, "token_ids": output.token_ids}
         logprobs = {} if output.logprobs is None else {"logprobs": output.logprobs}
         prompt_tokens = len(output.prompt_token_ids)
-        fingerprint = self._fingerprints.of(*self._request(index), prompt_tokens)
+        fingerprint = self._fingerprints.of(*self._request(index), self._adapter(index), prompt_tokens)
         return {**result, **logprobs, "prompt_tokens": prompt_tokens, "fingerprint": fingerprint}
 
     def _failure(self, index: int, error: Exception) -> Result:

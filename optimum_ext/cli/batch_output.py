@@ -33,7 +33,7 @@ _REWRITE_SECONDS = 30.0  # between rewrites of the whole file, while failed rows
 
 # A fingerprint has one digest for each of these, so that a refusal can name what has changed.
 _FINGERPRINT_PARTS = (
-    "other weights, or another torch_dtype, quantization or KV scales",
+    "other weights, or another adapter, torch_dtype, quantization or KV scales",
     "another kv_cache_dtype, rpl_reduce_dtype or capacity_factor, or under that another chunk of the prompt",
     "another config.json or config_overrides",
     "another tokenizer",
@@ -175,28 +175,31 @@ class Fingerprints:
 
     def __init__(self, model: NeuronModelForCausalLM, add_special_tokens: bool) -> None:
         self._core, self._config, self._add_special_tokens = model.engine.core, model.plan.config, add_special_tokens
+        self._find_adapter = model.engine.find_adapter
         self._generation = non_default_values(model.generation_config)
         self._weights = _digest(model.loaded_model().weights.digest, str(model.dtype))
         self._model_config = _digest(_portable(model.plan.source.json(MODEL_CONFIG_NAME)))
         self._tokenizer = _digest(_tokenizer_files(model))
         self._template = _digest(getattr(model.tokenizer, "chat_template", None))
 
-    def of(self, prompt: Any, params: SamplingParams, prompt_tokens: int) -> str:
+    def of(self, prompt: Any, params: SamplingParams, adapter: str | None, prompt_tokens: int) -> str:
         config = self._config
         capacity = config.capacity_factor and (config.capacity_factor, min(config.chunk_size, prompt_tokens))
         reduction = str(config.rpl_reduce_dtype) if config.world_size > 1 else str(config.torch_dtype)
         framing = self._template if is_messages(prompt) else isinstance(prompt, str) and self._add_special_tokens
         arithmetic = _digest(config.kv_cache_dtype, reduction, capacity)
         request = _digest(prompt, framing), _digest(self._sampling(params))
-        return "-".join((self._weights, arithmetic, self._model_config, self._tokenizer, *request))
+        loaded = self._find_adapter(adapter)
+        weights = _digest(self._weights, loaded.digest.hex()) if loaded else self._weights
+        return "-".join((weights, arithmetic, self._model_config, self._tokenizer, *request))
 
-    def mismatch(self, prompt: Any, params: SamplingParams, result: Result) -> str | None:
+    def mismatch(self, prompt: Any, params: SamplingParams, adapter: str | None, result: Result) -> str | None:
         """Why this run would not give a stored result, as the end of a sentence about its row. None if it would.
 
         Raises InputError if this run would refuse the row.
         """
         stored = result["fingerprint"].split("-")
-        current = self.of(prompt, params, result["prompt_tokens"]).split("-")
+        current = self.of(prompt, params, adapter, result["prompt_tokens"]).split("-")
         if len(stored) != len(current):
             return "was made by another version of optimum-ext"
         for what, before, now in zip(_FINGERPRINT_PARTS, stored, current, strict=True):

@@ -1,6 +1,7 @@
 """A command's flags from the environment and from --config, which the command line overrides in that order."""
 
 import argparse
+import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -56,6 +57,13 @@ def _set(
         return
     if isinstance(value, dict) or (isinstance(value, list) and not is_repeatable):
         raise ConfigError(f"{source} should be a single value.")
+    if action.nargs == "+":  # a variable separates its values by spaces
+        setattr(arguments, action.dest, list(map(_as_text, value)) if isinstance(value, list) else str(value).split())
+        return
     for each in value if isinstance(value, list) else [value]:
         convert: Any = action.type or str
         action(parser, arguments, convert("" if each is None else str(each)))
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, dict) else str(value)

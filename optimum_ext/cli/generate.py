@@ -15,6 +15,7 @@ from ..engine.sampling_params import SamplingParams
 from ..errors import InputError
 from ..plan.ranks import Torchrun
 from .flags import add_model_flags, add_sampling_flags, model_keywords, sampling_params
+from .lora_modules import add_lora_flag
 from .reporting import check_trace_file, stream, tracing
 
 USAGE = "-m MODEL (--prompt TEXT | --input_file FILE --output_file FILE) [flags]"
@@ -48,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--verbose_prompt", action="store_true", help="List the prompt's tokens on stderr.")
     parser.add_argument("--trace", type=Path, metavar="FILE", help="Write each step's timing, in Chrome's format.")
+    add_lora_flag(parser)
     add_sampling_flags(parser)
     add_model_flags(parser)
 
@@ -60,6 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--verbose_prompt lists one --prompt's tokens, and not an --input_file's.")
     if is_batch and arguments.image:
         raise InputError("--image goes with one --prompt. In an --input_file, a row's messages can have image parts.")
+    if arguments.lora_modules and not is_batch:
+        raise InputError("--lora_modules is for an --input_file. For one --prompt, name the adapter itself with -m.")
     params, keywords = sampling_params(arguments, arguments.json or is_batch), model_keywords(arguments)
     check_distinct({f"--{name}": getattr(arguments, name) for name in ("input_file", "output_file", "trace")})
     if arguments.trace:

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from ..configs.loading import LoadOptions
 from ..configs.neuron_config import NxDNeuronConfig
 from ..configs.target import CHIPS, INSTANCES, Instance
+from ..configs.tasks import IMAGE_TEXT_TO_TEXT
 from ..configs.validated import Positive, Validated, fold_case, suggest
 from ..errors import ConfigError
 from .flags import add_flags, add_model_flags, given, is_switch, model_keywords
@@ -92,6 +93,8 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
         *_graph_rows(report["graphs"]),
         ("a rank", f"{weights} of weights and {kv} of KV"),
     ]
+    if settings["task"] == IMAGE_TEXT_TO_TEXT:
+        rows.append(("", "The vision tower isn't counted. It runs on the GPU if the model does, or else on the host."))
     if report["fits"]:
         where = target if target in CHIPS else "this machine"
         rows.append(("fits", f"Yes: on {where} a rank has {_size(report['memory_bytes_per_rank'])}."))

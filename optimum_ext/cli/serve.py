@@ -19,6 +19,7 @@ from ..plan.ranks import Torchrun
 from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, check_keys, keys_in_environment, read_origins, reserve
 from .flag_sources import fill_in
 from .flags import add_draft_flag, add_flags, add_model_flags, given, model_keywords, show_first
+from .lora_modules import add_lora_flag, load_lora_modules, read_lora_modules
 from .reporting import reporting
 from .system_prompt import SystemPrompt, add_system_prompt_flags
 
@@ -84,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ORIGINS",
         help="Origins whose web pages may call the server, with commas between, or *. By default none.",
     )
-    # vLLM needs these three for what the chat template decides here.
+    # vLLM needs these four, for what the chat template and --lora_modules decide here.
     parser.add_argument("--enable_auto_tool_choice", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--tool_call_parser", help=argparse.SUPPRESS)
     parser.add_argument("--reasoning_parser", help=argparse.SUPPRESS)
@@ -93,7 +94,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="optimum-neuron's permission to compile what isn't cached, which is always given here.",
     )
+    parser.add_argument("--enable_lora", action="store_true", help=argparse.SUPPRESS)
     add_draft_flag(parser)
+    add_lora_flag(parser)
     add_system_prompt_flags(parser)
     add_flags(parser, "server", ServerOptions)
     add_model_flags(parser, required=False, aliases=_VLLMS_NAMES)
@@ -112,6 +115,8 @@ def run(arguments: argparse.Namespace) -> None:
     url, count, draft = options.prefill_url, options.data_parallel_size, arguments.draft_model
     require(url is not None or "prefill_timeout" not in arguments, "--prefill_timeout needs --prefill_url.")
     require(count == 1 or not torchrun, "--data_parallel_size starts its own processes. Run it without torchrun.")
+    name, adapters = options.served_model_name or arguments.model, read_lora_modules(arguments)
+    require(name not in adapters, f"--lora_modules names an adapter {name!r}, which is the model's own name.")
     with ExitStack() as stack:
         if torchrun and torchrun.rank:  # torchrun signals every rank, and rank 0 needs the others to finish its work
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -136,7 +141,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         node = None if url is None else PrefillNode(url, keys[0] if keys else None, options.prefill_timeout)
         with reporting_to_rank_0():
-            plan = plan_for_serving(arguments.model, keywords, count)
+            plan = plan_for_serving(arguments.model, keywords, count, len(adapters))
         role = plan.config.role
         require(role != "decode" or bool(node), "role='decode' needs --prefill_url. Give it, or use --role both.")
         require(role == "decode" or not node, f"--prefill_url is for a decode node, but {role=}. Use --role decode.")
@@ -145,18 +150,17 @@ def run(arguments: argparse.Namespace) -> None:
             f"A system prompt is for a model that generates, but the task is {plan.config.task}.",
         )
         replicas: Replicas
-        add_routes = prepare_routes(plan, assets := ModelAssets(plan.source, plan.config.torch_dtype))
+        routes = prepare_routes(plan, assets := ModelAssets(plan.source, plan.config.torch_dtype))
         if count == 1:
-            replicas = [stack.enter_context(_load(plan, draft, system, node, assets))]
+            replicas = [stack.enter_context(_load(plan, adapters, draft, system, node, assets))]
         else:
             loads = [
-                partial(_load_in_child, arguments.model, keywords | devices, count, draft, system, node)
+                partial(_load_in_child, arguments.model, keywords | devices, count, adapters, draft, system, node)
                 for devices in _replica_devices(plan, count)
             ]
             replicas = stack.enter_context(start_replicas(loads))
-        name = options.served_model_name or arguments.model
         announce = partial(_announce, name, listener, plan, arguments.json)
-        serve(server, name, plan.config.task, replicas, add_routes, options.max_queue_size, announce)
+        serve(server, name, plan.config.task, replicas, routes, options.max_queue_size, announce)
 
 
 def _replica_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
@@ -175,6 +179,7 @@ def _replica_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
 @contextmanager
 def _load(
     plan: "Plan",
+    adapters: dict[str, str],
     draft: str | None,
     system: SystemPrompt,
     node: "PrefillNode | None",
@@ -185,18 +190,22 @@ def _load(
     from ..server.replica import Replica
 
     with CLASS_OF_TASK[plan.config.task](plan, draft, is_serving=True, assets=assets) as model:
+        refusals = {}
         if isinstance(model, NeuronModelForCausalLM):
+            refusals = load_lora_modules(model, adapters)
             system.pin(model)
             model.assets.guidance(plan.vocabulary)  # now, and not for the first request
-        yield Replica(model, system.messages, node)
+        yield Replica(model, system.messages, node, refusals)
 
 
 @contextmanager
-def _load_in_child(model: str, keywords: dict[str, Any], count: int, *others: Any) -> Iterator["Replica"]:
+def _load_in_child(
+    model: str, keywords: dict[str, Any], count: int, adapters: dict[str, str], *others: Any
+) -> Iterator["Replica"]:
     """`_load` in a replica's process, which has to set up its logging and its plan anew."""
     from ..plan.serving import plan_for_serving
 
-    with reporting(), _load(plan_for_serving(model, keywords, count), *others) as replica:
+    with reporting(), _load(plan_for_serving(model, keywords, count, len(adapters)), adapters, *others) as replica:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         yield replica
 

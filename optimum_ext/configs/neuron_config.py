@@ -24,6 +24,7 @@ from .shapes import (
     ModelSection,
 )
 from .target import NEURON_CHIPS, CompilerSection, Target, TargetSection
+from .tasks import GENERATING_TASKS
 from .validated import Count, Positive, Validated, read_token, require
 
 # The settings that mean something only to the Neuron compiler.
@@ -212,7 +213,8 @@ def read_inputs(data: Mapping[str, Any], cls: type[NeuronConfig] = NeuronConfig)
     saved_class = _REGISTERED.get(name, cls)
     config_class = cls if issubclass(cls, saved_class) else saved_class
     given, computed = read_saved(data, config_class)
-    return ConfigInputs(config_class, given, {name: value for name, value in computed.items() if name in _AUTOMATIC})
+    chosen = _AUTOMATIC if data.get("task") in (None, *GENERATING_TASKS) else {*_AUTOMATIC, "batch_size"}
+    return ConfigInputs(config_class, given, {name: value for name, value in computed.items() if name in chosen})
 
 
 def none_is_unset(cls: type[NeuronConfig], name: str) -> bool:

@@ -131,7 +131,11 @@ class BatchingSection(ShapesSection):
     output_logits: bool = False
     """With on-device sampling, return the logits as well."""
     speculation_length: Count = 0
-    """Draft tokens checked in one step."""
+    """The most draft tokens that a step checks for each row."""
+    max_loras: Count = 0
+    """Different LoRA adapters that one step can run. Any number can be loaded, and they take turns."""
+    max_lora_rank: Positive = 16
+    """The largest rank of such an adapter."""
 
     @property
     def ctx_batch_size(self) -> int:

@@ -20,6 +20,7 @@ from ..errors import DeviceError
 from ..plan.plan import Plan
 from ..plan.ranks import Torchrun
 from ..plan.tensors import CheckedTensors
+from ..runner.adapters import Factors
 from ..runner.cache import SavedCache
 from ..runner.loading import LoadedModel
 from ..runner.model_runner import HiddenStateHook
@@ -199,6 +200,9 @@ class DistributedExecutor:
     def write_state(self, kv: SavedCache, slot: int) -> None:
         shards = (self._shards.state(kv, rank) for rank in self._pool.ranks)
         self._pool.submit([protocol.WriteState(self._id, slot, shard) for shard in shards])
+
+    def write_adapter(self, slot: int, factors: Factors) -> None:
+        self._pool.submit(protocol.WriteAdapter(self._id, slot, dict(factors)))
 
     def _run_hook(self, rows: Sequence[Row], call: protocol.HookCall) -> Tensor:
         assert self._hook is not None

@@ -316,3 +316,9 @@ class WriteState(Command):
     executor: int
     slot: int
     saved: dict[str, HostTensor]
+
+
+class WriteAdapter(Command):
+    executor: int
+    slot: int
+    factors: dict[str, tuple[HostTensor, HostTensor, float]]

@@ -92,6 +92,8 @@ class Worker:
                 self._executors[executor].write_kv(saved, 0, pages)
             case protocol.WriteState(executor, slot, saved):
                 self._executors[executor].write_state(saved, slot)
+            case protocol.WriteAdapter(executor, slot, factors):
+                self._executors[executor].write_adapter(slot, factors)
         return None
 
     def _prepare(self, uses_stand_in: bool) -> Reply:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, takewhile
 
+from .adapters import digest_of
 from .executor import Limits, Want
 from .pages import PageGroup, PagePool, WindowedGroup, extend_keys
 from .request import Key, Request
@@ -129,7 +130,12 @@ class Allocator:
         return max(group.peak(length) for group in self._groups_for(keeps_all_pages))
 
     def max_kv_length(
-        self, prompt: Sequence[int], shares: bool = True, least_total: int = 0, keeps_all_pages: bool = False
+        self,
+        prompt: Sequence[int],
+        shares: bool = True,
+        least_total: int = 0,
+        keeps_all_pages: bool = False,
+        adapter: bytes = b"",
     ) -> int:
         """The most tokens that a sequence with this prompt could run, with the pools to itself but for the pins."""
         unpinned, threshold = self._limits.pages - len(self.pinned), self._limits.reencode_beyond
@@ -138,7 +144,7 @@ class Allocator:
 
         def held(is_long: bool) -> int:
             count = self._shareable(prompt) if self.pinned and shares else 0
-            keys = extend_keys([], prompt, count, self._size, is_long)
+            keys = extend_keys([], prompt, count, self._size, is_long, adapter=adapter)
             if self.states:
                 del keys[self.states.longest_hit(keys, only_pinned=True) :]
             return (unpinned + len(self.pinned.intersection(keys))) * self._size
@@ -197,5 +203,5 @@ class Allocator:
         return (len(tokens) - 1) // self._size
 
     def _keys(self, request: Request, count: int) -> list[Key]:
-        others = request.is_long, request.params.cache_salt, self.pinned, request.images
+        others = request.is_long, request.params.cache_salt, self.pinned, request.images, digest_of(request.adapter)
         return extend_keys(request.keys, request.tokens, count, self._size, *others)

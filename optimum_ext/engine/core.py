@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import InputError
+from .adapters import LoadedAdapter, digest_of
 from .admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens, image_fields
 from .executor import Executor, Limits, Timeline, Want
 from .pages import extend_keys
@@ -97,7 +98,8 @@ class EngineCore:
             _ = self.executor  # raises if closed
             for request in requests:
                 shares, keeps_all = request.want is not Want.ALL_LOGITS, request.keeps_all_pages
-                limit = self._allocator.max_kv_length(request.tokens, shares, request.least_total, keeps_all)
+                others = request.least_total, keeps_all, digest_of(request.adapter)
+                limit = self._allocator.max_kv_length(request.tokens, shares, *others)
                 if request.params.max_tokens is None and request.max_length < math.inf:
                     request.max_length = min(request.max_length, limit + 1)
                 self._check_room(_final_length(request), limit, keeps_all)
@@ -165,12 +167,12 @@ class EngineCore:
             for request in requests:
                 self.remove(request)
 
-    def compute_kv(self, tokens: Sequence[int]) -> dict[bool, Any]:
+    def compute_kv(self, tokens: Sequence[int], adapter: LoadedAdapter | None = None) -> dict[bool, Any]:
         """Compute a prefix's KV, keyed by `Request.is_long`: under LongRoPE there is one for each side."""
         threshold, kv = self.limits.reencode_beyond, {}
         for total in {len(tokens), max(len(tokens), 0 if threshold is None else threshold + 1)}:
             request = self.create(tokens, SamplingParams(), pause_at=len(tokens) + 1, least_total=total)
-            request.max_length, request.keeps_all_pages = math.inf, True
+            request.max_length, request.keeps_all_pages, request.adapter = math.inf, True, adapter
             with self.lock, self.owning([request]):
                 self.run([request])
                 kv[request.is_long] = self.read_kv(request)
@@ -186,7 +188,7 @@ class EngineCore:
         """How much of a prefix can be pinned: its full pages, as far as a prompt could share them."""
         return min(length, self.limits.max_context_length - 1) // self.limits.page_size * self.limits.page_size
 
-    def pin(self, tokens: Sequence[int], kv: Mapping[bool, Any]) -> int:
+    def pin(self, tokens: Sequence[int], kv: Mapping[bool, Any], adapter: bytes = b"") -> int:
         """Hold a prefix's `pinnable` tokens for good, and return their number. A state in `kv` is at their end."""
         limits, pinned, threshold = self.limits, self._allocator.pinned, self.limits.reencode_beyond
         count, states = self.pinnable(len(tokens)) // limits.page_size, self._allocator.states
@@ -194,7 +196,7 @@ class EngineCore:
         pages = [
             (key, kv[is_long], index)
             for is_long in variants
-            for index, key in enumerate(extend_keys([], tokens, count, limits.page_size, is_long))
+            for index, key in enumerate(extend_keys([], tokens, count, limits.page_size, is_long, adapter=adapter))
         ]
 
         def change() -> None:

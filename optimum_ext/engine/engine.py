@@ -9,6 +9,7 @@ from ..chat.conversation import ChatOptions, Encoded
 from ..chat.grammars import read_answer
 from ..chat.images import ImageExpander, PromptImage
 from ..errors import IncompatibleConfigError, InputError
+from .adapters import BASE, LoadedAdapter, digest_of
 from .admission import check_tokens, under_grammar
 from .core import EngineCore, Stats
 from .detokenizer import Detokenizer
@@ -34,6 +35,7 @@ class Prefix(NamedTuple):
     kv: Mapping[bool, Any]  # as EngineCore.compute_kv gives it
     messages: list[Any] | None  # that it was made from, if it is a chat's
     state_at: int = 0  # the position of its recurrent state, which is also where its KV ends. 0 if it has none
+    adapter: bytes = b""  # the digest of the LoRA adapter that it was computed with
 
 
 class PrefixFiles(Protocol):
@@ -69,6 +71,7 @@ class Engine:
         self.core, self._tokenizer, self._defaults, self._new_seed = core, tokenizer, generation_defaults, new_seed
         self.prefix_files, self._drafter, self._host_sampler = prefix_files, drafter, host_sampler
         self._guidance, self._images = guidance, images
+        self.adapters: dict[str, LoadedAdapter] = {}  # by the names that requests give
         self._added: dict[int, Request] = {}  # until `step` has reported their end
         self._updated: dict[int, Request] = {}
 
@@ -90,10 +93,12 @@ class Engine:
         tools: Sequence[Json] | None = None,
         tool_choice: str | Json = "auto",
         chat_template_kwargs: Json | None = None,
+        adapter: str | Sequence[str | None] | None = None,
     ) -> list[RequestOutput]:
         """Run the prompts to their ends. Each is text, chat messages or token ids; `params` is one, or one each.
 
-        The last three options are for chats, and are as in OpenAI's and vLLM's APIs.
+        `tools`, `tool_choice` and `chat_template_kwargs` are for chats, and are as in OpenAI's and vLLM's APIs.
+        `adapter` is the name of a loaded adapter, or one each.
 
         A prompt that could never run is an error before any has started. One that fails later ends with the
         finish_reason "error", and a warning.
@@ -104,6 +109,8 @@ class Engine:
             raise InputError(f"There are {len(batch)} prompts and {len(each)} SamplingParams. Give one, or one each.")
         options = ChatOptions(tools or (), tool_choice, variables=chat_template_kwargs or {})
         requests = [self._create(*pair, add_special_tokens, options) for pair in zip(batch, each, strict=True)]
+        for request, loaded in zip(requests, self.find_adapters(adapter, len(requests), "adapter"), strict=True):
+            request.adapter = loaded
         with self.core.owning(requests):
             self.core.run(requests, raises=False)
         for index, request in enumerate(requests):
@@ -121,11 +128,12 @@ class Engine:
         tool_choice: str | Json = "auto",
         chat_template_kwargs: Json | None = None,
         priority: int = 0,
+        adapter: str | None = None,
     ) -> int:
         """Queue a request for `step`, and return its id. Of those that wait, the lowest `priority` goes first."""
         options = ChatOptions(tools or (), tool_choice, variables=chat_template_kwargs or {})
         request = self._create(prompt, params, add_special_tokens, options)
-        request.priority = int(priority)
+        request.priority, request.adapter = int(priority), self.find_adapter(adapter)
         request.on_change = self._mark_updated
         with self.core.lock:
             try:
@@ -159,28 +167,49 @@ class Engine:
     def has_unfinished(self) -> bool:
         return bool(self._added or self._updated)
 
-    def save_prefix(self, prompt: Prompt, path: FileName, *, add_special_tokens: bool = True) -> None:
+    def find_adapter(self, name: str | None) -> LoadedAdapter | None:
+        """The loaded adapter of this name. None and "__base__" stand for no adapter."""
+        if name is None or name == BASE:
+            return None
+        if not isinstance(name, str) or (adapter := self.adapters.get(name)) is None:
+            loaded = f"These are: {', '.join(self.adapters):.300}" if self.adapters else "Load it with load_adapter"
+            raise InputError(f"No adapter named {name!r:.80} is loaded. {loaded}.")
+        return adapter
+
+    def find_adapters(self, names: Any, count: int, option: str) -> list[LoadedAdapter | None]:
+        """An adapter for each of `count` prompts, from one name or from one each."""
+        each = names if isinstance(names, list | tuple) else [names] * count
+        if len(each) != count:
+            raise InputError(f"There are {count} prompts, but {option} has {len(each)} names. Give one each.")
+        return list(map(self.find_adapter, each))
+
+    def save_prefix(
+        self, prompt: Prompt, path: FileName, *, add_special_tokens: bool = True, adapter: str | None = None
+    ) -> None:
         """Compute the KV of what prompts will begin with, and write it to a file for `load_prefix`."""
         self.prefix_files.check_destination(path)
-        self.prefix_files.write(self.compute_prefix(prompt, add_special_tokens), path)
+        self.prefix_files.write(self.compute_prefix(prompt, add_special_tokens, adapter), path)
 
     def load_prefix(self, path: FileName) -> int:
         """Pin a saved prefix, so that prompts which begin with it skip it. Returns how many tokens they can skip."""
         return self.pin_prefix(self.prefix_files.read(path))
 
-    def compute_prefix(self, prompt: Any, add_special_tokens: bool = True) -> Prefix:
+    def compute_prefix(self, prompt: Any, add_special_tokens: bool = True, adapter: str | None = None) -> Prefix:
         self._check_shares_prefixes()
         tokens = tokenize_prefix(prompt, self.tokenizer, add_special_tokens)
         state_at = (self.core.pinnable(len(tokens)) or len(tokens)) if self.core.limits.states else 0
-        kv = self.core.compute_kv(tokens[: state_at or None])
-        return Prefix(tokens, kv, list(prompt) if is_messages(prompt) else None, state_at)
+        kv = self.core.compute_kv(tokens[: state_at or None], loaded := self.find_adapter(adapter))
+        return Prefix(tokens, kv, list(prompt) if is_messages(prompt) else None, state_at, digest_of(loaded))
 
     def pin_prefix(self, prefix: Prefix) -> int:
         self._check_shares_prefixes()
         check_tokens(prefix.tokens, "The prefix", self.core.limits)
         if prefix.state_at and (length := self.core.pinnable(len(prefix.tokens))) not in (0, prefix.state_at):
-            prefix = prefix._replace(kv=self.core.compute_kv(prefix.tokens[:length]))  # it was saved for other pages
-        return self.core.pin(prefix.tokens, prefix.kv)
+            by_digest = {digest_of(adapter): adapter for adapter in (None, *self.adapters.values())}
+            if prefix.adapter not in by_digest:
+                raise InputError("The prefix was saved with an adapter and another page size. Load that adapter first.")
+            prefix = prefix._replace(kv=self.core.compute_kv(prefix.tokens[:length], by_digest[prefix.adapter]))
+        return self.core.pin(prefix.tokens, prefix.kv, prefix.adapter)
 
     def _check_shares_prefixes(self) -> None:
         if self.core.limits.prompts_apart:

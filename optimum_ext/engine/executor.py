@@ -49,6 +49,7 @@ class Limits:
     prompts_apart: bool = False  # no row may hold both prompt tokens and generated ones
     prefill_only: bool = False  # a request ends with its first token
     generates: bool = True  # or else a request ends with what the head gives for its prompt, which stands for logits
+    adapters: int = 0  # slots for LoRA adapters, numbered from 1
     whole_images: bool = False  # an image's tokens see each other, so no row may end among them
 
     def pages_for(self, length: int) -> int:
@@ -136,6 +137,7 @@ class Row(NamedTuple):
     positions: Sequence[int] = ()  # what the model is told of each token's place, if not `start` and so on
     token_types: Sequence[int] = ()  # if any isn't 0
     images: Sequence[ImagePiece] = ()
+    adapter: int = 0  # the slot of its LoRA adapter, or 0 for none
 
     def piece(self, first: int, count: int) -> "Row":
         """Some of its tokens as a row, to be run after those before. Pieces hand the state on in the last slot."""
@@ -191,6 +193,9 @@ class Executor(Protocol):
 
     def write_state(self, kv: Any, slot: int) -> None:
         """Copy the recurrent state in what `read_kv` gave into a slot."""
+
+    def write_adapter(self, slot: int, factors: Any) -> None:
+        """Copy a LoRA adapter into a slot."""
 
 
 _UNTIMED = nullcontext()

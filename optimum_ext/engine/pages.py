@@ -20,16 +20,18 @@ def extend_keys(
     salt: str | None = None,
     public: Container[Key] = (),
     images: Sequence[ImageRun] = (),
+    adapter: bytes = b"",
 ) -> list[Key]:
     """Add to a sequence's page keys until it has `count`. The hash is cryptographic, so no prompt can collide.
 
     A salt changes every key but the `public` ones, so that only sequences with that salt find those pages.
+    `adapter` is the digest of the sequence's LoRA adapter.
     """
     for index in range(len(keys), count):
         page = array("i", tokens[index * page_size : (index + 1) * page_size]).tobytes()
         if images:
             page += b"".join(each.digest for each in overlapping(images, index * page_size, (index + 1) * page_size))
-        key = blake2b((keys[-1] if keys else bytes([is_long])) + page, digest_size=20).digest()
+        key = blake2b((keys[-1] if keys else bytes([is_long]) + adapter) + page, digest_size=20).digest()
         if salt is not None and key not in public:
             key = blake2b(key + salt.encode(errors="surrogatepass"), digest_size=20, person=b"salted").digest()
         keys.append(key)

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Literal, Protocol
 
 from ..chat.replies import Segment, ToolCall, calls_of, text_of
+from .adapters import LoadedAdapter
 from .detokenizer import Detokenizer
 from .executor import Limits, RowResult, SamplingState, Want
 from .images import ImageRun
@@ -96,6 +97,7 @@ class Request:
     positions: Sequence[int] = ()  # of its first tokens, if not their indices. The later ones count on from the last
     token_types: Sequence[int] = ()
     images: Sequence[ImageRun] = ()
+    adapter: LoadedAdapter | None = None
 
     prompt_length: int = field(init=False)
     turn: int = 0  # its place in the order of admission

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 
+from .adapters import AdapterSlots
 from .allocator import Allocator
 from .executor import Limits, Row, Want
 from .images import pieces_of
@@ -25,6 +26,7 @@ class Scheduler:
         self._admitted: dict[int, Request] = {}  # in the order of their turns
         self._turns = itertools.count()
         self._steps = 0
+        self.adapters = AdapterSlots(limits.adapters)
         self.preemptions = 0
 
     def __contains__(self, request: Request) -> bool:
@@ -52,7 +54,7 @@ class Scheduler:
         """Choose the next step's requests, and give them the pages that they need."""
         limits, allocator, preemptions = self._limits, self._allocator, self.preemptions
         self._steps += 1
-        active = self._admit()
+        active = self.adapters.runnable(self._admit())
         chosen: list[Request] = []
         is_stalled = False  # a request lacks pages, so no later one may start
 
@@ -97,6 +99,8 @@ class Scheduler:
         want = request.want if end == request.length or request.want is Want.ALL_LOGITS else Want.NOTHING
         total, follows = max(request.length, request.least_total), follows if request.unread else None
         row = Row(tokens, start, total, request.pages, want, request.sampling_state(), len(request.drafts), follows)
+        if request.adapter:
+            row = row._replace(adapter=self.adapters.slot_of(request.adapter))
         if request.positions or request.token_types or request.images:
             positions, images = request.positions_of(start, row.end), pieces_of(request.images, start, row.end)
             row = row._replace(positions=positions, token_types=request.token_types[start:end], images=images)

@@ -99,7 +99,7 @@ class Stepper:
         with self._timeline.span("schedule"):
             chosen = self.scheduler.schedule()
         self._write_received()
-        self._encode_images(chosen)
+        self._prepare(chosen)
         chosen = [request for request in chosen if request.pages]
         self._draft(chosen)
         places = {request: place for place, request in enumerate(previous.rows)} if previous else {}
@@ -150,6 +150,7 @@ class Stepper:
                 request.drafts = []
         has_culprit = False
         for request in requests:
+            self._prepare(self.scheduler.adapters.runnable([request]))  # a later step may have taken its slot
             if request in self.scheduler and request.pages and request.can_run and self.allocator.allocate(request):
                 row = self.scheduler.row(request)
                 try:
@@ -176,10 +177,12 @@ class Stepper:
                     self.allocator.release(request)
                     warnings.warn(f"A request computes its prompt, since writing its KV failed: {error}", stacklevel=2)
 
-    def _encode_images(self, chosen: list[Request]) -> None:
-        """Run the tower on the images that these requests' next rows reach. So a cached prefix spares it too."""
-        for request in [request for request in chosen if request.images and request.pages]:
+    def _prepare(self, chosen: list[Request]) -> None:
+        """Put these requests' adapters in their slots, and run the tower on the images that their next rows reach."""
+        for request in [request for request in chosen if (request.images or request.adapter) and request.pages]:
             try:
+                if request.adapter:
+                    self.scheduler.adapters.fill(request.adapter, self.executor.write_adapter)
                 for image in overlapping(request.images, request.launched, request.step_end(self._limits)):
                     self._call_executor(image.features)
             except Exception as error:

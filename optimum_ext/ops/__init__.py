@@ -8,11 +8,13 @@ from .attention import lookahead_attention, paged_attention, partial_attention, 
 from .bidirectional import bidirectional_attention
 from .collectives import all_gather, all_reduce, reduce_scatter
 from .experts import admit, routed_experts
+from .lora import add_lora
 from .matmul import embed, linear, linear_by_head, swiglu
 from .recurrent import causal_convolution, linear_attention
 from .sampling import sample_tokens
 
 __all__ = [
+    "add_lora",
     "admit",
     "all_gather",
     "all_reduce",

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ..artifact.manifest import digest
-from ..backends.stage import VARIANTS, GraphCall, StageGraphs, group_name
+from ..backends.stage import LORA_PREFIX, VARIANTS, GraphCall, StageGraphs, group_name
 from ..modeling.decoder import AnyModule, Module
 from ..modeling.layers.block import GatherTokens, ScatterTokens
 from ..modeling.layers.ends import GreedyHead, Head, SamplingHead
@@ -70,7 +70,8 @@ class StageBuilder:
                 cache_name(place, name): tensor
                 for place, spec in enumerate(plan.caches)
                 for name, tensor in spec.operands.items()
-            },
+            }
+            | plan.lora_operands,
             layers=variants,
             head=head_call,
             sampling_head=sampling_call,
@@ -112,6 +113,7 @@ class StageBuilder:
         plan, module = self._plan, self._decoder.blocks[index]
         share = float(plan.expert_share) if capped and plan.expert_share else None
         block = replace(module.layer, sequence_parallel=sequence_parallel, expert_share=share)
+        block = replace(block, lora=plan.lora_slots[place])
         if images and (vision := self._decoder.vision):
             block = block.with_images(looks_ahead=index in vision.looks_ahead)
         if index == len(self._decoder.blocks) - 1:
@@ -127,6 +129,7 @@ class StageBuilder:
             "image_features": "image_features.0",
         }
         names |= {f"cache.{name}": cache_name(place, name) for name in spec.operands}
+        names |= {f"lora.{name}": lora_name(index, name) for layer in block.lora for name in layer.names}
         if spec.tensors:
             group = plan.windows.index(spec.window)
             names |= {"slots": f"slots.{group}", "page_table": f"page_table.{group}"}
@@ -162,6 +165,11 @@ def _position_table(encoding: Positions, positions: Tensor, regimes: Tensor, gri
 def cache_name(layer: int, name: str) -> str:
     """The name of a cache tensor in a pass. `layer` is the block's place among the rank's."""
     return f"cache.{layer}.{name}"
+
+
+def lora_name(layer: int, name: str) -> str:
+    """The name in a pass of a tensor of adapters' slots. `layer` is the block's index in the model."""
+    return f"{LORA_PREFIX}{layer}.{name}"
 
 
 def _foreign_code(layer: object) -> str:

@@ -138,7 +138,8 @@ def pool_bytes(plan: Plan, sequences: int) -> Callable[..., int]:
 
     Each page group has its pages and a scratch page. A sliding layer frees those that leave its window, so its group
     needs only a window for each sequence, unless it reserves them all, or a prefill node hands off every token's KV.
-    The function's second argument gives a sliding group more pages than that. Recurrent state counts too.
+    The function's second argument gives a sliding group more pages than that. Recurrent state and the slots for
+    adapters count too.
     """
     config, groups = plan.config, []
     frees_pages = not plan.reserves_all_groups and config.role != "prefill"
@@ -147,8 +148,8 @@ def pool_bytes(plan: Plan, sequences: int) -> Callable[..., int]:
         page_bytes = sum(cache.page_bytes(plan.page_slots) for cache in plan.caches if cache.window == window)
         in_windows = sequences * window_pages(window, in_flight, config.pa_block_size)
         groups.append((in_windows if window and frees_pages else _MOST_PAGES, page_bytes))
-    states = (plan.states + 1) * state_bytes(plan)
-    return lambda pages, sliding=0: states + sum((min(pages, max(most, sliding)) + 1) * size for most, size in groups)
+    fixed = (plan.states + 1) * state_bytes(plan) + sum(operand.nbytes for operand in plan.lora_operands.values())
+    return lambda pages, sliding=0: fixed + sum((min(pages, max(most, sliding)) + 1) * size for most, size in groups)
 
 
 def state_bytes(plan: Plan) -> int:

@@ -16,12 +16,13 @@ from ..configs.resolved import ResolvedConfig
 from ..configs.validated import require, suggest
 from ..engine.executor import reserved_states
 from ..modeling.decoder import AnyModule, Decoder
+from ..modeling.layers.lora import LoraSlots, linear_layers
 from ..modeling.layers.step import CacheSpec
 from ..modeling.layout import Layout
 from ..modeling.weights import Group, StoredTensor, Weight
 from ..ops.collectives import GROUP_WORDS
 from ..ops.graph import Graph, Operand
-from .graphs import StageBuilder
+from .graphs import StageBuilder, lora_name
 from .precision import QUANTIZATION_SETTINGS
 from .ranks import Torchrun
 from .sharding import RankPlacement, shard_decoder
@@ -183,6 +184,28 @@ class Plan:
     def caches(self) -> list[CacheSpec]:
         """The cache of each of this rank's layers."""
         return [self.shard.blocks[index].layer.cache(self.config.torch_dtype) for index in self.layers]
+
+    @cached_property
+    def lora_slots(self) -> list[tuple[LoraSlots, ...]]:
+        """For each of this rank's blocks, its linear layers' slots for adapters."""
+        sizes = self.config.max_loras, self.config.max_lora_rank
+        return [
+            tuple(
+                LoraSlots(path, tuple(shape[0] for shape in weight.shapes), weight.shape[1], *sizes)
+                for path, weight in linear_layers(self.shard.blocks[index].weights if self.config.max_loras else {})
+            )
+            for index in self.layers
+        ]
+
+    @cached_property
+    def lora_operands(self) -> dict[str, Operand]:
+        """The tensors of all those slots, by their names in a pass."""
+        return {
+            lora_name(index, name): operand
+            for index, layers in zip(self.layers, self.lora_slots, strict=True)
+            for layer in layers
+            for name, operand in zip(layer.names, layer.inputs(self.config.torch_dtype).values(), strict=True)
+        }
 
     @property
     def page_slots(self) -> int:

@@ -189,7 +189,7 @@ def _complete(
 def _automatic_values(earlier: Mapping[str, Any], checkpoint: CheckpointFacts) -> dict[str, Any]:
     """The values for what the user leaves out. NeuronConfig adjusts them to what is given, such as the batch."""
     chosen_once = {
-        "torch_dtype": checkpoint.dtype or "bfloat16",
+        "torch_dtype": checkpoint.dtype or _usual_dtype(checkpoint),
         "enable_bucketing": True,
         "continuous_batching": False,
     }
@@ -207,6 +207,10 @@ def _automatic_values(earlier: Mapping[str, Any], checkpoint: CheckpointFacts) -
     if checkpoint.checkpoint_id is not None:
         chosen_at_each_load |= {"checkpoint_id": checkpoint.checkpoint_id, "checkpoint_revision": checkpoint.commit}
     return {**chosen_once, **earlier, **chosen_at_each_load}
+
+
+def _usual_dtype(checkpoint: CheckpointFacts) -> str:
+    return "float32" if checkpoint.is_bidirectional else "bfloat16"
 
 
 def _lacks_dtype(requested: ConfigInputs, checkpoint: CheckpointFacts) -> bool:
@@ -284,7 +288,7 @@ def _caveats(config: ResolvedConfig, requested: ConfigInputs, checkpoint: Checkp
     """Warnings about the settings. One that only an artifact saved isn't called useless again at every load."""
     named, width = requested.given, config.ranks_per_stage
     if _lacks_dtype(requested, checkpoint):
-        yield f"{checkpoint.label} names no dtype, so bfloat16 is assumed. Set it with torch_dtype."
+        yield f"{checkpoint.label} names no dtype, so {_usual_dtype(checkpoint)} is assumed. Set it with torch_dtype."
     within_a_stage = {
         "vocab_parallel": config.vocab_parallel,
         "sequence_parallel_enabled": config.sequence_parallel_enabled,

@@ -9,7 +9,7 @@ from ..checkpoint.names import MODEL_CONFIG_NAME, PROCESSOR_FILES
 from ..checkpoint.sentence_modules import has_pooling
 from ..configs.resolved import ResolvedConfig
 from ..configs.shapes import ShapesSection
-from ..configs.tasks import FEATURE_EXTRACTION, IMAGE_TEXT_TO_TEXT, TEXT_GENERATION
+from ..configs.tasks import CLASS_NAMES, FEATURE_EXTRACTION, IMAGE_TEXT_TO_TEXT, TEXT_GENERATION
 from ..configs.validated import require
 from ..errors import CheckpointError
 from ..modeling.decoder import Decoder
@@ -21,7 +21,7 @@ from ..modeling.vision import VISION_FAMILIES
 # Each with the value at which it does nothing.
 _FOR_GENERATING: dict[str, Any] = {
     **dict.fromkeys(("async_mode", "on_device_sampling", "vocab_parallel", "flash_decoding_enabled"), False),
-    **{"speculation_length": 0, "role": "both", "capacity_factor": None},
+    **{"speculation_length": 0, "max_loras": 0, "role": "both", "capacity_factor": None},
 }
 _FOR_A_CACHE: dict[str, Any] = {"kv_cache_dtype": None, "is_prefix_caching": False, "pa_num_blocks": None}
 
@@ -40,9 +40,12 @@ def choose_task(source: Source, given: Any, allowed: Sequence[str]) -> str:
         return named or (allowed[0] if allowed else _task_of_checkpoint(source))
     saved = source.saved_config.task or TEXT_GENERATION
     task = named or (saved if not allowed or saved in allowed else allowed[0])
+    advice = f"Export its checkpoint with --task {task}"
+    if task == TEXT_GENERATION:  # which its checkpoint may be unable to do as well
+        advice = f"Load it with {CLASS_NAMES[saved]}"
     require(
         task == saved or (task, saved) == (TEXT_GENERATION, IMAGE_TEXT_TO_TEXT),
-        f"{source.label} was exported for {saved}, and so can't do {task}. Export its checkpoint with --task {task}.",
+        f"{source.label} was exported for {saved}, and so can't do {task}. {advice}.",
     )
     return task
 

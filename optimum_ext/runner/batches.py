@@ -67,6 +67,8 @@ def lay_out_rows(rows: Sequence[Row], shape: Shape | None, limits: Limits) -> Ro
             table += [*pages, *[0] * (width - len(pages))]
         arrays[f"slots.{group}"], arrays[f"page_table.{group}"] = padded(slots, count), padded(table, row_count * width)
     sizes = {"tokens": count, "rows": row_count, "table_width": width, "wanted": len(arrays["logit_index"])}
+    if limits.adapters:
+        arrays["adapters"] = padded([row.adapter for row in rows for _ in range(stride or len(row.tokens))], count)
     if limits.states:
         sizes["saves"] = max(min(stride, limits.most_saves), *(len(row.saves) for row in rows))
         arrays |= _state_arrays(rows, row_count, sizes["saves"])

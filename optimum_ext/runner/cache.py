@@ -90,7 +90,7 @@ class Cache:
         self._groups = {at: plan.windows.index(spec.window) for at, spec in enumerate(plan.caches) if spec.tensors}
         self.states = min(limits.reserved_states, plan.states)  # beside the scratch slot
         self.pages = [limits.reserved_in(window) for window in plan.windows]  # in each group, beside the scratch page
-        tensors = self._state_operands(self.states)
+        tensors = self._state_operands(self.states) | plan.lora_operands
         for group, pages in enumerate(self.pages):
             tensors |= self._operands(group, pages)
         try:

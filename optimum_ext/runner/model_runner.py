@@ -17,6 +17,7 @@ from ..engine.executor import MOST_SAVES, Limits, Row, Timeline, Want
 from ..ops.sampling import FEW_BIASES
 from ..plan.memory import is_shortened
 from ..plan.plan import Plan
+from .adapters import Factors, slot_contents
 from .batches import RowLayout, add_images, lay_out_rows, padded
 from .cache import Cache, SavedCache
 from .results import LaunchedStep
@@ -59,6 +60,7 @@ def limits_of(plan: Plan) -> Limits:
         prompts_apart=config.capacity_factor is not None,
         prefill_only=config.role == "prefill",
         generates=config.generates,
+        adapters=config.max_loras,
         whole_images=bool(plan.decoder.vision and plan.decoder.vision.looks_ahead),
     )
 
@@ -136,6 +138,10 @@ class ModelRunner:
 
     def write_state(self, kv: SavedCache, slot: int) -> None:
         self.cache.write_state(kv, slot)
+
+    def write_adapter(self, slot: int, factors: Factors) -> None:
+        for name, values in slot_contents(self._plan, factors):
+            self.graph_runner.write_page(name, slot - 1, values)
 
     def _kind(self, microbatch: Microbatch) -> PassKind:
         rows, wants = microbatch.rows, {row.want for row in microbatch.rows} - {Want.NOTHING}

@@ -78,7 +78,7 @@ class PrefixFiles:
             "format_version": str(FORMAT_VERSION),
             "written_by": __version__,
             "kv_dtype": self._kv_dtype,
-            "weights": self._weights_digest,
+            "weights": "+".join(filter(None, (self._weights_digest, prefix.adapter.hex()))),
             "config": json.dumps(self._plan.source.json(MODEL_CONFIG_NAME)),
             "messages": json.dumps(prefix.messages, default=str),
         }
@@ -97,7 +97,8 @@ class PrefixFiles:
             if name.startswith(start := f"kv.{regime}."):
                 kv.setdefault(is_long, {})[name.removeprefix(start)] = tensor
         messages, state_at = json.loads(metadata["messages"]), int(metadata.get("state_at", 0))
-        return Prefix(tensors["tokens"].tolist(), kv, messages, state_at), tensors
+        adapter = bytes.fromhex(metadata["weights"].partition("+")[2])
+        return Prefix(tensors["tokens"].tolist(), kv, messages, state_at, adapter), tensors
 
     def _cipher(self) -> Cipher | None:
         return sealing_cipher(self._plan.source.options, self._plan.source.encryption)
@@ -106,7 +107,7 @@ class PrefixFiles:
         plan, dtype = self._plan, self._kv_dtype
         if metadata["kv_dtype"] != dtype:
             raise InputError(f"{label} holds KV in {metadata['kv_dtype']}, but this model keeps it in {dtype}.")
-        if metadata["weights"] != self._weights_digest:
+        if metadata["weights"].partition("+")[0] != self._weights_digest:
             others = ", or with another quantization or other KV scales"
             raise InputError(f"{label} was made with other weights than those of {plan.source.label}{others}.")
         if metadata.get("capacity") != self._capacity:

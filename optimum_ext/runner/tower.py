@@ -61,8 +61,8 @@ class Tower:
         return self._model
 
     def stored(self) -> dict[str, Tensor]:
-        """The tensors, for saving. They come from memory if nothing was lost on the way there."""
-        if self._tensors and all(self.dtype in (dtype, torch.float32) for _, dtype in self._tensors.values()):
+        """The tensors, for saving. Once they are loaded they come from memory, since the checkpoint may be gone."""
+        if self._tensors:
             return {name: tensor.to("cpu", dtype) for name, (tensor, dtype) in self._tensors.items()}
         return read_tower(self._source)
 

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -37,8 +37,13 @@ _TASKS_BY_ROUTE = {
 class Api:
     """The application, and what a task's routes need of it. Those are added to `app` and to `invocations`."""
 
-    def __init__(self, model_name: str, task: str, longest: int, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, model_name: str, task: str, longest: int, dispatcher: Dispatcher, adapters: Mapping[str, str | None]
+    ) -> None:
         self.model_name, self._task, self._dispatcher = model_name, task, dispatcher
+        self._refused = {name for name, reason in adapters.items() if reason}
+        self.adapters = [name for name in adapters if name not in self._refused]
+        self.names = [model_name, *self.adapters]
         self.invocations: dict[str, tuple[type[bodies.Body], Route]] = {}  # by the field that picks each, in order
         self.app = FastAPI(
             title="optimum-ext", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
@@ -47,18 +52,29 @@ class Api:
         self.app.add_exception_handler(HTTPException, self._no_route)
         _add_common_routes(self, longest, dispatcher)
 
-    def check_name(self, name: str | None) -> None:
-        if name is not None and name.rstrip("/") != self.model_name.rstrip("/"):
-            message = f"The model {name!r:.200} isn't here. This server has {self.model_name!r}."
-            raise ApiError(message, "model", 404, "model_not_found")
+    def adapter_for(self, name: str | None) -> str | None:
+        """The adapter that a request's model names, or None for the base. Any other name is refused."""
+        if name is None or name.rstrip("/") == self.model_name.rstrip("/"):
+            return None
+        if name in self.adapters:
+            return name
+        message = f"The model {name!r:.200} isn't here. This server has {', '.join(map(repr, self.names)):.500}."
+        if name in self._refused:  # the reason may hold a local path
+            message = f"The adapter {name!r} couldn't be loaded. The server's log says why."
+        raise ApiError(message, "model", 404, "model_not_found")
+
+    def name_for(self, name: str | None) -> str:
+        """The model that the response to such a request names."""
+        return self.adapter_for(name) or self.model_name
 
     async def submit(
         self, make_jobs: Callable[[Any, str], Sequence[Job]], body: Any, request: Request
     ) -> PendingRequest:
-        self.check_name(body.model)
+        adapter = self.adapter_for(body.model)
         self._dispatcher.check_room(1)  # before the work of tokenizing
         arrived, exchange = time.perf_counter(), Exchange.of(request.scope)
-        pending = self._dispatcher.submit(await asyncio.to_thread(make_jobs, body, _salt(body, exchange)), arrived)
+        jobs = await asyncio.to_thread(make_jobs, body, _salt(body, exchange))
+        pending = self._dispatcher.submit([job._replace(adapter=adapter) for job in jobs], arrived)
         pending.watcher, exchange.usage = (
             asyncio.create_task(self._abort_on_disconnect(request, pending)),
             pending.usage,
@@ -86,6 +102,7 @@ def _add_common_routes(api: Api, longest: int, dispatcher: Dispatcher) -> None:
     card = {"id": name, "object": "model", "created": int(now.timestamp()), "owned_by": "optimum-ext"}
     card |= {"max_model_len": longest}
     card |= {"type": "model", "display_name": name, "created_at": now.isoformat(), "lifecycle": "active"}  # Anthropic's
+    cards = {name: card} | {each: card | {"id": each, "display_name": each, "parent": name} for each in api.adapters}
 
     @app.post("/invocations")
     async def invocations(values: dict[str, Any], request: Request) -> Response:
@@ -105,12 +122,11 @@ def _add_common_routes(api: Api, longest: int, dispatcher: Dispatcher) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card], "has_more": False})
+        return json_response({"object": "list", "data": list(cards.values()), "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        api.check_name(name)
-        return json_response(card)
+        return json_response(cards[api.name_for(name)])
 
     @app.head("/health", include_in_schema=False)
     @app.post("/ping", include_in_schema=False)

@@ -25,7 +25,7 @@ from .response_writer import ResponseWriter
 
 
 def add_generation_routes(preprocessor: Preprocessor, api: Api) -> None:
-    app, model_name, check_name, submit = api.app, api.model_name, api.check_name, api.submit
+    app, name_for, submit = api.app, api.name_for, api.submit
     vocabulary, length = preprocessor.vocabulary, {"max_model_len": preprocessor.limits.sequence_length}
 
     async def as_chat(body: Any, field_names: Mapping[str, str], request: Request) -> bodies.Chat:
@@ -39,27 +39,31 @@ def add_generation_routes(preprocessor: Preprocessor, api: Api) -> None:
     @app.post("/v1/completions")
     async def completions(body: bodies.Completion, request: Request) -> Response:
         pending = await submit(preprocessor.completion, body, request)
-        return await respond(pending, CompletionWriter(body, model_name, pending, vocabulary), body.stream, request)
+        return await respond(
+            pending, CompletionWriter(body, name_for(body.model), pending, vocabulary), body.stream, request
+        )
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: bodies.Chat, request: Request) -> Response:
         pending = await submit(preprocessor.chat, body, request)
-        return await respond(pending, ChatWriter(body, model_name, pending, vocabulary), body.stream, request)
+        return await respond(pending, ChatWriter(body, name_for(body.model), pending, vocabulary), body.stream, request)
 
     @app.post("/v1/responses")
     async def create_response(body: responses.ResponseRequest, request: Request) -> Response:
         make_jobs = preprocessor.truncated_chat if body.truncation == "auto" else preprocessor.chat
         pending = await submit(make_jobs, await as_chat(body, responses.FIELD_NAMES, request), request)
-        return await respond(pending, ResponseWriter(body, model_name, pending, vocabulary), body.stream, request)
+        return await respond(
+            pending, ResponseWriter(body, name_for(body.model), pending, vocabulary), body.stream, request
+        )
 
     @app.post("/v1/messages")
     async def create_message(body: messages.MessageRequest, request: Request) -> Response:
         pending = await submit(preprocessor.chat, await as_chat(body, messages.FIELD_NAMES, request), request)
-        return await respond(pending, MessageWriter(body, model_name, pending.usage), body.stream, request)
+        return await respond(pending, MessageWriter(body, name_for(body.model), pending.usage), body.stream, request)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: messages.CountTokens, request: Request) -> Response:
-        check_name(body.model)
+        api.adapter_for(body.model)
         chat = await as_chat(body, messages.FIELD_NAMES, request)
         return json_response({"input_tokens": len(await asyncio.to_thread(preprocessor.tokenize_chat, chat))})
 
@@ -80,11 +84,11 @@ def add_generation_routes(preprocessor: Preprocessor, api: Api) -> None:
 
     @app.post("/tokenize")
     async def tokenize(body: bodies.Tokenize) -> Response:
-        check_name(body.model)
+        api.adapter_for(body.model)
         tokens = await asyncio.to_thread(preprocessor.tokenize, body)
         return json_response({"tokens": tokens, "count": len(tokens), **length})
 
     @app.post("/detokenize")
     async def detokenize(body: bodies.Detokenize) -> Response:
-        check_name(body.model)
+        api.adapter_for(body.model)
         return json_response({"prompt": await asyncio.to_thread(preprocessor.detokenize, body)})

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._progress import logger
 from ..api.model import NeuronModelForCausalLM
+from ..engine.adapters import digest_of
 from ..engine.engine import Prefix
 from ..engine.request import Request
 from ..errors import ConfigError, InputError
@@ -42,10 +43,11 @@ def hand_off(model: NeuronModelForCausalLM, request: Request, first_token: int) 
     """Serialize a request that holds its prompt's pages and logits, for a decode node."""
     kv = model.engine.core.read_kv(request)
     others = {"first_token": torch.tensor([first_token], dtype=torch.int32), "logits": request.logits[0].clone()}
-    return model.prefix_files.encode(Prefix(request.tokens, {request.is_long: kv}, None), others)
+    prefix = Prefix(request.tokens, {request.is_long: kv}, None, adapter=digest_of(request.adapter))
+    return model.prefix_files.encode(prefix, others)
 
 
-def take_over(model: NeuronModelForCausalLM, tokens: list[int], data: bytes) -> Handoff:
+def take_over(model: NeuronModelForCausalLM, tokens: list[int], data: bytes, adapter: str | None = None) -> Handoff:
     """Read what `hand_off` wrote. Raises unless it is complete, for these tokens, and from the same model."""
     prefix, tensors = model.prefix_files.decode(data, "Its answer")
     limits, logits = model.engine.core.limits, tensors.get("logits")
@@ -53,6 +55,8 @@ def take_over(model: NeuronModelForCausalLM, tokens: list[int], data: bytes) -> 
     is_right = given == [_saved_cache(model, len(tokens))]
     if prefix.tokens != tokens or not is_right or logits is None or logits.shape != (limits.vocabulary,):
         raise InputError("Its answer doesn't hold this prompt's KV and logits.")
+    if prefix.adapter != digest_of(model.engine.find_adapter(adapter)):
+        raise InputError(f"It has another adapter under the name {adapter!r}.")
     if logits.isnan().any():
         raise InputError("Its logits are NaN.")
     ((is_long, saved),) = prefix.kv.items()
@@ -88,7 +92,7 @@ class PrefillNode:
             data = self._post(job, kv_bytes + 4 * (length + model.engine.core.limits.vocabulary) + _MAX_HEADER_BYTES)
             if data is None:
                 return None
-            handoff = take_over(model, job.tokens, data)
+            handoff = take_over(model, job.tokens, data, job.adapter)
         except Exception as error:  # whatever another machine does, the request goes on
             problem = str(error) or type(error).__name__
             if problem != self._problem:
@@ -110,9 +114,10 @@ class PrefillNode:
         with closing(connect(url.netloc, timeout=self._timeout)) as connection:
             route = url.path.rstrip("/").removesuffix("/v1") + PREFILL_ROUTE
             body = {"prompt": job.tokens, "temperature": 0, "cache_salt": job.params.cache_salt}
+            body |= {"model": job.adapter} if job.adapter else {}
             connection.request("POST", route, json.dumps(body), headers)
             response = connection.getresponse()
-            if response.status in _DECLINED_STATUSES:
+            if response.status in _DECLINED_STATUSES or (response.status == 404 and job.adapter):
                 return None
             if response.status != 200:
                 raise InputError(f"It answered with status {response.status}.{_STATUS_HINTS.get(response.status, '')}")

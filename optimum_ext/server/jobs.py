@@ -52,7 +52,7 @@ class RunningJob:
             self.choices[request] = _Choice(index, request.sampler)
             request.sampler = None  # the job calls it instead, since logits may also come from a prefill node
         for request in self.requests:
-            request.priority = job.priority
+            request.priority, request.adapter = job.priority, model.engine.find_adapter(job.adapter)
 
     @property
     def requests(self) -> list[Request]:

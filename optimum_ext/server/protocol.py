@@ -28,6 +28,7 @@ class Job(NamedTuple):
     priority: int = 0
     images: Sequence[PromptImage] = ()
     texts: Sequence[Text] = ()  # for a model that generates nothing, in place of `tokens`. Its result is `Pooled`
+    adapter: str | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -114,3 +115,4 @@ class Ready(Message):
     limits: Limits
     system: list[Any]  # the messages that a chat begins with, unless it has a system message
     report: Report
+    adapters: dict[str, str | None]  # each one's name, with the reason if it was refused

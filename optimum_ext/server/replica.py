@@ -1,7 +1,7 @@
 """One copy of the model, stepping through the jobs that the front end submits."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -27,7 +27,9 @@ AnyJob = RunningJob | RunningTexts
 class Replica:
     """Steps the engine in `run`, which belongs on the thread that loaded the model and so has its device."""
 
-    def __init__(self, model: Any, system: list[Any], node: PrefillNode | None) -> None:
+    def __init__(
+        self, model: Any, system: list[Any], node: PrefillNode | None, adapters: Mapping[str, str | None] = {}
+    ) -> None:
         """`model` is a NeuronModelForCausalLM, or one of the classes that generate nothing."""
         self._model, self._core, self._node = model, model.core, node
         self._make_job = RunningJob if model.can_generate() else RunningTexts
@@ -44,7 +46,7 @@ class Replica:
         self._plain_jobs, self._grammar_jobs = SimpleQueue[Submit](), SimpleQueue[Submit]()
         for name, queue in ("jobs", self._plain_jobs), ("grammars", self._grammar_jobs):
             threading.Thread(target=self._prepare, args=(queue,), name=name, daemon=True).start()
-        self.ready = Ready(self._core.limits, system, self._report())
+        self.ready = Ready(self._core.limits, system, self._report(), dict(adapters))
 
     def send(self, message: Message) -> None:
         """Give the replica a Submit, an Abort or a Stop, from another thread and without waiting."""

@@ -66,7 +66,7 @@ class Retrieval:
                 "prompt_name" if body.prompt_name else "input_type",
             )
         else:
-            texts = [Text(each[-kept:] if kept and body.truncation_side == "left" else each[:kept]) for each in inputs]
+            texts = [Text(self.tokenizer.truncate(each, kept, body.truncation_side)) for each in inputs]
         return _jobs(_checked(texts, "input", limit, limits), body, salt)
 
     def rerank_jobs(self, limits: Limits, body: Rerank, salt: str) -> list[Job]:
@@ -78,10 +78,11 @@ class Retrieval:
                 kept or limit,
             )
         if self.embeds:
-            query = self._encode(body, [body.query], tokenizer.prompt_for(role="query"), limit, kept)
+            longest, cut = self._limits(body, limits, "query")
+            query = self._encode(body, [body.query], tokenizer.prompt_for(role="query"), longest, cut)
             texts = self._encode(body, documents, tokenizer.prompt_for(role="document"), limit, kept)
             return _jobs(
-                [*_checked(query, "query", limit, limits), *_checked(texts, "documents", limit, limits)], body, salt
+                [*_checked(query, "query", longest, limits), *_checked(texts, "documents", limit, limits)], body, salt
             )
         side = body.truncation_side if kept else None
         question, *documents = (tokenizer.enough_of(text, limit, side) for text in (body.query, *documents))

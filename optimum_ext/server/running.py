@@ -1,8 +1,10 @@
 """Joining the loaded replicas to the HTTP server, and running them. The first replica has the main thread."""
 
 import gc
+import sys
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..distributed.protocol import Stop
 from ..errors import StepError
@@ -19,21 +21,26 @@ from .protocol import Ready
 from .retrieval import Retrieval, add_retrieval_routes
 from .vocabulary import Vocabulary
 
-AddRoutes = Callable[[Api, Ready], None]
+
+class Routes(NamedTuple):
+    add: Callable[[Api, Ready], None]
+    longest_input: int = sys.maxsize  # a limit of the checkpoint's own, beside sequence_length
 
 
-def prepare_routes(plan: Plan, assets: ModelAssets) -> AddRoutes:
-    """Do what needs no weights, and refuse a model that no route suits. Returns what adds its routes later."""
+def prepare_routes(plan: Plan, assets: ModelAssets) -> Routes:
+    """Do what needs no weights, and refuse a model that no route suits."""
     if not plan.config.generates:
         retrieval = Retrieval(plan, assets)
-        return lambda api, ready: add_retrieval_routes(retrieval, ready.limits, api)
+        return Routes(
+            lambda api, ready: add_retrieval_routes(retrieval, ready.limits, api), retrieval.tokenizer.max_length
+        )
     vocabulary = Vocabulary(assets, plan.vocabulary)
 
     def add(api: Api, ready: Ready) -> None:
         images = ImageProcessor(assets, ready.limits.max_context_length) if plan.decoder.vision else None
         add_generation_routes(Preprocessor(vocabulary, ready.limits, ready.system, images), api)
 
-    return add
+    return Routes(add)
 
 
 def serve(
@@ -41,7 +48,7 @@ def serve(
     name: str,
     task: str,
     replicas: Replicas,
-    add_routes: AddRoutes,
+    routes: Routes,
     max_queue_size: int,
     on_ready: Callable[[int], None],
 ) -> None:
@@ -51,7 +58,8 @@ def serve(
     """
     dispatcher = Dispatcher(replicas, max_queue_size, server.max_requests, server.gateway.registry)
     shortest = min((replica.ready for replica in replicas), key=lambda ready: ready.limits.sequence_length)
-    add_routes(api := Api(name, task, shortest.limits.sequence_length, dispatcher), shortest)
+    longest = min(shortest.limits.sequence_length, routes.longest_input)
+    routes.add(api := Api(name, task, longest, dispatcher, shortest.adapters), shortest)
 
     def run_replica(index: int) -> None:
         replicas[index].run(lambda report: server.loop.call_soon_threadsafe(dispatcher.receive, index, report))

@@ -86,10 +86,23 @@ def test_prompts_layers_and_options_work_as_in_sentence_transformers(layered):
     assert (model.max_seq_length, model.get_sentence_embedding_dimension(), len(model.encode([]))) == (60, 24, 0)
 
 
+def test_the_checkpoints_settings_can_be_changed(layered):
+    settings = {"prompts": {"short": "say: "}, "default_prompt_name": "short", "truncate_dim": 8}
+    model = NeuronSentenceTransformers.from_pretrained(layered[0], **settings)
+    reference = SentenceTransformer(str(layered[0]), **settings)
+    assert_close(vectors := model.encode(TEXTS), reference.encode(TEXTS))
+    for name in ("cosine", "dot", "euclidean", "manhattan"):
+        model.similarity_fn_name = reference.similarity_fn_name = name
+        assert_close(*(each.similarity_pairwise(vectors[:2], vectors[1:3]) for each in (model, reference)))
+    with pytest.raises(InputError, match="truncate_dim=0"):
+        model.truncate_dim = 0
+
+
 def test_an_artifact_holds_the_layers_among_its_encrypted_weights(layered, tmp_path, cli):
     (tmp_path / "key").write_bytes(bytes(range(32)))
     status, out, err = cli("export", "-m", layered[0], "--key_file", tmp_path / "key", tmp_path / "artifact")
     assert (status, "match transformers" in out, "warning" in err) == (0, True, False)
+    assert "batch_size=32" in cli("inspect", "-m", tmp_path / "artifact")[1]
     assert [path.name for path in (tmp_path / "artifact").rglob("*.safetensors")] == ["logits.safetensors"]
     model = NeuronSentenceTransformers.from_pretrained(tmp_path / "artifact", key_file=tmp_path / "key")
     assert_close(model.encode_query(TEXTS), layered[1].encode_query(TEXTS))

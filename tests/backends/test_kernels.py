@@ -67,6 +67,33 @@ def test_more_rows_than_fit_the_cache_are_cut_into_blocks(kernels):
     torch.testing.assert_close(result, x @ weight.float().T, atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=20)
+@given(
+    adapters=st.lists(st.integers(0, 3), min_size=1, max_size=23),
+    widths=st.lists(st.integers(1, 40), min_size=1, max_size=4),
+    depth=st.integers(1, 70),
+    most=st.integers(1, 9),
+)
+def test_each_token_gets_its_own_adapters_term(kernels, dtype, adapters, widths, depth, most):
+    x, product, parts = random(len(adapters), depth), random(len(adapters), sum(widths)), len(widths)
+    down, up = random(3, parts * most, depth, dtype=dtype), random(3, most, sum(widths), dtype=dtype)
+    ranks, expected = (
+        ints([[(5 * slot + 2 * part + 1) % (most + 1) for part in range(parts)] for slot in range(3)]),
+        product.clone(),
+    )
+    for token, slot in ((token, slot - 1) for token, slot in enumerate(adapters) if slot):
+        pieces = zip(
+            expected[token].split(widths), down[slot].split(most), up[slot].split(widths, 1), ranks[slot], strict=True
+        )
+        for result, a, b, rank in pieces:
+            result += x[token] @ a[:rank].float().T @ b[:rank].float()
+    edges = [sum(widths[:count]) for count in (1, 2, 3)]
+    ours = kernels.call(ops.add_lora, product, x, ints(adapters), down, up, ranks, *edges)
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=2e-4)
+
+
 def test_a_result_is_freed_with_its_last_reference(kernels):
     storage = StorageWeakRef(kernels.call(ops.linear, random(2, 4), random(3, 4), None, 3).untyped_storage())
     assert storage.expired()

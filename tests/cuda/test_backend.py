@@ -14,6 +14,7 @@ from optimum_ext.backends.cuda.forms import VERIFIED
 from optimum_ext.backends.cuda.kernels import kernel
 from optimum_ext.backends.cuda.runner import CudaRecorder, CudaRunner
 from optimum_ext.backends.cuda.warm_up import run_warm_up
+from tests.adapters import SLOTS, assert_each_row_has_its_adapter, build_adapters, with_adapters
 from tests.checkpoints import assert_each_row_as_if_alone, build, prompt
 from tests.encoders import assert_same_outputs, batch, build_for, class_for
 from tests.families import VARIED, build_family
@@ -199,3 +200,11 @@ assert replay()["y"].tolist() == [6] * 4
 """
     done = python("-c", script)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_each_row_has_its_adapter(device, monkeypatch, tmp_path, is_compiled):
+    references = build_adapters(tmp_path)
+    model = load(device, monkeypatch, tmp_path / "base", is_compiled, **SLOTS)
+    assert_each_row_has_its_adapter(with_adapters(model, tmp_path), references, count=2)

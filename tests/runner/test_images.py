@@ -61,7 +61,7 @@ def test_a_processors_batch_generates_as_in_transformers(built, family, how):
     torch.testing.assert_close(model(**alone).logits, reference(**alone).logits, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl_moe", "qwen3_5_moe"])
 def test_messages_work_with_chunks_batches_and_drafts(built, family):
     folder, *others = built(family)
     chunk = {"gemma3": 17, "gemma4": 70}.get(family, 5)

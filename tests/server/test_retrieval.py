@@ -66,6 +66,11 @@ def test_a_long_text_is_truncated_only_on_request(served):
     assert_close(embed(server, LONG, extra_body={"truncate_prompt_tokens": -1}), reference.encode([LONG]))
     from_left = {"truncate_prompt_tokens": 6, "truncation_side": "left"}
     assert_close(embed(server, LONG, extra_body=from_left), reference.encode([LONG[-5:]]))
+    with_prompt = from_left | {"truncate_prompt_tokens": 12, "input_type": "query"}
+    assert_close(embed(server, LONG, extra_body=with_prompt), reference.encode_query([LONG[-5:]]))
+    ended = [*reference.tokenizer("a long text")["input_ids"], end := reference.tokenizer.eos_token_id]
+    assert_close(embed(server, ended, extra_body={"truncate_prompt_tokens": 5}), embed(server, [*ended[:4], end]))
+    assert server.client.models.retrieve("tiny").max_model_len == reference.max_seq_length
 
 
 @pytest.mark.parametrize("route", ["/v1/rerank", "/v2/rerank", "/invocations"])

@@ -44,7 +44,7 @@ _BY_ROW: dict[Any, Callable[..., Tensor]] = {
     ops.bidirectional_attention: bidirectional_by_row,
 }
 # Not embed_codes: of a row whose last group is short, Inductor's code for the CPU has left values unwritten.
-_TRACED = (ops.embed, ops.linear, ops.linear_by_head, ops.swiglu)
+_TRACED = (ops.add_lora, ops.embed, ops.linear, ops.linear_by_head, ops.swiglu)
 
 
 def _verified(op: Any, kernel: Any) -> VerifiedKernel:

@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from ...errors import StepError
+from ..stage import LORA_PREFIX
 from .programs import Program
 from .steps import StagePrograms, pack
 
@@ -27,6 +29,9 @@ class Session(ABC):
         self._lock = threading.RLock()
         self._unwritten: dict[int, dict[int, Tensor]] = {}  # pages, by their pool and their number
         self._holds_kv = False
+        for index, (name, pool) in enumerate(zip(steps.stage.cache, steps.pools, strict=False)):
+            if name.startswith(LORA_PREFIX):  # a runtime may leave a pool's memory as it found it
+                self._unwritten[index] = dict.fromkeys(range(pool.sizes[0]), torch.zeros((), device="cpu"))
 
     @abstractmethod
     def _run(self, program: Program, *inputs: Tensor) -> Sequence[Tensor]:

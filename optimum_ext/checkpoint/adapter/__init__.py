@@ -2,21 +2,25 @@
 
 import dataclasses
 import importlib.util
+import warnings
 import weakref
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
+
+from torch import Tensor
 
 from ..._files import parse_json
 from ...errors import CheckpointError, UnsupportedArchitectureError
 from ..location import Location
-from ..names import ADAPTER_CONFIG_NAME, ADAPTER_FILES
+from ..names import ADAPTER_CONFIG_NAME, ADAPTER_FILES, TOWERS
 from ..tensors import SourceTensors, TensorFiles
 from .changes import Options, read_changes
 from .lora import MergedLora
 from .merged import MergedByPeft, MergedTensors, warn_of_unknown
 from .model_config import bias_switches, embedding_overrides, replicated_layers
 
-__all__ = ["Adapter", "MergedTensors"]
+__all__ = ["Adapter", "MergedTensors", "only_merged"]
 
 _UNMERGEABLE_TYPES = {
     **dict.fromkeys(("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "CPT"), "adds embeddings to each prompt"),
@@ -39,6 +43,7 @@ _LORA_OPTIONS = {
 }
 # PEFT's other options in 0.22, which select variants of LoRA. They take PEFT even where it isn't installed.
 _LORA_VARIANTS = {"use_qalora", "use_bdlora", "velora_config", "monteclora_config", "kasa_config"}
+_ONLY_MERGED = ("use_dora", "lora_bias", "layer_replication", "trainable_token_indices")
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -63,6 +68,23 @@ class Adapter:
         layers = replicated_layers(self.options, base_config, self.label)
         return embedding_overrides(self._files.headers) | biases | layers
 
+    def low_rank_changes(self) -> dict[str, tuple[Tensor, Tensor, float]]:
+        """For use without merging: each changed matrix's A[rank, inputs], B[outputs, rank] and scale, by its name."""
+        subject = f"{ADAPTER_CONFIG_NAME} of {self.label}"
+        stated = (_stated(self.options, name, subject) for name in _ONLY_MERGED if self.options.get(name))
+        if reason := self._reason_for_peft or next(stated, None):
+            raise only_merged(reason)
+        changes = [each for each in self._changes if not any(fnmatchcase(each.target, tower) for tower in TOWERS)]
+        if towers := len(self._changes) - len(changes):
+            warnings.warn(f"Passing over {towers} changes of {self.label} to a vision or audio tower.", stacklevel=2)
+        factors = {}
+        for change in changes:
+            if change.pieces.keys() != {"lora_A", "lora_B"}:
+                raise only_merged(f"The adapter {self.label} holds {min(change.pieces.values())}")
+            a, b = (self._files.read(change.pieces[kind]) for kind in ("lora_A", "lora_B"))
+            factors[change.target] = a.clone(), b.clone(), change.scale
+        return factors
+
     def merge(self, base: SourceTensors, base_config: Mapping[str, Any]) -> MergedTensors:
         if self._reason_for_peft is None:
             return MergedLora(base, base_config, self._files, self.options, self._changes)
@@ -71,6 +93,13 @@ class Adapter:
             merged = MergedByPeft(base, base_config, self._files, self.options, self._folder, self._reason_for_peft)
             self._merged = weakref.ref(merged)
         return merged
+
+
+def only_merged(reason: str) -> UnsupportedArchitectureError:
+    return UnsupportedArchitectureError(
+        f"{reason}. Such an adapter can only be merged, so load it as the model itself, as in "
+        "from_pretrained(ADAPTER) or -m ADAPTER."
+    )
 
 
 def _refuse_unmergeable(options: Options, subject: str) -> None:

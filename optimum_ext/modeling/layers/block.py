@@ -12,6 +12,7 @@ from ..weights import declare
 from .attention import Attention
 from .experts import Mixture
 from .images import image_inputs
+from .lora import LoraSlots, with_adapters
 from .mixer import Mixer
 from .mlp import MLP
 from .norm import Norm
@@ -38,6 +39,7 @@ class Block:
     ranks: Ranks = SINGLE_RANK  # whose mixers and MLPs each give a part of a sum
     sequence_parallel: bool = False  # between those layers, a rank holds only its share of the tokens
     expert_share: float | None = None  # under a capacity factor, the share of a row's tokens that an expert takes
+    lora: tuple[LoraSlots, ...] = ()  # under max_loras
 
     @property
     def hidden(self) -> int:
@@ -85,6 +87,8 @@ class Block:
             inputs |= image_inputs(self.hidden)
         if self.expert_share is not None:
             inputs |= dict.fromkeys(("offset", "length", "capacity", "dropped"), PER_ROW)
+        for layer in self.lora:
+            inputs |= {"adapters": PER_TOKEN, **layer.inputs(dtype)}
         return inputs
 
     def __call__(self, weights: Weights, step: StepInputs) -> Tensor:
@@ -94,6 +98,8 @@ class Block:
         are wanted, which spares a prompt most of that block's work.
         """
         x = step.hidden
+        if self.lora:
+            weights = self._with_adapters(weights, step)
         if self.mixer:
             x = self._post_norm(
                 "mixer", weights, x + self._branch("mixer", weights, x, partial(self.mixer, step=step), step)
@@ -109,9 +115,19 @@ class Block:
             )
             x = self._post_norm("mlp", weights, x)
         if self.per_layer:
-            first = self.ranks.index(weights["mlp"]) * step.keep.shape[0] if self.sequence_parallel else 0
-            x = x + self.per_layer(weights["per_layer"], x, step, partial(_select, keep=step.keep + first))
+            x = x + self.per_layer(weights["per_layer"], x, step, partial(_select, keep=self._kept(weights, step)))
         return x * weights["scale"] if self.is_scaled else x
+
+    def _kept(self, weights: Weights, step: StepInputs) -> Tensor:
+        """The places, among all of the step's tokens, of those that this rank keeps."""
+        if not self.sequence_parallel:
+            return step.keep
+        return step.keep + self.ranks.index(weights["mlp" if self.mlp else "mixer"]) * step.keep.shape[0]
+
+    def _with_adapters(self, weights: Weights, step: StepInputs) -> Weights:
+        every, kept = step.adapters, _select(step.adapters, self._kept(weights, step))
+        mlp = every if self.sequence_parallel or self.expert_share is not None else kept
+        return with_adapters(weights, self.lora, step, {"mixer": every, "mlp": mlp, "per_layer": kept})
 
     def _norms(self, key: str) -> tuple[Norm, Norm]:
         return (self.mlp_norms if key == "mlp" else None) or (self.norm, self.output_norm)

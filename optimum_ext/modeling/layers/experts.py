@@ -146,7 +146,7 @@ class Mixture:
 
     def _routed(self, weights: Weights, router_input: Tensor, x: Tensor, capped: Capped | None) -> Tensor:
         router, (gate, *up, down) = self.router, weights["experts"]
-        logits = linear({"weight": weights["router"]["weight"]}, router_input, router.experts)
+        logits = linear(weights["router"] | {"bias": None}, router_input, router.experts)  # a router adds its own
         chosen, gates = router.choose(weights["router"], logits)
         capacity, share = None, 1.0
         if capped:

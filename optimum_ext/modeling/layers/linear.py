@@ -30,15 +30,17 @@ def join_linear(*layers: Weights) -> Weights:
 def linear(weights: Weights, x: Tensor, columns: int) -> Tensor:
     """[tokens, depth] -> [tokens, columns]"""
     matrix, bias = weights["weight"], weights.get("bias")
-    if not isinstance(matrix, Quantized):
-        return ops.linear(x, matrix, bias, columns)
-    product = quantized.linear_codes(*flatten(x, matrix, columns))
-    return product if bias is None else product + bias
+    if isinstance(matrix, Quantized):
+        product = quantized.linear_codes(*flatten(x, matrix, columns))
+        product = product if bias is None else product + bias
+    else:
+        product = ops.linear(x, matrix, bias, columns)
+    return weights["lora"](product, x) if "lora" in weights else product
 
 
 def swiglu(gate: Weights, up: Weights, x: Tensor, columns: int) -> Tensor:
     """silu(gate(x)) * up(x), for two linear layers with no bias. It is one op if they are quantized alike."""
-    if getattr(gate["weight"], "scheme", None) != getattr(up["weight"], "scheme", None):
+    if "lora" in gate or getattr(gate["weight"], "scheme", None) != getattr(up["weight"], "scheme", None):
         return functional.silu(linear(gate, x, columns)) * linear(up, x, columns)
     op = quantized.swiglu_codes if isinstance(gate["weight"], Quantized) else ops.swiglu
     return op(*flatten(x, gate["weight"], up["weight"], columns))

@@ -48,6 +48,9 @@ class StepInputs:
     save_after: Tensor = _ABSENT  # [rows, saves] counts of its tokens after which that state is saved
     save_to: Tensor = _ABSENT  # [rows, saves] the slots for those
 
+    adapters: Tensor = _ABSENT  # [tokens] the slot of each one's LoRA adapter, counted from 1, or 0 for none
+    lora: Mapping[str, Tensor] = field(default_factory=dict)  # the tensors of the block's LoraSlots
+
     sampling: Mapping[str, Tensor] = field(default_factory=dict)  # the fields of ops.sampling.SamplingTensors
 
     @classmethod
