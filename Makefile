@@ -40,7 +40,7 @@ test: $(READY)
 pytest: $(READY)
 	$(PYTEST)
 
-test-full: lint test-xla .venv-lm-eval/.ready .venv-clients/.ready
+test-full: lint test-xla .venv-lm-eval/.ready .venv-clients/.ready .venv-speculators/.ready
 	$(PYTEST) -m 'not cuda and not torch_xla'
 
 test-oldest: .venv-oldest/.ready
@@ -71,6 +71,11 @@ test-newest: $(READY)
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet torch==2.13.0 boto3 guidellm langchain langchain-anthropic langchain-openai \
 		litellm openai-agents 'pydantic-ai-slim[anthropic,openai]'
+	touch $@
+
+.venv-speculators/.ready:
+	$(PYTHON) -m venv .venv-speculators
+	.venv-speculators/bin/pip install --quiet torch==2.13.0 speculators==0.9.0
 	touch $@
 
 # The torch that the Neuron SDK's xla route has: another 7 GB.
@@ -106,7 +111,7 @@ test-cuda:
 		tests/cuda tests/api/test_forward.py tests/distributed/test_nccl.py tests/quantization/test_kv.py \
 		tests/runner/test_batching.py tests/runner/test_features.py tests/runner/test_speculation.py \
 		tests/distributed/test_engine.py tests/modeling/test_encoders.py tests/runner/test_images.py \
-		tests/runner/test_adapters.py
+		tests/runner/test_adapters.py tests/runner/test_draft_heads.py
 
 benchmark-cuda:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.cuda

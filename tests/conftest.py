@@ -15,6 +15,7 @@ os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())
 
 from optimum_ext import NeuronModelForCausalLM
 from optimum_ext.cli.main import main
+from optimum_ext.engine.draft_policy import DraftPolicy
 from tests import checkpoints
 from tests.hub import Hub
 from tests.neuron.machine import Machine
@@ -49,6 +50,18 @@ def compile_cache(tmp_path_factory):
         patch.setenv("OPTIMUM_EXT_CACHE", str(folder))
         patch.setenv("CUSTOM_CACHE_REPO", "")
         yield Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _always_drafting(request, monkeypatch):
+    """The policy goes by measured times, which would make the counts of draft tokens differ from run to run."""
+    if "with_draft_policy" not in request.fixturenames:
+        monkeypatch.setattr(DraftPolicy, "choose", lambda self, most, rows: dict(most))
+
+
+@pytest.fixture
+def with_draft_policy():
+    """Leaves the engine to decide how many tokens to draft."""
 
 
 @pytest.fixture(scope="session")

@@ -53,6 +53,8 @@ class NeuronModelForCausalLM(NeuronPreTrainedModel):
 
     def _on_loaded(self, core: EngineCore, loaded: LoadedModel) -> None:
         assets, self._images = self.assets, None  # the engine's callbacks must not keep the model alive
+        if loaded.draft:
+            self._drafting.adopt_head(loaded.draft, core)
         if loaded.tower and (vision := self.plan.decoder.vision):
             processor = ImageProcessor(assets, core.limits.max_context_length)
             self._images = ImageEncoder(processor, loaded.tower, vision.token)

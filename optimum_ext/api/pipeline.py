@@ -38,7 +38,7 @@ _CLASS_NAMES = {
 }
 # In a batch, transformers would return the padding's features too, and can't join images of different sizes.
 _ONE_AT_A_TIME = (FEATURE_EXTRACTION, IMAGE_TEXT_TO_TEXT)
-_LOADING_OPTIONS = {*KEYWORDS, "neuron_config", "export", "config", "disable_validation", "draft_model"}
+_LOADING_OPTIONS = {*KEYWORDS, "neuron_config", "export", "config", "disable_validation"}
 
 
 def pipeline(

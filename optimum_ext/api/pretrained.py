@@ -23,7 +23,7 @@ from ..errors import DeviceError, UnsupportedSettingError
 from ..export.calibration import learn_quantization, read_calibration_text
 from ..export.pipeline import Check, check_logits, check_plan, export_artifact
 from ..export.writing import Output
-from ..plan.compilation import compile_plan
+from ..plan.compilation import compile_draft_head, compile_plan
 from ..plan.memory import expected_pages, fit_length
 from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
@@ -61,6 +61,8 @@ class NeuronPreTrainedModel(TransformersModelMixin):
         is_serving: bool = False,
         assets: ModelAssets | None = None,
     ) -> None:
+        if draft_model is None and plan.source.draft_head is None:
+            draft_model = plan.source.options.draft_model
         self.plan, self.assets = plan, assets or ModelAssets(plan.source, plan.config.torch_dtype)
         self._defer_compile, self._atol = defer_compile, atol
         self._must_run, self._is_serving = must_run, is_serving
@@ -84,9 +86,13 @@ class NeuronPreTrainedModel(TransformersModelMixin):
         with loader:
             room = None if draft_model is None else self._adopt_draft(draft_model, loads=True)
             tensors = CheckedTensors(loader.plan, only_this_stage=True)
+            head = compile_draft_head(plan, self._defer_compile) if draft_model is None else None
             backend = compile_plan(plan, self._defer_compile)
             learn_quantization(plan)
-            loaded = loader.place(backend, tensors).fit_to_memory(room)
+            loaded = loader.place(backend, tensors)
+            if head:
+                loaded = loaded.with_draft_head(*head)
+            loaded = loaded.fit_to_memory(room)
             if checks_programs:
                 check_programs(loaded)
             self._start(loaded)
@@ -116,6 +122,7 @@ class NeuronPreTrainedModel(TransformersModelMixin):
         CheckedTensors(self.plan)
         if draft_model is not None:
             self._adopt_draft(draft_model, loads=False)
+        compile_draft_head(self.plan, self._defer_compile)
         backend = compile_plan(self.plan, self._defer_compile)
         self.plan = fit_length(self.plan, expected_pages(self.plan))
         return backend
@@ -143,6 +150,7 @@ class NeuronPreTrainedModel(TransformersModelMixin):
             settings |= {"disable_validation": disable_validation, "defer_compile": defer_compile}
             return cls.export(model_id, neuron_config, config=config, draft_model=draft_model, **settings)
         generation = pop_generation_values(settings)
+        draft_model = _unless_named(draft_model, settings)
         plan = plan_from_keywords(model_id, neuron_config, config, settings, cls.tasks)
         model = cls(plan, draft_model, checks_programs=not disable_validation)
         model._update_generation_config(*generation)
@@ -170,7 +178,7 @@ class NeuronPreTrainedModel(TransformersModelMixin):
         copies the weights from the checkpoint, and the model loads them only if it is asked to run.
         """
         generation = pop_generation_values(settings)
-        atol = Bound.of(atol, disable_validation)
+        atol, draft_model = Bound.of(atol, disable_validation), _unless_named(draft_model, settings)
         plan = plan_from_keywords(model_id, neuron_config, config, settings, cls.tasks)
         options: dict[str, Any] = {"defer_compile": defer_compile, "load_weights": load_weights, "atol": atol}
         model = cls(plan, draft_model, must_run=False, checks_programs=False, **options)
@@ -341,6 +349,14 @@ class NeuronPreTrainedModel(TransformersModelMixin):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.plan.source.label!r} on the {self.backend} back end>"
+
+
+def _unless_named(draft_model: Any, settings: dict[str, Any]) -> Any:
+    """A name becomes an option of loading, since it may be a draft head's, which is part of the plan."""
+    if not isinstance(draft_model, str | os.PathLike):
+        return draft_model
+    settings["draft_model"] = draft_model
+    return None
 
 
 def _only_for_saving(target: str) -> DeviceError:

@@ -1,5 +1,6 @@
 """What a model is read from: a checkpoint, an adapter, an export of optimum-neuron's, or an artifact."""
 
+import copy
 import os
 from collections.abc import Collection
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 
 from .._files import check_not_lfs_pointer, dump_json, parse_json
 from ..checkpoint.adapter import Adapter
+from ..checkpoint.draft_head import MTP, DraftConfig, WithDraftHead, parse_draft_config, read_eagle
 from ..checkpoint.files import (
     WeightFiles,
     find_tokenizer,
@@ -19,6 +21,7 @@ from ..checkpoint.files import (
 from ..checkpoint.location import Location
 from ..checkpoint.names import (
     ADAPTER_CONFIG_NAME,
+    DRAFT_CONFIG_NAME,
     GENERATION_CONFIG_NAME,
     MODEL_CONFIG_NAME,
     SENTENCE_MODULES_NAME,
@@ -73,6 +76,8 @@ class Source:
         self.manifest, self.error = self._folder.manifest, self._folder.error
         self._base: Source | None = None  # if this is an adapter
         self.learned: LearnedWeights | None = None  # if it is quantized with a calibration_file
+        self._eagle: TensorFiles | None = None  # if draft_model names such a head
+        self.draft_files: TensorFiles | None = None  # the same, in the head's own source
         with self._folder.reading():
             self.small_files = self._folder.read_small_files(folder)
             if not self.manifest and (folder / ADAPTER_CONFIG_NAME).exists() and not self._names_whole_weights():
@@ -90,6 +95,7 @@ class Source:
             self._reference_logits = self._folder.fetch_verified(REFERENCE_NAME).read_bytes() if has_logits else None
             self._respelling = self._respell()
             self._apply_options()
+        self._open_draft_head()
 
     @property
     def holds_weights(self) -> bool:
@@ -130,6 +136,18 @@ class Source:
             config_overrides=overrides,
         )
 
+    @property
+    def draft_head(self) -> DraftConfig | None:
+        """The head that draft_model names, or else the one that an artifact holds."""
+        has_one = DRAFT_CONFIG_NAME in self.small_files
+        return parse_draft_config(self.json(DRAFT_CONFIG_NAME), self.label) if has_one else None
+
+    def for_draft_head(self) -> "Source":
+        """This source, with the head's tensors among its own."""
+        joined = copy.copy(self)
+        joined.draft_files, joined.learned = self._eagle, None
+        return joined
+
     def adapter_base(self) -> "Source | None":
         """The checkpoint that an adapter is merged into, or was when this artifact was exported."""
         if self._base:
@@ -167,6 +185,10 @@ class Source:
 
     def open_tensors(self, modules: Collection[str] | None = None) -> SourceTensors:
         """Fetch and open the weights. Of an artifact, only these modules' files are fetched and verified."""
+        tensors = self._open_model_tensors(modules)
+        return WithDraftHead(tensors, self.draft_files) if self.draft_files else tensors
+
+    def _open_model_tensors(self, modules: Collection[str] | None) -> SourceTensors:
         if self._base:
             return self._adapter.merge(self._base.open_tensors(), self._base.json(MODEL_CONFIG_NAME))
         if self.holds_weights:
@@ -310,6 +332,23 @@ class Source:
         if options.tokenizer is not None:
             self._overlay(find_tokenizer(options.tokenizer, options, self._folder.read_small_file))
         self.change_config(options.config_overrides or {})
+
+    def _open_draft_head(self) -> None:
+        name, config = self.options.draft_model, None
+        if name is None and self.manifest:
+            return
+        if name == MTP:
+            config = DraftConfig(kind="mtp")
+            require(
+                not self.holds_weights or self.draft_head == config,
+                f"draft_model='mtp', but {self.label} was exported without that layer. Export its checkpoint with "
+                "--draft_model mtp.",
+            )
+        elif name is not None and (eagle := read_eagle(Location(name, self.options.elsewhere(), [MODEL_CONFIG_NAME]))):
+            config, self._eagle = eagle
+        self.small_files.pop(DRAFT_CONFIG_NAME, None)
+        if config:
+            self.small_files[DRAFT_CONFIG_NAME] = config.model_dump_json(exclude_defaults=True).encode()
 
     def _overlay(self, files: dict[str, bytes]) -> None:
         """Replace small files with these. A new vocabulary drops all of the old tokenizer's files."""

@@ -23,8 +23,8 @@ from .stage import LORA_PREFIX, TOKEN_INPUTS, GraphCall, PassKind, StageGraphs
 SAMPLING_INPUTS = tuple(f"sampling.{name}" for name in SamplingTensors._fields)
 _MOST_LOGPROBS = 32  # that a back end's sampling kernel gives. A row that wants more is sampled on the host
 
-# Of "hidden", "logits", "sampled" and "dropped", those that a pass gives: tensors or arrays. Under `keeps_tokens`,
-# "sampled" may be Pending.
+# Of "hidden", "logits", "sampled", "dropped" and "taps", those that a pass gives: tensors or arrays. Under
+# `keeps_tokens`, "sampled" may be Pending.
 Results = dict[str, Any]
 Sampler = Callable[..., Tensor]  # `ops.sample_tokens` with any top_k, and without its last argument
 
@@ -190,7 +190,7 @@ class GraphRunner:
         return inputs | {name: compute(*given) for name, compute in self.stage.position_tables.items()}
 
     def result_names(self, kind: PassKind) -> list[str]:
-        wanted = {"dropped": kind.capped}
+        wanted = {"dropped": kind.capped, "taps": self.stage.has_taps}
         if self.stage.head is None:
             wanted["hidden"] = True
         else:

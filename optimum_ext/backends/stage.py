@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, product
 from typing import NamedTuple
 
@@ -50,6 +51,11 @@ class StageGraphs:
     group_sizes: tuple[int, ...]
     # Each table of positions, as a function of the batch's positions and regimes, and with images its grid.
     position_tables: Mapping[str, Callable[..., Tensor]] = field(repr=False)
+
+    @cached_property
+    def has_taps(self) -> bool:
+        """Whether its passes also give every token's hidden states at some layers, for a draft head."""
+        return any("taps" in call.outputs for call in self.every_call())
 
     def calls(self, kind: PassKind) -> list[GraphCall]:
         calls = list(self.layers[kind.sequence_parallel, kind.capped, kind.images])

@@ -44,10 +44,12 @@ TOKENIZER_FILES = (
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 SENTENCE_MODULES_NAME, SENTENCE_CONFIG_NAME = "modules.json", "config_sentence_transformers.json"
 SENTENCE_TRANSFORMER_CONFIGS = "sentence_*_config.json"
+DRAFT_CONFIG_NAME, DRAFT_PREFIX = "draft_config.json", "draft."  # of an artifact's draft head, and of its tensors
 # A loaded model holds these in memory.
 SMALL_FILES = (
     *(MODEL_CONFIG_NAME, GENERATION_CONFIG_NAME, *TOKENIZER_FILES, *PROCESSOR_FILES, "video_preprocessor_config.json"),
     *(SENTENCE_MODULES_NAME, SENTENCE_CONFIG_NAME, SENTENCE_TRANSFORMER_CONFIGS, "[0-9]_*/config.json"),
+    DRAFT_CONFIG_NAME,
 )
 
 _BY_NAME = {

@@ -55,7 +55,7 @@ def load_model(arguments: argparse.Namespace, keywords: dict[str, Any]) -> Neuro
     with reporting_to_rank_0():
         plan = plan_for_serving(arguments.model, keywords, adapters=len(read_lora_modules(arguments)))
     require(plan.config.generates, f"generate needs a model that generates, but the task is {plan.config.task}.")
-    return NeuronModelForCausalLM(plan, arguments.draft_model)
+    return NeuronModelForCausalLM(plan)
 
 
 class _Job:

@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         plan = make_plan(arguments.model, keywords, tasks=GENERATING_TASKS)
     if plan.config.capacity_factor is None and "is_prefix_caching" not in plan.config.neuron_config.model_fields_set:
         plan = dataclasses.replace(plan, config=plan.config.with_changes(is_prefix_caching=True))
-    with NeuronModelForCausalLM(plan, arguments.draft_model) as model:
+    with NeuronModelForCausalLM(plan) as model:
         if getattr(model.tokenizer, "chat_template", None) is None:
             raise InputError(f"{arguments.model} has no chat template. Use generate, or name another --tokenizer.")
         system.pin(model)

@@ -48,6 +48,11 @@ def run(arguments: argparse.Namespace) -> None:
     with reporting_to_rank_0():
         plan = make_plan(arguments.model, keywords)
         warn_if_alone(plan.config)
+        require(
+            plan.source.options.draft_model is None or plan.source.draft_head is not None,
+            "--draft_model names a whole model, but only a draft head is exported with another. Export it by itself, "
+            "and name it when loading.",
+        )
     repository = None
     if arguments.push_to_hub is not None:
         repository = Repository(arguments.push_to_hub, arguments.private or None, token=plan.source.options.token)

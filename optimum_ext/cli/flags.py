@@ -120,14 +120,6 @@ def model_keywords(arguments: argparse.Namespace, flags_in_preset: Collection[st
     return {name: value for name, value in preset.items() if ALIASES.get(name, name) not in flags} | flags
 
 
-def add_draft_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--draft_model",
-        metavar="MODEL",
-        help="A smaller model that proposes draft tokens. Without one, --speculation_length takes them from the text.",
-    )
-
-
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max_new_tokens",
@@ -141,7 +133,6 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
         "--logit_bias", action="append", metavar="ID=BIAS", help="Add to a token's logit. May be repeated."
     )
     parser.add_argument("--bad_words", action="append", metavar="WORD", help="Never write this. May be repeated.")
-    add_draft_flag(parser)
     declared = ("max_tokens", "stop", "logit_bias", "bad_words")
     add_flags(parser, "sampling", SamplingParams, {"min_new_tokens": "min_tokens"}, declared)
 

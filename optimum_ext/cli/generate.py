@@ -98,7 +98,7 @@ def _answer_prompt(arguments: argparse.Namespace, params: SamplingParams, keywor
     with gc_paused_for_imports(freeze=True):
         from ..api.model import NeuronModelForCausalLM
 
-    model = NeuronModelForCausalLM.from_pretrained(arguments.model, draft_model=arguments.draft_model, **keywords)
+    model = NeuronModelForCausalLM.from_pretrained(arguments.model, **keywords)
     with model:
         prompt = [{"role": "user", "content": content}] if arguments.chat or arguments.image else arguments.prompt
         engine = model.engine

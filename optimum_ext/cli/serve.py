@@ -18,7 +18,7 @@ from ..configs.validated import Count, Number, Positive, Validated, require
 from ..plan.ranks import Torchrun
 from ..server.access import KEY_VARIABLE, KEYS_VARIABLE, Access, check_keys, keys_in_environment, read_origins, reserve
 from .flag_sources import fill_in
-from .flags import add_draft_flag, add_flags, add_model_flags, given, model_keywords, show_first
+from .flags import add_flags, add_model_flags, given, model_keywords, show_first
 from .lora_modules import add_lora_flag, load_lora_modules, read_lora_modules
 from .reporting import reporting
 from .system_prompt import SystemPrompt, add_system_prompt_flags
@@ -95,7 +95,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="optimum-neuron's permission to compile what isn't cached, which is always given here.",
     )
     parser.add_argument("--enable_lora", action="store_true", help=argparse.SUPPRESS)
-    add_draft_flag(parser)
     add_lora_flag(parser)
     add_system_prompt_flags(parser)
     add_flags(parser, "server", ServerOptions)
@@ -112,7 +111,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = ServerOptions(**given(arguments, ServerOptions))
     keys = [] if arguments.api_key is None else check_keys(arguments.api_key, "--api_key")
     keywords, system, torchrun = model_keywords(arguments, flags_in_preset), SystemPrompt(arguments), Torchrun.find()
-    url, count, draft = options.prefill_url, options.data_parallel_size, arguments.draft_model
+    url, count = options.prefill_url, options.data_parallel_size
     require(url is not None or "prefill_timeout" not in arguments, "--prefill_timeout needs --prefill_url.")
     require(count == 1 or not torchrun, "--data_parallel_size starts its own processes. Run it without torchrun.")
     name, adapters = options.served_model_name or arguments.model, read_lora_modules(arguments)
@@ -152,10 +151,10 @@ def run(arguments: argparse.Namespace) -> None:
         replicas: Replicas
         routes = prepare_routes(plan, assets := ModelAssets(plan.source, plan.config.torch_dtype))
         if count == 1:
-            replicas = [stack.enter_context(_load(plan, adapters, draft, system, node, assets))]
+            replicas = [stack.enter_context(_load(plan, adapters, system, node, assets))]
         else:
             loads = [
-                partial(_load_in_child, arguments.model, keywords | devices, count, adapters, draft, system, node)
+                partial(_load_in_child, arguments.model, keywords | devices, count, adapters, system, node)
                 for devices in _replica_devices(plan, count)
             ]
             replicas = stack.enter_context(start_replicas(loads))
@@ -180,7 +179,6 @@ def _replica_devices(plan: "Plan", count: int) -> list[dict[str, Any]]:
 def _load(
     plan: "Plan",
     adapters: dict[str, str],
-    draft: str | None,
     system: SystemPrompt,
     node: "PrefillNode | None",
     assets: "ModelAssets | None" = None,
@@ -189,7 +187,7 @@ def _load(
     from ..api.model import NeuronModelForCausalLM
     from ..server.replica import Replica
 
-    with CLASS_OF_TASK[plan.config.task](plan, draft, is_serving=True, assets=assets) as model:
+    with CLASS_OF_TASK[plan.config.task](plan, is_serving=True, assets=assets) as model:
         refusals = {}
         if isinstance(model, NeuronModelForCausalLM):
             refusals = load_lora_modules(model, adapters)

@@ -66,6 +66,8 @@ class LoadOptions(Validated):
     """Changes to config.json, as a JSON object or a file that holds one."""
     base_model: PathText | None = None
     """The checkpoint that a PEFT adapter is merged into, in place of the one that it names."""
+    draft_model: PathText | None = None
+    """What proposes draft tokens: a smaller model, an EAGLE-3 head, or mtp for the checkpoint's prediction layer."""
     calibration_file: PathText | None = None
     """Text or JSON Lines like what the model will see, which makes its int4 weights more accurate."""
     compiler_workdir: PathText | None = None

@@ -14,7 +14,7 @@ from .adapters import LoadedAdapter, digest_of
 from .admission import TOO_LONG, check_first_token_only, check_params, check_prompt, check_tokens, image_fields
 from .executor import Executor, Limits, Timeline, Want
 from .pages import extend_keys
-from .request import Request
+from .request import DraftHead, Request
 from .sampling_params import SamplingParams
 from .stepper import Stepper
 
@@ -73,6 +73,9 @@ class EngineCore:
         """The requests that are no longer queued."""
         with self.lock:
             return self._scheduler.admitted
+
+    def add_draft_head(self, head: DraftHead) -> None:
+        self._stepper.draft_head = head
 
     def create(self, prompt: Sequence[int], params: SamplingParams, **fields: Any) -> Request:
         """Make a checked Request with these other `fields`, for `add`. With ALL_LOGITS it generates nothing."""
@@ -182,7 +185,8 @@ class EngineCore:
         """A copy of the prompt's KV, from a request that `keeps_all_pages` and has computed its prompt."""
         with self.lock:
             state = request.states[request.prompt_length] if self.limits.states else 0
-            return self.executor.read_kv(request.pages, request.prompt_length, state)
+            kv, head = self.executor.read_kv(request.pages, request.prompt_length, state), self._stepper.draft_head
+            return {**kv, **head.read_kv(request)} if head else kv
 
     def pinnable(self, length: int) -> int:
         """How much of a prefix can be pinned: its full pages, as far as a prompt could share them."""
@@ -202,7 +206,7 @@ class EngineCore:
         def change() -> None:
             for key, source, index in pages:
                 if key not in pinned:
-                    self._allocator.pin(key, partial(executor.write_kv, source, index))
+                    self._allocator.pin(key, partial(self._stepper.write_kv, source, index))
                 if states and index == count - 1 and key not in states.pinned:
                     self._allocator.pin_state(key, partial(executor.write_state, source))
 

@@ -138,6 +138,8 @@ class Row(NamedTuple):
     token_types: Sequence[int] = ()  # if any isn't 0
     images: Sequence[ImagePiece] = ()
     adapter: int = 0  # the slot of its LoRA adapter, or 0 for none
+    features: Any = None  # in a draft head, [tokens, width]: for each token, those of the position before it
+    is_draft: bool = False  # the head itself gave those
 
     def piece(self, first: int, count: int) -> "Row":
         """Some of its tokens as a row, to be run after those before. Pieces hand the state on in the last slot."""
@@ -169,6 +171,7 @@ class RowResult(NamedTuple):
     error: Exception | None = None  # of this row alone
     assignments: int = 0  # of prompt tokens to experts, under a capacity factor
     dropped: int = 0  # the assignments that were over capacity
+    taps: Any = None  # [tokens, width]: the hidden states that a draft head reads
 
 
 class Launched(Protocol):

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 from ..chat.replies import Segment, ToolCall, calls_of, text_of
 from .adapters import LoadedAdapter
 from .detokenizer import Detokenizer
-from .executor import Limits, RowResult, SamplingState, Want
+from .executor import Limits, Row, RowResult, SamplingState, Want
 from .images import ImageRun
 from .sampling_params import SamplingParams
 
@@ -59,6 +59,24 @@ class Drafter(Protocol):
         """Draft tokens for each request, at most its count."""
 
     def forget(self, request: "Request") -> None: ...
+
+
+class DraftHead(Drafter, Protocol):
+    """A drafter that reads the model's hidden states. Its KV has the model's page numbers, and so is cached with it.
+
+    It is therefore told of every request's rows, also of those that it doesn't draft for.
+    """
+
+    def observe(self, request: "Request", row: Row, taps: Any) -> None: ...
+
+    def catch_up(self) -> None:
+        """Write the KV of what it has observed, if that has become enough to be worth a pass."""
+
+    def read_kv(self, request: "Request") -> Mapping[str, Any]:
+        """Its KV of a prompt, under other names than the executor's."""
+
+    def write_kv(self, kv: Any, index: int, pages: Sequence[int]) -> None:
+        """As the executor's. It blanks the page if `kv` has nothing of its own."""
 
 
 class HostSampler(Protocol):

@@ -1,16 +1,18 @@
 """Runs steps: schedules rows, launches them on the executor, and applies their results to the requests."""
 
+import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..errors import OptimumExtError, StepError
 from .allocator import Allocator
+from .draft_policy import DraftPolicy
 from .executor import Executor, Launched, Limits, Row, RowResult, Timeline, Want
 from .images import overlapping
-from .request import Drafter, Request
+from .request import Drafter, DraftHead, Request
 from .scheduler import Scheduler
 
 Returned = TypeVar("Returned")
@@ -20,6 +22,8 @@ class _InFlightStep(NamedTuple):
     rows: dict[Request, Row]
     step: Launched
     discarded: set[Request]  # their rows follow a token that was never sampled
+    started: float
+    proposing: float | None  # the seconds that drafters took, if any of its requests has one
 
 
 class Stepper:
@@ -34,6 +38,8 @@ class Stepper:
         self._in_flight: deque[_InFlightStep] = deque()
         self.allocator = Allocator(limits)
         self.scheduler = Scheduler(limits, self.allocator)
+        self.draft_policy = DraftPolicy()
+        self.draft_head: DraftHead | None = None
         self.dirty = False
         self.assignments = self.dropped = self.draft_tokens = self.accepted_tokens = 0
 
@@ -44,7 +50,7 @@ class Stepper:
         return self._executor
 
     def close(self, why: Callable[[], Exception]) -> None:
-        self._executor, self._why_closed = None, why
+        self._executor, self.draft_head, self._why_closed = None, None, why
         self._in_flight.clear()
 
     def step(self) -> None:
@@ -59,14 +65,22 @@ class Stepper:
             self._read()
 
     def append(self, request: Request, token: int) -> None:
+        if request.drafts:
+            self.draft_policy.record_draft(request, request.drafts[0] == token)
         self.accepted_tokens += request.append(token)
         self.allocator.advance(request)
         self._check_finished(request)
 
     def remove(self, request: Request) -> None:
-        if request.drafter:
-            request.drafter.forget(request)
+        for drafter in filter(None, (request.drafter, self.draft_head)):
+            drafter.forget(request)
+        self.draft_policy.forget(request)
         self.scheduler.remove(request)
+
+    def write_kv(self, kv: Any, index: int, pages: Sequence[int]) -> None:
+        self.executor.write_kv(kv, index, pages)
+        if self.draft_head:
+            self.draft_head.write_kv(kv, index, pages)
 
     def fail(self, request: Request, error: Exception) -> None:
         if not isinstance(error, OptimumExtError):
@@ -101,7 +115,10 @@ class Stepper:
         self._write_received()
         self._prepare(chosen)
         chosen = [request for request in chosen if request.pages]
-        self._draft(chosen)
+        started, proposing = time.perf_counter(), None
+        if any(request.drafter for request in chosen):
+            self._draft(chosen)
+            proposing = time.perf_counter() - started
         places = {request: place for place, request in enumerate(previous.rows)} if previous else {}
         rows = {request: self.scheduler.row(request, places.get(request)) for request in chosen}
         if not rows:
@@ -112,23 +129,30 @@ class Stepper:
             self.drain()
             self._retry_separately(rows, error)
             return False
-        self._in_flight.append(_InFlightStep(rows, step, set()))
+        self._in_flight.append(_InFlightStep(rows, step, set(), started, proposing))
         for request, row in rows.items():
             self._mark_launched(request, row)
         return True
 
     def _read(self) -> None:
-        rows, step, discarded = self._in_flight[0]
+        rows, step, discarded, started, proposing = self._in_flight[0]
         try:
             results = self._call_executor(step.read)
         except Exception as error:
             self._retry_separately(rows, error)
             return
         self._in_flight.popleft()
+        if proposing is not None:
+            drafts = {request: row.drafts for request, row in rows.items()}
+            is_decode = all(len(row.tokens) == 1 + row.drafts for row in rows.values())
+            self.draft_policy.record_step(drafts, is_decode, proposing, time.perf_counter() - started)
         with self._timeline.span("update"):
             for (request, row), result in zip(rows.items(), results, strict=True):
                 if request not in discarded:
                     self._apply(request, row, result)
+        if self.draft_head:
+            with self._timeline.span("draft"):
+                self.draft_head.catch_up()
 
     def _call_executor(self, call: Callable[[], Returned]) -> Returned:
         """While the executor works, which is nearly always, the state is consistent: Ctrl-C needs no recovery."""
@@ -170,7 +194,7 @@ class Stepper:
                 try:
                     for index in range(request.published, self._limits.pages_for(request.computed)):
                         if any(pages := [table[index] for table in request.pages]):
-                            self.executor.write_kv(kv, index, pages)
+                            self.write_kv(kv, index, pages)
                     if kv is not None and self._limits.states:
                         self.executor.write_state(kv, request.states[request.computed])
                 except Exception as error:  # such as a pool that can't grow, which must not end the other requests
@@ -192,15 +216,18 @@ class Stepper:
 
     def _draft(self, chosen: list[Request]) -> None:
         """Add draft tokens to generating requests. They never preempt, and never cross Limits.reencode_beyond."""
-        counts: dict[Drafter, dict[Request, int]] = {}
+        most, counts = dict[Request, int](), dict[Drafter | None, dict[Request, int]]()
         for request in chosen:
             if request.drafter and request.is_generating:
                 request.drafts, end = [], request.max_length - 1
                 if self._limits.reencode_beyond is not None and not request.is_long:
                     end = min(end, self._limits.reencode_beyond)
                 if (count := int(min(request.drafter.length, end - request.length))) > 0:
-                    counts.setdefault(request.drafter, {})[request] = count
+                    most[request] = count
+        for request, count in self.draft_policy.choose(most, len(chosen)).items():
+            counts.setdefault(request.drafter, {})[request] = count
         for drafter, drafter_counts in counts.items():
+            assert drafter is not None
             with self._timeline.span("draft"):
                 proposed = drafter.propose(drafter_counts)
             for request, drafts in proposed.items():
@@ -228,6 +255,8 @@ class Stepper:
         if row.pages is request.pages and (result.tokens or not result.error):  # else it was preempted meanwhile
             request.computed = row.end - row.drafts
             self.allocator.advance(request)
+            if self.draft_head:
+                self.draft_head.observe(request, row, result.taps)
         if result.logprobs:
             request.logprobs[len(request.tokens) - request.prompt_length :] = result.logprobs
         for token in result.tokens:

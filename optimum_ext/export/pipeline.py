@@ -12,7 +12,7 @@ from ..backends.backend import Backend
 from ..backends.memory import available_memory
 from ..distributed.launch import reporting_to_rank_0
 from ..distributed.model import ModelLoader
-from ..plan.compilation import bundled_graphs, check_runnable, compile_plan
+from ..plan.compilation import bundled_graphs, check_runnable, compile_draft_head, compile_plan
 from ..plan.memory import check_fixed_shapes_fit
 from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
@@ -69,6 +69,9 @@ def export_artifact(
         output = prepare()
         assets = assets or ModelAssets(plan.source, plan.config.torch_dtype)
         load: Callable[[], LoadedModel | None]
+        head = (loaded and loaded.draft and (loaded.draft.backend, loaded.draft)) or compile_draft_head(
+            plan, defer_compile
+        )
         if loaded:
             backend, read, load = loaded.backend, loaded.read, lambda: loaded
         else:
@@ -78,12 +81,12 @@ def export_artifact(
             tensors, backend = CheckedTensors(plan), compile_plan(plan, defer_compile)
             learn_quantization(plan)
             read, load = tensors.read, partial(_load_if_it_fits, loader, backend, tensors)
-        graphs, compiled = bundled_graphs(plan, backend)
+        graphs, compiled = bundled_graphs(plan, backend, head[0] if head else None)
         if check is None:
             check = check_logits(plan, assets, load, atol) if validate else Check(plan.reference_logits())
     files = assets.small_files() | ({REFERENCE_NAME: check.reference_logits} if check.reference_logits else {})
     tower = loaded.tower.stored if loaded and loaded.tower else partial(read_tower, plan.source)
-    manifest = write_artifact(plan, output, read, files, graphs, check.record, tower)
+    manifest = write_artifact(plan, output, read, files, graphs, check.record, tower, head[1].read if head else None)
     return Exported(output.folder, manifest, backend, compiled, check)
 
 

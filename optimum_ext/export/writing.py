@@ -48,6 +48,10 @@ class Output:
             "no_weights quantizes the checkpoint at each load, which would lose what calibration_file gives. Leave out "
             "one or the other.",
         )
+        require(
+            not (no_weights and (head := plan.source.draft_head) and head.kind != "mtp"),
+            "no_weights pins one checkpoint, so it can't keep an EAGLE-3 head. Name the head when loading instead.",
+        )
         check_mappable(plan.config, keys.encrypts)
         cipher, pin = sealing_cipher(keys, plan.source.encryption), _pin(plan) if no_weights else None
         return cls(check_destination(folder, overwrite, 0 if no_weights else plan.weight_bytes), overwrite, cipher, pin)
@@ -61,6 +65,7 @@ def write_artifact(
     graphs: Graphs,
     validation: Validation | None = None,
     tower: Callable[[], dict[str, Any]] = dict,
+    read_draft: Callable[[StoredTensor], Any] | None = None,
 ) -> Manifest:
     """Write the config, these other small `files`, the graphs, each weight as `read` gives it, and any tower's."""
     calibrated = plan.decoder.calibrated
@@ -78,6 +83,8 @@ def write_artifact(
         if not output.pin:
             for module, parts in track(plan.decoder.stored_by_module().items(), "Converting weights"):
                 artifact.add_weights(module, ((part.name, read(part)) for part in parts))
+            for module, parts in plan.draft_tensors.items():
+                artifact.add_weights(module, ((part.name, (read_draft or read)(part)) for part in parts))
             if plan.decoder.vision:
                 artifact.add_weights(TOWER, ((name, tensor.contiguous()) for name, tensor in tower().items()))
     return manifest

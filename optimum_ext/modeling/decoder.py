@@ -79,6 +79,16 @@ class Vision:
 
 
 @dataclass(frozen=True)
+class PredictionLayer:
+    """A family's multi-token-prediction layer, which draft_model="mtp" runs as a draft head."""
+
+    blocks: tuple[Block, ...]
+    # To the checkpoint's names, from draft.enorm, draft.hnorm, draft.eh_proj, draft.layers.N and draft.norm.
+    renames: Mapping[str, str]
+    has_norm: bool = True  # or else it ends with the model's final norm
+
+
+@dataclass(frozen=True)
 class Decoder:
     """A stack of blocks between an embedding and a head. An encoder is one too, whose attention sees both ways."""
 
@@ -95,6 +105,8 @@ class Decoder:
     readout: Module[Readout] | None = None  # the task's result, from the head's hidden states
     pooler: Module[Readout] | None = None  # BERT's pooler_output, beside them
     vision: Vision | None = None  # how it takes images
+    prediction: PredictionLayer | None = None
+    taps: tuple[int, ...] = ()  # the blocks whose inputs a draft head reads. The one after the last stands for the head
 
     @property
     def modules(self) -> tuple[AnyModule, ...]:
@@ -203,6 +215,7 @@ def stack(
     layouts: Sequence[Layout] = (Layout(), STACKED_EXPERTS),
     unused: Sequence[str] = (),
     reference_adapter: ReferenceAdapter | None = None,
+    prediction: PredictionLayer | None = None,
 ) -> Decoder:
     """Put the blocks between an embedding and a head. The final norm is by default of the kind that the blocks have."""
     if len(thresholds := {block.positions.long_beyond for block in blocks} - {None}) > 1:
@@ -226,4 +239,5 @@ def stack(
         with_other_prefixes(layouts),
         (*_DERIVED_BUFFERS, *unused),
         reference_adapter or ReferenceAdapter(),
+        prediction=prediction,
     )

@@ -16,6 +16,7 @@ from ..configs.validated import require
 from ..errors import ArtifactError, CompilationError, DeviceError, UnsupportedSettingError
 from .plan import Plan
 from .ranks import Torchrun
+from .tensors import CheckedTensors
 
 Graphs = dict[str, tuple[dict[str, str], dict[str, bytes]]]  # by platform: the toolchain, and the files by name
 
@@ -120,11 +121,25 @@ def compile_plan(plan: Plan, defer_compile: bool = False) -> Backend:
     return backend
 
 
-def bundled_graphs(plan: Plan, backend: Backend) -> tuple[Graphs, list[str]]:
+def compile_draft_head(plan: Plan, defer_compile: bool) -> tuple[Backend, CheckedTensors] | None:
+    """Check the tensors of a plan's draft head, if it has one, and then compile it."""
+    if plan.draft is None:
+        return None
+    tensors = CheckedTensors(plan.draft)
+    return compile_plan(plan.draft, defer_compile), tensors
+
+
+def bundled_graphs(plan: Plan, backend: Backend, draft_backend: Backend | None) -> tuple[Graphs, list[str]]:
     """The compiled files for an artifact, with the source's for other targets, and the names of what was compiled."""
     bundled = [builds for backend_class in BACKENDS for builds in backend_class.builds_to_bundle(plan, backend)]
     graphs = {builds.platform: (builds.record, builds.files) for builds in bundled}
     compiled = [what for builds in bundled if builds is not backend.builds for what in builds.built]
+    if plan.draft and draft_backend:
+        for builds in (builds for each in BACKENDS for builds in each.builds_to_bundle(plan.draft, draft_backend)):
+            if builds.platform in graphs:
+                record, files = graphs[builds.platform]
+                graphs[builds.platform] = record, files | builds.files
+                compiled += builds.built
     return _inherited(plan, set(graphs)) | graphs, backend.built + compiled
 
 

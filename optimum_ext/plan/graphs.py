@@ -17,6 +17,7 @@ from ..artifact.manifest import digest
 from ..backends.stage import LORA_PREFIX, VARIANTS, GraphCall, StageGraphs, group_name
 from ..modeling.decoder import AnyModule, Module
 from ..modeling.layers.block import GatherTokens, ScatterTokens
+from ..modeling.layers.drafting import KeepWanted, Tap
 from ..modeling.layers.ends import GreedyHead, Head, SamplingHead
 from ..modeling.layers.images import InsertImages
 from ..modeling.layers.positions import Positions
@@ -94,15 +95,33 @@ class StageBuilder:
         for place, index in enumerate(plan.layers):
             # The last block keeps few tokens, so it takes them all. So does one after which images' features are added.
             splits = sequence_parallel and depths - 1 <= index < len(decoder.blocks) - 1
+            if index in decoder.taps:
+                if is_split:
+                    yield self._regroup(GatherTokens)
+                is_split = False
+                yield from self._taps(index)
             if splits != is_split:
                 yield self._regroup(ScatterTokens if splits else GatherTokens)
             block, is_split = self._block(place, index, splits, capped and index in decoder.routers, images), splits
             if is_split and (is_watched or index == plan.layers[-1]):
                 yield block
                 block, is_split = self._regroup(GatherTokens), False
+            if index == len(decoder.blocks) - 1 and index + 1 in decoder.taps:
+                yield from (block, *self._taps(index + 1))
+                wanted = Module("wanted", KeepWanted(decoder.head.layer.hidden), {})
+                block = _renamed(self._call("the wanted tokens", wanted), {"keep": "logit_index"})
             yield replace(block, layer=index + 1)
             if index + 1 < depths:
                 yield self._insert_images(index + 1)
+
+    def _taps(self, index: int) -> Iterator[GraphCall]:
+        """Take the hidden states before block `index` for a draft head, as often as it reads them."""
+        taps, hidden = (
+            [tap for tap in self._decoder.taps if tap >= self._plan.layers[0]],
+            self._decoder.head.layer.hidden,
+        )
+        for place in (place for place, tap in enumerate(taps) if tap == index):
+            yield self._call("a draft head's input", Module("tap", Tap(hidden, place * hidden), {}), outputs=("taps",))
 
     def _insert_images(self, depth: int) -> GraphCall:
         module = Module("images", InsertImages(self._decoder.embedding.layer.hidden, adds=depth > 0), {})
@@ -116,7 +135,7 @@ class StageBuilder:
         block = replace(block, lora=plan.lora_slots[place])
         if images and (vision := self._decoder.vision):
             block = block.with_images(looks_ahead=index in vision.looks_ahead)
-        if index == len(self._decoder.blocks) - 1:
+        if index == len(self._decoder.blocks) - 1 and index + 1 not in self._decoder.taps:
             keep, kept = "logit_index", "wanted"
         else:
             keep, kept = ("local_tokens", "local") if sequence_parallel else ("every_token", "tokens")

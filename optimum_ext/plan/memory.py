@@ -30,6 +30,7 @@ def pages_on_host(plans: Sequence[Plan]) -> int:
 
     This counts all of the machine's memory, and not what is free, so that every run finds the same number.
     """
+    plans = _with_draft_heads(plans)
     return _pages_in(_bytes_on_host(plans), plans)
 
 
@@ -42,7 +43,13 @@ def _bytes_on_host(plans: Sequence[Plan]) -> float:
 
 def pages_on_device(plans: Sequence[Plan], free: int) -> int:
     """The pages that each of these models has room for, on a GPU where their weights leave `free` bytes."""
-    return _pages_in(_bytes_on_device(plans[0], free), plans)
+    return _pages_in(_bytes_on_device(plans[0], free), _with_draft_heads(plans))
+
+
+def _with_draft_heads(plans: Sequence[Plan]) -> list[Plan]:
+    """The plans, and their draft heads' if those are on the same device."""
+    heads = (plan.draft for plan in plans if plan.draft and plan.draft.config.target == plan.config.target)
+    return [*plans, *heads]
 
 
 def _bytes_on_device(plan: Plan, free: int) -> float:
@@ -209,6 +216,9 @@ def footprint(plan: Plan, pages: int | None = None) -> Footprint:
     for stage in pipeline_stages(plan):
         weights = sum(backend.weight_bytes(plan.operand(weight)) for weight in stage.weights)
         footprints.append(Footprint(weights, pool_bytes(stage, config.max_batch_size)(pages or config.num_pages)))
+    for head in _with_draft_heads([plan])[1:]:  # on the first rank
+        added = footprint(head, pages or config.num_pages)
+        footprints[0] = Footprint(footprints[0].weights + added.weights, footprints[0].kv + added.kv)
     return max(footprints, key=lambda footprint: footprint.total)
 
 

@@ -12,6 +12,7 @@ from ..artifact.source import Source
 from ..backends.backend import Backend
 from ..backends.registry import backend_for
 from ..backends.stage import StageGraphs
+from ..checkpoint.names import DRAFT_PREFIX
 from ..configs.resolved import ResolvedConfig
 from ..configs.validated import require, suggest
 from ..engine.executor import reserved_states
@@ -35,6 +36,7 @@ class Plan:
     config: ResolvedConfig
     rank: int = 0
     replicas: int = 1  # copies of the model that share this host's memory
+    draft: "Plan | None" = None  # of its draft head, on rank 0
 
     # The whole model
 
@@ -55,6 +57,13 @@ class Plan:
     def weight_bytes(self) -> int:
         parts = self.decoder.stored()
         return sum(Operand(part.shape, self.dtype_of(part), scheme=part.scheme).nbytes for part in parts)
+
+    @property
+    def draft_tensors(self) -> dict[str, list[StoredTensor]]:
+        """The draft head's stored tensors by module, without those that it shares with the model."""
+        modules = self.draft.decoder.stored_by_module() if self.draft else {}
+        own = {name: [part for part in parts if part.name.startswith(DRAFT_PREFIX)] for name, parts in modules.items()}
+        return {name: parts for name, parts in own.items() if parts}
 
     @property
     def expert_share(self) -> Fraction | None:

@@ -51,7 +51,7 @@ class StoredSchemes(NamedTuple):
 def apply_precision(decoder: Decoder, config: ResolvedConfig, stored: StoredSchemes) -> Decoder:
     """Give a decoder's weights the stored schemes or else the config's, and its KV the config's dtype."""
     if schemes := stored.schemes or _requested_schemes(decoder, config):
-        decoder = _with_schemes(decoder, schemes)
+        decoder = with_schemes(decoder, schemes)
     if floats := {part: reason for part, reason in stored.dequantized.items() if part.name not in schemes}:
         _warn_of_dequantizing(stored, config, floats)
     if decoder.is_bidirectional:
@@ -221,7 +221,7 @@ def _export_command(config: NeuronConfig, stored: QuantizationFacts) -> str:
     return shlex.join(["optimum-cli", "export", "neuron", "-m", model, *words, "OUTPUT"])
 
 
-def _with_schemes(decoder: Decoder, schemes: Schemes) -> Decoder:
+def with_schemes(decoder: Decoder, schemes: Schemes) -> Decoder:
     def of_weight(weight: Weight) -> Weight:
         return replace(weight, parts=tuple(replace(part, scheme=schemes.get(part.name)) for part in weight.parts))
 

@@ -11,6 +11,7 @@ from ..artifact.kv_scales import BUNDLED_SCALES
 from ..artifact.learned import LearnedWeights
 from ..artifact.respelling import respelt_config
 from ..artifact.source import Source
+from ..checkpoint.names import DRAFT_CONFIG_NAME
 from ..configs.loading import split_keywords
 from ..configs.neuron_config import NEURON_ONLY, ConfigInputs, NeuronConfig, NxDNeuronConfig, Preview
 from ..configs.parallel import DEGREES, ParallelSection
@@ -20,7 +21,9 @@ from ..configs.target import NEURON_CHIPS
 from ..configs.tasks import GENERATING_TASKS
 from ..configs.validated import fold_case, require
 from ..errors import ConfigError, DeviceError, UnsupportedSettingError
+from ..modeling.draft_heads import taps_of
 from . import facts
+from .draft_head import plan_draft_head
 from .facts import CheckpointFacts, MachineFacts
 from .plan import Plan
 from .precision import (
@@ -36,6 +39,7 @@ from .task import check_task_settings, choose_task
 LONGEST_SEQUENCE = 2**24  # float32, in which positions are encoded, can't tell later ones apart
 
 _TEXTS_AT_ONCE = 32  # for a task that generates nothing, as in sentence-transformers
+_HEADS_DRAFTS = 3  # the steps that EAGLE-3 heads are trained for
 _RANK_SETTINGS = (*HOST_SETTINGS, "num_cores_per_group")  # these follow from the model and from torchrun
 _UNPACKED_KEY = "weights_to_skip_layout_optimization"
 
@@ -57,6 +61,7 @@ def make_plan(
     """
     source, requested = _open_source(model, dict(keywords), base)
     task = choose_task(source, requested.given.get("task"), tasks)
+    requested = _with_draft_length(source, requested, task)
     decoder = facts.read_decoder(source, task)
     facts.check_tokenizer(source, decoder)
     checkpoint = facts.read_checkpoint(source, decoder)
@@ -84,7 +89,34 @@ def make_plan(
     if source.options.calibration_file is not None:
         check_calibration(source, config, stored, has_other_hosts=bool(machine.torchrun) and config.world_size > 1)
         source.learned = LearnedWeights()
-    return Plan(source, apply_precision(decoder, config, stored), config, rank)
+    plan = _with_taps(Plan(source, apply_precision(decoder, config, stored), config, rank))
+    if (head := source.draft_head) and not rank:
+        plan = replace(plan, draft=plan_draft_head(plan, head, reads_weights))
+    return plan
+
+
+def _with_draft_length(source: Source, requested: ConfigInputs, task: str) -> ConfigInputs:
+    """A draft head turns speculation on. One that an artifact holds is left out under speculation_length=0."""
+    if task not in GENERATING_TASKS and source.options.draft_model is not None:
+        raise UnsupportedSettingError(f"draft_model is for generating, but the task is {task}.")
+    if DRAFT_CONFIG_NAME not in source.small_files:
+        return requested
+    length = requested.over(source.saved_config).given.get("speculation_length")
+    if length is None:
+        return replace(requested, given=requested.given | {"speculation_length": _HEADS_DRAFTS})
+    if str(length) == "0":
+        require(
+            source.options.draft_model is None,
+            f"draft_model asks for drafts, but speculation_length=0. Use speculation_length={_HEADS_DRAFTS}.",
+        )
+        del source.small_files[DRAFT_CONFIG_NAME]
+    return requested
+
+
+def _with_taps(plan: Plan) -> Plan:
+    if (head := plan.source.draft_head) is None or not plan.config.speculation_length:
+        return plan
+    return replace(plan, decoder=replace(plan.decoder, taps=taps_of(plan.decoder, head)))
 
 
 def _open_source(
@@ -114,7 +146,7 @@ def plan_from_resolved(source: Source, settings: Mapping[str, Any], rank: int) -
     config = ResolvedConfig.of(NxDNeuronConfig(**values), unpacked)
     decoder = facts.read_decoder(source, config.task)
     stored = read_stored_schemes(source, decoder, reads_weights=True)
-    return Plan(source, apply_precision(decoder, config, stored), config, rank)
+    return _with_taps(Plan(source, apply_precision(decoder, config, stored), config, rank))
 
 
 def with_inputs(config: ResolvedConfig, inputs: ConfigInputs) -> ResolvedConfig:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..artifact.kv_scales import read_kv_scales
 from ..artifact.learned import is_learned
+from ..checkpoint.names import DRAFT_PREFIX
 from ..checkpoint.tensors import FLOATS, Tensors
 from ..errors import IncompatibleConfigError
 from ..modeling.layout import Layout, Origin, best_layout
@@ -86,9 +87,12 @@ class CheckedTensors:
 
     def _check_headers(self, used: set[str]) -> None:
         files, origins = self._files, self.origins
-        extra = find_unexpected(files, self.passed_over, self._plan.decoder.unused)
+        extra = find_unexpected(files, self.passed_over, (*self._plan.decoder.unused, f"{DRAFT_PREFIX}*"))
         needed = [origin for part, origin in origins.items() if not part.optional]
         if missing := [origin.names[0] for origin in needed if not self._present(origin)]:
+            if self._plan.decoder.embedding.name.startswith(DRAFT_PREFIX.rstrip(".")):
+                lacking = _some([name.removeprefix(DRAFT_PREFIX) for name in missing])
+                raise files.error(f"{files.label} lacks {lacking}, which the draft head needs.")
             instead = f" It holds others, such as {extra[0]}." if extra else ""
             raise files.error(f"{files.label} lacks {_some(missing)}, which config.json calls for.{instead}")
         for origin in {origin.names: origin for origin in origins.values()}.values():

@@ -99,6 +99,17 @@ def add_images(layout: RowLayout, rows: Sequence[Row], vision: Vision, hidden: i
                 every[first + inside.start : first + inside.stop] = features[inside.start : inside.stop]
 
 
+def add_features(layout: RowLayout, rows: Sequence[Row], width: int) -> None:
+    """Add what a draft head reads beside its tokens."""
+    count = layout.sizes["tokens"]
+    features, is_draft = array("f", bytes(4 * count * width)), padded([], count)
+    every = torch.frombuffer(features, dtype=torch.float32).view(count, width)
+    for row, span in zip(rows, layout.token_ranges, strict=True):
+        every[span.start : span.stop, : row.features.shape[1]] = row.features
+        is_draft[span.start] = row.is_draft  # such a row has one token
+    layout.arrays.update(features=features, is_draft=is_draft)
+
+
 def _state_arrays(rows: Sequence[Row], row_count: int, saves: int) -> dict[str, "array[Any]"]:
     """A row with fewer saves than there is room for repeats its last, into the scratch slot."""
     after, to = list[int](), list[int]()

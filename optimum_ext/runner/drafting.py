@@ -1,4 +1,4 @@
-"""Choosing and loading what proposes a model's draft tokens: prompt lookup or a draft model."""
+"""Choosing and loading what proposes a model's draft tokens: prompt lookup, a draft model or a draft head."""
 
 import math
 import os
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..configs.neuron_config import NEURON_ONLY
 from ..configs.tasks import TEXT_GENERATION
 from ..configs.validated import require
+from ..engine.core import EngineCore
 from ..engine.drafters import DraftModel, PromptLookup
 from ..engine.executor import reserved_states
 from ..engine.request import Drafter
@@ -16,6 +17,7 @@ from ..plan.plan import Plan
 from ..plan.resolve import make_plan
 from .assets import ModelAssets
 from .cache import pages_beside_draft, pages_with_room
+from .draft_head import HeadDrafter
 from .loading import LoadedModel
 from .model_runner import limits_of
 
@@ -66,6 +68,11 @@ class Drafting:
         self.default = self._with_model(draft, "draft_model", length, coming=self._plan)
         return room
 
+    def adopt_head(self, head: LoadedModel, core: EngineCore) -> None:
+        """Make the model's draft head the default."""
+        self.default = drafter = HeadDrafter(head, core.limits)
+        core.add_draft_head(drafter)
+
     def choose(self, length: int, longest_match: int, assistant: Draft | None, most: int | None) -> Drafter | None:
         """The drafter for prompt_lookup_num_tokens, max_matching_ngram_size, assistant_model, num_assistant_tokens."""
         if length:
@@ -82,6 +89,8 @@ class Drafting:
     def close(self) -> None:
         if isinstance(self.default, DraftModel):
             self.default.core.close()
+        elif isinstance(self.default, HeadDrafter):
+            self.default.close()
 
     def _with_model(self, draft: Draft, option: str, length: int, coming: Plan | None = None) -> DraftModel:
         """A drafter with a separate KV pool, for as many requests as this model holds, however the draft was loaded.

@@ -35,6 +35,7 @@ class LoadedModel:
     readout: LoadedReadout | None = field(default=None, kw_only=True)
     pooler: LoadedReadout | None = field(default=None, kw_only=True)
     tower: Tower | None = field(default=None, kw_only=True)
+    draft: "LoadedModel | None" = field(default=None, kw_only=True)  # its draft head
 
     @classmethod
     def place(
@@ -52,6 +53,12 @@ class LoadedModel:
         dtype = self.backend.tower_dtype(plan.config.torch_dtype)
         tower = Tower(plan.source, dtype, self.backend.device) if decoder.vision else None
         return replace(self, readout=readout, pooler=pooler, tower=tower)
+
+    def with_draft_head(self, backend: Backend, tensors: CheckedTensors) -> Self:
+        assert self.plan.draft is not None
+        weights = PlacedWeights(self.plan.draft, backend, tensors, beside=self.weights)
+        weights.load(tensors, None)
+        return replace(self, draft=LoadedModel(self.plan.draft, backend, weights))
 
     def read(self, part: StoredTensor) -> Matrix:
         """One of the decoder's stored tensors."""

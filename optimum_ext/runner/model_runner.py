@@ -14,11 +14,12 @@ from ..backends.runner import SAMPLING_INPUTS, Batch, Microbatch, Results, Runne
 from ..backends.stage import PassKind, group_name
 from ..configs.shapes import USUAL_LENGTH
 from ..engine.executor import MOST_SAVES, Limits, Row, Timeline, Want
+from ..modeling.layers.drafting import DraftInput
 from ..ops.sampling import FEW_BIASES
 from ..plan.memory import is_shortened
 from ..plan.plan import Plan
 from .adapters import Factors, slot_contents
-from .batches import RowLayout, add_images, lay_out_rows, padded
+from .batches import RowLayout, add_features, add_images, lay_out_rows, padded
 from .cache import Cache, SavedCache
 from .results import LaunchedStep
 from .sampling import penalised_counts, sampling_arrays
@@ -94,6 +95,7 @@ class ModelRunner:
         self._assignments_per_token = plan.decoder.assignments_per_token
         self._splits_prompts = plan.config.sequence_parallel_enabled and plan.place.width > 1
         self._gives_results = plan.place.is_last and plan.place.index == 0
+        self._earlier_taps = sum(tap < plan.layers[0] for tap in plan.decoder.taps) * plan.decoder.head.layer.hidden
         self._watcher = hook and _LayerWatcher(hook, len(plan.decoder.blocks))
 
         stage = plan.stage_graphs(is_watched=hook is not None)
@@ -126,8 +128,8 @@ class ModelRunner:
                 if self._relays_drops and any(row.is_prompt for row in microbatch.rows):
                     device = self.graph_runner.device
                     results["dropped"] = torch.zeros(layout.sizes["rows"], dtype=torch.int32, device=device)
-                self._exchange(self._links, results)
-            step.add(microbatch, layout.logit_ranges, results, self._gives_results)
+                self._exchange(self._links, results, layout.sizes["tokens"])
+            step.add(microbatch, layout, results, self._gives_results)
         return step
 
     def read_kv(self, pages: Sequence[Sequence[int]], length: int, state: int) -> SavedCache:
@@ -158,6 +160,8 @@ class ModelRunner:
         rows, arrays, sizes = microbatch.rows, layout.arrays, layout.sizes
         if kind.images and (vision := self._plan.decoder.vision):
             add_images(layout, rows, vision, self._plan.decoder.head.layer.hidden)
+        if isinstance(first := self._plan.decoder.embedding.layer, DraftInput):
+            add_features(layout, rows, first.width)
         if kind.sequence_parallel:
             sizes["local"] = -(-sizes["tokens"] // self._plan.place.width)
             arrays["local_tokens"] = arrays["every_token"][: sizes["local"]]
@@ -199,13 +203,17 @@ class ModelRunner:
             width = self._plan.decoder.head.layer.hidden
             inputs["hidden"] = self._links.before.receive(tokens.new_empty((len(tokens), width), dtype=torch.float32))
 
-    def _exchange(self, links: RankLinks, results: Results) -> None:
+    def _exchange(self, links: RankLinks, results: Results, tokens: int) -> None:
         """After a pass: hand its output to the next pipeline stage, or gather the sampling head's shards of logits."""
         if "dropped" in results and links.before:
             dropped = torch.as_tensor(results["dropped"])
             results["dropped"] = dropped + links.before.receive(torch.empty_like(dropped))
+        if self._earlier_taps and links.before:
+            like = torch.empty(tokens, self._earlier_taps, dtype=torch.float32, device=self.graph_runner.device)
+            own = [torch.as_tensor(results["taps"])] if "taps" in results else []
+            results["taps"] = torch.cat([links.before.receive(like), *own], dim=1)
         if links.after:
-            for name in ("hidden", "dropped"):
+            for name in ("hidden", "dropped", "taps"):
                 if name in results:
                     links.after.send(torch.as_tensor(results[name]))
         elif "logits" in results and results["logits"].shape[1] < self._plan.decoder.outputs:

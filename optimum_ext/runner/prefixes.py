@@ -17,7 +17,7 @@ from .._version import __version__
 from ..artifact.encryption import ID_BYTES, Cipher, Head, SealedFile, opening_cipher, seal, sealing_cipher
 from ..artifact.manifest import digest
 from ..artifact.respelling import respelling
-from ..checkpoint.names import MODEL_CONFIG_NAME
+from ..checkpoint.names import DRAFT_PREFIX, MODEL_CONFIG_NAME
 from ..checkpoint.tensors import digest_tensor, has_format
 from ..configs.precision import dtype_name
 from ..engine.engine import FileName, Prefix
@@ -72,7 +72,7 @@ class PrefixFiles:
     def encode(self, prefix: Prefix, others: Mapping[str, Tensor]) -> bytes:
         tensors = {"tokens": torch.tensor(prefix.tokens, dtype=torch.int32, device="cpu"), **others}
         for is_long, saved in prefix.kv.items():
-            tensors |= {f"kv.{_REGIMES[is_long]}.{name}": tensor for name, tensor in saved.items()}
+            tensors |= {f"kv.{_REGIMES[is_long]}.{name}": tensor for name, tensor in _models_own(saved)}
         metadata = {
             "format": FORMAT_NAME,
             "format_version": str(FORMAT_VERSION),
@@ -120,6 +120,11 @@ class PrefixFiles:
             names = sorted(name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name))
             raise InputError(f"{label} was made with another {', '.join(names)} in {MODEL_CONFIG_NAME}.")
         self._config_seen = stored
+
+
+def _models_own(saved: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+    """Without a draft head's KV, so that a prefix serves the model with any head or with none."""
+    return [(name, tensor) for name, tensor in saved.items() if not name.startswith(DRAFT_PREFIX)]
 
 
 def _path(path: Any) -> Path:

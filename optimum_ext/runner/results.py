@@ -13,6 +13,7 @@ from ..backends.memory import HostCopy, to_device
 from ..backends.runner import Microbatch, Results
 from ..engine.executor import Row, RowResult, Timeline, Want
 from ..ops.sampling import TOKEN, HostKernel
+from .batches import RowLayout
 from .sampling import read_sample, sample_together
 
 _NOTHING = RowResult()
@@ -21,7 +22,7 @@ _TAKES_A_TOKEN = (Want.TOKEN, Want.TOKEN_AND_LOGITS)
 
 class _Pass(NamedTuple):
     microbatch: Microbatch
-    ranges: list[range]  # each row's place among the results
+    layout: RowLayout
     sampled: Tensor | NDArray[Any] | None  # still on the device
     copies: dict[str, HostCopy]
 
@@ -38,18 +39,18 @@ class LaunchedStep:
     turn: int  # 0 or 1, and not that of the step whose tokens it may take
     _passes: list[_Pass] = field(default_factory=list)
 
-    def add(self, microbatch: Microbatch, ranges: list[range], results: Results, is_read: bool) -> None:
+    def add(self, microbatch: Microbatch, layout: RowLayout, results: Results, is_read: bool) -> None:
         """Record a pass. Its results start for the host only on the rank that reads them."""
         copies = {name: HostCopy(result) for name, result in results.items()} if is_read else {}
-        self._passes.append(_Pass(microbatch, ranges, results.get("sampled"), copies))
+        self._passes.append(_Pass(microbatch, layout, results.get("sampled"), copies))
 
     def sampled_tokens(self, rows: Sequence[int]) -> Tensor:
         """The tokens that the device sampled for these rows, without bringing them to the host."""
         places: dict[int, int] = {}
         columns: list[Tensor] = []
-        for microbatch, ranges, sampled, _ in self._passes:
+        for microbatch, layout, sampled, _ in self._passes:
             if sampled is not None:
-                first = sum(map(len, columns))
+                first, ranges = sum(map(len, columns)), layout.logit_ranges
                 places |= {index: first + span.start for index, span in zip(microbatch.members, ranges, strict=True)}
                 columns.append(torch.as_tensor(sampled)[:, TOKEN])
         chosen = torch.tensor([places[index] for index in rows], device="cpu")
@@ -58,15 +59,20 @@ class LaunchedStep:
     def read(self) -> list[RowResult]:
         results = [_NOTHING] * self.row_count
         pieces: dict[int, list[Tensor]] = {}  # of the logits of a row that was run in several passes
-        for microbatch, ranges, _, copies in self._passes:
+        taps: dict[int, list[Tensor]] = {}
+        for microbatch, layout, _, copies in self._passes:
             with self.timeline.span("wait"):
                 arrays = {name: copy.read() for name, copy in copies.items()}
             with self.timeline.span("sample"):
-                pass_results = self._read_pass(microbatch.rows, ranges, arrays)
+                pass_results = self._read_pass(microbatch.rows, layout.logit_ranges, arrays)
                 for index, result in zip(microbatch.members, pass_results, strict=True):
                     if results[index].logits is not None:
                         pieces.setdefault(index, [results[index].logits]).append(result.logits)
                     results[index] = result
+            for index, span in zip(microbatch.members, layout.token_ranges, strict=True) if "taps" in arrays else ():
+                taps.setdefault(index, []).append(torch.from_numpy(arrays["taps"][span.start : span.stop]))
+        for index, parts in taps.items():
+            results[index] = results[index]._replace(taps=torch.cat(parts))
         for index, logits in pieces.items():
             results[index] = results[index]._replace(logits=torch.cat(logits))
         return results

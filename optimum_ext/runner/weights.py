@@ -18,6 +18,7 @@ from ..checkpoint.tensors import digest_tensor
 from ..errors import CheckpointError, DeviceError, OptimumExtError
 from ..modeling.layers.step import StepInputs
 from ..modeling.weights import ShardedWeight, Slice, StoredTensor, Weight
+from ..ops.graph import Operand
 from ..plan.plan import Plan
 from ..plan.sharding import slice_quantized, slice_tensor
 from ..plan.tensors import CheckedTensors
@@ -81,7 +82,15 @@ class StoredWeights:
 class PlacedWeights(StoredWeights):
     """This rank's weights, placed on its device."""
 
-    def __init__(self, plan: Plan, backend: Backend, tensors: CheckedTensors, links: RankLinks | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        tensors: CheckedTensors,
+        links: RankLinks | None = None,
+        beside: StoredWeights | None = None,
+    ) -> None:
+        """A draft head is placed `beside` its model's weights, and shares a table that the model has too."""
         super().__init__(plan, {}, tensors if plan.embeds_on_host else None)
         self._backend, self._placed = backend, dict[Weight, Matrix]()
         self._locations: dict[StoredTensor, tuple[Weight, int, range]] = {}  # its weight, its index there, and its rows
@@ -96,7 +105,12 @@ class PlacedWeights(StoredWeights):
         weights = sorted(plan.weights, key=lambda weight: -torch.Size(weight.shape).numel())
         for weight in weights if plan.rank else track(weights, "Loading weights"):
             try:
-                self._placed[weight] = backend.place(_pieces(weight, read), plan.operand(weight))
+                shared = None
+                if isinstance(beside, PlacedWeights) and weight.is_table:
+                    shared = beside.table_like(read(weight.parts[0]), plan.operand(weight), backend)
+                self._placed[weight] = (
+                    backend.place(_pieces(weight, read), plan.operand(weight)) if shared is None else shared
+                )
             except OptimumExtError:
                 raise
             except (OSError, MemoryError, torch.OutOfMemoryError) as cause:
@@ -110,6 +124,13 @@ class PlacedWeights(StoredWeights):
                 first += 0 if weight.stacked else part.shape[0]
         self.nbytes = sum(self._placed[weight].nbytes for weight in weights)
         self.host_embedding = HostEmbedding(plan, tensors, read) if plan.embeds_on_host else None
+
+    def table_like(self, table: Matrix, operand: Operand, backend: Backend) -> Matrix | None:
+        """The placed weight that has this content, if there is one and another back end would lay it out alike."""
+        content = digest_tensor(table)
+        same = (weight for weight in self._placed if self.digests[weight.parts[0].name] == content)
+        found = next((self._placed[weight] for weight in same if self._plan.operand(weight) == operand), None)
+        return found if type(backend) is type(self._backend) else None
 
     def load(self, files: CheckedTensors, links: RankLinks | None) -> None:
         """Hand the weights to the back end. If its device takes them, the host keeps none, and rereads `files`."""

@@ -16,6 +16,7 @@ from optimum_ext.backends.cuda.runner import CudaRecorder, CudaRunner
 from optimum_ext.backends.cuda.warm_up import run_warm_up
 from tests.adapters import SLOTS, assert_each_row_has_its_adapter, build_adapters, with_adapters
 from tests.checkpoints import assert_each_row_as_if_alone, build, prompt
+from tests.draft_heads import assert_drafts_as_reference, build_eagle
 from tests.encoders import assert_same_outputs, batch, build_for, class_for
 from tests.families import VARIED, build_family
 from tests.quantization.stored import MIXED, export, in_transformers
@@ -208,3 +209,12 @@ def test_each_row_has_its_adapter(device, monkeypatch, tmp_path, is_compiled):
     references = build_adapters(tmp_path)
     model = load(device, monkeypatch, tmp_path / "base", is_compiled, **SLOTS)
     assert_each_row_has_its_adapter(with_adapters(model, tmp_path), references, count=2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_draft_head_drafts(device, monkeypatch, tmp_path, is_compiled):
+    reference = build(tmp_path / "model", num_hidden_layers=3)
+    predict = build_eagle(tmp_path / "head", reference)
+    model = load(device, monkeypatch, tmp_path / "model", is_compiled, draft_model=tmp_path / "head")
+    assert_drafts_as_reference(model, reference, predict, [prompt(2), prompt(5)], count=7)

@@ -150,6 +150,8 @@ class StagePrograms:
         names = ["logits" if self.stage.head else "hidden"]
         if self.stage.head and program.samples:
             names.append("sampled")
+        if self.stage.has_taps:
+            names.append("taps")
         return [*names, "dropped"] if "dropped" in self._pass_inputs(program) else names
 
     def idle_inputs(self, program: Program) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..decoder import Decoder, ReferenceAdapter, stack
+from ..decoder import Decoder, PredictionLayer, ReferenceAdapter, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.attention import Attention
 from ..layers.latent_attention import LatentAttention
@@ -66,11 +66,15 @@ def build_around(config: Hyperparameters, is_sparse: Sequence[bool], attention: 
         for layout in (Layout(), STACKED_EXPERTS)
     ]
     predictors = range(len(is_sparse), len(is_sparse) + config.integer("num_nextn_predict_layers", 1, least=0))
+    blocks = read_blocks(config, attention, [mixture if flag else read_mlp(config) for flag in is_sparse])
+    after_last = f"model.layers.{len(blocks)}."
+    renames = {r"^draft\.norm": f"{after_last}shared_head.norm", r"^draft\.(layers\.0\.)?": after_last}
     return stack(
         config,
-        read_blocks(config, attention, [mixture if flag else read_mlp(config) for flag in is_sparse]),
+        blocks,
+        prediction=PredictionLayer((replace(blocks[-1], mlp=mixture),), renames),
         layouts=[*layouts, layouts[0].then({r"\.layers\.": ".blocks."})],  # as transformers saves Kimi K2.5
-        unused=[f"*layers.{layer}.*" for layer in predictors],  # multi-token prediction
+        unused=[f"*layers.{layer}.*" for layer in predictors],
         reference_adapter=ReferenceAdapter(config=_for_transformers),
     )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...ops.graph import Weights
-from ..decoder import Decoder, stack
+from ..decoder import Decoder, PredictionLayer, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.experts import Choice, Router
 from ..layout import STACKED_EXPERTS, Layout
@@ -23,6 +23,8 @@ _SIZES = {
     "moe_num_experts": 64,
     "moe_k": 6,
 }
+_PARTS = {"enorm": "emb_norm", "hnorm": "hidden_norm", "eh_proj": "linear_proj", r"layers\.0": "block"}
+_PREDICTION = {rf"^draft\.{ours}": f"model.mtp_{theirs}.0" for ours, theirs in _PARTS.items()}
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,9 @@ def build(config: Hyperparameters) -> Decoder:
     mlps = [mixture if layer in sparse else read_mlp(config, bias) for layer in layers]
     return stack(
         config,
-        read_blocks(config, interleaved_attention(config), mlps),
+        blocks := read_blocks(config, interleaved_attention(config), mlps),
+        prediction=PredictionLayer((blocks[0],), _PREDICTION, has_norm=False),
         head_bias=bias,
         layouts=[Layout({r"gate\.moe_statics": "moe_statics"}), STACKED_EXPERTS],
-        unused=["*mtp_*"],  # multi-token prediction
+        unused=["*mtp_*"],
     )

@@ -1,6 +1,6 @@
 """Nemotron-H and Nemotron 3: each layer is one of Mamba-2, attention without positions, an MLP, or experts."""
 
-from ..decoder import Decoder, stack
+from ..decoder import Decoder, PredictionLayer, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.block import Block
 from ..layers.experts import Mixture
@@ -37,6 +37,11 @@ _DEFAULTS = {
     "norm_topk_prob": True,
 }
 _LETTERS = {"M": LINEAR, "*": FULL, "-": "mlp", "E": "moe"}
+_PREDICTION = {
+    r"^draft\.norm": "mtp.layers.1.final_layernorm",
+    r"^draft\.layers": "mtp.layers",
+    "^draft": "mtp.layers.0",
+}
 _LAYOUT = Layout(
     {
         "embed_tokens": "embeddings",
@@ -68,7 +73,8 @@ def build(config: Hyperparameters) -> Decoder:
         layout.then({r"^model\.": prefix}) for prefix in ("backbone.", "model.") for layout in (_LAYOUT, stacked)
     ]
     chosen = by_layer_type(config, with_older_layer_types(blocks), _layer_types(config))
-    return stack(config, chosen, layouts=layouts, unused=["mtp.*", "*.mtp.*"])
+    prediction = PredictionLayer((blocks[FULL], blocks["moe"]), _PREDICTION)
+    return stack(config, chosen, layouts=layouts, unused=["mtp.*", "*.mtp.*"], prediction=prediction)
 
 
 def _layer_types(config: Hyperparameters) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..decoder import Decoder, stack
+from ..decoder import Decoder, PredictionLayer, stack
 from ..hyperparameters import Hyperparameters
 from ..layers.mlp import ACTIVATIONS
 from ..layers.recurrent import GatedDeltaNet
@@ -35,6 +35,7 @@ _PROJECTIONS = {
     r"linear_attn\.[qkv]_proj": "linear_attn.in_proj_qkv",
     r"linear_attn\.([zab])_proj": r"linear_attn.in_proj_\1",
 }
+_PREDICTION = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "^draft": "mtp"}
 
 
 def build(config: Hyperparameters) -> Decoder:
@@ -53,7 +54,9 @@ def build_around(config: Hyperparameters, mlp: Any, projections: dict[str, str] 
     names = projections | {r"\.[qkv]_conv": ".conv1d", r"\.g_proj": ".q_proj", "shared_experts": "shared_expert"}
     turns = {r"self_attn\.q_proj": attention.heads, r"in_proj_(qkvz|ba)": delta_net.kv_heads}
     layouts = [replace(each.then(names), interleaved=turns, depthwise="conv1d") for each in (Layout(), STACKED_EXPERTS)]
-    return stack(config, read_blocks(config, mixers, mlp, norm=norm), layouts=layouts, unused=["mtp.*", "*.mtp.*"])
+    blocks = read_blocks(config, mixers, mlp, norm=norm)
+    prediction = PredictionLayer((replace(blocks[0], mixer=attention),), _PREDICTION)
+    return stack(config, blocks, layouts=layouts, unused=["mtp.*", "*.mtp.*"], prediction=prediction)
 
 
 def _delta_net(config: Hyperparameters) -> GatedDeltaNet:

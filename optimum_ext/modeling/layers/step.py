@@ -35,6 +35,10 @@ class StepInputs:
     image_features: Tensor = _ABSENT  # [tokens, hidden] what the tower gave for those, and zeros for the others
     ahead: Tensor = _ABSENT  # [tokens] how many later tokens belong to the same image
 
+    taps: Tensor = _ABSENT  # [tokens, width] earlier layers' hidden states, for a draft head
+    features: Tensor = _ABSENT  # [tokens, width] in a draft head, those or its own output for the position before
+    is_draft: Tensor = _ABSENT  # [tokens] 1 where they are its own
+
     offset: Tensor = _ABSENT  # [rows] the row's first token among the step's
     length: Tensor = _ABSENT  # [rows] its tokens in this step
     start: Tensor = _ABSENT  # [rows] the position of its first token
