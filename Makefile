@@ -76,6 +76,7 @@ test-newest: $(READY)
 .venv-speculators/.ready:
 	$(PYTHON) -m venv .venv-speculators
 	.venv-speculators/bin/pip install --quiet torch==2.13.0 speculators==0.9.0
+	.venv-speculators/bin/pip uninstall --quiet --yes torchaudio torchvision # unused, and built for CUDA
 	touch $@
 
 # The torch that the Neuron SDK's xla route has: another 7 GB.

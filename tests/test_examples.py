@@ -50,7 +50,7 @@ def lay_out(text, here, hub, llama):
         build_family(here / "granitemoe", "granitemoe", tokenizer=True)
         hub.put("ibm-granite/granite-3.1-1b-a400m-instruct", here / "granitemoe")
     if "my-adapter/" in text:
-        adapt(here / "path/to", build(here / "path/to/base"))
+        adapt(here / "path/to", build(here / "path/to/base", tokenizer=True))
         (here / "path/to/adapter").rename(here / "my-adapter")
     if "replit-config/" in text:
         build_family(here / "qwen", "qwen2")

@@ -6,7 +6,7 @@ from benchmarks.cpu import cpu_model
 from benchmarks.models import SMOLLM2
 from benchmarks.peers import Peers, add_cache_option
 
-PARTS = ("prefix", "batching", "speculation", "overhead", "host")
+PARTS = ("prefix", "batching", "speculation", "drafts", "adapters", "overhead", "host")
 
 
 def main() -> None:
@@ -17,10 +17,13 @@ def main() -> None:
     # Late, so that --help doesn't wait for torch.
     import torch
 
+    from benchmarks.serving.adapters import adapters
     from benchmarks.serving.comparisons import batching, prefix, print_lines, speculation
+    from benchmarks.serving.drafts import drafts
     from benchmarks.serving.overhead import host, overhead
 
-    chosen = [part for part in (prefix, batching, speculation, overhead, host) if part.__name__ in arguments.only]
+    parts = prefix, batching, speculation, drafts, adapters, overhead, host
+    chosen = [part for part in parts if part.__name__ in arguments.only]
     print_lines(line for part in chosen for line in part(Peers(arguments.cache_dir)))
     print(f"\n- {SMOLLM2.id} in bf16 unless a row says otherwise, on {torch.get_num_threads()} cores of {cpu_model()}.")
 

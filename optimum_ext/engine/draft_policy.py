@@ -1,7 +1,7 @@
 """How many draft tokens are worth their cost, from the acceptance and the times of recent steps."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -11,7 +11,7 @@ _SAMPLES = 3  # of which the median counts, so that a step which compiles or is 
 _REMEASURE_STEPS = 64  # after so many steps with drafts, one runs without
 _EXPLORING_SHARE = 0.015  # of the time, that may be lost to drafts which weren't expected to pay
 _LEAST_PRICE = 0.05
-_OPTIMISM = 0.9  # each try at drafting again takes the price for this much lower
+_DISCOUNT = 0.95
 
 
 @dataclass
@@ -31,20 +31,31 @@ class _Acceptance:
 
 @dataclass
 class _Costs:
-    """Recent steps of one number of rows."""
+    """Recent steps of one number of rows. A step's depth is the most draft tokens that any of its rows has."""
 
     plain: deque[float] = field(default_factory=lambda: deque(maxlen=_SAMPLES))  # seconds, without drafts
-    drafting: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_SAMPLES))  # and with so many
+    by_depth: dict[int, deque[float]] = field(default_factory=dict)  # prices
     steps_since_plain: int = 0
-    discount: float = 1.0
 
-    def price(self, rows: int) -> float:
-        """What making and checking a draft token costs, as a share of what a token costs without drafts."""
-        if not (self.plain and self.drafting):
-            return _LEAST_PRICE
-        plain = median(self.plain)
-        price = median((seconds / plain - 1) * rows / drafts for seconds, drafts in self.drafting)
-        return max(price * self.discount, _LEAST_PRICE)
+    def add(self, seconds: float, drafts: Collection[int]) -> None:
+        price = (seconds / median(self.plain) - 1) * len(drafts) / sum(drafts)
+        self.by_depth.setdefault(max(drafts), deque(maxlen=_SAMPLES)).append(price)
+
+    def prices(self, deepest: int) -> Iterator[tuple[int, float]]:
+        """For each depth, what making and checking a draft token costs, as a share of a token's cost without drafts.
+
+        A depth that hasn't been measured has the price of the one below, up to twice the deepest that has.
+        """
+        price = _LEAST_PRICE
+        for depth in range(1, min(deepest, 2 * max(self.by_depth, default=0) or 1) + 1):
+            price = max(median(self.by_depth[depth]), _LEAST_PRICE) if depth in self.by_depth else price
+            yield depth, price
+
+    def discount(self) -> None:
+        """Lower the prices, so that one which was measured too high is measured again in time."""
+        self.by_depth = {
+            depth: deque((_DISCOUNT * each for each in old), _SAMPLES) for depth, old in self.by_depth.items()
+        }
 
 
 class DraftPolicy:
@@ -57,45 +68,39 @@ class DraftPolicy:
     def __init__(self) -> None:
         self._costs: defaultdict[int, _Costs] = defaultdict(_Costs)
         self._by_drafter: defaultdict[type, _Acceptance] = defaultdict(lambda: _Acceptance(0.98))
-        self._by_request: defaultdict[Request, _Acceptance] = defaultdict(lambda: _Acceptance(0.85))
+        self._by_request: defaultdict[Request, _Acceptance] = defaultdict(lambda: _Acceptance(0.9))
         self._debt = 0.0  # seconds that drafts have lost, less what they have gained and what exploring may take
         self._token_seconds = 0.0
-        self._drafted: set[Request] = set()  # in their last step
+        self._asked: set[Request] = set()  # those that were to draft in their last step
+        self._is_catching_up = False
         self._turn = 0
 
     def choose(self, most: Mapping[Request, int], rows: int) -> dict[Request, int]:
         """The number of draft tokens for each request that is to have any, in a step of so many rows."""
         costs, counts = self._costs[rows], {}
-        is_unmeasured = len(costs.plain) < _SAMPLES <= costs.steps_since_plain
-        if is_unmeasured or costs.steps_since_plain >= _REMEASURE_STEPS:
-            return {}
-        price = costs.price(rows)
-        for request, limit in most.items():
-            rate = self._by_request[request].rate(self._by_drafter[type(request.drafter)].rate(0.7, 0.5), 2)
-            if count := sum(rate**depth > price for depth in range(1, limit + 1)):
-                counts[request] = count
-        if most and not counts and self._debt <= 0:
-            costs.discount, self._turn = costs.discount * _OPTIMISM, self._turn + 1
-            return {list(most)[self._turn % len(most)]: 1}
+        if costs.steps_since_plain >= _REMEASURE_STEPS:
+            costs.discount()
+        elif len(costs.plain) == _SAMPLES and most and not (counts := self._best(most, rows)) and self._debt <= 0:
+            costs.discount()
+            self._turn += 1
+            counts = {list(most)[self._turn % len(most)]: 1}
+        self._is_catching_up = 2 * len(counts.keys() - self._asked) > len(counts)
+        self._asked = self._asked.difference(most).union(counts)
         return counts
 
-    def record_step(self, drafts: Mapping[Request, int], is_decode: bool, proposing: float, seconds: float) -> None:
-        """Take in a step's time, of which `proposing` was the drafters'. `drafts` has each of its rows."""
-        costs, count, lost = self._costs[len(drafts)], sum(drafts.values()), proposing
-        drafted = {request for request in drafts if drafts[request]}
+    def record_step(self, drafts: Collection[int], is_decode: bool, proposing: float, seconds: float) -> None:
+        """Take in a step's time, of which `proposing` was the drafters'. `drafts` has each row's number of them."""
+        costs, count, lost = self._costs[len(drafts)], sum(drafts), proposing
         if is_decode and not count:
             costs.plain.append(seconds - proposing)
-            costs.steps_since_plain -= costs.steps_since_plain * (len(costs.plain) == _SAMPLES)
-        elif is_decode:
+            costs.steps_since_plain = 0
+        elif is_decode and costs.plain:
             costs.steps_since_plain += 1
-            if drafted <= self._drafted:  # or else a drafter had to catch up first
-                costs.drafting.append((seconds, count))
-                costs.discount = 1.0
-            if costs.plain:
-                lost = max(seconds - median(costs.plain), _LEAST_PRICE * count * self._token_seconds)
+            if not self._is_catching_up:  # a drafter's first step after a pause is no sample of its later ones
+                costs.add(seconds, drafts)
+            lost = max(seconds - median(costs.plain), _LEAST_PRICE * count * self._token_seconds)
         if costs.plain:
             self._token_seconds = median(costs.plain) / len(drafts)
-        self._drafted = self._drafted.difference(drafts) | drafted
         self._debt = max(self._debt + lost - _EXPLORING_SHARE * seconds, 0)
 
     def record_draft(self, request: Request, is_accepted: bool) -> None:
@@ -105,4 +110,22 @@ class DraftPolicy:
 
     def forget(self, request: Request) -> None:
         self._by_request.pop(request, None)
-        self._drafted.discard(request)
+        self._asked.discard(request)
+
+    def _best(self, most: Mapping[Request, int], rows: int) -> dict[Request, int]:
+        """The counts, of any depth, that promise most tokens for the step's time. None if no drafts promise more."""
+        rates = {request: self._rate(request) for request in most}
+        best, best_speed = {}, 1.0
+        for depth, price in self._costs[rows].prices(max(most.values())):
+            chances = {
+                request: [chance for at in range(min(depth, most[request])) if (chance := rate ** (at + 1)) > price]
+                for request, rate in rates.items()
+            }
+            counts = {request: len(each) for request, each in chances.items() if each}
+            speed = (rows + sum(map(sum, chances.values()))) / (rows + price * sum(counts.values()))
+            if depth in counts.values() and speed > best_speed:
+                best, best_speed = counts, speed
+        return best
+
+    def _rate(self, request: Request) -> float:
+        return self._by_request[request].rate(self._by_drafter[type(request.drafter)].rate(0.7, 0.5), 3)

@@ -143,7 +143,7 @@ class Stepper:
             return
         self._in_flight.popleft()
         if proposing is not None:
-            drafts = {request: row.drafts for request, row in rows.items()}
+            drafts = [row.drafts for row in rows.values()]
             is_decode = all(len(row.tokens) == 1 + row.drafts for row in rows.values())
             self.draft_policy.record_step(drafts, is_decode, proposing, time.perf_counter() - started)
         with self._timeline.span("update"):
@@ -151,7 +151,7 @@ class Stepper:
                 if request not in discarded:
                     self._apply(request, row, result)
         if self.draft_head:
-            with self._timeline.span("draft"):
+            with self._timeline.span("catch up"):
                 self.draft_head.catch_up()
 
     def _call_executor(self, call: Callable[[], Returned]) -> Returned:
