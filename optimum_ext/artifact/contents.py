@@ -50,6 +50,7 @@ def describe_contents(source: Source, public: PublicArtifact | None = None) -> d
         "checkpoint_id": pinned.id if pinned else config.checkpoint_id,
         "checkpoint_revision": pinned.commit if pinned else config.checkpoint_revision,
         "provenance": manifest.provenance.model_dump(exclude_defaults=True),
+        "draft_head": source.draft_head and source.draft_head.kind,
         "has_weights": pinned is None,
         "weight_bytes": size(WEIGHTS_FOLDER),
         "quantized_tensors": dict(formats),

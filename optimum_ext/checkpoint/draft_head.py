@@ -29,6 +29,7 @@ class DraftConfig(BaseModel):
     taps: list[NonNegativeInt] | None = None  # the model's hidden states that it reads, of which the embedding is 0
     target_hidden_size: PositiveInt | None = None
     has_embedding: bool = False  # or else it uses the model's
+    has_output: bool = True  # or else it uses the model's lm_head
     tokens: list[NonNegativeInt] | None = None  # what each of its logits is for, if it has fewer than the model
     norm_before_residual: bool = False
     norm_before_fc: bool = False
@@ -69,6 +70,7 @@ def read_eagle(location: Location) -> tuple[DraftConfig, TensorFiles] | None:
     files = TensorFiles(find_weights(location, None).fetch_all(), label, CheckpointError)
     config = {key: values[key] for key in (*_SWITCHES, "target_hidden_size") if values.get(key) is not None}
     config |= {"kind": "eagle3", "layer": layer, "taps": taps, "has_embedding": "embed_tokens.weight" in files.headers}
+    config["has_output"] = "lm_head.weight" in files.headers or "d2t" in files.headers
     if "d2t" in files.headers:  # each token's distance from its place among the head's
         offsets = files.read("d2t").flatten()
         config["tokens"] = (offsets + torch.arange(len(offsets), device="cpu")).tolist()

@@ -114,8 +114,7 @@ class _Job:
 
     def _adapter(self, index: int) -> str | None:
         """The adapter that a row's model names. Without --lora_modules, that key is only passed through."""
-        row = self._rows[index].value
-        name = row.get("adapter") or row.get("model")
+        name = self._rows[index].value.get("model")
         if not self._refusals or not name or str(name).rstrip("/") == self._arguments.model.rstrip("/"):
             return None
         if reason := self._refusals.get(str(name)):

@@ -119,7 +119,7 @@ def read_rows(path: Path) -> list[Row]:
         raise InputError(f"The input {path} has no rows.")
     logger.info("%s has %d rows, read as %s.", path, len(rows), format_name)
     if extra := list(dict.fromkeys(name for row in rows for name in row.value if name not in _KNOWN_KEYS)):
-        logger.info("These keys aren't options, and are passed through to the results: %.200s", repr(extra)[1:-1])
+        logger.info("These keys are passed through to the results: %.200s", repr(extra)[1:-1])
     return rows
 
 

@@ -33,7 +33,7 @@ _REWRITE_SECONDS = 30.0  # between rewrites of the whole file, while failed rows
 
 # A fingerprint has one digest for each of these, so that a refusal can name what has changed.
 _FINGERPRINT_PARTS = (
-    "other weights, or another adapter, torch_dtype, quantization or KV scales",
+    "other weights, or another torch_dtype, quantization, adapter or KV scales",
     "another kv_cache_dtype, rpl_reduce_dtype or capacity_factor, or under that another chunk of the prompt",
     "another config.json or config_overrides",
     "another tokenizer",

@@ -53,6 +53,7 @@ def _as_text(contents: dict[str, Any], is_checked: bool) -> str:
         *contents["provenance"].items(),
         ("settings", ", ".join(f"{name}={value}" for name, value in main_settings(contents).items())),
         ("weights", weights if contents["has_weights"] else "none; they come from the source"),
+        *([("draft head", contents["draft_head"])] if contents["draft_head"] else []),
         *(graphs or [("graphs", "none")]),
         ("validation", validation_in_words(validation) + (f", run on {validation['ran_on']}" if validation else "")),
         ("files", files),

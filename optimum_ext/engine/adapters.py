@@ -39,6 +39,10 @@ class AdapterSlots:
             self._holders[self._waiting.pop(0)] = slot, self._steps
         return [request for request in requests if not request.adapter or request.adapter.digest in self._holders]
 
+    def waiting(self, requests: list["Request"]) -> int:
+        """How many of these requests wait for a slot."""
+        return sum(request.adapter.digest in self._waiting for request in requests if request.adapter)
+
     def slot_of(self, adapter: LoadedAdapter | None) -> int:
         """The slot of a runnable request's adapter, counted from 1, or 0 for none."""
         return self._holders[adapter.digest][0] if adapter else 0

@@ -3,14 +3,14 @@
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, median_low
 
 from .request import Request
 
 _SAMPLES = 3  # of which the median counts, so that a step which compiles or is interrupted doesn't
 _REMEASURE_STEPS = 64  # after so many steps with drafts, one runs without
 _EXPLORING_SHARE = 0.015  # of the time, that may be lost to drafts which weren't expected to pay
-_LEAST_PRICE = 0.05
+_LEAST_PRICE, _MOST_PRICE = 0.05, 1.25  # no draft is worth more than 1
 _DISCOUNT = 0.95
 
 
@@ -39,7 +39,7 @@ class _Costs:
 
     def add(self, seconds: float, drafts: Collection[int]) -> None:
         price = (seconds / median(self.plain) - 1) * len(drafts) / sum(drafts)
-        self.by_depth.setdefault(max(drafts), deque(maxlen=_SAMPLES)).append(price)
+        self.by_depth.setdefault(max(drafts), deque(maxlen=_SAMPLES)).append(min(price, _MOST_PRICE))
 
     def prices(self, deepest: int) -> Iterator[tuple[int, float]]:
         """For each depth, what making and checking a draft token costs, as a share of a token's cost without drafts.
@@ -47,8 +47,9 @@ class _Costs:
         A depth that hasn't been measured has the price of the one below, up to twice the deepest that has.
         """
         price = _LEAST_PRICE
-        for depth in range(1, min(deepest, 2 * max(self.by_depth, default=0) or 1) + 1):
-            price = max(median(self.by_depth[depth]), _LEAST_PRICE) if depth in self.by_depth else price
+        measured = {depth: median_low(prices) for depth, prices in self.by_depth.items() if len(prices) > 1}
+        for depth in range(1, min(deepest, 2 * max(measured, default=0) or 1) + 1):
+            price = max(measured.get(depth, price), _LEAST_PRICE)
             yield depth, price
 
     def discount(self) -> None:
@@ -98,7 +99,9 @@ class DraftPolicy:
             costs.steps_since_plain += 1
             if not self._is_catching_up:  # a drafter's first step after a pause is no sample of its later ones
                 costs.add(seconds, drafts)
-            lost = max(seconds - median(costs.plain), _LEAST_PRICE * count * self._token_seconds)
+            checking = seconds - proposing - median(costs.plain)
+            least, most = (price * count * self._token_seconds for price in (_LEAST_PRICE, _MOST_PRICE))
+            lost += min(max(checking, least), most)
         if costs.plain:
             self._token_seconds = median(costs.plain) / len(drafts)
         self._debt = max(self._debt + lost - _EXPLORING_SHARE * seconds, 0)

@@ -204,6 +204,8 @@ class Engine:
     def pin_prefix(self, prefix: Prefix) -> int:
         self._check_shares_prefixes()
         check_tokens(prefix.tokens, "The prefix", self.core.limits)
+        if prefix.adapter and not self.core.limits.adapters:
+            raise InputError("The prefix was saved with an adapter, but max_loras=0. Load the model with max_loras=1.")
         if prefix.state_at and (length := self.core.pinnable(len(prefix.tokens))) not in (0, prefix.state_at):
             by_digest = {digest_of(adapter): adapter for adapter in (None, *self.adapters.values())}
             if prefix.adapter not in by_digest:

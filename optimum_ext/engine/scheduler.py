@@ -54,7 +54,9 @@ class Scheduler:
         """Choose the next step's requests, and give them the pages that they need."""
         limits, allocator, preemptions = self._limits, self._allocator, self.preemptions
         self._steps += 1
-        active = self.adapters.runnable(self._admit())
+        active = self._admit()
+        if limits.adapters:
+            active = self.adapters.runnable(active)[: limits.max_batch_size]
         chosen: list[Request] = []
         is_stalled = False  # a request lacks pages, so no later one may start
 
@@ -114,7 +116,8 @@ class Scheduler:
         limits, threshold = self._limits, self._limits.reencode_beyond
         active = [request for request in self._admitted.values() if not request.is_paused]
         if limits.continuous_batching or not active:
-            while self._queued and len(active) < limits.max_batch_size:
+            waiting = self.adapters.waiting(active) if limits.adapters else 0  # others may take their places
+            while self._queued and len(active) < limits.max_batch_size + min(waiting, limits.max_batch_size):
                 while (request := self._queued.get(self._order[0][1])) is None:
                     heapq.heappop(self._order)
                 if request.id not in self._admitted:

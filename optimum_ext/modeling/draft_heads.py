@@ -78,6 +78,8 @@ def _eagle_head(model: Decoder, config: DraftConfig) -> Decoder:
     blocks[0] = EagleBlock(**vars(blocks[0]), norm_before_residual=config.norm_before_residual)
     last = DraftOutput(len(tokens), hidden, own.head.layer.norm, feeds_normed=config.norm_output)
     output = declare_linear(f"{_NAME}.lm_head", False, vocab=len(tokens), hidden=hidden)
+    if not config.has_output and hidden == target.hidden:
+        output = {"weight": model.head.weights["output"]["weight"]}
     ending = {"norm": last.norm.declare(f"{_NAME}.norm"), "output": output}
     return _with_fixed_names(_head(model, (first, weights), blocks, (last, ending), model.layouts))
 

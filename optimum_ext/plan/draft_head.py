@@ -10,7 +10,7 @@ from ..configs.parallel import DEGREES
 from ..configs.resolved import ResolvedConfig
 from ..modeling.draft_heads import build_draft_head
 from .plan import Plan
-from .precision import apply_precision, read_stored_schemes, with_schemes
+from .precision import StoredSchemes, apply_precision, read_stored_schemes, with_schemes
 
 _ON_ONE_RANK: dict[str, Any] = {
     **dict.fromkeys((*DEGREES, "local_ranks_size", "num_cores_per_group"), 1),
@@ -30,8 +30,9 @@ def plan_draft_head(model: Plan, described: DraftConfig, reads_weights: bool) ->
     config = ResolvedConfig.of(model.config.with_changes(**changes).neuron_config, unpacked=())
     head = build_draft_head(model.decoder, described)
     shared = {part.name: part.scheme for part in head.stored() if part.scheme}
-    head = apply_precision(head, config, read_stored_schemes(source, head, reads_weights))
+    stored = read_stored_schemes(source, head, reads_weights)
+    if source.draft_files:  # which are floats, whatever the model's files are
+        stored = StoredSchemes(stored.label, {}, {}, None)
+    head = apply_precision(head, config, stored)
     own = {part.name: part.scheme for part in head.stored() if part.scheme and part.name.startswith(DRAFT_PREFIX)}
-    if source.draft_files and source.holds_weights:
-        own = {}  # the artifact's schemes are those of the head that this one replaces
     return replace(model, source=source, decoder=with_schemes(head, own | shared), config=config)

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Set
 
 import torch
 from torch import Tensor
@@ -24,6 +26,7 @@ from ..plan.sharding import slice_tensor
 Factors = Mapping[str, tuple[Tensor, Tensor, float]]  # A, B and the scale, by the name of a stored tensor
 
 _ANOTHER_BASE = "It was trained on another base."
+_LAYER, _HUB_ID = re.compile(r"\.\d+\."), re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def read_adapter(
@@ -34,7 +37,7 @@ def read_adapter(
     location = Location(name, plan.source.options.elsewhere(revision, subfolder=subfolder), [ADAPTER_CONFIG_NAME])
     if not (location.folder / ADAPTER_CONFIG_NAME).is_file():
         raise CheckpointError(f"{location.label} is no adapter: it has no {ADAPTER_CONFIG_NAME}.")
-    changes, label = Adapter(location).low_rank_changes(), f"The adapter {location.label}"
+    changes, label = (adapter := Adapter(location)).low_rank_changes(), f"The adapter {location.label}"
     targets, factors = _find_targets(plan, list(changes)), dict[str, tuple[Tensor, Tensor, float]]()
     adaptable = {
         part for block in plan.decoder.blocks for _, weight in linear_layers(block.weights) for part in weight.parts
@@ -58,7 +61,25 @@ def read_adapter(
         if not all(each.to(plan.config.torch_dtype).isfinite().all() for each in (a, b.float() * scale)):
             raise CheckpointError(f"{label} has values for {module} that aren't finite in the model's dtype.")
         factors |= {part.name: (a, origin.take_rows(b), scale) for part, origin in parts.items()}
+    _check_base(plan, adapter, factors.keys(), {part.name for part in adaptable})
     return LoadedAdapter(_digest(factors), factors)
+
+
+def _check_base(plan: Plan, adapter: Adapter, changed: Set[str], adaptable: set[str]) -> None:
+    """Look for signs of another base that has the same widths: fewer layers, or another name on the Hub."""
+    options = adapter.options
+    modules = options.get("target_modules")
+    is_partial = options.get("layers_to_transform") is not None or options.get("exclude_modules")
+    if isinstance(modules, list) and not is_partial and not _LAYER.search(f".{'.'.join(map(str, modules))}."):
+        kinds = {_LAYER.sub(".", name) for name in changed}
+        if missing := [name for name in adaptable - changed if _LAYER.sub(".", name) in kinds]:
+            raise CheckpointError(
+                f"The adapter {adapter.label} is for every layer, but has nothing for {min(missing)} of "
+                f"{plan.source.label}. {_ANOTHER_BASE}"
+            )
+    theirs, ours = str(options.get("base_model_name_or_path")), plan.config.checkpoint_id or ""
+    if all(map(_HUB_ID.fullmatch, (theirs, ours))) and theirs.split("/")[1].lower() != ours.split("/")[1].lower():
+        warnings.warn(f"The adapter {adapter.label} was trained on {theirs}, but this model is {ours}.", stacklevel=4)
 
 
 def _find_targets(plan: Plan, names: list[str]) -> dict[str, dict[StoredTensor, Origin]]:

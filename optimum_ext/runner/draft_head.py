@@ -4,6 +4,7 @@ Position i of the head takes the model's taps at i and the token at i + 1, and p
 tokens come from its own output in place of the taps. Their KV is overwritten once the model has checked them.
 """
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -51,6 +52,8 @@ class HeadDrafter:
         }
 
     def observe(self, request: Request, row: Row, taps: Tensor) -> None:
+        if not (request.drafter or request.keeps_all_pages or self._model.prefix_caching):
+            return  # nothing will draft from its pages
         known = self._observed.get(request)
         if known and known.pages is row.pages and known.start <= row.start <= known.end:
             earlier = known.taps if known.end == row.start else [torch.cat(known.taps)[: row.start - known.start]]
@@ -95,6 +98,12 @@ class HeadDrafter:
         own = {name.removeprefix(DRAFT_PREFIX): each for name, each in kv.items() if name.startswith(DRAFT_PREFIX)}
         self._executor.write_kv(own or self._blank, index if own else 0, [pages[0]] * len(self._limits.windows))
 
+    def limited_to(self, length: int) -> "HeadDrafter":
+        """The same head and cache, for a call that drafts fewer tokens."""
+        other = copy.copy(self)
+        other.length = min(length, self.length)
+        return other
+
     def close(self) -> None:
         del self._executor
         self._observed.clear()
@@ -118,7 +127,8 @@ class HeadDrafter:
     def _write(self, requests: list[Request]) -> None:
         rows = (self._row(request, len(request.tokens), Want.NOTHING) for request in requests)
         self._run(list(filter(None, rows)))
-        self._observed = {request: each for request, each in self._observed.items() if each.pages is request.pages}
+        for request in [request for request, each in self._observed.items() if each.pages is not request.pages]:
+            del self._observed[request]
 
     def _run(self, rows: list[Row]) -> list[Tensor]:
         """Run the rows, a chunk of each at a time. Returns their last outputs, or none if the head fails."""

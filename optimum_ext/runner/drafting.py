@@ -84,6 +84,8 @@ class Drafting:
             return PromptLookup(self.default.length, longest_match)
         if isinstance(self.default, DraftModel) and most:
             return DraftModel(self.length_for(f"num_assistant_tokens={most}", most), self.default.core)
+        if isinstance(self.default, HeadDrafter) and most:
+            return self.default.limited_to(most)
         return self.default
 
     def close(self) -> None:

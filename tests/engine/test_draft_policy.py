@@ -17,14 +17,14 @@ class Sequence:
     drafter = SimpleNamespace()
 
 
-def speed(choose, record, rows, acceptance, drafter_share):
+def speed(choose, record, rows, acceptance, drafter_share, stall_at=None):
     """Tokens a unit of time. A step takes 1 to read the weights, or an eighth for each token if that is more."""
     chance, requests, tokens, total = random.Random(0), [Sequence() for _ in range(rows)], 0, 0.0
     for step in range(STEPS):
         counts = dict.fromkeys(requests, 0) | choose(dict.fromkeys(requests, MOST), rows)
         proposing = drafter_share * max(counts.values())
         seconds = (proposing + max(1, (rows + sum(counts.values())) / 8)) * chance.uniform(0.95, 1.05)
-        record.record_step(counts.values(), True, proposing, seconds)
+        record.record_step(counts.values(), True, proposing, seconds + 100 * (step == stall_at))
         total, tokens = total + seconds, tokens + rows
         for request, count in counts.items():
             for _ in range(count):
@@ -54,6 +54,12 @@ def test_drafts_never_cost_and_gain_most_of_what_they_could(rows, acceptance, dr
 def test_drafting_starts_again_when_drafts_become_right():
     ours, always = speeds(1, lambda step: 0.9 * (step > STEPS // 2), 0.1)
     assert ours > 1.7 * always[0]
+
+
+@pytest.mark.parametrize("step", range(10))
+def test_one_step_that_stalls_is_no_lasting_price(step):
+    ours, always = speeds(1, lambda step: 0.9, 0.05, step)
+    assert ours > 0.85 * max(always)
 
 
 def test_the_engine_stops_asking_a_drafter_that_is_never_right(llama, reference, tmp_path):

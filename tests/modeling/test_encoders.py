@@ -154,7 +154,7 @@ def test_a_loaded_model_is_saved_whole_after_its_checkpoint_is_gone(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [{"is_prefix_caching": True}, {"prefill_chunk_size": 64}, {"kv_cache_dtype": "int8"}, {"async_mode": True},
-     {"speculation_length": 2}, {"task": "fill-mask"}, {"draft_model": "other"}],
+     {"speculation_length": 2}, {"task": "fill-mask"}, {"draft_model": "mtp"}],
     ids=str,
 )  # fmt: skip
 def test_a_setting_that_doesnt_apply_is_refused_by_name(bert, settings):

@@ -256,6 +256,7 @@ def test_a_variable_may_not_contradict_a_setting(machine, llama, monkeypatch, va
     ],
 )
 def test_what_neuron_cant_honour_is_refused_by_name(llama, settings, message):
+    settings = settings | ({"draft_model": llama} if "draft_model" in settings else {})
     with pytest.raises(errors.IncompatibleConfigError, match=message):
         export(llama, defer_compile=True, **{"target": "trn2"} | settings)
 

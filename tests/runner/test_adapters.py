@@ -92,6 +92,12 @@ def test_more_adapters_than_slots_take_turns(tuned):
     assert ended == {name: reference_steps(model, ids, 70)[0] for name, model in references.items()}
 
 
+def test_requests_that_wait_for_a_slot_leave_their_rows_to_others(tuned):
+    engine = compiled(tuned[0], max_loras=1, batch_size=3, continuous_batching=True).engine
+    ids = [engine.add_request([5, 6], greedy(50), adapter=name) for name in ("wide", "narrow", "uneven", None)]
+    assert ids[-1] in [output.request_id for _ in range(3) for output in engine.step()]
+
+
 def test_pages_are_shared_by_an_adapters_content_and_not_by_its_name(tuned):
     folder, references = tuned
     model, ids = compiled(folder, is_prefix_caching=True, pa_block_size=4), prompt(13)
@@ -135,6 +141,7 @@ def test_a_request_outlives_its_deleted_adapter(tuned):
     [
         ({"hidden_size": 48}, {}, "q_proj.*another base"),
         ({"num_hidden_layers": 3}, {}, r"layers\.2.*another base"),
+        ({"num_hidden_layers": 1}, {}, r"nothing for model\.layers\.1.*another base"),
         ({}, {"config": peft.LoraConfig(r=9)}, "rank 9, but max_lora_rank=8"),
         ({}, {"use_dora": True}, "use_dora.*merged"),
         ({}, {"target_modules": ["lm_head"]}, "lm_head.*merged"),

@@ -165,6 +165,20 @@ def test_the_output_is_the_same_with_and_without_drafts(headed):
     assert in_step.sequences[0, 4:].tolist() == reference_steps(headed[2], prompt(4), 8)[0]
 
 
+def test_a_head_without_an_output_layer_uses_the_models(eagle, tmp_path):
+    own, shared = (shutil.copytree(eagle[1], tmp_path / name) for name in ("own", "shared"))
+    for folder in (own, shared):
+        edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in ("d2t", "t2d", "lm_head.weight")])
+    edit_tensors(own, lambda tensors: tensors.update({"lm_head.weight": eagle[2].lm_head.weight.data}))
+    assert torch.equal(*(first_drafts(compiled(eagle[0], head), prompt(5), [4, 5]) for head in (own, shared)))
+
+
+def test_num_assistant_tokens_shortens_a_heads_drafts(eagle):
+    model = compiled(*eagle[:2])
+    model.generate(prompt(5), max_new_tokens=12, eos_token_id=None, num_assistant_tokens=1)
+    assert 5 <= model.engine.stats.draft_tokens <= 10
+
+
 def test_an_artifact_holds_its_head(headed, tmp_path, cli):
     folder, head = (
         shutil.copytree(each, tmp_path / name) if each != "mtp" else each

@@ -1,9 +1,11 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 
 from optimum_ext import IncompatibleConfigError, NeuronModelForCausalLM, SamplingParams, errors
+from optimum_ext.backends.cpu.toolchain import runnable_instruction_sets
 from tests.checkpoints import EOS, TOLERANCE, build, edit_tensors, pad, prompt, reference_steps
 from tests.sampling import assert_follows
 
@@ -102,3 +104,15 @@ def test_what_cannot_draft_is_refused_by_name(model, llama, reference):
         compiled(llama, async_mode=True).generate(prompt(4), prompt_lookup_num_tokens=2)
     with pytest.raises(IncompatibleConfigError, match=r"draft_model.*speculation_length=0"):
         compiled(llama, draft_model=llama, speculation_length=0)
+
+
+@pytest.mark.parametrize("settings", [{"torch_dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_drafts_change_no_bit_in_narrow_formats(llama, settings):
+    isa = [each for each in runnable_instruction_sets() if "amx" not in each][:1]  # whose tiles round otherwise
+    params = SamplingParams(temperature=0.8, seed=1, max_tokens=30, ignore_eos=True, logprobs=0)
+    load = partial(
+        NeuronModelForCausalLM.from_pretrained, llama, target="cpu", cpu_isa=isa, sequence_length=64, **settings
+    )
+    plain, drafting = load(), load(speculation_length=8, draft_model=load())
+    ours, expected = (model.engine.generate([[5, 6, 7]], params)[0].logprobs for model in (drafting, plain))
+    assert (ours, drafting.engine.stats.accepted_tokens > 16) == (expected, True)

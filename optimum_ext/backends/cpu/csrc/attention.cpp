@@ -64,6 +64,10 @@ const float* check_attention(const Tensor& q, const Pool<F>& pool, Handle alibi,
 // depend on the threads or on the other rows, so neither does the result.
 constexpr int64_t kKeysPerStretch = 8 * kKeysPerBlock;
 
+// A token and its drafts each attend as a lone token does, which rounds otherwise than a panel. So drafts change no
+// bit.
+constexpr int64_t kMostLoneTokens = 16;
+
 // Through one KV head, some panels of a row's queries or one stretch of a lone token's keys.
 struct Piece {
   int64_t row, head;
@@ -78,7 +82,7 @@ std::vector<Piece> cut_into_pieces(const Rows& rows, int64_t heads, int64_t grou
   std::vector<Piece> pieces;
   for (int64_t row = 0; row < rows.count; ++row) {
     const int64_t length = rows.length[row], queries = length * group;
-    if (length > 1 && queries >= kLanes) {
+    if (length > (rows.start[row] ? kMostLoneTokens : 1) && queries >= kLanes) {
       const int64_t panels = std::clamp<int64_t>(queries * heads / (kQueries * 16 * thread_count()), 1, kMostPanels);
       for (int64_t first = 0; first < queries; first += panels * kQueries) {
         for (int64_t head = 0; head < heads; ++head) pieces.push_back({row, head, first, panels});
