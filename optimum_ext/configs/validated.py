@@ -34,13 +34,59 @@ Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_read_integer)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_switch)]
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 
-_MEANT = {"gpu": "cuda", "device": "target", "device_map": "target"}
+# Each of our names, with what transformers, NxD Inference and vLLM call the same thing. Spelling alone would mislead:
+# the setting that looks most like max_num_batched_tokens is max_batch_size.
+_OTHER_NAMES = {
+    "cuda": "gpu",
+    "target": "device device_map on_cpu",
+    "model": "model_path",
+    "sequence_length": "seq_len max_seq_len max_length n_positions max_model_len",
+    "batch_size": "tkg_batch_size max_num_seqs",
+    "max_batch_size": "kv_cache_batch_size",
+    "continuous_batching": "is_continuous_batching",
+    "context_encoding_buckets": "buckets",
+    "is_prefix_caching": "enable_prefix_caching",
+    "is_chunked_prefill": "enable_chunked_prefill",
+    "prefill_chunk_size": "chunked_prefill_config max_num_batched_tokens",
+    "pa_block_size": "block_size",
+    "pa_num_blocks": "num_gpu_blocks_override gpu_memory_utilization",
+    "on_device_sampling": "on_device_sampling_config",
+    "max_topk": "global_topk",
+    "async_mode": "async_scheduling",
+    "tp_degree": "world_size moe_tp_degree",
+    "pp_degree": "pipeline_parallel_size",
+    "ep_degree": "moe_ep_degree enable_expert_parallel",
+    "quantization": "quantized quantization_dtype quantization_type",
+    "quantization_group_size": "quantization_block_size",
+    "kv_cache_dtype": "kv_cache_quant kv_quant_config kv_quant_dtype",
+    "speculation_length": "num_speculative_tokens",
+    "max_loras": "lora_config enable_lora",
+    "lora_modules": "lora_ckpt_path",
+    "logical_nc_config": "logical_neuron_cores",
+}
+# The same for options of from_pretrained, which no config class has.
+_OTHER_LOADING_NAMES = {
+    "draft_model": "draft_model_path enable_eagle_speculation is_eagle3 speculative_config speculative_model",
+    "cache_dir": "download_dir",
+    "token": "hf_token",
+    "config_overrides": "hf_overrides",
+}
+_MEANT = {theirs: ours for ours, names in (_OTHER_NAMES | _OTHER_LOADING_NAMES).items() for theirs in names.split()}
+
+
+def _bare_name(name: str) -> str:
+    """A keyword, a flag or a preset's key, spelt as a keyword: --seq-len becomes seq_len."""
+    return name.lstrip("-").replace("-", "_")
 
 
 def suggest(word: object, options: Iterable[str], likeness: float = 0.65) -> str:
-    """A sentence that offers the nearest option, or nothing if none is near."""
+    """A sentence that offers our name for another library's `word`, or else the nearest option, if one is near."""
     word, options = str(word).lower(), list(options)
-    nearest = [_MEANT[word]] if _MEANT.get(word) in options else difflib.get_close_matches(word, options, 1, likeness)
+    name = _bare_name(word)
+    negation = "no_" if name.startswith("no_") else ""  # as in --no-enable-prefix-caching
+    meant = _MEANT.get(name.removeprefix(negation))
+    nearest = [option for option in options if meant and _bare_name(option) == negation + meant]
+    nearest = nearest or difflib.get_close_matches(word, options, 1, likeness)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
@@ -101,6 +147,8 @@ class Validated(BaseModel):
         if problem["type"] == "extra_forbidden":
             owners = [other.__name__ for other in cls.__subclasses__() if name in other.model_fields]
             advice = f" {owners[0]} has." if owners else suggest(name, cls.model_fields)
+            if (meant := _MEANT.get(str(name))) in _OTHER_LOADING_NAMES:
+                advice = f" Did you mean {meant!r}, an option of from_pretrained?"
             return f"{cls.__name__} has no setting {name!r}.{advice}"
         options = problem["ctx"]["expected"].split("'")[1::2] if problem["type"] == "literal_error" else []
         return f"{name}={value!r} is not valid: {reason}.{suggest(value, options)}"
