@@ -39,7 +39,6 @@ PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinst
 _OTHER_NAMES = {
     "cuda": "gpu",
     "target": "device device_map on_cpu",
-    "model": "model_path",
     "sequence_length": "seq_len max_seq_len max_length n_positions max_model_len",
     "batch_size": "tkg_batch_size max_num_seqs",
     "max_batch_size": "kv_cache_batch_size",

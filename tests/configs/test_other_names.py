@@ -71,5 +71,5 @@ def test_a_flag_that_is_no_keyword_gets_our_flag(cli, capsys, theirs, ours):
 
 
 def test_every_suggestion_is_a_name_that_exists():
-    assert set(_MEANT.values()) - KEYWORDS == {"cuda", "model", "lora_modules"}  # a target, and two flags
+    assert set(_MEANT.values()) - KEYWORDS == {"cuda", "lora_modules"}  # a target and a flag
     assert not _MEANT.keys() & KEYWORDS
