@@ -40,8 +40,29 @@ test: $(READY)
 pytest: $(READY)
 	$(PYTEST)
 
-test-full: lint test-xla .venv-lm-eval/.ready .venv-clients/.ready .venv-speculators/.ready
-	$(PYTEST) -m 'not cuda and not torch_xla'
+# Each part, such as test-full-ranks, runs the tests marked `full` under its paths. The last has all the others.
+FULL_arm := tests/backends/test_arm.py
+FULL_sanitizers := tests/backends/test_sanitizers.py
+FULL_kernels := $(filter-out $(FULL_arm) $(FULL_sanitizers),$(wildcard tests/backends/test_*.py))
+FULL_models := tests/modeling tests/checkpoint
+FULL_verify := tests/validation tests/quantization
+FULL_engine := tests/engine tests/runner
+FULL_ranks := tests/distributed
+FULL_neuron := tests/neuron
+FULL_interpreted := tests/cuda
+FULL_server := tests/server
+FULL_install := tests/test_installing.py tests/test_deploy.py
+PARTS := arm sanitizers kernels models verify engine ranks neuron interpreted server install
+FULL_rest := tests $(addprefix --ignore=,$(foreach part,$(PARTS),$(FULL_$(part))))
+FULL_TARGETS := $(addprefix test-full-,$(PARTS) rest)
+.PHONY: $(FULL_TARGETS)
+
+test-full: test $(FULL_TARGETS) test-xla
+
+test-full-engine: .venv-speculators/.ready
+test-full-server: .venv-lm-eval/.ready .venv-clients/.ready
+$(FULL_TARGETS): test-full-%: $(READY)
+	$(PYTEST) -m 'full and not cuda and not torch_xla' $(FULL_$*)
 
 test-oldest: .venv-oldest/.ready
 	OMP_WAIT_POLICY=passive .venv-oldest/bin/pytest --numprocesses 2 --dist loadgroup
@@ -123,7 +144,7 @@ format: $(READY)
 	@$(BIN)/clang-format -i $(CPP)
 
 docs: $(READY)
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 # tqdm warns without ipywidgets, and the kernel without encryption.
 notebooks: $(READY)
@@ -131,6 +152,7 @@ notebooks: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" jupyter-nbconvert --execute --to notebook --output-dir build/notebooks \
 		--KernelManager.transport_encryption=auto notebooks/*.ipynb
 
+benchmark: export RECORD_BENCHMARKS = 1
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks --plot docs/speed.svg
 	$(BIN)/python -m benchmarks --format int8
@@ -163,3 +185,4 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks.footprint --model granite-moe
 	set -e; for model in qwen3.5 gpt-oss 'deepseek --avx2'; do for format in bf16 int4; do \
 		$(BIN)/python -m benchmarks --model $$model --format $$format --no-kl --rounds 1; done; done
+	$(MAKE) docs

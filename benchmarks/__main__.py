@@ -7,7 +7,7 @@ from benchmarks.formats import BF16, FORMATS, LIMITS, OURS
 from benchmarks.method import add_rounds_option
 from benchmarks.models import MODELS, add_model_option
 from benchmarks.peers import add_cache_option
-from benchmarks.report import as_json, as_markdown
+from benchmarks.report import as_json, as_markdown, record_ratios
 from benchmarks.revisions import export_revision
 
 
@@ -62,6 +62,7 @@ def main() -> None:
         every_build=arguments.every_build,
     )
     print(as_json(results) if arguments.json else as_markdown(results))
+    record_ratios(results, arguments.avx2)
     if arguments.plot:
         plot(results, arguments.plot)
 

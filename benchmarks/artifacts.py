@@ -103,7 +103,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         progress("Exporting")
         table = export(folder := Path(scratch))
-        print_lines([*loading(folder), *memory(folder, table)])
+        print_lines([*loading(folder), *memory(folder, table)], "artifacts")
     print(f"\n- {SMOLLM2.id} in bf16 with its head untied, from the system's file cache, on {cpu_model()}.")
 
 

@@ -11,6 +11,7 @@ from benchmarks.formats import OURS
 from benchmarks.job import Setting
 from benchmarks.models import GPT2, GRANITE_MOE, SMOLLM2, Model, add_model_option
 from benchmarks.peers import Peers, add_cache_option
+from benchmarks.recording import record
 from benchmarks.report import row
 
 MODELS = {model.name: model for model in (SMOLLM2, GRANITE_MOE, GPT2)}
@@ -27,7 +28,10 @@ def measure(model: Model, cache: Path, text: Path) -> Iterator[str]:
     def line(name: str, size: int, quality: Quality | None) -> str:
         assert quality is not None
         share = size / (2 * model.parameters)
-        return row(name, f"{size / 1e6:,.0f}", f"{share:.3f}", f"{quality.kl:.3f}", f"{quality.perplexity:.2f}")
+        megabytes, kl, perplexity = f"{size / 1e6:,.0f}", f"{quality.kl:.3f}", f"{quality.perplexity:.2f}"
+        if model is SMOLLM2:
+            record("four_bits", {"weights": name}, {"MB": megabytes, "KL": kl, "perplexity": perplexity})
+        return row(name, megabytes, f"{share:.3f}", kl, perplexity)
 
     reference = Reference(model, cache)
     yield from (row(model.id, "MB", "of bf16's", "KL", "perplexity"), "|---|--:|--:|--:|--:|")

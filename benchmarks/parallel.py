@@ -8,6 +8,7 @@ from benchmarks.cpu import cpu_model
 from benchmarks.method import BATCH_SIZE
 from benchmarks.models import SMOLLM2
 from benchmarks.processes import progress
+from benchmarks.recording import cpu_name, marked, record
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
 MOST_OF_AN_EVEN_SHARE = 1.15
@@ -56,6 +57,9 @@ def main() -> None:
         share, least = decode / speeds[ALONE, batch][1], TARGETS.get((name, batch))
         verdict = f"{least:.0%} | {'yes' if share >= least else 'no'}" if least else " | "
         print(f"| {name} | {batch} | {prefill:,.0f} | {decode:,.1f} | {share:.0%} | {verdict} |")
+        if least:
+            figures = {"figure": marked(f"{share:.0%}", share >= least), "target": f"{least:.0%}", "CPU": cpu_name()}
+            record("ranks", {"what": f"{name}, batch {batch}"}, figures)
     print("\n| | a rank's weights | of an even share | target | met |\n|---|--:|--:|--:|---|")
     for name, size in held.items():
         share = size * models[name].plan.config.world_size / held[ALONE]

@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks.formats import OURS
 from benchmarks.method import Speeds
 from benchmarks.models import Targets
+from benchmarks.recording import cpu_name, marked, record
 from benchmarks.results import Results, label
 
 
@@ -61,6 +62,17 @@ def as_markdown(results: Results) -> str:
     versions = {each.engine: each.version for each in results.measurements}
     notes += [f"- {engine} {version}." for engine, version in versions.items()]
     return "\n".join([*table(results), "", *notes])
+
+
+def record_ratios(results: Results, avx2: bool) -> None:
+    if results.ratio:
+        key = {"model": results.model.name, "weights": results.weight_format.name, "CPU": cpu_name() + ", AVX2" * avx2}
+        ratios = results.ratio._asdict().items()
+        record(
+            "speed",
+            key,
+            {name.replace("_", " "): marked(f"{ratio:.2f}", results.met.get(name)) for name, ratio in ratios},
+        )
 
 
 def plain(value: Any) -> Any:

@@ -76,8 +76,14 @@ def busy(names: Collection[str], cache: Path, rounds: int) -> Iterator[Line]:
     for entry, pairs in zip(entries, speeds, strict=True):
         alone, beside = map(median, zip(*pairs, strict=True))
         best[entry.engine] = max(beside, best.get(entry.engine, 0))
-        name = f"decode beside a busy process and alone, {label(entry.engine, entry.setting)}"
-        line = Line(name, f"{beside:.1f} against {alone:.1f} tokens/s", f"{beside / alone:.0%}")
+        name = "decode beside a busy process and alone"
+        name += "" if entry.engine == OURS else f", {label(entry.engine, entry.setting)}"
+        line = Line(
+            name,
+            f"{beside:.1f} against {alone:.1f} tokens/s",
+            f"{beside / alone:.0%}",
+            is_recorded=entry.engine == OURS,
+        )
         if entry.engine == OURS:
             line = line._replace(target=f"at least {LEAST_SHARE:.0%}", is_met=beside / alone >= LEAST_SHARE)
         yield line
@@ -168,7 +174,7 @@ def main() -> None:
     add_rounds_option(parser, "of decode, whose median counts, and of interrupts, whose slowest does")
     add_cache_option(parser)
     arguments = parser.parse_args()
-    print_lines(measure(arguments.only, arguments.cache_dir, arguments.rounds))
+    print_lines(measure(arguments.only, arguments.cache_dir, arguments.rounds), "sharing")
     print(f"\n- {SMOLLM2.id}, in int8 for decode and otherwise in bf16, on {threads()} cores of {cpu_model()}.")
 
 

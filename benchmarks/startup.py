@@ -123,7 +123,7 @@ def main() -> None:
     if (wheel := arguments.wheel and arguments.wheel.resolve()) and not wheel.is_file():
         parser.error(f"--wheel names {wheel}, which is not a file. `make wheel` builds one.")
     with tempfile.TemporaryDirectory() as folder:
-        print_lines(list(measure(wheel, arguments.rounds, Path(folder))))
+        print_lines(list(measure(wheel, arguments.rounds, Path(folder))), "startup")
     print(f"\n- {MODEL}, already downloaded, to its first token, on {threads()} cores of {cpu_model()}.")
     if wheel:
         print(f"- {wheel.name}.")

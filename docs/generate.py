@@ -1,11 +1,13 @@
-"""Writes the files that follow from the code: the reference of settings and flags, and the presets' JSON schema."""
+"""Writes what follows from the code and the benchmarks: the reference, the presets' schema and the results' tables."""
 
 import argparse
 import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.recording import as_table
 from optimum_ext import NxDNeuronConfig
 from optimum_ext.cli.flags import add_common_flags, add_model_flags
 from optimum_ext.cli.main import COMMANDS, configure
@@ -15,7 +17,16 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def generated() -> dict[str, str]:
     """Each generated file's text, by its path."""
-    return {"docs/reference.md": "\n".join(_reference()), "configs/schema.json": json.dumps(_schema(), indent=2) + "\n"}
+    return {
+        "docs/reference.md": "\n".join(_reference()),
+        "configs/schema.json": json.dumps(_schema(), indent=2) + "\n",
+        "docs/performance.md": _with_results((ROOT / "docs/performance.md").read_text()),
+    }
+
+
+def _with_results(page: str) -> str:
+    """Replace the table after each comment that names one."""
+    return re.sub(r"(<!-- (\w+)\.csv -->\n)(\|.*\n)*", lambda found: found[1] + as_table(found[2]), page)
 
 
 def _schema() -> dict[str, Any]:

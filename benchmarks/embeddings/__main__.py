@@ -66,7 +66,8 @@ def main() -> None:
     add_rounds_option(parser)
     add_cache_option(parser)
     arguments = parser.parse_args()
-    print_lines(line for name in arguments.models for line in measure(name, arguments.cache_dir, arguments.rounds))
+    lines = (line for name in arguments.models for line in measure(name, arguments.cache_dir, arguments.rounds))
+    print_lines(lines, "embeddings")
     print(f"\n- Texts/s, with the least cosine to float32's embedding, on {threads()} cores of {cpu_model()}.")
 
 

@@ -14,7 +14,7 @@ def main() -> None:
     from benchmarks.server import parts  # late, so that --help doesn't wait for torch
     from benchmarks.serving.comparisons import print_lines
 
-    print_lines(line for name in arguments.only for line in getattr(parts, name)())
+    print_lines((line for name in arguments.only for line in getattr(parts, name)()), "server")
     print(f"\n- On {cpu_model()}, whose cores the clients share with the server.")
 
 

@@ -24,7 +24,7 @@ def main() -> None:
 
     parts = prefix, batching, speculation, drafts, adapters, overhead, host
     chosen = [part for part in parts if part.__name__ in arguments.only]
-    print_lines(line for part in chosen for line in part(Peers(arguments.cache_dir)))
+    print_lines((line for part in chosen for line in part(Peers(arguments.cache_dir))), "engine")
     print(f"\n- {SMOLLM2.id} in bf16 unless a row says otherwise, on {torch.get_num_threads()} cores of {cpu_model()}.")
 
 

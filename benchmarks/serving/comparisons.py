@@ -12,6 +12,7 @@ from benchmarks.method import BATCH_SIZE, ROUNDS, SEQUENCE_LENGTH, WARM_UP_TOKEN
 from benchmarks.models import SMOLLM2
 from benchmarks.peers import Peers
 from benchmarks.processes import progress
+from benchmarks.recording import cpu_name, marked, record
 from benchmarks.serving import workloads
 from optimum_ext import NeuronModelForCausalLM, SamplingParams
 
@@ -24,12 +25,17 @@ class Line(NamedTuple):
     figure: str = ""
     target: str = ""
     is_met: bool | None = None
+    is_recorded: bool = True
 
 
-def print_lines(lines: Iterable[Line]) -> None:
+def print_lines(lines: Iterable[Line], table: str) -> None:
+    """Print the lines, and record those that have a figure in this table of the manual."""
     print("| | measured | figure | target | met |\n|---|---|--:|--:|---|")
     for line in lines:
-        print("|", " | ".join((*line[:-1], {True: "yes", False: "no", None: ""}[line.is_met])), "|", flush=True)
+        print("|", " | ".join((*line[:4], {True: "yes", False: "no", None: ""}[line.is_met])), "|", flush=True)
+        if line.figure and line.is_recorded:
+            figures = {"figure": marked(line.figure, line.is_met), "target": line.target, "CPU": cpu_name()}
+            record(table, {"what": line.name}, figures)
 
 
 def load(**settings: Any) -> NeuronModelForCausalLM:
@@ -127,6 +133,5 @@ def speculation(peers: Peers) -> Iterator[Line]:
     best = best_of({name: partial(timed, partial(engine.generate, *call)) for name, engine in engines.items()})
     for name, least in (("prompt lookup", 1.5), ("a draft model", None)):
         share = engines[name].stats.accepted_tokens / engines[name].stats.draft_tokens
-        yield speedup(
-            f"an edit with {name} ({share:.0%} of drafts right) and without", best[name], best["plain"], least
-        )
+        line = speedup(f"an edit with {name} and without", best[name], best["plain"], least)
+        yield line._replace(measured=f"{line.measured}; {share:.0%} of drafts right")

@@ -99,4 +99,4 @@ def overhead(peers: Peers) -> Iterator[Line]:
 def share(name: str, outside: float, whole: float, sampling: float = 0.0) -> Line:
     added = f" + {sampling * 1e3:.2f}" if sampling else ""
     measured, figure = f"{outside * 1e3:.2f}{added} ms of {whole * 1e3:.1f} ms", (outside + sampling) / whole
-    return Line(name, measured, f"{figure:.1%}", f"under {MOST:.0%}", figure < MOST)
+    return Line(name, measured, f"{figure:.1%}", f"under {MOST:.0%}", figure < MOST, "int4" in name)

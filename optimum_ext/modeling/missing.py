@@ -37,8 +37,8 @@ def missing_family(config: Hyperparameters, named: object, supported: Iterable[s
     if new := found(_NEW_LAYERS):
         need = f"new layers for {new}, beside a file that reads its config.json"
     else:
-        ours = ", ".join(filter(None, ["attention, MLPs", found(_OUR_LAYERS)]))
-        need = f"a short file that reads its config.json and names its tensors, if our layers for {ours} match its own"
+        ours = ", ".join(filter(None, ["attention", "MLPs", found(_OUR_LAYERS)]))
+        need = f"a short file that reads its config.json and names its tensors, if our layers ({ours}) match its own"
     inner = "" if named == values["model_type"] else f"whose language model is {values['model_type']!r:.200}, "
     return UnsupportedArchitectureError(
         f"config.json has model_type={named!r:.200}, {inner}which isn't supported. Judging by its keys, it "
