@@ -124,6 +124,8 @@ def _answer_prompt(arguments: argparse.Namespace, params: SamplingParams, keywor
     if output.finish_reason == "length" and new_tokens != params.max_tokens and model.plan.config.role != "prefill":
         total = len(tokens) + new_tokens
         logger.warning("warning: the output stopped at %d tokens in all, which is as many as the model holds.", total)
+    if not output.text and isinstance(prompt, str) and getattr(model.tokenizer, "chat_template", None):
+        logger.info("The model added no text. It is a chat model: to ask it a question, add --chat.")
     if dropped is not None:
         logger.info("The capacity factor dropped %.1f%% of the prompt's assignments to experts.", 100 * dropped)
     if stats.draft_tokens:

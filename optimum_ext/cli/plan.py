@@ -102,6 +102,8 @@ def _lines(report: dict[str, Any], is_chosen: bool) -> list[str]:
     else:
         rows.append(("fits", f"No. {report['problem']}"))
     if bound := report["bound"]:
+        if target not in CHIPS:
+            rows.append(("neuron", f"The lines below are about Neuron. plan estimates no speed for {target}."))
         rows += [
             ("instance", report["instance"] + (", the smallest that holds it" if is_chosen else "")),
             ("bound", f"A roofline for {report['instance']} from AWS's figures, not a measurement. A run is slower."),

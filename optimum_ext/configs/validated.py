@@ -70,6 +70,8 @@ _OTHER_LOADING_NAMES = {
     "token": "hf_token",
     "config_overrides": "hf_overrides",
 }
+# NxD Inference's settings that we lack, and that are spelt like one of ours.
+_NO_EQUIVALENT = ("cp_degree", "attention_dp_degree", "ctx_batch_size")
 _MEANT = {theirs: ours for ours, names in (_OTHER_NAMES | _OTHER_LOADING_NAMES).items() for theirs in names.split()}
 
 
@@ -82,6 +84,8 @@ def suggest(word: object, options: Iterable[str], likeness: float = 0.65) -> str
     """A sentence that offers our name for another library's `word`, or else the nearest option, if one is near."""
     word, options = str(word).lower(), list(options)
     name = _bare_name(word)
+    if name in _NO_EQUIVALENT:
+        return " It is a setting of NxD Inference that has no equivalent here."
     negation = "no_" if name.startswith("no_") else ""  # as in --no-enable-prefix-caching
     meant = _MEANT.get(name.removeprefix(negation))
     nearest = [option for option in options if meant and _bare_name(option) == negation + meant]

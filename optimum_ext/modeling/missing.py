@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ..errors import UnsupportedArchitectureError
 from .hyperparameters import Hyperparameters
 
-_GUIDE = "modeling/README.md in optimum-ext's repository"
+_GUIDE = "docs/guides/add-a-model.md in optimum-ext's repository"
 # Patterns of keys, and of the names in layer_types, with what each calls for.
 _NEW_LAYERS = {
     r"is_encoder_decoder|cross_attention_layers": "an encoder and cross-attention",

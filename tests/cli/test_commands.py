@@ -89,6 +89,13 @@ def test_chat_goes_through_the_template(cli, llama, model, reference):
     assert (report["prompt"], report["finish_reason"]) == ("100% {{ x }}", "length")
 
 
+def test_an_empty_continuation_by_a_chat_model_suggests_chat(cli, llama, model):
+    command = "generate", "-m", llama, "--prompt", "Hi", "--logit_bias", f"{model.tokenizer.eos_token_id}=100"
+    _, out, error = cli(*command)
+    assert (out, "add --chat" in error) == ("\n", True)
+    assert "add --chat" not in cli(*command, "--chat")[2]
+
+
 def test_sampling_flags_reach_the_sampler(cli, llama, model):
     def text(*flags):
         return cli("generate", "-m", llama, "--prompt", "Hi", "--max_new_tokens", 8, *flags)[1]

@@ -96,9 +96,9 @@ def test_the_bound_is_no_slower_than_a_published_measurement(plan, cli):
 
 def held_bytes(model):
     """Of every tensor that the model's weights and KV pools hold, each once."""
-    weights = {id(own): own for own in model.loaded_model().weights._placed.values()}
+    weights = {id(each): each for each in model.loaded_model().weights._placed.values()}
     return [
-        sum(own.nbytes for own in group)
+        sum(each.nbytes for each in group)
         for group in (weights.values(), model.engine.core.executor.graph_runner.cache.values())
     ]
 
@@ -132,10 +132,10 @@ def test_its_bytes_and_graphs_are_what_the_neuron_sdk_is_given(plan, machine, tm
         NeuronModelForCausalLM.from_pretrained(tmp_path, sequence_length=16),
     )
     on_device = model.loaded_model().weights.loaded._model
-    held = [sum(own.nbytes for own in group[0].values()) for group in (on_device.weights, on_device.states)]
+    held = [sum(each.nbytes for each in group[0].values()) for group in (on_device.weights, on_device.states)]
     assert [report["weight_bytes_per_rank"], report["kv_bytes_per_rank"]] == held
-    assert ["{name}_{rows}x{tokens}_over_{positions}".format(**own) for own in report["graphs"]] == [
-        own["tag"] for own in machine.take("compile") if "tag" in own
+    assert ["{name}_{rows}x{tokens}_over_{positions}".format(**graph) for graph in report["graphs"]] == [
+        call["tag"] for call in machine.take("compile") if "tag" in call
     ]
 
 
@@ -184,3 +184,9 @@ def test_the_length_is_the_models_limit_as_far_as_memory_allows(cli, monkeypatch
     assert (code, report["fits"], length == 131_072) == (0, True, is_whole)
     assert length * 131_072 < report["kv_bytes_per_rank"] < gigabytes * 10**9 - report["weight_bytes_per_rank"]
     assert (f"lacks the memory for that many, so sequence_length={length}." in error) != is_whole
+
+
+def test_the_bound_beside_a_cpu_plan_says_that_it_is_neurons(cli, llama):
+    before, _ = cli("plan", "-m", llama, "--target", "cpu")[1].split("A roofline")
+    assert "plan estimates no speed for cpu" in before
+    assert "estimates no speed" not in cli("plan", "-m", llama, "--target", "trn2")[1]

@@ -73,3 +73,8 @@ def test_a_flag_that_is_no_keyword_gets_our_flag(cli, capsys, theirs, ours):
 def test_every_suggestion_is_a_name_that_exists():
     assert set(_MEANT.values()) - KEYWORDS == {"cuda", "lora_modules"}  # a target and a flag
     assert not _MEANT.keys() & KEYWORDS
+
+
+def test_a_setting_that_we_lack_is_not_taken_for_one_spelt_like_it():
+    with pytest.raises(ConfigError, match=r"cp_degree.*has no equivalent here"):
+        NxDNeuronConfig(cp_degree=2)

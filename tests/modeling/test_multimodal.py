@@ -118,7 +118,7 @@ def test_a_head_that_differs_is_used_though_the_wrapper_ties_by_default(tmp_path
             "'cohere2'.*a short file.*sliding windows",
         ),
         ({"model_type": "deepseek_v32", "index_topk": 2048, "kv_lora_rank": 512}, "new layers for sparse attention"),
-        ({"model_type": "t5", "is_encoder_decoder": True}, "an encoder and cross-attention.*modeling/README.md"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "an encoder and cross-attention.*add-a-model.md"),
     ],
     ids=lambda value: "" if isinstance(value, str) else value["model_type"],
 )
