@@ -43,8 +43,8 @@ def _frozen_heap():
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     """One for the whole run. It starts empty, unless OPTIMUM_EXT_TEST_CACHE names one to keep between runs."""
-    own = tmp_path_factory.getbasetemp()
-    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     folder = os.environ.get("OPTIMUM_EXT_TEST_CACHE") or shared / "compile-cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPTIMUM_EXT_CACHE", str(folder))
@@ -127,16 +127,16 @@ def python():
 @pytest.fixture
 def machine(tmp_path_factory, monkeypatch):
     """With no Neuron device or SDK until the test adds them, and with empty caches."""
-    own = Machine(tmp_path_factory.mktemp("machine"), monkeypatch)
-    yield own
-    own.close()
+    stand_in = Machine(tmp_path_factory.mktemp("machine"), monkeypatch)
+    yield stand_in
+    stand_in.close()
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A stand-in for the Hub, which the real client in this process and in new ones is pointed at."""
-    with Hub(tmp_path / "hf-home", monkeypatch) as own:
-        yield own
+    with Hub(tmp_path / "hf-home", monkeypatch) as stand_in:
+        yield stand_in
 
 
 @pytest.fixture

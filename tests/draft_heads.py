@@ -49,8 +49,8 @@ def _chained(step, features):
     def predict(tokens, drafts):
         given = features(torch.tensor([tokens[:-1]]))
         for count in range(len(drafts) + 1):
-            logits, own = step(torch.tensor([tokens[1:] + drafts[:count]]), given)
-            given = torch.cat((given, own[:, -1:]), dim=1)
+            logits, states = step(torch.tensor([tokens[1:] + drafts[:count]]), given)
+            given = torch.cat((given, states[:, -1:]), dim=1)
         return logits[0, -1]
 
     return predict
@@ -60,9 +60,9 @@ def build_with_mtp(folder, family, **changes):
     """Save a model with a prediction layer. Returns transformers' model, and what the layer predicts."""
     (names, options), model = PREDICTING[family], build_family(folder, family, **changes)
     blocks = build(folder / "blocks", family, seed=1, **copy.deepcopy(FAMILIES[family] | options | changes))
-    own = {"enorm": _random(1, HIDDEN), "hnorm": _random(2, HIDDEN), "eh_proj": _random(3, HIDDEN, 2 * HIDDEN)}
+    weights = {"enorm": _random(1, HIDDEN), "hnorm": _random(2, HIDDEN), "eh_proj": _random(3, HIDDEN, 2 * HIDDEN)}
     saved = {name.partition(".")[2]: each for name, each in load_file(folder / "blocks/model.safetensors").items()}
-    saved |= {f"{name}.weight": each for name, each in own.items()}
+    saved |= {f"{name}.weight": each for name, each in weights.items()}
     for ours, theirs in names.items():
         renamed = {theirs + name[len(ours) :]: each for name, each in saved.items() if name.startswith(f"{ours}.")}
         edit_tensors(folder, lambda tensors, renamed=renamed: tensors.update(renamed))
@@ -71,8 +71,8 @@ def build_with_mtp(folder, family, **changes):
     offset, epsilon = family.startswith("qwen"), getattr(model.config, "rms_norm_eps", 1e-5)
 
     def step(tokens, features):
-        pairs = (model.get_input_embeddings()(tokens), own["enorm"]), (features, own["hnorm"])
-        x = torch.cat([_normed(each, gain + offset, epsilon) for each, gain in pairs], dim=-1) @ own["eh_proj"].T
+        pairs = (model.get_input_embeddings()(tokens), weights["enorm"]), (features, weights["hnorm"])
+        x = torch.cat([_normed(each, gain + offset, epsilon) for each, gain in pairs], dim=-1) @ weights["eh_proj"].T
         hidden = blocks.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
         return model.lm_head(hidden), hidden
 
@@ -87,29 +87,32 @@ def build_eagle(folder, model, taps=None, **config):
         linear = getattr(layer.self_attn, name)
         linear.weight.data = _random(seed, len(linear.weight), 2 * HIDDEN)
     taps = taps or [2, count // 2, count - 3]
-    own = {"fc.weight": _random(4, HIDDEN, len(taps) * HIDDEN) / 20, "midlayer.hidden_norm.weight": _random(5, HIDDEN)}
-    own |= {"lm_head.weight": _random(6, len(tokens), HIDDEN), "norm.weight": donor.norm.weight.data}
-    own |= {"d2t": tokens - torch.arange(len(tokens)), "t2d": torch.isin(torch.arange(VOCABULARY), tokens)}
+    weights = {
+        "fc.weight": _random(4, HIDDEN, len(taps) * HIDDEN) / 20,
+        "midlayer.hidden_norm.weight": _random(5, HIDDEN),
+    }
+    weights |= {"lm_head.weight": _random(6, len(tokens), HIDDEN), "norm.weight": donor.norm.weight.data}
+    weights |= {"d2t": tokens - torch.arange(len(tokens)), "t2d": torch.isin(torch.arange(VOCABULARY), tokens)}
     save_file(
-        own | {f"midlayer.{name}": each for name, each in layer.state_dict().items()}, folder / "model.safetensors"
+        weights | {f"midlayer.{name}": each for name, each in layer.state_dict().items()}, folder / "model.safetensors"
     )
     values = json.loads((folder / "config.json").read_text()) | {"draft_vocab_size": len(tokens)} | config
     (folder / "config.json").write_text(json.dumps(values))
 
     def step(ids, features):
         embedded = layer.input_layernorm(model.get_input_embeddings().weight[ids])
-        both = torch.cat((embedded, _normed(features, own["midlayer.hidden_norm.weight"])), dim=-1)
+        both = torch.cat((embedded, _normed(features, weights["midlayer.hidden_norm.weight"])), dim=-1)
         angles, mask = (
             donor.rotary_emb(both, torch.arange(ids.shape[1])[None]),
             torch.full((ids.shape[1],) * 2, -torch.inf),
         )
         x = features + layer.self_attn(both, position_embeddings=angles, attention_mask=mask.triu(1)[None, None])[0]
         x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return donor.norm(x) @ own["lm_head.weight"].T, x
+        return donor.norm(x) @ weights["lm_head.weight"].T, x
 
     def features(ids):
         states = model(ids, output_hidden_states=True, use_cache=False).hidden_states
-        return torch.cat([states[tap] for tap in sorted(taps)], dim=-1) @ own["fc.weight"].T
+        return torch.cat([states[tap] for tap in sorted(taps)], dim=-1) @ weights["fc.weight"].T
 
     return _chained(step, features)
 

@@ -90,10 +90,10 @@ class _Handler(BaseHTTPRequestHandler):
         request = f"{self.command.replace('HEAD', 'GET')} {urlsplit(self.path).path}"
         self.hub.requests.append(request)
         try:
-            route, found = next(((own, m) for p, own in ROUTES.items() if (m := re.fullmatch(p, request))), (0, 0))
+            route, found = next(((each, m) for p, each in ROUTES.items() if (m := re.fullmatch(p, request))), (0, 0))
             if not route:
                 raise Refused(404)
-            status, answer = 200, route(self, *(own and unquote(own) for own in found.groups()))
+            status, answer = 200, route(self, *(each and unquote(each) for each in found.groups()))
         except Refused as refusal:
             status, answer = refusal.status, {"error": f"status {refusal.status}", "url": getattr(self, "url", None)}
             self.reply_headers |= refusal.headers
@@ -164,16 +164,18 @@ class _Handler(BaseHTTPRequestHandler):
 
     def preupload(self, repo_id, revision):
         self.open(repo_id, revision)
-        modes = {own["path"]: "lfs" if is_large(own["path"]) else "regular" for own in json.loads(self.body)["files"]}
+        modes = {
+            file["path"]: "lfs" if is_large(file["path"]) else "regular" for file in json.loads(self.body)["files"]
+        }
         return {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
 
     def batch(self, repo_id):
         self.open(repo_id)
         objects = json.loads(self.body)["objects"]
-        for own in (own for own in objects if own["oid"] not in self.hub.objects):
-            href, count = f"{self.hub.url}/lfs/{own['oid']}", -(-own["size"] // PART_BYTES)
+        for missing in (each for each in objects if each["oid"] not in self.hub.objects):
+            href, count = f"{self.hub.url}/lfs/{missing['oid']}", -(-missing["size"] // PART_BYTES)
             header = {"chunk_size": str(PART_BYTES)} | {str(part): f"{href}/{part}" for part in range(1, count + 1)}
-            own["actions"] = {"upload": {"href": href, "header": header if count > 1 else {}}}
+            missing["actions"] = {"upload": {"href": href, "header": header if count > 1 else {}}}
         return {"transfer": "multipart", "objects": objects}
 
     def upload(self, oid, part):
@@ -184,7 +186,7 @@ class _Handler(BaseHTTPRequestHandler):
         return {}
 
     def complete(self, oid):
-        return self.store(oid, b"".join(self.hub.parts[own["etag"]] for own in json.loads(self.body)["parts"]))
+        return self.store(oid, b"".join(self.hub.parts[part["etag"]] for part in json.loads(self.body)["parts"]))
 
     def store(self, oid, data):
         if sha256(data) != oid:

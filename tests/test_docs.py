@@ -20,7 +20,10 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-        assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings], (path, anchor)
+        assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+            path,
+            anchor,
+        )
 
 
 @each_page

@@ -71,7 +71,7 @@ def lay_out(text, here, hub, llama):
 
 @pytest.mark.full
 @pytest.mark.filterwarnings("ignore::UserWarning")  # lengths and devices that the tiny models and this machine lack
-@pytest.mark.parametrize("page", [own for own in PAGES if to_run(own)], ids=lambda path: str(path.relative_to(ROOT)))
+@pytest.mark.parametrize("page", [page for page in PAGES if to_run(page)], ids=lambda path: str(path.relative_to(ROOT)))
 def test_the_examples_run(page, llama, hub, machine, compile_cache, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPTIMUM_EXT_CACHE", str(compile_cache))
@@ -80,10 +80,10 @@ def test_the_examples_run(page, llama, hub, machine, compile_cache, cli, tmp_pat
     lay_out(page.read_text(), tmp_path, hub, llama)
     machine.install("xla")
     names = {name: getattr(optimum_ext, name) for name in optimum_ext.__all__} | {"torch": torch, "checkpoint": llama}
-    own = names["model"] = optimum_ext.NeuronModelForCausalLM.from_pretrained(llama, sequence_length=512)
+    model = names["model"] = optimum_ext.NeuronModelForCausalLM.from_pretrained(llama, sequence_length=512)
     names |= {"inputs": {"input_ids": prompt(5)}, "input_ids": prompt(5), "instructions": "Be kind."}
     if page.name != "python.md":
-        own.save_pretrained("smol")
+        model.save_pretrained("smol")
     ports = {port: str(free_port()) for port in ("8080", "8081", "8082")}
     with ExitStack() as servers:
         for language, text in to_run(page):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.full
 def test_it_exports_generates_and_serves_once_installed(form, llama, tmp_path):
     programs, environment = (
         tmp_path / "env/bin",
-        {name: own for name, own in os.environ.items() if name != "PYTHONPATH"},
+        {name: each for name, each in os.environ.items() if name != "PYTHONPATH"},
     )
 
     def run(program, *arguments, **changes):

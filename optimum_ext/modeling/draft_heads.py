@@ -57,8 +57,8 @@ def _prediction_head(model: Decoder) -> Decoder:
 def _eagle_head(model: Decoder, config: DraftConfig) -> Decoder:
     values = Hyperparameters(config.layer).with_defaults(model_type="llama", num_hidden_layers=1)
     values.choice("model_type", ("llama", "qwen3"))
-    own, target, taps = build_decoder(values), model.embedding.layer, len(model.taps)
-    hidden, vocabulary = own.embedding.layer.hidden, own.embedding.layer.vocabulary
+    decoder, target, taps = build_decoder(values), model.embedding.layer, len(model.taps)
+    hidden, vocabulary = decoder.embedding.layer.hidden, decoder.embedding.layer.vocabulary
     expected, tokens = config.target_hidden_size or hidden, config.tokens or range(vocabulary)
     if expected != target.hidden or hidden > taps * expected or (hidden != expected and not config.has_embedding):
         raise CheckpointError(
@@ -74,9 +74,9 @@ def _eagle_head(model: Decoder, config: DraftConfig) -> Decoder:
     first = EagleInput(vocabulary, hidden, width=taps * expected, input_norm=norm, norm_names=tuple(names))
     table = declare(f"{_NAME}.embed_tokens.weight", vocab=vocabulary, hidden=hidden)
     weights = first.declare_own(_NAME) | {"table": table if config.has_embedding else model.embedding.weights["table"]}
-    blocks = [module.layer for module in own.blocks]
+    blocks = [module.layer for module in decoder.blocks]
     blocks[0] = EagleBlock(**vars(blocks[0]), norm_before_residual=config.norm_before_residual)
-    last = DraftOutput(len(tokens), hidden, own.head.layer.norm, feeds_normed=config.norm_output)
+    last = DraftOutput(len(tokens), hidden, decoder.head.layer.norm, feeds_normed=config.norm_output)
     output = declare_linear(f"{_NAME}.lm_head", False, vocab=len(tokens), hidden=hidden)
     if not config.has_output and hidden == target.hidden:
         output = {"weight": model.head.weights["output"]["weight"]}

@@ -34,5 +34,5 @@ def plan_draft_head(model: Plan, described: DraftConfig, reads_weights: bool) ->
     if source.draft_files:  # which are floats, whatever the model's files are
         stored = StoredSchemes(stored.label, {}, {}, None)
     head = apply_precision(head, config, stored)
-    own = {part.name: part.scheme for part in head.stored() if part.scheme and part.name.startswith(DRAFT_PREFIX)}
-    return replace(model, source=source, decoder=with_schemes(head, own | shared), config=config)
+    schemes = {part.name: part.scheme for part in head.stored() if part.scheme and part.name.startswith(DRAFT_PREFIX)}
+    return replace(model, source=source, decoder=with_schemes(head, schemes | shared), config=config)

@@ -62,8 +62,8 @@ class Plan:
     def draft_tensors(self) -> dict[str, list[StoredTensor]]:
         """The draft head's stored tensors by module, without those that it shares with the model."""
         modules = self.draft.decoder.stored_by_module() if self.draft else {}
-        own = {name: [part for part in parts if part.name.startswith(DRAFT_PREFIX)] for name, parts in modules.items()}
-        return {name: parts for name, parts in own.items() if parts}
+        head = {name: [part for part in parts if part.name.startswith(DRAFT_PREFIX)] for name, parts in modules.items()}
+        return {name: parts for name, parts in head.items() if parts}
 
     @property
     def expert_share(self) -> Fraction | None:

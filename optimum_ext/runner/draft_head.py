@@ -74,12 +74,12 @@ class HeadDrafter:
         while running and (outputs := self._run(list(running.values()))):
             logits, features = torch.stack(outputs).tensor_split([-self._hidden], dim=1)
             following = {}
-            for (request, row), tokens, own in zip(
+            for (request, row), tokens, state in zip(
                 running.items(), self._sample(logits, running, drafts), features, strict=True
             ):
                 drafts[request] += tokens
                 if tokens and len(drafts[request]) < counts[request] and row.end < request.capacity:
-                    following[request] = row._replace(tokens=tokens, start=row.end, features=own[None], is_draft=True)
+                    following[request] = row._replace(tokens=tokens, start=row.end, features=state[None], is_draft=True)
             running = following
         return drafts
 
@@ -95,8 +95,8 @@ class HeadDrafter:
         return {DRAFT_PREFIX + name: tensor for name, tensor in saved.items()}
 
     def write_kv(self, kv: SavedCache, index: int, pages: Sequence[int]) -> None:
-        own = {name.removeprefix(DRAFT_PREFIX): each for name, each in kv.items() if name.startswith(DRAFT_PREFIX)}
-        self._executor.write_kv(own or self._blank, index if own else 0, [pages[0]] * len(self._limits.windows))
+        head_kv = {name.removeprefix(DRAFT_PREFIX): each for name, each in kv.items() if name.startswith(DRAFT_PREFIX)}
+        self._executor.write_kv(head_kv or self._blank, index if head_kv else 0, [pages[0]] * len(self._limits.windows))
 
     def limited_to(self, length: int) -> "HeadDrafter":
         """The same head and cache, for a call that drafts fewer tokens."""

@@ -210,8 +210,8 @@ class ModelRunner:
             results["dropped"] = dropped + links.before.receive(torch.empty_like(dropped))
         if self._earlier_taps and links.before:
             like = torch.empty(tokens, self._earlier_taps, dtype=torch.float32, device=self.graph_runner.device)
-            own = [torch.as_tensor(results["taps"])] if "taps" in results else []
-            results["taps"] = torch.cat([links.before.receive(like), *own], dim=1)
+            local_taps = [torch.as_tensor(results["taps"])] if "taps" in results else []
+            results["taps"] = torch.cat([links.before.receive(like), *local_taps], dim=1)
         if links.after:
             for name in ("hidden", "dropped", "taps"):
                 if name in results:

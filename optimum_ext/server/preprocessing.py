@@ -42,8 +42,9 @@ class Preprocessor:
         if not max_tokens and body.min_tokens:
             raise ApiError(f"min_tokens={body.min_tokens} is above max_tokens=0.", "min_tokens")
         grammar, scores = answer.grammar if (answer := _answer(body)) else None, body.echo and body.logprobs is not None
-        params, kept = self._params(body, max_tokens or 1, body.logprobs, grammar, salt), self._kept(body, max_tokens)
-        tokenized = [self._prompt(prompt, body.add_special_tokens, max_tokens, kept) for prompt in prompts]
+        params = self._params(body, max_tokens or 1, body.logprobs, grammar, salt)
+        truncate_to = self._truncation_length(body, max_tokens)
+        tokenized = [self._prompt(prompt, body.add_special_tokens, max_tokens, truncate_to) for prompt in prompts]
         if scores and (count := sum(map(len, tokenized)) * body.n * (1 + (body.logprobs or 0))) > MAX_SCORES:
             raise ApiError(f"It asks for {count:,} log-probabilities, and the limit is {MAX_SCORES:,}.", "echo")
         choices = body.n if max_tokens else 0
@@ -52,15 +53,15 @@ class Preprocessor:
     def chat(self, body: bodies.Chat, salt: str) -> list[Job]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("It needs logprobs to be true.", "top_logprobs")
-        kept = self._kept(body, max_tokens := _max_tokens(body))
-        check_text = partial(self._check_text, field="messages", is_truncated=kept is not None)
+        truncate_to = self._truncation_length(body, max_tokens := _max_tokens(body))
+        check_text = partial(self._check_text, field="messages", is_truncated=truncate_to is not None)
         tokens, reply, grammar, images = self._renderer.render(body, _answer(body), check_text)
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        if images and kept and len(tokens) > kept:
+        if images and truncate_to and len(tokens) > truncate_to:
             raise ApiError(
                 "It would cut a prompt that has images. Leave out some messages instead.", "truncate_prompt_tokens"
             )
-        params, tokens = self._params(body, max_tokens, logprobs, grammar, salt), tokens[-(kept or 0) :]
+        params, tokens = self._params(body, max_tokens, logprobs, grammar, salt), tokens[-(truncate_to or 0) :]
         self._check_prompt(tokens, "messages", params.max_tokens)
         return [Job(tokens, params, body.n, grammar=grammar, reply=reply, priority=body.priority, images=images)]
 
@@ -108,7 +109,7 @@ class Preprocessor:
             check_tokens(body.tokens, "tokens", self.limits)
         return decode(self.vocabulary.tokenizer, body.tokens, skip_special_tokens=False)
 
-    def _kept(self, body: bodies.GenerationBody, max_tokens: int | None) -> int | None:
+    def _truncation_length(self, body: bodies.GenerationBody, max_tokens: int | None) -> int | None:
         """How many of a prompt's last tokens are kept, or None for all."""
         if (count := body.truncate_prompt_tokens) == 0:
             raise ApiError("It is a number of tokens above 0, or -1.", "truncate_prompt_tokens")
@@ -133,12 +134,12 @@ class Preprocessor:
                 raise ApiError(message, field, code=_TOO_LONG)
 
     def _prompt(
-        self, prompt: str | list[int], add_special_tokens: bool, max_tokens: int, kept: int | None = None
+        self, prompt: str | list[int], add_special_tokens: bool, max_tokens: int, truncate_to: int | None = None
     ) -> list[int]:
         if isinstance(prompt, str):
-            self._check_text(prompt, "prompt", is_truncated=kept is not None)
+            self._check_text(prompt, "prompt", is_truncated=truncate_to is not None)
             prompt = self._encode(prompt, add_special_tokens)
-        prompt = prompt[-(kept or 0) :]
+        prompt = prompt[-(truncate_to or 0) :]
         self._check_prompt(prompt, "prompt", max_tokens)
         return prompt
 

@@ -249,5 +249,5 @@ def _reply(items: list[Any]) -> Json:
         for item in items
         if isinstance(item, FunctionCallItem | CustomCallItem)
     ]
-    thought = "\n".join(filter(None, reasoning)) or None
-    return {"role": "assistant", "content": "\n".join(texts), "reasoning_content": thought, "tool_calls": calls}
+    reasoning_text = "\n".join(filter(None, reasoning)) or None
+    return {"role": "assistant", "content": "\n".join(texts), "reasoning_content": reasoning_text, "tool_calls": calls}

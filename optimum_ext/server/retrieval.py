@@ -55,43 +55,43 @@ class Retrieval:
         given: Any = body.input
         inputs = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         role = "document" if body.input_type == "passage" else body.input_type
-        limit, kept = self._limits(body, limits, role)
+        limit, truncate_to = self._limits(body, limits, role)
         with as_api_error("prompt_name"):
             prompt = self.tokenizer.prompt_for(body.prompt_name, role)
         if isinstance(inputs[0], str):
-            texts = self._encode(body, inputs, prompt, limit, kept, add_special_tokens=body.add_special_tokens)
+            texts = self._encode(body, inputs, prompt, limit, truncate_to, add_special_tokens=body.add_special_tokens)
         elif prompt and (body.prompt_name or role):
             raise ApiError(
                 "A prompt goes before text, but the input is tokens.",
                 "prompt_name" if body.prompt_name else "input_type",
             )
         else:
-            texts = [Text(self.tokenizer.truncate(each, kept, body.truncation_side)) for each in inputs]
+            texts = [Text(self.tokenizer.truncate(each, truncate_to, body.truncation_side)) for each in inputs]
         return _jobs(_checked(texts, "input", limit, limits), body, salt)
 
     def rerank_jobs(self, limits: Limits, body: Rerank, salt: str) -> list[Job]:
-        tokenizer, (limit, kept) = self.tokenizer, self._limits(body, limits, "document")
+        tokenizer, (limit, truncate_to) = self.tokenizer, self._limits(body, limits, "document")
         documents = body.texts
         if body.max_tokens_per_doc:
-            documents, kept = (
+            documents, truncate_to = (
                 [tokenizer.cut(each, min(body.max_tokens_per_doc, limit)) for each in documents],
-                kept or limit,
+                truncate_to or limit,
             )
         if self.embeds:
             longest, cut = self._limits(body, limits, "query")
             query = self._encode(body, [body.query], tokenizer.prompt_for(role="query"), longest, cut)
-            texts = self._encode(body, documents, tokenizer.prompt_for(role="document"), limit, kept)
+            texts = self._encode(body, documents, tokenizer.prompt_for(role="document"), limit, truncate_to)
             return _jobs(
                 [*_checked(query, "query", longest, limits), *_checked(texts, "documents", limit, limits)], body, salt
             )
-        side = body.truncation_side if kept else None
+        side = body.truncation_side if truncate_to else None
         question, *documents = (tokenizer.enough_of(text, limit, side) for text in (body.query, *documents))
         if len(question) > _LONGEST_QUERY:  # it is tokenized again with each document
             raise ApiError(f"It has more than {_LONGEST_QUERY:,} characters.", "query")
-        if not kept:
+        if not truncate_to:
             _checked(tokenizer.encode([question], "", None), "query", limit, limits)
         with as_api_error("documents"):
-            texts = tokenizer.encode_pairs([(question, document) for document in documents], kept, side=side)
+            texts = tokenizer.encode_pairs([(question, document) for document in documents], truncate_to, side=side)
         return _jobs(_checked(texts, "documents", limit, limits, "With the query it"), body, salt)
 
     def embeddings(self, body: Embeddings, results: Tensor) -> list[dict[str, Any]]:
@@ -129,11 +129,11 @@ class Retrieval:
         return limit, limit if count == -1 else min(count, limit)
 
     def _encode(
-        self, body: TextsBody, texts: Sequence[str], prompt: str, limit: int, kept: int | None, **options: Any
+        self, body: TextsBody, texts: Sequence[str], prompt: str, limit: int, truncate_to: int | None, **options: Any
     ) -> list[Text]:
-        side = body.truncation_side if kept else None
+        side = body.truncation_side if truncate_to else None
         return self.tokenizer.encode(
-            [self.tokenizer.enough_of(text, limit, side) for text in texts], prompt, kept, side=side, **options
+            [self.tokenizer.enough_of(text, limit, side) for text in texts], prompt, truncate_to, side=side, **options
         )
 
 

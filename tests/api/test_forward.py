@@ -169,9 +169,9 @@ def test_slots_keep_their_sequences_in_any_order_and_beside_other_calls(settings
 
 def test_a_context_may_come_in_pieces_up_to_the_last_position(load, llama, reference):
     model, ids, positions = load(llama, sequence_length=20), prompt(20), torch.arange(20)[None]
-    for own in (slice(0, 9), slice(9, 19), slice(19, 20)):
-        logits = model(ids[:, own], positions[:, own], torch.tensor([0]))
-        torch.testing.assert_close(logits[0, 0], reference(ids).logits[0, own.stop - 1], atol=TOLERANCE, rtol=0)
+    for span in (slice(0, 9), slice(9, 19), slice(19, 20)):
+        logits = model(ids[:, span], positions[:, span], torch.tensor([0]))
+        torch.testing.assert_close(logits[0, 0], reference(ids).logits[0, span.stop - 1], atol=TOLERANCE, rtol=0)
     with pytest.raises(errors.InputError, match="21 tokens, but sequence_length=20"):
         model(ids[:, :1], torch.tensor([[20]]), torch.tensor([0]))
 

@@ -46,13 +46,13 @@ def cache(cli, tmp_path, monkeypatch):
 
 def test_the_least_recently_used_go_when_the_cap_is_passed(cache, monkeypatch):
     monkeypatch.setenv("OPTIMUM_EXT_CACHE_SIZE", "3.5kB")
-    own = CompileCache("cpu")
+    local = CompileCache("cpu")
     for age, key in enumerate("cba"):
-        os.utime(own.build(key, maker(key.encode() * 1000)), (0, 1000 - age))
-    own.find("a")
-    own.path_of("my-notes.txt").write_text("not an entry")
-    own.build("d", maker(b"d" * 1000)).write_bytes(b"damaged")
-    assert [key for key in "abcd" if own.find(key)] == ["a", "c"]
+        os.utime(local.build(key, maker(key.encode() * 1000)), (0, 1000 - age))
+    local.find("a")
+    local.path_of("my-notes.txt").write_text("not an entry")
+    local.build("d", maker(b"d" * 1000)).write_bytes(b"damaged")
+    assert [key for key in "abcd" if local.find(key)] == ["a", "c"]
     assert [cache("status")[name] for name in ("files", "bytes", "max_bytes")] == [3, 2007, 3500]
     assert [name[:5] for name in cache("cleanup")["removed"]] == ["cpu/d"]
     assert (len(cache("cleanup", "--max_size=1kB")["removed"]), cache("cleanup", "--all")["bytes"]) == (1, 1000)
@@ -129,7 +129,7 @@ def test_a_model_runs_on_the_shared_caches_graphs(hub, cache, artifact, llama, r
     cache("create")
     cache("synchronize", "--cache_dir", tmp_path / "theirs")
     found = cache("lookup", "-m", llama, "--target=cpu")
-    assert ([own["in"] for own in found["files"]], found["to_compile"]) == ([["the shared cache"]], 1)
+    assert ([file["in"] for file in found["files"]], found["to_compile"]) == ([["the shared cache"]], 1)
     monkeypatch.setenv("CXX", "absent")
     model = NeuronModelForCausalLM.from_pretrained(llama, target="cpu", trust_remote_code=True, require_compiled=True)
     assert_each_row_as_if_alone(model, reference, [prompt(5)])
@@ -150,15 +150,15 @@ for key in map(str, range(30)[:: int(sys.argv[1])]):
 """
     commands = [[sys.executable, "-c", code, step] for step in ("1", "-1", "1")]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
-    assert sorted(int(key) for own in processes for key in own.communicate()[0].split()) == list(range(30))
-    assert [own.returncode for own in processes] == [0, 0, 0]
+    assert sorted(int(key) for process in processes for key in process.communicate()[0].split()) == list(range(30))
+    assert [process.returncode for process in processes] == [0, 0, 0]
 
 
 @pytest.mark.full
 def test_two_exports_at_once_share_one_empty_cache(cache, llama, reference, tmp_path):
     export = [sys.executable, "-m", "optimum_ext", "export", "-m", llama, "--target=cpu", "--json"]
     processes = [subprocess.Popen([*export, tmp_path / name], stdout=subprocess.PIPE) for name in "ab"]
-    reports = [json.loads(own.communicate()[0]) for own in processes]
-    assert sum("kernels" in what for own in reports for what in own["compiled"]) == 1
-    assert {own["validation"]["passed"] for own in reports} == {True}
+    reports = [json.loads(process.communicate()[0]) for process in processes]
+    assert sum("kernels" in what for report in reports for what in report["compiled"]) == 1
+    assert {report["validation"]["passed"] for report in reports} == {True}
     assert cache("status")["files"] == 4

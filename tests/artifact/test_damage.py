@@ -69,7 +69,7 @@ def test_text_files_saved_again_by_an_editor_are_used_with_a_warning_each(artifa
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = load(artifact)
-    assert sorted(str(own.message).split()[0] for own in caught) == sorted(names)
+    assert sorted(str(each.message).split()[0] for each in caught) == sorted(names)
     assert model.generate(prompt(5), max_new_tokens=2)[0, 5:].tolist() == reference_steps(reference, prompt(5), 2)[0]
     (artifact / "chat_template.jinja").write_text("{% if %}")
     with pytest.raises(errors.ArtifactError, match=r"chat_template.jinja.*line 1"):

@@ -109,13 +109,13 @@ def test_plain_weights_cant_be_slipped_into_an_encrypted_artifact(locked, key, l
 
 
 def test_what_an_encrypted_model_saves_is_encrypted(locked, model, key, tmp_path):
-    own, tokens = load(locked, key_file=key), prompt(40)[0].tolist()
-    own.engine.save_prefix(tokens, tmp_path / "prefix")
+    encrypted, tokens = load(locked, key_file=key), prompt(40)[0].tolist()
+    encrypted.engine.save_prefix(tokens, tmp_path / "prefix")
     assert prompt(40).int().numpy().tobytes() not in (tmp_path / "prefix").read_bytes()
     assert load(locked, key_file=key).engine.load_prefix(tmp_path / "prefix") == 32
     with pytest.raises(errors.ArtifactError, match="prefix is encrypted"):
         model.engine.load_prefix(tmp_path / "prefix")
-    own.save_pretrained(tmp_path / "again")
+    encrypted.save_pretrained(tmp_path / "again")
     assert {path.suffix for path in (tmp_path / "again/weights").iterdir()} == {".enc"}
 
 

@@ -110,7 +110,7 @@ def test_a_push_replaces_the_artifact_and_keeps_the_rest(hub, model, artifact, l
         False,
         False,
     )
-    assert [load("ada/tiny", revision=own).neuron_config.batch_size for own in (first.oid, None)] == [4, 7]
+    assert [load("ada/tiny", revision=each).neuron_config.batch_size for each in (first.oid, None)] == [4, 7]
 
 
 def test_nothing_pushed_holds_a_local_path_and_the_local_artifact_still_finds_its_source(

@@ -76,9 +76,11 @@ def compiled(kernels, function, *operands):
     step = StepCompiler(kernels).compile(function, operands)
 
     def run(*tensors):
-        named = (zip(operand.shape, own.shape, strict=True) for operand, own in zip(operands, tensors, strict=True))
+        named = (zip(operand.shape, each.shape, strict=True) for operand, each in zip(operands, tensors, strict=True))
         sizes = {name: size for pairs in named for name, size in pairs if isinstance(name, str)}
-        return [torch.from_numpy(result) for result in step(sizes, [own.data_ptr() for own in tensors], nullcontext())]
+        return [
+            torch.from_numpy(result) for result in step(sizes, [tensor.data_ptr() for tensor in tensors], nullcontext())
+        ]
 
     return run
 

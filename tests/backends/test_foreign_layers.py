@@ -91,7 +91,7 @@ def load_with(llama, monkeypatch):
 
 
 def logits_with(function, reference, ids, everywhere):
-    norms = [own for name, own in reference.named_modules() if name.endswith("norm" if everywhere else "model.norm")]
+    norms = [each for name, each in reference.named_modules() if name.endswith("norm" if everywhere else "model.norm")]
     hooks = [norm.register_forward_hook(lambda _, __, out: function(out[0])[None]) for norm in norms]
     try:
         return reference(ids).logits

@@ -149,8 +149,8 @@ def test_attention_follows_its_definition_among_stale_nan_and_skips_pages_out_of
         slots = table[row, positions // page_size] * page_size + positions % page_size
         write_both(partial(kernels.call, ops.write_kv), tuned, keys, values, slots)
         write_both(ops.write_kv, portable, keys, values, slots)
-        own = slice(row * stride, row * stride + length)
-        expected[own] = attention_by_definition(queries[own], keys.to(dtype), values.to(dtype), slopes, *scoring)
+        span = slice(row * stride, row * stride + length)
+        expected[span] = attention_by_definition(queries[span], keys.to(dtype), values.to(dtype), slopes, *scoring)
         table[row, : first_seen(start, window, chunk) // page_size] = 2**30  # reading one of these is an error
     torch.testing.assert_close(tuned, portable, atol=0, rtol=0, equal_nan=True)
 
@@ -268,8 +268,8 @@ def test_each_head_is_multiplied_by_its_own_rows(kernels, dtype, rows, heads, wi
     x, weight = random(rows, heads * depth), random(heads * width, depth)
     expected = x @ torch.block_diag(*weight.split(width)).T
     torch.testing.assert_close(ops.linear_by_head(x, weight, heads, heads * width), expected, atol=2e-4, rtol=0)
-    for own in (weight.to(dtype), packed(kernels, weight.to(dtype))):
-        actual = kernels.call(ops.linear_by_head, x, own, heads, heads * width)
+    for operand in (weight.to(dtype), packed(kernels, weight.to(dtype))):
+        actual = kernels.call(ops.linear_by_head, x, operand, heads, heads * width)
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
@@ -286,9 +286,9 @@ def test_an_expert_admits_each_rows_first_tokens(kernels, rows):
     chosen = (random(len(rows) * stride, 5) > 0).float()
     expected, dropped = torch.zeros_like(chosen), []
     for row, (length, capacity) in enumerate(rows):
-        own = slice(row * stride, row * stride + length)
-        expected[own] = chosen[own] * (chosen[own].cumsum(0) <= capacity)
-        dropped.append(7 + int((chosen - expected)[own].sum()))
+        span = slice(row * stride, row * stride + length)
+        expected[span] = chosen[span] * (chosen[span].cumsum(0) <= capacity)
+        dropped.append(7 + int((chosen - expected)[span].sum()))
     layout = (ints(range(0, len(chosen), stride)), *map(ints, zip(*rows, strict=True)))
     for admit in (ops.admit, partial(kernels.call, ops.admit)):
         counts = ints([7] * len(rows))
@@ -414,11 +414,11 @@ def test_the_ranks_partial_attentions_weighed_by_their_logs_are_attention(
     queries, slopes = random(len(rows) * stride, group, size), 0.5 ** torch.arange(1.0, group + 1) if alibi else None
     expected = torch.zeros(len(queries), group * size)
     for row, (start, length) in enumerate(rows):
-        both, own = random(2, start + length, 1, size).to(dtype), slice(row * stride, row * stride + length)
+        both, span = random(2, start + length, 1, size).to(dtype), slice(row * stride, row * stride + length)
         for position in range(start + length):
             page, slot = divmod(position // ranks, slots)
             pools[position % ranks, :, table[row, page], :, slot] = both[:, position]
-        expected[own] = attention_by_definition(queries[own], *both, slopes, window, chunk, softcap)
+        expected[span] = attention_by_definition(queries[span], *both, slopes, window, chunk, softcap)
     starts, lengths = zip(*rows, strict=True)
     layout = (
         ints(range(0, len(queries), stride)),

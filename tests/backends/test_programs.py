@@ -45,8 +45,12 @@ def test_a_built_in_family_leaves_no_op_to_torch_and_its_programs_pass_as_files(
 def test_a_norm_joins_the_loop_before_it_and_rotation_the_kv_write(model):
     graph = model.plan.graphs()[1]
     program, (operands, _) = trace_graph(graph).program, flatten(graph, 4)
-    counts = [product(own.shape) for own in operands] + [own.elements for own in program.buffers]
-    loops = [[own.kernel for own in loop.instructions] for loop in fuse(program.instructions, counts) if loop.rows]
+    counts = [product(operand.shape) for operand in operands] + [buffer.elements for buffer in program.buffers]
+    loops = [
+        [instruction.kernel for instruction in loop.instructions]
+        for loop in fuse(program.instructions, counts)
+        if loop.rows
+    ]
     assert [[name for name in loop if name in ("sub", "take", "rsqrt", "write_kv")] for loop in loops] == [
         *(["rsqrt"], ["sub", "sub", "write_kv", "write_kv"], []),
         *(["take", "rsqrt"], []),
@@ -123,8 +127,8 @@ def test_an_operand_that_leaves_its_buffer_is_an_error(planted, model, llama):
 def mutate(program, rng):
     """Change one part of a program's JSON, mostly to something that still parses."""
     lists = [program]
-    for own in lists:
-        lists += [part for part in own if isinstance(part, list) and part]
+    for calls in lists:
+        lists += [part for part in calls if isinstance(part, list) and part]
     place = rng.choice(lists[1:])
     at = rng.randrange(len(place))
     old, other = place[at], rng.choice(rng.choice(lists))
@@ -135,7 +139,7 @@ def mutate(program, rng):
     elif isinstance(old, str):
         place[at] = rng.choice(sorted(KERNELS) if old in KERNELS else ["tokens", "kept", "rows", "pages"])
     else:
-        alike = [own for own in lists if isinstance(old, list) and len(own) == len(old)]
+        alike = [each for each in lists if isinstance(old, list) and len(each) == len(old)]
         place[at] = copy.deepcopy(rng.choice(alike or [other]))
     return json.loads(json.dumps(program))
 

@@ -26,25 +26,25 @@ def any_codes(scheme, *shape):
     generator, scheme = torch.Generator().manual_seed(sum(shape)), scheme.within(shape[-1])
     groups = (*shape[:-1], -(-shape[-1] // scheme.group))
     codes, zeros = (
-        torch.randint(2**scheme.bits, own, generator=generator, dtype=torch.uint8) for own in (shape, groups)
+        torch.randint(2**scheme.bits, each, generator=generator, dtype=torch.uint8) for each in (shape, groups)
     )
     scales = (0.5 + torch.rand(groups, generator=generator)) * (-1.0) ** zeros / 2**scheme.bits
     scales, zeros = scales if scheme.wide_scales else scales.bfloat16(), zeros if scheme.has_zeros else None
-    own = torch.arange(shape[-1]) // scheme.group
+    group_of = torch.arange(shape[-1]) // scheme.group
     if scheme.kind == "fp8":
         codes[codes % 128 == 127] = 0  # NaN
         values = codes.view(torch.float8_e4m3fn).float()
     elif scheme.kind == "mxfp4":
         values = 2 * torch.tensor([sign * size for sign in (1, -1) for size in E2M1])[codes.long()]
     else:
-        values = codes.float() - (2**scheme.bits / 2 if zeros is None else zeros[..., own].float())
-    return from_codes(scheme, codes, scales, zeros), values * scales[..., own].float()
+        values = codes.float() - (2**scheme.bits / 2 if zeros is None else zeros[..., group_of].float())
+    return from_codes(scheme, codes, scales, zeros), values * scales[..., group_of].float()
 
 
 def packed(kernels, matrix):
     if matrix.codes.dim() == 3:
         each = [packed(kernels, matrix.map(lambda part, at=at: part[at])) for at in range(len(matrix.codes))]
-        return replace(each[0], codes=torch.stack([own.codes for own in each]))
+        return replace(each[0], codes=torch.stack([item.codes for item in each]))
     packing = Packing(matrix.scheme, len(matrix.codes), matrix.depth, kernels.lanes)
     packing.pack(matrix, codes := torch.empty(packing.shape, dtype=torch.uint8))
     torch.testing.assert_close(packing.unpack(codes).parts, matrix.parts, atol=0, rtol=0)

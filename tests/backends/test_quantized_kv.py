@@ -97,11 +97,11 @@ def assert_attention_follows_its_definition(kernels, dtype, rows, heads, group, 
     expected = torch.zeros(len(queries), heads * group * size)
     for row, (start, length) in enumerate(rows):
         both = random(2, start + length, heads, size) * random(2, start + length, heads, 1).sigmoid()
-        positions, own = torch.arange(start + length, dtype=torch.int32), slice(row * stride, row * stride + length)
+        positions, span = torch.arange(start + length, dtype=torch.int32), slice(row * stride, row * stride + length)
         slots = table[row, positions // page_size] * page_size + positions % page_size
         write_both(partial(kernels.call, ops.write_kv), tuned, *both, slots)
         write_both(ops.write_kv, portable, *both, slots)
-        expected[own] = attention_by_definition(queries[own], *held(tuned, slots), slopes, window, chunk)
+        expected[span] = attention_by_definition(queries[span], *held(tuned, slots), slopes, window, chunk)
         table[row, : first_seen(start, window, chunk) // page_size] = 2**30  # reading one of these is an error
     torch.testing.assert_close(tuned, portable, atol=0, rtol=0, equal_nan=True)
     starts, lengths = zip(*rows, strict=True)

@@ -129,14 +129,14 @@ def test_early_compressed_tensors_keep_unpacked_zeros_and_an_unset_order(opened)
 def test_a_module_takes_the_group_of_its_name_then_of_a_pattern_then_of_its_class(opened):
     configs = {"Linear": PACKED, "re:.*mlp": INT8, "0.mlp.down_proj": FORMATS["float"], "Embedding": INT8}
     groups = {
-        target: own["config_groups"]["a"] | {"targets": [target], "format": own["format"]}
-        for target, own in configs.items()
+        target: each["config_groups"]["a"] | {"targets": [target], "format": each["format"]}
+        for target, each in configs.items()
     }
     config = PACKED | {"format": "mixed-precision", "config_groups": groups}
     modules = dict(
         zip(["0.attn.q_proj", "0.mlp.up_proj", "0.mlp.down_proj", "embed_tokens"], configs.values(), strict=True)
     )
-    made = {module: packed(own) for module, own in modules.items()}
+    made = {module: packed(each) for module, each in modules.items()}
     tensors = opened(config, {k: v for module, (parts, _) in made.items() for k, v in named(parts, module).items()})
     for module, (_, expected) in made.items():
         assert_reads(tensors, expected, f"{module}.weight")
@@ -144,15 +144,15 @@ def test_a_module_takes_the_group_of_its_name_then_of_a_pattern_then_of_its_clas
 
 
 def test_a_module_that_no_group_targets_is_an_error(opened):
-    groups = {name: own["config_groups"]["a"] | {"targets": [name]} for name, own in [("a", INT8), ("b", PACKED)]}
+    groups = {name: each["config_groups"]["a"] | {"targets": [name]} for name, each in [("a", INT8), ("b", PACKED)]}
     with pytest.raises(CheckpointError, match=rf"{NAME}_scale of tiny .* none of config.json's config_groups"):
         opened(INT8 | {"config_groups": groups}, named(packed(INT8)[0]))
 
 
 def test_gptq_follows_its_dynamic_rules(opened):
-    own = {"bits": 8, "group_size": 16, "sym": False}
-    config = GPTQ | {"dynamic": {r"-:.*\.1\.": {}, r"+:.*up_proj": own}}
-    parts, expected = packed(GPTQ | own)
+    override = {"bits": 8, "group_size": 16, "sym": False}
+    config = GPTQ | {"dynamic": {r"-:.*\.1\.": {}, r"+:.*up_proj": override}}
+    parts, expected = packed(GPTQ | override)
     assert_reads(opened(config, named(parts)), expected)
     assert declared(config).expected_scheme("model.layers.1.mlp.up_proj.weight", 72) is None
     assert declared(config).expected_scheme("model.layers.0.mlp.down_proj.weight", 72) == Scheme(

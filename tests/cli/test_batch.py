@@ -14,8 +14,8 @@ EAGER = "--enforce_eager"
 PROMPTS = ["One", "[INST] é\u2028你", "{ three }", " four", "Five", "6"]
 FORMS = {
     "lines": "\n\n".join(PROMPTS),
-    "jsonl": "\n \n".join(json.dumps({"prompt": own}, ensure_ascii=False) for own in PROMPTS),
-    "array": json.dumps([PROMPTS[0], *({"prompt": own} for own in PROMPTS[1:])], indent=2),
+    "jsonl": "\n \n".join(json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS),
+    "array": json.dumps([PROMPTS[0], *({"prompt": each} for each in PROMPTS[1:])], indent=2),
 }
 
 
@@ -43,7 +43,7 @@ def test_every_form_however_saved_gives_transformers_answers_in_order(form, enco
     code, rows, error = job(f"\n{FORMS[form]}\n".replace("\n", ending).encode(encoding))
     assert (code, "6 of 6" in error) == (0, True), error
     assert [(row["prompt"], row["text"], row["finish_reason"]) for row in rows] == [
-        (own, expected(own), "length") for own in PROMPTS
+        (prompt, expected(prompt), "length") for prompt in PROMPTS
     ]
 
 
@@ -62,7 +62,7 @@ def test_a_bad_row_is_reported_with_its_line_and_runs_once_mended(job, expected)
     assert (code, [row.get("line") for row in rows], rows[-1]["text"]) == (2, [None, *range(3, 9), None], expected("Z"))
     assert all(f"line {number}: " in error for number in range(3, 9))
     code, rows, error = job(b"\n".join([lines[0], *[b'"B"'] * 6, lines[-1]]))
-    assert (code, [row["text"] for row in rows]) == (0, [expected(own) for own in "ABBBBBBZ"])
+    assert (code, [row["text"] for row in rows]) == (0, [expected(each) for each in "ABBBBBBZ"])
     assert "already holds 2 of the 8" in error
 
 
@@ -100,7 +100,10 @@ def test_an_interrupted_job_resumes_without_repeating_or_losing_a_row(
         (tmp_path / "out").write_bytes((tmp_path / "out").read_bytes()[:-torn])
     monkeypatch.setattr(Engine, "add_request", lambda *a, **k: added.append(a[1]) or add(*a, **k))
     code, rows, _ = job(None)
-    assert (code, [(row["prompt"], row["text"]) for row in rows]) == (0, [(own, expected(own)) for own in PROMPTS])
+    assert (code, [(row["prompt"], row["text"]) for row in rows]) == (
+        0,
+        [(prompt, expected(prompt)) for prompt in PROMPTS],
+    )
     assert added == PROMPTS[len(before) - (torn > 1) :]  # a line that lacks only its end is whole
 
 

@@ -92,7 +92,9 @@ def experts(scheme, dtype, tokens, count, top_k, hidden, width, scales_input=0):
 
 
 def on(device, arguments):
-    return [own.to(device, copy=True) if isinstance(own, torch.Tensor) else own for own in arguments]
+    return [
+        argument.to(device, copy=True) if isinstance(argument, torch.Tensor) else argument for argument in arguments
+    ]
 
 
 def both_ways(lengths, dtype, heads=(4, 4), size=12, window=0, reach=0):

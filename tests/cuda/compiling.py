@@ -32,7 +32,7 @@ def calls(is_thorough):
     decode = cases.attention([(600, 1)], half, torch.int8, (4, 1), 128, 32, alibi=True)
     yield from ((ops.paged_attention, prompt), (ops.paged_attention, decode))
     keys = torch.zeros(1, 1, 128)
-    yield from ((ops.write_kv, (own[1], keys, ints([0]))) for own in (prompt, decode))
+    yield from ((ops.write_kv, (each[1], keys, ints([0]))) for each in (prompt, decode))
     yield cases.linear(schemes["int4"], half, 1, 16, 1024, True)
     yield cases.linear(schemes["int8"], half, 200, 16, 1024, False)
     yield cases.linear(schemes["fp8 in blocks"], half, 8, 16, 1024, False)
@@ -58,7 +58,7 @@ def main(capability, is_thorough):
         given = dict(zip(kernel.arg_names, arguments, strict=False))
         constants |= {name: None for name, value in given.items() if value is None}
         signature = {name: "constexpr" if name in constants else type_of(given[name]) for name in kernel.arg_names}
-        aligned = {(at,): [["tt.divisibility", 16]] for at, own in enumerate(arguments) if torch.is_tensor(own)}
+        aligned = {(at,): [["tt.divisibility", 16]] for at, each in enumerate(arguments) if torch.is_tensor(each)}
         options = {"num_warps": num_warps, "num_stages": num_stages}
         source, target = ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32)
         compiled = triton.compile(source, target, options)

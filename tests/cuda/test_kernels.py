@@ -28,13 +28,16 @@ SHARES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 def assert_as_portable(device, op, arguments, tiles=None, share=None):
     """The check at first use must pass too."""
-    checked, own = VERIFIED[op], cases.on(device, arguments)
-    tiles = tiles or checked.kernel.choose(*own)
-    actual, expected = checked.kernel.run(tiles, *own).cpu(), checked.portable(arguments[0].float(), *arguments[1:])
+    checked, inputs = VERIFIED[op], cases.on(device, arguments)
+    tiles = tiles or checked.kernel.choose(*inputs)
+    actual, expected = (
+        checked.kernel.run(tiles, *inputs).cpu(),
+        checked.portable(arguments[0].float(), *arguments[1:]),
+    )
     assert actual.dtype == arguments[0].dtype
     most = (share or SHARES[actual.dtype]) * expected[expected > -1e20].abs().max().item()
     torch.testing.assert_close(actual.float(), expected, atol=most, rtol=1e-6)
-    assert checked.verify(tiles, *own)
+    assert checked.verify(tiles, *inputs)
     return tiles
 
 
@@ -107,11 +110,11 @@ def test_writing_kv_gives_the_same_bytes(device, op, pool, size):
     vectors[0, 0], vectors[1, 1, 2], vectors[2, 0, 0] = 0, torch.nan, torch.inf
     vectors[3, 2, :3] = torch.tensor([0.5, 1.5, -2.5])
     arguments = stale_pool(4, 3, 5, size, pool)[0], vectors, ints([19, 0, 4, 5, 6, 12, 3, 15, 9])
-    own = cases.on(device, arguments)
-    VERIFIED[op].kernel.run(None, *own)
+    inputs = cases.on(device, arguments)
+    VERIFIED[op].kernel.run(None, *inputs)
     op(*arguments)
-    torch.testing.assert_close(own[0].cpu(), arguments[0], atol=0, rtol=0, equal_nan=True)
-    assert VERIFIED[op].verify(None, *own)
+    torch.testing.assert_close(inputs[0].cpu(), arguments[0], atol=0, rtol=0, equal_nan=True)
+    assert VERIFIED[op].verify(None, *inputs)
 
 
 @pytest.mark.parametrize("scheme", cases.SCHEMES)
@@ -169,8 +172,8 @@ def test_packed_rows_are_admitted_as_each_is_alone(device):
     lengths, capacities, chosen = [7, 1, 12], [2, 1, 3], (random(20, 4) > 0).float()
     arguments = cases.on(device, (chosen, ints([0, 7, 8]), ints(lengths), ints(capacities), ints([0] * 3)))
     kept = fallback.admit_packed(*arguments).cpu()
-    for row, (own, ours) in enumerate(zip(chosen.split(lengths), kept.split(lengths), strict=True)):
-        expected = ops.admit(own, ints([0]), ints([len(own)]), ints([capacities[row]]), dropped := ints([0]))
+    for row, (gates, ours) in enumerate(zip(chosen.split(lengths), kept.split(lengths), strict=True)):
+        expected = ops.admit(gates, ints([0]), ints([len(gates)]), ints([capacities[row]]), dropped := ints([0]))
         assert (ours.tolist(), arguments[-1][row].item()) == (expected.tolist(), dropped.item())
 
 
@@ -191,8 +194,8 @@ def test_the_device_draws_the_hosts_tokens_with_any_settings(device, vocabulary)
     logits = list((3 * random(len(settings), vocabulary)).numpy())  # many of which tie
     logits[-1][2] = np.nan
     draws = []
-    for seed, (own, options) in enumerate(zip(logits, settings, strict=True)):
-        best = np.argsort(-own)[[0, 1, 0, 2, 1, 1]].tolist()
+    for seed, (row_logits, options) in enumerate(zip(logits, settings, strict=True)):
+        best = np.argsort(-row_logits)[[0, 1, 0, 2, 1, 1]].tolist()
         draws.append(SamplingState(SamplingParams(**options), best, 2, seed, eos=[1]))
 
     def op(*arguments):
@@ -200,8 +203,8 @@ def test_the_device_draws_the_hosts_tokens_with_any_settings(device, vocabulary)
         assert VERIFIED[ops.sample_tokens].verify(None, scores, most)
         return sample_on_gpu(scores, SamplingTensors(*inputs), most, vocabulary).cpu()
 
-    for ours, own, each in zip(draw_on_device(op, logits, draws, None, 4), logits, draws, strict=True):
-        theirs = sample(own[None], each)
+    for ours, row_logits, each in zip(draw_on_device(op, logits, draws, None, 4), logits, draws, strict=True):
+        theirs = sample(row_logits[None], each)
         assert (ours.tokens, ours.error is None) == (
             tuple(theirs.tokens) if theirs.error else theirs.tokens,
             theirs.error is None,
@@ -238,9 +241,9 @@ def test_a_kernel_that_fails_its_check_gives_way_with_one_warning(device, op, sp
         quantized.linear_codes: cases.linear(cases.SCHEMES["int4"], torch.float32, 3, 20, 40, False)[1],
         ops.routed_experts: cases.experts(None, torch.float32, 3, 4, 2, 16, 8)[1],
     }[op]
-    sound, own = VERIFIED[op], cases.on(device, arguments)
+    sound, inputs = VERIFIED[op], cases.on(device, arguments)
     spoiled = VerifiedKernel(sound.name, spoil(sound.kernel), sound.portable)
     with pytest.warns(UserWarning, match=f"kernel for {sound.name} {message}.*portable form") as caught:
-        results = [spoiled(*own), spoiled(*own)]
+        results = [spoiled(*inputs), spoiled(*inputs)]
     assert len(caught) == 1
-    torch.testing.assert_close(results, [sound(*own)] * 2, atol=1e-4, rtol=0)
+    torch.testing.assert_close(results, [sound(*inputs)] * 2, atol=1e-4, rtol=0)

@@ -50,11 +50,11 @@ def test_buffers_stay_where_they_are_and_are_aligned():
         return dict(zip("abc", tensors, strict=True))
 
     buffers = InputBuffers(values(0), torch.device("cpu"))
-    addresses = [own.data_ptr() for own in buffers.tensors.values()]
+    addresses = [each.data_ptr() for each in buffers.tensors.values()]
     for seed in (1, 7):
         buffers.fill(values(seed))
         torch.testing.assert_close(buffers.tensors, values(seed), atol=0, rtol=0)
-    assert [own.data_ptr() for own in buffers.tensors.values()] == addresses
+    assert [each.data_ptr() for each in buffers.tensors.values()] == addresses
     assert {address % 16 for address in addresses} == {0}
 
 
@@ -72,7 +72,7 @@ def test_rows_come_and_go_across_buckets_and_give_transformers_tokens(backend, l
     for _ in range(2):
         recorded = backend.recorded
         outputs = model.engine.generate([ids[0].tolist() for ids in prompts], [greedy(max_tokens=n) for n in counts])
-        assert [own.token_ids for own in outputs] == expected
+        assert [output.token_ids for output in outputs] == expected
     assert backend.replayed > 2 * backend.recorded > 2
     assert backend.recorded == recorded or "is_prefix_caching" in settings
 
@@ -102,7 +102,7 @@ def test_a_replay_draws_what_the_host_does(backend, llama, monkeypatch, is_async
     monkeypatch.undo()
     expected = load(llama).engine.generate(prompts, params)
     monkeypatch.setattr("optimum_ext.runner.results.sample_together", None)
-    assert [own.token_ids for own in model.engine.generate(prompts, params)] == [own.token_ids for own in expected]
+    assert [each.token_ids for each in model.engine.generate(prompts, params)] == [each.token_ids for each in expected]
 
 
 def test_a_step_that_cannot_be_recorded_still_runs(backend, llama, reference, monkeypatch):

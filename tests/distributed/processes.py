@@ -15,7 +15,7 @@ def spoil_rank(folder, rank, *lines):
     """Have that rank run these lines as it starts. Returns what PYTHONPATH must be for that."""
     (folder / "site").mkdir(exist_ok=True)
     (folder / "site/sitecustomize.py").write_text(
-        SPOILER.format(rank=rank, body="\n".join(f"    {own}" for own in lines))
+        SPOILER.format(rank=rank, body="\n".join(f"    {line}" for line in lines))
     )
     return str(folder / "site")
 
@@ -50,7 +50,7 @@ def assert_gone(pids):
 
 def listening(pid):
     """The addresses of its listening TCP sockets, in the kernel's hexadecimal."""
-    own = {str(path.readlink()) for path in Path(f"/proc/{pid}/fd").iterdir() if path.is_symlink()}
+    descriptors = {str(path.readlink()) for path in Path(f"/proc/{pid}/fd").iterdir() if path.is_symlink()}
     tables = [path for name in ("tcp", "tcp6") if (path := Path("/proc/net", name)).exists()]
     rows = [line.split() for path in tables for line in path.read_text().splitlines()[1:]]
-    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in descriptors}

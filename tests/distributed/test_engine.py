@@ -32,8 +32,8 @@ def marks(layout, last):
 @pytest.mark.parametrize(
     ("layout", "last"),
     [
-        pytest.param(own, last, marks=marks(own, last))
-        for own in LAYOUTS
+        pytest.param(layout, last, marks=marks(layout, last))
+        for layout in LAYOUTS
         for last in ("async", "logits", "lookup", "draft")
     ],
 )
@@ -49,8 +49,8 @@ def test_every_feature_gives_transformers_greedy_tokens_and_one_ranks_draws(
     outputs, stats = assert_greedy(spread, reference)
     assert (stats.preemptions > 0, outputs[2].cached_tokens > 0) == (True, True)
     assert (stats.draft_tokens > stats.accepted_tokens > 0) == (last in ("lookup", "draft"))
-    ours, alone = (own.engine.generate(PROMPTS[:3], DRAWS) for own in (spread, model))
-    assert [own.token_ids for own in ours] == [own.token_ids for own in alone]
+    ours, alone = (each.engine.generate(PROMPTS[:3], DRAWS) for each in (spread, model))
+    assert [each.token_ids for each in ours] == [each.token_ids for each in alone]
     assert ours[2].logprobs == [pytest.approx(step, abs=TOLERANCE) for step in alone[2].logprobs]
 
 
@@ -59,9 +59,9 @@ def test_a_prefix_holds_transformers_kv_and_loads_under_other_degrees(load, llam
     assert spread.neuron_config.num_cores_per_group == 2
     spread.engine.save_prefix(PREFIX[:69], tmp_path / "spread")
     tensors, cache = load_file(tmp_path / "spread"), reference(prompt(70)[:, :69], use_cache=True).past_key_values
-    for index, own in enumerate(cache.layers):
+    for index, layer in enumerate(cache.layers):
         torch.testing.assert_close(
-            tensors[f"kv.short.{index}"], torch.cat((own.keys, own.values)), atol=TOLERANCE, rtol=0
+            tensors[f"kv.short.{index}"], torch.cat((layer.keys, layer.values)), atol=TOLERANCE, rtol=0
         )
     model.engine.save_prefix(PREFIX, tmp_path / "alone")
     spread.engine.load_prefix(tmp_path / "alone")

@@ -24,7 +24,7 @@ FULL, FULL_IF_EAGER = pytest.mark.full, pytest.mark.full_if_eager
 
 
 def names(value):
-    return value if isinstance(value, str) else "+".join(f"{key}={own}" for key, own in value.items())
+    return value if isinstance(value, str) else "+".join(f"{key}={each}" for key, each in value.items())
 
 
 @pytest.mark.parametrize("family", every_family("llama", "mixtral"))
@@ -135,7 +135,7 @@ def test_the_sum_is_rounded_to_rpl_reduce_dtype(load, llama, reference, monkeypa
 
             def in_halves(x, weight=module.weight):
                 halves = zip(x.chunk(2, -1), weight.chunk(2, -1), strict=True)
-                return sum((own @ matrix.T).bfloat16() for own, matrix in halves).float()
+                return sum((each @ matrix.T).bfloat16() for each, matrix in halves).float()
 
             monkeypatch.setattr(module, "forward", in_halves)
     logits = load(llama, tp_degree=2, rpl_reduce_dtype="bfloat16")(PROMPTS[1]).logits
@@ -177,5 +177,5 @@ def test_a_published_checkpoint_matches_transformers(name, settings, load):
     model = load(name, torch_dtype="float32", context_encoding_buckets=[32], **settings)
     prompts = [model.tokenizer(text, return_tensors="pt").input_ids for text in ("The sky is blue because", "def f(")]
     assert_each_row_as_if_alone(model, reference, prompts, count=4)
-    even = 4 * reference.num_parameters() / math.prod(own for key, own in settings.items() if "degree" in key)
+    even = 4 * reference.num_parameters() / math.prod(each for key, each in settings.items() if "degree" in key)
     assert max(model.loaded_model().bytes_by_rank) < 1.15 * even

@@ -38,9 +38,9 @@ def slice_of(logits, peer):
 def assert_as_the_host(by_rank, logits, draws):
     expected = [sample(logits[None], draw) for draw in draws]
     for outcomes in by_rank:
-        assert [own.tokens for own in outcomes] == [own.tokens for own in expected]
-        for own, theirs in zip(outcomes, expected, strict=True):
-            assert list(own.logprobs) == [pytest.approx(step, abs=1e-4) for step in theirs.logprobs]
+        assert [outcome.tokens for outcome in outcomes] == [each.tokens for each in expected]
+        for ours, theirs in zip(outcomes, expected, strict=True):
+            assert list(ours.logprobs) == [pytest.approx(step, abs=1e-4) for step in theirs.logprobs]
 
 
 @pytest.mark.parametrize(("vocabulary", "ranks"), SIZES)
@@ -49,10 +49,10 @@ def test_on_the_device(vocabulary, ranks):
 
     def work(peer):
         def op(whole, *others):
-            own = slice_of(whole, peer)
-            first = torch.tensor([peer.index * own.shape[1]], dtype=torch.int32)
+            shard = slice_of(whole, peer)
+            first = torch.tensor([peer.index * shard.shape[1]], dtype=torch.int32)
             join = lambda x: torch.cat(peer.gather(x).chunk(ranks), dim=1)  # noqa: E731
-            return sample_from_shards(own, SamplingTensors(*others[:-1]), others[-1], first, vocabulary, join)
+            return sample_from_shards(shard, SamplingTensors(*others[:-1]), others[-1], first, vocabulary, join)
 
         return draw_on_device(op, [logits] * len(draws), draws, None, min(32, vocabulary))
 

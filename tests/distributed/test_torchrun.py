@@ -26,21 +26,21 @@ def run_all(commands, environments=None):
     """At once. Each one's exit code, stdout and stderr."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = [
-        subprocess.Popen([sys.executable, *map(str, command)], env=os.environ | own, **options)
-        for command, own in zip(commands, environments or [{}] * len(commands), strict=True)
+        subprocess.Popen([sys.executable, *map(str, command)], env=os.environ | each, **options)
+        for command, each in zip(commands, environments or [{}] * len(commands), strict=True)
     ]
     try:
         outputs = [process.communicate(timeout=600) for process in processes]
     finally:
         for process in processes:
             process.terminate()
-    return [(process.returncode, *own) for process, own in zip(processes, outputs, strict=True)]
+    return [(process.returncode, *each) for process, each in zip(processes, outputs, strict=True)]
 
 
 def as_hosts(*arguments, world_size=2, **environment):
     """A rank a host, with torchrun's environment and without its seconds of imports."""
     shared = {"WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **environment}
-    commands = [["-m", "optimum_ext", "generate", *EAGER, *ANSWER, *own] for own in arguments]
+    commands = [["-m", "optimum_ext", "generate", *EAGER, *ANSWER, *argument] for argument in arguments]
     return run_all(commands, [shared | {"RANK": str(rank)} for rank in range(len(commands))])
 
 

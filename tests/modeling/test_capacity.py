@@ -25,7 +25,7 @@ class Capped:
                 mlp.forward = partial(self.mixture, mlp)
 
     def __call__(self, ids, **options):
-        self.length = max(own.shape[1] for own in self.prompts if torch.equal(own, ids[:, : own.shape[1]]))
+        self.length = max(prompt.shape[1] for prompt in self.prompts if torch.equal(prompt, ids[:, : prompt.shape[1]]))
         self.assignments = self.dropped = 0
         return self.model(ids, **options)
 

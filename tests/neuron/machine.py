@@ -92,8 +92,8 @@ class Machine:
     def take(self, *kinds):
         """What the SDK has recorded of these kinds since they were last taken."""
         events = [json.loads(line) for line in self._record.read_text().splitlines()]
-        self._record.write_text("".join(json.dumps(own) + "\n" for own in events if own["event"] not in kinds))
-        return [own for own in events if own["event"] in kinds]
+        self._record.write_text("".join(json.dumps(event) + "\n" for event in events if event["event"] not in kinds))
+        return [event for event in events if event["event"] in kinds]
 
     def close(self):
         getattr(sys.modules.get("stand_in_runtime"), "stop", lambda: None)()

@@ -52,10 +52,10 @@ def assert_generates_as_transformers(loaded, reference, count=8):
     core.add(requests)
     for _ in range(count):
         core.run(requests)
-        for own, request in zip(seen, requests, strict=True):
-            own.append(request.logits[-1])
+        for collected, request in zip(seen, requests, strict=True):
+            collected.append(request.logits[-1])
             core.resume(request, len(request.tokens), [], 1)
-    for ids, request, own in zip(prompts, requests, seen, strict=True):
+    for ids, request, collected in zip(prompts, requests, seen, strict=True):
         tokens, logits = reference_steps(reference, ids, count)
         assert request.tokens[ids.shape[1] :] == tokens
-        torch.testing.assert_close(torch.stack(own), logits, atol=TOLERANCE, rtol=0)
+        torch.testing.assert_close(torch.stack(collected), logits, atol=TOLERANCE, rtol=0)

@@ -93,7 +93,7 @@ def test_a_deferred_artifact_compiles_and_checks_itself_at_its_first_load_alone(
     machine.install("xla").plug_in("trn2")
     with caplog.at_level(logging.INFO, "optimum_ext"):
         model = load(deferred)
-    assert {(own["lnc"], own["optlevel"]) for own in machine.take("compile") if "tag" in own} == {(1, 3)}
+    assert {(call["lnc"], call["optlevel"]) for call in machine.take("compile") if "tag" in call} == {(1, 3)}
     assert "The logits match the reference logits that the artifact keeps" in caplog.text
     assert machine.take("run")
     load(deferred, is_prefix_caching=True)  # as chat chooses
@@ -125,15 +125,15 @@ def test_programs_compiled_with_no_device_travel_in_the_artifact(machine, cli, l
     assert (code, json.loads(output)["validated_on"], machine.take("run")) == (0, "cpu", [])
     transformer, *programs = machine.take("compile")
     assert transformer["target"] == "trn1"
-    assert {own["tag"]: (own["optlevel"], own["tensorizer_options"][1]) for own in programs} == {
+    assert {program["tag"]: (program["optlevel"], program["tensorizer_options"][1]) for program in programs} == {
         "context_encoding_1x16_over_16": (1, f"{TILING}=2"),
         "chunk_1x16_over_16": (1, f"{TILING}=2"),
         "token_generation_1x1_over_16": (2, f"{TILING}=1"),
         "scoring_1x16_over_16": (1, f"{TILING}=2"),
     }
-    assert {(own["target"], own["lnc"], own["auto_cast"], own["model_type"]) for own in programs} == {
-        ("trn1", 1, "none", "transformer")
-    }
+    assert {
+        (program["target"], program["lnc"], program["auto_cast"], program["model_type"]) for program in programs
+    } == {("trn1", 1, "none", "transformer")}
 
     edit_tensors(checkpoint, lambda tensors: tensors["model.norm.weight"].mul_(2))
     with pytest.warns(UserWarning, match="Nothing had to be compiled"):
@@ -169,16 +169,16 @@ def test_settings_and_the_users_own_flags_reach_the_compiler(machine, cli, tmp_p
     compiled = machine.take("compile")
     if route == "xla":
         assert compiled.pop(0)["lnc"] == 2  # what rearranges the weights
-    assert {(own["target"], own["lnc"], own["optlevel"], own["enable_saturate_infinity"]) for own in compiled} == {
+    assert {(each["target"], each["lnc"], each["optlevel"], each["enable_saturate_infinity"]) for each in compiled} == {
         ("trn3", 2, 3, True)
     }
-    assert sorted(own["tensorizer_options"][1] for own in compiled) == [f"{TILING}={n}" for n in (1, 4, 4, 4)]
-    assert all("--own=1" in own["tensorizer_options"] for own in compiled)
+    assert sorted(each["tensorizer_options"][1] for each in compiled) == [f"{TILING}={n}" for n in (1, 4, 4, 4)]
+    assert all("--own=1" in each["tensorizer_options"] for each in compiled)
     assert len(list((tmp_path / "a b").rglob("log-neuron-cc.txt"))) == 4 + (route == "xla")
-    assert {own["grid"] for own in machine.take("kernel")} == {2}
+    assert {call["grid"] for call in machine.take("kernel")} == {2}
     if route == "native":
-        assert {own["aliased"] for own in compiled} == {4}  # each layer's pools are written in place
-        assert sorted(own["static"] for own in compiled) == [0, 0, 0, 12]  # token generation's matrices are laid out
+        assert {each["aliased"] for each in compiled} == {4}  # each layer's pools are written in place
+        assert sorted(each["static"] for each in compiled) == [0, 0, 0, 12]  # token generation's matrices are laid out
 
     machine.plug_in("trn3").empty_caches()
     model = load(tmp_path / "o", trust_remote_code=True)

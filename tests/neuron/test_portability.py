@@ -23,11 +23,19 @@ def test_every_architectures_programs_keep_the_rules(tmp_path, family):
     sampling = {"on_device_sampling": True, "capacity_factor": 1.25 if family in MIXTURES else None}
     steps = steps_of(make_plan(tmp_path, SHAPES | sampling | {"torch_dtype": "bfloat16"}))
     drafting = steps_of(make_plan(tmp_path, SHAPES | {"speculation_length": 3}))
-    drafting = replace(drafting, programs=tuple(own for own in drafting.programs if own.kind == "speculation"))
+    drafting = replace(
+        drafting, programs=tuple(program for program in drafting.programs if program.kind == "speculation")
+    )
     steps.check()
     drafting.check()
     graphs = steps.graphs() | drafting.graphs()
-    assert {own.kind for own in graphs} >= {"context_encoding", "chunk", "token_generation", "speculation", "scoring"}
+    assert {graph.kind for graph in graphs} >= {
+        "context_encoding",
+        "chunk",
+        "token_generation",
+        "speculation",
+        "scoring",
+    }
     for program, graph in graphs.items():
         targets = {node.target for node in graph.graph.nodes if node.op == "call_function"}
         assert {target.namespace for target in targets if hasattr(target, "namespace")} == {"aten"}
@@ -54,7 +62,7 @@ def test_every_architectures_programs_for_several_ranks_keep_the_rules(tmp_path,
     first, last = (steps_of(replace(plan, rank=rank)) for rank in (0, 4))
     assert [repr(steps_of(replace(plan, rank=rank))) for rank in range(8)] == [repr(first)] * 4 + [repr(last)] * 4
     drafting = steps_of(replace(make_plan(tmp_path, settings | {"speculation_length": 3}), rank=4))
-    replace(drafting, programs=tuple(own for own in drafting.programs if own.kind == "speculation")).check()
+    replace(drafting, programs=tuple(program for program in drafting.programs if program.kind == "speculation")).check()
     first.check()
     last.check()
     for program, graph in first.graphs().items():

@@ -23,7 +23,7 @@ def device(machine):
 
 
 def tags(machine):
-    return [own["tag"] for own in machine.take("run")]
+    return [call["tag"] for call in machine.take("run")]
 
 
 def test_each_call_takes_the_smallest_program_and_kv_stays_on_the_device(device, llama, reference):
@@ -45,9 +45,9 @@ def test_on_device_sampling_draws_as_the_host_does_and_leaves_the_logits_there(d
     params = [SamplingParams(seed=seed, logit_bias={5: 2.0}, **options) for seed in range(3)]
     prompts = [prompt(length)[0].tolist() for length in (1, 6, 11)]
     device.take("download")
-    drawn, expected = (own.engine.generate(prompts, params) for own in (model, on_host))
-    assert [own.token_ids for own in drawn] == [own.token_ids for own in expected]
-    assert VOCABULARY not in {own["shape"][1] for own in device.take("download")}
+    drawn, expected = (each.engine.generate(prompts, params) for each in (model, on_host))
+    assert [each.token_ids for each in drawn] == [each.token_ids for each in expected]
+    assert VOCABULARY not in {call["shape"][1] for call in device.take("download")}
 
 
 def test_a_step_pays_only_for_its_rows_and_for_the_sampler_only_if_a_row_needs_it(device, llama, reference):
@@ -157,8 +157,8 @@ def test_a_capacity_factor_drops_what_it_does_on_a_cpu_through_preemption_too(de
     model = NeuronModelForCausalLM.export(tmp_path, pa_block_size=4, pa_num_blocks=7, **settings)
     on_host = load(tmp_path, target="cpu", enforce_eager=True, **settings)
     prompts, params = [prompt(12)[0].tolist(), prompt(7)[0].tolist()], SamplingParams(max_tokens=16, **GREEDY)
-    ours, expected = (own.engine.generate(prompts, params) for own in (model, on_host))
-    assert [own.token_ids for own in ours] == [own.token_ids for own in expected]
+    ours, expected = (each.engine.generate(prompts, params) for each in (model, on_host))
+    assert [each.token_ids for each in ours] == [each.token_ids for each in expected]
     assert (model.engine.stats.preemptions > 0, model.engine.stats.dropped_assignments > 0) == (True, True)
     torch.testing.assert_close(model(prompt(12)).logits, on_host(prompt(12)).logits, atol=TOLERANCE, rtol=0)
 
@@ -189,12 +189,14 @@ def test_some_program_has_room_for_any_row(data):
     )
     longest = min(config.max_context_length, config.prefill_chunk_size or length)
     programs = programs_of(ResolvedConfig.of(config), None)[:-1]
-    assert any(own.stride >= longest and own.positions == length and not own.is_fresh for own in programs)
-    assert len({own.name for own in programs}) == len(programs)
+    assert any(
+        program.stride >= longest and program.positions == length and not program.is_fresh for program in programs
+    )
+    assert len({program.name for program in programs}) == len(programs)
 
 
 def test_the_default_config_has_one_length_and_buckets_over_the_batch():
-    assert [own.name for own in programs_of(ResolvedConfig.of(NeuronConfig(target="trn2", batch_size=20)), None)] == [
+    assert [each.name for each in programs_of(ResolvedConfig.of(NeuronConfig(target="trn2", batch_size=20)), None)] == [
         "context_encoding_20x128_over_128",
         "chunk_20x128_over_128",
         "token_generation_1x1_over_128",
@@ -213,7 +215,7 @@ def test_a_prefill_node_has_no_token_generation_program(device, llama, reference
         "scoring",
     }
     prompts = [prompt(5, seed) for seed in range(2)]  # whose last chunks are one token
-    outputs = model.engine.generate([own[0].tolist() for own in prompts])
-    assert [own.token_ids for own in outputs] == [reference_steps(reference, own, 1)[0] for own in prompts]
+    outputs = model.engine.generate([prompt[0].tolist() for prompt in prompts])
+    assert [output.token_ids for output in outputs] == [reference_steps(reference, prompt, 1)[0] for prompt in prompts]
     with pytest.raises(errors.InputError, match="role='prefill' gives only a prompt's first token"):
         model.generate(prompts[0], max_new_tokens=2)

@@ -19,11 +19,11 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 def cores(machine):
-    return sorted(own["cores"] for own in machine.take("start"))
+    return sorted(call["cores"] for call in machine.take("start"))
 
 
 def collectives(machine):
-    return {(str(own["groups"]), own["dtype"]) for own in machine.take("collective")}
+    return {(str(call["groups"]), call["dtype"]) for call in machine.take("collective")}
 
 
 def assert_scores_and_generates(model, reference):
@@ -54,7 +54,7 @@ def test_two_ranks_exported_with_no_device_load_without_compiling(machine, llama
         assert (
             model.engine.generate(prompts, params)[0].token_ids == on_host.engine.generate(prompts, params)[0].token_ids
         )
-        assert -(-VOCABULARY // 2) not in {own["shape"][1] for own in machine.take("download")}
+        assert -(-VOCABULARY // 2) not in {call["shape"][1] for call in machine.take("download")}
     with pytest.raises(errors.DeviceError, match=r"ranks that work together must start.*in a new process"):
         load(tmp_path / "out")
 
@@ -89,9 +89,9 @@ def test_pipeline_stages_pass_on_hidden_states_and_counts_of_what_they_drop(mach
         assert (cores(machine), machine.take("join")) == (["2", "3"], [])
         assert_each_row_as_if_alone(model, reference, [prompt(1)], count=4)  # one token is never dropped
         on_host, outcomes = load(tmp_path / "in", target="cpu", enforce_eager=True, **settings), []
-        for own in (model, on_host):
-            (output,) = own.engine.generate([prompt(12)[0].tolist()], SamplingParams(max_tokens=3, **GREEDY))
-            outcomes.append((output.token_ids, own.engine.stats.dropped_assignments))
+        for each in (model, on_host):
+            (output,) = each.engine.generate([prompt(12)[0].tolist()], SamplingParams(max_tokens=3, **GREEDY))
+            outcomes.append((output.token_ids, each.engine.stats.dropped_assignments))
         assert (outcomes[0] == outcomes[1], outcomes[0][1] > 0) == (True, True), outcomes
         model.save_pretrained(tmp_path / "out", disable_validation=True)
     files = json.loads((tmp_path / "out/manifest.json").read_text())["files"]
@@ -115,7 +115,7 @@ def test_native_stages_pass_hidden_states_on_the_device_if_the_host_has_efa(mach
     machine.install("native").plug_in("trn2", has_efa=True)
     with load(llama, pp_degree=2, tp_degree=degree, **SHAPES) as model:
         assert_scores_and_generates(model, reference)
-        assert {own["to"] for own in machine.take("send")} == set(range(degree, 2 * degree))
+        assert {call["to"] for call in machine.take("send")} == set(range(degree, 2 * degree))
 
 
 @full
@@ -129,10 +129,10 @@ def test_a_pipelines_stages_are_worlds_of_their_own_or_groups_of_one(machine, tm
     machine.take("compile")
     with load(tmp_path / "out", trust_remote_code=True) as model:
         joined = machine.take("join")
-        assert sorted((own["rank"], own["size"]) for own in joined) == sorted(
+        assert sorted((each["rank"], each["size"]) for each in joined) == sorted(
             [(rank, 4 // worlds) for rank in range(4 // worlds)] * worlds
         )
-        assert (len({own["port"] for own in joined}), machine.take("compile")) == (worlds, [])
+        assert (len({each["port"] for each in joined}), machine.take("compile")) == (worlds, [])
         assert_scores_and_generates(model, reference)
         assert model.verify().passed
 

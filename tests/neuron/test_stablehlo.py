@@ -69,7 +69,7 @@ class ThroughText(Session):
             module = Functional(self._graphs[program], len(self._pools))
             self.texts[program] = str(export_and_import(module, *operands, output_type="stablehlo"))
             self._executables[program] = client.compile_and_load(self.texts[program], client.devices()[:1])
-        arrays = self._executables[program].execute([jax.device_put(as_array(own)) for own in operands])
+        arrays = self._executables[program].execute([jax.device_put(as_array(operand)) for operand in operands])
         results = [torch.from_numpy(np.array(array)) for array in arrays]
         self._pools = results[(given := len(results) - len(self._pools)) :]
         return results[:given]
@@ -128,17 +128,17 @@ def with_collectives(text):
         result, (kind, ranks), x, rows, width = found[1], MARKS[found[2]], found[3], int(found[4]), found[5]
         whole, part = (f"tensor<{size}x{width}xf32>" for size in (rows, rows // ranks))
         groups = f"replica_groups = dense<{replica_groups(4, ranks)}> : tensor<{4 // ranks}x{ranks}xi64>"
-        op, own = f'"stablehlo.{kind}"', f"%own{result[1:]}"
+        op, name = f'"stablehlo.{kind}"', f"%own{result[1:]}"
         if kind == "all_reduce":
             return f"{result} = {op}({x}) {ADD} {{{groups}}} : ({whole}) -> {whole}"
         if kind == "all_gather":
             return (
-                f"{own} = stablehlo.slice {x} [0:{rows // ranks}, 0:{width}] : ({whole}) -> {part}\n"
-                f"{result} = {op}({own}) {{all_gather_dim = 0 : i64, {groups}}} : ({part}) -> {whole}"
+                f"{name} = stablehlo.slice {x} [0:{rows // ranks}, 0:{width}] : ({whole}) -> {part}\n"
+                f"{result} = {op}({name}) {{all_gather_dim = 0 : i64, {groups}}} : ({part}) -> {whole}"
             )
         return (
-            f"{own} = {op}({x}) {ADD} {{scatter_dimension = 0 : i64, {groups}}} : ({whole}) -> {part}\n"
-            f"{result} = stablehlo.concatenate {f'{own}, ' * ranks}dim = 0 : ({', '.join([part] * ranks)}) -> {whole}"
+            f"{name} = {op}({x}) {ADD} {{scatter_dimension = 0 : i64, {groups}}} : ({whole}) -> {part}\n"
+            f"{result} = stablehlo.concatenate {f'{name}, ' * ranks}dim = 0 : ({', '.join([part] * ranks)}) -> {whole}"
         )
 
     return re.sub(rf"(%\w+) = stablehlo\.({'|'.join(MARKS)}) (%\w+) : tensor<(\d+)x(\d+)xf32>", collective, text)
@@ -168,19 +168,22 @@ class OnFourDevices:
         sharding = jax.NamedSharding(jax.sharding.Mesh(cpu_client().devices(), "ranks"), jax.P("ranks"))
         arrays = [jax.device_put(torch.cat(each).numpy(), sharding) for each in zip(*operands, strict=True)]
         arrays = self._executables[program].execute_sharded(arrays).disassemble_into_single_device_arrays()
-        logits, *others = ([torch.from_numpy(np.array(own)) for own in each] for each in arrays)
+        logits, *others = ([torch.from_numpy(np.array(item)) for item in each] for each in arrays)
         self._pools = list(zip(*others[-len(self.steps.pools) :], strict=True))
-        results = torch.cat(logits, 1)[:, : self._plans[0].decoder.head.layer.vocabulary], *(own[-1] for own in others)
+        results = (
+            torch.cat(logits, 1)[:, : self._plans[0].decoder.head.layer.vocabulary],
+            *(other[-1] for other in others),
+        )
         return dict(zip(self.steps.outputs(program), results, strict=False))
 
     def _operands(self, program, tensors, rank):
-        own = {
+        named = {
             group_name(size): torch.full((8,), rank % size, dtype=torch.int32) for size in self.steps.stage.group_sizes
         }
         for index, scheme in enumerate(self._plans[rank].shard.position_encodings):
             if isinstance(scheme, Alibi):  # its table holds the slopes of the rank's heads
-                own[f"position_table.{index}"] = scheme.table(tensors["positions"], tensors["positions"] * 0)
-        return [*self._weights[rank], *self._pools[rank], *pack(self.steps.inputs(program), tensors | own)]
+                named[f"position_table.{index}"] = scheme.table(tensors["positions"], tensors["positions"] * 0)
+        return [*self._weights[rank], *self._pools[rank], *pack(self.steps.inputs(program), tensors | named)]
 
     def _compile(self, program, operands):
         from jax.extend.backend import get_compile_options

@@ -93,7 +93,7 @@ def test_the_collectives_reach_the_hlo_with_their_groups_and_dtypes(machine, tmp
         torch_xla._XLAC._set_all_reduce_token(torch_xla._XLAC._xla_get_default_device(), None)
         module = route.Module(steps).to(torch_xla.device())
         module.step = route.for_torch_xla(graph, 1, 4)
-        results = module(*(own.to(torch_xla.device()) for own in steps.idle_inputs(program)))
+        results = module(*(each.to(torch_xla.device()) for each in steps.idle_inputs(program)))
         text = torch_xla._XLAC._get_xla_tensors_hlo([*results, *module.buffers()])
         found = re.findall(r"= \(?(\w+)\[.* (all-\w+|reduce-scatter)\(.*replica_groups=\{([\d,{}]+)\},", text)
         prompt = 0 if program.generates else 2  # the first block's two halves are split by position

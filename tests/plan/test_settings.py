@@ -42,8 +42,8 @@ def test_keywords_override_a_config_and_widen_its_class(llama):
 def test_optimum_neurons_keywords_are_understood(llama):
     config = get_config(llama, tensor_parallel_size=2, instance_type="trn1n", auto_cast_type="fp16", token=None)
     assert (config.tp_degree, config.target, config.torch_dtype) == (2, "trn1", torch.float16)
-    own = AutoConfig.from_pretrained(llama)
-    assert NeuronModelForCausalLM.export(llama, get_config(llama, config=own), config=own).config.hidden_size == 72
+    base = AutoConfig.from_pretrained(llama)
+    assert NeuronModelForCausalLM.export(llama, get_config(llama, config=base), config=base).config.hidden_size == 72
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def export(checkpoint, folder, **settings):
 
 
 def stored_weights(folder):
-    tensors = {name: own for path in (folder / "weights").iterdir() for name, own in load_file(path).items()}
+    tensors = {name: each for path in (folder / "weights").iterdir() for name, each in load_file(path).items()}
     for entry in json.loads((folder / "manifest.json").read_text())["quantized"]:
         k = torch.arange(entry["depth"])
         for name in entry["tensors"]:

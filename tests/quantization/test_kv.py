@@ -81,14 +81,14 @@ def test_however_the_text_was_saved_the_scales_are_the_same(llama, tmp_path):
 
 
 def test_an_artifact_keeps_its_scales_and_can_take_others_or_none(llama, reference, scales, tmp_path):
-    own, ids = shutil.copytree(scales, tmp_path / "own"), prompt(30)
-    artifact = export(llama, tmp_path / "artifact", kv_cache_dtype="int8", kv_scale_dir=own)
+    copied, ids = shutil.copytree(scales, tmp_path / "own"), prompt(30)
+    artifact = export(llama, tmp_path / "artifact", kv_cache_dtype="int8", kv_scale_dir=copied)
     expected = eager(llama, kv_cache_dtype="int8", kv_scale_dir=scales)(ids).logits
-    save_file({name: 8 * each for name, each in load_file(scales / NAME).items()}, own / NAME)
+    save_file({name: 8 * each for name, each in load_file(scales / NAME).items()}, copied / NAME)
     eager(artifact).save_pretrained(tmp_path / "again")
     assert torch.equal(eager(tmp_path / "again")(ids).logits, expected)
     assert torch.equal(eager(artifact, neuron_config=NeuronConfig.from_pretrained(artifact))(ids).logits, expected)
-    assert mean_kl(expected, eager(artifact, kv_scale_dir=own)(ids).logits) > MOST_KL
+    assert mean_kl(expected, eager(artifact, kv_scale_dir=copied)(ids).logits) > MOST_KL
     torch.testing.assert_close(
         eager(artifact, kv_cache_dtype=None)(ids).logits, reference(ids).logits, atol=2e-3, rtol=0
     )
@@ -144,10 +144,10 @@ def test_absent_or_damaged_scales_are_refused(llama, scales, tmp_path):
 
 
 def test_calibrate_replaces_nothing_unasked_and_names_bad_input(cli, llama, scales, artifact, tmp_path):
-    text, own = scales.with_suffix(".txt"), shutil.copytree(scales, tmp_path / "own")
+    text, copied = scales.with_suffix(".txt"), shutil.copytree(scales, tmp_path / "own")
     (tmp_path / "empty").write_text(" \n")
     for file, folder, message in (
-        (text, own, "Add --overwrite"),
+        (text, copied, "Add --overwrite"),
         (text, artifact, "is an artifact"),
         (tmp_path / "empty", tmp_path / "new", "is empty"),
         (tmp_path / "absent", tmp_path / "new", "absent"),
@@ -155,6 +155,6 @@ def test_calibrate_replaces_nothing_unasked_and_names_bad_input(cli, llama, scal
         code, _, error = cli("calibrate", "-m", llama, *EAGER, "--input_file", file, folder)
         assert (code, message in error) == (2, True), error
     output = cli(
-        "calibrate", "-m", llama, *EAGER, "--input_file", text, "--max_tokens=9", "--overwrite", "--json", own
+        "calibrate", "-m", llama, *EAGER, "--input_file", text, "--max_tokens=9", "--overwrite", "--json", copied
     )[1]
-    assert (json.loads(output)["tokens"], (own / NAME).read_bytes() == (scales / NAME).read_bytes()) == (9, False)
+    assert (json.loads(output)["tokens"], (copied / NAME).read_bytes() == (scales / NAME).read_bytes()) == (9, False)

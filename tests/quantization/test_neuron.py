@@ -23,11 +23,11 @@ def test_all_ranks_have_one_program_that_keeps_the_rules_and_takes_bytes(tmp_pat
     first, *others = (steps_of(replace(plan, rank=rank)) for rank in range(4))
     assert set(map(repr, others)) == {repr(first)}
     first.check()
-    assert sum(own.nbytes for own in first.weights) < make_plan(tmp_path, SHAPES).weight_bytes / 4 / 2
+    assert sum(weight.nbytes for weight in first.weights) < make_plan(tmp_path, SHAPES).weight_bytes / 4 / 2
     assert {pool.dtype for pool in first.pools} == {torch.int8}
 
 
-@pytest.mark.parametrize("settings", [pytest.param(own, marks=full) for own in (MIXED, FORMATS["fp8"])], ids=str)
+@pytest.mark.parametrize("settings", [pytest.param(each, marks=full) for each in (MIXED, FORMATS["fp8"])], ids=str)
 def test_a_generation_through_stablehlo_matches_transformers(tmp_path, settings):
     build_family(tmp_path / "in", "qwen3_moe")
     reference = in_transformers(export(tmp_path / "in", tmp_path / "out", **settings))

@@ -17,11 +17,15 @@ def test_each_weight_is_within_half_a_step_of_its_groups_range(kind, depth, grou
     weight = random(4, depth) * size
     weight[0], weight[1] = 0, weight[1].abs()
     values = dequantize(quantize(weight, Scheme.ours(kind, group, depth)))
-    for own, rounded in zip(weight.double().split(group, 1), values.split(group, 1), strict=True):
-        low, high = own.amin(1, keepdim=True).clamp(max=0), own.amax(1, keepdim=True).clamp(min=0)
+    for part, rounded in zip(weight.double().split(group, 1), values.split(group, 1), strict=True):
+        low, high = part.amin(1, keepdim=True).clamp(max=0), part.amax(1, keepdim=True).clamp(min=0)
         largest = high.maximum(-low)
-        steps = {"int8": largest / 127, "int4": (high - low) / 15, "fp8": (own.abs() / 8).maximum(largest / 448 / 512)}
-        assert ((rounded - own).abs() <= steps[kind] * 0.505).all()  # a scale is rounded up to bfloat16
+        steps = {
+            "int8": largest / 127,
+            "int4": (high - low) / 15,
+            "fp8": (part.abs() / 8).maximum(largest / 448 / 512),
+        }
+        assert ((rounded - part).abs() <= steps[kind] * 0.505).all()  # a scale is rounded up to bfloat16
 
 
 @given(kind=KINDS, depth=st.integers(1, 300), group=st.sampled_from([1, 7, 32, 48, 128, 999]), ranks=st.integers(2, 5))

@@ -72,7 +72,7 @@ def test_int4_keeps_8_bits_where_they_matter_unless_a_group_size_is_given(llama,
 
 def test_int4_with_a_group_that_does_not_divide_the_width(load, tmp_path):
     build(tmp_path / "in", hidden_size=576, num_attention_heads=9, num_key_value_heads=3, num_hidden_layers=1)
-    edit_tensors(tmp_path / "in", lambda all_: [own.div_(3) for own in all_.values() if own.dim() == 2])
+    edit_tensors(tmp_path / "in", lambda all_: [each.div_(3) for each in all_.values() if each.dim() == 2])
     settings = {"quantization": "int4", "quantization_group_size": 128}
     assert_computes(
         load(tmp_path / "in", **settings), in_transformers(export(tmp_path / "in", tmp_path / "out", **settings))
@@ -133,7 +133,7 @@ def test_an_unquantized_artifact_is_quantized_on_the_way_and_its_kept_logits_set
     model = eager(artifact, quantization="int4")
     assert_computes(model, in_transformers(export(llama, tmp_path / "direct", quantization="int4")))
     model.save_pretrained(tmp_path / "saved", disable_validation=True)
-    assert [(own / "reference").exists() for own in (artifact, tmp_path / "saved")] == [True, False]
+    assert [(each / "reference").exists() for each in (artifact, tmp_path / "saved")] == [True, False]
 
 
 def test_a_quantized_artifact_is_verified_by_its_kept_logits_once_its_checkpoint_is_gone(checkpoint, tmp_path):

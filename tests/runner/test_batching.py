@@ -51,8 +51,8 @@ def test_forward_gives_every_tokens_logits_and_keeps_no_state(side, load, llama,
     logits = model(**inputs).logits
     assert logits.shape == (3, 40, 259)
     for row, ids in enumerate(prompts):
-        own = logits[row, inputs["attention_mask"][row].bool()]
-        torch.testing.assert_close(own, reference(ids).logits[0], atol=TOLERANCE, rtol=0)
+        unpadded = logits[row, inputs["attention_mask"][row].bool()]
+        torch.testing.assert_close(unpadded, reference(ids).logits[0], atol=TOLERANCE, rtol=0)
     assert torch.equal(model(**inputs).logits, logits)
     assert model.engine.stats.free_pages == model.engine.stats.total_pages
 

@@ -166,11 +166,11 @@ def test_the_output_is_the_same_with_and_without_drafts(headed):
 
 
 def test_a_head_without_an_output_layer_uses_the_models(eagle, tmp_path):
-    own, shared = (shutil.copytree(eagle[1], tmp_path / name) for name in ("own", "shared"))
-    for folder in (own, shared):
+    separate, shared = (shutil.copytree(eagle[1], tmp_path / name) for name in ("own", "shared"))
+    for folder in (separate, shared):
         edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in ("d2t", "t2d", "lm_head.weight")])
-    edit_tensors(own, lambda tensors: tensors.update({"lm_head.weight": eagle[2].lm_head.weight.data}))
-    assert torch.equal(*(first_drafts(compiled(eagle[0], head), prompt(5), [4, 5]) for head in (own, shared)))
+    edit_tensors(separate, lambda tensors: tensors.update({"lm_head.weight": eagle[2].lm_head.weight.data}))
+    assert torch.equal(*(first_drafts(compiled(eagle[0], head), prompt(5), [4, 5]) for head in (separate, shared)))
 
 
 def test_num_assistant_tokens_shortens_a_heads_drafts(eagle):

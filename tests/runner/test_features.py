@@ -118,8 +118,8 @@ def test_the_same_prompt_twice_at_a_multiple_of_the_page(settings, load, llama, 
     first, second = (engine.generate(prompt(24)[0], SamplingParams(max_tokens=5, logprobs=2))[0] for _ in range(2))
     tokens, logits = reference_steps(reference, prompt(24), 5)
     assert (first.token_ids, second.token_ids, first.cached_tokens, second.cached_tokens) == (tokens, tokens, 0, 16)
-    for *reported, own in zip(first.logprobs, second.logprobs, logits.log_softmax(1), strict=True):
-        expected = {id_: own[id_].item() for id_ in own.topk(2).indices.tolist()}
+    for *reported, exact in zip(first.logprobs, second.logprobs, logits.log_softmax(1), strict=True):
+        expected = {id_: exact[id_].item() for id_ in exact.topk(2).indices.tolist()}
         assert reported == [pytest.approx(expected, abs=TOLERANCE)] * 2
 
 
@@ -204,12 +204,12 @@ def test_a_request_whose_logits_are_nan_fails_alone(settings, load, checkpoint, 
         checkpoint, batch_size=3, is_prefix_caching=True, pa_block_size=4, prefill_chunk_size=8, **settings
     ).engine
     prompts, outputs = [[*STEM[:5], 2, *STEM], STEM, STEM[:7]], {}
-    ids = [engine.add_request(own, SamplingParams(max_tokens=6)) for own in prompts[:1]]
+    ids = [engine.add_request(each, SamplingParams(max_tokens=6)) for each in prompts[:1]]
     while engine.has_unfinished():
         outputs |= {output.request_id: output for output in engine.step()}
-        ids += [engine.add_request(own, SamplingParams(max_tokens=6)) for own in prompts[len(ids) :]]
+        ids += [engine.add_request(each, SamplingParams(max_tokens=6)) for each in prompts[len(ids) :]]
     assert (outputs[ids[0]].finish_reason, "nan" in str(outputs[ids[0]].error)) == ("error", True)
-    assert [outputs[own].token_ids for own in ids[1:]] == [greedy(reference, tuple(own), 6) for own in prompts[1:]]
+    assert [outputs[each].token_ids for each in ids[1:]] == [greedy(reference, tuple(each), 6) for each in prompts[1:]]
     assert engine.stats.free_pages == engine.stats.total_pages
 
 

@@ -26,13 +26,13 @@ def assert_spared(model, reference, ids, cached):
     tokens, logits = reference_steps(reference, torch.tensor([ids]), 4)
     assert (output.token_ids, output.cached_tokens) == (tokens, cached)
     expected = logits.log_softmax(1).amax(1).tolist()
-    assert [max(own.values()) for own in output.logprobs] == pytest.approx(expected, abs=TOLERANCE)
+    assert [max(logprob.values()) for logprob in output.logprobs] == pytest.approx(expected, abs=TOLERANCE)
 
 
 def test_the_file_holds_transformers_own_keys_and_values(saved, reference):
     tensors, cache = load_file(saved), reference(prompt(70), use_cache=True).past_key_values
     assert tensors.pop("tokens").tolist() == PREFIX
-    expected = {f"kv.short.{index}": torch.cat((own.keys, own.values)) for index, own in enumerate(cache.layers)}
+    expected = {f"kv.short.{index}": torch.cat((each.keys, each.values)) for index, each in enumerate(cache.layers)}
     torch.testing.assert_close(tensors, expected, atol=TOLERANCE, rtol=0)
 
 

@@ -71,9 +71,10 @@ def params(**options):
 )
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_draws_follow_the_distribution(sampler, options, weights, varying):
-    own, count = params(**options), 3000
+    asked, count = params(**options), 3000
     each = [
-        SamplingState(own, [259], 1, n) if varying == "seed" else SamplingState(own, [259], -n, 0) for n in range(count)
+        SamplingState(asked, [259], 1, n) if varying == "seed" else SamplingState(asked, [259], -n, 0)
+        for n in range(count)
     ]
     counts = Counter(outcome.tokens[0] for outcome in sampler([LOGITS] * count, each))
     assert_follows(counts, dict(zip(IDS, weights, strict=True)))
@@ -129,7 +130,7 @@ def test_cold_and_warm_rows_share_a_batch(sampler):
 def test_a_tie_goes_to_the_lowest_id_when_greedy_and_is_kept_whole_by_a_filter(sampler):
     logits = np.float32([0, 5, 1, 5, 5, 0] + [-1] * 100)
     draws = [
-        SamplingState(params(**own), [0], 1, seed) for own in ({"temperature": 0}, {"top_k": 1}) for seed in range(40)
+        SamplingState(params(**each), [0], 1, seed) for each in ({"temperature": 0}, {"top_k": 1}) for seed in range(40)
     ]
     tokens = [outcome.tokens[0] for outcome in sampler([logits] * 80, draws)]
     assert (set(tokens[:40]), set(tokens[40:])) == ({1}, {1, 3, 4})
@@ -176,15 +177,15 @@ def test_the_filters_keep_what_transformers_keeps(size, temperature, top_k, top_
     warpers = [TemperatureLogitsWarper(float(temperature)), TopKLogitsWarper(top_k or size)]
     for warper in warpers + [TopPLogitsWarper(top_p)] * (top_p < 1) + [MinPLogitsWarper(min_p)]:
         expected = warper(None, expected)
-    own = params(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    torch.testing.assert_close(torch.from_numpy(warp(scores[0].numpy(), SamplingState(own, [0], 1, 0))), expected[0])
+    asked = params(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    torch.testing.assert_close(torch.from_numpy(warp(scores[0].numpy(), SamplingState(asked, [0], 1, 0))), expected[0])
 
 
 def test_a_seed_draws_the_same_token_on_the_host_and_on_the_device(sampler):
     generator = np.random.default_rng(0)
     logits, draws = 2 * generator.standard_normal((200, 1500), np.float32), []
-    for seed, own in enumerate(logits):
-        pick, likely = generator.choice, own.argsort()[-12:]
+    for seed, row_logits in enumerate(logits):
+        pick, likely = generator.choice, row_logits.argsort()[-12:]
         options = {"temperature": pick([0, 0.7, 1.5]), "top_k": pick([1, 5, 32]), "top_p": pick([1, 0.8])}
         options |= {"min_p": pick([0, 0.1]), "repetition_penalty": pick([1, 1.3]), "repeat_last_n": pick([-1, 3])}
         options |= {"presence_penalty": pick([0, 1]), "frequency_penalty": pick([0, -0.4]), "min_tokens": pick([0, 99])}
@@ -192,9 +193,9 @@ def test_a_seed_draws_the_same_token_on_the_host_and_on_the_device(sampler):
         biases = {int(token): 2.0 for token in pick(1500, pick([0, 3, 900]))}
         own_params = SamplingParams(**options, logit_bias=biases, logprobs=[None, 0, 4][seed % 3])
         draws.append(SamplingState(own_params, pick(likely, 4 + seed % 9).tolist(), 4, seed, [int(likely[-1])]))
-    for own, draw, outcome in zip(logits, draws, sampler(logits, draws), strict=True):
-        assert outcome.tokens == [expected_token(own, draw)]
-        logprobs = torch.from_numpy(own).log_softmax(0)
+    for row_logits, draw, outcome in zip(logits, draws, sampler(logits, draws), strict=True):
+        assert outcome.tokens == [expected_token(row_logits, draw)]
+        logprobs = torch.from_numpy(row_logits).log_softmax(0)
         ids = [*outcome.tokens, *logprobs.topk(draw.params.logprobs or 0).indices.tolist()]
         expected = [pytest.approx({id_: logprobs[id_].item() for id_ in ids}, abs=1e-5)]
         assert list(outcome.logprobs) == ([] if draw.params.logprobs is None else expected)

@@ -19,7 +19,7 @@ def test_three_sampled_tokens_follow_the_targets_distribution(way, llama, draft,
     weights = {(): 1.0}
     for _ in range(3):
         logits = {new: reference(torch.tensor([[*ids, *new]])).logits[0, -1, allowed] for new in weights}
-        chances = {new: (own / temperature).softmax(0).tolist() for new, own in logits.items()}
+        chances = {new: (each / temperature).softmax(0).tolist() for new, each in logits.items()}
         weights = {
             (*new, token): weights[new] * chances[new][at] for new in weights for at, token in enumerate(allowed)
         }

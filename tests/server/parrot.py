@@ -46,7 +46,7 @@ def build_parrot(folder, scripts, special, template):
     """
     tokenizer = byte_tokenizer()
     words = [word for script in scripts for word in script if isinstance(word, str)]
-    spelt = {word: tokenizer.encode(word[0], add_special_tokens=False) for own in scripts for word in own}
+    spelt = {word: tokenizer.encode(word[0], add_special_tokens=False) for script in scripts for word in script}
     tokenizer.add_tokens([AddedToken(word, special=word in special, normalized=False) for word in words])
     tokenizer.chat_template = template
     size = len(tokenizer)

@@ -83,9 +83,9 @@ class Served:
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.send("/metrics").text)
-        samples = [own for family in families for own in family.samples if own.name == f"optimum_ext_{name}"]
+        samples = [sample for family in families for sample in family.samples if sample.name == f"optimum_ext_{name}"]
         assert samples, name
-        return sum(own.value for own in samples if labels.items() <= own.labels.items())
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     @contextmanager
     def lever(self, name):
@@ -115,7 +115,7 @@ def eventually(holds):
 def greedy_text(reference, ids, count):
     """transformers' own, past any EOS."""
     new = reference_steps(reference, torch.tensor([ids]), count)[0]
-    before, after = (byte_tokenizer().decode(own, skip_special_tokens=True) for own in (ids, ids + new))
+    before, after = (byte_tokenizer().decode(each, skip_special_tokens=True) for each in (ids, ids + new))
     return after[len(before) :]
 
 

@@ -21,7 +21,7 @@ def say(parrots):
 
     def parts(choice):
         message = choice.message
-        calls = [(own.function.name, json.loads(own.function.arguments)) for own in message.tool_calls or ()]
+        calls = [(each.function.name, json.loads(each.function.arguments)) for each in message.tool_calls or ()]
         return getattr(message, "reasoning_content", None), message.content or None, calls, choice.finish_reason
 
     def run(cue, form="hermes", **options):
@@ -46,7 +46,7 @@ def test_none_of_a_stop_string_that_spans_three_tokens_is_sent(parrots, say):
     assert say("@stop", stop="END OF IT")[1:] == ("one two ", [], "stop")
     assert say("@stop", stop=["END OF US"])[1] == "one two END OF IT three"
     chunks = parrots["hermes"].complete("@stop", stream=True, stop="END OF IT", logprobs=0)
-    assert [(own.choices[0].text, own.choices[0].logprobs.tokens) for own in chunks] == [
+    assert [(chunk.choices[0].text, chunk.choices[0].logprobs.tokens) for chunk in chunks] == [
         ("one ", ["one "]),
         ("two ", []),
         ("", ["two EN"]),

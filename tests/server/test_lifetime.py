@@ -27,7 +27,7 @@ def assert_serves(server, reference):
         plain = pool.submit(server.complete, [IDS, IDS[:3]], max_tokens=9, **ENDLESS)
         scored = pool.submit(server.complete, IDS, max_tokens=0, echo=True, logprobs=0)
         bound = pool.submit(server.chat, "Hi", response_format=VERDICT)
-    assert [own.text for own in plain.result().choices] == [greedy_text(reference, own, 9) for own in (IDS, IDS[:3])]
+    assert [one.text for one in plain.result().choices] == [greedy_text(reference, each, 9) for each in (IDS, IDS[:3])]
     expected = reference(prompt(5)).logits[0].log_softmax(-1)[range(4), IDS[1:]].tolist()
     assert scored.result().choices[0].logprobs.token_logprobs[1:] == pytest.approx(expected, abs=2e-3)
     assert json.loads(bound.result().choices[0].message.content) in VERDICT["json_schema"]["schema"]["enum"]

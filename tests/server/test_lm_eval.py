@@ -39,12 +39,12 @@ def evaluate(folder, name, *flags):
     assert done.returncode == 0, done.stderr
     paths = {task: next((folder / name).rglob(f"samples_{task}_*.jsonl")) for task in TASKS}
     samples = {task: [json.loads(line) for line in path.read_text().splitlines()] for task, path in paths.items()}
-    answers = {task: [each for own in samples[task] for each in own["filtered_resps"]] for task in TASKS}
+    answers = {task: [each for item in samples[task] for each in item["filtered_resps"]] for task in TASKS}
     return answers, json.loads(next((folder / name).rglob("results_*.json")).read_text())["results"]
 
 
 def test_local_completions_scores_as_transformers_does(tmp_path):
-    (tmp_path / "facts.jsonl").write_text("\n".join(json.dumps({"q": q, "choices": own}) for q, own in FACTS.items()))
+    (tmp_path / "facts.jsonl").write_text("\n".join(json.dumps({"q": q, "choices": each}) for q, each in FACTS.items()))
     data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "facts.jsonl")}}}
     for name, task in TASKS.items():
         metrics = [{"metric": "exact_match" if name == "write" else "acc"}]
@@ -59,5 +59,5 @@ def test_local_completions_scores_as_transformers_does(tmp_path):
     theirs, expected = evaluate(tmp_path, "theirs", "--model=hf", "--model_args", options, "--device=cpu")
     assert (results, ours["write"]) == (expected, theirs["write"])
     for task in ("choose", "follow"):
-        (scores, is_greedy), (wanted, should_be) = (zip(*own[task], strict=True) for own in (ours, theirs))
+        (scores, is_greedy), (wanted, should_be) = (zip(*each[task], strict=True) for each in (ours, theirs))
         assert (list(map(float, scores)), is_greedy) == (pytest.approx(list(map(float, wanted)), abs=2e-3), should_be)

@@ -17,11 +17,11 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "file:///nowhere"}}
 
 
-def schema(own):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": own}}}
+def schema(definition):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": definition}}}
 
 
-def chain(length, link=lambda own: {"type": "array", "items": own}):
+def chain(length, link=lambda inner: {"type": "array", "items": inner}):
     links = {str(index): link({"$ref": f"#/$defs/{index + 1}"}) for index in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
 
@@ -200,12 +200,16 @@ def test_a_body_saved_by_any_editor_reads_the_same(encoding, server):
 
 
 @pytest.mark.parametrize(
-    "own",
-    [chain(660, dict), chain(495), *(chain(395, lambda own, key=key: {key: [own, own]}) for key in ("anyOf", "allOf"))],
+    "nested",
+    [
+        chain(660, dict),
+        chain(495),
+        *(chain(395, lambda nested, key=key: {key: [nested, nested]}) for key in ("anyOf", "allOf")),
+    ],
     ids=["$ref", "items", "anyOf", "allOf"],
 )
-def test_the_deepest_schema_that_is_admitted_leaves_the_server_standing(own, server):
-    response = server.send("/v1/completions", {"prompt": "a"} | schema(own))
+def test_the_deepest_schema_that_is_admitted_leaves_the_server_standing(nested, server):
+    response = server.send("/v1/completions", {"prompt": "a"} | schema(nested))
     assert response.status_code == 200 or response.json()["error"]["code"] == "invalid_schema"
     assert server.send("/v1/completions", {"prompt": "a"}).status_code == 200
 
@@ -221,7 +225,7 @@ def test_a_huge_body_is_refused_before_it_is_read(server):
 def test_other_routes_methods_and_types_are_refused_in_the_same_form(server):
     form = {"Content-Type": "text/plain"}
     responses = [server.send("/prefill", {}), server.send("/tokenize"), server.send("/tokenize", {}, headers=form)]
-    assert [(own.status_code, own.json()["error"]["param"]) for own in responses] == [
+    assert [(response.status_code, response.json()["error"]["param"]) for response in responses] == [
         (status, None) for status in (404, 405, 415)
     ]
 
@@ -245,7 +249,7 @@ def test_schemathesis_finds_no_server_error(examples, server):
         @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes]), st.booleans())
         def call(case, is_helped):
             if is_helped and isinstance(case.body, dict):  # or few would get as far as the engine
-                case.body = {name: SOUND.get(name, own) for name, own in case.body.items()}
+                case.body = {name: SOUND.get(name, each) for name, each in case.body.items()}
             response = case.call(headers=headers, timeout=300)
             statuses.add((case.path, response.status_code))
             assert response.status_code < 500, response.text

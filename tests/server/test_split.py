@@ -50,11 +50,13 @@ def test_two_nodes_give_the_tokens_of_one_and_the_decode_node_survives_the_other
         with starting as decode, ThreadPoolExecutor(9) as pool:
             # The lever breaks any step that encodes the last of these on the decode node.
             prompts = [*(prompt(length)[0].tolist() for length in (1, 3, 4, 5, 8, 9, 33, 33)), [7, 7, 7]]
-            replies = pool.map(lambda own: decode.complete(own, max_tokens=9, **ENDLESS).choices[0].text, prompts)
-            assert list(replies) == [greedy_text(reference, own, 9) for own in prompts]
+            replies = pool.map(lambda text: decode.complete(text, max_tokens=9, **ENDLESS).choices[0].text, prompts)
+            assert list(replies) == [greedy_text(reference, prompt, 9) for prompt in prompts]
             sampled = decode.complete("Hi", max_tokens=9, n=2, seed=3, temperature=1).choices
             params = [SamplingParams(max_tokens=9, seed=seed, temperature=1) for seed in (3, 4)]
-            assert [own.text for own in sampled] == [own.text for own in model.engine.generate(["Hi"] * 2, params)]
+            assert [each.text for each in sampled] == [
+                output.text for output in model.engine.generate(["Hi"] * 2, params)
+            ]
             assert (decode.metric("remote_prefills_total"), decode.metric("fallback_prefills_total")) == (10, 0)
             assert_serves(decode, reference)
             decode.send("/v1/completions", {"prompt": "a", "prefill_url": f"{prefill.url}/elsewhere"})

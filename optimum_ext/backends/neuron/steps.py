@@ -237,7 +237,7 @@ class StagePrograms:
         unpack = partial(_unpack, inputs, self._sizes(program))
         nodes |= zip((*inputs, *COUNTING, "dropped"), joiner.apply(unpack, *flat), strict=True)
         if self.kept_tokens:
-            nodes["tokens"] = joiner.apply(_with_kept, pools[-1], nodes["kept_from"], nodes["tokens"])[0]
+            nodes["tokens"] = joiner.apply(_read_last_tokens, pools[-1], nodes["kept_from"], nodes["tokens"])[0]
             if history := nodes.get("sampling.history"):
                 nodes["sampling.history"] = joiner.apply(_renewed, history, nodes["tokens"], nodes["logit_index"])[0]
         for call, traced in self._calls(program):
@@ -250,7 +250,7 @@ class StagePrograms:
             for name in filter(lambda name: name.endswith(".values"), self.stage.cache):
                 joiner.change_write(nodes[name], _finite)
         if self.kept_tokens and program.samples:
-            joiner.apply(_keep, pools[-1], nodes["kept_to"], nodes["sampled"])
+            joiner.apply(_write_last_tokens, pools[-1], nodes["kept_to"], nodes["sampled"])
         return joiner.finish([nodes[name] for name in self.outputs(program)])
 
     def _extreme_inputs(self, program: Program) -> list[dict[str, Tensor]]:
@@ -328,8 +328,8 @@ def _finite(values: Tensor) -> Tensor:
     )
 
 
-def _with_kept(kept: Tensor, slots: Tensor, tokens: Tensor) -> list[Tensor]:
-    return [torch.where(slots > 0, kept.index_select(0, slots), tokens.float()).int()]
+def _read_last_tokens(last_tokens: Tensor, slots: Tensor, tokens: Tensor) -> list[Tensor]:
+    return [torch.where(slots > 0, last_tokens.index_select(0, slots), tokens.float()).int()]
 
 
 def _renewed(history: Tensor, tokens: Tensor, last: Tensor) -> list[Tensor]:
@@ -337,5 +337,5 @@ def _renewed(history: Tensor, tokens: Tensor, last: Tensor) -> list[Tensor]:
     return [torch.cat((tokens.index_select(0, last)[:, None], history[:, 1:]), dim=1)]
 
 
-def _keep(kept: Tensor, slots: Tensor, sampled: Tensor) -> None:
-    kept[slots] = sampled[:, TOKEN]
+def _write_last_tokens(last_tokens: Tensor, slots: Tensor, sampled: Tensor) -> None:
+    last_tokens[slots] = sampled[:, TOKEN]

@@ -158,10 +158,10 @@ def _qkv(steps: StagePrograms, tokens: int, depth: int, columns: int, has_bias: 
     bias = {"bias": torch.randn(columns).to(steps.options.dtype)} if has_bias else {}
     weights = {"qkv": {"weight": _matrix(steps, columns, depth), **bias}}
 
-    def project(weights: Weights, x: Tensor) -> Tensor:
+    def linear(weights: Weights, x: Tensor) -> Tensor:
         return ops.linear(x, weights["qkv"]["weight"], weights["qkv"].get("bias"), columns)
 
-    return project, weights, {"x": torch.randn(tokens, depth)}
+    return linear, weights, {"x": torch.randn(tokens, depth)}
 
 
 def _mlp(steps: StagePrograms, tokens: int, hidden: int, width: int) -> Case:

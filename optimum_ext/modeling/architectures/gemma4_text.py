@@ -93,15 +93,15 @@ def build(config: Hyperparameters) -> Decoder:
 def _attentions(config: Hyperparameters) -> list[Attention]:
     default = [SLIDING if (layer + 1) % 6 else FULL for layer in read_layers(config)]
     kinds = [*by_layer_type(config, {FULL: FULL, SLIDING: SLIDING}, default)[:-1], FULL]  # as transformers forces it
-    own = kinds[: max(0, len(kinds) - config.integer("num_kv_shared_layers", 0, least=0))]
-    if set(own) != set(kinds):
+    unshared = kinds[: max(0, len(kinds) - config.integer("num_kv_shared_layers", 0, least=0))]
+    if set(unshared) != set(kinds):
         config.reject("num_kv_shared_layers", "few enough to leave a layer of each kind that has its own KV")
     layers = {
         kind: _attention(config, kind, [at for at, each in enumerate(kinds) if each == kind]) for kind in set(kinds)
     }
-    sources = {kind: index for index, kind in enumerate(own)}
-    sharing = (replace(layers[kind], kv_source=sources[kind], key_norm=Norm()) for kind in kinds[len(own) :])
-    return [*(layers[kind] for kind in own), *sharing]
+    sources = {kind: index for index, kind in enumerate(unshared)}
+    sharing = (replace(layers[kind], kv_source=sources[kind], key_norm=Norm()) for kind in kinds[len(unshared) :])
+    return [*(layers[kind] for kind in unshared), *sharing]
 
 
 def _attention(config: Hyperparameters, kind: str, layers: list[int]) -> Attention:

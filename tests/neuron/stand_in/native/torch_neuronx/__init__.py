@@ -50,14 +50,14 @@ def _send(tensor, dst):
 
 def _replica_groups(node):
     """They take the place of the group's name in the program, and so in its key."""
-    own = distributed.get_process_group_ranks(distributed.distributed_c10d._resolve_process_group(node.args[-1]))
-    groups = [ranks for ranks in _subgroups if len(ranks) == len(own)] or [own]
+    members = distributed.get_process_group_ranks(distributed.distributed_c10d._resolve_process_group(node.args[-1]))
+    groups = [ranks for ranks in _subgroups if len(ranks) == len(members)] or [members]
     record(event="collective", kind=node.target._opname, groups=groups, dtype=str(node.meta["val"].dtype))
     return groups
 
 
 def _lower(lays_out, graph, example_inputs):
-    described = [(list(own.shape), own.dtype) for own in example_inputs]
+    described = [(list(example_input.shape), example_input.dtype) for example_input in example_inputs]
     assert all(isinstance(size, int) for shape, _ in described for size in shape), "dynamic shapes"
     ops = [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
     lowered = "aten|prims|<built-in|_c10d_functional.(" + "|".join((*_COLLECTIVES, "wait_tensor")) + r")\."
@@ -100,7 +100,7 @@ def _lower(lays_out, graph, example_inputs):
 
     def run(inputs):
         if _COMPILE_ONLY:
-            return [torch.empty(()).expand(own.meta["val"].shape) for own in graph.graph.output_node().args[0]]
+            return [torch.empty(()).expand(each.meta["val"].shape) for each in graph.graph.output_node().args[0]]
         record(event="run", tag=key)
         return graph(*inputs)
 

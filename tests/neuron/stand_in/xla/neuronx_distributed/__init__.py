@@ -71,9 +71,9 @@ class ModelBuilder:
 
     def trace(self, args=None, kwargs=None, tag=None, spmd=True):
         model, parameters = self._model, inspect.signature(self._model.forward).parameters.values()
-        if any(own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD) for own in parameters):
+        if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in parameters):
             raise NotImplementedError("Methods with *args or **kwargs are not supported.")
-        if not isinstance(args, tuple) or not all(isinstance(own, torch.Tensor) for own in args):
+        if not isinstance(args, tuple) or not all(isinstance(arg, torch.Tensor) for arg in args):
             raise ValueError("args must be either None, a single tensor, or a tuple of tensors")
         weights, buffers = dict(model.named_parameters()), dict(model.named_buffers())
 
@@ -198,7 +198,7 @@ class NxDModel(torch.nn.Module):
         assert forward_mode in ("ranked", "async"), "only these modes are stood in for"
         inputs, (graph, traced) = [by_rank[0] for by_rank in args], self._saved[0][model_name]
         if _describe(dict(enumerate(inputs))) != traced:
-            raise KeyError(f"No route for {[list(own.shape) for own in inputs]}")
+            raise KeyError(f"No route for {[list(each.shape) for each in inputs]}")
         record(event="run", tag=model_name, mode=forward_mode)
         states = self.states[0]
         results = graph(*self.weights[0].values(), *states.values(), *inputs)
