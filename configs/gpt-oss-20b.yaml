@@ -5,7 +5,6 @@ ep_degree: 4
 torch_dtype: bfloat16
 batch_size: 8
 sequence_length: 8192
-continuous_batching: true
 prefill_chunk_size: 512
 context_encoding_buckets: [128, 512]
 token_generation_buckets: [2048, 8192]

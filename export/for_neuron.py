@@ -1,9 +1,10 @@
-"""Prepares a Neuron preset on a machine with neither the device nor its SDK, from Python.
+"""Exports a model with a Neuron preset, on a machine with neither the device nor its SDK.
 
     python export/for_neuron.py configs/llama-3.1-8b-trn2.yaml meta-llama/Llama-3.1-8B-Instruct llama/ [REPO]
 
-The programs' ops are checked against transformers on the CPU. The instance compiles them when it first loads the
-artifact, and holds them to the logits that are kept in it.
+The export runs the programs' ops on the CPU, and compares the logits with those of transformers. When an instance
+first loads the artifact, it compiles the programs and compares their logits with the ones that the export saved.
+If you give REPO, the artifact is also pushed to that repository on the Hub, which is created as a private one.
 """
 
 import subprocess
