@@ -14,6 +14,7 @@ from benchmarks.models import SMOLLM2
 from benchmarks.peers import add_cache_option
 from benchmarks.processes import progress, run
 from benchmarks.quality import Reference
+from benchmarks.recording import marked, record
 from benchmarks.report import row
 
 MAX_KL = 0.003
@@ -40,6 +41,7 @@ def main() -> None:
         assert quality is not None
         kl = quality.kl
         progress(f"{name}: KL {kl:.5f}")
+        record("kv", {"KV": name}, {"KL": marked(f"{kl:.4f}", bound is None or kl <= bound)})
         return row(name, f"{kl:.5f}", *(("", "") if bound is None else (f"{bound}", "yes" if kl <= bound else "no")))
 
     lines = [line("bf16", {}, None), line("int8, dynamic scales", {"kv_cache_dtype": "int8"})]

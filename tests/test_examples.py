@@ -93,7 +93,8 @@ def test_the_examples_run(page, llama, hub, machine, compile_cache, cli, tmp_pat
             elif text == "pip install ./modeling":  # test_registry.py really installs it
                 runpy.run_path(ROOT / "modeling/optimum_ext_olmo2.py")
             elif not text.startswith("optimum-cli"):
-                subprocess.run(text, shell=True, check=True)
+                strict = text if "%{http_code}" in text else text.replace("curl ", "curl --fail-with-body ")
+                subprocess.run(strict, shell=True, check=True)
             elif (arguments := arguments_of(text))[0] == "serve":
                 serve(servers, ["serve", "--port", 0 if "--role" in text else ports["8080"], *arguments[1:]])
             else:

@@ -111,7 +111,7 @@ class HttpServer(uvicorn.Server):
             task.cancel()
         await asyncio.wait(self._accepting)
         if not self.force_exit:
-            logger.info("Stopping once the requests in hand have ended. A second signal stops at once.")
+            logger.info("Stopping once the requests in progress have ended. A second signal stops at once.")
         closing, busy_at, unsent = asyncio.create_task(super().shutdown(sockets)), time.monotonic(), list[int]()
         while not closing.done():
             await asyncio.wait([closing], timeout=_RETRY_SECONDS)
