@@ -3,6 +3,8 @@
 A row's weights are rounded one after another, and those still to come make up for the error so far in the row's output.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,6 +15,9 @@ from .scheme import Scheme
 _SHRINKAGE = 0.1  # of the inputs' correlations towards none, since a little text shows some that are chance
 _FLOOR = 0.01  # of the median input's energy, for inputs that the text leaves silent
 _RANGE_SHARES = (1.0, 0.96, 0.92, 0.88, 0.84)  # of a group's range, that its codes are tried over
+# In quantization steps. Beside a massive activation, GPTQ can give up a whole row to serve one token. A row whose
+# root-mean-square error is past the first of these is quantized again, with no weight shifted by more than the second.
+_MOST_ROW_ERROR, _MOST_SHIFT = 1.5, 1.0
 _STEPS_AT_ONCE = 64
 _VALUES_AT_ONCE = 1 << 24
 
@@ -38,19 +43,27 @@ def _feedback(moments: Tensor, energy: Tensor, order: Tensor) -> Tensor:
 
 def _quantize(rows: Tensor, scheme: Scheme, energy: Tensor, order: Tensor, feedback: Tensor) -> Quantized[Tensor]:
     scales, zeros = _choose_grids(rows, scheme, energy)
-    errors = rows.T[order]  # each step's weights, until it has been taken
-    codes, groups = torch.empty_like(errors), (order // scheme.group).tolist()
-    steps, lowest, highest = (part.T.contiguous().unbind() for part in (scales, -zeros, 2**scheme.bits - 1 - zeros))
-    for first in range(0, len(errors), _STEPS_AT_ONCE):
-        block = slice(first, first + _STEPS_AT_ONCE)
-        targets = torch.addmm(errors[block], feedback[block, :first], errors[:first])
-        for at, target in enumerate(targets, first):
-            group = groups[at]
-            target.addmv_(errors[first:at].T, feedback[at, first:at])
-            code = torch.div(target, steps[group], out=codes[at]).round_().clamp_(lowest[group], highest[group])
-            errors[at].addcmul_(code, steps[group], value=-1)
-    in_place = codes[order.argsort()].T + zeros.repeat_interleave(scheme.group, 1)[:, : len(order)]
-    return from_codes(scheme, in_place.to(torch.uint8), scales.bfloat16(), zeros.to(torch.uint8))
+    groups, top = order // scheme.group, 2**scheme.bits - 1
+    weights, steps, lowest = rows.T[order], scales.T[groups], -zeros.T[groups]
+    codes, errors = _round_in_order(weights, steps, lowest, top, feedback, math.inf)
+    if (far := errors.norm(dim=0) > _MOST_ROW_ERROR * steps.norm(dim=0)).any():
+        codes[:, far], _ = _round_in_order(weights[:, far], steps[:, far], lowest[:, far], top, feedback, _MOST_SHIFT)
+    in_place = codes.sub_(lowest)[order.argsort()].T
+    return from_codes(scheme, in_place.to(torch.uint8).contiguous(), scales.bfloat16(), zeros.to(torch.uint8))
+
+
+def _round_in_order(
+    weights: Tensor, steps: Tensor, lowest: Tensor, top: int, feedback: Tensor, most_shift: float
+) -> tuple[Tensor, Tensor]:
+    """Each weight's code less its zero, and its error. They and the first three arguments are [depth, columns]."""
+    codes, errors = torch.empty_like(weights), weights.clone()
+    for first in range(0, len(weights), _STEPS_AT_ONCE):
+        for at, shift in enumerate(feedback[first : first + _STEPS_AT_ONCE, :first] @ errors[:first], first):
+            shift.addmv_(errors[first:at].T, feedback[at, first:at]).div_(steps[at]).clamp_(-most_shift, most_shift)
+            code = torch.addcdiv(shift, weights[at], steps[at], out=codes[at])
+            code.round_().clamp_(lowest[at], lowest[at] + top)
+            errors[at].addcmul_(code, steps[at], value=-1)
+    return codes, errors
 
 
 def _choose_grids(rows: Tensor, scheme: Scheme, energy: Tensor) -> tuple[Tensor, Tensor]:

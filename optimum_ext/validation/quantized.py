@@ -64,8 +64,8 @@ class AsQuantized:
                     errors, bounds = errors.norm(dim=1), _MOST_LEARNED * bounds.norm(dim=1)
                 if not errors.le_(bounds).all():
                     raise ValidationError(
-                        f"{part.name} of {self._model} is further from {name} of {self.label} than rounding to "
-                        f"{matrix.scheme} explains."
+                        f"The quantized {part.name} of {self._model} is further from the checkpoint's {name} than "
+                        f"rounding to {matrix.scheme} explains. Check that it was exported from {self.label}."
                     )
                 rows.copy_(values)
             if declared.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr():

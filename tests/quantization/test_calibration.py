@@ -55,6 +55,16 @@ def test_the_codes_are_those_of_the_papers_rule_and_beat_plain_rounding(monkeypa
     assert ours < 0.7 * plain
 
 
+def test_a_massive_activation_doesnt_take_a_row_past_the_bound_that_verify_checks():
+    """As in SmolLM2-135M, where one token gives a few inputs of a down projection thousands of times the usual size."""
+    weight, inputs = random(50, 128), random(900, 128)
+    inputs[0] *= 30
+    inputs[0, 5] = 1e5
+    matrix = gptq.quantize_for_inputs(weight, Scheme.ours("int4", None, 128), inputs.T @ inputs)
+    steps = matrix.scales.float().repeat_interleave(64, 1)
+    assert ((dequantize(matrix) - weight).norm(dim=1) <= 1.5 * steps.norm(dim=1)).all()
+
+
 def test_an_expert_that_got_no_token_is_rounded_as_well_as_with_no_text():
     weight, scheme = random(9, 70), Scheme.ours("int4", 32, 70)
     ours = gptq.quantize_for_inputs(weight, scheme, torch.zeros(70, 70))
