@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -77,16 +78,20 @@ def main_settings(contents: dict[str, Any]) -> dict[str, Any]:
     return {name: settings[name] for name in names if settings.get(name) is not None}
 
 
-def validation_in_words(validation: dict[str, Any] | None) -> str:
-    if validation is None:
+def validation_in_words(contents: dict[str, Any], quote: Callable[[str], str] = str) -> str:
+    if (validation := contents["validation"]) is None:
         return "none for the model as it is now"
-    words = (
-        f"matches {'transformers' if validation['against_checkpoint'] else 'the logits kept from an earlier export'} "
-        f"over {validation['positions']:,} positions: worst logit error {validation['worst_error']:.2g}"
-    )
-    if validation["mean_kl"] is None:
-        return words
-    return f"{words}, mean KL {validation['mean_kl']:.2g}, top-1 agreement {validation['top1_agreement']:.1%}"
+    reference = "transformers" if validation["against_checkpoint"] else "the logits kept from an earlier export"
+    if contents["quantized_tensors"] and validation["against_checkpoint"]:
+        reference += " with the same quantized weights"
+    words = f"matches {reference} over {validation['positions']:,} positions"
+    words += f": worst logit error {validation['worst_error']:.2g}"
+    if validation["mean_kl"] is not None:
+        words += f", mean KL {validation['mean_kl']:.2g}, top-1 agreement {validation['top1_agreement']:.1%}"
+    words += f", run on {quote(validation['ran_on'])}"
+    if validation["quantization_kl"] is not None:
+        words += f". Mean KL from the unquantized checkpoint: {validation['quantization_kl']:.2g}"
+    return words
 
 
 def write_card(existing: str | None, contents: dict[str, Any], repo_id: str, where: dict[str, str]) -> str:
@@ -117,14 +122,12 @@ def _section(contents: dict[str, Any], repo_id: str, where: dict[str, str]) -> s
         _code(name) + (f" (torch {_code(toolchain['torch'])})" if "torch" in toolchain else "")
         for name, toolchain in contents["graphs"].items()
     ]
-    validation = contents["validation"]
     pinned = f"{_code(contents['checkpoint_id'])} at {_code(contents['checkpoint_revision'])}"
     facts = {
         "Source": pinned if _is_on_hub(contents) else "a local checkpoint",
         "Weights": weights if contents["has_weights"] else "none: loading fetches the source's, at that commit",
         "Compiled for": ", ".join(graphs) or "nothing: it compiles where it is first loaded",
-        "Validation": validation_in_words(validation)
-        + (f", run on {_code(validation['ran_on'])}" if validation else ""),
+        "Validation": validation_in_words(contents, _code),
         "Written by": f"optimum-ext {_code(contents['written_by'])}, in format {contents['format_version']}",
     }
     task, class_name = contents["task"], CLASS_NAMES[contents["task"]]

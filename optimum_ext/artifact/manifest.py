@@ -94,6 +94,7 @@ class Validation(BaseModel):
     worst_error: float
     mean_kl: float | None  # these two are None unless the outputs are logits over the vocabulary
     top1_agreement: float | None
+    quantization_kl: float | None = None  # from the checkpoint, if the export quantized it
 
 
 class Manifest(BaseModel):

@@ -44,6 +44,8 @@ def run_batch(arguments: argparse.Namespace, rows: list[Row], params: SamplingPa
     if arguments.json:
         print(json.dumps(report))
     logger.info("%d rows and %d new tokens in %.1f s.", len(output.to_do) - failed, job.new_tokens, seconds)
+    if (empty := job.empty_continuations) and getattr(model.tokenizer, "chat_template", None):
+        logger.info("%d prompts got no text. This is a chat model: to ask it questions, add --chat.", empty)
     if failed:
         raise (StepError if any(isinstance(error, StepError) for error in job.errors) else InputError)(
             f"{failed} of the {len(rows)} rows failed. The rest are in {arguments.output_file}, and the same command "
@@ -67,7 +69,7 @@ class _Job:
         self._weights_digest = model.loaded_model().weights.digest
         self._refusals = load_lora_modules(model, read_lora_modules(arguments))
         self.errors: list[Exception] = []
-        self.new_tokens = 0
+        self.new_tokens = self.empty_continuations = 0
 
     def mismatch(self, index: int, result: Result) -> str | None:
         """Why this run would not give a row's stored result. None if it would."""
@@ -126,7 +128,9 @@ class _Job:
         result = {"text": output.text, "finish_reason": output.finish_reason, "token_ids": output.token_ids}
         logprobs = {} if output.logprobs is None else {"logprobs": output.logprobs}
         prompt_tokens = len(output.prompt_token_ids)
-        fingerprint = self._fingerprints.of(*self._request(index), self._adapter(index), prompt_tokens)
+        prompt, params = self._request(index)
+        self.empty_continuations += isinstance(prompt, str) and not output.text
+        fingerprint = self._fingerprints.of(prompt, params, self._adapter(index), prompt_tokens)
         return {**result, **logprobs, "prompt_tokens": prompt_tokens, "fingerprint": fingerprint}
 
     def _failure(self, index: int, error: Exception) -> Result:

@@ -117,7 +117,7 @@ class OutputFile:
 
     def _refusal(self, reason: str) -> DestinationError:
         return DestinationError(
-            f"{self._path} exists, and isn't this job's output to go on with: {reason}. Delete it or name another file."
+            f"{self._path} exists, and this job can't resume from it: {reason}. Delete it or name another file."
         )
 
 

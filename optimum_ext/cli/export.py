@@ -82,16 +82,18 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         if done.report:
             print(done.report)
+        split = [name for name in ("tp_degree", "pp_degree", "ep_degree") if settings[name] > 1]
+        degrees = "".join(f", {name} {settings[name]}" for name in split)
         print(
             f"Wrote {folder} in {seconds:.0f} s: {size / 1e6:,.0f} MB ({weight_bytes / 1e6:,.0f} of weights), "
             f"{settings['task']}, {precision(settings)}, batch_size {settings['batch_size']}, sequence_length "
-            f"{settings['sequence_length']}, {backend.name} back end."
+            f"{settings['sequence_length']}{degrees}, {backend.name} back end."
         )
         if on_host:
             state = "not compiled" if arguments.defer_compile else "compiled, but have not run"
             print(f"Its programs for {plan.config.target} are {state}.")
         if on_host and done.report:
-            print("The check above ran their ops on the CPU. They are checked at the first load on the device.")
+            print("The check above ran on the CPU. The first load on the device checks the compiled programs.")
         if manifest.validation and (unchecked := [name for name in manifest.toolchains if name != backend.description]):
             print(f"The check didn't run the graphs for {', '.join(unchecked)}. `verify` does, on such a machine.")
         if commit:

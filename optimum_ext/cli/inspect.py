@@ -36,7 +36,7 @@ def _as_text(contents: dict[str, Any], is_checked: bool) -> str:
     if tokens := contents["calibration_tokens"]:
         formats += f", calibrated on {tokens:,} tokens"
     encryption = f", encrypted ({contents['encryption']})" if contents["encryption"] else ""
-    weights, validation = f"{contents['weight_bytes'] / 1e6:,.1f} MB{formats}{encryption}", contents["validation"]
+    weights = f"{contents['weight_bytes'] / 1e6:,.1f} MB{formats}{encryption}"
     graphs = [
         ("graphs", f"{name}: " + ", ".join(f"{key} {value}" for key, value in toolchain.items() if key != "bytes"))
         for name, toolchain in contents["graphs"].items()
@@ -54,8 +54,8 @@ def _as_text(contents: dict[str, Any], is_checked: bool) -> str:
         ("settings", ", ".join(f"{name}={value}" for name, value in main_settings(contents).items())),
         ("weights", weights if contents["has_weights"] else "none; they come from the source"),
         *([("draft head", contents["draft_head"])] if contents["draft_head"] else []),
-        *(graphs or [("graphs", "none")]),
-        ("validation", validation_in_words(validation) + (f", run on {validation['ran_on']}" if validation else "")),
+        *(graphs or [("graphs", "none; they are compiled at the first load")]),
+        ("validation", validation_in_words(contents)),
         ("files", files),
     ]
     return "\n".join(f"{name:<11} {_printable(str(value))}" for name, value in rows)

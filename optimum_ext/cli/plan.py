@@ -18,7 +18,7 @@ from .flags import add_flags, add_model_flags, given, is_switch, model_keywords
 
 USAGE = "-m MODEL [flags]"
 
-_HEADROOM = "That leaves a quarter more for programs and scratch."
+_HEADROOM = "This allows 25% extra for programs and scratch memory."
 
 
 class Estimate(Validated):

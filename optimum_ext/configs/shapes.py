@@ -46,7 +46,7 @@ class ShapesSection(Validated):
     task: OptionalTask = None
     """What the model is for, such as text-generation or feature-extraction. By default the checkpoint says."""
     batch_size: Positive = 1
-    """Rows of the token-generation graph, or texts that are encoded together."""
+    """How many sequences generate at once, or how many texts are encoded together."""
     max_batch_size: Positive = Field(default_factory=lambda given: given["batch_size"])
     """Sequences in flight at once. By default batch_size."""
     sequence_length: Positive = 128

@@ -111,7 +111,8 @@ def check_logits(plan: Plan, assets: ModelAssets, load: Callable[[], LoadedModel
     if (loaded := load()) is None:
         return Check(logits)
     report = compare(loaded, reference, atol, " Nothing was written; disable_validation skips this check.")
-    figures = {name: getattr(report, name) for name in ("positions", "worst_error", "mean_kl", "top1_agreement")}
+    recorded = ("positions", "worst_error", "mean_kl", "top1_agreement", "quantization_kl")
+    figures = {name: getattr(report, name) for name in recorded}
     record = Validation(against_checkpoint=is_from_checkpoint, ran_on=loaded.backend.description, **figures)
     return Check(logits, record, report)
 

@@ -112,7 +112,7 @@ def test_an_output_of_anything_else_is_left_alone(job, draft, tmp_path):
     whole = (tmp_path / "out").read_bytes()
     for content, flags in [("A\nC", ()), ("A", ()), ("A\nB", ("--temperature", 1)), ("A\nB", ("-m", draft))]:
         code, _, error = job(content, *flags)
-        assert (code, "isn't this job's output" in error, (tmp_path / "out").read_bytes()) == (2, True, whole)
+        assert (code, "can't resume from it" in error, (tmp_path / "out").read_bytes()) == (2, True, whole)
     with FileLock(tmp_path / ".out.optimum-ext-lock"):
         assert "Another job is writing" in job("A\nB")[2]
     (tmp_path / "out").write_text("my notes")
@@ -143,7 +143,7 @@ def test_extra_keys_are_passed_through_and_none_is_lost_to_a_key_of_the_result(j
 def test_someones_json_is_not_taken_for_a_torn_or_failed_line(theirs, job, tmp_path):
     (tmp_path / "out").write_bytes(theirs)
     code, _, error = job("A", EAGER)
-    assert (code, "isn't this job's output" in error, (tmp_path / "out").read_bytes()) == (2, True, theirs)
+    assert (code, "can't resume from it" in error, (tmp_path / "out").read_bytes()) == (2, True, theirs)
 
 
 def test_a_rewritten_output_keeps_its_mode(job, tmp_path):

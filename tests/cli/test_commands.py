@@ -89,11 +89,14 @@ def test_chat_goes_through_the_template(cli, llama, model, reference):
     assert (report["prompt"], report["finish_reason"]) == ("100% {{ x }}", "length")
 
 
-def test_an_empty_continuation_by_a_chat_model_suggests_chat(cli, llama, model):
-    command = "generate", "-m", llama, "--prompt", "Hi", "--logit_bias", f"{model.tokenizer.eos_token_id}=100"
-    _, out, error = cli(*command)
+def test_an_empty_continuation_by_a_chat_model_suggests_chat(cli, llama, model, tmp_path):
+    command = "generate", "-m", llama, "--logit_bias", f"{model.tokenizer.eos_token_id}=100"
+    _, out, error = cli(*command, "--prompt", "Hi")
     assert (out, "add --chat" in error) == ("\n", True)
-    assert "add --chat" not in cli(*command, "--chat")[2]
+    assert "add --chat" not in cli(*command, "--prompt", "Hi", "--chat")[2]
+    (tmp_path / "in.txt").write_text("Hi\nHo\n")
+    files = "--input_file", tmp_path / "in.txt", "--output_file", tmp_path / "out.jsonl"
+    assert "2 prompts got no text" in cli(*command, *files)[2]
 
 
 def test_sampling_flags_reach_the_sampler(cli, llama, model):

@@ -110,6 +110,9 @@ def test_export_prints_the_size_and_the_kl_from_the_checkpoint(cli, llama, refer
     output, report = cli("export", *flags)[1], json.loads(cli("export", "--json", *flags)[1])
     kl, ids = report["validation"]["quantization_kl"], prompt(100)
     assert f"KL from the unquantized checkpoint: {kl:.2g}." in output
+    inspected = cli("inspect", "-m", tmp_path / "out")[1]
+    assert "transformers with the same quantized weights" in inspected
+    assert f"KL from the unquantized checkpoint: {kl:.2g}" in inspected
     assert " of weights), text-generation, float32, int4 weights" in output
     assert 0.5 < kl / mean_kl(reference(ids).logits, in_transformers(tmp_path / "out")(ids).logits) < 2
     assert 0.9 < report["weight_bytes"] / sum(path.stat().st_size for path in (tmp_path / "out/weights").iterdir()) < 1
