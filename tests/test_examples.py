@@ -43,7 +43,7 @@ def lay_out(text, here, hub, llama):
     build(here / "my-model-gptq-int4", intermediate_size=96)
     publish(here / "my-model-gptq-int4", FORMATS["gptq"])
     shutil.copytree(DATA / "optimum-neuron/0.4.5", here / "an-optimum-neuron-export")
-    for name in ("support.txt", "sample.txt"):
+    for name in ("support.txt", "sample.txt", "held-out.txt"):
         (here / name).write_text("Answer kindly, and in as few words as will do.")
     (here / "questions.jsonl").write_text("".join(re.findall(r"```json\n(.*?)```", text, re.S)))
     if "granite-3.1" in text:

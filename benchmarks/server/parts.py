@@ -93,7 +93,7 @@ def stall() -> Iterator[Line]:
     wait, slowest, usual, step = (1e3 * median(column) for column in zip(*rounds[1:], strict=True))
     ratios = [waited / (chunk + decode) for waited, chunk, _, decode in rounds[1:]]
     yield Line(
-        f"longest wait of {others} streams while {LONG_PROMPT:,} tokens arrive, over its slowest chunk and a step",
+        f"longest stall of {others} streams during a {LONG_PROMPT:,}-token prefill ÷ (slowest chunk + decode step)",
         f"{wait:.0f} ms, over {slowest:.0f} + {step:.0f} (the mean chunk takes {usual:.0f})",
         _median_and_range(ratios),
         f"at most {MOST_WAIT}",

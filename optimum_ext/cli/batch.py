@@ -21,7 +21,7 @@ from ..plan.serving import plan_for_serving
 from .batch_input import Row
 from .batch_output import Fingerprints, OutputFile, Result, open_output
 from .lora_modules import load_lora_modules, read_lora_modules
-from .reporting import tracing
+from .reporting import needs_chat_flag, tracing
 
 _MAX_BUFFERED = 1024  # results that wait for an earlier row's, and that an interruption would lose
 
@@ -44,7 +44,7 @@ def run_batch(arguments: argparse.Namespace, rows: list[Row], params: SamplingPa
     if arguments.json:
         print(json.dumps(report))
     logger.info("%d rows and %d new tokens in %.1f s.", len(output.to_do) - failed, job.new_tokens, seconds)
-    if (empty := job.empty_continuations) and getattr(model.tokenizer, "chat_template", None):
+    if empty := job.empty_continuations:
         logger.info("%d prompts got no text. This is a chat model: to ask it questions, add --chat.", empty)
     if failed:
         raise (StepError if any(isinstance(error, StepError) for error in job.errors) else InputError)(
@@ -129,7 +129,7 @@ class _Job:
         logprobs = {} if output.logprobs is None else {"logprobs": output.logprobs}
         prompt_tokens = len(output.prompt_token_ids)
         prompt, params = self._request(index)
-        self.empty_continuations += isinstance(prompt, str) and not output.text
+        self.empty_continuations += needs_chat_flag(prompt, output, self._model.tokenizer)
         fingerprint = self._fingerprints.of(prompt, params, self._adapter(index), prompt_tokens)
         return {**result, **logprobs, "prompt_tokens": prompt_tokens, "fingerprint": fingerprint}
 

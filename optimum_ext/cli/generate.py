@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..plan.ranks import Torchrun
 from .flags import add_model_flags, add_sampling_flags, model_keywords, sampling_params
 from .lora_modules import add_lora_flag
-from .reporting import check_trace_file, stream, tracing
+from .reporting import check_trace_file, needs_chat_flag, stream, tracing
 
 USAGE = "-m MODEL (--prompt TEXT | --input_file FILE --output_file FILE) [flags]"
 
@@ -124,7 +124,7 @@ def _answer_prompt(arguments: argparse.Namespace, params: SamplingParams, keywor
     if output.finish_reason == "length" and new_tokens != params.max_tokens and model.plan.config.role != "prefill":
         total = len(tokens) + new_tokens
         logger.warning("warning: the output stopped at %d tokens in all, which is as many as the model holds.", total)
-    if not output.text and isinstance(prompt, str) and getattr(model.tokenizer, "chat_template", None):
+    if needs_chat_flag(prompt, output, model.tokenizer):
         logger.info("The model added no text. It is a chat model: to ask it a question, add --chat.")
     if dropped is not None:
         logger.info("The capacity factor dropped %.1f%% of the prompt's assignments to experts.", 100 * dropped)

@@ -10,12 +10,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._files import check_replaceable, replace_file
 from .._progress import logger
 from ..engine.executor import Timeline
-from ..engine.request import Request
+from ..engine.request import Request, RequestOutput
 from ..plan.ranks import AloneWarning
 
 if TYPE_CHECKING:
@@ -107,3 +107,9 @@ def tracing(timeline: Timeline, path: Path | None) -> Iterator[None]:
             check_trace_file(path)  # again, since a run takes a while
             trace = _TRACE_SIGNATURE | {"traceEvents": timeline.events, "displayTimeUnit": "ms"}
             replace_file(path.expanduser(), json.dumps(trace).encode())
+
+
+def needs_chat_flag(prompt: object, output: "RequestOutput", tokenizer: Any) -> bool:
+    """Whether a chat model ended at once after a plain prompt, as it does after a question that lacks its template."""
+    is_plain_for_chat_model = isinstance(prompt, str) and bool(getattr(tokenizer, "chat_template", None))
+    return is_plain_for_chat_model and not output.text and output.token_ids[-1:] == [tokenizer.eos_token_id]

@@ -38,10 +38,10 @@ def missing_family(config: Hyperparameters, named: object, supported: Iterable[s
         need = f"new layers for {new}, beside a file that reads its config.json"
     else:
         ours = ", ".join(filter(None, ["attention", "MLPs", found(_OUR_LAYERS)]))
-        need = f"a short file that reads its config.json and names its tensors, if our layers ({ours}) match its own"
+        need = f"only a short file that builds it from layers that exist ({ours})"
     inner = "" if named == values["model_type"] else f"whose language model is {values['model_type']!r:.200}, "
     return UnsupportedArchitectureError(
-        f"config.json has model_type={named!r:.200}, {inner}which isn't supported. Judging by its keys, it "
-        f"would need {need}. {_GUIDE} shows how to add a family. If another package adds it, install that here. "
+        f"config.json has model_type={named!r:.200}, {inner}which isn't supported. Its config suggests that it "
+        f"needs {need}. {_GUIDE} shows how to add a family. If another package adds it, install that here. "
         f"Supported, also as the language model of a multimodal checkpoint: {', '.join(supported)}."
     )

@@ -17,7 +17,7 @@ _FLOOR = 0.01  # of the median input's energy, for inputs that the text leaves s
 _RANGE_SHARES = (1.0, 0.96, 0.92, 0.88, 0.84)  # of a group's range, that its codes are tried over
 # In quantization steps. Beside a massive activation, GPTQ can give up a whole row to serve one token. A row whose
 # root-mean-square error is past the first of these is quantized again, with no weight shifted by more than the second.
-_MOST_ROW_ERROR, _MOST_SHIFT = 1.5, 1.0
+MOST_ROW_ERROR, _MOST_SHIFT = 1.5, 1.0
 _STEPS_AT_ONCE = 64
 _VALUES_AT_ONCE = 1 << 24
 
@@ -46,7 +46,7 @@ def _quantize(rows: Tensor, scheme: Scheme, energy: Tensor, order: Tensor, feedb
     groups, top = order // scheme.group, 2**scheme.bits - 1
     weights, steps, lowest = rows.T[order], scales.T[groups], -zeros.T[groups]
     codes, errors = _round_in_order(weights, steps, lowest, top, feedback, math.inf)
-    if (far := errors.norm(dim=0) > _MOST_ROW_ERROR * steps.norm(dim=0)).any():
+    if (far := errors.norm(dim=0) > MOST_ROW_ERROR * steps.norm(dim=0)).any():
         codes[:, far], _ = _round_in_order(weights[:, far], steps[:, far], lowest[:, far], top, feedback, _MOST_SHIFT)
     in_place = codes.sub_(lowest)[order.argsort()].T
     return from_codes(scheme, in_place.to(torch.uint8).contiguous(), scales.bfloat16(), zeros.to(torch.uint8))

@@ -19,11 +19,12 @@ from ..modeling.layout import Origin
 from ..modeling.weights import StoredTensor
 from ..plan.plan import Plan
 from ..plan.tensors import CheckedTensors
+from ..quantization.gptq import MOST_ROW_ERROR
 from ..quantization.matrix import Quantized, dequantize
 
 _ACTIVATION_BLOCK = 64  # the most that a kernel quantizes with one scale
 _ROWS_AT_ONCE = 1024
-_MOST_LEARNED = 3  # times the most that plain rounding moves a row. Another row's codes would be at 7 or more
+_MOST_LEARNED = 2 * MOST_ROW_ERROR  # in half steps, the most of plain rounding. Another row's codes are at 7 or more
 _MOST_STATIC, _LEAST_CLIPPING = 3, 0.2  # static scales fail beyond so many times the usual noise, and beyond this
 
 

@@ -94,6 +94,9 @@ def test_an_empty_continuation_by_a_chat_model_suggests_chat(cli, llama, model, 
     _, out, error = cli(*command, "--prompt", "Hi")
     assert (out, "add --chat" in error) == ("\n", True)
     assert "add --chat" not in cli(*command, "--prompt", "Hi", "--chat")[2]
+    stopped = "--logit_bias", f"{model.tokenizer.convert_tokens_to_ids('a')}=100", "--stop", "a"
+    _, out, error = cli("generate", "-m", llama, "--prompt", "Hi", *stopped)
+    assert (out, "add --chat" in error) == ("\n", False)
     (tmp_path / "in.txt").write_text("Hi\nHo\n")
     files = "--input_file", tmp_path / "in.txt", "--output_file", tmp_path / "out.jsonl"
     assert "2 prompts got no text" in cli(*command, *files)[2]

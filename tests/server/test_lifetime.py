@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -131,9 +132,10 @@ def test_replicas_share_the_load_and_outlive_each_other_but_not_the_front(llama,
 
 @pytest.mark.full
 def test_a_replica_that_cant_load_gives_its_error_and_exit_code(cli, llama, tmp_path):
-    flags = "--data_parallel_size=2", "--draft_model", tmp_path / "absent"
+    draft = shutil.copytree(llama, tmp_path / "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
+    flags = "--data_parallel_size=2", "--draft_model", draft  # the front reads only its config
     code, _, error = cli("serve", "-m", llama, "--port", 0, *SMALL, *flags)
-    assert (code, "Replica 0: " in error, "absent" in error) == (3, True, True), error
+    assert (code, "Replica 0: " in error, "weightless" in error) == (3, True, True), error
 
 
 @pytest.mark.full
