@@ -48,11 +48,12 @@ FULL_models := tests/modeling tests/checkpoint
 FULL_verify := tests/validation tests/quantization
 FULL_engine := tests/engine tests/runner
 FULL_ranks := tests/distributed
-FULL_neuron := tests/neuron
+FULL_programs := $(addprefix tests/neuron/test_,stablehlo.py portability.py costs.py tasks.py)
+FULL_neuron := $(filter-out $(FULL_programs),$(wildcard tests/neuron/test_*.py))
 FULL_interpreted := tests/cuda
 FULL_server := tests/server
 FULL_install := tests/test_installing.py tests/test_deploy.py
-PARTS := arm sanitizers kernels models verify engine ranks neuron interpreted server install
+PARTS := arm sanitizers kernels models verify engine ranks programs neuron interpreted server install
 FULL_rest := tests $(addprefix --ignore=,$(foreach part,$(PARTS),$(FULL_$(part))))
 FULL_TARGETS := $(addprefix test-full-,$(PARTS) rest)
 .PHONY: $(FULL_TARGETS)

@@ -41,10 +41,15 @@ def measure(model: Model, cache: Path, text: Path) -> Iterator[str]:
         "int4, with calibration_file": {"calibration_file": str(text)},
         "int4, with quantization_group_size=32": {"quantization_group_size": 32},
     }
+    kls = {}
     for name, changes in ours.items():
         setting = {"torch_dtype": "bfloat16", "quantization": "int4", "sequence_length": 1024} | changes
         _, quality = prepare(OURS, setting, model, cache).visit("none", reference)
         yield line(name, make_plan(model.id, setting).weight_bytes, quality)
+        assert quality is not None
+        kls[name] = f"{quality.kl:.3f}"
+    if model is not SMOLLM2:
+        record("four_bits_kl", {"KL of": model.name}, kls)
     for weights in GGUFS if model is SMOLLM2 else ():
         _, quality = prepare("llama.cpp", {"weights": weights, "flash": "on"}, model, cache).visit("none", reference)
         yield line(f"llama.cpp, {weights}", Peers(cache).gguf_model(model, weights).stat().st_size, quality)

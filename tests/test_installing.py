@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from optimum_ext.backends.cpu.toolchain import INSTRUCTION_SETS
+from optimum_ext.backends.cpu.toolchain import instruction_sets_of
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.full
@@ -44,7 +45,8 @@ def test_it_exports_generates_and_serves_once_installed(form, llama, tmp_path):
     exported, generated = run(cli, "export", "neuron", "-m", llama, "--target=cpu", "tiny"), run(cli, *answer)
     assert "warning" not in (exported.stderr + generated.stderr).lower()
     is_built = form == "platform wheel"
-    assert len(list(package.glob("backends/cpu/prebuilt/*"))) == (len(INSTRUCTION_SETS) if is_built else 0)
+    builds = instruction_sets_of(platform.machine()) if is_built else []
+    assert len(list(package.glob("backends/cpu/prebuilt/*"))) == len(builds)
     bare = run(
         cli, *answer, *["--require_compiled"] * is_built, PATH=str(programs), OPTIMUM_EXT_CACHE=str(tmp_path / "empty")
     )

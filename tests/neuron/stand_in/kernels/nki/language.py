@@ -9,4 +9,4 @@ class tile_size:
 
 def ndarray(shape, dtype, buffer):
     assert buffer == shared_hbm or shape[0] <= 128
-    return torch.empty(shape, dtype=dtype)
+    return torch.zeros(shape, dtype=dtype)  # Dynamo can't trace the native stand-in's torch.empty
