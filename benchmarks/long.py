@@ -12,7 +12,6 @@ from benchmarks.method import LONG_PROMPT_TOKENS, LongSpeeds, add_rounds_option,
 from benchmarks.models import SMOLLM2
 from benchmarks.peers import add_cache_option
 from benchmarks.processes import progress
-from benchmarks.recording import cpu_name, marked, record
 from benchmarks.report import row
 from benchmarks.results import label
 
@@ -37,7 +36,7 @@ def measure(weight_format: Format, names: Collection[str], cache: Path, rounds: 
     yield from (row("tokens/s", "prefill", "decode"), "|---|--:|--:|")
     for entry, speeds in zip(entries, best, strict=True):
         yield row(label(entry.engine, entry.setting), *cells(speeds))
-    yield from comparison(weight_format, [(name, speeds) for (name, _), speeds in zip(chosen, best, strict=True)])
+    yield from comparison([(name, speeds) for (name, _), speeds in zip(chosen, best, strict=True)])
     yield (
         f"\n- {SMOLLM2.id} in {weight_format.name}, with a prompt of {LONG_PROMPT_TOKENS:,} tokens, "
         f"on {threads()} cores of {cpu_model()}."
@@ -50,7 +49,7 @@ def cells(speeds: LongSpeeds) -> list[str]:
     return [f"{speed:,.1f}" for speed in speeds]
 
 
-def comparison(weight_format: Format, best: list[tuple[str, LongSpeeds]]) -> Iterator[str]:
+def comparison(best: list[tuple[str, LongSpeeds]]) -> Iterator[str]:
     if not (peers := [speeds for name, speeds in best if name in PEERS]):
         return
     fastest = LongSpeeds(*map(max, zip(*peers, strict=True)))
@@ -60,10 +59,6 @@ def comparison(weight_format: Format, best: list[tuple[str, LongSpeeds]]) -> Ite
         if name == OURS:
             yield row(f"{OURS} / fastest peer", *(f"{ratio:.2f}" for ratio in ratios))
             yield row("target met: ahead of the fastest peer", *("yes" if ratio > 1 else "no" for ratio in ratios))
-            prefill, decode = (marked(f"{ratio:.2f}", ratio > 1) for ratio in ratios)
-            if set(PEERS) <= dict(best).keys():
-                key = {"weights": weight_format.name, "CPU": cpu_name()}
-                record("long", key, {"prefill": prefill, "decode": decode})
         elif name == INT8_KV:
             yield row(f"{OURS} with int8 KV / fastest peer", *(f"{ratio:.2f}" for ratio in ratios))
 
