@@ -104,7 +104,7 @@ test-newest: $(READY)
 # The torch that the Neuron SDK's xla route has: another 7 GB.
 $(XLA_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(XLA_VENV)
-	$(XLA_VENV)/bin/pip install --quiet torch==2.9.1 torch-xla==2.9.0 hypothesis pytest --editable .
+	$(XLA_VENV)/bin/pip install --quiet torch==2.9.1 torch-xla==2.9.0 hypothesis peft pillow pytest --editable .
 	touch $@
 
 test-xla: $(XLA_VENV)/.ready
@@ -112,7 +112,7 @@ test-xla: $(XLA_VENV)/.ready
 
 # On an instance, in the environment that holds the SDK. The timing runs even if a test fails.
 test-neuron:
-	$(PYTHON) -m pip install --quiet hypothesis pytest
+	$(PYTHON) -m pip install --quiet hypothesis peft pillow pytest
 	{ echo '```'; $(PYTHON) -m pytest -m neuron -rfEsx --tb=short tests/neuron 2>&1; echo "status $$?"; echo '```'; } \
 		| tee neuron-report.md
 	$(PYTHON) -m benchmarks.neuron $(TIMING)
@@ -125,7 +125,7 @@ compile-neuron:
 	$(PYTHON) -m pytest -m neuron_compiler -rfEs --tb=short --durations 0 tests/neuron/test_compiler.py
 
 # These two run offline, in an environment that holds torch's CUDA build and this package's dependencies.
-# The tests also need pytest and hypothesis, and pytest-xdist to be quick. A fallback to a slower form fails a test.
+# The tests also need pytest, hypothesis, peft and pillow, and pytest-xdist to be quick. A fallback to a slower form fails a test.
 test-cuda:
 	@$(PYTHON) -c 'import sys, torch, triton; torch.cuda.is_available() or sys.exit("test-cuda needs a GPU, and torch finds none.")'
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m 'cuda and not full' -rfEsx --durations 10 \
