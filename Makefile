@@ -43,6 +43,9 @@ pytest: $(READY)
 # Each part, such as test-full-ranks, runs the tests marked `full` under its paths. The last has all the others.
 FULL_arm := tests/backends/test_arm.py
 FULL_sanitizers := tests/backends/test_sanitizers.py
+FULL_emulated := $(FULL_sanitizers)
+SELECT_sanitizers := -k 'not emulated'
+SELECT_emulated := -k emulated
 FULL_kernels := $(filter-out $(FULL_arm) $(FULL_sanitizers),$(wildcard tests/backends/test_*.py))
 FULL_models := tests/modeling tests/checkpoint
 FULL_verify := tests/validation tests/quantization
@@ -53,7 +56,7 @@ FULL_neuron := $(filter-out $(FULL_programs),$(wildcard tests/neuron/test_*.py))
 FULL_interpreted := tests/cuda
 FULL_server := tests/server
 FULL_install := tests/test_installing.py tests/test_deploy.py
-PARTS := arm sanitizers kernels models verify engine ranks programs neuron interpreted server install
+PARTS := arm sanitizers emulated kernels models verify engine ranks programs neuron interpreted server install
 FULL_rest := tests $(addprefix --ignore=,$(foreach part,$(PARTS),$(FULL_$(part))))
 FULL_TARGETS := $(addprefix test-full-,$(PARTS) rest)
 .PHONY: $(FULL_TARGETS)
@@ -63,7 +66,7 @@ test-full: test $(FULL_TARGETS) test-xla
 test-full-engine: .venv-speculators/.ready
 test-full-server: .venv-lm-eval/.ready .venv-clients/.ready
 $(FULL_TARGETS): test-full-%: $(READY)
-	$(PYTEST) -m 'full and not cuda and not torch_xla' $(FULL_$*)
+	$(PYTEST) -m 'full and not cuda and not torch_xla' $(FULL_$*) $(SELECT_$*)
 
 test-oldest: .venv-oldest/.ready
 	OMP_WAIT_POLICY=passive .venv-oldest/bin/pytest --numprocesses 2 --dist loadgroup
