@@ -25,10 +25,13 @@ def measure(model: Model, cache: Path, text: Path) -> Iterator[str]:
     from benchmarks.quality import Quality, Reference
     from optimum_ext.plan.resolve import make_plan
 
+    kls: dict[str, str] = {}
+
     def line(name: str, size: int, quality: Quality | None) -> str:
         assert quality is not None
         share = size / (2 * model.parameters)
         megabytes, kl, perplexity = f"{size / 1e6:,.0f}", f"{quality.kl:.3f}", f"{quality.perplexity:.2f}"
+        kls[name] = kl
         if model is SMOLLM2:
             record("four_bits", {"weights": name}, {"MB": megabytes, "KL": kl, "perplexity": perplexity})
         return row(name, megabytes, f"{share:.3f}", kl, perplexity)
@@ -41,15 +44,12 @@ def measure(model: Model, cache: Path, text: Path) -> Iterator[str]:
         "int4, with calibration_file": {"calibration_file": str(text)},
         "int4, with quantization_group_size=32": {"quantization_group_size": 32},
     }
-    kls = {}
     for name, changes in ours.items():
         setting = {"torch_dtype": "bfloat16", "quantization": "int4", "sequence_length": 1024} | changes
         _, quality = prepare(OURS, setting, model, cache).visit("none", reference)
         yield line(name, make_plan(model.id, setting).weight_bytes, quality)
-        assert quality is not None
-        kls[name] = f"{quality.kl:.3f}"
     if model is not SMOLLM2:
-        record("four_bits_kl", {"KL of": model.name}, kls)
+        record("four_bits_kl", {"KL of": model.name}, {name: kls[name] for name in ours})
     for weights in GGUFS if model is SMOLLM2 else ():
         _, quality = prepare("llama.cpp", {"weights": weights, "flash": "on"}, model, cache).visit("none", reference)
         yield line(f"llama.cpp, {weights}", Peers(cache).gguf_model(model, weights).stat().st_size, quality)

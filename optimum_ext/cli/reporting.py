@@ -109,7 +109,7 @@ def tracing(timeline: Timeline, path: Path | None) -> Iterator[None]:
             replace_file(path.expanduser(), json.dumps(trace).encode())
 
 
-def needs_chat_flag(prompt: object, output: "RequestOutput", tokenizer: Any) -> bool:
+def needs_chat_flag(prompt: object, output: RequestOutput, tokenizer: Any) -> bool:
     """Whether a chat model ended at once after a plain prompt, as it does after a question that lacks its template."""
     is_plain_for_chat_model = isinstance(prompt, str) and bool(getattr(tokenizer, "chat_template", None))
     return is_plain_for_chat_model and not output.text and output.token_ids[-1:] == [tokenizer.eos_token_id]
